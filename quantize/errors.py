@@ -1,0 +1,25 @@
+"""The two ways in which a command fails without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class QuantizeError(Exception):
+    """A mistake in the user's input. The message names the cause and the way out. Exit status 2."""
+
+
+class CheckError(Exception):
+    """Written files failed a check. Exit status 1."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the known words nearest to `word`; empty if none is near."""
+    near = difflib.get_close_matches(word, list(known), n=3, cutoff=0.6)
+    return f" Did you mean {' or '.join(near)}?" if near else ""
+
+
+def some(names: Iterable[str], limit: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    names = list(names)
+    rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
