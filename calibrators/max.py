@@ -1,0 +1,14 @@
+"""Calibrator `max`: each scale follows from the largest magnitude under it."""
+
+from torch import Tensor
+
+from calibrators.calibrator import Calibrator
+from calibrators.quantized import Quantized
+from calibrators.schemes import Scheme
+
+
+class Max(Calibrator):
+    name = "max"
+
+    def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Tensor | None) -> Quantized:
+        return scheme.pack(weight, scheme.max_scales(weight, amax), scheme.tensor_scale(amax, weight.device))

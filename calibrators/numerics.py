@@ -1,0 +1,58 @@
+"""Arithmetic that gives the same bits on every device, and the choice between a kernel and its torch reference."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+
+# Keeps a scale's reciprocal finite, and its product with the smallest E4M3 value a normal float32.
+SMALLEST_SCALE = 2.0**-100
+
+_references_only: ContextVar[bool] = ContextVar("references_only", default=False)
+
+
+@contextmanager
+def references_only() -> Iterator[None]:
+    """Run the torch references on CPU tensors too."""
+    token = _references_only.set(True)
+    try:
+        yield
+    finally:
+        _references_only.reset(token)
+
+
+def has_kernels(*tensors: Tensor) -> bool:
+    """Whether the CPU kernels take these tensors."""
+    return all(tensor.is_cpu for tensor in tensors) and not _references_only.get()
+
+
+def largest_magnitude(x: Tensor) -> float:
+    """max |x| of a non-empty tensor; not finite if any element is not."""
+    low, high = torch.aminmax(x)
+    return torch.maximum(-low, high).abs().item()
+
+
+def divide(x: Tensor, divisor: float) -> Tensor:
+    """A true float32 division. Given a Python number, CUDA multiplies by its rounded reciprocal instead."""
+    return x / torch.full((), divisor, dtype=torch.float32, device=x.device)
+
+
+def scale_for(amax: float, largest: float) -> Tensor:
+    """The positive float32 0-d scale, on the CPU, that maps `amax` to `largest`."""
+    return torch.from_numpy(np.asarray(max(np.float32(amax) / np.float32(largest), np.float32(SMALLEST_SCALE))))
+
+
+def ordered_sum(x: Tensor) -> Tensor:
+    """Sum the last axis by halving. The order of `torch.sum` varies with threads, vector width and device."""
+    while (n := x.shape[-1]) > 1:
+        half = n // 2
+        folded = x[..., :half] + x[..., half : 2 * half]
+        if n % 2:
+            folded[..., 0] += x[..., -1]
+        x = folded
+    return x[..., 0]

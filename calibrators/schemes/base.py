@@ -1,0 +1,189 @@
+"""What every number format provides, and the torch reference built from it.
+
+A weight is `element value * step`. One step serves a tile of the matrix, and comes from that tile's stored scale
+and, in some formats, a scale for the whole tensor. A format describes its element grid and its scales; packing,
+decoding and measuring follow from that, and a format overrides them only to call a kernel.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import EllipsisType
+from typing import ClassVar, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from calibrators.elements import Element
+from calibrators.numerics import ordered_sum
+from calibrators.quantized import Quantized
+
+Activations = Literal["none", "static", "dynamic"]
+Slab = tuple[slice, slice | EllipsisType]
+
+# Weights that the references handle at a time: cache-sized on a CPU, enough to hide launches elsewhere.
+_CPU_SLAB = 1 << 18
+_DEVICE_SLAB = 1 << 25
+
+
+class Slot(NamedTuple):
+    """A stored tensor's shape, and the dtypes that it may have; the first is the usual one."""
+
+    shape: tuple[int, ...]
+    dtypes: tuple[torch.dtype, ...]
+
+
+@dataclass(frozen=True)
+class Scheme(ABC):
+    """A number format. Its dataclass fields are its options."""
+
+    name: ClassVar[str]
+    activations: ClassVar[Activations] = "none"
+    shares_tensor_scale: ClassVar[bool] = False
+    tile_rows: ClassVar[int] = 1
+
+    @property
+    def label(self) -> str:
+        """A short name for tables."""
+        return self.name
+
+    @property
+    def bits(self) -> int:
+        """Bits in a code."""
+        return self.element.bits
+
+    @property
+    @abstractmethod
+    def block(self) -> int:
+        """The number that must divide the input width."""
+
+    @property
+    @abstractmethod
+    def element(self) -> Element:
+        """The grid of the codes."""
+
+    @abstractmethod
+    def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        """The fields of `Quantized` that an `[out, in]` matrix has."""
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        """Bytes of the codes and all weight scales. Scales kept in the weight's dtype count as 16 bits."""
+        return sum(math.prod(slot.shape) * slot.dtypes[0].itemsize for slot in self.layout(shape).values())
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Raise ValueError unless a weight of this shape can be stored."""
+        if len(shape) != 2 or min(shape) < 1:
+            raise ValueError(f"a weight must be a non-empty [out, in] matrix; got shape {list(shape)}")
+        if self.tile_rows == 1 and shape[1] % self.block:
+            raise ValueError(
+                f"{self.label} needs an input width that is a multiple of {self.block}; got {shape[1]}. "
+                "Choose a scheme whose block divides it"
+            )
+
+    # Scales
+
+    def tensor_scale(self, amax: float, device: torch.device) -> Tensor | None:
+        """The second-level scale of a tensor whose largest magnitude is `amax`, if the format has one."""
+        return None
+
+    @abstractmethod
+    def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """Stored scales for tiles with these largest magnitudes (float32), in a weight of `dtype`."""
+
+    @abstractmethod
+    def candidates(self, scales: Tensor) -> Iterator[Tensor]:
+        """Other stored scales worth trying, given those of `peak_scales`."""
+
+    def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
+        """Stored scales -> the float32 multipliers of the element values."""
+        return scales.float()
+
+    def max_scales(self, weight: Tensor, amax: float) -> Tensor:
+        """The stored scales that follow from each tile's largest magnitude."""
+        tensor_scale = self.tensor_scale(amax, weight.device)
+        peaks = (self.tiles(weight[rows]).abs().amax(-1).float() for rows, _ in self.slabs(weight))
+        return torch.cat([self.peak_scales(part, tensor_scale, weight.dtype) for part in peaks])
+
+    def exact_scales(self, weight: Tensor, amax: float) -> Tensor | None:
+        """The scales of least squared error, if the format has a search of its own that beats `candidates`."""
+        return None
+
+    # Geometry
+
+    def tiles(self, x: Tensor) -> Tensor:
+        """`[rows, in]` -> `[*scales' shape, values that share a scale]`."""
+        return x.unflatten(1, (-1, self.block))
+
+    def untile(self, tiles: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """The inverse of `tiles`."""
+        return tiles.reshape(shape)
+
+    def slabs(self, weight: Tensor) -> Iterator[Slab]:
+        """Runs of rows small enough for float32 temporaries, as (index into the weight, index into its scales)."""
+        size = _CPU_SLAB if weight.is_cpu else _DEVICE_SLAB
+        count = max(1, size // (weight.shape[1] * self.tile_rows))
+        for first in range(0, -(-weight.shape[0] // self.tile_rows), count):
+            yield slice(first * self.tile_rows, (first + count) * self.tile_rows), slice(first, first + count)
+
+    def independent_slabs(self, weight: Tensor) -> Iterator[Slab]:
+        """Runs of rows that share no scale with each other."""
+        return self.slabs(weight)
+
+    # Weights
+
+    def pack(self, weight: Tensor, scales: Tensor, tensor_scale: Tensor | None) -> Quantized:
+        """Round `weight` to the nearest codes under the given stored scales."""
+        slot = self.layout(weight.shape)["codes"]
+        codes = torch.empty(slot.shape, dtype=slot.dtypes[0], device=weight.device)
+        for rows, own in self.slabs(weight):
+            part = weight[rows].float()
+            scaled = self.tiles(part) / self.steps(scales[own], tensor_scale)[..., None]
+            codes[rows] = self.element.encode(self.untile(scaled, part.shape))
+        return Quantized(self, weight.shape, codes, scales, tensor_scale)
+
+    def decode(self, quantized: Quantized, dtype: torch.dtype) -> Tensor:
+        """The `[out, in]` weights."""
+        weight = torch.empty(quantized.shape, dtype=dtype, device=quantized.codes.device)
+        for rows, own in self.slabs(weight):
+            values = self.element.decode(quantized.codes[rows])
+            steps = self.steps(quantized.scales[own], quantized.tensor_scale)
+            weight[rows] = self.untile(self.tiles(values) * steps[..., None], values.shape)
+        return weight
+
+    def errors(self, weight: Tensor, steps: Tensor) -> Tensor:
+        """Each tile's squared rounding error, float64, in the shape of `steps`."""
+        total = torch.zeros(steps.shape, dtype=torch.float64, device=weight.device)
+        for rows, own in self.slabs(weight):
+            # Measured in steps, where the squares neither overflow nor vanish.
+            scaled = self.tiles(weight[rows].float()) / steps[own][..., None]
+            miss = scaled.sub_(self.element.round(scaled))
+            total[own] += ordered_sum(miss.mul_(miss))
+        return total * steps.double().square()
+
+    # Activations
+
+    def input_scale(self, amax: float) -> Tensor:
+        """The float32 0-d scale of activations whose calibrated largest magnitude is `amax`."""
+        if self.activations != "static":
+            raise ValueError(f"{self.label} has no static input scale")
+        if not 0 <= amax <= torch.finfo(torch.float32).max:
+            raise ValueError(f"an activation amax must be finite and not negative; got {amax}")
+        return self._input_scale(amax)
+
+    def simulate_input(self, x: Tensor, input_scale: float | None = None) -> Tensor:
+        """`[..., in]` activations as the serving kernel sees them, in the same dtype. NaN stays NaN."""
+        if self.activations == "none" or x.numel() == 0:
+            return x
+        if self.activations == "static" and (input_scale is None or not 0 < float(input_scale) < math.inf):
+            raise ValueError(f"{self.label} activations need a finite, positive input scale; got {input_scale}")
+        rows = x.detach().reshape(-1, x.shape[-1])
+        self.check_shape(rows.shape)
+        return self._simulate(rows, 1.0 if input_scale is None else float(input_scale)).reshape(x.shape)
+
+    def _input_scale(self, amax: float) -> Tensor:
+        raise NotImplementedError
+
+    def _simulate(self, x: Tensor, input_scale: float) -> Tensor:
+        """`simulate_input` on `[tokens, in]`."""
+        raise NotImplementedError

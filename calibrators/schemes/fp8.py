@@ -1,0 +1,105 @@
+"""FP8: E4M3 codes under a float32 scale for the tensor, or for each 128 x 128 tile."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from calibrators.elements import E4M3, E4M3_MAX, Element
+from calibrators.numerics import SMALLEST_SCALE, divide, scale_for
+from calibrators.quantized import Quantized
+from calibrators.schemes.base import Activations, Scheme, Slab, Slot
+
+# A float grid repeats each octave, so these clip a little or move the grid within one.
+_FACTORS = (0.875, 0.9375, 1.0625, 1.125, 1.25, 1.5, 1.75)
+_TILE = 128
+_SMALLEST_GROUP_PEAK = 1e-10  # vLLM's, in per_token_group_quant_fp8
+
+
+@dataclass(frozen=True)
+class E4M3Scheme(Scheme):
+    """What the formats with E4M3 codes share."""
+
+    @property
+    def element(self) -> Element:
+        return E4M3()
+
+    def candidates(self, scales: Tensor) -> Iterator[Tensor]:
+        return (scales * factor for factor in _FACTORS)
+
+
+@dataclass(frozen=True)
+class Fp8(E4M3Scheme):
+    """One scale for the weights, and a calibrated one for the activations."""
+
+    name: ClassVar[str] = "fp8"
+    activations: ClassVar[Activations] = "static"
+
+    @property
+    def block(self) -> int:
+        return 1
+
+    def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        return {"codes": Slot(tuple(shape), (torch.float8_e4m3fn,)), "scales": Slot((), (torch.float32,))}
+
+    def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return divide(peaks, E4M3_MAX).clamp_(min=SMALLEST_SCALE)
+
+    def max_scales(self, weight: Tensor, amax: float) -> Tensor:
+        return scale_for(amax, E4M3_MAX).to(weight.device)
+
+    def tiles(self, x: Tensor) -> Tensor:
+        return x.flatten()
+
+    def slabs(self, weight: Tensor) -> Iterator[Slab]:
+        return ((rows, ...) for rows, _ in super().slabs(weight))
+
+    def independent_slabs(self, weight: Tensor) -> Iterator[Slab]:
+        yield slice(None), ...
+
+    def _input_scale(self, amax: float) -> Tensor:
+        # As ModelOpt does, an input that was always zero is given the element's range.
+        return scale_for(amax or E4M3_MAX, E4M3_MAX)
+
+    def _simulate(self, x: Tensor, input_scale: float) -> Tensor:
+        return (self.element.round(divide(x.float(), input_scale)) * input_scale).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class Fp8Block(E4M3Scheme):
+    """ModelOpt's FP8_PB_WO. Edge tiles may be ragged. Engines quantize its activations in groups of 128."""
+
+    name: ClassVar[str] = "fp8_block"
+    activations: ClassVar[Activations] = "dynamic"
+    tile_rows: ClassVar[int] = _TILE
+
+    @property
+    def block(self) -> int:
+        return _TILE
+
+    def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        return {"codes": Slot(tuple(shape), (torch.float8_e4m3fn,)), "scales": Slot(_grid(shape), (torch.float32,))}
+
+    def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return torch.where(peaks == 0, 1.0, divide(peaks, E4M3_MAX).clamp_(min=SMALLEST_SCALE))
+
+    def tiles(self, x: Tensor) -> Tensor:
+        down, across = _grid(x.shape)
+        padded = pad(x, (0, -x.shape[1] % _TILE, 0, -x.shape[0] % _TILE))
+        return padded.reshape(down, _TILE, across, _TILE).transpose(1, 2).flatten(2)
+
+    def untile(self, tiles: Tensor, shape: tuple[int, ...]) -> Tensor:
+        padded = tiles.unflatten(2, (_TILE, _TILE)).transpose(1, 2).reshape(len(tiles) * _TILE, -1)
+        return padded[: shape[0], : shape[1]]
+
+    def _simulate(self, x: Tensor, input_scale: float) -> Tensor:
+        groups = pad(x.float(), (0, -x.shape[1] % _TILE)).unflatten(1, (-1, _TILE))
+        steps = divide(groups.abs().amax(-1, keepdim=True).clamp_(min=_SMALLEST_GROUP_PEAK), E4M3_MAX)
+        return (self.element.round(groups / steps) * steps).flatten(1)[:, : x.shape[1]].to(x.dtype)
+
+
+def _grid(shape: tuple[int, ...]) -> tuple[int, int]:
+    return -(-shape[0] // _TILE), -(-shape[1] // _TILE)

@@ -1,0 +1,113 @@
+"""NVFP4: E2M1 codes, an E4M3 scale for each 16 of them, and a float32 scale for the tensor."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from calibrators.elements import E2M1, E2M1_MAX, E4M3, E4M3_MAX, Element
+from calibrators.numerics import ordered_sum, scale_for
+from calibrators.quantized import Quantized
+from calibrators.schemes.base import Activations, Scheme, Slot
+
+_LARGEST_CODE = 126  # 448; 127 is NaN
+_FIRST_NORMAL_CODE = 8  # 2**-6
+
+
+@dataclass(frozen=True)
+class Nvfp4(Scheme):
+    """Weights and activations. `scale_floor` rules out subnormal block scales, which vLLM's Marlin kernel zeroes."""
+
+    scale_floor: bool = False
+
+    name: ClassVar[str] = "nvfp4"
+    activations: ClassVar[Activations] = "static"
+    shares_tensor_scale: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.scale_floor, bool):
+            raise ValueError(f"scale_floor must be true or false; got {self.scale_floor!r}")
+
+    @property
+    def block(self) -> int:
+        return 16
+
+    @property
+    def element(self) -> Element:
+        return E2M1()
+
+    @property
+    def lowest_code(self) -> int:
+        """The byte of the smallest block scale allowed."""
+        return _FIRST_NORMAL_CODE if self.scale_floor else 1
+
+    @property
+    def lowest_scale(self) -> float:
+        return self.lowest_code * 2.0**-9
+
+    def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        rows, cols = shape
+        return {
+            "codes": Slot((rows, cols // 2), (torch.uint8,)),
+            "scales": Slot((rows, cols // 16), (torch.float8_e4m3fn,)),
+            "tensor_scale": Slot((), (torch.float32,)),
+        }
+
+    def tensor_scale(self, amax: float, device: torch.device) -> Tensor:
+        return scale_for(amax, E2M1_MAX * E4M3_MAX).to(device)
+
+    def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        assert tensor_scale is not None
+        scales = peaks / (E2M1_MAX * tensor_scale)
+        return E4M3().encode(torch.where(scales == 0, 1.0, scales).clamp_(min=self.lowest_scale))
+
+    def candidates(self, scales: Tensor) -> Iterator[Tensor]:
+        for code in range(self.lowest_code, _LARGEST_CODE + 1):
+            yield torch.full_like(scales, code, dtype=torch.uint8).view(torch.float8_e4m3fn)
+
+    def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
+        assert tensor_scale is not None
+        return scales.float() * tensor_scale
+
+    def exact_scales(self, weight: Tensor, amax: float) -> Tensor:
+        tensor_scale = self.tensor_scale(amax, weight.device)
+        return torch.cat([self._sweep(weight[rows], tensor_scale) for rows, _ in self.slabs(weight)])
+
+    def _sweep(self, weight: Tensor, tensor_scale: Tensor) -> Tensor:
+        """Try every allowed scale on every block; the smallest wins a tie. The kernel does the same arithmetic."""
+        sizes = self.tiles(weight.float()).abs()
+        start = self.peak_scales(sizes.amax(-1), tensor_scale, weight.dtype).view(torch.uint8)
+        sizes = sizes / tensor_scale
+        values = torch.arange(_LARGEST_CODE + 1, device=weight.device).byte().view(torch.float8_e4m3fn).float()
+        inverses, squares = torch.ones_like(values) / values, values * values
+        best, least = start, torch.full_like(start, torch.inf, dtype=torch.float32)
+        for code in range(self.lowest_code, _LARGEST_CODE + 1):
+            miss = sizes * inverses[code]
+            miss -= self.element.round(miss)
+            error = ordered_sum(miss.mul_(miss)) * squares[code]
+            best, least = torch.where(error < least, code, best), torch.minimum(error, least)
+        # A block that every scale rounds to zero has nothing to choose.
+        vanishes = sizes.amax(-1) * inverses[self.lowest_code] <= 0.25
+        return torch.where(vanishes, start, best).view(torch.float8_e4m3fn)
+
+    def _input_scale(self, amax: float) -> Tensor:
+        # As ModelOpt does, an input that was always zero is given the element's range.
+        return scale_for(amax or E2M1_MAX, E2M1_MAX * E4M3_MAX)
+
+    def _simulate(self, x: Tensor, input_scale: float) -> Tensor:
+        scale = torch.tensor(input_scale, dtype=torch.float32, device=x.device)
+        blocks = self.tiles(x.float())
+        # Unlike a weight's, an activation's block scale has no floor: one that underflows zeroes its block.
+        steps = E4M3().round(blocks.abs().amax(-1, keepdim=True) / (E2M1_MAX * scale)) * scale
+        rounded = self.element.round(blocks / torch.where(steps == 0, 1.0, steps)) * steps
+        return rounded.flatten(1).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class Nvfp4W4A16(Nvfp4):
+    """The same weights, with activations left alone."""
+
+    name: ClassVar[str] = "nvfp4_w4a16"
+    activations: ClassVar[Activations] = "none"
