@@ -67,7 +67,9 @@ class TaskSettings(Schema):
     def _keys_suit_the_source(self) -> Self:
         sources = [key for key in _KEYS_OF_SOURCE if getattr(self, key)]
         if len(sources) != 1:
-            raise ValueError(f"a task needs exactly one of path, hub and builtin; got {' and '.join(sources) or 'none'}")
+            raise ValueError(
+                f"a task needs exactly one of path, hub and builtin; got {' and '.join(sources) or 'none'}"
+            )
         for key in sorted(set().union(*_KEYS_OF_SOURCE.values()) - _KEYS_OF_SOURCE[sources[0]]):
             if getattr(self, key):
                 owners = " or ".join(source for source, keys in _KEYS_OF_SOURCE.items() if key in keys)

@@ -1,0 +1,146 @@
+"""Samples drawn from several tasks in proportion to their weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from quantize.config.data import BUILTIN_WEIGHTS, CalibSettings, DataSettings
+from quantize.config.text import read_text
+from quantize.data import sources
+from quantize.data.encoder import Encoder
+from quantize.data.packing import Packer
+from quantize.data.request import Request
+from quantize.data.rows import Pool
+from quantize.data.samples import Inputs, Samples, batches, digest
+from quantize.errors import QuantizeError
+
+_MIN_EXCERPT = 128
+"""The built-in documents are few, so a small request takes this many tokens from each of many."""
+
+
+def calibration(data: DataSettings, calib: CalibSettings, encoder: Encoder, *, seed: int) -> Samples:
+    """Up to `calib.samples` samples of `calib.seq_len` tokens. Which ones does not depend on the batch size."""
+    if calib.samples is None or calib.seq_len is None:
+        raise ValueError("calib.samples and calib.seq_len must be filled in before data is drawn")
+    return _draw(data, encoder, Request("calibration", calib.samples, calib.seq_len, seed), calib.batch_size)
+
+
+def scoring(path: str | None, encoder: Encoder, *, samples: int, seq_len: int) -> Samples:
+    """Samples to score on: from a file, a folder or a data config, or from the built-in scoring text."""
+    return _draw(_scoring_settings(path), encoder, Request("scoring", samples, seq_len, seed=0), None)
+
+
+def _scoring_settings(path: str | None) -> DataSettings:
+    if path is None:
+        return DataSettings.model_validate({"tasks": {name: {"builtin": f"v1/{name}"} for name in BUILTIN_WEIGHTS}})
+    try:
+        is_config = Path(path).suffix.lower() in (".yaml", ".yml")
+        return DataSettings.model_validate(
+            yaml.safe_load(read_text(Path(path).expanduser())) if is_config else {"path": path}
+        )
+    except yaml.YAMLError as error:
+        raise QuantizeError(f"{path} is not valid YAML: {error}") from None
+    except ValidationError as error:
+        faults = "; ".join(
+            f"{'.'.join(map(str, fault['loc'])) or 'top level'}: {fault['msg']}" for fault in error.errors()
+        )
+        raise QuantizeError(f"{path} is not a data config. {faults}") from None
+
+
+def _draw(data: DataSettings, encoder: Encoder, request: Request, batch_size: int | None) -> Samples:
+    sources.check(data)
+    pools = sources.pools(data, request)
+    total = sum(task.weight for task in data.tasks.values())
+    shares = {name: task.weight / total for name, task in data.tasks.items()}
+    packers = {}
+    for name, task in data.tasks.items():
+        spread = max(_MIN_EXCERPT, round(shares[name] * request.tokens / len(pools[name].rows)))
+        excerpt = spread if task.builtin else request.seq_len
+        packers[name] = Packer(pools[name].rows, encoder, request.seq_len, excerpt=excerpt, processor=task.processor)
+    drawn, ran_out = _interleave(packers, shares, request.samples)
+
+    tasks = {name: _describe(pools[name], packers[name], drawn[name], shares[name]) for name in data.tasks}
+    record = {
+        "requested": {"samples": request.samples, "seq_len": request.seq_len},
+        "seed": request.seed,
+        "samples": sum(task["samples"] for task in tasks.values()),
+        "tokens": sum(task["tokens"]["used"] for task in tasks.values()),
+        "sha256": digest(sample for samples in drawn.values() for sample in samples),
+        "tasks": tasks,
+    }
+    if not record["samples"]:
+        raise QuantizeError(f"The {request.purpose} data holds less than two tokens of text. Give it more.")
+    warnings = [warning for pool in pools.values() for warning in pool.warnings]
+    for name, packer in packers.items():
+        warnings += [f"Task {name}: {note} ({count:,} in all)." for note, count in packer.notes.items()]
+    warnings += _shortfalls(data, request, record, ran_out)
+    return Samples(
+        batches=tuple(batch for name, samples in drawn.items() for batch in batches(name, samples, batch_size)),
+        record=record,
+        warnings=tuple(warnings),
+        preamble=tuple(encoder.encode(encoder.template.preamble)),
+    )
+
+
+def _interleave(
+    packers: Mapping[str, Packer], shares: Mapping[str, float], count: int
+) -> tuple[dict[str, list[Inputs]], list[str]]:
+    """Each task's samples, and the tasks that ran out and left their places to the others.
+
+    Every task gets one sample; the rest are dealt by Webster's method, as seats are to parties.
+    """
+    drawn: dict[str, list[Inputs]] = {name: [] for name in packers}
+    live = sorted(packers)
+    while count and live:
+        name = max(live, key=lambda name: (not drawn[name], shares[name] / (len(drawn[name]) + 0.5)))
+        if sample := next(packers[name], None):
+            drawn[name].append(sample)
+            count -= 1
+        else:
+            live.remove(name)
+    return drawn, [name for name in packers if name not in live]
+
+
+def _describe(pool: Pool, packer: Packer, samples: list[Inputs], share: float) -> dict[str, Any]:
+    used = sum(sample["input_ids"].numel() for sample in samples)
+    return {
+        "source": pool.source,
+        "share": round(share, 6),
+        "sha256": digest(samples),
+        "samples": len(samples),
+        "images": packer.images,
+        "rows": {**pool.counts, "used": packer.rows_used},
+        "tokens": {"used": used, "cut": packer.cut, "dropped": packer.dropped},
+    }
+
+
+def _shortfalls(data: DataSettings, request: Request, record: dict[str, Any], ran_out: list[str]) -> list[str]:
+    tasks = record["tasks"]
+    is_builtin = all(task.builtin for task in data.tasks.values())
+    warnings = []
+    if unreached := [name for name, task in tasks.items() if not task["samples"] and name not in ran_out]:
+        warnings.append(
+            f"No {request.purpose} sample came from {', '.join(unreached)}: there are more tasks than samples."
+        )
+    if len(ran_out) < len(tasks):
+        warnings += [
+            f"Task {name} ran out of {request.purpose} text after {tasks[name]['samples']:,} samples; "
+            "other tasks took the rest of its share."
+            for name in ran_out
+        ]
+    if record["tokens"] < request.tokens:
+        if is_builtin and request.purpose == "calibration":
+            advice = "For a production run use data=production, or your own text with data=FILE."
+        elif record["samples"] == request.samples and any(task["images"] for task in tasks.values()):
+            advice = "A row with images is one sample, however short."
+        else:
+            advice = "Give more text, or ask for fewer samples."
+        warnings.append(
+            f"The {'built-in ' * is_builtin}{request.purpose} data gave {record['tokens']:,} tokens in "
+            f"{record['samples']:,} samples, fewer than the {request.tokens:,} asked for "
+            f"({request.samples:,} x {request.seq_len:,}). Text is never repeated. {advice}"
+        )
+    return warnings

@@ -1,0 +1,160 @@
+"""One task's rows, packed into samples of `seq_len` tokens in which no text occurs twice."""
+
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from quantize.data import images
+from quantize.data.encoder import Encoder
+from quantize.data.rows import Row
+from quantize.data.samples import Inputs
+
+_PREAMBLE_SHARE = 0.1
+"""The most of a task's tokens that go to the template's default system prompt, after its first occurrence."""
+
+_MIN_TOKENS = 2
+"""A sample of one token predicts nothing."""
+
+_SAME_START = (
+    "rows that begin alike gave identical samples, which were dropped; raise the sequence length to reach past "
+    "their shared beginning"
+)
+_LONG_IMAGES = (
+    "images took up the whole sequence length and cannot be cut, so their samples are longer than it; "
+    "the task's `processor` key can make them smaller, as with do_image_splitting: false"
+)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """A row's tokens, and what goes before them at the start of a sample or after another piece."""
+
+    tokens: list[int]
+    start: Sequence[int]
+    gap: Sequence[int] = ()
+    preamble: Sequence[int] = ()
+    """Replaces `start` while there is room for it."""
+    is_tail: bool = False
+
+
+class Packer:
+    """An iterator of samples [1, length] that keeps count of what it did not use.
+
+    It takes the beginning of every row, at most `excerpt` tokens of a plain text, before it goes back for what it
+    cut off, so that a few samples draw on many rows. Only the last text sample is shorter than `seq_len`.
+    """
+
+    def __init__(
+        self, rows: Sequence[Row], encoder: Encoder, seq_len: int, *, excerpt: int, processor: Mapping[str, Any]
+    ) -> None:
+        self.rows_used = 0
+        self.images = 0
+        self.dropped = 0
+        self.notes: Counter[str] = Counter()
+        self._rows = deque(rows)
+        self._encoder = encoder
+        self._seq_len = seq_len
+        self._excerpt = excerpt
+        self._options = processor
+        self._gap = encoder.encode("\n\n")
+        self._tails: deque[_Piece] = deque()
+        self._seen: set[tuple[int, ...]] = set()
+        self._cut_from_images = 0
+        self._preamble_tokens = 0
+
+    @property
+    def cut(self) -> int:
+        """Tokens of the rows used that are in no sample."""
+        return sum(len(piece.tokens) for piece in self._tails) + self._cut_from_images
+
+    def __iter__(self) -> Iterator[Inputs]:
+        return self
+
+    def __next__(self) -> Inputs:
+        while self._rows or self._tails:
+            if self._rows and self._rows[0].pictures:
+                return self._image_sample(self._rows.popleft())
+            tokens = tuple(self._fill())
+            if len(tokens) >= _MIN_TOKENS and tokens not in self._seen:
+                self._seen.add(tokens)
+                return {"input_ids": torch.tensor([tokens], dtype=torch.int64)}
+            self.dropped += len(tokens)
+            if tokens in self._seen:
+                self.notes[_SAME_START] += 1
+        raise StopIteration
+
+    def _fill(self) -> list[int]:
+        sample: list[int] = []
+        while len(sample) < self._seq_len and (piece := self._next_piece()):
+            sample += (piece.gap if sample else self._opening(piece))[: self._seq_len - len(sample) - 1]
+            room = self._seq_len - len(sample)
+            if piece.gap and not piece.is_tail:
+                room = min(room, self._excerpt)
+            sample += piece.tokens[:room]
+            if len(piece.tokens) > room:
+                self._tails.append(_Piece(piece.tokens[room:], piece.start, self._gap, is_tail=True))
+        return sample
+
+    def _opening(self, piece: _Piece) -> Sequence[int]:
+        affordable = self._preamble_tokens + len(piece.preamble) <= _PREAMBLE_SHARE * self._seq_len * (
+            len(self._seen) + 1
+        )
+        if 0 < len(piece.preamble) <= self._seq_len // 2 and (affordable or not self._preamble_tokens):
+            self._preamble_tokens += len(piece.preamble)
+            return piece.preamble
+        return piece.start
+
+    def _next_piece(self) -> _Piece | None:
+        at = next((at for at, row in enumerate(self._rows) if not row.pictures), None)
+        if at is None:
+            return self._tails.popleft() if self._tails else None
+        row = self._rows[at]
+        del self._rows[at]
+        self.rows_used += 1
+        piece = (
+            self._conversation(row)
+            if row.messages
+            else _Piece(self._encoder.encode(row.text), self._encoder.bos, self._gap)
+        )
+        # Templates, and text that was rendered beforehand, bring a BOS of their own.
+        if piece.tokens[: len(piece.start)] == list(piece.start):
+            return replace(piece, tokens=piece.tokens[len(piece.start) :])
+        return piece
+
+    def _conversation(self, row: Row) -> _Piece:
+        encoder, template = self._encoder, self._encoder.template
+        text, degraded = template.render(row.messages, tools=row.tools)
+        if degraded:
+            self.notes[degraded] += 1
+        if template.preamble and text.startswith(template.preamble):
+            body = text.removeprefix(template.preamble)
+            preamble = encoder.encode(template.preamble)
+            # A preamble with no words in it is the model's start of sequence, which every sample needs.
+            if not encoder.tokenizer.decode(preamble, skip_special_tokens=True).strip():
+                return _Piece(encoder.encode(text)[len(preamble) :], preamble)
+            return _Piece(encoder.encode(body), self._start(preamble, body), preamble=preamble)
+        return _Piece(encoder.encode(text), encoder.bos)
+
+    def _start(self, preamble: list[int], body: str) -> Sequence[int]:
+        """What remains of a preamble without its system prompt: the BOS, unless that is how each turn begins."""
+        tokenizer = self._encoder.tokenizer
+        if preamble[0] == tokenizer.bos_token_id and not body.startswith(tokenizer.bos_token):
+            return preamble[:1]
+        return self._encoder.bos
+
+    def _image_sample(self, row: Row) -> Inputs:
+        text, degraded = self._encoder.image_template.render(row.messages, tools=row.tools)
+        if degraded:
+            self.notes[degraded] += 1
+        whole = images.process(row, text, self._encoder, self._options)
+        sample = images.shorten(whole, self._encoder, self._seq_len)
+        length = sample["input_ids"].shape[1]
+        if length > self._seq_len:
+            self.notes[_LONG_IMAGES] += 1
+        self._cut_from_images += whole["input_ids"].shape[1] - length
+        self.rows_used += 1
+        self.images += len(row.pictures)
+        return sample

@@ -1,0 +1,51 @@
+"""A row: one document or one conversation, whatever it was read from."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Message = dict[str, Any]
+"""`role` and `content`: a string, or a list of {"type": "text", "text": ...} and {"type": "image"} parts."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image file or its bytes. `name` identifies it on any machine."""
+
+    name: str
+    source: Path | bytes
+
+
+@dataclass(frozen=True)
+class Row:
+    """Either `text`, or `messages` with one picture for each image part. `where` is for error messages."""
+
+    where: object
+    text: str = ""
+    messages: tuple[Message, ...] = ()
+    pictures: tuple[Picture, ...] = ()
+    tools: tuple[dict[str, Any], ...] = ()
+
+    def content(self) -> str:
+        """A string that two rows share only if they say the same."""
+        if not self.messages:
+            return self.text
+        names = [picture.name for picture in self.pictures]
+        return json.dumps([self.messages, names, self.tools], ensure_ascii=False, sort_keys=True, default=str)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The rows that a task may draw on, in the order in which to draw them."""
+
+    rows: tuple[Row, ...]
+    source: dict[str, Any]
+    counts: dict[str, int] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+
+def rank(content: str, seed: int) -> int:
+    """A seeded random place for `content` that depends on no machine, library or neighbouring row."""
+    return int.from_bytes(hashlib.sha256(f"{seed}:{content}".encode(errors="surrogatepass")).digest()[:16])

@@ -1,0 +1,60 @@
+"""What the data stage hands on."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+TOKENS_PER_BATCH = 2048
+
+Inputs = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Samples of one task and one length, as keyword arguments for the model: `input_ids` is [batch, length]."""
+
+    task: str
+    inputs: dict[str, Tensor]
+
+    @property
+    def tokens(self) -> int:
+        return self.inputs["input_ids"].numel()
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Batches, their description for the manifest, and whatever fell short of the request."""
+
+    batches: tuple[Batch, ...]
+    record: dict[str, Any]
+    warnings: tuple[str, ...]
+    preamble: tuple[int, ...] = ()
+    """The tokens that the chat template puts before a conversation, which are no part of anyone's text."""
+
+
+def batches(task: str, samples: Iterable[Inputs], batch_size: int | None) -> Iterator[Batch]:
+    """Stack text samples [1, length] of equal length. A sample with any other input is a batch of its own."""
+    by_length: dict[int, list[Tensor]] = {}
+    for sample in samples:
+        if sample.keys() == {"input_ids"}:
+            by_length.setdefault(sample["input_ids"].shape[1], []).append(sample["input_ids"])
+        else:
+            yield Batch(task, sample)
+    for length, rows in by_length.items():
+        size = batch_size or max(1, TOKENS_PER_BATCH // length)
+        for start in range(0, len(rows), size):
+            yield Batch(task, {"input_ids": torch.cat(rows[start : start + size])})
+
+
+def digest(samples: Iterable[Inputs]) -> str:
+    """SHA-256 over the names, shapes and values of every input, pixels included."""
+    sha = hashlib.sha256()
+    for sample in samples:
+        for name, tensor in sorted(sample.items()):
+            sha.update(f"{name}{list(tensor.shape)}".encode())
+            sha.update(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().tobytes())
+    return sha.hexdigest()

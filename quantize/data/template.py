@@ -1,0 +1,109 @@
+"""Conversations as text, through a model's chat template, whatever that template refuses."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from quantize.data.rows import Message
+
+NO_TEMPLATE = "the model has no chat template, so conversations were written as plain text"
+SYSTEM_FOLDED = "the chat template takes no system turn, so system prompts were put into the first user turn"
+REJECTED = "the chat template rejected some conversations, which were written as plain text"
+
+# Templates that print the date would otherwise give other tokens every day.
+_TODAY = datetime(2025, 1, 15, 12)
+_PROBE = "Qz7probe"
+
+
+class Template:
+    """`source` is the Jinja text, a mapping of named templates, or None for a model that has none."""
+
+    def __init__(self, tokenizer: Any, source: str | dict[str, str] | None, image_token: str = "") -> None:
+        self._tokenizer = tokenizer
+        self._image_token = image_token
+        self.source = source.get("default", next(iter(source.values()), None)) if isinstance(source, dict) else source
+
+    def render(
+        self, messages: Sequence[Message], *, tools: Sequence[dict] = (), generation: bool = False
+    ) -> tuple[str, str | None]:
+        """The text, and how it was degraded, if it was."""
+        if not self.source:
+            return self._plain(messages, generation), NO_TEMPLATE
+        has_system = any(message["role"] == "system" for message in messages)
+        if (not has_system or self._takes_system) and (text := self._apply(messages, tools, generation)):
+            return text, None
+        if has_system and (text := self._apply(_fold_system(messages), tools, generation)):
+            return text, SYSTEM_FOLDED
+        return self._plain(messages, generation), REJECTED
+
+    @cached_property
+    def preamble(self) -> str:
+        """What comes before the first turn of a conversation with no system turn, such as a default system prompt."""
+        if not self.source:
+            return ""
+        turn = {"role": "user", "content": _PROBE}
+        before = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+        alone, later = self._apply([turn]) or "", self._apply([*before, turn]) or ""
+        earlier = self._apply(before) or ""
+        if later.startswith(earlier) and alone.endswith(later[len(earlier) :]) and _PROBE in alone:
+            return alone.removesuffix(later[len(earlier) :])
+        # The template rewrites earlier turns, as those with thinking tags do; all that is sure is the BOS.
+        bos = self._tokenizer.bos_token or ""
+        return bos if alone.startswith(bos) and later.count(bos) == 1 else ""
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        """False both for templates that raise and for those that drop the turn without a word."""
+        return _PROBE in (self._apply([{"role": "system", "content": _PROBE}, {"role": "user", "content": "a"}]) or "")
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        return _PROBE not in (self._jinja([{"role": "user", "content": _PROBE}]) or "")
+
+    def _apply(self, messages: Sequence[Message], tools: Sequence[dict] = (), generation: bool = False) -> str | None:
+        if self._needs_parts or any(map(_has_image, messages)):
+            messages = [{**message, "content": _parts(message)} for message in messages]
+        else:
+            messages = [{**message, "content": self._text(message)} for message in messages]
+        return self._jinja(messages, tools, generation)
+
+    def _jinja(self, messages: Sequence[Message], tools: Sequence[dict] = (), generation: bool = False) -> str | None:
+        try:
+            return self._tokenizer.apply_chat_template(
+                list(messages),
+                tools=list(tools) or None,
+                chat_template=self.source,
+                tokenize=False,
+                add_generation_prompt=generation,
+                strftime_now=_TODAY.strftime,
+                **({"enable_thinking": False, "thinking": False} if generation else {}),
+            )
+        except Exception:  # A template is a program: besides raise_exception, it can fail in any of Python's ways.
+            return None
+
+    def _text(self, message: Message) -> str:
+        return "".join(part["text"] if part["type"] == "text" else self._image_token for part in _parts(message))
+
+    def _plain(self, messages: Sequence[Message], generation: bool) -> str:
+        turns = "".join(f"{message['role'].capitalize()}: {self._text(message)}\n\n" for message in messages)
+        return turns + "Assistant:" * generation
+
+
+def _parts(message: Message) -> list[dict[str, str]]:
+    content = message["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+
+
+def _has_image(message: Message) -> bool:
+    return any(part["type"] == "image" for part in _parts(message))
+
+
+def _fold_system(messages: Sequence[Message]) -> list[Message]:
+    """The conversation with its system turns moved to the start of the first user turn."""
+    gap = {"type": "text", "text": "\n\n"}
+    system = [part for message in messages if message["role"] == "system" for part in (*_parts(message), gap)]
+    rest = [message for message in messages if message["role"] != "system"]
+    if rest and rest[0]["role"] == "user":
+        return [{**rest[0], "content": system + _parts(rest[0])}, *rest[1:]]
+    return [{"role": "user", "content": system[:-1]}, *rest]
