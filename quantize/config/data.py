@@ -42,7 +42,7 @@ class TaskSettings(Schema):
     column: Name | None = None
     prompt_column: Name | None = None
     response_column: Name | None = None
-    image_column: Name | None = None
+    image_column: Name | Literal[False] | None = None
     running_text: bool = False
     encoding: Name | None = None
     processor: dict[str, JsonValue] = Field(default_factory=dict)

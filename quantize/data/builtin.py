@@ -29,8 +29,8 @@ def pool(name: str, request: Request) -> Pool:
     return Pool(tuple(rows), {"builtin": name}, {"read": len(rows)})
 
 
-def checksum(name: str, purpose: str) -> str:
-    return hashlib.sha256(_read(name, purpose).encode()).hexdigest()
+def checksum(name: str) -> str:
+    return hashlib.sha256(_read(name, "calibration").encode()).hexdigest()
 
 
 def _read(name: str, purpose: str) -> str:

@@ -38,6 +38,10 @@ class Encoder:
         """The tokens of `text`, with none added."""
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
+    def words(self, tokens: Sequence[int]) -> str:
+        """The text of `tokens` without the special ones."""
+        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
+
     @cached_property
     def bos(self) -> tuple[int, ...]:
         """The tokens that the tokenizer puts before plain text: none, a BOS, or a longer prefix such as GLM's."""

@@ -51,7 +51,6 @@ def _scoring_settings(path: str | None) -> DataSettings:
 
 
 def _draw(data: DataSettings, encoder: Encoder, request: Request, batch_size: int | None) -> Samples:
-    sources.check(data)
     pools = sources.pools(data, request)
     total = sum(task.weight for task in data.tasks.values())
     shares = {name: task.weight / total for name, task in data.tasks.items()}

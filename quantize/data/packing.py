@@ -133,7 +133,7 @@ class Packer:
             body = text.removeprefix(template.preamble)
             preamble = encoder.encode(template.preamble)
             # A preamble with no words in it is the model's start of sequence, which every sample needs.
-            if not encoder.tokenizer.decode(preamble, skip_special_tokens=True).strip():
+            if not encoder.words(preamble):
                 return _Piece(encoder.encode(text)[len(preamble) :], preamble)
             return _Piece(encoder.encode(body), self._start(preamble, body), preamble=preamble)
         return _Piece(encoder.encode(text), encoder.bos)

@@ -1,0 +1,75 @@
+"""Parquet files, and the Arrow files that `datasets` saves."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from quantize.data.columns import ColumnFinder
+from quantize.data.readers.parts import Entries, Entry, Part, size_of
+from quantize.errors import QuantizeError
+
+_BATCH_ROWS = 32
+
+
+def parquet_parts(path: Path, name: str, finder: ColumnFinder) -> list[Part]:
+    """One part for each row group."""
+    import pyarrow.parquet as pq
+
+    with _reading(path):
+        metadata = pq.read_metadata(path)
+    parts, first = [], 0
+    for group in range(metadata.num_row_groups):
+        read = partial(_row_group, path, metadata, group, first, finder)
+        parts.append(Part(f"{name}:{group}", read, path, is_whole_file=metadata.num_row_groups == 1))
+        first += metadata.row_group(group).num_rows
+    return parts
+
+
+def arrow_parts(path: Path, name: str, finder: ColumnFinder) -> list[Part]:
+    return [Part(name, partial(_arrow, path, finder), path, is_whole_file=True)]
+
+
+def _row_group(path: Path, metadata: Any, group: int, first: int, finder: ColumnFinder) -> Entries:
+    import pyarrow.parquet as pq
+
+    # With a buffer size, pages are read as they are needed and not the whole group at once.
+    with _reading(path), pq.ParquetFile(path, metadata=metadata, buffer_size=2**20, pre_buffer=False) as file:
+        columns = finder.find(file.schema_arrow.names, path).names
+        batches = file.iter_batches(_BATCH_ROWS, row_groups=[group], columns=list(columns), use_threads=False)
+        yield from _entries(batches, path, first)
+
+
+def _arrow(path: Path, finder: ColumnFinder) -> Entries:
+    import pyarrow as pa
+
+    with _reading(path), pa.OSFile(str(path)) as stream:
+        is_indexed = stream.read(6) == b"ARROW1"
+        stream.seek(0)
+        file = pa.ipc.open_file(stream) if is_indexed else pa.ipc.open_stream(stream)
+        batches = map(file.get_batch, range(file.num_record_batches)) if is_indexed else file
+        columns = list(finder.find(file.schema.names, path).names)
+        slices = (
+            batch.select(columns).slice(start, _BATCH_ROWS)
+            for batch in batches
+            for start in range(0, len(batch), _BATCH_ROWS)
+        )
+        yield from _entries(slices, path, 0)
+
+
+def _entries(batches: Iterable[Any], path: Path, first: int) -> Entries:
+    for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), first + 1):
+        yield Entry(f"{path}, row {number}", row, size_of(row))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    import pyarrow as pa
+
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise QuantizeError(
+            f"Cannot read {path}: {error} If it is cut off or a Git LFS pointer, download it again."
+        ) from None

@@ -1,0 +1,167 @@
+"""JSON: a value a line, an array, or one object that holds the rows. The content decides, not the suffix."""
+
+import json
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import IO, Any
+
+from quantize.data.messages import is_turn
+from quantize.data.readers.lines import Lines, Place, TextFile
+from quantize.data.readers.parts import ROW_LIMIT, Entries, Entry, Part, size_of, too_long
+from quantize.errors import QuantizeError
+
+# Not strict: a raw tab inside a string has one meaning.
+_DECODER = json.JSONDecoder(strict=False)
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")
+_PEEK = 2**16
+
+
+def parts(file: TextFile, name: str, scan: int) -> list[Part]:
+    # Small files are told apart when they are read, so that a folder of many is not opened twice.
+    if file.path.stat().st_size <= scan or not _is_line_by_line(file):
+        return [Part(name, partial(_whole, file), file.path, is_whole_file=True)]
+    blocks = file.blocks(scan)
+    return [
+        Part(f"{name}:{index}", partial(_line_entries, block), file.path, is_whole_file=len(blocks) == 1)
+        for index, block in enumerate(blocks)
+    ]
+
+
+def _whole(file: TextFile) -> Entries:
+    if _is_line_by_line(file):
+        yield from _line_entries(file.lines)
+    else:
+        with file.text() as stream:
+            yield from _document(_Cursor(file, stream))
+
+
+def _is_line_by_line(file: TextFile) -> bool:
+    """True if the first line is a whole value and something follows it."""
+    with file.text() as stream:
+        lines = (line.lstrip("\ufeff") for line in iter(partial(stream.readline, ROW_LIMIT), ""))
+        first = next((line for line in lines if line.strip()), "")
+        try:
+            _DECODER.decode(first)
+        except (ValueError, RecursionError):
+            return False
+        return bool(stream.read(_PEEK).strip())
+
+
+def _line_entries(lines: Callable[[], Lines]) -> Entries:
+    for place, line in lines():
+        try:
+            yield Entry(place, _DECODER.decode(line) if line.strip() else None, len(line))
+        except (ValueError, RecursionError) as error:
+            raise _invalid(place, error) from None
+
+
+def _invalid(place: Place, error: Exception) -> QuantizeError:
+    reason = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else "too large or too deep"
+    return QuantizeError(f"{place}: this is not valid JSON ({reason}). Correct the row, or remove it.")
+
+
+class _Cursor:
+    """A position in a JSON document that always has a row's limit of text in view."""
+
+    def __init__(self, file: TextFile, stream: IO[str]) -> None:
+        self._file, self._stream = file, stream
+        self._text, self._at, self._line = "", 0, 1
+        self._is_all_read = False
+
+    @property
+    def place(self) -> Place:
+        return Place(self._file, self._line)
+
+    def peek(self) -> str:
+        """The next character that is not white space; empty at the end."""
+        while True:
+            if not self._is_all_read and len(self._text) - self._at <= ROW_LIMIT:
+                more = self._stream.read(2 * ROW_LIMIT)
+                self._text, self._at, self._is_all_read = self._text[self._at :] + more, 0, not more
+                continue
+            space = _SPACE.match(self._text, self._at)
+            if not space or space.end() == self._at:
+                return self._text[self._at : self._at + 1]
+            self._advance(space.end())
+
+    def skip(self, character: str) -> bool:
+        found = self.peek() == character
+        self._at += found
+        return found
+
+    def value(self) -> Entry:
+        self.peek()
+        place, start = self.place, self._at
+        try:
+            value, end = _DECODER.raw_decode(self._text, start)
+        except json.JSONDecodeError as error:
+            ran_off = error.msg.startswith("Unterminated") or error.pos - start >= ROW_LIMIT
+            if ran_off and len(self._text) - start > ROW_LIMIT:
+                raise too_long(place) from None
+            self._file.check(self._text[start : error.pos + 1], place)
+            end = start + len(self._text[start : error.pos + 1].rstrip())
+            at = place._replace(line=place.line + self._text.count("\n", start, end))
+            begins = f" The row begins on line {place.line}." if at != place else ""
+            raise QuantizeError(f"{_invalid(at, error)}{begins}") from None
+        except (ValueError, RecursionError) as error:
+            raise _invalid(place, error) from None
+        if end - start > ROW_LIMIT:
+            raise too_long(place)
+        self._file.check(self._text[start:end], place)
+        self._advance(end)
+        return Entry(place, value, end - start)
+
+    def _advance(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+
+def _document(cursor: _Cursor) -> Entries:
+    is_first = True
+    while cursor.peek():
+        if cursor.skip("["):
+            yield from _array(cursor)
+        else:
+            entry = cursor.value()
+            rows = _unwrap(entry.value) if is_first and not cursor.peek() else None
+            if rows is None:
+                yield entry
+            for number, row in enumerate(rows or (), 1):
+                yield Entry(f"{entry.where}, row {number}", row, size_of(row))
+        is_first = False
+
+
+def _array(cursor: _Cursor) -> Entries:
+    turns, size = [], 0
+    while not cursor.skip("]"):
+        if not cursor.peek():
+            raise QuantizeError(f"{cursor.place}: the file ends before its closing ]. Copy it again, or complete it.")
+        entry = cursor.value()
+        if is_turn(entry.value):
+            turns.append(entry)
+            size += entry.size
+            if size > ROW_LIMIT:
+                raise too_long(turns[0].where)
+        else:
+            yield entry
+        if not cursor.skip(",") and cursor.peek() not in ("]", ""):
+            raise QuantizeError(f"{cursor.place}: this is not valid JSON (a comma is missing before it). Add one.")
+    if turns:
+        yield Entry(turns[0].where, [turn.value for turn in turns], size)
+
+
+def _unwrap(value: Any) -> list[Any] | None:
+    """The rows in a file's only object: under a key, as in {"data": [...]}, or column by column as pandas writes."""
+    if not isinstance(value, dict) or not value:
+        return None
+    columns = [list(c.values()) if isinstance(c, dict) and all(map(str.isdigit, c)) else c for c in value.values()]
+    lists = [column for column in columns if isinstance(column, list) and column]
+    if any(is_turn(column[0]) for column in lists):
+        return None
+    tables = [column for column in lists if isinstance(column[0], dict)]
+    if len(tables) == 1:
+        return tables[0]
+    if len(lists) == len(columns) and len(set(map(len, lists))) == 1:
+        return [dict(zip(value, row, strict=True)) for row in zip(*lists, strict=True)]
+    return None

@@ -1,0 +1,128 @@
+"""The files under a task's `path`, and the reader for each."""
+
+import os
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from quantize.data.columns import ColumnFinder
+from quantize.data.readers import arrow, json_rows, plain, tables
+from quantize.data.readers.lines import COMPRESSIONS, TextFile
+from quantize.data.readers.parts import ROW_LIMIT, Entries, Entry, Part, too_long
+from quantize.errors import QuantizeError, some, suggest
+
+_PLAIN = (".txt", ".text", ".md")
+_JSON = (".jsonl", ".ndjson", ".json")
+_TABLES = (".csv", ".tsv")
+_ARROW = (".parquet", ".arrow")
+_IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+_FORMS = f"{', '.join(_PLAIN + _JSON + _TABLES)} (also as {', '.join(COMPRESSIONS)}), {', '.join(_ARROW)} and images"
+_NOT_DATA = {
+    *("readme.md", "readme.txt", "license", "license.md", "license.txt", "thumbs.db", "desktop.ini", "__macosx"),
+    *("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"),
+}
+
+
+@dataclass(frozen=True)
+class Listing:
+    """`files` are read as rows. `attached` are reached through rows: images that they name, and captions."""
+
+    root: Path
+    files: tuple[Path, ...]
+    attached: tuple[Path, ...] = ()
+    skipped: tuple[Path, ...] = ()
+
+    def name(self, path: Path) -> str:
+        return path.name if path == self.root else path.relative_to(self.root).as_posix()
+
+
+def listing(path: str) -> Listing:
+    """What there is to read at `path`; an error if that is nothing."""
+    root = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown ~user)
+    try:
+        if root.is_dir():
+            return _folder(root)
+        if not root.exists():
+            near = suggest(root.name, (entry.name for entry in root.parent.iterdir())) if root.parent.is_dir() else ""
+            raise QuantizeError(f"There is no file or folder {path}.{near} For a dataset on the Hub, use data.hub=ID.")
+        if not root.is_file():
+            raise QuantizeError(f"{path} is a pipe or a device, which cannot be read twice. Save the data in a file.")
+        if not _is_known(root):
+            raise QuantizeError(f"{path} is not of a kind that can be read. Save it as one of {_FORMS}.")
+        if not root.stat().st_size:
+            raise QuantizeError(f"{path} is empty. Give a file that holds text.")
+    except OSError as error:
+        raise QuantizeError(f"Cannot read {error.filename or path}: {error.strerror}. Check the path.") from None
+    return Listing(root, (root,))
+
+
+def parts(found: Listing, finder: ColumnFinder, scan: int) -> list[Part]:
+    """Files larger than `scan` bytes are divided where their form allows it."""
+    captions = {path.with_suffix(""): path for path in found.attached if _suffix(path) == ".txt"}
+    result = []
+    for path in found.files:
+        name, suffix = found.name(path), _suffix(path)
+        if suffix in _PLAIN:
+            result += plain.parts(_text_file(path, finder), name, scan)
+        elif suffix in _JSON:
+            result += json_rows.parts(_text_file(path, finder), name, scan)
+        elif suffix in _TABLES:
+            result += tables.parts(_text_file(path, finder), name, finder)
+        elif suffix in _ARROW:
+            result += (arrow.parquet_parts if suffix == ".parquet" else arrow.arrow_parts)(path, name, finder)
+        else:
+            result.append(Part(name, partial(_image, path, captions.get(path.with_suffix("")), finder), path))
+    return result
+
+
+def _folder(root: Path) -> Listing:
+    def fail(error: OSError) -> None:
+        raise error
+
+    paths = []
+    for folder, subfolders, names in os.walk(root, onerror=fail):
+        subfolders[:] = filter(_may_be_data, subfolders)
+        paths += [Path(folder, name) for name in names if _may_be_data(name)]
+    paths.sort()
+    known = [path for path in paths if _is_known(path) and path.is_file() and path.stat().st_size]
+    images = [path for path in known if _suffix(path) in _IMAGES]
+    stems = {path.with_suffix("") for path in images}
+    captions = [path for path in known if _suffix(path) == ".txt" and path.with_suffix("") in stems]
+    rest = sorted(set(known) - {*images, *captions})
+    # Beside files of rows, images are there for those rows to name.
+    has_rows = any(_suffix(path) not in _PLAIN for path in rest)
+    files, attached = (rest, images + captions) if has_rows else (rest + images, captions)
+    skipped = sorted(set(paths) - set(known))
+    if not files:
+        held = f"only {some(path.name for path in skipped)}" if skipped else "no files"
+        raise QuantizeError(f"The folder {root} holds {held}, and so no data. These are read, if not empty: {_FORMS}.")
+    return Listing(root, tuple(files), tuple(attached), tuple(skipped))
+
+
+def _may_be_data(name: str) -> bool:
+    """`~$` marks the lock file of a spreadsheet that is open."""
+    return not name.startswith((".", "~$")) and name.lower() not in _NOT_DATA
+
+
+def _suffix(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+def _is_known(path: Path) -> bool:
+    return _suffix(path) in _PLAIN + _JSON + _TABLES or path.suffix.lower() in _ARROW + _IMAGES
+
+
+def _text_file(path: Path, finder: ColumnFinder) -> TextFile:
+    return TextFile(
+        path, finder.task.encoding or "utf-8", f"name its encoding, as in {finder.key('encoding', 'cp1252')}"
+    )
+
+
+def _image(path: Path, caption: Path | None, finder: ColumnFinder) -> Entries:
+    text = ""
+    for place, line in _text_file(caption, finder).lines() if caption else ():
+        text += line
+        if len(text) > ROW_LIMIT:
+            raise too_long(place)
+    content = [{"type": "image", "image": path.name}, {"type": "text", "text": text.strip() or "Describe this image."}]
+    yield Entry(path, [{"role": "user", "content": content}], len(text) + 1)

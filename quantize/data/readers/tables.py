@@ -1,0 +1,131 @@
+"""CSV and TSV as spreadsheets save them: any usual delimiter, a title above the header, blank rows."""
+
+import csv
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+from quantize.data.columns import ColumnFinder, plain_name
+from quantize.data.readers.lines import Place, TextFile
+from quantize.data.readers.parts import ROW_LIMIT, Entries, Entry, Part, too_long
+from quantize.errors import QuantizeError
+
+_DELIMITERS = (",", ";", "\t", "|")
+_HEAD_ROWS = 40
+
+_Record = tuple[Place, list[str]]
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    delimiter: str
+    quoting: int = csv.QUOTE_MINIMAL
+    skip_space: bool = False
+
+
+@dataclass(frozen=True)
+class _Guess:
+    """The head of a file under one dialect. `header` is its likeliest header, `is_named` if its names are known."""
+
+    dialect: _Dialect
+    header: _Record
+    is_named: bool
+    misfits: int
+
+
+def parts(file: TextFile, name: str, finder: ColumnFinder) -> list[Part]:
+    """One part: a quoted cell may hold line ends, so no row can be found from the middle of the file."""
+    return [Part(name, partial(_entries, file, finder), file.path, is_whole_file=True)]
+
+
+def _entries(file: TextFile, finder: ColumnFinder) -> Entries:
+    guess = _sniff(file, finder)
+    if guess is None:
+        return
+    header_place, names = guess.header[0], _trim(guess.header[1])
+    # A lone cell with a space in it is more likely a first row or a title than a name.
+    layout = finder.find(names, header_place, take_only=len(names) == 1 and " " not in names[0].strip())
+    if twice := [name for name in layout.names if names.count(name) > 1]:
+        raise QuantizeError(f"{header_place}: two columns are named {twice[0]!r}. Rename one.")
+    needed = 1 + max(map(names.index, layout.names))
+    for place, cells in _records(file, guess.dialect):
+        if place.line <= header_place.line or _trim(cells) == names:
+            continue
+        if len(_trim(cells)) > len(guess.header[1]) or len(cells) < needed:
+            raise QuantizeError(
+                f"{place}: this row has {len(cells)} cells, but the header on line {header_place.line} has "
+                f"{len(guess.header[1])}. Put double quotes around a cell that holds {guess.dialect.delimiter!r} "
+                "or a line break, or remove the row."
+            )
+        yield Entry(
+            place, dict(zip(names, [*cells, *[""] * len(names)], strict=False)), sum(map(len, cells)) + len(cells)
+        )
+
+
+def _records(file: TextFile, dialect: _Dialect) -> Generator[_Record, None, None]:
+    """The rows that are not blank, each with the line on which it begins."""
+    start, size = None, 0
+
+    def lines() -> Iterator[str]:
+        nonlocal start, size
+        for place, line in file.lines():
+            start, size = start or place, size + len(line)
+            if size > ROW_LIMIT:
+                raise QuantizeError(f"{too_long(start)} If it is not that long, it has a quote that is never closed.")
+            yield line
+
+    csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
+    options = {"delimiter": dialect.delimiter, "quoting": dialect.quoting, "skipinitialspace": dialect.skip_space}
+    try:
+        for cells in csv.reader(lines(), strict=True, **options):  # type: ignore[arg-type]
+            if start and _trim(cells):
+                yield start, cells
+            start, size = None, 0
+    except csv.Error:
+        raise _BadQuote(
+            f"{start}: this row has a stray or unclosed double quote. Close the cell, and double each quote inside it."
+        ) from None
+
+
+class _BadQuote(QuantizeError):
+    """Under the wrong delimiter this is expected, unlike the other faults of a file."""
+
+
+def _sniff(file: TextFile, finder: ColumnFinder) -> _Guess | None:
+    """The dialect under which the head has a header with known names, and rows as wide as it."""
+    is_tsv = ".tsv" in (suffix.lower() for suffix in file.path.suffixes)
+    delimiters = sorted(_DELIMITERS, key=lambda delimiter: (delimiter == "\t") != is_tsv)
+    dialects = [_Dialect(delimiter, skip_space=skip) for skip in (False, True) for delimiter in delimiters]
+    # TSV as most programs write it has no quoting: a cell may simply begin with a quote.
+    dialects.append(_Dialect("\t", csv.QUOTE_NONE))
+    guesses = [guess for dialect in dialects if (guess := _guess(file, dialect, finder))]
+    return min(guesses, key=lambda guess: (not guess.is_named, len(guess.header[1]) == 1, guess.misfits), default=None)
+
+
+def _guess(file: TextFile, dialect: _Dialect, finder: ColumnFinder) -> _Guess | None:
+    head: list[_Record] = []
+    broken = 0
+    try:
+        with closing(_records(file, dialect)) as records:
+            for record in islice(records, _HEAD_ROWS):
+                if not plain_name(record[1][0]).startswith("sep=") or head:
+                    head.append(record)
+    except _BadQuote:
+        broken = _HEAD_ROWS
+    if not head:
+        return None
+    width = max(Counter(len(_trim(cells)) for _, cells in head).items(), key=lambda item: item[::-1])[0]
+    named = [record for record in head if finder.knows(record[1])]
+    # A title such as "Questions" or a note such as "Text,exported on Monday" is narrower than the real header.
+    wide = [record for record in named or head if len(_trim(record[1])) >= width]
+    header = (wide or named)[0]
+    misfits = sum(len(cells) != len(header[1]) for place, cells in head if place.line > header[0].line)
+    return _Guess(dialect, header, bool(named), misfits + broken)
+
+
+def _trim(cells: list[str]) -> list[str]:
+    """Without the empty cells that spreadsheets add on the right."""
+    return cells[: max((at + 1 for at, cell in enumerate(cells) if cell.strip()), default=0)]
