@@ -53,7 +53,7 @@ def encode(
         raise ValueError(f"calibrator {method.name} needs inputs, [tokens, {weight.shape[1]}]")
     if inputs is not None and (inputs.ndim != 2 or inputs.shape[1] != weight.shape[1]):
         raise ValueError(f"inputs must be [tokens, {weight.shape[1]}]; got {list(inputs.shape)}")
-    weight = weight.detach()
+    weight = weight.detach().contiguous()
     return method.encode(weight, scheme, _amax(weight, shared_amax), inputs)
 
 

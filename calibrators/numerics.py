@@ -26,13 +26,17 @@ def references_only() -> Iterator[None]:
         _references_only.reset(token)
 
 
-def has_kernels(*tensors: Tensor) -> bool:
-    """Whether the CPU kernels take these tensors."""
-    return all(tensor.is_cpu for tensor in tensors) and not _references_only.get()
+def has_kernels(x: Tensor) -> bool:
+    """Whether the CPU kernels can read or write this tensor of weights or activations."""
+    return x.is_cpu and x.dtype in FLOATS and not _references_only.get()
 
 
 def largest_magnitude(x: Tensor) -> float:
-    """max |x| of a non-empty tensor; not finite if any element is not."""
+    """max |x| of a non-empty matrix; not finite if any element is not."""
+    if has_kernels(x):
+        from calibrators.kernels import tiled
+
+        return float(tiled.peaks(x, x.shape[1]).numpy().max())
     low, high = torch.aminmax(x)
     return torch.maximum(-low, high).abs().item()
 

@@ -2,7 +2,7 @@
 
 A weight is `element value * step`. One step serves a tile of the matrix, and comes from that tile's stored scale
 and, in some formats, a scale for the whole tensor. A format describes its element grid and its scales; packing,
-decoding and measuring follow from that, and a format overrides them only to call a kernel.
+decoding and measuring follow from that, and a format overrides them only to call a kernel of its own.
 """
 
 import math
@@ -16,15 +16,15 @@ import torch
 from torch import Tensor
 
 from calibrators.elements import Element
-from calibrators.numerics import ordered_sum
+from calibrators.numerics import has_kernels, ordered_sum
 from calibrators.quantized import Quantized
 
 Activations = Literal["none", "static", "dynamic"]
 Slab = tuple[slice, slice | EllipsisType]
 
-# Weights that the references handle at a time: cache-sized on a CPU, enough to hide launches elsewhere.
-_CPU_SLAB = 1 << 18
-_DEVICE_SLAB = 1 << 25
+# Weights handled at a time, which bounds temporaries: to stay in a CPU's cache, or to hide the cost of a launch.
+_CACHED_SLAB = 1 << 18
+_LARGE_SLAB = 1 << 24
 
 
 class Slot(NamedTuple):
@@ -102,14 +102,27 @@ class Scheme(ABC):
     def max_scales(self, weight: Tensor, amax: float) -> Tensor:
         """The stored scales that follow from each tile's largest magnitude."""
         tensor_scale = self.tensor_scale(amax, weight.device)
-        peaks = (self.tiles(weight[rows]).abs().amax(-1).float() for rows, _ in self.slabs(weight))
+        peaks = (self._peaks(weight[rows]) for rows, _ in self.slabs(weight, _LARGE_SLAB))
         return torch.cat([self.peak_scales(part, tensor_scale, weight.dtype) for part in peaks])
+
+    def _peaks(self, weight: Tensor) -> Tensor:
+        if not has_kernels(weight):
+            return self.tiles(weight).abs().amax(-1).float()
+        from calibrators.kernels import tiled
+
+        rows, columns = self.tile(weight.shape)
+        peaks = tiled.peaks(weight, columns)
+        return peaks if rows == 1 else torch.stack([part.amax(0) for part in peaks.split(rows)])
 
     def exact_scales(self, weight: Tensor, amax: float) -> Tensor | None:
         """The scales of least squared error, if the format has a search of its own that beats `candidates`."""
         return None
 
     # Geometry
+
+    def tile(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """The rows and columns that share a scale in a matrix of this shape."""
+        return self.tile_rows, self.block
 
     def tiles(self, x: Tensor) -> Tensor:
         """`[rows, in]` -> `[*scales' shape, values that share a scale]`."""
@@ -119,9 +132,9 @@ class Scheme(ABC):
         """The inverse of `tiles`."""
         return tiles.reshape(shape)
 
-    def slabs(self, weight: Tensor) -> Iterator[Slab]:
-        """Runs of rows small enough for float32 temporaries, as (index into the weight, index into its scales)."""
-        size = _CPU_SLAB if weight.is_cpu else _DEVICE_SLAB
+    def slabs(self, weight: Tensor, size: int | None = None) -> Iterator[Slab]:
+        """Runs of rows of about `size` weights, as (index into the weight, index into its scales)."""
+        size = size or (_CACHED_SLAB if weight.is_cpu else _LARGE_SLAB)
         count = max(1, size // (weight.shape[1] * self.tile_rows))
         for first in range(0, -(-weight.shape[0] // self.tile_rows), count):
             yield slice(first * self.tile_rows, (first + count) * self.tile_rows), slice(first, first + count)
@@ -136,20 +149,48 @@ class Scheme(ABC):
         """Round `weight` to the nearest codes under the given stored scales."""
         slot = self.layout(weight.shape)["codes"]
         codes = torch.empty(slot.shape, dtype=slot.dtypes[0], device=weight.device)
+        quantized = Quantized(self, weight.shape, codes, scales, tensor_scale)
+        if self._has_kernels(weight):
+            self._pack_by_kernel(weight, quantized)
+            return quantized
         for rows, own in self.slabs(weight):
             part = weight[rows].float()
             scaled = self.tiles(part) / self.steps(scales[own], tensor_scale)[..., None]
             codes[rows] = self.element.encode(self.untile(scaled, part.shape))
-        return Quantized(self, weight.shape, codes, scales, tensor_scale)
+        return quantized
 
     def decode(self, quantized: Quantized, dtype: torch.dtype) -> Tensor:
         """The `[out, in]` weights."""
         weight = torch.empty(quantized.shape, dtype=dtype, device=quantized.codes.device)
+        if self._has_kernels(weight):
+            self._decode_by_kernel(quantized, weight)
+            return weight
         for rows, own in self.slabs(weight):
             values = self.element.decode(quantized.codes[rows])
             steps = self.steps(quantized.scales[own], quantized.tensor_scale)
             weight[rows] = self.untile(self.tiles(values) * steps[..., None], values.shape)
         return weight
+
+    def _has_kernels(self, weight: Tensor) -> bool:
+        if not has_kernels(weight):
+            return False
+        from calibrators.kernels import tiled
+
+        return self.element in tiled.GRIDS
+
+    def _pack_by_kernel(self, weight: Tensor, into: Quantized) -> None:
+        from calibrators.kernels import tiled
+
+        for rows, own in self.slabs(weight, _LARGE_SLAB):
+            steps = self.steps(into.scales[own], into.tensor_scale)
+            tiled.pack(weight[rows], steps, self.tile(weight.shape), self.element, into.codes[rows])
+
+    def _decode_by_kernel(self, quantized: Quantized, into: Tensor) -> None:
+        from calibrators.kernels import tiled
+
+        for rows, own in self.slabs(into, _LARGE_SLAB):
+            steps = self.steps(quantized.scales[own], quantized.tensor_scale)
+            tiled.decode(quantized.codes[rows], steps, self.tile(into.shape), self.element, into[rows])
 
     def errors(self, weight: Tensor, steps: Tensor) -> Tensor:
         """Each tile's squared rounding error, float64, in the shape of `steps`."""

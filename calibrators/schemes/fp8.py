@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from calibrators.elements import E4M3, E4M3_MAX, Element
-from calibrators.numerics import SMALLEST_SCALE, divide, scale_for
+from calibrators.numerics import SMALLEST_SCALE, divide, has_kernels, scale_for
 from calibrators.quantized import Quantized
 from calibrators.schemes.base import Activations, Scheme, Slab, Slot
 
@@ -51,11 +51,14 @@ class Fp8(E4M3Scheme):
     def max_scales(self, weight: Tensor, amax: float) -> Tensor:
         return scale_for(amax, E4M3_MAX).to(weight.device)
 
+    def tile(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        return shape[0], shape[1]
+
     def tiles(self, x: Tensor) -> Tensor:
         return x.flatten()
 
-    def slabs(self, weight: Tensor) -> Iterator[Slab]:
-        return ((rows, ...) for rows, _ in super().slabs(weight))
+    def slabs(self, weight: Tensor, size: int | None = None) -> Iterator[Slab]:
+        return ((rows, ...) for rows, _ in super().slabs(weight, size))
 
     def independent_slabs(self, weight: Tensor) -> Iterator[Slab]:
         yield slice(None), ...
@@ -65,6 +68,10 @@ class Fp8(E4M3Scheme):
         return scale_for(amax or E4M3_MAX, E4M3_MAX)
 
     def _simulate(self, x: Tensor, input_scale: float) -> Tensor:
+        if has_kernels(x):
+            from calibrators.kernels import tiled
+
+            return tiled.simulate_e4m3(x, x.shape[1], tiled.STATIC, input_scale)
         return (self.element.round(divide(x.float(), input_scale)) * input_scale).to(x.dtype)
 
 
@@ -96,6 +103,10 @@ class Fp8Block(E4M3Scheme):
         return padded[: shape[0], : shape[1]]
 
     def _simulate(self, x: Tensor, input_scale: float) -> Tensor:
+        if has_kernels(x):
+            from calibrators.kernels import tiled
+
+            return tiled.simulate_e4m3(x, _TILE, tiled.PEAK, _SMALLEST_GROUP_PEAK)
         groups = pad(x.float(), (0, -x.shape[1] % _TILE)).unflatten(1, (-1, _TILE))
         steps = divide(groups.abs().amax(-1, keepdim=True).clamp_(min=_SMALLEST_GROUP_PEAK), E4M3_MAX)
         return (self.element.round(groups / steps) * steps).flatten(1)[:, : x.shape[1]].to(x.dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from calibrators.elements import E2M1, E4M3_MAX, Element
-from calibrators.numerics import divide
+from calibrators.numerics import divide, has_kernels
 from calibrators.quantized import Quantized
 from calibrators.schemes.base import Activations, Scheme, Slot
 from calibrators.schemes.fp8 import E4M3Scheme
@@ -49,9 +49,13 @@ class Mxfp8(Microscaled, E4M3Scheme):
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
         # ceil(log2(x)) read from the bits: a library's log2 rounds differently from machine to machine.
         bits = divide(peaks, E4M3_MAX).view(torch.int32)
-        return torch.where(bits <= 1 << 22, 0, ((bits - 1) >> 23) + 1).to(torch.uint8)
+        return torch.where(bits <= 1 << 22, 0, ((bits - 1) >> 23) + 1).clamp_(max=255).to(torch.uint8)
 
     def _simulate(self, x: Tensor, input_scale: float) -> Tensor:
+        if has_kernels(x):
+            from calibrators.kernels import tiled
+
+            return tiled.simulate_e4m3(x, self.block, tiled.POWER_OF_TWO)
         blocks = self.tiles(x.float())
         steps = self.steps(self.peak_scales(blocks.abs().amax(-1, keepdim=True), None, x.dtype), None)
         return (self.element.round(blocks / steps) * steps).flatten(1).to(x.dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from calibrators.elements import E2M1, E2M1_MAX, E4M3, E4M3_MAX, Element
-from calibrators.numerics import ordered_sum, scale_for
+from calibrators.numerics import has_kernels, ordered_sum, scale_for
 from calibrators.quantized import Quantized
 from calibrators.schemes.base import Activations, Scheme, Slot
 
@@ -71,7 +71,14 @@ class Nvfp4(Scheme):
         assert tensor_scale is not None
         return scales.float() * tensor_scale
 
+    def max_scales(self, weight: Tensor, amax: float) -> Tensor:
+        if has_kernels(weight):
+            return self._scales_by_kernel(weight, amax, search=False)
+        return super().max_scales(weight, amax)
+
     def exact_scales(self, weight: Tensor, amax: float) -> Tensor:
+        if has_kernels(weight):
+            return self._scales_by_kernel(weight, amax, search=True)
         tensor_scale = self.tensor_scale(amax, weight.device)
         return torch.cat([self._sweep(weight[rows], tensor_scale) for rows, _ in self.slabs(weight)])
 
@@ -92,11 +99,33 @@ class Nvfp4(Scheme):
         vanishes = sizes.amax(-1) * inverses[self.lowest_code] <= 0.25
         return torch.where(vanishes, start, best).view(torch.float8_e4m3fn)
 
+    def _scales_by_kernel(self, weight: Tensor, amax: float, *, search: bool) -> Tensor:
+        from calibrators.kernels import nvfp4
+
+        tensor_scale = self.tensor_scale(amax, weight.device).item()
+        return nvfp4.choose_scales(weight, tensor_scale, self.lowest_code, search=search)
+
+    def _pack_by_kernel(self, weight: Tensor, into: Quantized) -> None:
+        from calibrators.kernels import nvfp4
+
+        assert into.tensor_scale is not None
+        nvfp4.pack(weight, into.scales, into.tensor_scale.item(), into.codes)
+
+    def _decode_by_kernel(self, quantized: Quantized, into: Tensor) -> None:
+        from calibrators.kernels import nvfp4
+
+        assert quantized.tensor_scale is not None
+        nvfp4.decode(quantized.codes, quantized.scales, quantized.tensor_scale.item(), into)
+
     def _input_scale(self, amax: float) -> Tensor:
         # As ModelOpt does, an input that was always zero is given the element's range.
         return scale_for(amax or E2M1_MAX, E2M1_MAX * E4M3_MAX)
 
     def _simulate(self, x: Tensor, input_scale: float) -> Tensor:
+        if has_kernels(x):
+            from calibrators.kernels import nvfp4
+
+            return nvfp4.simulate(x, input_scale)
         scale = torch.tensor(input_scale, dtype=torch.float32, device=x.device)
         blocks = self.tiles(x.float())
         # Unlike a weight's, an activation's block scale has no floor: one that underflows zeroes its block.

@@ -1,0 +1,244 @@
+"""Vectors of 16 lanes for numba, lowered straight to LLVM's vector instructions.
+
+LLVM splits them to fit the machine (one AVX-512 register, two of AVX2, four of NEON), so nothing depends on its
+auto-vectoriser. No instruction carries a fast-math flag: every lane is rounded as IEEE 754 says, on any CPU.
+
+Python's operators work lane by lane, and a scalar operand is repeated in each lane. Addresses are plain integers.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 16
+VECTOR_BYTES = 4 * LANES
+
+# For annotations only: inside a kernel these are the numba types below.
+Floats = Ints = Mask = Any
+
+_I8, _I16, _I32, _I64 = (ir.IntType(width) for width in (8, 16, 32, 64))
+
+
+class _Vector(types.Type):
+    def __init__(self, lane: Any) -> None:
+        self.lane = lane
+        super().__init__(f"{lane}x{LANES}")
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: _Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.lane).get_value_type(), LANES))
+
+
+_FLOATS, _INTS, _MASK = _Vector(types.float32), _Vector(types.int32), _Vector(types.boolean)
+_FLOATS_IR, _INTS_IR = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_I32, LANES)
+
+
+def _shuffle(builder: Any, a: Any, b: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_I32, len(order)), order))
+
+
+def _as_vector(context: Any, builder: Any, value: Any, given: Any, vector: _Vector) -> Any:
+    if given == vector:
+        return value
+    blank = ir.Constant(context.get_value_type(vector), ir.Undefined)
+    first = builder.insert_element(blank, context.cast(builder, value, given, vector.lane), _I32(0))
+    return _shuffle(builder, first, blank, [0] * LANES)
+
+
+def _common(*operands: Any) -> Any:
+    """The one vector type among operands that are otherwise numbers, or None."""
+    vectors = {operand for operand in operands if not isinstance(operand, types.Number)}
+    return vectors.pop() if len(vectors) == 1 and vectors <= {_FLOATS, _INTS, _MASK} else None
+
+
+def _operator(function: Any, for_floats: str | None, for_ints: str | None, comparison: str | None = None) -> None:
+    def typer(a: Any, b: Any) -> Any:
+        vector = _common(a, b)
+        if vector is None or (for_floats if vector == _FLOATS else for_ints) is None:
+            return None
+        return _MASK if comparison else vector
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = _common(*signature.args)
+        a, b = (_as_vector(context, builder, v, t, vector) for v, t in zip(values, signature.args, strict=True))
+        emit = getattr(builder, str(for_floats if vector == _FLOATS else for_ints))
+        return emit(comparison, a, b) if comparison else emit(a, b)
+
+    type_callable(function)(lambda context: typer)
+    for operands in ((_Vector, _Vector), (_Vector, types.Number), (types.Number, _Vector)):
+        lower_builtin(function, *operands)(lower)
+
+
+_operator(operator.add, "fadd", "add")
+_operator(operator.sub, "fsub", "sub")
+_operator(operator.mul, "fmul", "mul")
+_operator(operator.truediv, "fdiv", None)
+_operator(operator.and_, None, "and_")
+_operator(operator.or_, None, "or_")
+_operator(operator.lshift, None, "shl")
+_operator(operator.rshift, None, "lshr")  # shifts in zeros
+for _function, _symbol in {
+    operator.lt: "<",
+    operator.le: "<=",
+    operator.gt: ">",
+    operator.ge: ">=",
+    operator.eq: "==",
+}.items():
+    _operator(_function, "fcmp_ordered", "icmp_signed", _symbol)
+
+
+def _unary(result: Any, operand: Any, emit: Callable[[Any, Any], Any]) -> Any:
+    """An intrinsic from `operand` to `result`; a scalar argument is first repeated in each lane."""
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return emit(builder, _as_vector(context, builder, values[0], signature.args[0], operand))
+
+    def unary(typing: Any, x: Any) -> Any:
+        return (result(x), codegen) if x == operand or isinstance(x, types.Number) else None
+
+    return intrinsic(unary)
+
+
+def _largest_lane(builder: Any, x: Any) -> Any:
+    reduce = cgutils.get_or_insert_function(
+        builder.module, ir.FunctionType(_I32, [_INTS_IR]), f"llvm.vector.reduce.smax.v{LANES}i32"
+    )
+    return builder.call(reduce, [x])
+
+
+floats = _unary(_FLOATS, _FLOATS, lambda builder, x: x)
+ints = _unary(_INTS, _INTS, lambda builder, x: x)
+bits_of = _unary(_INTS, _FLOATS, lambda builder, x: builder.bitcast(x, _INTS_IR))
+from_bits = _unary(_FLOATS, _INTS, lambda builder, x: builder.bitcast(x, _FLOATS_IR))
+to_floats = _unary(_FLOATS, _INTS, lambda builder, x: builder.sitofp(x, _FLOATS_IR))
+largest_lane = _unary(types.int32, _INTS, _largest_lane)
+any_lane = _unary(
+    types.boolean, _MASK, lambda builder, x: builder.icmp_unsigned("!=", builder.bitcast(x, _I16), _I16(0))
+)
+
+
+@intrinsic
+def where(typing: Any, mask: Any, a: Any, b: Any) -> Any:
+    vector = _common(a, b)
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        yes, no = (_as_vector(context, builder, values[i], signature.args[i], vector) for i in (1, 2))
+        return builder.select(values[0], yes, no)
+
+    return (vector(mask, a, b), codegen) if mask == _MASK and vector is not None else None
+
+
+# Memory
+
+
+def _pointer(builder: Any, address: Any, pointee: Any) -> Any:
+    return builder.inttoptr(address, pointee.as_pointer())
+
+
+def _copy_lanes(builder: Any, target: Any, source: Any, count: Any, width: int) -> None:
+    size = builder.lshr(builder.mul(count, _I64(width)), _I64(3))
+    cgutils.raw_memcpy(builder, target, source, size, 1)
+
+
+def _stored_type(width: int) -> Any:
+    return ir.VectorType(_I8, LANES // 2) if width == 4 else ir.VectorType(ir.IntType(width), LANES)
+
+
+def _memory(width: int) -> tuple[Any, Any]:
+    """`load(address, count)` and `store(address, count, ints)` for unsigned lanes of `width` bits.
+
+    Only the first `count` lanes touch memory, and the others load as zero. Of two 4-bit lanes the first is low.
+    """
+    stored = _stored_type(width)
+    pairs = ir.VectorType(_I64, LANES // 2)
+    gap = ir.Constant(pairs, [28] * (LANES // 2))  # from a byte's high nibble to the upper lane of a pair
+
+    def emit_load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        source, count = _pointer(builder, values[0], stored), values[1]
+        result, padded = cgutils.alloca_once(builder, stored), cgutils.alloca_once(builder, stored)
+        with builder.if_else(builder.icmp_signed(">=", count, _I64(LANES)), likely=True) as (whole, part):
+            with whole:
+                builder.store(builder.load(source, align=1), result)
+            with part:
+                builder.store(ir.Constant(stored, None), padded)
+                _copy_lanes(builder, padded, source, count, width)
+                builder.store(builder.load(padded), result)
+        raw = builder.load(result)
+        if width != 4:
+            return builder.zext(raw, _INTS_IR)
+        wide = builder.zext(raw, pairs)
+        spread = builder.bitcast(builder.or_(wide, builder.shl(wide, gap)), _INTS_IR)
+        return builder.and_(spread, ir.Constant(_INTS_IR, [15] * LANES))
+
+    def emit_store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        target, count, lanes = _pointer(builder, values[0], stored), values[1], values[2]
+        if width == 4:
+            wide = builder.bitcast(lanes, pairs)
+            lanes = builder.or_(wide, builder.lshr(wide, gap))
+        raw, padded = builder.trunc(lanes, stored), cgutils.alloca_once(builder, stored)
+        with builder.if_else(builder.icmp_signed(">=", count, _I64(LANES)), likely=True) as (whole, part):
+            with whole:
+                builder.store(raw, target, align=1)
+            with part:
+                builder.store(raw, padded)
+                _copy_lanes(builder, target, padded, count, width)
+        return context.get_dummy_value()
+
+    def load(typing: Any, address: Any, count: Any) -> Any:
+        return _INTS(types.int64, types.int64), emit_load
+
+    def store(typing: Any, address: Any, count: Any, lanes: Any) -> Any:
+        return types.void(types.int64, types.int64, _INTS), emit_store
+
+    return intrinsic(load), intrinsic(store)
+
+
+load4, store4 = _memory(4)
+load8, store8 = _memory(8)
+load16, store16 = _memory(16)
+load32, store32 = _memory(32)
+
+
+@intrinsic
+def float_at(typing: Any, address: Any) -> Any:
+    """The one float32 at `address`."""
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_pointer(builder, values[0], ir.FloatType()), align=1)
+
+    return types.float32(types.int64), codegen
+
+
+@intrinsic
+def square_on_stack(typing: Any) -> Any:
+    """The address of room for 16 vectors, valid until the calling function returns."""
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(_INTS_IR, LANES)), _I64)
+
+    return types.int64(), codegen
+
+
+@intrinsic
+def transpose(typing: Any, square: Any) -> Any:
+    """Transpose the 16 vectors at `square` in place, by four perfect shuffles."""
+    half = LANES // 2
+    orders = [[lane + side for lane in range(start, start + half) for side in (0, LANES)] for start in (0, half)]
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        slots = [_pointer(builder, builder.add(values[0], _I64(i * VECTOR_BYTES)), _INTS_IR) for i in range(LANES)]
+        rows = [builder.load(slot, align=4) for slot in slots]
+        for _ in range(4):
+            rows = [_shuffle(builder, rows[i], rows[i + half], order) for i in range(half) for order in orders]
+        for row, slot in zip(rows, slots, strict=True):
+            builder.store(row, slot, align=4)
+        return context.get_dummy_value()
+
+    return types.void(types.int64), codegen

@@ -1,0 +1,153 @@
+"""Compiles kernels on first use, and runs them on torch's own threads.
+
+numba's `parallel=True` starts a second thread pool, and the two then spin against each other whenever kernels
+alternate with matrix products. So a kernel is a C function over a range of work items, and is handed to the OpenMP
+runtime that torch has loaded. Items are independent, so the thread count cannot change a result.
+"""
+
+import ctypes
+import hashlib
+import struct
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import numba
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from torch import Tensor
+
+_VALUES_A_CHUNK = 1 << 14
+_WORDS = types.CPointer(types.int64)
+
+# A job is an array of int64: this header, then the kernel's arguments.
+_NEXT, _TOTAL, _CHUNK, _FUNCTION, _ARGUMENTS = range(5)
+
+# For the pieces that kernels are made of.
+inlined = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+class Kernel:
+    """Decorates `function(first, last, job)`, which handles work items `first` to `last - 1`."""
+
+    def __init__(self, function: Callable[[int, int, Any], None]) -> None:
+        self._function = function
+
+    @cached_property
+    def compiled(self) -> Any:
+        return _compile(self._function, types.void(types.int64, types.int64, _WORDS))
+
+    def __call__(self, items: int, values_an_item: int, *arguments: Tensor | int | float) -> None:
+        """Run over `items` items. A tensor, contiguous and on the CPU, is passed as its address."""
+        chunk = max(1, _VALUES_A_CHUNK // values_an_item)
+        job = (ctypes.c_int64 * (_ARGUMENTS + len(arguments)))(
+            0, items, chunk, self.compiled.address, *map(_word, arguments)
+        )
+        # The whole team or none of it: libgomp ends the threads that a smaller team leaves out.
+        threads = torch.get_num_threads() if items >= 2 * chunk else 1
+        if threads == 1:
+            self.compiled.ctypes(0, items, job)
+        elif (parallel := _openmp_parallel()) is not None:
+            parallel(_worker().address, job, threads, 0)
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                list(pool.map(_worker().ctypes, [job] * threads))
+
+
+def _word(argument: Tensor | int | float) -> int:
+    if isinstance(argument, Tensor):
+        if not (argument.is_cpu and argument.is_contiguous()):
+            raise ValueError("kernels take contiguous CPU tensors")
+        return argument.data_ptr()
+    return struct.unpack("q", struct.pack("d", argument))[0] if isinstance(argument, float) else argument
+
+
+@intrinsic(prefer_literal=True)
+def arguments(typing: Any, job: Any, count: Any) -> Any:
+    """A job's `count` arguments, as integers. `real` recovers one that was a float."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        words = [builder.load(_slot(builder, values[0], _ARGUMENTS + i)) for i in range(count.literal_value)]
+        return context.make_tuple(builder, signature.return_type, words)
+
+    return types.UniTuple(types.int64, count.literal_value)(job, count), codegen
+
+
+@intrinsic
+def real(typing: Any, word: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.fptrunc(builder.bitcast(values[0], ir.DoubleType()), ir.FloatType())
+
+    return types.float32(types.int64), codegen
+
+
+def _slot(builder: Any, job: Any, index: int) -> Any:
+    return builder.gep(job, [ir.IntType(64)(index)])
+
+
+@intrinsic
+def _claim(typing: Any, job: Any) -> Any:
+    """The first item of a chunk that no other thread has."""
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        chunk = builder.load(_slot(builder, values[0], _CHUNK))
+        return builder.atomic_rmw("add", _slot(builder, values[0], _NEXT), chunk, "monotonic")
+
+    return types.int64(job), codegen
+
+
+@intrinsic
+def _run(typing: Any, first: Any, last: Any, job: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        prototype = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        address = builder.load(_slot(builder, values[2], _FUNCTION))
+        builder.call(builder.inttoptr(address, prototype.as_pointer()), values)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, job), codegen
+
+
+def _work(job: Any) -> None:
+    while True:
+        first = _claim(job)
+        if first >= job[_TOTAL]:
+            return
+        _run(first, min(first + job[_CHUNK], job[_TOTAL]), job)
+
+
+@cache
+def _worker() -> Any:
+    return _compile(_work, types.void(_WORDS))
+
+
+@cache
+def _openmp_parallel() -> Any:
+    """`GOMP_parallel` of the runtime that torch links to (GNU's, LLVM's and Intel's export it), or None."""
+    try:
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return parallel
+
+
+@cache
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+
+
+def _compile(function: Any, signature: Any) -> Any:
+    # numba checks only a function's own file for changes, but names the cache entry after the function.
+    function.__qualname__ = f"{function.__name__}_{_source_digest()}"
+    try:
+        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+    except (RuntimeError, OSError):
+        # Neither the package's folder nor the user's cache folder can be written.
+        return numba.cfunc(signature, error_model="numpy")(function)

@@ -1,0 +1,165 @@
+"""Kernels for any scheme with 4- or 8-bit codes and a float32 step a tile. The reference is `schemes/base.py`.
+
+A work item is one row. `tile` is the (rows, columns) that share a step; edge tiles may be ragged.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from calibrators import elements
+from calibrators.kernels.floats import (
+    E4M3,
+    KINDS,
+    MAGNITUDE,
+    at_least,
+    at_most,
+    decode_e2m1,
+    decode_e4m3,
+    encode_e2m1,
+    encode_e4m3,
+    larger,
+    read,
+    round_signed,
+    write,
+)
+from calibrators.kernels.lanes import (
+    LANES,
+    Floats,
+    Ints,
+    bits_of,
+    float_at,
+    floats,
+    from_bits,
+    ints,
+    largest_lane,
+    load4,
+    load8,
+    store4,
+    store8,
+    store32,
+    to_floats,
+    where,
+)
+from calibrators.kernels.launch import Kernel, arguments, inlined, real
+
+_E4M3, _E2M1, _INT8, _INT4 = range(4)
+GRIDS = {elements.E4M3(): _E4M3, elements.E2M1(): _E2M1, elements.Integer(8): _INT8, elements.Integer(4): _INT4}
+
+# Where an activation's step comes from: the given scale, its group's peak, or the power of two above that.
+STATIC, PEAK, POWER_OF_TWO = range(3)
+
+_ROUNDER = 1.5 * 2**23  # added to a small float32, it leaves the nearest integer in the low bits
+
+
+def peaks(x: Tensor, columns: int) -> Tensor:
+    """float32 `[rows, ceil(in / columns)]`: the largest magnitude in each run of a row; NaN if it holds one."""
+    rows, width = x.shape
+    result = x.new_empty((rows, -(-width // columns)), dtype=torch.float32)
+    _peaks(rows, width, x.contiguous(), KINDS[x.dtype], width, columns, result)
+    return result
+
+
+def pack(weight: Tensor, steps: Tensor, tile: tuple[int, int], element: elements.Element, codes: Tensor) -> None:
+    """Fill `codes`."""
+    rows, width = weight.shape
+    source = weight.contiguous(), KINDS[weight.dtype]
+    _pack(rows, width, *source, width, steps.contiguous(), *tile, GRIDS[element], codes)
+
+
+def decode(codes: Tensor, steps: Tensor, tile: tuple[int, int], element: elements.Element, weight: Tensor) -> None:
+    """Fill `weight`, `[out, in]`."""
+    rows, width = weight.shape
+    target = weight, KINDS[weight.dtype]
+    _decode(rows, width, *target, width, steps.contiguous(), *tile, GRIDS[element], codes.contiguous())
+
+
+def simulate_e4m3(x: Tensor, group: int, rule: int, scale: float = 0.0) -> Tensor:
+    """`[tokens, in]` activations, quantized and decoded. Under `PEAK`, `scale` is the smallest peak allowed."""
+    rows, width = x.shape
+    result = x.new_empty(x.shape)
+    _simulate_e4m3(rows, width, x.contiguous(), KINDS[x.dtype], width, group, rule, scale, result)
+    return result
+
+
+@inlined
+def _peak(source: int, kind: int, start: int, stop: int) -> Floats:
+    # Magnitudes order as their bits do, with NaN above infinity.
+    peak = ints(0)
+    for i in range(start, stop, LANES):
+        peak = larger(peak, bits_of(read(source, kind, i, stop - i)) & MAGNITUDE)
+    return from_bits(largest_lane(peak))
+
+
+@inlined
+def _encode_integer(x: Floats, bias: int) -> Ints:
+    return bits_of(at_most(at_least(x, 0.0 - bias), bias - 1.0) + _ROUNDER) - bits_of(_ROUNDER) + bias
+
+
+@Kernel
+def _peaks(first: int, last: int, job: Any) -> None:
+    source, kind, width, columns, target = arguments(job, 5)
+    target += 4 * first * -(-width // columns)
+    for row in range(first, last):
+        start, end = row * width, (row + 1) * width
+        while start < end:
+            store32(target, 1, bits_of(_peak(source, kind, start, min(start + columns, end))))
+            start, target = start + columns, target + 4
+
+
+@Kernel
+def _pack(first: int, last: int, job: Any) -> None:
+    source, kind, width, steps, tile_rows, columns, grid, codes = arguments(job, 8)
+    for row in range(first, last):
+        start, end, step = row * width, (row + 1) * width, steps + 4 * (row // tile_rows) * -(-width // columns)
+        while start < end:
+            stop = min(start + columns, end)
+            for i in range(start, stop, LANES):
+                x = read(source, kind, i, stop - i) / float_at(step)
+                if grid == _E4M3:
+                    store8(codes + i, stop - i, encode_e4m3(x))
+                elif grid == _INT8:
+                    store8(codes + i, stop - i, _encode_integer(x, 128))
+                else:
+                    store4(codes + (i >> 1), stop - i, encode_e2m1(x) if grid == _E2M1 else _encode_integer(x, 8))
+            start, step = stop, step + 4
+
+
+@Kernel
+def _decode(first: int, last: int, job: Any) -> None:
+    target, kind, width, steps, tile_rows, columns, grid, codes = arguments(job, 8)
+    for row in range(first, last):
+        start, end, step = row * width, (row + 1) * width, steps + 4 * (row // tile_rows) * -(-width // columns)
+        while start < end:
+            stop = min(start + columns, end)
+            for i in range(start, stop, LANES):
+                if grid == _E4M3:
+                    values = decode_e4m3(load8(codes + i, stop - i))
+                elif grid == _INT8:
+                    values = to_floats(load8(codes + i, stop - i) - 128)
+                else:
+                    nibbles = load4(codes + (i >> 1), stop - i)
+                    values = decode_e2m1(nibbles) if grid == _E2M1 else to_floats(nibbles - 8)
+                write(target, kind, i, stop - i, values * float_at(step))
+            start, step = stop, step + 4
+
+
+@Kernel
+def _simulate_e4m3(first: int, last: int, job: Any) -> None:
+    source, kind, width, group, rule, scale_word, target = arguments(job, 7)
+    for row in range(first, last):
+        start, end = row * width, (row + 1) * width
+        while start < end:
+            stop = min(start + group, end)
+            step = floats(real(scale_word))
+            if rule != STATIC:
+                step = at_least(_peak(source, kind, start, stop), real(scale_word)) / 448.0
+            if rule == POWER_OF_TWO:
+                bits = bits_of(step)
+                power = where(bits <= 1 << 22, 1 << 22, (((bits - 1) >> 23) + 1) << 23)
+                step = where(step < math.inf, from_bits(power), math.inf)
+            for i in range(start, stop, LANES):
+                write(target, kind, i, stop - i, round_signed(read(source, kind, i, stop - i) / step, E4M3) * step)
+            start = stop

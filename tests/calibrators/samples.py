@@ -1,0 +1,64 @@
+"""Seeded matrices that reach the corners of the formats, and exact comparisons."""
+
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+
+from calibrators.schemes import SCHEMES, get_scheme
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+VARIANTS = [
+    *map(get_scheme, SCHEMES),
+    get_scheme("nvfp4", scale_floor=True),
+    get_scheme("int", bits=8, group_size=8),
+    get_scheme("int", bits=4, group_size=24),
+    get_scheme("int", bits=3, group_size=64),
+]
+KINDS = ["normal", "heavy_tails", "wide_range", "sparse", "ties", "tiny"]
+SEEDS = st.integers(0, 2**31)
+
+
+def quick(examples):
+    return settings(max_examples=examples, deadline=None, derandomize=True, database=None)
+
+
+def matrix(kind, rows, cols, seed=0, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(rows, cols, generator=generator) * 0.02
+    uniform = torch.rand(rows, cols, generator=generator)
+    for_each_block = uniform[:, ::16].repeat_interleave(16, 1)[:, :cols]
+    if kind == "heavy_tails":
+        x = x / (uniform + 1e-3)
+    elif kind == "wide_range":  # block scales from 448 down through the subnormals to nothing
+        x = x * 2.0 ** (8 - 26 * for_each_block)
+    elif kind == "sparse":
+        x = x * (uniform < 0.1)
+    elif kind == "ties":  # power-of-two scales, and values midway between grid points
+        x = (x * 400).round().clamp(-24, 24) / 4 * 2.0 ** (8 - 20 * for_each_block).round()
+        x[0, 0] = 2688
+    elif kind == "tiny":
+        x = x * 10.0 ** -(3 + seed % 40)
+    return x.to(dtype)
+
+
+def raw(tensor):
+    return tensor.reshape(-1).view(torch.uint8)
+
+
+def assert_same_bytes(a, b):
+    assert (a.dtype, a.shape) == (b.dtype, b.shape)
+    assert torch.equal(raw(a), raw(b))
+
+
+def assert_same_encoding(a, b):
+    assert_same_bytes(a.scales, b.scales)
+    assert_same_bytes(a.codes, b.codes)
+    assert a.tensor_scale == b.tensor_scale
+
+
+def assert_same_values(a, b):
+    torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+
+
+def tile_errors(quantized, weight):
+    return quantized.scheme.tiles(quantized.dequantize().double() - weight.double()).square().sum(-1)
