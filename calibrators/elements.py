@@ -54,7 +54,9 @@ class E2M1(Element):
 
     def decode(self, codes: Tensor) -> Tensor:
         # Code 8 decodes to +0, as in ModelOpt.
-        values = torch.tensor([*_E2M1_VALUES, *(0.0 - v for v in _E2M1_VALUES)], device=codes.device)
+        values = torch.tensor(
+            [*_E2M1_VALUES, *(0.0 - v for v in _E2M1_VALUES)], dtype=torch.float32, device=codes.device
+        )
         return values[unpack_bits(codes, 4).int()]
 
 

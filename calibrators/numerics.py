@@ -51,6 +51,12 @@ def scale_for(amax: float, largest: float) -> Tensor:
     return torch.from_numpy(np.asarray(max(np.float32(amax) / np.float32(largest), np.float32(SMALLEST_SCALE))))
 
 
+def split_padded(x: Tensor, size: int) -> Tensor:
+    """`[..., n]` -> `[..., ceil(n / size), size]`, filled up with zeros."""
+    short = -x.shape[-1] % size
+    return (torch.nn.functional.pad(x, (0, short)) if short else x).unflatten(-1, (-1, size))
+
+
 def ordered_sum(x: Tensor) -> Tensor:
     """Sum the last axis by halving. The order of `torch.sum` varies with threads, vector width and device."""
     while (n := x.shape[-1]) > 1:

@@ -113,12 +113,20 @@ def _largest_lane(builder: Any, x: Any) -> Any:
     return builder.call(reduce, [x])
 
 
+def _sum_of_lanes(builder: Any, x: Any) -> Any:
+    """By halving, as `ordered_sum` does."""
+    while (half := x.type.count // 2) > 0:
+        x = builder.fadd(*(_shuffle(builder, x, x, list(range(start, start + half))) for start in (0, half)))
+    return builder.extract_element(x, _I32(0))
+
+
 floats = _unary(_FLOATS, _FLOATS, lambda builder, x: x)
 ints = _unary(_INTS, _INTS, lambda builder, x: x)
 bits_of = _unary(_INTS, _FLOATS, lambda builder, x: builder.bitcast(x, _INTS_IR))
 from_bits = _unary(_FLOATS, _INTS, lambda builder, x: builder.bitcast(x, _FLOATS_IR))
 to_floats = _unary(_FLOATS, _INTS, lambda builder, x: builder.sitofp(x, _FLOATS_IR))
 largest_lane = _unary(types.int32, _INTS, _largest_lane)
+sum_of_lanes = _unary(types.float32, _FLOATS, _sum_of_lanes)
 any_lane = _unary(
     types.boolean, _MASK, lambda builder, x: builder.icmp_unsigned("!=", builder.bitcast(x, _I16), _I16(0))
 )

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from calibrators import elements
 from calibrators.kernels.floats import (
+    E2M1,
     E4M3,
     KINDS,
     MAGNITUDE,
@@ -23,6 +24,8 @@ from calibrators.kernels.floats import (
     larger,
     read,
     round_signed,
+    round_size,
+    size_of,
     write,
 )
 from calibrators.kernels.lanes import (
@@ -40,6 +43,7 @@ from calibrators.kernels.lanes import (
     store4,
     store8,
     store32,
+    sum_of_lanes,
     to_floats,
     where,
 )
@@ -74,6 +78,15 @@ def decode(codes: Tensor, steps: Tensor, tile: tuple[int, int], element: element
     rows, width = weight.shape
     target = weight, KINDS[weight.dtype]
     _decode(rows, width, *target, width, steps.contiguous(), *tile, GRIDS[element], codes.contiguous())
+
+
+def errors(weight: Tensor, steps: Tensor, tile: tuple[int, int], element: elements.Element) -> Tensor:
+    """float32 `[out, tiles across]`: the squared rounding error, in steps, of each row of each tile."""
+    rows, width = weight.shape
+    result = weight.new_empty((rows, steps.shape[1]), dtype=torch.float32)
+    source = weight.contiguous(), KINDS[weight.dtype]
+    _errors(rows, width, *source, width, steps.contiguous(), *tile, GRIDS[element], result)
+    return result
 
 
 def simulate_e4m3(x: Tensor, group: int, rule: int, scale: float = 0.0) -> Tensor:
@@ -144,6 +157,28 @@ def _decode(first: int, last: int, job: Any) -> None:
                     values = decode_e2m1(nibbles) if grid == _E2M1 else to_floats(nibbles - 8)
                 write(target, kind, i, stop - i, values * float_at(step))
             start, step = stop, step + 4
+
+
+@Kernel
+def _errors(first: int, last: int, job: Any) -> None:
+    source, kind, width, steps, tile_rows, columns, grid, target = arguments(job, 8)
+    target += 4 * first * -(-width // columns)
+    bias = 128 if grid == _INT8 else 8
+    for row in range(first, last):
+        start, end, step = row * width, (row + 1) * width, steps + 4 * (row // tile_rows) * -(-width // columns)
+        while start < end:
+            stop, total = min(start + columns, end), floats(0.0)
+            for i in range(start, stop, LANES):
+                x = read(source, kind, i, stop - i) / float_at(step)
+                if grid == _E4M3:
+                    miss = size_of(x) - round_size(size_of(x), E4M3)
+                elif grid == _E2M1:
+                    miss = size_of(x) - round_size(size_of(x), E2M1)
+                else:
+                    miss = x - to_floats(_encode_integer(x, bias) - bias)
+                total = total + miss * miss
+            store32(target, 1, bits_of(sum_of_lanes(total)))
+            start, step, target = stop, step + 4, target + 4
 
 
 @Kernel

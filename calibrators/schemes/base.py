@@ -9,6 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from types import EllipsisType
 from typing import ClassVar, Literal, NamedTuple
 
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from calibrators.elements import Element
-from calibrators.numerics import has_kernels, ordered_sum
+from calibrators.numerics import has_kernels, ordered_sum, split_padded
 from calibrators.quantized import Quantized
 
 Activations = Literal["none", "static", "dynamic"]
@@ -141,7 +142,7 @@ class Scheme(ABC):
 
     def independent_slabs(self, weight: Tensor) -> Iterator[Slab]:
         """Runs of rows that share no scale with each other."""
-        return self.slabs(weight)
+        return self.slabs(weight, _LARGE_SLAB)
 
     # Weights
 
@@ -193,14 +194,23 @@ class Scheme(ABC):
             tiled.decode(quantized.codes[rows], steps, self.tile(into.shape), self.element, into[rows])
 
     def errors(self, weight: Tensor, steps: Tensor) -> Tensor:
-        """Each tile's squared rounding error, float64, in the shape of `steps`."""
-        total = torch.zeros(steps.shape, dtype=torch.float64, device=weight.device)
-        for rows, own in self.slabs(weight):
-            # Measured in steps, where the squares neither overflow nor vanish.
-            scaled = self.tiles(weight[rows].float()) / steps[own][..., None]
-            miss = scaled.sub_(self.element.round(scaled))
-            total[own] += ordered_sum(miss.mul_(miss))
-        return total * steps.double().square()
+        """Each tile's squared rounding error, float64, in the shape of `steps`. The same bits on any device."""
+        # Measured in steps, where the squares neither overflow nor vanish.
+        if self._has_kernels(weight):
+            from calibrators.kernels import tiled
+
+            runs = tiled.errors(weight, steps, self.tile(weight.shape), self.element)
+        else:
+            runs = torch.cat([self._run_errors(weight[rows], steps[own]) for rows, own in self.slabs(weight)])
+        if self.tile_rows > 1:
+            runs = ordered_sum(split_padded(runs.T, self.tile_rows)).T
+        return runs * steps.double().square()
+
+    def _run_errors(self, weight: Tensor, steps: Tensor) -> Tensor:
+        """`[rows, tiles across]`: the error of each row of each tile, added up as the kernel's 16 lanes do."""
+        scaled = self.untile(self.tiles(weight.float()) / steps[..., None], weight.shape)
+        squares = (scaled - self.element.round(scaled)).square_()
+        return ordered_sum(reduce(torch.add, split_padded(split_padded(squares, self.block), 16).unbind(-2)))
 
     # Activations
 

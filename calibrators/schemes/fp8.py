@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from calibrators.elements import E4M3, E4M3_MAX, Element
-from calibrators.numerics import SMALLEST_SCALE, divide, has_kernels, scale_for
-from calibrators.quantized import Quantized
+from calibrators.numerics import SMALLEST_SCALE, divide, has_kernels, ordered_sum, scale_for, split_padded
 from calibrators.schemes.base import Activations, Scheme, Slab, Slot
 
 # A float grid repeats each octave, so these clip a little or move the grid within one.
@@ -63,6 +62,10 @@ class Fp8(E4M3Scheme):
     def independent_slabs(self, weight: Tensor) -> Iterator[Slab]:
         yield slice(None), ...
 
+    def errors(self, weight: Tensor, steps: Tensor) -> Tensor:
+        # Tile by tile, so that no float32 sum grows long.
+        return ordered_sum(Fp8Block().errors(weight, steps.expand(_grid(weight.shape))).flatten())
+
     def _input_scale(self, amax: float) -> Tensor:
         # As ModelOpt does, an input that was always zero is given the element's range.
         return scale_for(amax or E4M3_MAX, E4M3_MAX)
@@ -107,7 +110,7 @@ class Fp8Block(E4M3Scheme):
             from calibrators.kernels import tiled
 
             return tiled.simulate_e4m3(x, _TILE, tiled.PEAK, _SMALLEST_GROUP_PEAK)
-        groups = pad(x.float(), (0, -x.shape[1] % _TILE)).unflatten(1, (-1, _TILE))
+        groups = split_padded(x.float(), _TILE)
         steps = divide(groups.abs().amax(-1, keepdim=True).clamp_(min=_SMALLEST_GROUP_PEAK), E4M3_MAX)
         return (self.element.round(groups / steps) * steps).flatten(1)[:, : x.shape[1]].to(x.dtype)
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from calibrators.elements import E2M1, E4M3_MAX, Element
 from calibrators.numerics import divide, has_kernels
-from calibrators.quantized import Quantized
 from calibrators.schemes.base import Activations, Scheme, Slot
 from calibrators.schemes.fp8 import E4M3Scheme
 
