@@ -90,6 +90,12 @@ class DataSettings(Schema):
         default_factory=lambda: {name: TaskSettings(**task) for name, task in _builtin_tasks().items()}, min_length=1
     )
 
+    @property
+    def shares(self) -> dict[str, float]:
+        """Each task's weight as a fraction of all."""
+        total = sum(task.weight for task in self.tasks.values())
+        return {name: task.weight / total for name, task in self.tasks.items()}
+
     @model_validator(mode="before")
     @classmethod
     def _expand_shorthand(cls, given: Any) -> Any:

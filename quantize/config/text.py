@@ -42,7 +42,7 @@ def detect_encoding(head: bytes, default: str = "utf-8") -> str:
     if zeros[0] >= units and zeros[1] > units // 2:
         return "utf-32-be"
     even, odd = zeros[0] + zeros[2], zeros[1] + zeros[3]
-    if max(even, odd) > max(4 * min(even, odd), len(head) // 100):
+    if max(even, odd) > max(4 * min(even, odd), len(head) // 100, 1):
         return "utf-16-le" if odd > even else "utf-16-be"
     return default
 

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
+from pathlib import Path
 
 from quantize.config.data import TaskSettings
 from quantize.errors import QuantizeError, some, suggest
@@ -15,6 +16,8 @@ _RESPONSE = ("response", "answer", "completion", "output", "solution", "assistan
 _CONTEXT = ("input", "context")
 _SYSTEM = ("system", "system_prompt")
 _IMAGE = ("image", "images", "image_path", "image_paths", "image_file", "img")
+_NEVER_ALONE = (*_RESPONSE, *_SYSTEM, "id", "idx", "index", "label")
+"""A row with only one of these has lost its text."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,10 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip(" \t\n\ufeff\u200b").casefold())
 
 
+def names_messages(name: str) -> bool:
+    return plain_name(name) in _MESSAGES
+
+
 class ColumnFinder:
     """Finds one task's layouts. `key_format` spells a task's `key` and `value` as the user would set them."""
 
@@ -57,7 +64,7 @@ class ColumnFinder:
         chosen = [name for name in (task.column, task.prompt_column, task.response_column) if name]
         return bool(_matching(cells, chosen or (*_MESSAGES, *_TEXT, *_PROMPT, *_RESPONSE, *_CONTEXT, *_IMAGE)))
 
-    def find(self, names: Iterable[str], where: object, *, take_only: bool | None = None) -> Layout:
+    def find(self, names: Iterable[str], where: object, file: Path | None, *, take_only: bool | None = None) -> Layout:
         """The layout of rows with these columns.
 
         A lone column of any name is the text if `take_only`; by default, if no other layout has been met.
@@ -66,12 +73,12 @@ class ColumnFinder:
         if names not in self._layouts:
             if len(self._layouts) > 1024:
                 self._layouts.clear()
-            layout = self._resolve(names, where, not self._layouts if take_only is None else take_only)
+            layout = self._resolve(names, where, file, not self._layouts if take_only is None else take_only)
             self._layouts[names] = self._layouts[layout.names] = layout
             self.used.update(map(plain_name, layout.names))
         return self._layouts[names]
 
-    def _resolve(self, names: tuple[str, ...], where: object, take_only: bool) -> Layout:
+    def _resolve(self, names: tuple[str, ...], where: object, file: Path | None, take_only: bool) -> Layout:
         def unclear(why: str) -> QuantizeError:
             return QuantizeError(
                 f"{where}: {why}. The columns are {some((repr(name[:60]) for name in names), 30)}. Pick one with "
@@ -90,7 +97,7 @@ class ColumnFinder:
 
         task = self.task
         # An image folder's metadata file names its images under file_name; a set of source code means something else.
-        image_names = (*_IMAGE, "file_name") if re.search(r"metadata\.\w+(,|$)", str(where)) else _IMAGE
+        image_names = (*_IMAGE, "file_name") if file and file.name.lower().startswith("metadata.") else _IMAGE
         common = Layout(
             system=next(iter(_matching(names, _SYSTEM)), None),
             image=None if task.image_column is False else pick(task.image_column, image_names),
@@ -112,7 +119,7 @@ class ColumnFinder:
             return replace(common, prompt=prompt, context=context, response=response)
         if (main := pick(None, (*_TEXT, *_PROMPT))) or common.image:
             return replace(common, main=main)
-        if len(names) == 1 and take_only:
+        if len(names) == 1 and take_only and not _matching(names, _NEVER_ALONE):
             return Layout(main=names[0])
         raise unclear("no column has a usual name for text")
 

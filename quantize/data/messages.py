@@ -5,6 +5,7 @@ import binascii
 import hashlib
 import json
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +39,8 @@ def is_turn(value: Any) -> bool:
 
 
 def clean(text: str) -> str:
-    """Text with line feeds for line ends, and without the white space that editors leave around it."""
-    return text.replace("\r\n", "\n").replace("\r", "\n").strip()
+    """Text without what depends on the system that saved it: line ends, decomposed accents, space around it."""
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n").strip())
 
 
 def conversation(turns: list[Any], images: list[Any], folder: Path | None) -> tuple[list[Message], list[Picture]]:

@@ -52,8 +52,7 @@ def _scoring_settings(path: str | None) -> DataSettings:
 
 def _draw(data: DataSettings, encoder: Encoder, request: Request, batch_size: int | None) -> Samples:
     pools = sources.pools(data, request)
-    total = sum(task.weight for task in data.tasks.values())
-    shares = {name: task.weight / total for name, task in data.tasks.items()}
+    shares = data.shares
     packers = {}
     for name, task in data.tasks.items():
         spread = max(_MIN_EXCERPT, round(shares[name] * request.tokens / len(pools[name].rows)))

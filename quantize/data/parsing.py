@@ -3,13 +3,14 @@
 import ast
 import json
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
-from quantize.data.columns import ColumnFinder, Layout
+from quantize.data.columns import ColumnFinder, Layout, names_messages
 from quantize.data.messages import BadRow, clean, conversation, is_turn
 from quantize.data.readers.parts import ROW_LIMIT, Entry, Part, too_long
 from quantize.data.rows import Row
@@ -37,7 +38,7 @@ def read(part: Part, finder: ColumnFinder, seq_len: int, counts: Counter[str]) -
         for entry in entries:
             counts["characters"] += entry.size
             if part.running_text:
-                text = entry.value.rstrip()
+                text = unicodedata.normalize("NFC", entry.value.rstrip())
                 counts["read"] += bool(text)
             elif (row := _parse(entry, part, finder, counts)) and row.text and finder.task.running_text:
                 text = row.text
@@ -74,7 +75,7 @@ def _parse(entry: Entry, part: Part, finder: ColumnFinder, counts: Counter[str])
     if all(map(_is_blank, value.values() if isinstance(value, dict) else [value])):
         return None
     if isinstance(value, dict):
-        layout = finder.find(value, entry.where)
+        layout = finder.find(value, entry.where, part.path)
     elif isinstance(value, str | list):
         layout, value = Layout(main=""), {"": value}
     else:
@@ -105,6 +106,8 @@ def _row(cells: dict[str, Any], layout: Layout, where: object, part: Part) -> Ro
     prompt, context = cell(layout.prompt), cell(layout.context)
     if context is not None and not isinstance(prompt, list):
         prompt = "\n\n".join(_text(text, layout.context) for text in (prompt, context) if text is not None)
+    if main is None and prompt is None and not images:
+        return Row(where)
     turns = [
         *_turns("user", main, layout.main),
         *_turns("user", prompt, layout.prompt),
@@ -121,7 +124,7 @@ def _turns(role: str, value: Any, column: str | None) -> list[Any]:
     """A cell is either turns already, or the content of one."""
     if value is None:
         return []
-    if isinstance(value, list) and (role == "user" or is_turn(value[0])):
+    if isinstance(value, list) and (isinstance(value[0], dict) or names_messages(column or "")):
         return value
     return [value] if is_turn(value) else [{"role": role, "content": _text(value, column)}]
 

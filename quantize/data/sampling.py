@@ -12,7 +12,8 @@ from quantize.data.readers.parts import Part
 from quantize.data.request import Request
 from quantize.data.rows import Row, rank
 
-_MIN_SCAN = 2**26
+_MIN_LOCAL_SCAN = 2**26
+_MIN_HUB_SCAN = 2**24
 _SCAN_PER_TOKEN = 256
 _OPEN_PARTS = 8
 _MAX_CHARS_PER_TOKEN = 12
@@ -28,13 +29,14 @@ class Scan:
     unfinished: list[Part] = field(default_factory=list)
 
 
-def scan_size(request: Request) -> int:
-    """The most characters that are read for one task."""
-    return max(_MIN_SCAN, _SCAN_PER_TOKEN * request.tokens)
+def scan_size(request: Request, share: float, *, is_local: bool) -> int:
+    """The most characters that are read for a task. One with under a quarter of the samples reads less."""
+    wanted = round(_SCAN_PER_TOKEN * request.tokens * min(1, 4 * share))
+    return max(_MIN_LOCAL_SCAN if is_local else _MIN_HUB_SCAN, wanted)
 
 
-def sample(parts: list[Part], finder: ColumnFinder, request: Request) -> Scan:
-    """The distinct rows of lowest rank among those read, enough to fill `request`.
+def sample(parts: list[Part], finder: ColumnFinder, request: Request, limit: int) -> Scan:
+    """The distinct rows of lowest rank in about `limit` characters of `parts`, enough to fill `request`.
 
     A rank depends only on the seed and the row's content, so the order of rows and files has no effect on a
     source that is read whole.
@@ -44,7 +46,7 @@ def sample(parts: list[Part], finder: ColumnFinder, request: Request) -> Scan:
     kept: dict[int, tuple[Row, int]] = {}
     copies: Counter[int] = Counter()
     total, half_sample = 0, _MAX_CHARS_PER_TOKEN * request.seq_len // 2
-    with closing(_rows(parts, finder, request, scan)) as rows:
+    with closing(_rows(parts, finder, request, limit, scan)) as rows:
         for row in rows:
             place = rank(row.content(), request.seed)
             if place in kept:
@@ -68,11 +70,12 @@ def _text_size(row: Row) -> int:
     return len(row.text) + sum(len(part.get("text", "")) + 1 for message in row.messages for part in message["content"])
 
 
-def _rows(parts: list[Part], finder: ColumnFinder, request: Request, scan: Scan) -> Generator[Row, None, None]:
-    """Rows from a few parts at a time, taken in seeded order, until the scan's size is reached."""
+def _rows(
+    parts: list[Part], finder: ColumnFinder, request: Request, limit: int, scan: Scan
+) -> Generator[Row, None, None]:
+    """Rows from a few parts at a time, taken in seeded order, until `limit` characters have been read."""
     waiting = deque(sorted(parts, key=lambda part: rank(part.name, request.seed)))
     reading: deque[tuple[Part, Generator[Row | None, None, None]]] = deque()
-    limit = scan_size(request)
     try:
         while (waiting or reading) and scan.counts["characters"] <= limit:
             if waiting and len(reading) < _OPEN_PARTS:

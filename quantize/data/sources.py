@@ -48,9 +48,7 @@ def pools(data: DataSettings, request: Request) -> dict[str, Pool]:
     for name, task in data.tasks.items():
         _check_task(task, _finder(data, name, request))
     return {
-        name: builtin.pool(task.builtin, request)
-        if task.builtin
-        else _pool(name, _finder(data, name, request), request)
+        name: builtin.pool(task.builtin, request) if task.builtin else _pool(data, name, request)
         for name, task in data.tasks.items()
     }
 
@@ -86,17 +84,18 @@ def _no_text(task: TaskSettings) -> QuantizeError:
     return QuantizeError(f"{task.path or task.hub} holds no text: it is empty, or all its rows are. Give other data.")
 
 
-def _pool(name: str, finder: ColumnFinder, request: Request) -> Pool:
-    task, warnings = finder.task, []
+def _pool(data: DataSettings, name: str, request: Request) -> Pool:
+    task, finder, warnings = data.tasks[name], _finder(data, name, request), []
+    limit = sampling.scan_size(request, data.shares[name], is_local=bool(task.path))
     if task.path:
         found = local.listing(task.path)
-        parts = local.parts(found, finder, sampling.scan_size(request))
+        parts = local.parts(found, finder, limit)
         source = _describe(found)
         if found.skipped:
             warnings.append(f"skipped {some(map(found.name, found.skipped))}, being empty or of an unknown kind")
     else:
         parts, source = hub.open_set(task)
-    scan = sampling.sample(parts, finder, request)
+    scan = sampling.sample(parts, finder, request, limit)
     if not scan.rows:
         raise _no_text(task)
     if heads := [part.path.name for part in scan.unfinished if part.path and part.is_whole_file]:
@@ -110,6 +109,8 @@ def _pool(name: str, finder: ColumnFinder, request: Request) -> Pool:
         warnings.append(
             f"skipped rows with no text in {', '.join(sorted(finder.used))} ({scan.counts['empty']:,} in all)"
         )
+    if scan.counts["duplicate"]:
+        warnings.append(f"skipped rows that repeat another (at least {scan.counts['duplicate']:,})")
     source |= {"columns": sorted(finder.used), "read": "part" if scan.unfinished else "whole"}
     counts = {key: scan.counts[key] for key in ("read", "empty", "duplicate")}
     return Pool(tuple(scan.rows), source, counts, tuple(f"Task {name}: {warning}." for warning in warnings))

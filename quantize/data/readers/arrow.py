@@ -36,7 +36,7 @@ def _row_group(path: Path, metadata: Any, group: int, first: int, finder: Column
 
     # With a buffer size, pages are read as they are needed and not the whole group at once.
     with _reading(path), pq.ParquetFile(path, metadata=metadata, buffer_size=2**20, pre_buffer=False) as file:
-        columns = finder.find(file.schema_arrow.names, path).names
+        columns = finder.find(file.schema_arrow.names, path, path).names
         batches = file.iter_batches(_BATCH_ROWS, row_groups=[group], columns=list(columns), use_threads=False)
         yield from _entries(batches, path, first)
 
@@ -49,7 +49,7 @@ def _arrow(path: Path, finder: ColumnFinder) -> Entries:
         stream.seek(0)
         file = pa.ipc.open_file(stream) if is_indexed else pa.ipc.open_stream(stream)
         batches = map(file.get_batch, range(file.num_record_batches)) if is_indexed else file
-        columns = list(finder.find(file.schema.names, path).names)
+        columns = list(finder.find(file.schema.names, path, path).names)
         slices = (
             batch.select(columns).slice(start, _BATCH_ROWS)
             for batch in batches

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import IO, Any
 
+from quantize.data.columns import names_messages
 from quantize.data.messages import is_turn
 from quantize.data.readers.lines import Lines, Place, TextFile
 from quantize.data.readers.parts import ROW_LIMIT, Entries, Entry, Part, size_of, too_long
@@ -157,7 +158,9 @@ def _unwrap(value: Any) -> list[Any] | None:
         return None
     columns = [list(c.values()) if isinstance(c, dict) and all(map(str.isdigit, c)) else c for c in value.values()]
     lists = [column for column in columns if isinstance(column, list) and column]
-    if any(is_turn(column[0]) for column in lists):
+    if any(is_turn(column[0]) for column in lists) or any(
+        names_messages(key) and _is_flat(value[key]) for key in value
+    ):
         return None
     tables = [column for column in lists if isinstance(column[0], dict)]
     if len(tables) == 1:
@@ -165,3 +168,10 @@ def _unwrap(value: Any) -> list[Any] | None:
     if len(lists) == len(columns) and len(set(map(len, lists))) == 1:
         return [dict(zip(value, row, strict=True)) for row in zip(*lists, strict=True)]
     return None
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether `value` is one conversation and not a list of them."""
+    return isinstance(value, list) and all(
+        isinstance(item, str) or (isinstance(item, dict) and not any(map(names_messages, item))) for item in value
+    )

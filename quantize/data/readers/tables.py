@@ -47,7 +47,7 @@ def _entries(file: TextFile, finder: ColumnFinder) -> Entries:
         return
     header_place, names = guess.header[0], _trim(guess.header[1])
     # A lone cell with a space in it is more likely a first row or a title than a name.
-    layout = finder.find(names, header_place, take_only=len(names) == 1 and " " not in names[0].strip())
+    layout = finder.find(names, header_place, file.path, take_only=len(names) == 1 and " " not in names[0].strip())
     if twice := [name for name in layout.names if names.count(name) > 1]:
         raise QuantizeError(f"{header_place}: two columns are named {twice[0]!r}. Rename one.")
     needed = 1 + max(map(names.index, layout.names))
