@@ -8,7 +8,7 @@ Python's operators work lane by lane, and a scalar operand is repeated in each l
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -19,7 +19,8 @@ LANES = 16
 VECTOR_BYTES = 4 * LANES
 
 # For annotations only: inside a kernel these are the numba types below.
-Floats = Ints = Mask = Any
+Floats: TypeAlias = Any
+Ints: TypeAlias = Any
 
 _I8, _I16, _I32, _I64 = (ir.IntType(width) for width in (8, 16, 32, 64))
 
