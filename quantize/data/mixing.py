@@ -58,7 +58,7 @@ def _draw(data: DataSettings, encoder: Encoder, request: Request, batch_size: in
         spread = max(_MIN_EXCERPT, round(shares[name] * request.tokens / len(pools[name].rows)))
         excerpt = spread if task.builtin else request.seq_len
         packers[name] = Packer(pools[name].rows, encoder, request.seq_len, excerpt=excerpt, processor=task.processor)
-    drawn, ran_out = _interleave(packers, shares, request.samples)
+    drawn, ran_out = _interleave(packers, shares, request)
 
     tasks = {name: _describe(pools[name], packers[name], drawn[name], shares[name]) for name in data.tasks}
     record = {
@@ -84,21 +84,30 @@ def _draw(data: DataSettings, encoder: Encoder, request: Request, batch_size: in
 
 
 def _interleave(
-    packers: Mapping[str, Packer], shares: Mapping[str, float], count: int
+    packers: Mapping[str, Packer], shares: Mapping[str, float], request: Request
 ) -> tuple[dict[str, list[Inputs]], list[str]]:
     """Each task's samples, and the tasks that ran out and left their places to the others.
 
-    Every task gets one sample; the rest are dealt by Webster's method, as seats are to parties.
+    Every task gets one sample; the rest are dealt by Webster's method, as seats are to parties. The short last
+    sample of a task takes a place only if no other task has a full one for it.
     """
     drawn: dict[str, list[Inputs]] = {name: [] for name in packers}
-    live = sorted(packers)
+    live, count = sorted(packers), request.samples
+    remnants: list[tuple[str, Inputs]] = []
     while count and live:
         name = max(live, key=lambda name: (not drawn[name], shares[name] / (len(drawn[name]) + 0.5)))
-        if sample := next(packers[name], None):
+        sample = next(packers[name], None)
+        if sample is None:
+            live.remove(name)
+        elif drawn[name] and len(sample) == 1 and sample["input_ids"].shape[1] < request.seq_len:
+            remnants.append((name, sample))
+        else:
             drawn[name].append(sample)
             count -= 1
-        else:
-            live.remove(name)
+    for name, sample in remnants[:count]:
+        drawn[name].append(sample)
+    for name, sample in remnants[count:]:
+        packers[name].put_back(sample)
     return drawn, [name for name in packers if name not in live]
 
 

@@ -62,13 +62,17 @@ class Packer:
         self._gap = encoder.encode("\n\n")
         self._tails: deque[_Piece] = deque()
         self._seen: set[tuple[int, ...]] = set()
-        self._cut_from_images = 0
+        self._cut_for_good = 0
         self._preamble_tokens = 0
 
     @property
     def cut(self) -> int:
         """Tokens of the rows used that are in no sample."""
-        return sum(len(piece.tokens) for piece in self._tails) + self._cut_from_images
+        return sum(len(piece.tokens) for piece in self._tails) + self._cut_for_good
+
+    def put_back(self, sample: Inputs) -> None:
+        """Count a sample that found no place as cut."""
+        self._cut_for_good += sample["input_ids"].numel()
 
     def __iter__(self) -> Iterator[Inputs]:
         return self
@@ -154,7 +158,7 @@ class Packer:
         length = sample["input_ids"].shape[1]
         if length > self._seq_len:
             self.notes[_LONG_IMAGES] += 1
-        self._cut_from_images += whole["input_ids"].shape[1] - length
+        self._cut_for_good += whole["input_ids"].shape[1] - length
         self.rows_used += 1
         self.images += len(row.pictures)
         return sample

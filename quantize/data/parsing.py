@@ -22,6 +22,9 @@ _PASSAGE_CHARS_PER_TOKEN = 6
 _PIECE_CHARS = 2**16
 """A longer text is divided, so that no more is tokenized than may be used."""
 
+_MIN_ROW_COST = 128
+"""A row takes time to parse however short it is, so it counts as at least this many characters."""
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _LIST_OF_MAPPINGS = re.compile(r"\s*\[\s*\{")
 
@@ -36,7 +39,7 @@ def read(part: Part, finder: ColumnFinder, seq_len: int, counts: Counter[str]) -
     where, size = None, 0
     with closing(part.read()) as entries:
         for entry in entries:
-            counts["characters"] += entry.size
+            counts["characters"] += entry.size if part.running_text else max(entry.size, _MIN_ROW_COST)
             if part.running_text:
                 text = unicodedata.normalize("NFC", entry.value.rstrip())
                 counts["read"] += bool(text)

@@ -92,6 +92,16 @@ def test_a_task_that_runs_out_leaves_its_share_to_the_others(tmp_path, encoder):
     assert "Task few ran out" in samples.warnings[0]
 
 
+def test_a_short_last_sample_gives_way_to_a_full_one(tmp_path, bare_encoder):
+    tasks = {
+        "few": {"path": write(tmp_path / "a.txt", "x" * 40)},
+        "many": {"path": jsonl(tmp_path / "b.jsonl", documents(50))},
+    }
+    record = draw(bare_encoder, 8, 32, tasks=tasks).record
+    assert record["tokens"] == 8 * 32
+    assert record["tasks"]["few"]["tokens"] == {"used": 32, "cut": 8, "dropped": 0}
+
+
 def test_the_record_holds_no_text_and_no_folder(tmp_path, encoder):
     record = json.dumps(draw(encoder, 2, 32, path=jsonl(tmp_path / "rows.jsonl", documents(9, "secret"))).record)
     assert '"file": "rows.jsonl"' in record

@@ -19,10 +19,12 @@ _PEEK = 2**16
 
 
 def parts(file: TextFile, name: str, scan: int) -> list[Part]:
-    # Small files are told apart when they are read, so that a folder of many is not opened twice.
-    if file.path.stat().st_size <= scan or not _is_line_by_line(file):
+    # Blocks change no row, so even a file that is probably read whole is divided: it may have too many short rows.
+    # Small files are told apart only when they are read, so that a folder of many is not opened twice.
+    small = scan // 16
+    if file.path.stat().st_size <= small or not _is_line_by_line(file):
         return [Part(name, partial(_whole, file), file.path, is_whole_file=True)]
-    blocks = file.blocks(scan)
+    blocks = file.blocks(small)
     return [
         Part(f"{name}:{index}", partial(_line_entries, block), file.path, is_whole_file=len(blocks) == 1)
         for index, block in enumerate(blocks)
