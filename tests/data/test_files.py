@@ -165,7 +165,7 @@ def test_the_fingerprint_follows_content_and_settings_but_not_place(tmp_path):
 @pytest.fixture
 def small_scan(monkeypatch):
     """Makes a file of a few hundred kilobytes a large one."""
-    monkeypatch.setattr(sampling, "scan_size", lambda *_, **__: 40_000)
+    monkeypatch.setattr(sampling, "scan_size", lambda *_, **__: 200_000)
     monkeypatch.setattr(lines, "_BLOCK_BYTES", 1024)
 
 
