@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import fields, replace
 from typing import Any
 
 from torch import Tensor
 
-from calibrators.calibrator import Calibrator
+from calibrators import awq
+from calibrators.moments import Moments
 from calibrators.numerics import FLOATS, largest_magnitude
 from calibrators.quantized import Quantized
-from calibrators.registry import CALIBRATORS
+from calibrators.registry import CALIBRATORS, Chain, get_chain
 from calibrators.schemes import Scheme, get_scheme
 
 # Rounding may move a weight up; beyond this it could decode to infinity.
@@ -32,42 +33,54 @@ def encode(
     Args:
         weight: `[out, in]`, in bfloat16, float16 or float32.
         scheme: the number format, such as "nvfp4".
-        calibrator: how scales and codes are chosen: "max" or "mse".
+        calibrator: how scales and codes are chosen, such as "mse"; a list such as ["awq", "mse"] is a chain.
         inputs: `[tokens, in]` activations, for calibrators that need data.
-        **options: the scheme's options (`scale_floor` for NVFP4; `bits` and `group_size` for "int"), and `amax`,
-            the largest magnitude in a fused group whose members must share a tensor scale.
+        **options: the scheme's options (`scale_floor` for NVFP4; `bits` and `group_size` for "int"), the
+            calibrator's, and `amax`, the largest magnitude in a fused group whose members must share a tensor scale.
     """
     shared_amax = options.pop("amax", None)
+    names = calibrator if isinstance(calibrator, list | tuple) else [calibrator]
+    own = {
+        name: {field.name: options.pop(field.name) for field in fields(kind) if field.name in options}
+        for name, kind in CALIBRATORS.items()
+        if name in names
+    }
     if not isinstance(scheme, Scheme):
         scheme = get_scheme(scheme, **options)
-    elif options:
-        scheme = get_scheme(scheme.name, **asdict(scheme) | options)
-    method = _calibrator(calibrator, scheme)
+    elif unknown := sorted(options.keys() - {field.name for field in fields(scheme)}):
+        raise ValueError(f"scheme {scheme.name} has no option {', '.join(unknown)}")
+    scheme = replace(scheme, **options)
+    chain = get_chain(calibrator, scheme, own)
+    scheme = chain.last.adapt(scheme)
     if not isinstance(weight, Tensor) or weight.dtype not in FLOATS:
         found = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__
         raise ValueError(f"a weight must be a bfloat16, float16 or float32 tensor; got {found}")
     scheme.check_shape(weight.shape)
     if weight.is_meta:
         raise ValueError("the weight is on the meta device and has no values; load it first")
-    if inputs is None and method.needs_data:
-        raise ValueError(f"calibrator {method.name} needs inputs, [tokens, {weight.shape[1]}]")
+    if inputs is None and chain.needs_data:
+        raise ValueError(f"calibrator {chain.label} needs inputs, [tokens, {weight.shape[1]}]")
     if inputs is not None and (inputs.ndim != 2 or inputs.shape[1] != weight.shape[1]):
         raise ValueError(f"inputs must be [tokens, {weight.shape[1]}]; got {list(inputs.shape)}")
-    weight = weight.detach().contiguous()
-    return method.encode(weight, scheme, _amax(weight, shared_amax), inputs)
+    if inputs is not None and chain.needs_data and not (len(inputs) and inputs.isfinite().all()):
+        raise ValueError("inputs must hold at least one token, and only finite values")
+    weight = weight.detach()
+    moments = Moments.of(inputs) if inputs is not None and chain.needs_data else None
+    if not chain.folds:
+        return pick(weight, scheme, chain, shared_amax, moments)
+    assert moments is not None
+    if shared_amax is not None:
+        raise ValueError("awq changes the weight's range, so it cannot keep a given amax")
+    _amax(weight, None)
+    factors = awq.search([awq.Consumer(weight, scheme, moments)], moments, chain.last)
+    if factors is None:
+        return pick(weight, scheme, chain, None, moments)
+    return awq.Rescaled(**vars(pick(weight * factors, scheme, chain, None, moments.divided(factors))), factors=factors)
 
 
-def _calibrator(chain: str | Sequence[str], scheme: Scheme) -> Calibrator:
-    names = list(chain) if isinstance(chain, list | tuple) else [chain]
-    for name in names:
-        if not isinstance(name, str) or name not in CALIBRATORS:
-            raise ValueError(f"unknown calibrator {name!r}; choose from {', '.join(CALIBRATORS)}")
-    if len(names) != 1:
-        raise ValueError(f"give exactly one of the calibrators {', '.join(CALIBRATORS)}; got {names}")
-    method = CALIBRATORS[str(names[0])]
-    if not method.supports(scheme):
-        raise ValueError(f"calibrator {method.name} does not support {scheme.label}")
-    return method
+def pick(weight: Tensor, scheme: Scheme, chain: Chain, amax: float | None, moments: Moments | None) -> Quantized:
+    """The chain's last step, on a weight that `awq` has already rescaled if the chain folds."""
+    return chain.last.encode(weight, scheme, _amax(weight, amax), moments)
 
 
 def _amax(weight: Tensor, shared: Any) -> float:

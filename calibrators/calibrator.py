@@ -1,23 +1,32 @@
 """What every calibrator provides."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import Tensor
 
+from calibrators.moments import Moments
 from calibrators.quantized import Quantized
 from calibrators.schemes import Scheme
 
 
+@dataclass(frozen=True)
 class Calibrator(ABC):
-    """A way to choose scales and codes, written against `Scheme` rather than one format."""
+    """A way to choose scales and codes, written against `Scheme` rather than one format. Its fields are its options."""
 
     name: ClassVar[str]
     needs_data: ClassVar[bool] = False
+    # It has a scale for each column, so after `awq` it takes the inputs and does the rescaling itself.
+    absorbs_awq: ClassVar[bool] = False
 
     def supports(self, scheme: Scheme) -> bool:
         return True
 
+    def adapt(self, scheme: Scheme) -> Scheme:
+        """The scheme in the layout that this calibrator fills."""
+        return scheme
+
     @abstractmethod
-    def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Tensor | None) -> Quantized:
+    def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
         """Quantize a finite `[out, in]` weight that fits `scheme`, in a tensor or fused group that peaks at `amax`."""

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from calibrators.calibrator import Calibrator
+from calibrators.moments import Moments
 from calibrators.quantized import Quantized
 from calibrators.schemes import Scheme
 
@@ -10,5 +11,5 @@ from calibrators.schemes import Scheme
 class Max(Calibrator):
     name = "max"
 
-    def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Tensor | None) -> Quantized:
+    def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
         return scheme.pack(weight, scheme.max_scales(weight, amax), scheme.tensor_scale(amax, weight.device))

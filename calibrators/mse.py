@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from calibrators.calibrator import Calibrator
+from calibrators.moments import Moments
 from calibrators.quantized import Quantized
 from calibrators.schemes import Scheme
 
@@ -11,7 +12,7 @@ from calibrators.schemes import Scheme
 class Mse(Calibrator):
     name = "mse"
 
-    def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Tensor | None) -> Quantized:
+    def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
         tensor_scale = scheme.tensor_scale(amax, weight.device)
         scales = scheme.exact_scales(weight, amax)
         if scales is None:

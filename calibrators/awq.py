@@ -1,0 +1,110 @@
+"""AWQ: scale up the weights of the input channels that matter, so that rounding harms them less.
+
+The exponent is scored on the inputs' second moments, tr(ΔW·H·ΔWᵀ), so no candidate needs a forward pass.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from calibrators.calibrator import Calibrator
+from calibrators.max import Max
+from calibrators.moments import Moments
+from calibrators.mse import Mse
+from calibrators.numerics import largest_magnitude
+from calibrators.quantized import Quantized
+from calibrators.schemes import Scheme
+
+_STEPS = 20  # exponents 0, 0.05, ... 1
+# Folded factors must not push a 16-bit norm weight out of range, whatever a dead channel suggests.
+_WIDEST = 2.0**6
+# Rows are independent, so a sample of them ranks the candidates.
+_ROWS_SCORED = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Consumer:
+    """A matrix that reads the input. `inputs` are its own moments: an expert sees only some of the tokens."""
+
+    weight: Tensor
+    scheme: Scheme
+    inputs: Moments
+    importance: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Rescaled(Quantized):
+    """The codes stand for `weight * factors`, which is right for an input that was divided by them."""
+
+    factors: Tensor | None = None
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        assert self.factors is not None
+        return (super().dequantize() / self.factors).to(dtype)
+
+
+def search(
+    consumers: Sequence[Consumer], inputs: Moments, last: Calibrator, storable: Callable[[Tensor], Tensor] | None = None
+) -> Tensor | None:
+    """The factors [in] for the weights' columns that leave the least output error; None if no rescaling is best.
+
+    `last` will pick the codes. `storable` moves a candidate to the nearest factors that the fold can hold exactly.
+    """
+    rounding = Max() if isinstance(last, Max) else Mse()
+    samples = [_rows(consumer.weight) for consumer in consumers]
+
+    def error(factors: Tensor | None) -> float:
+        total = 0.0
+        for consumer, weight in zip(consumers, samples, strict=True):
+            scaled = weight if factors is None else weight * factors
+            decoded = rounding.encode(scaled, consumer.scheme, largest_magnitude(scaled), None).dequantize()
+            miss = (decoded if factors is None else decoded.div_(factors)).sub_(weight)
+            total += consumer.importance * consumer.inputs.output_error(miss) * len(consumer.weight) / len(weight)
+        return total if math.isfinite(total) else math.inf
+
+    best, least = None, error(None)
+    for family in _families(inputs, samples, consumers[0].scheme.block):
+
+        @cache
+        def tried(step: int, family: Callable[[float], Tensor] = family) -> tuple[float, Tensor]:
+            factors = _centred(family(step / _STEPS))
+            factors = storable(factors) if storable else factors
+            return error(factors), factors
+
+        # The error is close to convex in the exponent: look coarsely, then around the best.
+        step = min(range(2, _STEPS, 4), key=lambda step: tried(step)[0])
+        for reach in (2, 1):
+            near = (other for other in (step, step - reach, step + reach) if 0 <= other <= _STEPS)
+            step = min(near, key=lambda step: tried(step)[0])
+        if tried(step)[0] < least:
+            least, best = tried(step)
+    return best
+
+
+def _rows(weight: Tensor) -> Tensor:
+    return weight[:: -(-len(weight) // _ROWS_SCORED)].float()
+
+
+def _families(inputs: Moments, weights: Sequence[Tensor], block: int) -> list[Callable[[float], Tensor]]:
+    """The published rule, and one that follows what the error really grows with: the input's and the weight's RMS."""
+    stacked = torch.cat(list(weights))
+    groups = stacked.abs().unflatten(1, (-1, block if block > 1 else stacked.shape[1]))
+    relative = _floored((groups / groups.amax(-1, keepdim=True).clamp_(min=1e-30)).flatten(1).mean(0))
+    mean_abs = _floored(inputs.mean_abs)
+    ratio = _floored(inputs.second.diagonal().sqrt()) / _floored(stacked.square().mean(0).sqrt())
+    return [lambda alpha: mean_abs**alpha / relative ** (1 - alpha), lambda alpha: ratio**alpha]
+
+
+def _floored(sizes: Tensor) -> Tensor:
+    """Relative to their mean, with dead channels lifted off zero."""
+    return (sizes / sizes.mean().clamp(min=1e-30)).clamp_(min=1e-4)
+
+
+def _centred(factors: Tensor) -> Tensor:
+    return (factors / factors.log().mean().exp()).clamp_(1 / _WIDEST, _WIDEST)

@@ -1,0 +1,58 @@
+"""All that calibrators need to know about a matrix's inputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_PANEL = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    """Means over tokens, in float32. x̃ is the input that the quantized matrix will get, and x the source model's."""
+
+    tokens: float
+    second: Tensor  # x̃ᵀx̃, [in, in]
+    mean_abs: Tensor  # |x̃|, [in]
+    drift: Tensor | None = None  # (x - x̃)ᵀx̃, [in, in]; None if x is x̃
+
+    @staticmethod
+    def of(inputs: Tensor, source: Tensor | None = None) -> Moments:
+        """From `[tokens, in]` inputs, and the same tokens' inputs in the source model."""
+        seen, count = inputs.detach().float(), max(len(inputs), 1)
+        drift = None if source is None else ((source.float() - seen).T @ seen).div_(count)
+        return Moments(len(inputs), _gram(seen).div_(count), seen.abs().sum(0).div_(count), drift)
+
+    def __add__(self, other: Moments) -> Moments:
+        """The moments of both sets of tokens."""
+        share = other.tokens / ((self.tokens + other.tokens) or 1)
+        drift = None
+        if self.drift is not None or other.drift is not None:
+            ours, theirs = (torch.zeros_like(m.second) if m.drift is None else m.drift for m in (self, other))
+            drift = ours.lerp(theirs, share)
+        second, mean_abs = self.second.lerp(other.second, share), self.mean_abs.lerp(other.mean_abs, share)
+        return Moments(self.tokens + other.tokens, second, mean_abs, drift)
+
+    def divided(self, factors: Tensor) -> Moments:
+        """The moments of the inputs divided by `factors`, [in]."""
+        square = factors[:, None] * factors
+        drift = None if self.drift is None else self.drift / square
+        return Moments(self.tokens, self.second / square, self.mean_abs / factors, drift)
+
+    def output_error(self, miss: Tensor) -> float:
+        """The mean squared length of the change in the output, when the weight changes by `miss`, [out, in]."""
+        return (miss @ self.second).mul_(miss).sum().item()
+
+
+def _gram(x: Tensor) -> Tensor:
+    """xᵀx. It is symmetric, so only the upper panels are multiplied."""
+    width = x.shape[1]
+    gram = x.new_empty(width, width)
+    for start in range(0, width, _PANEL):
+        panel = x[:, start : start + _PANEL].T @ x[:, start:]
+        gram[start:, start : start + _PANEL] = panel.T
+        gram[start : start + _PANEL, start:] = panel
+    return gram

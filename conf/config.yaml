@@ -1,0 +1,34 @@
+# The root of a run's settings. `quantize --help` explains each key.
+defaults:
+  - _self_
+  - recipe: null
+  - data: builtin
+  - eval: quick
+  - export: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+model: null
+revision: null
+calib:
+  samples: null
+  seq_len: null
+  batch_size: null
+out: null
+overwrite: false
+device: auto
+shard_size: 5GB
+seed: 0
+trust_remote_code: false
+
+# A run makes its own folder, so Hydra makes none.
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: outputs
+    subdir: .
+  job:
+    name: quantize
+    chdir: false

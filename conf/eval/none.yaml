@@ -1,0 +1,2 @@
+# No scores and no fixtures. The structural checks still run.
+enabled: false

@@ -1,0 +1,2 @@
+# The compressed-tensors format, for vLLM and stock transformers.
+name: compressed_tensors

@@ -1,0 +1,2 @@
+# NVIDIA ModelOpt's format, for vLLM, SGLang and TensorRT-LLM.
+name: modelopt

@@ -1,0 +1,3 @@
+# The root of the settings of `quantize eval`.
+defaults:
+  - eval: quick

@@ -1,0 +1,1 @@
+"""Checks and scores, all made from the written files."""

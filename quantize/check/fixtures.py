@@ -1,0 +1,130 @@
+"""Eight short, model-written prompts, answered greedily by the checkpoint and by its source: a smoke test."""
+
+import gc
+import json
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from quantize.data import Encoder
+from quantize.engine.resident import load_resident
+from quantize.jsonfile import Json
+from quantize.progress import progress
+from quantize.source.weights import Weights
+
+
+def _is_prose(answer: str, expected: str | None) -> bool:
+    words = re.findall(r"[^\W\d_]+", answer.lower())
+    return len(words) >= 4 and len(set(words)) >= 0.6 * len(words)
+
+
+def _ends_in_number(answer: str, expected: str | None) -> bool:
+    return re.findall(r"\d+", answer)[-1:] == [expected]
+
+
+def _holds_json(answer: str, expected: str | None) -> bool:
+    try:
+        return json.JSONDecoder().raw_decode(answer, answer.index("{"))[0] == json.loads(expected or "")
+    except ValueError:
+        return False
+
+
+def _mentions(answer: str, expected: str | None) -> bool:
+    return (expected or "").lower() in answer.lower()
+
+
+@dataclass(frozen=True)
+class Fixture:
+    id: str
+    prompt: str
+    judge: Callable[[str, str | None], bool]
+    expected: str | None = None
+    limit: int = 24  # new tokens
+
+
+FIXTURES = (
+    Fixture("text_en", "In one short sentence, say why bread dough rises.", _is_prose),
+    Fixture("text_es", "Explica en una frase corta para qué sirve un faro.", _is_prose),
+    Fixture("arithmetic_en", "What is 14 + 23? Answer with the number only.", _ends_in_number, "37"),
+    Fixture("arithmetic_es", "¿Cuánto es 6 por 7? Responde solo con el número.", _ends_in_number, "42"),
+    Fixture(
+        "json_en",
+        'Write one line of JSON, and nothing else, in which the key "fruit" is "pear" and the key "count" is 3.',
+        _holds_json,
+        '{"fruit": "pear", "count": 3}',
+        32,
+    ),
+    Fixture(
+        "json_es",
+        'Escribe solo una línea de JSON en la que la clave "color" valga "verde".',
+        _holds_json,
+        '{"color": "verde"}',
+    ),
+    Fixture(
+        "recall_en",
+        "The shed key is in the teapot, and the gate code is 5829. What is the gate code?",
+        _mentions,
+        "5829",
+    ),
+    Fixture("recall_es", "El barco se llama Gaviota y sale el jueves. ¿Cómo se llama el barco?", _mentions, "Gaviota"),
+)
+
+
+def run_fixtures(
+    source: Weights, quantized: Weights, encoder: Encoder, device: torch.device, trust_remote_code: bool = False
+) -> Json:
+    """The keys that validation.json gets. A fixture that the source fails too is no regression."""
+    answers = []
+    with progress("Answering the fixtures", 2 * len(FIXTURES)) as advance:
+        for weights in (source, quantized):
+            model = load_resident(weights, device, trust_remote_code)
+            answers.append([_answer(model, encoder, fixture, advance) for fixture in FIXTURES])
+            del model
+            gc.collect()  # hooks tie the model in cycles, and the next one needs its memory
+    generation = [
+        {"id": fixture.id, "messages": _messages(fixture), "expected": fixture.expected}
+        | ours
+        | {"source_content": theirs["content"], "source_passed": theirs["passed"]}
+        | {"verdict": "passed" if ours["passed"] else "regression" if theirs["passed"] else "source_fails_too"}
+        for fixture, theirs, ours in zip(FIXTURES, *answers, strict=True)
+    ]
+    return {
+        "generation": generation,
+        "functional_passed": sum(entry["passed"] for entry in generation),
+        "functional_total": len(generation),
+        "functional_regressions": sum(entry["verdict"] == "regression" for entry in generation),
+        "all_generation_logits_finite": all(e["full_vocab_finite_logit_checks"] == e["tokens"] for e in generation),
+    }
+
+
+def _messages(fixture: Fixture) -> list[dict[str, str]]:
+    return [{"role": "user", "content": fixture.prompt}]
+
+
+def _answer(model: Any, encoder: Encoder, fixture: Fixture, advance: Callable[[float], None]) -> Json:
+    started = time.monotonic()
+    ends = model.generation_config.eos_token_id
+    stops = {*(ends if isinstance(ends, list) else [ends]), encoder.tokenizer.eos_token_id}
+    ids, cache, finite = encoder.prompt(_messages(fixture)), None, 0
+    tokens: list[int] = []
+    # Not `generate`, which would apply the penalties and processors of the model's own generation config.
+    while len(tokens) < fixture.limit and not stops.intersection(tokens[-1:]):
+        output = model(input_ids=torch.tensor([ids], device=model.device), past_key_values=cache, use_cache=True)
+        logits, cache = output.logits[0, -1], getattr(output, "past_key_values", None)
+        finite += bool(logits.isfinite().all())
+        tokens.append(int(logits.argmax()))
+        ids = tokens[-1:] if cache is not None else ids + tokens[-1:]
+    content = encoder.tokenizer.decode(tokens, skip_special_tokens=True).strip()
+    advance(1)
+    return {
+        "content": content,
+        "passed": finite == len(tokens) and fixture.judge(content, fixture.expected),
+        "finish_reason": "stop" if tokens[-1] in stops else "length",
+        "tokens": len(tokens),
+        "full_vocab_finite_logit_checks": finite,
+        "seconds": round(time.monotonic() - started, 2),
+    }

@@ -1,0 +1,155 @@
+"""Structural checks of a quantized checkpoint: every byte hashed, every module decoded, every parameter placed."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from quantize.engine.architecture import UnknownArchitectureError
+from quantize.engine.skeleton import Skeleton
+from quantize.errors import QuantizeError, some
+from quantize.export.base import Checkpoint
+from quantize.jsonfile import Json, file_sha256
+from quantize.planning.names import condense
+from quantize.planning.serving import Assignment, verdicts
+from quantize.progress import track
+from quantize.source.scan import Scan, scan
+from quantize.source.tensors import dtype_name, peak
+from quantize.source.weights import Weights
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Validation:
+    """The outcome of `quantize.verify`. `report` is what validation.json holds."""
+
+    errors: tuple[str, ...]
+    warnings: tuple[str, ...]
+    report: Json
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+
+def verify_checkpoint(checkpoint: Checkpoint, manifest: Json | None, trust_remote_code: bool = False) -> Validation:
+    """With a manifest, the files must also be the ones that it lists, and its `serve` says whose rules are errors."""
+    weights = checkpoint.weights
+    errors, warnings = [*checkpoint.problems], []
+    found = scan(weights, "Hashing the checkpoint")
+    if damaged := found.damaged(weights):
+        errors.append(f"{some(condense(damaged))}: holds NaN or infinite values")
+    modules, undecodable = _decode(weights)
+    errors += undecodable
+    errors += _stray_files(weights)
+    side_files = {file: file_sha256(weights.files.path(file)) for file in weights.files.side_files()}
+    if manifest:
+        errors += _against_manifest(weights, found, manifest)
+
+    reloaded = None
+    serving = {}
+    if not checkpoint.problems:  # modules that could not be read would only be reported again, as missing
+        errors += checkpoint.export.audit(checkpoint)
+        try:
+            Skeleton(weights, trust_remote_code=trust_remote_code)
+            reloaded = True
+        except UnknownArchitectureError as error:
+            warnings.append(f"The strict reload was skipped. {error}")
+        except QuantizeError as error:
+            reloaded = False
+            errors.append(str(error))
+        serving = verdicts(_assignment(checkpoint))
+        for engine in manifest["serve"] if manifest else checkpoint.export.default_serve:
+            if serving[engine].status == "no":
+                errors += [f"{engine} cannot serve this: {reason}" for reason in serving[engine].reasons]
+
+    kinds = {(module["mode"], module["bits"], module["group_size"]) for module in modules}
+    mode, bits, group_size = kinds.pop() if len(kinds) == 1 else ("mixed", None, None)
+    report = {
+        "format_version": FORMAT_VERSION,
+        "key": manifest["recipe_name"] if manifest else mode,
+        "export": checkpoint.export.name,
+        "mode": mode,
+        "bits": bits,
+        "group_size": group_size,
+        "scope": "Every stored tensor and decoded module is checked. The fixtures are a smoke test, no benchmark.",
+        "backend": "quantize's reader, into the stock transformers architecture; no serving engine was run",
+        "ok": not errors,
+        "errors": errors,
+        "warnings": warnings,
+        "serving": {engine: one.as_json() for engine, one in serving.items()},
+        "files": [
+            {"file": file, "bytes": weights.files.sizes[file], "sha256": sha} for file, sha in found.hashes.items()
+        ],
+        "weight_bytes": sum(weights.files.sizes[file] for file in found.hashes),
+        "all_stored_floating_values_finite": all(map(math.isfinite, found.peaks.values())),
+        "all_dequantized_values_finite": all(module["all_dequantized_values_finite"] for module in modules),
+        "strict_stock_reload": reloaded,
+        "tokenizer_source_files": side_files,
+        "tensor_checks": [_tensor_check(weights, found, name) for name in weights.stored],
+        "quantized_modules": modules,
+    }
+    return Validation(tuple(errors), tuple(warnings), report)
+
+
+def _assignment(checkpoint: Checkpoint) -> Assignment:
+    weights = checkpoint.weights
+    schemes = {name: module.scheme for name, module in weights.packed.items()}
+    encoded = frozenset(name for name, module in weights.packed.items() if module.scale_encoding)
+    return Assignment(checkpoint.export.name, weights, schemes, encoded, bool(weights.kv_scales))
+
+
+def _tensor_check(weights: Weights, found: Scan, name: str) -> Json:
+    tensor = weights.stored[name]
+    check: Json = {"name": name, "shape": list(tensor.shape), "dtype": dtype_name(tensor.dtype)}
+    return check | ({"all_stored_values_finite": math.isfinite(found.peaks[name])} if name in found.peaks else {})
+
+
+def _decode(weights: Weights) -> tuple[list[Json], list[str]]:
+    modules, faults = [], defaultdict(list)
+    for name, module in track("Decoding every module", weights.packed.items()):
+        try:
+            quantized = module.load()
+            fault = None if math.isfinite(peak(quantized.dequantize())) else "it decodes to NaN or infinite values"
+            if quantized.tensor_scale is not None and not quantized.tensor_scale > 0:
+                fault = "its tensor scale is not positive"
+        except ValueError as error:
+            fault = f"it cannot be decoded: {error}"
+        if fault:
+            faults[fault].append(name)
+        scheme = module.scheme
+        modules.append(
+            {
+                "module": name,
+                "mode": scheme.name,
+                "bits": scheme.bits,
+                "group_size": scheme.block if scheme.block > 1 else None,
+                "rows_checked": module.shape[0],
+                "columns": module.shape[1],
+                "all_dequantized_values_finite": not fault,
+            }
+        )
+    if not modules:
+        return [], ["It holds no quantized module that can be read."]
+    return modules, [f"{some(condense(names))}: {fault}" for fault, names in faults.items()]
+
+
+def _stray_files(weights: Weights) -> Iterator[str]:
+    shards = set(weights.shards)
+    top = (file for file in weights.files.sizes if file.startswith("model") and file.endswith(".safetensors"))
+    if stray := [file for file in top if file not in shards]:
+        yield f"{some(stray)}: not in the index, yet some loaders read every shard in the folder"
+
+
+def _against_manifest(weights: Weights, found: Scan, manifest: Json) -> Iterator[str]:
+    files = weights.files
+    for file, sha in manifest["files"].items():
+        if file not in files.sizes:
+            yield f"{file} is in the manifest but not in the folder"
+        elif (found.hashes.get(file) or file_sha256(files.path(file))) != sha:
+            yield f"{file} has changed since it was written: its SHA-256 is not the manifest's"
+    planned = {name: module["scheme"] for name, module in manifest["modules"].items()}
+    stored = {name: module.scheme.label for name, module in weights.packed.items()}
+    if differing := sorted(name for name in planned | stored if planned.get(name) != stored.get(name)):
+        yield f"{some(condense(differing))}: not stored in the scheme that the manifest gives"

@@ -1,0 +1,76 @@
+"""The commands other than a run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from quantize import api
+from quantize.cli.launch import launch
+from quantize.cli.output import print_json
+from quantize.config.compose import run_settings, scoring_settings
+from quantize.errors import QuantizeError, suggest
+from quantize.pipeline.evaluation import enforce_max_kl, evaluate
+from quantize.pipeline.running import prepare
+from quantize.report.plans import plan_json, print_plan
+from quantize.report.summary import print_scores, print_validation
+
+
+@dataclass(frozen=True)
+class _Arguments:
+    command: str
+    words: list[str]
+    as_json: bool
+
+    def path_and_overrides(self) -> tuple[str, list[str]]:
+        if not self.words:
+            raise QuantizeError(f"Name a checkpoint: quantize {self.command} DIR")
+        return self.words[0], self.words[1:]
+
+
+def dispatch(arguments: list[str]) -> int:
+    first, *rest = arguments
+    if first in _COMMANDS:
+        words = [word for word in rest if word != "--json"]
+        if flag := next((word for word in words if word.startswith("-")), None):
+            raise QuantizeError(f"`quantize {first}` has no option {flag}. See `quantize --help`.")
+        return _COMMANDS[first](_Arguments(first, words, "--json" in rest))
+    if "=" not in first and not first.startswith(("-", "~")):
+        raise QuantizeError(
+            f"{first!r} is neither a command ({', '.join(_COMMANDS)}) nor key=value.{suggest(first, _COMMANDS)}"
+        )
+    return launch(arguments)
+
+
+def _plan(arguments: _Arguments) -> int:
+    plan, _ = prepare(run_settings(arguments.words))
+    if arguments.as_json:
+        print_json(plan_json(plan))
+    else:
+        print_plan(plan)
+    return 0
+
+
+def _verify(arguments: _Arguments) -> int:
+    path, overrides = arguments.path_and_overrides()
+    if extra := [word for word in overrides if not word.startswith("trust_remote_code=")]:
+        raise QuantizeError(f"`quantize verify` takes one checkpoint and trust_remote_code, not {extra[0]}.")
+    validation = api.verify(path, trust_remote_code=scoring_settings(overrides).trust_remote_code)
+    if arguments.as_json:
+        print_json(validation.report)
+    else:
+        print_validation(path, validation)
+    return 0 if validation.ok else 1
+
+
+def _eval(arguments: _Arguments) -> int:
+    path, overrides = arguments.path_and_overrides()
+    settings = scoring_settings(overrides)
+    result = evaluate(path, settings)
+    if arguments.as_json:
+        print_json(result)
+    else:
+        print_scores(result)
+    enforce_max_kl(settings.eval, result)
+    return 0
+
+
+_COMMANDS: dict[str, Callable[[_Arguments], int]] = {"plan": _plan, "verify": _verify, "eval": _eval}

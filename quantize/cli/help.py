@@ -1,0 +1,46 @@
+"""`quantize --help`, made without importing torch."""
+
+import yaml
+
+from quantize.config.locations import CONF, RECIPES, shipped
+
+_TEXT = """\
+Quantize a language model, and check what was written.
+
+Commands
+  quantize recipe=NAME [KEY=VALUE ...]       calibrate, quantize, write, verify and score
+  quantize -m recipe=A,B [KEY=A,B ...]       sweep; Hydra's other flags work too (--hydra-help)
+  quantize plan recipe=NAME [KEY=VALUE ...]  what a run would do, and its size; reads headers only
+  quantize verify DIR                        check a quantized checkpoint
+  quantize eval DIR [model=SOURCE]           score a checkpoint that exists
+  plan, verify and eval take --json. `python -m quantize` is the same program.
+
+Recipes
+{recipes}
+
+Keys
+  recipe             a name above, or a YAML file's path
+  recipe.KEY         any key of the recipe: recipe.calibrator=mse, recipe.kv_cache=fp8, recipe.serve=[]
+  model, revision    a hub id or a folder (default: the recipe's demo model)
+  data               a file or folder, or a preset: {data}
+  calib.samples, calib.seq_len, calib.batch_size
+                     calibration size (default: 32 x 256 on a CPU, 512 x 2048 on a GPU)
+  export             {export} (default: the recipe's)
+  export.config_style, export.state, export.summary
+                     modelopt only: nested or flat; whether to write quantizer_state/ and quant_summary.txt
+  eval               {eval} (default: quick)
+  eval.data, eval.samples, eval.seq_len, eval.fixtures
+                     the text to score on, how much of it, and whether to answer the fixtures
+  eval.max_kl        withhold a checkpoint whose KL is higher
+  out, overwrite     the run's folder (default: under outputs/), and whether to replace a run there
+  device             auto, cpu or cuda
+  shard_size, seed, trust_remote_code
+                     defaults: 5GB, 0, false
+
+Exit status: 0 done, 1 a check failed, 2 a mistake in the input."""
+
+
+def help_text() -> str:
+    descriptions = {name: yaml.safe_load(path.read_bytes())["description"] for name, path in shipped(RECIPES).items()}
+    groups = {group: ", ".join(shipped(CONF / group)) for group in ("data", "export", "eval")}
+    return _TEXT.format(recipes="\n".join(f"  {name:18} {text}" for name, text in descriptions.items()), **groups)

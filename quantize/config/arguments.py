@@ -1,0 +1,87 @@
+"""Rewrites `key=value` arguments into ones that Hydra reads as the user meant them.
+
+Hydra alone rejects a path as a group's value, cannot lex `out=données`, reads `revision=12e4567` as a number and wants
+a `+` before any key that a YAML file did not spell out.
+"""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from quantize.config.files import YAML_SUFFIXES, load_recipe, read_yaml
+from quantize.config.locations import CONF, shipped
+from quantize.errors import QuantizeError, suggest
+from quantize.jsonfile import Json, digest
+
+GROUPS = ("recipe", "data", "eval", "export")
+_TEXT_KEY = re.compile(r"model|out|eval\.data|recipe\.(description|demo_model)|(.*\.)?(revision|path)")
+
+
+def normalise(arguments: Iterable[str], *, sweep: bool = False) -> list[str]:
+    """In a sweep, commas separate values; otherwise they are part of the text."""
+    return [_normalise(argument, sweep) for argument in arguments]
+
+
+def quoted(text: str) -> str:
+    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # OmegaConf would read ${...} as an interpolation
+    return QuotedString(literal, Quote.single).with_quotes()
+
+
+def unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def _normalise(argument: str, sweep: bool) -> str:
+    key, equals, value = argument.partition("=")
+    bare = key.lstrip("+")
+    if key.startswith("~") or bare.startswith(("hydra.", "hydra/")):
+        return argument
+    if not equals or not bare:
+        raise QuantizeError(f"{argument!r} is not of the form key=value. See `quantize --help`.")
+    values = value.split(",") if sweep else [value]
+    if bare in GROUPS:
+        return f"{bare}={','.join(_choice(bare, unquoted(one)) for one in values)}"
+    is_text = _TEXT_KEY.fullmatch(bare) and value != "null"
+    if is_text and not value:
+        raise QuantizeError(f"{bare}= is empty. Give it a value, or leave it out.")
+    if is_text or not _hydra_reads(value, sweep):
+        value = ",".join(quoted(unquoted(one)) for one in values)
+    return f"++{bare}={value}"
+
+
+def _hydra_reads(value: str, sweep: bool) -> bool:
+    try:
+        (override,) = OverridesParser.create().parse_overrides([f"key={value}"])
+    except HydraException:
+        return False
+    return sweep or not override.is_sweep_override() or "," in value  # Hydra explains a sweep without -m well
+
+
+def _choice(group: str, value: str) -> str:
+    """The name under which Hydra finds `value` in `group`."""
+    if group == "recipe":
+        name = Path(value).stem if Path(value).suffix in YAML_SUFFIXES else Path(value).name
+        recipe = load_recipe(value).model_dump(mode="json")
+        return _store(group, name, {"recipe": recipe, "recipe_name": name})
+    known = shipped(CONF / group)
+    if value in known:
+        return value
+    path = Path(value).expanduser()
+    if group == "data" and value and path.exists():
+        data = read_yaml(path) if path.suffix in YAML_SUFFIXES else {"path": str(path).replace("${", r"\${")}
+        return _store(group, path.stem, {"data": data})
+    options = (
+        "the path of a file or folder that exists, or " if group == "data" else ""
+    ) + f"one of {', '.join(known)}"
+    raise QuantizeError(f"{group}={value} is not known: give {options}.{suggest(value, known)}")
+
+
+def _store(group: str, name: str, node: Json) -> str:
+    key = f"{re.sub(r'[^A-Za-z0-9_]', '_', name)}_{digest(node)[:6]}_"
+    ConfigStore.instance().store(group=group, name=key, node=node, package="_global_")
+    return key

@@ -1,0 +1,85 @@
+"""Recipes and presets as YAML files: finding them by name or path, and resolving `extends`."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from quantize.config.base import validate
+from quantize.config.locations import RECIPES, shipped
+from quantize.config.recipe import Recipe
+from quantize.config.text import read_text
+from quantize.errors import QuantizeError, suggest
+from quantize.jsonfile import Json
+
+YAML_SUFFIXES = (".yaml", ".yml")
+
+_RESOLVER = re.compile(r"(?<!\\)\$\{[^}]*:")
+
+
+def read_yaml(path: Path) -> Json:
+    """A YAML mapping, parsed as Hydra would. Resolvers are refused: a file must not read the environment."""
+    try:
+        content: Any = OmegaConf.to_container(OmegaConf.create(read_text(path)))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise QuantizeError(
+            f"{path}{line}: not valid YAML: {error.problem}. (Quote globs that start with *.)"
+        ) from None
+    except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
+        raise QuantizeError(f"{path} is not a valid YAML mapping. {str(error).partition(chr(10))[0]}") from None
+    if not isinstance(content, dict):
+        raise QuantizeError(f"{path} should be a YAML mapping of keys to values.")
+    _refuse_resolvers(content, path)
+    return content
+
+
+def _refuse_resolvers(value: Any, path: Path) -> None:
+    if isinstance(value, str) and _RESOLVER.search(value):
+        raise QuantizeError(f"{path}: {value} calls a resolver, which a file may not. Set it on the command line.")
+    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _refuse_resolvers(child, path)
+
+
+def find_recipe(name: str, beside: Path | None = None) -> Path:
+    """A shipped recipe by name, or a file by path (relative to the folder `beside`, if given)."""
+    known = shipped(RECIPES)
+    if name in known:
+        return known[name]
+    path = (beside or Path()) / Path(name).expanduser()
+    for candidate in (path, *(Path(f"{path}{suffix}") for suffix in YAML_SUFFIXES)):
+        if candidate.is_file():
+            return candidate
+    raise QuantizeError(
+        f"There is no recipe {name!r}: give a YAML file's path, or one of {', '.join(known)}.{suggest(name, known)}"
+    )
+
+
+def load_recipe(name: str) -> Recipe:
+    path = find_recipe(name)
+    return validate(Recipe, _inherit(path, ()), str(path))
+
+
+def _inherit(path: Path, descendants: tuple[Path, ...]) -> Json:
+    if path.resolve() in descendants:
+        raise QuantizeError(f"{path} extends itself, directly or through other recipes. Break the loop.")
+    content = read_yaml(path)
+    parent_name = content.pop("extends", None)
+    if parent_name is None:
+        return content
+    parent = _inherit(find_recipe(str(parent_name), path.parent), (*descendants, path.resolve()))
+    own, rules = content.pop("rules", None) or {}, parent.pop("rules", None) or {}
+    if not isinstance(own, dict) or not isinstance(rules, dict):
+        raise QuantizeError(f"{path}: rules should map each rule's name to its keys, here and in what it extends.")
+    for name, rule in own.items():
+        if rules.pop(name, None) is None and rule is None:
+            raise QuantizeError(f"{path} deletes rule {name!r}, which {parent_name} lacks.{suggest(str(name), rules)}")
+        if rule is not None:
+            rules[name] = rule
+    for key, value in content.items():
+        both_mappings = isinstance(value, dict) and isinstance(parent.get(key), dict)
+        parent[key] = parent[key] | value if both_mappings else value
+    return parent | {"rules": rules}

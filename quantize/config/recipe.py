@@ -1,0 +1,105 @@
+"""What a recipe may say."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
+
+from calibrators.registry import NAMES
+from calibrators.schemes import SCHEMES
+from quantize.config.base import Schema
+from quantize.errors import suggest
+
+Role = Literal[
+    "attention",
+    "linear_attention",
+    "indexer",
+    "mlp",
+    "routed_expert",
+    "shared_expert",
+    "router",
+    "conv",
+    "projector",
+    "embedding",
+    "lm_head",
+]
+Part = Literal["text", "vision", "mtp"]
+Engine = Literal["vllm", "sglang", "tensorrt_llm"]
+
+_RANGE = re.compile(r"\s*(-?\d+)\s*(?:\.\.\s*(-?\d+)\s*)?")
+
+
+def layer_bounds(entry: int | str) -> tuple[int, int]:
+    """The first and last layer of an entry such as `3`, `-1` or `"4..7"`."""
+    match = _RANGE.fullmatch(str(entry))
+    if not match:
+        raise ValueError(f'{entry!r} is not a layer or a range; write 3, -1 or "4..7"')
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int) else value
+
+
+def _layer(entry: int | str) -> int | str:
+    layer_bounds(entry)
+    return entry
+
+
+def _one_of(kind: str, known: list[str]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in known:
+            raise ValueError(f"unknown {kind} {name!r}; choose from {', '.join(known)}.{suggest(name, known)}")
+        return name
+
+    return AfterValidator(check)
+
+
+CalibratorName = Annotated[str, _one_of("calibrator", list(NAMES))]
+Chain = Annotated[tuple[CalibratorName, ...], BeforeValidator(_listed), Field(min_length=1)]
+Layers = tuple[Annotated[StrictInt | str, AfterValidator(_layer)], ...]
+
+
+class Rule(Schema):
+    """Selects matrices (all that it gives must hold) and says how to store them."""
+
+    roles: Annotated[tuple[Role, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    names: Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    layers: Annotated[Layers, BeforeValidator(_listed), Field(min_length=1)] | None = None
+    part: Part = "text"
+    scheme: Annotated[str, _one_of("scheme", [*SCHEMES, "none"])]
+    bits: int | None = None
+    group_size: int | None = None
+    calibrator: Chain | None = None
+    scale_encoding: Literal["csf_32x2_v1"] | None = None
+    required: bool = False
+
+    @model_validator(mode="after")
+    def _options_fit_the_scheme(self) -> "Rule":
+        if self.scheme != "int" and (self.bits is not None or self.group_size is not None):
+            raise ValueError(f"bits and group_size belong to scheme int, not {self.scheme}")
+        if self.scale_encoding and not self.scheme.startswith("nvfp4"):
+            raise ValueError(f"scale_encoding packs NVFP4 block scales, which scheme {self.scheme} does not have")
+        return self
+
+
+class SinqOptions(Schema):
+    tiling: Literal["1D", "2D"] = "1D"
+    aux: bool = True  # scales and zeros are themselves stored in 8 bits
+
+
+class Recipe(Schema):
+    description: str = ""
+    demo_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    export: str = "modelopt"
+    calibrator: Chain = ("max",)
+    kv_cache: Literal["none", "fp8", "fp8_cast"] = "none"
+    serve: Annotated[tuple[Engine, ...], BeforeValidator(_listed)] | None = None
+    misfit: Literal["error", "copy"] = "error"
+    scale_floor: bool = True
+    sinq: SinqOptions = SinqOptions()
+    rules: Annotated[dict[str, Rule], Field(min_length=1)]
+
+    def calibrator_options(self) -> dict[str, dict[str, Any]]:
+        """A calibrator's options lie under its name."""
+        return self.model_dump(include=set(NAMES))

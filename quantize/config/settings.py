@@ -1,0 +1,55 @@
+"""Everything that the command line can set."""
+
+from typing import Annotated, Literal
+
+from pydantic import ByteSize, Field, PositiveFloat, PositiveInt
+
+from quantize.config.base import Schema
+from quantize.config.data import CalibSettings, DataSettings
+from quantize.config.recipe import Recipe
+
+
+class ExportSettings(Schema):
+    name: str | None = None  # None: the recipe's
+    config_style: Literal["nested", "flat"] = "nested"
+    state: bool = True
+    summary: bool = True
+
+
+class EvalSettings(Schema):
+    enabled: bool = True
+    data: str | None = None  # None: the built-in scoring text
+    samples: PositiveInt = 10
+    seq_len: Annotated[int, Field(ge=2)] = 256
+    fixtures: bool = True
+    max_kl: PositiveFloat | None = None
+
+
+class ScoringSettings(Schema):
+    """The keys of the `eval` command, which a run has too."""
+
+    model: str | None = None
+    revision: str | None = None
+    eval: EvalSettings = EvalSettings()
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    trust_remote_code: bool = False
+
+
+class Settings(ScoringSettings):
+    recipe: Recipe
+    data: DataSettings
+    calib: CalibSettings = CalibSettings()
+    export: ExportSettings = ExportSettings()
+    out: str | None = None
+    overwrite: bool = False
+    shard_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(5 * 10**9)
+    seed: int = 0
+    recipe_name: str = "recipe"  # for folder names and reports; set from `recipe=`
+
+    @property
+    def source_name(self) -> str:
+        return self.model or self.recipe.demo_model
+
+    @property
+    def export_name(self) -> str:
+        return self.export.name or self.recipe.export

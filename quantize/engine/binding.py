@@ -1,0 +1,51 @@
+"""Which of a checkpoint's tensors fill which of a model's, by transformers' own renaming and conversion rules."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from quantize.source.matrices import natural
+from quantize.source.weights import Weights
+
+
+@dataclass
+class Binding:
+    targets: list[str]  # parameters or buffers of the model
+    converter: Any = None  # a WeightConverter, where the tensors are joined, split or permuted on the way
+    sources: dict[str, str | None] = field(default_factory=dict)  # tensor name -> the converter's pattern for it
+
+    def read(self, weights: Weights, model: Any) -> dict[str, torch.Tensor]:
+        if self.converter is None:
+            return {self.targets[0]: weights.tensors[next(iter(self.sources))].read()}
+        converter = copy.deepcopy(self.converter)
+        for name, pattern in self.sources.items():
+            converter.add_tensor(self.targets[0], name, pattern, weights.tensors[name].read)
+        converted = converter.convert(self.targets[0], model=model, config=model.config)
+        return {name: values[0] if isinstance(values, list) else values for name, values in converted.items()}
+
+
+def bind(model: Any, names: Iterable[str]) -> list[Binding]:
+    """Tensors that the model has no place for, such as an MTP layer's, get no binding."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    slots = model.state_dict()
+    bindings: dict[str, Binding] = {}
+    for name in sorted(names, key=natural):
+        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, slots)
+        if target not in slots:
+            target, pattern = rename_source_key(name, [], [], model.base_model_prefix, slots)
+        if target not in slots:
+            continue
+        converter = by_pattern.get(pattern)
+        patterns = converter.target_patterns if converter else [target]
+        targets = [target.replace(patterns[0], other) for other in patterns]
+        bindings.setdefault(target, Binding(targets, converter)).sources[name] = pattern
+    return list(bindings.values())

@@ -1,0 +1,112 @@
+"""Carries out a plan: runs the calibration data through the model if the plan needs any, and quantizes each matrix."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+
+import torch
+
+from quantize.data import Batch
+from quantize.engine.encoding import GroupEncoder
+from quantize.engine.record import Record, Sink
+from quantize.engine.skeleton import Skeleton
+from quantize.engine.statistics import Statistics
+from quantize.engine.stream import Stream
+from quantize.errors import QuantizeError, some
+from quantize.planning.names import condense
+from quantize.planning.plan import Plan
+from quantize.progress import progress
+from quantize.source.matrices import Matrix
+
+_CAST_AMAX = 448.0  # gives a KV scale of 1, which is what engines assume when there is none
+
+
+def check_reach(plan: Plan, skeleton: Skeleton, batches: Sequence[Batch]) -> None:
+    """Refuse at the start what is sure to see no data."""
+    static = [name for name, choice in plan.choices.items() if choice.scheme.activations == "static"]
+    reachable = skeleton.reachable()
+    has_images = any("pixel_values" in batch.inputs for batch in batches)
+    if unbuilt := [name for name in static if name not in reachable]:
+        raise _no_data(unbuilt, "the model that transformers builds does not use them")
+    if blind := [name for name in static if plan.source.matrices[name].part == "vision" and not has_images]:
+        raise _no_data(blind, "the data has no images")
+
+
+def quantize_weights(
+    plan: Plan, sink: Sink, device: torch.device, skeleton: Skeleton | None = None, batches: Sequence[Batch] = ()
+) -> Record:
+    record, source = Record(), plan.source
+    chosen = [source.matrices[name] for name in plan.choices]
+    label = "Calibrating and quantizing" if skeleton else "Quantizing"
+    with progress(label, sum(math.prod(matrix.shape) for matrix in chosen)) as advance:
+        encoder = GroupEncoder(plan, sink, record, device, advance)
+        statistics = _stream(plan, skeleton, batches, encoder) if skeleton else None
+        encoder.encode(chosen, source.read)
+    if statistics:
+        _settle_inputs(plan, chosen, statistics, sink, record)
+        _settle_kv(plan, statistics, sink, record)
+    return record
+
+
+def _stream(plan: Plan, skeleton: Skeleton, batches: Sequence[Batch], encoder: GroupEncoder) -> Statistics:
+    statistics = Statistics([batch.task for batch in batches])
+    skeleton.tap(statistics, plan.choices, kv=plan.recipe.kv_cache == "fp8")
+    by_layer = defaultdict(list)
+    for matrix in plan.source.matrices.values():
+        if matrix.part == "text" and matrix.layer is not None:
+            by_layer[skeleton.layers[matrix.layer]].append(matrix)
+    with closing(Stream(skeleton, batches, statistics)) as stream:
+        for unit, calls in stream:
+            stream.run(unit, calls, lambda block, index, read: encoder.encode(block.experts[index].values(), read))
+            encoder.encode(by_layer[unit], plan.source.read)
+    return statistics
+
+
+def _settle_inputs(plan: Plan, chosen: list[Matrix], statistics: Statistics, sink: Sink, record: Record) -> None:
+    """One input scale for each fused group. A block's experts share two: one before gate and up, one before down."""
+    sharing = defaultdict(list)
+    for matrix in chosen:
+        record.modules[matrix.name].tokens = dict(statistics.tokens[matrix.name])
+        if plan.choices[matrix.name].scheme.activations == "static":
+            expert = matrix.expert
+            sharing[(expert.block, expert.projection == "down") if expert else matrix.group].append(matrix)
+    for matrices in sharing.values():
+        seen = [statistics.input_amax[matrix.name] for matrix in matrices if matrix.name in statistics.input_amax]
+        if not seen:
+            raise _no_data([matrix.name for matrix in matrices], "no calibration sample reached them")
+        amax = _finite(seen, f"The input of {matrices[0].name}")
+        for matrix in matrices:
+            module = record.modules[matrix.name]
+            module.input_amax = amax
+            if matrix.name not in statistics.input_amax:
+                module.fallback = "it saw no tokens: its input scale comes from the other experts of its layer"
+            sink.input_amax(matrix, plan.choices[matrix.name], amax)
+
+
+def _settle_kv(plan: Plan, statistics: Statistics, sink: Sink, record: Record) -> None:
+    if plan.recipe.kv_cache != "fp8":
+        return
+    for block, matrices in plan.source.attention_blocks.items():
+        seen = statistics.kv_amax.get(block, (_CAST_AMAX, _CAST_AMAX))
+        largest = _finite(seen, f"The KV cache of {block}")
+        # Latent attention caches one vector, of which transformers calls one end keys and the other values.
+        is_latent = any(".kv_a_proj" in matrix.name for matrix in matrices)
+        record.kv_amax[block] = (largest, largest) if is_latent else seen
+        sink.kv_amax(block, *record.kv_amax[block])
+    if unseen := [block for block in plan.source.attention_blocks if block not in statistics.kv_amax]:
+        record.warnings.append(f"KV scales of 1, because they cached nothing: {', '.join(condense(unseen))}")
+
+
+def _finite(values: Iterable[float], what: str) -> float:
+    values = list(values)
+    if not all(map(math.isfinite, values)):
+        raise QuantizeError(f"{what} is not finite on the calibration data. Check that the source model runs.")
+    return max(values)
+
+
+def _no_data(names: list[str], why: str) -> QuantizeError:
+    return QuantizeError(
+        f"{some(condense(names))} need calibrated input scales, but {why}. "
+        "Add data that reaches them, or give them a scheme that needs none, such as nvfp4_w4a16 or mxfp8."
+    )

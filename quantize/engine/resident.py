@@ -1,0 +1,92 @@
+"""A whole model in memory, with its matrices as they are stored. Each is decoded when it is used."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from calibrators import Quantized
+from quantize.engine.architecture import assign
+from quantize.engine.experts import ExpertBlock, Routed, linear
+from quantize.engine.skeleton import Skeleton
+from quantize.engine.taps import Simulation, Taps
+from quantize.source.matrices import Matrix
+from quantize.source.weights import Packed, Weights
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class StoredWeight(nn.Module):
+    """Holds its tensors as integers of the same size, so that `model.to(dtype)` cannot round them."""
+
+    def __init__(self, stored: Quantized | Tensor, transposed: bool = False) -> None:
+        super().__init__()
+        fields = vars(stored) if isinstance(stored, Quantized) else {"values": stored}
+        self._settings = {name: value for name, value in fields.items() if not isinstance(value, Tensor)}
+        self._dtypes = {name: value.dtype for name, value in fields.items() if isinstance(value, Tensor)}
+        self._kind: Any = type(stored)
+        self._transposed = transposed
+        for name, dtype in self._dtypes.items():
+            self.register_buffer(name, fields[name].contiguous().view(_INTEGERS[dtype.itemsize]))
+
+    def forward(self, like: Tensor) -> Tensor:
+        """The weights, in the dtype of `like`."""
+        tensors = {name: self.get_buffer(name).view(dtype) for name, dtype in self._dtypes.items()}
+        if not self._settings:
+            return tensors["values"].to(like.dtype)
+        weight = self._kind(**self._settings, **tensors).dequantize(like.dtype)
+        return weight.T if self._transposed else weight
+
+
+class _ResidentExperts(nn.Module):
+    def __init__(self, block: ExpertBlock, weights: Weights, taps: Taps) -> None:
+        super().__init__()
+        self.block, self.taps = block, taps
+        matrices = [matrix for expert in block.experts for matrix in expert.values()]
+        self.positions = {matrix.name: position for position, matrix in enumerate(matrices)}
+        self.weights = nn.ModuleList(_hold(weights, matrix) for matrix in matrices)
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        routed = Routed([(*args, *kwargs.values())], len(self.block.experts))
+        product = linear(lambda matrix: self.weights[self.positions[matrix.name]](routed.inputs), self.taps.input)
+        for index in range(len(self.block.experts)):
+            self.block.apply(index, routed, product)
+        return routed.outputs()[0]
+
+
+def load_resident(weights: Weights, device: torch.device, trust_remote_code: bool = False) -> Any:
+    """A transformers model that computes in float32, with activations and KV quantized as the checkpoint says."""
+    skeleton = Skeleton(weights, trust_remote_code=trust_remote_code)
+    taps = Simulation(weights.packed, weights.kv_scales)
+    skeleton.tap(taps, weights.packed, kv=bool(weights.kv_scales))
+    held: dict[str, nn.Module] = {}  # tied modules share what they hold
+    for binding in skeleton.bindings:
+        source, target = next(iter(binding.sources)), binding.targets[0]
+        tensor, owner = weights.tensors[source], skeleton.owner(target)
+        in_layer = (
+            len(tensor.shape) == 2
+            and isinstance(owner, nn.Linear)
+            and owner is not skeleton.model.get_output_embeddings()
+        )
+        if binding.converter is None and (isinstance(tensor, Packed) or in_layer):
+            if source not in held:
+                stored = tensor.load() if isinstance(tensor, Packed) else tensor.read()
+                held[source] = StoredWeight(stored, skeleton.is_transposed(binding))
+            assign(skeleton.model, target, torch.empty(0))
+            parametrize.register_parametrization(owner, target.rpartition(".")[2], held[source], unsafe=True)
+        elif source in held and target.endswith(".weight"):
+            owner.weight = held[source].weight
+        else:
+            skeleton.fill([binding])
+            if binding.converter is None and target.endswith(".weight"):
+                held[source] = owner
+    for module, block in skeleton.blocks.items():
+        module.stored = _ResidentExperts(block, weights, taps)
+        module.forward = module.stored.forward
+    return skeleton.model.to(device)
+
+
+def _hold(weights: Weights, matrix: Matrix) -> StoredWeight:
+    packed = weights.packed.get(matrix.name)
+    return StoredWeight(packed.load() if packed else weights.read(matrix))

@@ -1,0 +1,1 @@
+"""The checkpoint formats. Each has its limits, its writer and its reader side by side."""

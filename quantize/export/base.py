@@ -1,0 +1,128 @@
+"""What every export provides."""
+
+import copy
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from torch import Tensor
+
+from calibrators import Quantized
+from calibrators.schemes import Scheme, get_scheme
+from quantize.config.recipe import Recipe, Rule
+from quantize.config.settings import ExportSettings
+from quantize.engine.record import Record
+from quantize.export.shards import write_shards
+from quantize.jsonfile import Json, write_json
+from quantize.planning.plan import Choice, Draft, Fate, Plan
+from quantize.source.files import Files
+from quantize.source.matrices import Matrix, text_config
+from quantize.source.tensors import Lazy
+from quantize.source.weights import Weights
+
+_INPUT_SCALE_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A quantized checkpoint, read back. A module named in `problems` may be missing from `weights`."""
+
+    export: "Export"
+    weights: Weights
+    problems: tuple[str, ...]
+
+
+class Export(ABC):
+    name: ClassVar[str]
+    schemes: ClassVar[tuple[str, ...]]
+    default_serve: ClassVar[tuple[str, ...]] = ()
+    quantizes_tied_head: ClassVar[bool] = True
+    command: ClassVar[str] = ""  # runs the checkpoint at {}, where no serving engine does
+    options: ClassVar[tuple[str, ...]] = ()  # the keys of ExportSettings that it reads
+
+    def __init__(self, settings: ExportSettings) -> None:
+        self.settings = settings
+
+    # Limits, handed to the plan
+
+    def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
+        if rule.scheme not in self.schemes:
+            raise ValueError(f"the {self.name} export stores {', '.join(self.schemes)}, but not {rule.scheme}")
+        options = rule.model_dump(include={"bits", "group_size"}, exclude_none=True)
+        return get_scheme(rule.scheme, **options | self.scheme_options(rule, recipe))
+
+    def scheme_options(self, rule: Rule, recipe: Recipe) -> Json:
+        """What this format adds to the options of a rule's scheme."""
+        return {"scale_floor": recipe.scale_floor} if rule.scheme.startswith("nvfp4") else {}
+
+    @abstractmethod
+    def problems(self, draft: Draft) -> Iterable[str]: ...
+
+    def warnings(self, draft: Draft) -> Iterable[str]:
+        return ()
+
+    def fates(self, draft: Draft) -> Mapping[str, Fate]:
+        return {}
+
+    def nbytes(self, matrix: Matrix, choice: Choice) -> int:
+        return choice.scheme.nbytes(matrix.shape) + _INPUT_SCALE_BYTES * (choice.scheme.activations == "static")
+
+    # Writer
+
+    @abstractmethod
+    def weight_tensors(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> Mapping[str, Tensor]: ...
+
+    def input_tensors(self, matrix: Matrix, choice: Choice, amax: float) -> Mapping[str, Tensor]:
+        """Only a format that stores static activation scales is asked."""
+        raise NotImplementedError
+
+    def kv_tensors(self, block: str, keys: float, values: float) -> Mapping[str, Tensor]:
+        """Only a format that stores KV scales is asked."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def configs(self, plan: Plan) -> Mapping[str, Json]:
+        """config.json and the format's other JSON files, by name."""
+
+    def write(self, plan: Plan, tensors: Mapping[str, Lazy], folder: Path, shard_size: int) -> dict[str, str]:
+        """Write the checkpoint, and return each shard's SHA-256."""
+        hashes = write_shards(tensors, folder, shard_size)
+        self.write_configs(plan, folder)
+        return hashes
+
+    def write_configs(self, plan: Plan, folder: Path) -> None:
+        for name, content in self.configs(plan).items():
+            write_json(folder / name, content)
+        for name in plan.source.files.side_files():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(plan.source.files.path(name), folder / name)
+
+    def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
+        """Write what is derived from the finished checkpoint, in its folder or beside it. Returns warnings."""
+        return []
+
+    # Reader
+
+    @classmethod
+    @abstractmethod
+    def recognises(cls, files: Files, content: Json) -> bool: ...
+
+    @abstractmethod
+    def read(self, files: Files, content: Json) -> Checkpoint: ...
+
+    def audit(self, checkpoint: Checkpoint) -> Iterable[str]:
+        """Mistakes that leave the checkpoint readable, but that an engine would reject or misread."""
+        return ()
+
+
+def source_config(plan: Plan) -> Json:
+    """The source's config.json without its own quantization, and untied if lm_head is now a matrix of its own."""
+    config = copy.deepcopy(plan.source.config)
+    for section in (config, text_config(config)):
+        section.pop("quantization_config", None)
+        if plan.unties:
+            section["tie_word_embeddings"] = False
+    return config

@@ -1,0 +1,89 @@
+"""The compressed-tensors format, which stock transformers and vLLM load."""
+
+from collections.abc import Iterator, Mapping
+
+from torch import Tensor
+
+from calibrators import Quantized
+from calibrators.schemes import Scheme, get_scheme
+from quantize.config.recipe import Recipe, Rule
+from quantize.errors import some
+from quantize.export.base import Checkpoint, Export, source_config
+from quantize.export.compressed_tensors import config, tensors
+from quantize.export.reading import Own, read_packed, unequal_tensor_scales
+from quantize.jsonfile import Json
+from quantize.planning.names import condense
+from quantize.planning.plan import Choice, Draft, Plan
+from quantize.source.files import Files
+from quantize.source.matrices import Matrix
+from quantize.source.weights import Packed
+
+_SHAPE_BYTES = 16
+_PROJECTIONS = ("attention", "linear_attention", "indexer", "mlp", "routed_expert", "shared_expert", "projector")
+
+
+class CompressedTensorsExport(Export):
+    name = "compressed_tensors"
+    schemes = config.SCHEMES
+    default_serve = ("vllm",)
+
+    def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
+        scheme = super().scheme(rule, recipe)
+        if scheme.bits not in (4, 8):
+            raise ValueError(f"the {self.name} export stores integers of 4 or 8 bits, not {scheme.bits}")
+        if rule.scale_encoding:
+            raise ValueError(f"the {self.name} export cannot store packed scales; leave out scale_encoding")
+        return scheme
+
+    def problems(self, draft: Draft) -> Iterator[str]:
+        if tables := [name for name in draft.choices if draft.source.matrices[name].role == "embedding"]:
+            yield f"embeddings are not quantized in it, and a rule takes {some(tables)}. Narrow that rule with roles."
+        if draft.recipe.kv_cache == "fp8_cast":
+            yield "its loaders expect KV scales, which fp8_cast has none of. Set recipe.kv_cache to fp8 or none."
+
+    def warnings(self, draft: Draft) -> Iterator[str]:
+        chosen = [draft.source.matrices[name] for name in draft.choices]
+        if any(matrix.expert or matrix.transposed for matrix in chosen):
+            yield (
+                "Stock transformers may load these experts or Conv1D layers wrongly, without an error. "
+                "Use vLLM or quantize.load."
+            )
+
+    def nbytes(self, matrix: Matrix, choice: Choice) -> int:
+        return super().nbytes(matrix, choice) + _SHAPE_BYTES * (choice.scheme.name == "int")
+
+    def weight_tensors(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> Mapping[str, Tensor]:
+        return {f"{matrix.name}.{leaf}": tensor for leaf, tensor in tensors.store(quantized).items()}
+
+    def input_tensors(self, matrix: Matrix, choice: Choice, amax: float) -> Mapping[str, Tensor]:
+        return {f"{matrix.name}.{leaf}": tensor for leaf, tensor in tensors.store_input(choice.scheme, amax).items()}
+
+    def kv_tensors(self, block: str, keys: float, values: float) -> Mapping[str, Tensor]:
+        scales = (get_scheme("fp8").input_scale(amax).reshape(1) for amax in (keys, values))
+        return dict(zip(tensors.kv_names(block), scales, strict=True))
+
+    def configs(self, plan: Plan) -> Mapping[str, Json]:
+        return {"config.json": source_config(plan) | {"quantization_config": config.write(plan)}}
+
+    @classmethod
+    def recognises(cls, files: Files, content: Json) -> bool:
+        return (content.get("quantization_config") or {}).get("quant_method") == config.METHOD
+
+    def read(self, files: Files, content: Json) -> Checkpoint:
+        declared = config.read(content["quantization_config"], files.name)
+
+        def packed(module: str, own: Own) -> Packed:
+            if scheme := declared.scheme_of(module):
+                return tensors.describe(scheme, own)
+            raise ValueError("it has quantized tensors, but the config ignores it or gives it no scheme")
+
+        kv_names = tensors.kv_names if declared.kv_cache else None
+        return Checkpoint(self, *read_packed(files, content, tensors.LEAVES, packed, kv_names))
+
+    def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
+        weights = checkpoint.weights
+        yield from unequal_tensor_scales(weights, "weight_global_scale")
+        declared = config.read(weights.config["quantization_config"], weights.files.name)
+        linear = (n for n, m in weights.matrices.items() if m.role in (*_PROJECTIONS, "lm_head") and m.part == "text")
+        if unlisted := [name for name in linear if name not in weights.packed and declared.scheme_of(name)]:
+            yield f"{some(condense(unlisted))}: not quantized, yet the config targets it. List it under ignore"

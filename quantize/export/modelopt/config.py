@@ -1,0 +1,130 @@
+"""The two places that describe the quantization: config.json (flat) and hf_quant_config.json (nested, or flat)."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from quantize.errors import QuantizeError
+from quantize.export.base import source_config
+from quantize.export.exclusions import exclusions
+from quantize.jsonfile import Json, read_json
+from quantize.planning.plan import Choice, Plan
+from quantize.source.files import Files
+
+FILE = "hf_quant_config.json"
+MIXED = "MIXED_PRECISION"
+ALGORITHMS = {"nvfp4": "NVFP4", "nvfp4_w4a16": "W4A16_NVFP4", "fp8": "FP8", "fp8_block": "FP8_PB_WO", "mxfp8": "MXFP8"}
+_FLOAT8 = {"dynamic": False, "num_bits": 8, "type": "float"}
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What one of the two places says."""
+
+    algorithm: str | None
+    layers: dict[str, Json]
+    excluded: tuple[str, ...]
+    kv_cache: bool
+    content: Json
+
+    def algorithm_of(self, module: str) -> str | None:
+        """Exclusions aside. In a mixed checkpoint an entry also covers the modules below it."""
+        if self.algorithm != MIXED:
+            return self.algorithm
+        while module and module not in self.layers:
+            module = module.rpartition(".")[0]
+        return self.layers[module].get("quant_algo") if module else None
+
+
+def declarations(files: Files, content: Json) -> dict[str, Declared]:
+    """By file; the one that engines read comes first."""
+    found = {"config.json": content.get("quantization_config")}
+    if FILE in files.sizes:
+        side = read_json(files.path(FILE))
+        found[FILE] = side.get("quantization", side)
+    try:
+        declared = {file: _declared(section) for file, section in found.items() if section}
+    except (TypeError, AttributeError, ValueError) as error:
+        raise QuantizeError(f"The quantization config of {files.name} is malformed ({error}).") from error
+    if not declared:
+        raise QuantizeError(f"{FILE} in {files.name} describes no quantization.")
+    first = next(iter(declared.values()))
+    return dict(reversed(declared.items())) if first.algorithm == MIXED and not first.layers else declared
+
+
+def _declared(section: Json) -> Declared:
+    layers = {name: dict(entry) for name, entry in (section.get("quantized_layers") or {}).items()}
+    excluded = tuple(map(str, section.get("ignore") or section.get("exclude_modules") or ()))
+    kv_cache = bool(section.get("kv_cache_scheme") or section.get("kv_cache_quant_algo"))
+    return Declared(section.get("quant_algo"), layers, excluded, kv_cache, section)
+
+
+def write(plan: Plan, flat: bool) -> dict[str, Json]:
+    choices, matrices = plan.choices, plan.source.matrices
+    first = next(iter(choices.values()))
+    is_mixed = any(
+        choice.scheme.name != first.scheme.name
+        or choice.scale_encoding  # only an entry of quantized_layers can name it
+        or (choice.scheme.name == "fp8_block" and matrices[name].expert)  # vLLM loads these only as mixed
+        for name, choice in choices.items()
+    )
+    entries = _entries(plan)
+    common: Json = {"quant_algo": MIXED} if is_mixed else _entry(first, flat=False)
+    if is_mixed:
+        common["quantized_layers"] = {name: _entry(choice, flat) for name, choice in entries.items()}
+    excluded = exclusions(plan)
+    has_kv = plan.recipe.kv_cache != "none"
+    kv_scheme = {"kv_cache_scheme": _FLOAT8} if has_kv else {}
+    # Engines and ModelOpt's own loader go by this name.
+    producer = {"name": "modelopt", "version": version("nvidia-modelopt")}
+
+    inline = {"quant_method": "modelopt", **common, "ignore": excluded, **kv_scheme}
+    inline |= {"config_groups": _groups(entries, is_mixed), "producer": producer}
+    if flat:
+        side = {"quant_method": "modelopt", **common, "exclude_modules": excluded, **kv_scheme}
+    else:
+        nested = {**common, "kv_cache_quant_algo": "FP8" if has_kv else None, "exclude_modules": excluded}
+        side = {"producer": producer, "quantization": nested}
+    return {"config.json": source_config(plan) | {"quantization_config": inline}, FILE: side}
+
+
+def _entries(plan: Plan) -> dict[str, Choice]:
+    """A block's experts get one entry, if they are all stored alike."""
+    whole = set()
+    for block, members in plan.source.expert_blocks.items():
+        kinds = {(c.scheme, c.scale_encoding) if (c := plan.choices.get(m.name)) else None for m in members}
+        if len(kinds) == 1:
+            whole.add(block)
+    entries = {}
+    for name, choice in plan.choices.items():
+        expert = plan.source.matrices[name].expert
+        entries[expert.block if expert and expert.block in whole else name] = choice
+    return entries
+
+
+def _entry(choice: Choice, flat: bool) -> Json:
+    scheme = choice.scheme
+    entry: Json = {"quant_algo": ALGORITHMS[scheme.name]}
+    if flat and scheme.name in ("mxfp8", "fp8_block"):
+        entry["weight_block_size"] = [scheme.tile_rows, scheme.block]
+    elif scheme.block > 1:
+        entry["group_size"] = scheme.block
+    return entry | ({"weight_scale_encoding": choice.scale_encoding} if choice.scale_encoding else {})
+
+
+def _groups(entries: dict[str, Choice], is_mixed: bool) -> Json:
+    targets = defaultdict(list)
+    for name, choice in entries.items():
+        targets[choice.scheme].append(name)
+    groups = {}
+    for index, (scheme, names) in enumerate(targets.items()):
+        weights: Json = {"dynamic": False, "num_bits": scheme.bits, "type": "float"}
+        if scheme.name == "fp8_block":
+            weights |= {"strategy": "block", "block_structure": [scheme.tile_rows, scheme.block]}
+        elif scheme.block > 1:
+            weights |= {"group_size": scheme.block} | ({"strategy": "group"} if scheme.name == "mxfp8" else {})
+        group: Json = {"weights": weights, "targets": sorted(names) if is_mixed else ["Linear"]}
+        if scheme.activations != "none" and scheme.name != "fp8_block":
+            group["input_activations"] = weights | {"dynamic": scheme.activations == "dynamic"}
+        groups[f"group_{index}"] = group
+    return groups

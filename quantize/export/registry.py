@@ -1,0 +1,36 @@
+"""The exports by name, and telling which of them a folder holds."""
+
+from pathlib import Path
+
+from quantize.config.settings import ExportSettings
+from quantize.errors import QuantizeError, suggest
+from quantize.export.base import Checkpoint, Export
+from quantize.export.compressed_tensors import CompressedTensorsExport
+from quantize.export.mlx import MlxExport
+from quantize.export.modelopt import ModelOptExport
+from quantize.export.sinq import SinqExport
+from quantize.source.files import locate
+from quantize.source.weights import read_config
+
+EXPORTS: dict[str, type[Export]] = {
+    export.name: export for export in (ModelOptExport, CompressedTensorsExport, MlxExport, SinqExport)
+}
+
+
+def get_export(name: str, settings: ExportSettings) -> Export:
+    if name not in EXPORTS:
+        raise QuantizeError(f"There is no export {name!r}; choose from {', '.join(EXPORTS)}.{suggest(name, EXPORTS)}")
+    for option in settings.model_dump(exclude_defaults=True).keys() - {"name", *EXPORTS[name].options}:
+        raise QuantizeError(f"export.{option} does not apply to the {name} export. Leave it out.")
+    return EXPORTS[name](settings)
+
+
+def open_checkpoint(path: str | Path) -> Checkpoint:
+    """A quantized checkpoint's folder or hub id, or the folder of a run. Only configs and headers are read."""
+    inner = Path(path).expanduser() / "checkpoint"
+    files = locate(str(inner if inner.is_dir() and not (inner.parent / "config.json").exists() else path))
+    config = read_config(files)
+    for export in EXPORTS.values():
+        if export.recognises(files, config):
+            return export(ExportSettings()).read(files, config)
+    raise QuantizeError(f"{path} is not a quantized checkpoint in a known format ({', '.join(EXPORTS)}).")

@@ -1,0 +1,9 @@
+from quantize.export.base import Export
+
+
+class SinqExport(Export):
+    name = "sinq"
+
+    @classmethod
+    def recognises(cls, files, content):
+        return False

@@ -1,0 +1,124 @@
+"""Scores and fixtures for a checkpoint, in a run or after it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from quantize import data
+from quantize.check.fixtures import run_fixtures
+from quantize.check.scores import score
+from quantize.config.settings import EvalSettings, ScoringSettings
+from quantize.errors import CheckError, QuantizeError
+from quantize.export.registry import open_checkpoint
+from quantize.jsonfile import Json, file_sha256, read_json, write_json
+from quantize.pipeline.folder import METRICS, is_run_folder
+from quantize.pipeline.inputs import check_fit, load_tokens
+from quantize.pipeline.manifest import read_manifest
+from quantize.pipeline.resources import free_memory, pick_device
+from quantize.source.tensors import nbytes
+from quantize.source.weights import Weights, open_source
+
+VALIDATION = "validation.json"
+_TOO_MUCH_OVERLAP = 0.05
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Everything needed to score, gathered before any expensive work."""
+
+    settings: EvalSettings
+    source: Weights
+    encoder: data.Encoder
+    samples: data.Samples
+    warnings: tuple[str, ...]
+    device: torch.device
+    trust_remote_code: bool
+
+    def run(self, quantized: Weights) -> tuple[Json, Json]:
+        """What metrics.json gets under "eval", and what validation.json gets."""
+        warnings, generation = [*self.warnings], {}
+        scores = score(self.source, quantized, self.samples.batches, self.device, self.trust_remote_code)
+        if scores["kl"] is None:
+            warnings.append("The scores are not finite: the checkpoint or its source gives NaN or infinite logits.")
+        needed = 1.5 * sum(map(nbytes, self.source.tensors.values()))
+        if self.settings.fixtures and needed > free_memory(self.device):
+            warnings.append(
+                f"The fixtures were skipped: they hold the whole source in memory ({needed / 1e9:,.0f} GB)."
+            )
+        elif self.settings.fixtures:
+            generation = run_fixtures(self.source, quantized, self.encoder, self.device, self.trust_remote_code)
+        verdicts = {entry["id"]: entry["verdict"] for entry in generation.get("generation", ())}
+        return {
+            "settings": self.settings.model_dump(mode="json", exclude={"max_kl"}),
+            "data": self.samples.record,
+            "scores": scores,
+            "fixtures": verdicts,
+            "warnings": warnings,
+        }, generation
+
+
+def prepare_evaluation(
+    settings: ScoringSettings, source: Weights, encoder: data.Encoder, calibration: data.Samples | None
+) -> Evaluation:
+    options = settings.eval
+    samples = data.scoring(options.data, encoder, samples=options.samples, seq_len=options.seq_len)
+    check_fit(source, samples, "eval.seq_len")
+    warnings = [*samples.warnings]
+    if calibration and (share := data.overlap(calibration, samples)) > _TOO_MUCH_OVERLAP:
+        warnings.append(f"{share:.0%} of the scoring text is also calibration text, so the scores flatter the result.")
+    device = pick_device(settings.device)
+    return Evaluation(options, source, encoder, samples, tuple(warnings), device, settings.trust_remote_code)
+
+
+def evaluate(path: str, settings: ScoringSettings) -> Json:
+    """Score a checkpoint that exists. If it lies in its run's folder, the run's records are brought up to date."""
+    if not settings.eval.enabled:
+        raise QuantizeError("eval=none leaves `quantize eval` nothing to do. Use eval=quick.")
+    checkpoint = open_checkpoint(path)
+    if checkpoint.problems:
+        raise CheckError("\n".join(checkpoint.problems))
+    folder = Path(checkpoint.weights.files.name)
+    manifest = read_manifest(checkpoint.weights.files)
+    source = _source(path, settings, manifest)
+    in_run = is_run_folder(folder.parent)
+    encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
+    evaluation = prepare_evaluation(settings, source, encoder, load_tokens(folder.parent) if in_run else None)
+    result, generation = evaluation.run(checkpoint.weights)
+    if manifest and not _is_recorded_source(source, manifest):
+        result["warnings"].append(
+            f"{source.files.name} is not the source that the manifest records. Nothing was saved."
+        )
+    elif in_run:
+        write_json(folder.parent / METRICS, read_json(folder.parent / METRICS) | {"eval": result})
+        write_json(folder / VALIDATION, read_json(folder / VALIDATION) | generation)
+    return result
+
+
+def enforce_max_kl(settings: EvalSettings, result: Json | None, consequence: str = "") -> None:
+    if settings.max_kl is None:
+        return
+    kl = result["scores"]["kl"] if result else None
+    if kl is None or kl > settings.max_kl:
+        measured = "could not be measured, so it is not within" if kl is None else f"is {kl:.4f}, above"
+        raise CheckError(f"KL {measured} eval.max_kl={settings.max_kl}. {consequence}".strip())
+
+
+def _source(path: str, settings: ScoringSettings, manifest: Json | None) -> Weights:
+    if settings.model:
+        return open_source(settings.model, settings.revision)
+    if manifest is None:
+        raise QuantizeError(f"{path} has no manifest that names its source. Add model=ID_OR_DIR.")
+    try:
+        return open_source(manifest["source"]["model"], settings.revision or manifest["source"]["revision"])
+    except QuantizeError as error:
+        raise QuantizeError(
+            f"{error} That is the source in the manifest; if it has moved, add model=ID_OR_DIR."
+        ) from error
+
+
+def _is_recorded_source(source: Weights, manifest: Json) -> bool:
+    files, recorded = source.files, manifest["source"]
+    if files.revision and files.revision == recorded["revision"]:
+        return True
+    return all(file in files.sizes and file_sha256(files.path(file)) == sha for file, sha in recorded["files"].items())

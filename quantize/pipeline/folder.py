@@ -1,0 +1,116 @@
+"""A run's folder: who may write there, and how finished work replaces what was there."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from quantize.errors import QuantizeError, some
+from quantize.jsonfile import Json, read_json, write_json
+from quantize.progress import log
+
+CHECKPOINT = "checkpoint"
+METRICS = "metrics.json"
+_RECORD = "run.json"
+_LOG = "quantize.log"
+_LOCK = ".lock"
+_WORK = ".work"
+_FORMAT_VERSION = 1
+
+
+class RunFolder:
+    """Everything is made under `stage`, and moved into place only by `publish`."""
+
+    def __init__(self, path: Path, key: str) -> None:
+        """`key` identifies the inputs and the settings that decide the checkpoint's bytes."""
+        self.path, self.key = path, key
+        self.work = path / _WORK
+        self.stage = self.work / "stage"
+
+    @property
+    def is_finished(self) -> bool:
+        return self._record().get("key") == self.key and (self.path / CHECKPOINT).is_dir()
+
+    @contextmanager
+    def claim(self, overwrite: bool) -> Iterator[None]:
+        """Check that the folder may be used, and hold it against other runs."""
+        if self.path.exists() and not self.path.is_dir():
+            raise QuantizeError(f"out={self.path} is a file. Give a folder.")
+        self._check(overwrite)
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / _LOCK).acquire(blocking=False)
+        except Timeout:
+            raise QuantizeError(f"Another run is writing to {self.path}. Wait for it, or choose another out.") from None
+        with lock, self._logging():
+            self._check(overwrite)  # another run may have finished in between
+            yield
+
+    def start(self) -> None:
+        shutil.rmtree(self.work, ignore_errors=True)
+        (self.stage / CHECKPOINT).mkdir(parents=True)
+
+    def publish(self) -> None:
+        """The checkpoint comes last, by one rename. An earlier run's files go only now that their successors exist."""
+        files = [path.relative_to(self.stage).as_posix() for path in sorted(self.stage.rglob("*")) if path.is_file()]
+        earlier = self._written()
+        if (self.path / CHECKPOINT).exists():
+            (self.path / CHECKPOINT).rename(self.work / "replaced")
+        for file in earlier:
+            (self.path / file).unlink(missing_ok=True)
+        for folder in {(self.path / file).parent for file in earlier} - {self.path}:
+            if folder.is_dir() and not any(folder.iterdir()):
+                folder.rmdir()
+        write_json(self.path / _RECORD, {"format_version": _FORMAT_VERSION, "key": self.key, "files": files})
+        for file in (file for file in files if not file.startswith(f"{CHECKPOINT}/")):
+            (self.path / file).parent.mkdir(exist_ok=True)
+            (self.stage / file).replace(self.path / file)
+        (self.stage / CHECKPOINT).rename(self.path / CHECKPOINT)
+        shutil.rmtree(self.work)
+
+    def _record(self) -> Json:
+        return read_json(self.path / _RECORD) if is_run_folder(self.path) else {}
+
+    def _written(self) -> list[str]:
+        listed = self._record().get("files", [])
+        return [file for file in listed if (self.path / file).resolve().is_relative_to(self.path.resolve())]
+
+    def _check(self, overwrite: bool) -> None:
+        if not self.path.exists() or (self.is_finished and not overwrite):
+            return
+        ours = {*self._written(), _LOG, _LOCK} | ({_RECORD} if self._record() else set())
+        found = (path.relative_to(self.path).as_posix() for path in sorted(self.path.rglob("*")) if not path.is_dir())
+        foreign = [file for file in found if file not in ours and not file.startswith(f"{_WORK}/")]
+        in_the_way = [f for f in foreign if f.partition("/")[0] in (CHECKPOINT, METRICS, _RECORD, "quantizer_state")]
+        if in_the_way:
+            raise QuantizeError(
+                f"{self.path} holds {some(in_the_way)}, which no run wrote and a run would replace. "
+                "Move that away, or choose another out."
+            )
+        if (foreign or self._record().get("key", self.key) != self.key) and not overwrite:
+            what = f"other files ({some(foreign, 3)})" if foreign else "a run with other settings or inputs"
+            raise QuantizeError(
+                f"{self.path} holds {what}. Choose another out, or set overwrite=true, "
+                "which removes only what a run wrote."
+            )
+
+    @contextmanager
+    def _logging(self) -> Iterator[None]:
+        handler = logging.FileHandler(self.path / _LOG, encoding="utf-8", errors="backslashreplace")
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        log.addHandler(handler)
+        try:
+            yield
+        finally:
+            log.removeHandler(handler)
+            handler.close()
+
+
+def is_run_folder(path: Path) -> bool:
+    try:
+        return {"format_version", "key", "files"} <= read_json(path / _RECORD).keys()
+    except QuantizeError:
+        return False

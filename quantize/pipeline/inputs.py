@@ -1,0 +1,44 @@
+"""Token batches beside a model: whether they fit it, and the copy that a run keeps."""
+
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+
+from quantize.data import Batch, Samples
+from quantize.errors import QuantizeError
+from quantize.source.matrices import text_config
+from quantize.source.weights import Weights
+
+TOKENS = "calibration_tokens.safetensors"
+
+
+def context_length(source: Weights) -> int | None:
+    config = text_config(source.config)
+    return config.get("max_position_embeddings") or config.get("n_positions")
+
+
+def check_fit(source: Weights, samples: Samples, length_key: str) -> None:
+    ids = [batch.inputs["input_ids"] for batch in samples.batches]
+    longest, limit = max(rows.shape[1] for rows in ids), context_length(source)
+    if limit and longest > limit:
+        raise QuantizeError(f"Samples have {longest:,} tokens, and the model takes {limit:,}. Lower {length_key}.")
+    highest, vocabulary = max(int(rows.max()) for rows in ids), text_config(source.config).get("vocab_size")
+    if vocabulary and highest >= vocabulary:
+        raise QuantizeError(
+            f"The tokenizer of {source.files.name} gives token {highest:,}, but its model knows only {vocabulary:,}. "
+            "Put the model's own tokenizer files in its folder."
+        )
+
+
+def save_tokens(samples: Samples, folder: Path) -> None:
+    tensors = {
+        f"{index:05d}.{batch.task}": batch.inputs["input_ids"].int() for index, batch in enumerate(samples.batches)
+    }
+    save_file(tensors, folder / TOKENS)
+
+
+def load_tokens(folder: Path) -> Samples | None:
+    if not (folder / TOKENS).exists():
+        return None
+    stored = sorted(load_file(folder / TOKENS).items())
+    return Samples(tuple(Batch(name.partition(".")[2], {"input_ids": ids.long()}) for name, ids in stored), {}, ())

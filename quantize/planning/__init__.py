@@ -1,0 +1,1 @@
+"""Rules and headers to each tensor's fate."""

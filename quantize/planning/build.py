@@ -1,0 +1,180 @@
+"""Applies a recipe to a source's headers, and refuses what cannot work."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from calibrators.registry import get_chain
+from quantize.config.recipe import Recipe, Rule
+from quantize.errors import QuantizeError, some
+from quantize.planning.limits import Limits
+from quantize.planning.names import condense
+from quantize.planning.plan import Choice, Draft, Fate, Plan, RuleSummary
+from quantize.planning.select import select
+from quantize.planning.serving import Assignment, Verdict, verdicts
+from quantize.source.fp8 import Fp8Tensor
+from quantize.source.matrices import Matrix
+from quantize.source.tensors import nbytes
+from quantize.source.weights import Weights
+
+_KV_SCALE_BYTES = 8
+
+
+def make_plan(recipe: Recipe, source: Weights, limits: Limits) -> Plan:
+    options = {name: _choice(name, rule, recipe, limits) for name, rule in recipe.rules.items()}
+    owners = {matrix.name: name for name, rule in recipe.rules.items() for matrix in select(name, rule, source)}
+    wanted = {name: choice for name in source.matrices if (choice := options.get(owners.get(name, "")))}
+    draft = _draft(recipe, source, wanted, limits)
+    _refuse(_problems(draft))
+    _refuse(f"The {limits.name} export cannot store this: {problem}" for problem in limits.problems(draft))
+
+    serve = limits.default_serve if recipe.serve is None else recipe.serve
+    answers = _verdicts(draft, limits.name)
+    _refuse(
+        f"{engine} cannot serve this: {reason}. Change the rules, or set recipe.serve=[] to write it all the same."
+        for engine in serve
+        if answers[engine].status == "no"
+        for reason in answers[engine].reasons
+    )
+
+    fates = _fates(draft) | dict(limits.fates(draft))
+    rules = tuple(_summary(name, options[name], owners, draft, limits) for name in recipe.rules)
+    kept = [name for name, fate in fates.items() if fate.kind in ("copied", "converted")]
+    loose = sum(math.prod(matrix.shape) * source.tensors[matrix.tensor].dtype.itemsize for matrix in draft.unstacked)
+    output_bytes = sum(nbytes(source.tensors[name]) for name in kept) + loose
+    output_bytes += sum(rule.nbytes for rule in rules if options[rule.name])
+    output_bytes += _KV_SCALE_BYTES * len(source.attention_blocks) if recipe.kv_cache == "fp8" else 0
+    return Plan(
+        *(source, recipe, draft.choices, draft.kept, draft.convolutions),
+        export=limits.name,
+        fates=fates,
+        rules=rules,
+        serve=serve,
+        verdicts=answers,
+        warnings=(*_warnings(draft, fates, serve, answers), *limits.warnings(draft)),
+        parameters=sum(math.prod(source.tensors[name].shape) for name in fates if fates[name].kind != "dropped"),
+        source_bytes=sum(map(nbytes, source.stored.values())),
+        output_bytes=output_bytes,
+    )
+
+
+def _refuse(problems: Iterable[str]) -> None:
+    if found := list(problems):
+        raise QuantizeError("\n".join(found))
+
+
+def _choice(name: str, rule: Rule, recipe: Recipe, limits: Limits) -> Choice | None:
+    if rule.scheme == "none":
+        return None
+    try:
+        scheme = limits.scheme(rule, recipe)
+        chain = get_chain(rule.calibrator or recipe.calibrator, scheme, recipe.calibrator_options())
+    except ValueError as error:
+        raise QuantizeError(f"Rule {name!r}: {error}.") from None
+    if chain.last.adapt(scheme) != scheme:
+        raise QuantizeError(f"Rule {name!r}: the {limits.name} export cannot store what {chain.last.name} makes.")
+    return Choice(name, scheme, chain, rule.scale_encoding)
+
+
+def _draft(recipe: Recipe, source: Weights, wanted: Mapping[str, Choice], limits: Limits) -> Draft:
+    kept, convolutions, misfits = {}, {}, defaultdict(list)
+    for name, choice in wanted.items():
+        matrix = source.matrices[name]
+        if matrix.role == "conv":
+            kept[name], convolutions[name] = "no engine reads a quantized convolution", choice
+        elif len(matrix.shape) != 2 or matrix.tensor == name:
+            kept[name] = "it is not the weight of a linear layer"
+        elif matrix.tied and not limits.quantizes_tied_head:
+            kept[name] = "it is tied to the embedding table and is stored with it"
+        elif matrix.shape[1] % choice.scheme.block:
+            reason = (
+                f"its input width {matrix.shape[1]} is no multiple of {choice.scheme.label}'s {choice.scheme.block}"
+            )
+            misfits[reason].append(name)
+    if recipe.misfit == "error":
+        _refuse(
+            f"{', '.join(condense(names))}: {reason}. Use another scheme there, or set recipe.misfit=copy."
+            for reason, names in misfits.items()
+        )
+    kept |= {name: reason for reason, names in misfits.items() for name in names}
+    # Engines run a block's experts as one layer, so one misfit keeps them all.
+    for block in source.expert_blocks.values():
+        if any(matrix.name in kept for matrix in block):
+            for matrix in (matrix for matrix in block if matrix.name in wanted):
+                kept.setdefault(matrix.name, "other matrices of its expert block do not fit the scheme")
+    choices = {name: choice for name, choice in wanted.items() if name not in kept}
+    return Draft(source, recipe, choices, kept, convolutions)
+
+
+def _problems(draft: Draft) -> Iterator[str]:
+    matrices = draft.source.matrices
+    if not draft.choices:
+        roles = sorted({f"{m.role} ({m.part})" for m in matrices.values() if m.role})
+        why = "".join(f" A selected matrix is kept because {reason}." for reason in sorted(set(draft.kept.values())))
+        yield f"The recipe quantizes nothing in {draft.source.files.name}. Its roles are: {', '.join(roles)}.{why}"
+    blind = [name for name, choice in draft.choices.items() if matrices[name].part == "mtp" and choice.needs_data]
+    if blind:
+        yield (
+            f"{some(condense(blind))} would need calibration data, but transformers never runs MTP layers. "
+            "Use a scheme and calibrator that need none there, such as nvfp4_w4a16 or mxfp8 with mse."
+        )
+    if draft.recipe.kv_cache != "none" and not draft.source.attention_blocks:
+        yield "The model has no attention layer, and so no KV cache. Set recipe.kv_cache=none."
+
+
+def _verdicts(draft: Draft, export: str) -> dict[str, Verdict]:
+    schemes = {name: choice.scheme for name, choice in draft.choices.items()}
+    encoded = frozenset(name for name, choice in draft.choices.items() if choice.scale_encoding)
+    return verdicts(Assignment(export, draft.source, schemes, encoded, draft.recipe.kv_cache != "none"))
+
+
+def _fates(draft: Draft) -> dict[str, Fate]:
+    source = draft.source
+    fates = {
+        name: Fate("converted", "an FP8 tensor that no rule takes") if isinstance(tensor, Fp8Tensor) else Fate("copied")
+        for name, tensor in source.tensors.items()
+    }
+    fates |= {name: Fate("dropped", reason) for name, reason in source.dropped.items()}
+    for matrix in source.matrices.values():
+        if matrix.tied:
+            if f"{matrix.name}.weight" in fates:
+                fates[f"{matrix.name}.weight"] = Fate("dropped", f"a second copy of {matrix.tensor}")
+        elif matrix.name in draft.choices:
+            fates[matrix.tensor] = Fate("quantized")
+        elif matrix.name in draft.kept:
+            fates[matrix.tensor] = Fate(fates[matrix.tensor].kind, draft.kept[matrix.name])
+    split = Fate("quantized", "split by expert; the matrices that no rule takes keep their values")
+    return fates | {matrix.tensor: split for matrix in draft.unstacked}
+
+
+def _summary(name: str, choice: Choice | None, owners: Mapping[str, str], draft: Draft, limits: Limits) -> RuleSummary:
+    source = draft.source
+    taken = tuple(m for m in source.matrices.values() if owners.get(m.name) == name and m.name not in draft.kept)
+
+    def size(matrix: Matrix) -> int:
+        if choice:
+            return limits.nbytes(matrix, choice)
+        return math.prod(matrix.shape) * source.tensors[matrix.tensor].dtype.itemsize
+
+    scheme, calibrator = (choice.scheme.label, choice.chain.label) if choice else ("none", "")
+    return RuleSummary(name, scheme, calibrator, taken, sum(math.prod(m.shape) for m in taken), sum(map(size, taken)))
+
+
+def _warnings(
+    draft: Draft, fates: Mapping[str, Fate], serve: tuple[str, ...], answers: Mapping[str, Verdict]
+) -> Iterator[str]:
+    listed = defaultdict(list)
+    for name, reason in draft.kept.items():
+        listed[f"Kept unquantized, because {reason}"].append(name)
+    for matrix in draft.source.matrices.values():
+        if not matrix.role and matrix.name not in draft.choices and fates[matrix.tensor].kind != "dropped":
+            listed["Copied, because no role is known for them"].append(matrix.name)
+    for name, fate in fates.items():
+        if fate.kind == "converted":
+            listed["Written as bfloat16, because they are FP8 and no rule takes them"].append(name)
+    yield from (f"{why}: {', '.join(condense(names))}" for why, names in listed.items())
+    if draft.unties:
+        yield "lm_head is quantized, so it is no longer tied to the embeddings: tie_word_embeddings becomes false."
+    for engine in serve:
+        if answers[engine].status == "unknown":
+            yield f"Whether {engine} can serve this is unknown: {'; '.join(answers[engine].reasons)}."

@@ -1,0 +1,36 @@
+"""What the plan needs to know about an export. Each export implements this."""
+
+from collections.abc import Iterable, Mapping
+from typing import Protocol
+
+from calibrators.schemes import Scheme
+from quantize.config.recipe import Recipe, Rule
+from quantize.planning.plan import Choice, Draft, Fate
+from quantize.source.matrices import Matrix
+
+
+class Limits(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def default_serve(self) -> tuple[str, ...]: ...
+
+    @property
+    def quantizes_tied_head(self) -> bool:
+        """A tied lm_head that a rule selects becomes a matrix of its own."""
+
+    def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
+        """The rule's scheme as this format stores it. Raises ValueError if it cannot."""
+
+    def problems(self, draft: Draft) -> Iterable[str]:
+        """Why the assignment cannot be stored."""
+
+    def warnings(self, draft: Draft) -> Iterable[str]:
+        """What can be stored, but the user should know."""
+
+    def fates(self, draft: Draft) -> Mapping[str, Fate]:
+        """The source tensors that this format treats in a way of its own."""
+
+    def nbytes(self, matrix: Matrix, choice: Choice) -> int:
+        """All that is written for the matrix."""

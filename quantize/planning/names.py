@@ -1,0 +1,51 @@
+"""Many module names in few lines."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """`0..3,7`"""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ",".join(str(low) if low == high else f"{low}..{high}" for low, high in runs)
+
+
+def condense(names: Iterable[str]) -> list[str]:
+    """Exactly these names, with numbers and last parts gathered: `model.layers.{1,10..11}.mlp.{gate_proj,up_proj}`."""
+    patterns: dict[str, list[tuple[int, ...]]] = defaultdict(list)
+    for name in names:
+        patterns[_NUMBER.sub("\0", name)].append(tuple(map(int, _NUMBER.findall(name))))
+    leaves = defaultdict(list)
+    for pattern, numbers in patterns.items():
+        for texts in _gather(numbers):
+            filled = pattern
+            for text in texts:
+                filled = filled.replace("\0", text if text.isdigit() else f"{{{text}}}", 1)
+            parent, dot, leaf = filled.rpartition(".")
+            leaves[parent + dot or leaf, bool(dot)].append(leaf)
+    return [
+        (parent if nested else "") + (ends[0] if len(ends) == 1 else f"{{{','.join(ends)}}}")
+        for (parent, nested), ends in leaves.items()
+    ]
+
+
+def _gather(rows: list[tuple[int, ...]]) -> list[tuple[str, ...]]:
+    """Tuples of numbers as few products of ranges."""
+    if not rows[0]:
+        return [()]
+    rests = defaultdict(list)
+    for row in rows:
+        rests[row[0]].append(row[1:])
+    firsts = defaultdict(list)
+    for first, rest in rests.items():
+        for texts in _gather(rest):
+            firsts[texts].append(first)
+    return [(ranges(numbers), *texts) for texts, numbers in firsts.items()]

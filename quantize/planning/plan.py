@@ -1,0 +1,100 @@
+"""What a run will do, known before any weight is read."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from calibrators.registry import Chain
+from calibrators.schemes import Scheme
+from quantize.config.recipe import Recipe
+from quantize.planning.serving import Verdict
+from quantize.source.matrices import Matrix
+from quantize.source.weights import Weights
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a rule stores the matrices that it takes."""
+
+    rule: str
+    scheme: Scheme
+    chain: Chain
+    scale_encoding: str | None = None
+
+    @property
+    def needs_data(self) -> bool:
+        return self.scheme.activations == "static" or self.chain.needs_data
+
+
+@dataclass(frozen=True)
+class Fate:
+    """`converted` is an FP8 tensor written as bfloat16."""
+
+    kind: Literal["quantized", "copied", "converted", "dropped"]
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class RuleSummary:
+    name: str
+    scheme: str
+    calibrator: str
+    matrices: tuple[Matrix, ...]  # what it takes in the end, after later rules
+    weights: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The assignment alone, which an export's limits are checked against."""
+
+    source: Weights
+    recipe: Recipe
+    choices: Mapping[str, Choice]  # by matrix name
+    kept: Mapping[str, str]  # matrices that a rule selects but that stay as they are, and why
+    convolutions: Mapping[str, Choice]  # those among `kept` that still get quantizers in ModelOpt's state
+
+    @cached_property
+    def groups(self) -> dict[str, list[Matrix]]:
+        """The matrices to quantize, gathered as engines fuse them."""
+        groups = defaultdict(list)
+        for name in self.choices:
+            groups[self.source.matrices[name].group].append(self.source.matrices[name])
+        return dict(groups)
+
+    @cached_property
+    def unstacked(self) -> list[Matrix]:
+        """Expert matrices that are not quantized, but leave their 3-D tensor because others in their block are."""
+        blocks = self.source.expert_blocks.values()
+        touched = (block for block in blocks if any(matrix.name in self.choices for matrix in block))
+        return [matrix for block in touched for matrix in block if matrix.stacked and matrix.name not in self.choices]
+
+    @property
+    def unties(self) -> bool:
+        return any(self.source.matrices[name].tied for name in self.choices)
+
+    @property
+    def needs_data(self) -> bool:
+        return self.recipe.kv_cache == "fp8" or any(choice.needs_data for choice in set(self.choices.values()))
+
+
+@dataclass(frozen=True)
+class Plan(Draft):
+    """What `quantize.plan` returns. Its `source_bytes`, `output_bytes` and `bits_per_weight` are public."""
+
+    export: str
+    fates: Mapping[str, Fate]  # by stored tensor name
+    rules: tuple[RuleSummary, ...]
+    serve: tuple[str, ...]
+    verdicts: Mapping[str, Verdict]
+    warnings: tuple[str, ...]
+    parameters: int
+    source_bytes: int
+    output_bytes: int
+
+    @property
+    def bits_per_weight(self) -> float:
+        """Over the whole model, scales and untouched tensors included."""
+        return 8 * self.output_bytes / self.parameters

@@ -1,0 +1,73 @@
+"""A plan, as JSON and as a table."""
+
+from collections import Counter
+
+from quantize.jsonfile import Json
+from quantize.planning.names import condense
+from quantize.planning.plan import Plan
+from quantize.report.summary import print_notes, print_serving
+from quantize.report.terminal import figure, say, size, table
+
+
+def plan_json(plan: Plan) -> Json:
+    return {
+        "model": plan.source.files.name,
+        "revision": plan.source.files.revision,
+        "export": plan.export,
+        "kv_cache": plan.recipe.kv_cache,
+        "needs_data": plan.needs_data,
+        "parameters": plan.parameters,
+        "source_bytes": plan.source_bytes,
+        "output_bytes": plan.output_bytes,
+        "bits_per_weight": plan.bits_per_weight,
+        "rules": [
+            {
+                "name": rule.name,
+                "scheme": rule.scheme,
+                "calibrator": rule.calibrator,
+                "weights": rule.weights,
+                "bytes": rule.nbytes,
+                "bits_per_weight": 8 * rule.nbytes / rule.weights if rule.weights else None,
+                "modules": [matrix.name for matrix in rule.matrices],
+            }
+            for rule in plan.rules
+        ],
+        "tensors": {name: fate.kind for name, fate in plan.fates.items()},
+        "serve": list(plan.serve),
+        "serving": {engine: verdict.as_json() for engine, verdict in plan.verdicts.items()},
+        "warnings": list(plan.warnings),
+    }
+
+
+def print_plan(plan: Plan) -> None:
+    content = plan_json(plan)
+    say(f"{plan.source.files.name}: {plan.parameters:,} weights in {plan.source.layers} layers", "")
+    table(
+        ("rule", "scheme", "calibrator", "matrices", "weights", "bits a weight", "size"),
+        (
+            (
+                *(rule["name"], rule["scheme"], rule["calibrator"]),
+                *(f"{len(rule['modules']):,}", f"{rule['weights']:,}"),
+                *(figure(rule["bits_per_weight"], ".2f"), size(rule["bytes"])),
+            )
+            for rule in content["rules"]
+        ),
+        left=3,
+    )
+    for rule in content["rules"]:
+        say("", f"{rule['name']} takes" + ("" if rule["modules"] else " nothing"))
+        say(*(f"  {line}" for line in condense(rule["modules"])))
+    taken = {name for rule in content["rules"] for name in rule["modules"]}
+    if untouched := [name for name, matrix in plan.source.matrices.items() if name not in taken and matrix.role]:
+        say("", "Not quantized", *(f"  {line}" for line in condense(untouched)))
+    fates = Counter(content["tensors"].values())
+    say(
+        "",
+        f"Tensors   {', '.join(f'{count:,} {kind}' for kind, count in fates.most_common())}",
+        f"KV cache  {plan.recipe.kv_cache}",
+        f"Data      {'needed, to calibrate' if plan.needs_data else 'none needed'}",
+        f"Size      {size(plan.source_bytes)} -> {size(plan.output_bytes)}, {plan.bits_per_weight:.2f} bits a weight, "
+        f"in the {plan.export} format",
+    )
+    print_serving(content["serving"])
+    print_notes(plan.warnings)

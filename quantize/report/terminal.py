@@ -1,0 +1,43 @@
+"""Printing that leaves users' text as text."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_PIPE_WIDTH = 200
+
+
+def plain(text: object) -> str:
+    """With control characters spelled out, so that no name can drive the terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text))
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        print(plain(line))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+    """The first `left` columns are words, and the rest figures."""
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for position, title in enumerate(header):
+        grid.add_column(Text(plain(title)), justify="left" if position < left else "right", overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(plain(cell)) for cell in row))
+    console = Console()
+    (console if console.is_terminal else Console(width=_PIPE_WIDTH)).print(grid)
+
+
+def size(count: float) -> str:
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if count >= factor:
+            return f"{count / factor:,.2f} {unit}"
+    return f"{count / 1e3:,.1f} kB"
+
+
+def figure(value: float | None, spec: str) -> str:
+    return "n/a" if value is None else format(value, spec)

@@ -1,0 +1,160 @@
+"""Where a model's files are: a folder, or a repository on the Hugging Face Hub."""
+
+import re
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from quantize.errors import QuantizeError
+from quantize.progress import log
+
+# What serving needs beside the weights and config.json, in lower case.
+SIDE_FILES = (
+    "tokenizer*",
+    "tekken.json",
+    "vocab*",
+    "merges.txt",
+    "*.model",
+    "*.tiktoken",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template*",
+    "*processor*.json",
+    "generation_config.json",
+    "*.py",
+    "licen[cs]e*",
+    "copying*",
+    "notice*",
+    "use_policy*",
+)
+
+
+@dataclass(frozen=True)
+class Files:
+    """A local folder."""
+
+    name: str  # the absolute path, or the hub id
+    sizes: dict[str, int]  # by path relative to the root
+    revision: str | None = None
+
+    def path(self, file: str) -> Path:
+        """The file on this machine."""
+        return Path(self.name) / file
+
+    def head(self, file: str, count: int) -> bytes:
+        """The file's first `count` bytes, without fetching the rest."""
+        with self.path(file).open("rb") as stream:
+            return stream.read(count)
+
+    def side_files(self) -> list[str]:
+        return [
+            file
+            for file in self.sizes
+            if file.startswith("additional_chat_templates/")
+            or ("/" not in file and any(fnmatchcase(file.lower(), pattern) for pattern in SIDE_FILES))
+        ]
+
+    def folder(self) -> Path:
+        """A local folder that holds at least config.json and the side files."""
+        for file in self.side_files():
+            self.path(file)
+        return self.path("config.json").parent
+
+    def identity(self) -> object:
+        """Changes when the files do, and costs no reading."""
+        files = [file for file in self.sizes if file.endswith((".safetensors", ".json"))] + self.side_files()
+        return [self.name, [(file, self.sizes[file], self.path(file).stat().st_mtime_ns) for file in files]]
+
+
+class HubFiles(Files):
+    """A hub repository at one commit. A file is downloaded when its path is first asked for."""
+
+    def path(self, file: str) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        with _hub_errors(self.name):
+            return self._cached(file) or Path(hf_hub_download(self.name, file, revision=self.revision))
+
+    def head(self, file: str, count: int) -> bytes:
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+        if self._cached(file):
+            return super().head(file, count)
+        url = hf_hub_url(self.name, file, revision=self.revision)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
+        data = bytearray()
+        with _hub_errors(self.name), get_session().stream("GET", url, headers=headers, follow_redirects=True) as reply:
+            hf_raise_for_status(reply)
+            for chunk in reply.iter_bytes():  # a mirror may ignore the range
+                data += chunk
+                if len(data) >= count:
+                    break
+        return bytes(data[:count])
+
+    def identity(self) -> object:
+        return [self.name, self.revision]
+
+    def measure(self, file: str) -> int:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        with _hub_errors(self.name):
+            return get_hf_file_metadata(hf_hub_url(self.name, file, revision=self.revision)).size or 0
+
+    def _cached(self, file: str) -> Path | None:
+        from huggingface_hub import try_to_load_from_cache
+
+        found = try_to_load_from_cache(self.name, file, revision=self.revision)
+        return Path(found) if isinstance(found, str) else None
+
+
+def locate(model: str, revision: str | None = None) -> Files:
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        if revision:
+            raise QuantizeError(f"revision={revision} applies to a hub model, but {model} is a folder. Leave it out.")
+        return Files(str(folder.resolve()), _listing(folder))
+    if folder.exists():
+        raise QuantizeError(f"{model} is a file. Give the folder that holds config.json and the safetensors files.")
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model, re.ASCII):
+        raise QuantizeError(f"There is no folder {model}, and that is no hub id (owner/name) either.")
+    return _on_hub(model, revision)
+
+
+def _listing(folder: Path) -> dict[str, int]:
+    files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+    return {name: path.stat().st_size for name, path in files.items() if "/." not in f"/{name}"}
+
+
+def _on_hub(model: str, revision: str | None) -> HubFiles:
+    from huggingface_hub import HfApi, try_to_load_from_cache
+
+    try:
+        with _hub_errors(model):
+            info = HfApi().model_info(model, revision=revision, files_metadata=True, timeout=30)
+    except QuantizeError:
+        cached = try_to_load_from_cache(model, "config.json", revision=revision)
+        if not isinstance(cached, str):
+            raise
+        snapshot = Path(cached).parent
+        log.warning("The hub did not answer for %s: using the cached revision %s.", model, snapshot.name)
+        return HubFiles(model, _listing(snapshot), snapshot.name)
+    files = HubFiles(model, dict(sorted((file.rfilename, file.size or 0) for file in info.siblings or ())), info.sha)
+    unsized = [file for file, size in files.sizes.items() if not size and file.endswith(".safetensors")]
+    with ThreadPoolExecutor(8) as pool:  # a mirror may list no sizes
+        return replace(files, sizes=files.sizes | dict(zip(unsized, pool.map(files.measure, unsized), strict=True)))
+
+
+@contextmanager
+def _hub_errors(model: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
+        cause = str(error).strip().partition("\n")[0]
+        raise QuantizeError(
+            f"{model} is not a folder here, and the hub did not give it ({type(error).__name__}: {cause}). "
+            "Check the name and the revision; a gated model needs `hf auth login`."
+        ) from error

@@ -1,0 +1,103 @@
+"""Safetensors headers and the shard index, validated once."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePosixPath, PureWindowsPath
+
+from quantize.errors import QuantizeError, some
+from quantize.jsonfile import read_json
+from quantize.source.files import Files
+from quantize.source.tensors import DTYPES, Stored, nbytes
+
+INDEX = "model.safetensors.index.json"
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+_LARGEST_HEADER = 100 * 10**6  # the format's own limit
+_FIRST_READ = 2**18
+
+
+def read_headers(files: Files) -> dict[str, Stored]:
+    """Every tensor of the checkpoint, shard by shard and in the order of their bytes."""
+    index = _read_index(files) if INDEX in files.sizes else {}
+    shards = sorted(set(index.values())) or _unindexed_shards(files)
+    with ThreadPoolExecutor(8) as pool:  # on the hub each header is a round trip
+        headers = list(pool.map(lambda shard: read_header(files, shard), shards))
+    tensors: dict[str, Stored] = {}
+    for header in headers:
+        for name, tensor in header.items():
+            if name in tensors and name not in index:
+                raise QuantizeError(
+                    f"{name} is in both {tensors[name].file} and {tensor.file} of {files.name}. Remove the stale shard."
+                )
+            if name not in tensors or index[name] == tensor.file:
+                tensors[name] = tensor
+    absent = [name for name, shard in index.items() if name not in tensors or tensors[name].file != shard]
+    if absent:
+        raise QuantizeError(
+            f"{INDEX} in {files.name} lists {some(absent)} in a shard that does not hold it. Download the model again."
+        )
+    return tensors
+
+
+def _read_index(files: Files) -> dict[str, str]:
+    weight_map = read_json(files.path(INDEX)).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+        raise QuantizeError(f"{INDEX} in {files.name} has no valid weight_map. Download it again.")
+    shards = {shard: PurePosixPath(shard).as_posix() for shard in set(weight_map.values())}
+    for shard, clean in sorted(shards.items()):
+        path = PureWindowsPath(shard)  # splits on both kinds of slash
+        if path.anchor or ".." in path.parts:
+            raise QuantizeError(f"{INDEX} in {files.name} names {shard}, outside the model's folder. That is refused.")
+        if clean not in files.sizes:
+            raise QuantizeError(f"{INDEX} names {shard}, which is absent from {files.name}. Download that shard.")
+    return {name: shards[shard] for name, shard in weight_map.items()}
+
+
+def _unindexed_shards(files: Files) -> list[str]:
+    if "model.safetensors" in files.sizes:
+        return ["model.safetensors"]
+    found = [file for file in files.sizes if file.endswith(".safetensors")]
+    if found:
+        return [file for file in found if "/" not in file] or found
+    pickles = [file for file in files.sizes if file.endswith(_PICKLES)]
+    if pickles:
+        raise QuantizeError(
+            f"{files.name} has only pickled weights ({some(pickles)}), which can run code and are never loaded. "
+            "If you trust them, load the model in transformers and call save_pretrained to get safetensors."
+        )
+    raise QuantizeError(f"{files.name} has no .safetensors files. Give the folder or hub id of a checkpoint.")
+
+
+def read_header(files: Files, shard: str) -> dict[str, Stored]:
+    def broken(how: str) -> QuantizeError:
+        return QuantizeError(f"{shard} in {files.name} {how}. Download or copy it again.")
+
+    head = files.head(shard, _FIRST_READ)
+    if head.startswith(b"version https://git-lfs"):
+        raise QuantizeError(f"{shard} in {files.name} is a Git LFS pointer, not weights. Run `git lfs pull` there.")
+    start = 8 + int.from_bytes(head[:8], "little")
+    if start > min(files.sizes[shard], _LARGEST_HEADER):
+        raise broken("is cut off, or is not a safetensors file")
+    if start > len(head):
+        head = files.head(shard, start)
+    tensors = {}
+    end = 0
+    try:
+        entries = json.loads(head[8:start])
+        entries.pop("__metadata__", None)
+        for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            if entry["dtype"] not in DTYPES:
+                raise QuantizeError(
+                    f"{name} in {shard} has dtype {entry['dtype']}. Use the model's unquantized weights."
+                )
+            tensor = Stored(files, shard, start + end, DTYPES[entry["dtype"]], tuple(entry["shape"]))
+            whole = all(type(size) is int and size >= 0 for size in tensor.shape)
+            if not whole or entry["data_offsets"] != [end, end + nbytes(tensor)]:
+                raise broken(f"has a header entry for {name} that does not fit its data")
+            tensors[name] = tensor
+            end += nbytes(tensor)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise broken("has a damaged header") from error
+    if start + end != files.sizes[shard]:
+        how = "is cut off" if start + end > files.sizes[shard] else "is too long"
+        raise broken(f"{how}: it has {files.sizes[shard]:,} bytes and its header describes {start + end:,}")
+    return tensors

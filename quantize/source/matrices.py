@@ -1,0 +1,170 @@
+"""Finds the matrices in a checkpoint's tensors, and the role of each, by the rows of `table`."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+
+from quantize.config.recipe import Part, Role
+from quantize.jsonfile import Json
+from quantize.source import table
+from quantize.source.tensors import Lazy
+
+_LAYER = re.compile(r"(.+?)\.(\d+)\.")
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(\w+)")
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
+
+
+@dataclass(frozen=True, slots=True)
+class Expert:
+    block: str  # <moe>.experts
+    index: int
+    projection: str | None  # gate, up or down
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    name: str  # the module's name in an export
+    tensor: str  # the tensor that holds it
+    shape: tuple[int, ...]  # [out, in]; a convolution keeps its own shape
+    role: Role | None
+    part: Part | None
+    layer: int | None
+    group: str  # the name of the matrix that engines fuse it into; its own name if they do not
+    expert: Expert | None = None
+    transposed: bool = False  # stored as [in, out]
+    stacked: tuple[int, int, int] | None = None  # its rows (start, stop, step) in its expert's slice of a 3-D tensor
+    tied: bool = False  # an lm_head that is the embedding table
+
+    @property
+    def parent(self) -> str:
+        return self.name.rpartition(".")[0]
+
+
+def natural(name: str) -> list[int | str]:
+    """A sort key that puts layer 2 before layer 10."""
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", name))]
+
+
+def text_config(config: Json) -> Json:
+    return next((config[key] for key in table.TEXT_CONFIG_KEYS if isinstance(config.get(key), dict)), config)
+
+
+def layer_count(config: Json) -> int | None:
+    return next((text_config(config)[key] for key in table.LAYER_COUNT_KEYS if text_config(config).get(key)), None)
+
+
+def find_matrices(tensors: Mapping[str, Lazy], config: Json) -> dict[str, Matrix]:
+    """One entry for each weight of two or more axes. One that no row explains has the role None."""
+    finder = _Finder(tensors, config)
+    found = [
+        matrix
+        for name, tensor in tensors.items()
+        if len(tensor.shape) > 1 and tensor.dtype.is_floating_point and not name.endswith("bias")
+        for matrix in finder.unstacked(name) or [finder.single(name, tensor.shape)]
+    ]
+    matrices = {matrix.name: matrix for matrix in sorted(found, key=lambda matrix: natural(matrix.name))}
+    return matrices | {head.name: head for head in _tied_head(matrices, config)}
+
+
+class _Finder:
+    def __init__(self, tensors: Mapping[str, Lazy], config: Json) -> None:
+        self.tensors = tensors
+        self.layers = layer_count(config)
+        self.model_type = config.get("model_type")
+
+    def single(self, tensor: str, shape: tuple[int, ...]) -> Matrix:
+        name = tensor.removesuffix(".weight")
+        part, layer = self._place(name)
+        role: Role | None = None
+        if len(shape) > 2:
+            role = "conv" if re.search(r"conv|patch_embed|downsample", name) else None
+        elif part and name != tensor:
+            role = self._role(name, layer is not None)
+        expert = None
+        if role == "routed_expert" and (match := _EXPERT.fullmatch(name)):
+            expert = Expert(match[1], int(match[2]), table.PROJECTIONS.get(match[3]))
+        transposed = self.model_type in table.STORED_AS_IN_OUT and role in ("attention", "mlp")
+        shape = shape[::-1] if transposed else shape
+        return Matrix(name, tensor, shape, role, part, layer, self._group(name), expert, transposed)
+
+    def unstacked(self, tensor: str) -> list[Matrix]:
+        """The matrices of each expert, if `tensor` is one of a pair of stacks."""
+        for row in table.STACKS if len(self.tensors[tensor].shape) == 3 else ():
+            for suffix in (row.gate_up, row.down):
+                moe = tensor.removesuffix(suffix)
+                if moe.endswith(".") and moe + row.gate_up in self.tensors and moe + row.down in self.tensors:
+                    pair = self._experts(moe + "experts", moe + row.gate_up, moe + row.down)
+                    return [matrix for matrix in pair if matrix.tensor == tensor]
+        return []
+
+    def _experts(self, block: str, gate_up: str, down: str) -> Iterator[Matrix]:
+        first, second = self.tensors[gate_up].shape, self.tensors[down].shape
+        if len(second) != 3:
+            return
+        count, hidden, width = second
+        transposed = first != (count, 2 * width, hidden)
+        if transposed:
+            hidden, width = width, hidden
+            if first != (count, hidden, 2 * width):
+                return
+        interleaved = self.model_type in table.GATE_UP_INTERLEAVED
+        pieces = (
+            ("gate", gate_up, (width, hidden), (0, 2 * width, 2) if interleaved else (0, width, 1)),
+            ("up", gate_up, (width, hidden), (1, 2 * width, 2) if interleaved else (width, 2 * width, 1)),
+            ("down", down, (hidden, width), (0, hidden, 1)),
+        )
+        part, layer = self._place(block)
+        for index in range(count):
+            for projection, tensor, shape, rows in pieces:
+                name = f"{block}.{index}.{projection}_proj"
+                expert = Expert(block, index, projection)
+                yield Matrix(
+                    name, tensor, shape, "routed_expert", part, layer, self._group(name), expert, transposed, rows
+                )
+
+    def _place(self, name: str) -> tuple[Part | None, int | None]:
+        part = _part(_NUMBER.sub("0", name))
+        match = _LAYER.match(name)
+        layer = int(match[2]) if match else None
+        if part == "text" and layer is not None and self.layers is not None and layer >= self.layers:
+            part = "mtp"  # GLM and DeepSeek number it after the decoder's last layer
+        return part, layer
+
+    def _role(self, name: str, in_layer: bool) -> Role | None:
+        parent = name.rpartition(".")[0]
+        for row in _role_rows(_NUMBER.sub("0", name)):
+            if (in_layer or not row.in_layer) and self._has(parent, row.sibling):
+                return row.role
+        return None
+
+    def _group(self, name: str) -> str:
+        parent, _, leaf = name.rpartition(".")
+        row = next((row for row in table.FUSED if leaf in row.members and self._has(parent, row.sibling)), None)
+        return f"{parent}.{row.name}" if row else name
+
+    def _has(self, parent: str, sibling: str | None) -> bool:
+        return sibling is None or f"{parent}.{sibling}" in self.tensors
+
+
+# A large model has a hundred thousand names but only dozens of patterns, once the numbers are zeroed.
+@cache
+def _part(name: str) -> Part | None:
+    return next((part for pattern, part in table.PARTS if re.search(pattern, f".{name}.")), "text")
+
+
+@cache
+def _role_rows(name: str) -> list[table.RoleRow]:
+    return [row for row in table.ROLES if re.search(row.pattern, f".{name}")]
+
+
+def _tied_head(matrices: Mapping[str, Matrix], config: Json) -> list[Matrix]:
+    text = {matrix.role: matrix for matrix in matrices.values() if matrix.part == "text"}
+    embedding, head = text.get("embedding"), text.get("lm_head")
+    flag = config.get("tie_word_embeddings", text_config(config).get("tie_word_embeddings"))
+    if embedding and head and flag and head.shape == embedding.shape:
+        return [replace(head, tensor=embedding.tensor, tied=True)]
+    if embedding and not head and (flag is not False or text_config(config).get("tie_word_embeddings")):
+        name = "language_model.lm_head" if embedding.name.startswith("language_model.model.") else "lm_head"
+        return [replace(embedding, name=name, group=name, role="lm_head", tied=True)]
+    return []

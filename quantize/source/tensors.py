@@ -1,0 +1,128 @@
+"""Tensors that are known by their header and read on demand."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from quantize.errors import QuantizeError
+from quantize.source.files import Files
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
+CHUNK_BYTES = 16 * 2**20
+
+
+class Lazy(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What a copy is stored as. `read` may give more precision than that."""
+
+    def read(self, rows: slice | None = None) -> torch.Tensor:
+        """The values, or a contiguous range of the first axis."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A run of bytes in a file. It is read, not mapped, so memory is given back as soon as the tensor goes."""
+
+    files: Files
+    file: str
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    def read(self, rows: slice | None = None) -> torch.Tensor:
+        shape, offset = self.shape, self.offset
+        if rows is not None:
+            start, stop, _ = rows.indices(shape[0])
+            offset += start * math.prod(shape[1:]) * self.dtype.itemsize
+            shape = (stop - start, *shape[1:])
+        tensor = torch.empty(shape, dtype=self.dtype)
+        with self.files.path(self.file).open("rb") as stream:
+            stream.seek(offset)
+            if stream.readinto(raw(tensor)) != tensor.nbytes:
+                raise QuantizeError(f"{self.file} in {self.files.name} is cut off. Download or copy it again.")
+        return tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Computed:
+    """A tensor that is made whole each time it is read."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    compute: Callable[[], torch.Tensor]
+
+    def read(self, rows: slice | None = None) -> torch.Tensor:
+        return self.compute() if rows is None else self.compute()[rows]
+
+
+def raw(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a tensor on the CPU, shared with it if it is contiguous."""
+    if tensor.numel() == 0:
+        return memoryview(bytearray())
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def nbytes(tensor: Lazy) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def chunks(tensor: Lazy) -> Iterator[torch.Tensor]:
+    """The tensor in pieces of its first axis, so that memory does not follow its size."""
+    size = nbytes(tensor)
+    if size <= CHUNK_BYTES or isinstance(tensor, Computed):
+        yield tensor.read()
+        return
+    step = max(1, tensor.shape[0] * CHUNK_BYTES // size)
+    for start in range(0, tensor.shape[0], step):
+        yield tensor.read(slice(start, start + step))
+
+
+def peak(values: torch.Tensor) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    if values.numel() == 0:
+        return 0.0
+    if values.dtype == torch.float8_e4m3fn:  # torch has no reductions for it, but its codes are ordered
+        return (values.view(torch.uint8) & 0x7F).max().view(values.dtype).float().item()
+    if values.dtype in (torch.bfloat16, torch.float16):  # likewise, and much faster as integers
+        return (values.view(torch.int16) & 0x7FFF).max().view(values.dtype).item()
+    low, high = torch.aminmax(values.float() if values.itemsize == 1 else values)
+    return torch.maximum(-low, high).item()
+
+
+def larger(a: float, b: float) -> float:
+    """Unlike `max`, keeps a NaN whichever side it is on."""
+    return a if a > b or math.isnan(a) else b
+
+
+def is_sound(tensor: Lazy, largest: float) -> bool:
+    """No NaN, and no infinity in a matrix. Scalars and vectors may hold one: some models store open clipping bounds."""
+    return math.isfinite(largest) or (math.isinf(largest) and len(tensor.shape) < 2)

@@ -1,0 +1,118 @@
+"""A checkpoint seen as plain weights, whether it is a source or one that an export wrote."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+
+from calibrators import Quantized
+from calibrators.schemes import Scheme
+from quantize.errors import QuantizeError, some
+from quantize.jsonfile import Json, read_json
+from quantize.source.files import Files, locate
+from quantize.source.fp8 import decode_fp8
+from quantize.source.headers import read_headers
+from quantize.source.matrices import Matrix, find_matrices, layer_count
+from quantize.source.tensors import Lazy, Stored, dtype_name
+
+_PACKED_SUFFIXES = (".qweight", ".weight_packed", ".W_q", "_blocks")
+
+
+@dataclass(frozen=True, slots=True)
+class Packed:
+    """A quantized module's weight, [out, in]. Its stored tensors are read afresh each time."""
+
+    scheme: Scheme
+    shape: tuple[int, ...]
+    load: Callable[[], Quantized]
+    input_scale: float | None = None  # a multiplier, whatever the format stores
+    scale_encoding: str | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def read(self, rows: slice | None = None) -> torch.Tensor:
+        return self.load().dequantize()[rows or slice(None)]
+
+
+@dataclass(frozen=True)
+class Weights:
+    files: Files
+    config: Json
+    stored: Mapping[str, Stored]  # as in the files
+    tensors: Mapping[str, Lazy]  # as a model sees them
+    dropped: Mapping[str, str] = field(default_factory=dict)  # stored tensors that decoding uses up, and why
+    kv_scales: Mapping[str, tuple[float, float]] = field(
+        default_factory=dict
+    )  # by attention block, if the cache is FP8
+
+    @cached_property
+    def matrices(self) -> dict[str, Matrix]:
+        return find_matrices(self.tensors, self.config)
+
+    @cached_property
+    def packed(self) -> dict[str, Packed]:
+        """By module name."""
+        found = self.tensors.items()
+        return {name.removesuffix(".weight"): tensor for name, tensor in found if isinstance(tensor, Packed)}
+
+    @cached_property
+    def layers(self) -> int:
+        numbered = (m.layer for m in self.matrices.values() if m.part == "text" and m.layer is not None)
+        return layer_count(self.config) or max(numbered, default=-1) + 1
+
+    @cached_property
+    def attention_blocks(self) -> dict[str, list[Matrix]]:
+        """The decoder's modules that keep a KV cache."""
+        blocks = defaultdict(list)
+        for matrix in self.matrices.values():
+            if matrix.role == "attention" and matrix.part == "text":
+                blocks[matrix.parent].append(matrix)
+        return dict(blocks)
+
+    @cached_property
+    def expert_blocks(self) -> dict[str, list[Matrix]]:
+        blocks = defaultdict(list)
+        for matrix in self.matrices.values():
+            if matrix.expert:
+                blocks[matrix.expert.block].append(matrix)
+        return dict(blocks)
+
+    @property
+    def shards(self) -> list[str]:
+        return sorted({tensor.file for tensor in self.stored.values()})
+
+    def read(self, matrix: Matrix) -> torch.Tensor:
+        """[out, in], in the tensor's own precision."""
+        tensor = self.tensors[matrix.tensor]
+        if matrix.stacked and matrix.expert:
+            values = tensor.read(slice(matrix.expert.index, matrix.expert.index + 1))[0]
+            return (values.T if matrix.transposed else values)[slice(*matrix.stacked)]
+        return tensor.read().T if matrix.transposed and not isinstance(tensor, Packed) else tensor.read()
+
+
+def read_config(files: Files) -> Json:
+    if "config.json" not in files.sizes:
+        raise QuantizeError(f"{files.name} has no config.json. Give the folder or hub id of a Hugging Face checkpoint.")
+    return read_json(files.path("config.json"))
+
+
+def open_source(model: str, revision: str | None = None) -> Weights:
+    """A checkpoint to quantize. Only config.json and the headers are read."""
+    files = locate(model, revision)
+    config = read_config(files)
+    stored = read_headers(files)
+    packed = [
+        f"{name} ({dtype_name(tensor.dtype)})"
+        for name, tensor in stored.items()
+        if name.endswith(_PACKED_SUFFIXES) or (name.endswith(".weight") and not tensor.dtype.is_floating_point)
+    ]
+    if packed:
+        raise QuantizeError(
+            f"{files.name} is already quantized: {some(packed, 1)} hold packed integers. "
+            "Start from the model's bfloat16, float16, float32 or FP8 weights."
+        )
+    return Weights(files, config, stored, *decode_fp8(stored, config))

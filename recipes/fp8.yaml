@@ -1,0 +1,7 @@
+description: FP8 weights and activations, one scale for each tensor
+export: modelopt
+calibrator: max
+rules:
+  linear:
+    roles: [attention, linear_attention, indexer, mlp, routed_expert, shared_expert]
+    scheme: fp8

@@ -1,0 +1,7 @@
+description: MXFP4 weights with searched scales, in compressed-tensors; needs no data
+export: compressed_tensors
+calibrator: mse
+rules:
+  linear:
+    roles: [attention, linear_attention, indexer, mlp, routed_expert, shared_expert]
+    scheme: mxfp4

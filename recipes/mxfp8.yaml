@@ -1,0 +1,7 @@
+description: MXFP8 weights, and activations scaled on the fly; needs no data
+export: modelopt
+calibrator: max
+rules:
+  linear:
+    roles: [attention, linear_attention, indexer, mlp, routed_expert, shared_expert]
+    scheme: mxfp8

@@ -1,0 +1,7 @@
+description: NVFP4 weights and activations in every linear layer of the decoder
+export: modelopt
+calibrator: max
+rules:
+  linear:
+    roles: [attention, linear_attention, indexer, mlp, routed_expert, shared_expert]
+    scheme: nvfp4

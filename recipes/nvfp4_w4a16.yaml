@@ -1,0 +1,7 @@
+description: NVFP4 weights with searched scales; needs no data
+export: modelopt
+calibrator: mse
+rules:
+  linear:
+    roles: [attention, linear_attention, indexer, mlp, routed_expert, shared_expert]
+    scheme: nvfp4_w4a16

@@ -1,0 +1,72 @@
+import shutil
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import quantize
+from tests import tiny
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+# Little data, no scores, and nothing that needs ModelOpt to be imported.
+SMALL = ("calib.samples=5", "calib.seq_len=32", "eval=none")
+NO_STATE = ("export.state=false", "export.summary=false")
+
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Finds a reference file, or skips the test."""
+
+    def find(name):
+        if not (SHARED / name).exists():
+            pytest.skip(f"the reference file {name} is not beside this checkout")
+        return SHARED / name
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny model, shared between tests: do not change it."""
+
+    @cache
+    def saved(name, dtype=torch.bfloat16, **changes):
+        return tiny.save(tmp_path_factory.mktemp(name), name, dtype, **changes)
+
+    return saved
+
+
+@pytest.fixture
+def own_model(model, tmp_path):
+    """A copy of a tiny model that the test may change."""
+    return lambda *args, **changes: Path(shutil.copytree(model(*args, **changes), tmp_path / "source"))
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory):
+    """A quick run in a fresh folder. `recipe` is a name, a path, or the text of a YAML file."""
+
+    def quick(recipe, source, *overrides, state=False):
+        folder = tmp_path_factory.mktemp("run")
+        recipe = as_recipe(recipe, folder)
+        is_modelopt = quantize.plan(recipe, source, overrides=overrides).export == "modelopt"
+        options = [*SMALL, *(NO_STATE if is_modelopt and not state else ()), *overrides]
+        return quantize.run(recipe, source, out=folder / "out", overrides=options)
+
+    return quick
+
+
+@pytest.fixture
+def plan(tmp_path):
+    return lambda recipe, source, *overrides: quantize.plan(as_recipe(recipe, tmp_path), source, overrides=overrides)
+
+
+def as_recipe(recipe, folder):
+    if ":" not in str(recipe):
+        return recipe
+    (folder / "recipe.yaml").write_text(recipe, encoding="utf-8")
+    return folder / "recipe.yaml"

@@ -1,0 +1,66 @@
+"""Every architecture streams to the logits of stock transformers, and comes back from an export."""
+
+import pytest
+import torch
+
+import quantize
+from quantize.data import Batch
+from quantize.engine.resident import load_resident
+from quantize.engine.stream import stream_logits
+from quantize.export.registry import open_checkpoint
+from quantize.source.weights import open_source
+from tests import tiny
+
+CPU = torch.device("cpu")
+NAMES = [*tiny.ARCHITECTURES, *tiny.UNLISTED]
+
+
+def batches(name):
+    texts = [{"input_ids": tiny.token_ids(2, 24)}, {"input_ids": tiny.token_ids(1, 9, seed=1)}]
+    return [Batch("test", inputs) for inputs in [texts[0], *tiny.image_inputs(name), texts[1]]]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_streamed_and_resident_logits_are_those_of_the_whole_model(name, model):
+    stock, source, samples = tiny.stock(model(name)), open_source(str(model(name))), batches(name)
+    resident = load_resident(source, CPU)
+    for batch, streamed in zip(samples, stream_logits(source, samples, CPU), strict=True):
+        expected = stock(**batch.inputs).logits
+        torch.testing.assert_close(streamed, expected, atol=2e-5, rtol=1e-4)
+        torch.testing.assert_close(resident(**batch.inputs).logits, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_export_decodes_back_into_the_stock_model(name, model, own_model, run):
+    done = run("nvfp4_w4a16", model(name), "recipe.serve=[]")
+    source, written = open_source(str(model(name))), open_checkpoint(done.checkpoint).weights
+    linear = {"attention", "linear_attention", "indexer", "mlp", "routed_expert", "shared_expert"}
+    assert set(written.packed) == {n for n, m in source.matrices.items() if m.role in linear and m.part == "text"}
+    layers = {name for name, m in source.matrices.items() if m.layer is not None and m.name != m.tensor}
+    assert all(source.matrices[name].role for name in layers)
+
+    def round_in_place(tensors):
+        for module, packed in written.packed.items():
+            matrix = source.matrices[module]
+            view = tensors[matrix.tensor][matrix.expert.index] if matrix.stacked else tensors[matrix.tensor]
+            view = (view.T if matrix.transposed else view)[slice(*matrix.stacked or [None])]
+            assert (packed.read() - view).norm() < 0.1 * view.norm()
+            view.copy_(packed.read())
+
+    twin = own_model(name)
+    tiny.edit(twin, lambda tensors: tensors.update({key: value.float() for key, value in tensors.items()}))
+    tiny.edit(twin, round_in_place)
+    ids = tiny.token_ids()
+    expected = tiny.stock(twin)(ids).logits
+    torch.testing.assert_close(quantize.load(done.checkpoint)(ids).logits, expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_activations_and_kv_are_calibrated_and_simulated_alike_when_streamed_and_loaded(name, model, run):
+    done = run("fp8", model(name), "recipe.serve=[]", "recipe.kv_cache=fp8")
+    written = open_checkpoint(done.checkpoint).weights
+    assert done.manifest["kv_amax"] and all(0 < kv["keys"] < 100 for kv in done.manifest["kv_amax"].values())
+    ids = tiny.token_ids()
+    (streamed,) = stream_logits(written, [Batch("test", {"input_ids": ids})], CPU)
+    loaded, exact = quantize.load(done.checkpoint)(ids).logits, tiny.stock(model(name))(ids).logits
+    assert (streamed - loaded).norm() < 0.01 * exact.norm() < (loaded - exact).norm() < 0.5 * exact.norm()
