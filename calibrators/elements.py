@@ -94,6 +94,20 @@ class Integer(Element):
         return unpack_bits(codes, self.bits).float().sub_(self.bias)
 
 
+@dataclass(frozen=True)
+class Unsigned(Element):
+    """Integers from 0 up. NaN, which a step of zero can give, rounds to 0."""
+
+    def round(self, x: Tensor) -> Tensor:
+        return torch.where(x > 0, x, 0.0).clamp_(max=(1 << self.bits) - 1).round_()
+
+    def encode(self, x: Tensor) -> Tensor:
+        return pack_bits(self.round(x).to(torch.uint8), self.bits)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return unpack_bits(codes, self.bits).float()
+
+
 def pack_bits(values: Tensor, bits: int) -> Tensor:
     """uint8 `[rows, n]` -> `[rows, n * bits / 8]`: each row is a little-endian stream, value j at bit `j * bits`."""
     if bits == 8:

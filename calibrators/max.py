@@ -12,4 +12,4 @@ class Max(Calibrator):
     name = "max"
 
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
-        return scheme.pack(weight, scheme.max_scales(weight, amax), scheme.tensor_scale(amax, weight.device))
+        return scheme.plain(weight, amax)

@@ -215,6 +215,68 @@ load16, store16 = _memory(16)
 load32, store32 = _memory(32)
 
 
+def _for_each_width(builder: Any, bits: Any, emit: Callable[[int], None]) -> None:
+    done = builder.append_basic_block()
+    switch = builder.switch(bits, done)
+    for width in range(2, 9):
+        switch.add_case(_I64(width), block := builder.append_basic_block())
+        builder.position_at_end(block)
+        emit(width)
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+def _joins(width: int) -> list[tuple[Any, int, int]]:
+    """How 16 bytes become one stream. A level is (its vector type, the bits in half a lane, the code bits there)."""
+    return [(ir.VectorType(ir.IntType(16 << i), 8 >> i), 8 << i, width << i) for i in range(4)]
+
+
+def _filled(vector: Any, value: int) -> Any:
+    return ir.Constant(vector, [value] * vector.count)
+
+
+@intrinsic
+def store_codes(typing: Any, address: Any, bits: Any, lanes: Any) -> Any:
+    """All 16 lanes as a little-endian stream of `bits` each, 2 to 8. No lane may hold more bits."""
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def emit(width: int) -> None:
+            x = builder.trunc(values[2], _stored_type(8))
+            for vector, half, used in _joins(width):
+                x = builder.bitcast(x, vector)
+                upper = builder.shl(builder.lshr(x, _filled(vector, half)), _filled(vector, used))
+                x = builder.or_(builder.and_(x, _filled(vector, (1 << used) - 1)), upper)
+            stream = builder.trunc(builder.extract_element(x, _I32(0)), ir.IntType(LANES * width))
+            builder.store(stream, _pointer(builder, values[0], stream.type), align=1)
+
+        _for_each_width(builder, values[1], emit)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, _INTS), codegen
+
+
+@intrinsic
+def load_codes(typing: Any, address: Any, bits: Any) -> Any:
+    """The inverse of `store_codes`."""
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = cgutils.alloca_once(builder, _INTS_IR, zfill=True)
+
+        def emit(width: int) -> None:
+            stream = builder.load(_pointer(builder, values[0], ir.IntType(LANES * width)), align=1)
+            x = builder.zext(stream, ir.IntType(LANES * 8))
+            for vector, half, used in reversed(_joins(width)):
+                x = builder.bitcast(x, vector)
+                upper = builder.shl(builder.lshr(x, _filled(vector, used)), _filled(vector, half))
+                x = builder.or_(builder.and_(x, _filled(vector, (1 << used) - 1)), upper)
+            builder.store(builder.zext(builder.bitcast(x, _stored_type(8)), _INTS_IR), result)
+
+        _for_each_width(builder, values[1], emit)
+        return builder.load(result)
+
+    return _INTS(types.int64, types.int64), codegen
+
+
 @intrinsic
 def float_at(typing: Any, address: Any) -> Any:
     """The one float32 at `address`."""
@@ -233,6 +295,19 @@ def square_on_stack(typing: Any) -> Any:
         return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(_INTS_IR, LANES)), _I64)
 
     return types.int64(), codegen
+
+
+@intrinsic(prefer_literal=True)
+def squares_on_stack(typing: Any, count: Any) -> Any:
+    """Room for `count` squares, one after another."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        room = ir.ArrayType(_INTS_IR, LANES * count.literal_value)
+        return builder.ptrtoint(cgutils.alloca_once(builder, room), _I64)
+
+    return types.int64(count), codegen
 
 
 @intrinsic

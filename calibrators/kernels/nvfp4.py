@@ -165,7 +165,8 @@ def _choose_scales(first: int, last: int, job: Any) -> None:
     for block in range(first * LANES, last * LANES, LANES):
         peaks = _load_sizes(source, kind, block, blocks - block, square)
         wanted = peaks / (6.0 * tensor_scale)
-        codes = larger(encode_size(where(wanted == 0.0, 1.0, wanted), E4M3), ints(lowest_code))
+        empty = 1.0 if lowest_code else 0.0  # the scale of an all-zero block
+        codes = larger(encode_size(where(wanted == 0.0, empty, wanted), E4M3), ints(lowest_code))
         if search:
             for row in range(square, square + _BLOCK * VECTOR_BYTES, VECTOR_BYTES):
                 store32(row, LANES, bits_of(from_bits(load32(row, LANES)) / tensor_scale))

@@ -3,6 +3,9 @@
 A weight is `element value * step`. One step serves a tile of the matrix, and comes from that tile's stored scale
 and, in some formats, a scale for the whole tensor. A format describes its element grid and its scales; packing,
 decoding and measuring follow from that, and a format overrides them only to call a kernel of its own.
+
+A format may add an offset to each tile. Its stored "scale" is then a pair, on a last axis, so a calibrator that is to
+work with every format treats scales as opaque: `tile_scales`, then `candidates`, then `nearest`, then `pack`.
 """
 
 import math
@@ -92,6 +95,10 @@ class Scheme(ABC):
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
         """Stored scales for tiles with these largest magnitudes (float32), in a weight of `dtype`."""
 
+    def tile_scales(self, tiles: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """Stored scales that cover float32 `[..., values that share a scale]`, in a weight of `dtype`."""
+        return self.peak_scales(tiles.abs().amax(-1), tensor_scale, dtype)
+
     @abstractmethod
     def candidates(self, scales: Tensor) -> Iterator[Tensor]:
         """Other stored scales worth trying, given those of `peak_scales`."""
@@ -99,6 +106,17 @@ class Scheme(ABC):
     def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
         """Stored scales -> the float32 multipliers of the element values."""
         return scales.float()
+
+    def offsets(self, scales: Tensor) -> Tensor | None:
+        """Stored scales -> what is added to `element value * step`, float32, if the format adds anything."""
+        return None
+
+    def nearest(self, tiles: Tensor, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
+        """float32 `[..., n]`, any number of each tile's values -> what `pack` and `decode` would make of them."""
+        steps, offsets = self.steps(scales, tensor_scale)[..., None], self.offsets(scales)
+        if offsets is None:
+            return self.element.round(tiles / steps) * steps
+        return self.element.round((tiles - offsets[..., None]) / steps) * steps + offsets[..., None]
 
     def max_scales(self, weight: Tensor, amax: float) -> Tensor:
         """The stored scales that follow from each tile's largest magnitude."""
@@ -145,6 +163,10 @@ class Scheme(ABC):
         return self.slabs(weight, _LARGE_SLAB)
 
     # Weights
+
+    def plain(self, weight: Tensor, amax: float) -> Quantized:
+        """What the format's own tool writes: calibrator `max`."""
+        return self.pack(weight, self.max_scales(weight, amax), self.tensor_scale(amax, weight.device))
 
     def pack(self, weight: Tensor, scales: Tensor, tensor_scale: Tensor | None) -> Quantized:
         """Round `weight` to the nearest codes under the given stored scales."""
@@ -194,7 +216,10 @@ class Scheme(ABC):
             tiled.decode(quantized.codes[rows], steps, self.tile(into.shape), self.element, into[rows])
 
     def errors(self, weight: Tensor, steps: Tensor) -> Tensor:
-        """Each tile's squared rounding error, float64, in the shape of `steps`. The same bits on any device."""
+        """Each tile's squared rounding error, float64, in the shape of `steps`. The same bits on any device.
+
+        Only for formats without offsets.
+        """
         # Measured in steps, where the squares neither overflow nor vanish.
         if self._has_kernels(weight):
             from calibrators.kernels import tiled

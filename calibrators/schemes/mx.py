@@ -13,6 +13,13 @@ from calibrators.schemes.base import Activations, Scheme, Slot
 from calibrators.schemes.fp8 import E4M3Scheme
 
 
+def covering_exponents(peaks: Tensor, largest: float) -> Tensor:
+    """The stored powers of two under which no peak passes `largest`."""
+    # ceil(log2(x)) read from the bits: a library's log2 rounds differently from machine to machine.
+    bits = divide(peaks, largest).view(torch.int32)
+    return torch.where(bits <= 1 << 22, 0, ((bits - 1) >> 23) + 1).clamp_(max=255).to(torch.uint8)
+
+
 @dataclass(frozen=True)
 class Microscaled(Scheme):
     """What the MX formats share."""
@@ -46,9 +53,7 @@ class Mxfp8(Microscaled, E4M3Scheme):
     activations: ClassVar[Activations] = "dynamic"
 
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-        # ceil(log2(x)) read from the bits: a library's log2 rounds differently from machine to machine.
-        bits = divide(peaks, E4M3_MAX).view(torch.int32)
-        return torch.where(bits <= 1 << 22, 0, ((bits - 1) >> 23) + 1).clamp_(max=255).to(torch.uint8)
+        return covering_exponents(peaks, E4M3_MAX)
 
     def _simulate(self, x: Tensor, input_scale: float) -> Tensor:
         if has_kernels(x):

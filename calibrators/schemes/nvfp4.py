@@ -16,6 +16,14 @@ _LARGEST_CODE = 126  # 448; 127 is NaN
 _FIRST_NORMAL_CODE = 8  # 2**-6
 
 
+def _or_one(tensor_scale: Tensor | None, device: torch.device) -> Tensor:
+    return torch.ones((), dtype=torch.float32, device=device) if tensor_scale is None else tensor_scale
+
+
+def _number(tensor_scale: Tensor | None) -> float:
+    return 1.0 if tensor_scale is None else tensor_scale.item()
+
+
 @dataclass(frozen=True)
 class Nvfp4(Scheme):
     """Weights and activations. `scale_floor` rules out subnormal block scales, which vLLM's Marlin kernel zeroes."""
@@ -55,12 +63,11 @@ class Nvfp4(Scheme):
             "tensor_scale": Slot((), (torch.float32,)),
         }
 
-    def tensor_scale(self, amax: float, device: torch.device) -> Tensor:
+    def tensor_scale(self, amax: float, device: torch.device) -> Tensor | None:
         return scale_for(amax, E2M1_MAX * E4M3_MAX).to(device)
 
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-        assert tensor_scale is not None
-        scales = peaks / (E2M1_MAX * tensor_scale)
+        scales = peaks / (E2M1_MAX * _or_one(tensor_scale, peaks.device))
         return E4M3().encode(torch.where(scales == 0, 1.0, scales).clamp_(min=self.lowest_scale))
 
     def candidates(self, scales: Tensor) -> Iterator[Tensor]:
@@ -68,8 +75,7 @@ class Nvfp4(Scheme):
             yield torch.full_like(scales, code, dtype=torch.uint8).view(torch.float8_e4m3fn)
 
     def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
-        assert tensor_scale is not None
-        return scales.float() * tensor_scale
+        return scales.float() if tensor_scale is None else scales.float() * tensor_scale
 
     def max_scales(self, weight: Tensor, amax: float) -> Tensor:
         if has_kernels(weight):
@@ -79,7 +85,7 @@ class Nvfp4(Scheme):
     def exact_scales(self, weight: Tensor, amax: float) -> Tensor:
         if has_kernels(weight):
             return self._scales_by_kernel(weight, amax, search=True)
-        tensor_scale = self.tensor_scale(amax, weight.device)
+        tensor_scale = _or_one(self.tensor_scale(amax, weight.device), weight.device)
         return torch.cat([self._sweep(weight[rows], tensor_scale) for rows, _ in self.slabs(weight)])
 
     def _sweep(self, weight: Tensor, tensor_scale: Tensor) -> Tensor:
@@ -102,20 +108,18 @@ class Nvfp4(Scheme):
     def _scales_by_kernel(self, weight: Tensor, amax: float, *, search: bool) -> Tensor:
         from calibrators.kernels import nvfp4
 
-        tensor_scale = self.tensor_scale(amax, weight.device).item()
+        tensor_scale = _number(self.tensor_scale(amax, weight.device))
         return nvfp4.choose_scales(weight, tensor_scale, self.lowest_code, search=search)
 
     def _pack_by_kernel(self, weight: Tensor, into: Quantized) -> None:
         from calibrators.kernels import nvfp4
 
-        assert into.tensor_scale is not None
-        nvfp4.pack(weight, into.scales, into.tensor_scale.item(), into.codes)
+        nvfp4.pack(weight, into.scales, _number(into.tensor_scale), into.codes)
 
     def _decode_by_kernel(self, quantized: Quantized, into: Tensor) -> None:
         from calibrators.kernels import nvfp4
 
-        assert quantized.tensor_scale is not None
-        nvfp4.decode(quantized.codes, quantized.scales, quantized.tensor_scale.item(), into)
+        nvfp4.decode(quantized.codes, quantized.scales, _number(quantized.tensor_scale), into)
 
     def _input_scale(self, amax: float) -> Tensor:
         # As ModelOpt does, an input that was always zero is given the element's range.
