@@ -8,8 +8,9 @@ from calibrators.calibrator import Calibrator
 from calibrators.max import Max
 from calibrators.mse import Mse
 from calibrators.schemes import Scheme
+from calibrators.sinq import Sinq
 
-CALIBRATORS: dict[str, type[Calibrator]] = {calibrator.name: calibrator for calibrator in (Max, Mse)}
+CALIBRATORS: dict[str, type[Calibrator]] = {calibrator.name: calibrator for calibrator in (Max, Mse, Sinq)}
 AWQ = "awq"
 NAMES = (*CALIBRATORS, AWQ)
 

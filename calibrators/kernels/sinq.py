@@ -1,0 +1,227 @@
+"""Kernels for SINQ. The references are `calibrators/sinq.py` and `schemes/sinq.py`.
+
+Rounding and decoding give their references' values. Balancing and the kurtosis add up in another order, and so differ
+from theirs by float rounding. Weights are contiguous float32 `[out, in]`, and a group is a whole number of vectors.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from calibrators.kernels.floats import KINDS, MAGNITUDE, at_least, at_most, write
+from calibrators.kernels.lanes import (
+    LANES,
+    VECTOR_BYTES,
+    Floats,
+    bits_of,
+    float_at,
+    floats,
+    from_bits,
+    largest_lane,
+    load8,
+    load32,
+    store8,
+    store32,
+    sum_of_lanes,
+    to_floats,
+    transpose,
+    where,
+)
+from calibrators.kernels.launch import Kernel, arguments, inlined, real
+
+_ROUNDER = 1.5 * 2**23  # added to a small float32, it leaves the nearest integer in the low bits
+_SIGN = -0x80000000
+
+
+def central_moments(weight: Tensor) -> tuple[float, float]:
+    """The second and the fourth, over the whole matrix."""
+    height, width = weight.shape
+    sums = weight.new_empty(height, 2)
+    _power_sums(height, width, weight, width, float(weight.numpy().mean()), sums)
+    second, fourth = sums.numpy().sum(0, dtype=np.float64) / weight.numel()
+    return second, fourth
+
+
+def balance(weight: Tensor, band: int, group: int, passes: int, limits: tuple[float, ...]) -> tuple[Tensor, Tensor]:
+    """The factors of the groups, `[out, groups across]`, and of the columns, `[bands, in]`."""
+    height, width = weight.shape
+    rows, columns = weight.new_ones(height, width // group), weight.new_ones(height // band, width)
+    _balance(columns.numel() // group, band * group, weight, width, band, group, passes, rows, columns, *limits)
+    return rows, columns
+
+
+def round_groups(
+    weight: Tensor, rows: Tensor, columns: Tensor, top: int, reach: int, narrowest: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes, and each group's scale and zero."""
+    height, width = weight.shape
+    results = weight.new_empty(weight.shape, dtype=torch.uint8), rows.new_empty(rows.shape), rows.new_empty(rows.shape)
+    sources = weight.contiguous(), rows.contiguous(), columns.contiguous()
+    geometry = width, height // len(columns), width // rows.shape[1]
+    _round_groups(height, width, *sources, *geometry, top, reach, narrowest, *results)
+    return results
+
+
+def decode(
+    words: Tensor, bits: int, count: int, scales: Tensor, zeros: Tensor, columns: Tensor, weight: Tensor
+) -> None:
+    """Fill `weight` from words of `count` codes."""
+    height, width = weight.shape
+    packing = words.contiguous(), words.itemsize, *words.shape, bits, count
+    target = weight, KINDS[weight.dtype], width, height // len(columns)
+    _decode(height, width, *packing, scales, zeros, columns.contiguous(), *target)
+
+
+@inlined
+def _get(address: int) -> Floats:
+    return from_bits(load32(address, LANES))
+
+
+@inlined
+def _put(address: int, x: Floats) -> None:
+    store32(address, LANES, bits_of(x))
+
+
+@inlined
+def _put_one(address: int, x: Any) -> None:
+    store32(address, 1, bits_of(x))
+
+
+@inlined
+def _highest(x: Floats) -> Floats:
+    """The largest lane, in every lane."""
+    size = bits_of(x) & MAGNITUDE
+    rank = largest_lane(where(x < 0.0, 0 - size, size))
+    return from_bits(rank if rank >= 0 else -rank | _SIGN)
+
+
+@Kernel
+def _power_sums(first: int, last: int, job: Any) -> None:
+    source, width, mean, target = arguments(job, 4)
+    for row in range(first, last):
+        second, fourth = floats(0.0), floats(0.0)
+        for i in range(row * width, (row + 1) * width, LANES):
+            x = _get(source + 4 * i) - real(mean)
+            square = x * x
+            second, fourth = second + square, fourth + square * square
+        _put_one(target + 8 * row, sum_of_lanes(second))
+        _put_one(target + 8 * row + 4, sum_of_lanes(fourth))
+
+
+@inlined
+def _gather(corner: int, width: int, band: int, group: int, tile: int) -> None:
+    """Copy a tile so that a vector holds one column of 16 rows. Rows past the end are zero."""
+    for top in range(0, band, LANES):
+        for left in range(0, group, LANES):
+            for i in range(LANES):
+                x = _get(corner + 4 * ((top + i) * width + left)) if top + i < band else floats(0.0)
+                _put(tile + i * VECTOR_BYTES, x)
+            transpose(tile)
+            tile += LANES * VECTOR_BYTES
+
+
+@inlined
+def _variances(tile: int, band: int, group: int, inverses: int, sums: int, target: int) -> None:
+    """Of each column and then each row, before its own factor is applied. `sums` has room for two vectors a column."""
+    for i in range(2 * group):
+        _put(sums + i * VECTOR_BYTES, floats(0.0))
+    for top in range(group, group + band, LANES):
+        of_rows, total, squares = _get(inverses + 4 * top), floats(0.0), floats(0.0)
+        for column in range(group):
+            x, own = _get(tile), sums + 2 * column * VECTOR_BYTES
+            along, down = x * float_at(inverses + 4 * column), x * of_rows
+            total, squares = total + along, squares + along * along
+            _put(own, _get(own) + down)
+            _put(own + VECTOR_BYTES, _get(own + VECTOR_BYTES) + down * down)
+            tile += VECTOR_BYTES
+        _put(target + 4 * top, at_least(squares - total * total / group, 0.0) / (group - 1))
+    for column in range(group):
+        own = sums + 2 * column * VECTOR_BYTES
+        total, squares = floats(sum_of_lanes(_get(own))), floats(sum_of_lanes(_get(own + VECTOR_BYTES)))
+        _put_one(target + 4 * column, at_least(squares - total * total / band, 0.0) / (band - 1))
+
+
+@Kernel
+def _balance(first: int, last: int, job: Any) -> None:
+    """A work item is one tile. The factors of its columns and of its rows lie end to end in one array."""
+    source, width, band, group, passes, rows, columns, a, b, c, d, e, f, margin, tiniest = arguments(job, 15)
+    min_std, max_std, min_step, max_step, min_factor, max_factor = real(a), real(b), real(c), real(d), real(e), real(f)
+    across, count, padded = width // group, group + band, group + -(-band // LANES) * LANES
+    room = np.empty(4 * padded + LANES + (2 * LANES + padded - group) * group, np.float32)
+    factors, inverses = room[:padded], room[padded : 2 * padded]
+    spreads, best = room[2 * padded : 3 * padded], room[3 * padded : 4 * padded]
+    start = np.int64(room.ctypes.data)
+    sums = (start + 16 * padded + VECTOR_BYTES) & -VECTOR_BYTES
+    tile = sums + 2 * group * VECTOR_BYTES
+    for item in range(first, last):
+        top, left = item // across * band, item % across
+        _gather(source + 4 * (top * width + left * group), width, band, group, tile)
+        for i in range(padded):
+            factors[i] = inverses[i] = best[i] = 1
+        goal, least = np.float32(0), np.float32(math.inf)
+        for step in range(passes):
+            _variances(tile, band, group, start + 4 * padded, sums, start + 8 * padded)
+            for i in range(count):
+                spreads[i] = np.sqrt(spreads[i]) * inverses[i]
+            low = high = spreads[0]
+            for i in range(count):
+                low, high = min(low, spreads[i]), max(high, spreads[i])
+            imbalance = high / max(low, real(tiniest))
+            if not imbalance <= least:
+                break
+            least = imbalance
+            if step == 0:
+                goal = min(max(low, min_std), max_std) + real(margin)
+            for i in range(count):
+                best[i] = factors[i]
+                change = min(max(min(max(spreads[i], min_std), max_std) / goal, min_step), max_step)
+                factors[i] = min(max(factors[i] * change, min_factor), max_factor)
+                inverses[i] = np.float32(1) / factors[i]
+        for i in range(group):
+            _put_one(columns + 4 * (item * group + i), best[i])
+        for i in range(band):
+            _put_one(rows + 4 * ((top + i) * across + left), best[group + i])
+
+
+@Kernel
+def _round_groups(first: int, last: int, job: Any) -> None:
+    source, rows, columns, width, band, group, top, reach, narrowest, codes, scales, zeros = arguments(job, 12)
+    for row in range(first, last):
+        values, divisors = source + 4 * row * width, columns + 4 * (row // band) * width
+        for left in range(0, width, group):
+            own = 4 * ((row * width + left) // group)
+            factor, low, high = float_at(rows + own), floats(math.inf), floats(-math.inf)
+            for i in range(left, left + group, LANES):
+                x = _get(values + 4 * i) / _get(divisors + 4 * i) / factor
+                low, high = where(x < low, x, low), where(x > high, x, high)
+            low, high = 0.0 - _highest(0.0 - low), _highest(high)
+            position = low / (at_least(high - low, real(narrowest)) / top)
+            low, high = where(position > reach, 0.0, low), where(position < -top - reach, 0.0, high)
+            step = at_least(high - low, real(narrowest)) / top
+            zero = _ROUNDER - (low / step + _ROUNDER)
+            _put_one(scales + own, step * factor)
+            _put_one(zeros + own, zero)
+            for i in range(left, left + group, LANES):
+                x = _get(values + 4 * i) / _get(divisors + 4 * i) / factor / step + zero
+                store8(codes + row * width + i, LANES, bits_of(at_most(at_least(x, 0.0), top) + _ROUNDER))
+
+
+@Kernel
+def _decode(first: int, last: int, job: Any) -> None:
+    words, size, slab, group, bits, count, scales, zeros, columns, target, kind, width, band = arguments(job, 13)
+    for row in range(first, last):
+        factors, index = columns + 4 * (row // band) * width, row * width // group
+        shift, place = bits * (count - 1 - index // slab), index % slab
+        for left in range(0, width, group):
+            scale, zero = float_at(scales + 4 * index), float_at(zeros + 4 * index)
+            for i in range(0, group, LANES):
+                address = words + size * (place * group + i)
+                packed = load8(address, LANES) if size == 1 else load32(address, LANES)
+                x = (to_floats((packed >> shift) & ((1 << bits) - 1)) - zero) * scale
+                write(target, kind, row * width + left + i, LANES, x * _get(factors + 4 * (left + i)))
+            index, place = index + 1, place + 1
+            if place == slab:
+                shift, place = shift - bits, 0
