@@ -122,7 +122,7 @@ def _is_heavy_tailed(weight: Tensor, scheme: SinqInt) -> bool:
 
 
 def _there_and_back(weight: Tensor, scheme: SinqInt) -> Tensor:
-    """Stock SINQ balances even the matrices that it then leaves unbalanced, which moves last bits and so breaks ties."""
+    """Stock SINQ balances a heavy-tailed matrix too, then undoes it. That moves last bits, which decide ties."""
     rows, columns = balance(weight, scheme)
     balanced = (scheme.tiles(by_columns(weight, columns, Tensor.div)) / rows[..., None]).flatten(1)
     return (scheme.tiles(by_columns(balanced, columns, Tensor.mul)) * rows[..., None]).flatten(1)

@@ -1,0 +1,2 @@
+# SINQ's own format, for the sinq package's loader.
+name: sinq
