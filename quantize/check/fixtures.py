@@ -2,19 +2,30 @@
 
 import gc
 import json
+import math
 import re
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
 
 from quantize.data import Encoder
 from quantize.engine.resident import load_resident
+from quantize.export.base import Native, Step
+from quantize.export.registry import EXPORTS
 from quantize.jsonfile import Json
 from quantize.progress import progress
+from quantize.source.matrices import text_config
 from quantize.source.weights import Weights
+
+_READER = "quantize's reader"
+# In weights times tokens. MLX on an x86 CPU does about a billion a second.
+_SLOW_BUDGET = 25e9
+_SLOW_BUDGET_FOR_ONE = 60e9
 
 
 def _is_prose(answer: str, expected: str | None) -> bool:
@@ -78,11 +89,20 @@ def run_fixtures(
     source: Weights, quantized: Weights, encoder: Encoder, device: torch.device, trust_remote_code: bool = False
 ) -> Json:
     """The keys that validation.json gets. A fixture that the source fails too is no regression."""
-    answers = []
+    prompts = [encoder.prompt(_messages(fixture)) for fixture in FIXTURES]
+    answers: list[list[Json]] = []
     with progress("Answering the fixtures", 2 * len(FIXTURES)) as advance:
-        for weights in (source, quantized):
+        for weights, native in ((source, None), (quantized, _native(quantized))):
             model = load_resident(weights, device, trust_remote_code)
-            answers.append([_answer(model, encoder, fixture, advance) for fixture in FIXTURES])
+            ends = model.generation_config.eos_token_id
+            stops = {*(ends if isinstance(ends, list) else [ends]), encoder.tokenizer.eos_token_id}
+            answers.append([])
+            share = _native_share(native, weights, prompts) if native else 0
+            for number, (fixture, prompt) in enumerate(zip(FIXTURES, prompts, strict=True)):
+                runner = native if number < share else None
+                answer = _answer(runner.converse() if runner else _converse(model), encoder, fixture, prompt, stops)
+                answers[-1].append(answer | {"backend": runner.name if runner else _READER})
+                advance(1)
             del model
             gc.collect()  # hooks tie the model in cycles, and the next one needs its memory
     generation = [
@@ -94,6 +114,7 @@ def run_fixtures(
     ]
     return {
         "generation": generation,
+        "generation_backends": dict(Counter(entry["backend"] for entry in generation)),
         "functional_passed": sum(entry["passed"] for entry in generation),
         "functional_total": len(generation),
         "functional_regressions": sum(entry["verdict"] == "regression" for entry in generation),
@@ -105,21 +126,45 @@ def _messages(fixture: Fixture) -> list[dict[str, str]]:
     return [{"role": "user", "content": fixture.prompt}]
 
 
-def _answer(model: Any, encoder: Encoder, fixture: Fixture, advance: Callable[[float], None]) -> Json:
-    started = time.monotonic()
-    ends = model.generation_config.eos_token_id
-    stops = {*(ends if isinstance(ends, list) else [ends]), encoder.tokenizer.eos_token_id}
-    ids, cache, finite = encoder.prompt(_messages(fixture)), None, 0
+def _native(weights: Weights) -> Native | None:
+    exports = (export for export in EXPORTS.values() if export.recognises(weights.files, weights.config))
+    return next((export.native(weights) for export in exports), None)
+
+
+def _native_share(native: Native, weights: Weights, prompts: Sequence[Sequence[int]]) -> int:
+    """How many fixtures the format's own loader answers. It depends on the model's size, never on a clock."""
+    if not native.is_slow:
+        return len(FIXTURES)
+    routed = text_config(weights.config).get("num_experts_per_tok", 1)
+    used = (m for m in weights.matrices.values() if m.role != "embedding" and (not m.expert or m.expert.index < routed))
+    size = sum(math.prod(matrix.shape) for matrix in used)
+    costs = list(accumulate(size * (len(ids) + fixture.limit) for fixture, ids in zip(FIXTURES, prompts, strict=True)))
+    return sum(cost <= _SLOW_BUDGET for cost in costs) or int(costs[0] <= _SLOW_BUDGET_FOR_ONE)
+
+
+def _converse(model: Any) -> Step:
+    cache, seen = None, []
+
+    def step(ids: Sequence[int]) -> torch.Tensor:
+        nonlocal cache
+        seen.extend(ids)
+        given = torch.tensor([seen if cache is None else ids], device=model.device)
+        output = model(input_ids=given, past_key_values=cache, use_cache=True)
+        cache = getattr(output, "past_key_values", None)
+        return output.logits[0, -1]
+
+    return step
+
+
+def _answer(step: Step, encoder: Encoder, fixture: Fixture, prompt: Sequence[int], stops: set[int]) -> Json:
+    started, finite = time.monotonic(), 0
     tokens: list[int] = []
     # Not `generate`, which would apply the penalties and processors of the model's own generation config.
     while len(tokens) < fixture.limit and not stops.intersection(tokens[-1:]):
-        output = model(input_ids=torch.tensor([ids], device=model.device), past_key_values=cache, use_cache=True)
-        logits, cache = output.logits[0, -1], getattr(output, "past_key_values", None)
+        logits = step(tokens[-1:] or prompt)
         finite += bool(logits.isfinite().all())
         tokens.append(int(logits.argmax()))
-        ids = tokens[-1:] if cache is not None else ids + tokens[-1:]
     content = encoder.tokenizer.decode(tokens, skip_special_tokens=True).strip()
-    advance(1)
     return {
         "content": content,
         "passed": finite == len(tokens) and fixture.judge(content, fixture.expected),

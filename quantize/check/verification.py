@@ -1,9 +1,10 @@
 """Structural checks of a quantized checkpoint: every byte hashed, every module decoded, every parameter placed."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from quantize.engine.architecture import UnknownArchitectureError
 from quantize.engine.skeleton import Skeleton
@@ -18,6 +19,7 @@ from quantize.source.tensors import dtype_name, peak
 from quantize.source.weights import Weights
 
 FORMAT_VERSION = 1
+_READER = "quantize's reader, into the stock transformers architecture"
 
 
 @dataclass(frozen=True)
@@ -35,20 +37,21 @@ class Validation:
 
 def verify_checkpoint(checkpoint: Checkpoint, manifest: Json | None, trust_remote_code: bool = False) -> Validation:
     """With a manifest, the files must also be the ones that it lists, and its `serve` says whose rules are errors."""
-    weights = checkpoint.weights
+    weights, export = checkpoint.weights, checkpoint.export
     errors, warnings = [*checkpoint.problems], []
     found = scan(weights, "Hashing the checkpoint")
     if damaged := found.damaged(weights):
         errors.append(f"{some(condense(damaged))}: holds NaN or infinite values")
-    modules, undecodable = _decode(weights)
+    modules, undecodable = _decode(checkpoint)
     errors += undecodable
     errors += _stray_files(weights)
     side_files = {file: file_sha256(weights.files.path(file)) for file in weights.files.side_files()}
     if manifest:
-        errors += _against_manifest(weights, found, manifest)
+        errors += _against_manifest(checkpoint, found, manifest)
 
     reloaded = None
     serving = {}
+    backend = f"{_READER}; no serving engine was run"
     if not checkpoint.problems:  # modules that could not be read would only be reported again, as missing
         errors += checkpoint.export.audit(checkpoint)
         try:
@@ -59,13 +62,22 @@ def verify_checkpoint(checkpoint: Checkpoint, manifest: Json | None, trust_remot
         except QuantizeError as error:
             reloaded = False
             errors.append(str(error))
+        if native := export.native(weights):
+            faults = list(native.reload())
+            errors += faults
+            reloaded = reloaded is not False and not faults
+            backend = f"{native.name}: {native.checks}. Every row: {_READER}"
+        elif export.native_package:
+            backend = f"{_READER}; {export.native_package} is not installed, so it was not run"
         serving = verdicts(_assignment(checkpoint))
         for engine in manifest["serve"] if manifest else checkpoint.export.default_serve:
             if serving[engine].status == "no":
                 errors += [f"{engine} cannot serve this: {reason}" for reason in serving[engine].reasons]
 
     kinds = {(module["mode"], module["bits"], module["group_size"]) for module in modules}
-    mode, bits, group_size = kinds.pop() if len(kinds) == 1 else ("mixed", None, None)
+    mode, bits, group_size = export.declared_mode(weights) or (
+        kinds.pop() if len(kinds) == 1 else ("mixed", None, None)
+    )
     report = {
         "format_version": FORMAT_VERSION,
         "key": manifest["recipe_name"] if manifest else mode,
@@ -74,7 +86,7 @@ def verify_checkpoint(checkpoint: Checkpoint, manifest: Json | None, trust_remot
         "bits": bits,
         "group_size": group_size,
         "scope": "Every stored tensor and decoded module is checked. The fixtures are a smoke test, no benchmark.",
-        "backend": "quantize's reader, into the stock transformers architecture; no serving engine was run",
+        "backend": backend,
         "ok": not errors,
         "errors": errors,
         "warnings": warnings,
@@ -106,8 +118,11 @@ def _tensor_check(weights: Weights, found: Scan, name: str) -> Json:
     return check | ({"all_stored_values_finite": math.isfinite(found.peaks[name])} if name in found.peaks else {})
 
 
-def _decode(weights: Weights) -> tuple[list[Json], list[str]]:
-    modules, faults = [], defaultdict(list)
+def _decode(checkpoint: Checkpoint) -> tuple[list[Json], list[str]]:
+    """One entry for each module as it is stored, so a stack of experts has one."""
+    weights, export = checkpoint.weights, checkpoint.export
+    modules: dict[str, Json] = {}
+    faults = defaultdict(list)
     for name, module in track("Decoding every module", weights.packed.items()):
         try:
             quantized = module.load()
@@ -118,21 +133,24 @@ def _decode(weights: Weights) -> tuple[list[Json], list[str]]:
             fault = f"it cannot be decoded: {error}"
         if fault:
             faults[fault].append(name)
-        scheme = module.scheme
-        modules.append(
+        scheme, stored = module.scheme, export.stored_module(weights, name)
+        entry = modules.setdefault(
+            stored,
             {
-                "module": name,
-                "mode": scheme.name,
+                "module": stored,
+                "mode": export.mode(scheme),
                 "bits": scheme.bits,
                 "group_size": scheme.block if scheme.block > 1 else None,
-                "rows_checked": module.shape[0],
+                "rows_checked": 0,
                 "columns": module.shape[1],
-                "all_dequantized_values_finite": not fault,
-            }
+                "all_dequantized_values_finite": True,
+            },
         )
+        entry["rows_checked"] += module.shape[0]
+        entry["all_dequantized_values_finite"] &= not fault
     if not modules:
         return [], ["It holds no quantized module that can be read."]
-    return modules, [f"{some(condense(names))}: {fault}" for fault, names in faults.items()]
+    return list(modules.values()), [f"{some(condense(names))}: {fault}" for fault, names in faults.items()]
 
 
 def _stray_files(weights: Weights) -> Iterator[str]:
@@ -142,14 +160,15 @@ def _stray_files(weights: Weights) -> Iterator[str]:
         yield f"{some(stray)}: not in the index, yet some loaders read every shard in the folder"
 
 
-def _against_manifest(weights: Weights, found: Scan, manifest: Json) -> Iterator[str]:
-    files = weights.files
+def _against_manifest(checkpoint: Checkpoint, found: Scan, manifest: Json) -> Iterator[str]:
+    weights, files = checkpoint.weights, checkpoint.weights.files
     for file, sha in manifest["files"].items():
         if file not in files.sizes:
             yield f"{file} is in the manifest but not in the folder"
         elif (found.hashes.get(file) or file_sha256(files.path(file))) != sha:
             yield f"{file} has changed since it was written: its SHA-256 is not the manifest's"
-    planned = {name: module["scheme"] for name, module in manifest["modules"].items()}
-    stored = {name: module.scheme.label for name, module in weights.packed.items()}
-    if differing := sorted(name for name in planned | stored if planned.get(name) != stored.get(name)):
+    held = partial(checkpoint.export.stored_module, weights)
+    planned = Counter((held(name), module["scheme"]) for name, module in manifest["modules"].items())
+    stored = Counter((held(name), module.scheme.label) for name, module in weights.packed.items())
+    if differing := sorted({name for name, _ in (planned - stored) + (stored - planned)}):
         yield f"{some(condense(differing))}: not stored in the scheme that the manifest gives"

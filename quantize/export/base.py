@@ -3,7 +3,7 @@
 import copy
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -35,6 +35,25 @@ class Checkpoint:
     problems: tuple[str, ...]
 
 
+Step = Callable[[Sequence[int]], Tensor]  # the tokens that follow those given so far -> the next one's logits
+
+
+class Native(ABC):
+    """A format's own loader, where it is installed, opened on one checkpoint."""
+
+    name: str  # with its version and device
+    checks: str  # what `reload` does
+    is_slow: bool
+
+    @abstractmethod
+    def reload(self) -> Iterable[str]:
+        """Load strictly and compare with our reader. Returns what is wrong."""
+
+    @abstractmethod
+    def converse(self) -> Step:
+        """Start a new sequence."""
+
+
 class Export(ABC):
     name: ClassVar[str]
     schemes: ClassVar[tuple[str, ...]]
@@ -42,6 +61,7 @@ class Export(ABC):
     quantizes_tied_head: ClassVar[bool] = True
     command: ClassVar[str] = ""  # runs the checkpoint at {}, where no serving engine does
     options: ClassVar[tuple[str, ...]] = ()  # the keys of ExportSettings that it reads
+    native_package: ClassVar[str] = ""  # what `native` needs
 
     def __init__(self, settings: ExportSettings) -> None:
         self.settings = settings
@@ -116,6 +136,23 @@ class Export(ABC):
     def audit(self, checkpoint: Checkpoint) -> Iterable[str]:
         """Mistakes that leave the checkpoint readable, but that an engine would reject or misread."""
         return ()
+
+    # What validation.json says
+
+    def stored_module(self, weights: Weights, name: str) -> str:
+        """The name in the files of the module that holds a matrix. Experts may share one."""
+        return name
+
+    def mode(self, scheme: Scheme) -> str:
+        return scheme.name
+
+    def declared_mode(self, weights: Weights) -> tuple[str, int, int] | None:
+        """The mode, bits and group size of the whole checkpoint, if its config gives them."""
+        return None
+
+    @classmethod
+    def native(cls, weights: Weights) -> Native | None:
+        return None
 
 
 def source_config(plan: Plan) -> Json:

@@ -25,9 +25,9 @@ def test_max_gives_the_bytes_of_mlx(scheme, dtype):
     mx = pytest.importorskip("mlx.core")
     weight = corner_cases(dtype)
     if dtype == torch.float16 and scheme.name.startswith("mx"):
-        # MLX holds the scale in the weight's dtype while it encodes, and loses the blocks where that underflows.
-        blocks = scheme.tiles(weight)
-        weight = (blocks * (blocks.abs().amax(-1, keepdim=True) > 448 * 2.0**-24)).flatten(1)
+        # MLX encodes these in the weight's dtype, and differs where a scale or a quotient underflows float16.
+        peaks = scheme.tiles(weight).abs().amax(-1, keepdim=True)
+        weight = (scheme.tiles(weight) * ((peaks > 448 * 2.0**-14) & (peaks < 6))).flatten(1)
     how = {"mode": "affine" if scheme.name == "int" else scheme.name, "bits": scheme.bits, "group_size": scheme.block}
     given = mx.array(weight.float().numpy()).astype(getattr(mx, str(dtype).removeprefix("torch.")))
     theirs = mx.quantize(given, **how)

@@ -1,0 +1,2 @@
+# The format of mlx-lm, for Apple silicon.
+name: mlx
