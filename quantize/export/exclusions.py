@@ -1,6 +1,56 @@
 """The modules that a checkpoint leaves unquantized. Engines must be told of each, or they cast it to the format."""
 
+import fnmatch
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
 from quantize.planning.plan import Draft
+from quantize.planning.serving.assignment import layer_of
+from quantize.source.matrices import Matrix
+
+# In SGLang, an entry that ends in one of these excludes that module in every layer.
+_LATENT = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
+_EXPERT = re.compile(r"\.experts\.\d+\.")
+
+
+def is_glob(entry: str) -> bool:
+    return any(sign in entry for sign in "*?[")
+
+
+class Modules:
+    """Matrices under their own names and their layers' names, to ask which of them an exclusion would cover."""
+
+    def __init__(self, matrices: Iterable[Matrix]) -> None:
+        self._matrices = {matrix.name: matrix for matrix in matrices}
+        # Engines ask about a block of experts as a whole, which keeps this list short.
+        own = (name for name, matrix in self._matrices.items() if not matrix.expert)
+        self._names = list(dict.fromkeys((*own, *map(layer_of, self._matrices.values()))))
+
+    def in_vllm(self, entry: str) -> Iterator[str]:
+        """Any substring, or a glob of the whole name."""
+        if entry in self._matrices:
+            yield entry
+        if _EXPERT.search(entry) and not is_glob(entry):
+            return
+        stem = entry[:-1] if entry.endswith("*") and not entry.endswith(".*") else entry
+        if stem in self._text:
+            yield from (name for name in self._names if stem in name)
+        if is_glob(entry):
+            yield from fnmatch.filter(self._names, entry)
+
+    def in_any_engine(self, entry: str) -> Iterator[str]:
+        yield from self.in_vllm(entry)
+        if is_glob(entry):
+            yield from fnmatch.filter(self._names, f"{entry}.*")  # TensorRT-LLM: any ancestor
+            if "." not in entry:  # SGLang: any one dotted part
+                yield from (name for name in self._names if fnmatch.filter(name.split("."), entry))
+        if (tail := entry.rpartition(".")[2]) in _LATENT:
+            yield from (name for name in self._names if name.endswith(f".{tail}"))
+
+    @cached_property
+    def _text(self) -> str:
+        return "\n".join(self._names)
 
 
 def unquantized(draft: Draft) -> list[str]:
@@ -18,9 +68,24 @@ def unquantized(draft: Draft) -> list[str]:
 def exclusions(draft: Draft) -> list[str]:
     """`unquantized`, spelled for engines that read ModelOpt's format.
 
-    vLLM also excludes any module whose name merely contains an entry, so `mlp.gate` would cover `mlp.gate_up_proj`.
-    Such an entry is written `mlp.gat[e]`: no substring of anything, yet an exact match as a glob and as a regex.
+    A plain name can cover more than its module: to vLLM, `mlp.gate` also means `mlp.gate_up_proj`. Such an entry is
+    written `mlp.gat[e]`: no substring of anything, yet an exact match as a glob and as a regex.
     """
     matrices = draft.source.matrices
-    packed = "\n".join({spelling for name in draft.choices for spelling in (name, matrices[name].group)})
-    return [f"{name[:-1]}[{name[-1]}]" if name in packed else name for name in unquantized(draft)]
+    packed = Modules(matrices[name] for name in draft.choices)
+    entries = []
+    for name in unquantized(draft):
+        is_too_wide = any(packed.in_any_engine(name))
+        entries.append(f"{name[:-1]}[{name[-1]}]" if is_too_wide else name)
+        entries += _other_names(draft, name, is_too_wide)
+    return list(dict.fromkeys(entries))
+
+
+def _other_names(draft: Draft, name: str, is_bracketed: bool) -> list[str]:
+    """What else an unquantized module must be listed as."""
+    if name == "embed_out":  # GPT-NeoX's head, which transformers renames as it loads
+        return ["lm_head"]
+    group = draft.source.matrices[name].group if name in draft.source.matrices else name
+    if is_bracketed and group.endswith(".fused_qkv_a_proj") and group not in draft.groups:
+        return [group, f"{group}_with_mqa"]  # engines hold a glob against the fused name: vLLM's, then SGLang's
+    return []

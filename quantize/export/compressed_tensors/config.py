@@ -41,10 +41,11 @@ def _group(scheme: Scheme) -> Json:
 
 
 def write(plan: Plan) -> Json:
+    matrices = plan.source.matrices
     targets = defaultdict(list)
     for name, choice in plan.choices.items():
-        targets[choice.scheme].append(name)
-    matrices = plan.source.matrices
+        # In a multimodal model vLLM nests the head, and translates only the targets that hold a dot.
+        targets[choice.scheme].append(r"re:(.*\.)?lm_head$" if name == "lm_head" else name)
     # vLLM matches a head by its name alone, and asks about an untouched block of experts by the names of its first.
     is_uniform = len(targets) == 1 and not any(matrices[name].role == "lm_head" for name in plan.choices)
     ignored = [f"re:{re.escape(n)}(\\..*)?$" if n in plan.source.expert_blocks else n for n in unquantized(plan)]

@@ -9,6 +9,7 @@ from quantize.export.base import source_config
 from quantize.export.exclusions import exclusions
 from quantize.jsonfile import Json, read_json
 from quantize.planning.plan import Choice, Plan
+from quantize.planning.serving import Assignment
 from quantize.source.files import Files
 
 FILE = "hf_quant_config.json"
@@ -27,13 +28,16 @@ class Declared:
     kv_cache: bool
     content: Json
 
-    def algorithm_of(self, module: str) -> str | None:
+    def entry_of(self, module: str) -> Json:
         """Exclusions aside. In a mixed checkpoint an entry also covers the modules below it."""
         if self.algorithm != MIXED:
-            return self.algorithm
+            return self.content
         while module and module not in self.layers:
             module = module.rpartition(".")[0]
-        return self.layers[module].get("quant_algo") if module else None
+        return self.layers.get(module, {})
+
+    def algorithm_of(self, module: str) -> str | None:
+        return self.entry_of(module).get("quant_algo")
 
 
 def declarations(files: Files, content: Json) -> dict[str, Declared]:
@@ -60,20 +64,16 @@ def _declared(section: Json) -> Declared:
 
 
 def write(plan: Plan, flat: bool) -> dict[str, Json]:
-    choices, matrices = plan.choices, plan.source.matrices
-    first = next(iter(choices.values()))
-    is_mixed = any(
-        choice.scheme.name != first.scheme.name
-        or choice.scale_encoding  # only an entry of quantized_layers can name it
-        or (choice.scheme.name == "fp8_block" and matrices[name].expert)  # vLLM loads these only as mixed
-        for name, choice in choices.items()
-    )
+    first = next(iter(plan.choices.values()))
+    schemes = {name: choice.scheme for name, choice in plan.choices.items()}
+    encoded = frozenset(name for name, choice in plan.choices.items() if choice.scale_encoding)
+    has_kv = plan.recipe.kv_cache != "none"
+    is_mixed = Assignment(plan.export, plan.source, schemes, encoded, has_kv).is_mixed
     entries = _entries(plan)
     common: Json = {"quant_algo": MIXED} if is_mixed else _entry(first, flat=False)
     if is_mixed:
         common["quantized_layers"] = {name: _entry(choice, flat) for name, choice in entries.items()}
     excluded = exclusions(plan)
-    has_kv = plan.recipe.kv_cache != "none"
     kv_scheme = {"kv_cache_scheme": _FLOAT8} if has_kv else {}
     # Engines and ModelOpt's own loader go by this name.
     producer = {"name": "modelopt", "version": version("nvidia-modelopt")}

@@ -1,12 +1,42 @@
 """The question put to an engine's rules, and their answer."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from calibrators.schemes import Scheme
 from quantize.jsonfile import Json
+from quantize.source.matrices import Matrix
 from quantize.source.weights import Weights
+
+# Outside a mixed checkpoint, vLLM never quantizes a module whose name contains one of these.
+_VISION_NAMES = ("vision_tower", "vision_model", "vit_large_projector")
+
+
+def layer_of(matrix: Matrix) -> str:
+    """The layer that an engine runs the matrix in: its block of experts, its fused group, or itself."""
+    return matrix.expert.block if matrix.expert else matrix.group
+
+
+def is_passed_over(name: str) -> bool:
+    return any(word in name for word in _VISION_NAMES)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """An engine's layer that holds at least one quantized matrix."""
+
+    name: str
+    members: tuple[Matrix, ...]  # the unquantized ones too
+    first: Matrix  # of the quantized ones
+    scheme: Scheme  # of `first`
+    is_uniform: bool
+
+    @property
+    def is_fused(self) -> bool:
+        return not self.first.expert and len(self.members) > 1
 
 
 @dataclass(frozen=True)
@@ -18,6 +48,40 @@ class Assignment:
     schemes: Mapping[str, Scheme]  # by matrix name; a matrix that is absent is not quantized
     encoded: frozenset[str]  # matrices whose block scales are packed
     kv_cache: bool
+
+    @property
+    def model_type(self) -> str:
+        return str(self.weights.config.get("model_type"))
+
+    @cached_property
+    def layers(self) -> list[Layer]:
+        """Rules read these: there are hundreds of them where there are a hundred thousand matrices."""
+        members = defaultdict(list)
+        for matrix in self.weights.matrices.values():
+            members[layer_of(matrix)].append(matrix)
+        layers = []
+        for name, matrices in members.items():
+            if first := next((matrix for matrix in matrices if matrix.name in self.schemes), None):
+                scheme = self.schemes[first.name]
+                others = (self.schemes.get(matrix.name) for matrix in matrices)
+                is_uniform = all(other is scheme or other == scheme for other in others)
+                layers.append(Layer(name, tuple(matrices), first, scheme, is_uniform))
+        return layers
+
+    def having(self, *schemes: str) -> Iterable[Layer]:
+        return (layer for layer in self.layers if layer.scheme.name in schemes)
+
+    @cached_property
+    def is_mixed(self) -> bool:
+        """Whether a config in ModelOpt's format gives each layer its algorithm, instead of one for all."""
+        if self.weights.packed and (declared := self.weights.config.get("quantization_config")):
+            return declared.get("quant_algo") == "MIXED_PRECISION"
+        return (
+            len({scheme.name for scheme in self.schemes.values()}) > 1
+            or bool(self.encoded)  # an entry of quantized_layers names the encoding
+            or any(layer.first.expert for layer in self.having("fp8_block"))  # vLLM loads these only as mixed
+            or any(is_passed_over(layer.name) for layer in self.layers)
+        )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,59 @@
+"""Rules that hold for more than one engine."""
+
+from collections.abc import Iterable
+
+from quantize.planning.serving.assignment import Assignment, Layer
+from quantize.planning.serving.findings import Findings, no, unknown
+from quantize.source.matrices import text_config
+from quantize.source.weights import Weights
+
+MARLIN_GROUPS = (32, 64, 128)
+_PROJ = ("gate_proj", "up_proj", "down_proj")
+# By model_type: what the loaders call an expert's matrices. They skip other names without a word.
+EXPERT_NAMES = {
+    "deepseek_v3": _PROJ,
+    "granitemoe": _PROJ,
+    "mixtral": ("w1", "w3", "w2"),
+    "qwen3_5_moe": _PROJ,
+    "qwen3_5_moe_text": _PROJ,
+    "qwen3_moe": _PROJ,
+}
+
+
+def one_scheme_a_layer(layers: Iterable[Layer]) -> Findings:
+    divided = [layer for layer in layers if not layer.is_uniform]
+    yield from no(
+        "it fuses matrices into {}, whose parts must all have the same scheme or all stay unquantized",
+        (layer.name for layer in divided if not layer.first.expert),
+    )
+    yield from no(
+        "it runs {} as one layer, whose experts and projections must all have the same scheme",
+        (layer.name for layer in divided if layer.first.expert),
+    )
+
+
+def misnamed_experts(weights: Weights) -> list[str]:
+    """The blocks whose experts are stored one by one, under names that this family's loaders do not take."""
+    if not (names := EXPERT_NAMES.get(str(weights.config.get("model_type")))):
+        return []
+    endings = tuple(f".{name}" for name in names)
+    blocks = weights.expert_blocks.items()
+    return [block for block, members in blocks if not all(m.stacked or m.name.endswith(endings) for m in members)]
+
+
+def expert_names(assignment: Assignment) -> Findings:
+    names = ", ".join(EXPERT_NAMES.get(assignment.model_type, ()))
+    yield from no(f"it skips the matrices of {{}}, which are not called {names}", misnamed_experts(assignment.weights))
+
+
+def mtp(assignment: Assignment) -> Findings:
+    yield from unknown(
+        "its loader for speculative decoding was not checked with quantized MTP layers: {}",
+        (layer.name for layer in assignment.layers if layer.first.part == "mtp"),
+    )
+
+
+def is_float16(assignment: Assignment) -> bool:
+    """Engines run a float32 model in bfloat16, but a float16 one as it is."""
+    sections = (assignment.weights.config, text_config(assignment.weights.config))
+    return any(section.get(key) == "float16" for section in sections for key in ("dtype", "torch_dtype"))

@@ -1,0 +1,157 @@
+"""What vLLM 0.35.0 loads. `make test-engines` holds these rules to its loader."""
+
+from quantize.planning.serving import common
+from quantize.planning.serving.assignment import Assignment, Layer, is_passed_over
+from quantize.planning.serving.findings import Findings, no, unknown
+from quantize.source import table
+from quantize.source.matrices import text_config
+
+# By model_type: the families whose exports its loader was seen to fill rightly.
+LOADED = (
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_5_moe",
+    "qwen3_5_moe_text",
+    "granitemoe",
+    "mixtral",
+    "deepseek_v3",
+    "gemma3_text",
+    "llama4_text",
+    "phi3",
+    "idefics3",
+)
+# It has no model for these, and its fallback on transformers refuses them.
+NO_MODEL = ("gpt_neo", "mpt", "openai-gpt")
+QUANTIZES_ROUTER = ("qwen3_moe",)
+_PLAIN_ROUTER = ("deepseek_v3", "glm5_next", "granitemoe", "mixtral", "qwen3_5_moe", "qwen3_5_moe_text")
+_TILE = 128
+
+
+def findings(assignment: Assignment) -> Findings:
+    yield from _architecture(assignment)
+    yield from common.one_scheme_a_layer(assignment.layers)
+    yield from common.expert_names(assignment)
+    yield from _roles(assignment)
+    yield from _parts(assignment)
+    yield from _modelopt(assignment) if assignment.export == "modelopt" else _compressed_tensors(assignment)
+
+
+def _architecture(assignment: Assignment) -> Findings:
+    family, config = assignment.model_type, text_config(assignment.weights.config)
+    if family in NO_MODEL:
+        yield from no(f"it has no model for {family}")
+    elif family not in LOADED:
+        yield from unknown(f"its loader for {family} was not checked")
+    if family in table.STORED_AS_IN_OUT:
+        # It transposes whatever ends in `.weight`, which spares compressed-tensors' `weight_packed`.
+        is_modelopt = assignment.export == "modelopt"
+        turned = (layer for layer in assignment.layers if is_modelopt or layer.scheme.name == "fp8")
+        yield from no(
+            "it transposes the quantized Conv1D weights of {}, which only compressed_tensors' packed schemes escape",
+            (layer.name for layer in turned if layer.first.transposed),
+        )
+    if family == "gpt_oss":
+        yield from no(
+            "it takes gpt_oss experts only as stacks, and {} would be one matrix for each expert",
+            (layer.name for layer in assignment.layers if layer.first.expert),
+        )
+    if family == "deepseek_v3" and assignment.weights.expert_blocks and config.get("topk_method") != "noaux_tc":
+        yield from unknown("it has no place for the routers' correction bias unless topk_method is noaux_tc")
+    if assignment.kv_cache and config.get("kv_lora_rank"):
+        yield from unknown("an FP8 KV cache was not checked with latent attention, whose scales it may drop")
+
+
+def _roles(assignment: Assignment) -> Findings:
+    def named(role: str) -> list[Layer]:
+        return [layer for layer in assignment.layers if layer.first.role == role]
+
+    routers = (layer.name for layer in named("router"))
+    if assignment.model_type in _PLAIN_ROUTER:
+        yield from no("it never quantizes this family's routers, such as {}", routers)
+    else:
+        yield from unknown("a quantized router was not checked: {}", routers)
+    yield from no(
+        "it keeps an indexer's weights_proj unquantized, and takes its wk only in an 8-bit float scheme: {}",
+        (layer.name for layer in named("indexer") if _is_plain_in_indexer(layer)),
+    )
+    yield from unknown("a quantized embedding table was not checked: {}", (one.name for one in named("embedding")))
+    yield from unknown(
+        "it may not treat {} as a linear layer", (layer.name for layer in assignment.layers if not layer.first.role)
+    )
+
+
+def _is_plain_in_indexer(layer: Layer) -> bool:
+    is_fp8 = layer.scheme.name in ("fp8", "fp8_block", "mxfp8")
+    return layer.name.endswith(".weights_proj") or (layer.name.endswith(".wk") and not is_fp8)
+
+
+def _parts(assignment: Assignment) -> Findings:
+    yield from common.mtp(assignment)
+    if assignment.model_type == "glm5_next":
+        vision = (layer.name for layer in assignment.layers if layer.first.part == "vision")
+        yield from no("it never quantizes this family's vision tower: {}", vision)
+
+
+def _modelopt(assignment: Assignment) -> Findings:
+    if not assignment.is_mixed:
+        passed_over = (layer.name for layer in assignment.layers if is_passed_over(layer.name))
+        yield from no("it quantizes {} only in a MIXED_PRECISION checkpoint", passed_over)
+    if any(assignment.having("mxfp8")) and common.is_float16(assignment):
+        if assignment.is_mixed:
+            yield from unknown("its MXFP8 kernels are meant for bfloat16, and this model is float16")
+        else:
+            yield from no("it runs MXFP8 only in bfloat16, and this model is float16")
+    yield from _block_fp8(assignment)
+
+
+def _block_fp8(assignment: Assignment) -> Findings:
+    layers = list(assignment.having("fp8_block"))
+    yield from no(
+        f"block FP8 needs an input width that is a multiple of {_TILE}, unlike that of {{}}",
+        (layer.name for layer in layers if any(matrix.shape[1] % _TILE for matrix in layer.members)),
+    )
+    yield from no(
+        f"it stacks the parts of {{}}, so in block FP8 each needs a multiple of {_TILE} rows",
+        (layer.name for layer in layers if any(rows % _TILE for rows in _inner_rows(assignment, layer))),
+    )
+    yield from no(
+        "it splits a head's scales by vocabulary row, which does not fit the block FP8 of {}",
+        (layer.name for layer in layers if layer.first.role == "lm_head"),
+    )
+    if assignment.model_type.startswith("llama4"):
+        yield from no(
+            "it reorders the rows of {}, which it cannot do in block FP8",
+            (layer.name for layer in layers if layer.name.endswith(".qkv_proj") and layer.first.part == "text"),
+        )
+    experts = [layer for layer in layers if layer.first.expert]
+    weights = assignment.weights
+    yield from no(
+        "it takes the block-FP8 experts of {} only in a MIXED_PRECISION checkpoint, with a weight_scale_inv",
+        (
+            layer.name
+            for layer in experts
+            if not assignment.is_mixed or (weights.packed and f"{layer.first.name}.weight_scale" in weights.stored)
+        ),
+    )
+
+
+def _inner_rows(assignment: Assignment, layer: Layer) -> list[int]:
+    """The heights of the parts of a fused layer that another part follows. The last may be ragged."""
+    if not layer.is_fused:
+        return []
+    order = next(row.members for row in table.FUSED if layer.name.endswith(f".{row.name}"))
+    members = sorted(layer.members, key=lambda matrix: order.index(matrix.name.rpartition(".")[2]))
+    rows = [matrix.shape[0] for matrix in members[:-1]]
+    if layer.name.endswith(".in_proj_qkvz"):  # it splits in_proj_qkv into q, k and v
+        config = text_config(assignment.weights.config)
+        rows.append(config.get("linear_num_key_heads", 0) * config.get("linear_key_head_dim", 0))
+    return rows
+
+
+def _compressed_tensors(assignment: Assignment) -> Findings:
+    yield from unknown(
+        "its Marlin kernel takes integer groups of 32, 64 or 128, and no other kernel was checked for {}",
+        (layer.name for layer in assignment.having("int") if layer.scheme.block not in common.MARLIN_GROUPS),
+    )
