@@ -44,7 +44,7 @@ def store(quantized: Quantized) -> dict[str, Tensor]:
 
 
 def arrange(family: Family, plan: Plan, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
-    left = dict(tensors) | _narrowed(plan, tensors)
+    left = dict(tensors)
     given = replace(plan.source, tensors=tensors)
     stacks: dict[str, dict[int, Lazy]] = defaultdict(dict)
     for matrix in plan.source.matrices.values():
@@ -60,17 +60,6 @@ def arrange(family: Family, plan: Plan, tensors: Mapping[str, Lazy]) -> dict[str
     for name, tensor in left.items():
         arranged[family.to_mlx(name)] = _transformed(family, family.to_mlx(name), tensor)
     return {name: arranged[name] for name in sorted(arranged, key=natural)}
-
-
-def _narrowed(plan: Plan, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
-    """MLX computes in the dtype of the affine scales, so they get the source's even if a calibrator used more."""
-    narrowed: dict[str, Lazy] = {}
-    for name in plan.choices:
-        dtype = plan.source.tensors[plan.source.matrices[name].tensor].dtype
-        for key in (f"{name}.scales", f"{name}.biases") if f"{name}.biases" in tensors else ():
-            if tensors[key].dtype.itemsize > dtype.itemsize:
-                narrowed[key] = Computed(dtype, tensors[key].shape, tensors[key].read)
-    return narrowed
 
 
 def _transformed(family: Family, name: str, tensor: Lazy) -> Lazy:

@@ -1,0 +1,123 @@
+"""Recipe mlx_nvfp4 against `mlx_lm.convert` with the same assignment: KL from the source, and time.
+
+    python -m benchmarks.mlx_convert [--model smollm2|granite|ID] [--data FOLDER] [--samples N] [--keep FOLDER]
+
+Each side is timed once from the source's folder to written files, with imports done and kernels compiled. Our checks
+of the source and of the result are not timed. Both are scored in torch, through our reader. Exits 1 below a target.
+"""
+
+import argparse
+import contextlib
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import mlx_lm
+import torch
+
+import calibrators
+import quantize
+from quantize import data
+from quantize.check.scores import score
+from quantize.config.settings import ExportSettings
+from quantize.engine.calibration import quantize_weights
+from quantize.export.mlx import MlxExport
+from quantize.export.registry import open_checkpoint
+from quantize.export.spool import Spool
+from quantize.source.weights import Weights, open_source
+
+MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
+KL_TARGET, SPEED_TARGET = 0.85, 3.0
+TEXT, SEQ_LEN = "wikitext2.test.txt", 256
+CPU = torch.device("cpu")
+
+
+def write_ours(source: Path, folder: Path) -> None:
+    plan, export = quantize.plan("mlx_nvfp4", source), MlxExport(ExportSettings())
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        spool = Spool(export, Path(scratch))
+        quantize_weights(plan, spool, CPU)
+        export.write(plan, spool.tensors(plan), folder, 5 * 10**9)
+
+
+def write_theirs(source: Path, folder: Path, like: Weights) -> None:
+    section = like.config["quantization"]
+    with contextlib.redirect_stdout(sys.stderr):
+        mlx_lm.convert(
+            str(source),
+            str(folder),
+            quantize=True,
+            q_mode="nvfp4",
+            quant_predicate=lambda path, module: section.get(path, f"{path}.scales" in like.stored),
+        )
+
+
+def timed(work: Callable[[], None]) -> tuple[float, float]:
+    """Wall and CPU seconds."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    work()
+    return time.perf_counter() - wall, time.process_time() - cpu
+
+
+def warm_up(source: Path) -> None:
+    quantize.plan("mlx_nvfp4", source)
+    for scheme in ("nvfp4", "int"):
+        calibrators.encode(torch.ones(1024, 1024), scheme=scheme, calibrator="mse", variant="mlx").dequantize()
+
+
+def compare(model: str, text: Path, samples: int, folder: Path) -> Iterator[tuple[str, float, float, float, float]]:
+    """For mlx-lm and then for us: a label, KL, its standard error, wall seconds and CPU seconds."""
+    source = open_source(model)
+    for shard in source.shards:
+        source.files.path(shard).read_bytes()  # both sides find it in the page cache
+    local = source.files.folder()
+    warm_up(local)
+    our_times = timed(lambda: write_ours(local, folder / "ours"))
+    ours = open_checkpoint(folder / "ours").weights
+    their_times = timed(lambda: write_theirs(local, folder / "theirs", ours))
+    theirs = open_checkpoint(folder / "theirs").weights
+    if {n: m.scheme for n, m in ours.packed.items()} != {n: m.scheme for n, m in theirs.packed.items()}:
+        sys.exit("The two checkpoints have different assignments.")
+    batches = data.scoring(str(text), data.Encoder(local), samples=samples, seq_len=SEQ_LEN).batches
+    for label, weights, times in (("mlx_lm.convert", theirs, their_times), ("mlx_nvfp4", ours, our_times)):
+        scores = score(source, weights, batches, CPU)
+        yield label, scores["kl"], scores["kl_stderr"], *times
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", action="append", help="may be repeated; by default smollm2 and granite")
+    parser.add_argument("--data", type=Path, default=Path("../shared/data"), help=f"the folder that holds {TEXT}")
+    parser.add_argument("--samples", type=int, default=8, help=f"of {SEQ_LEN} tokens each")
+    parser.add_argument("--keep", type=Path, help="leave the checkpoints in this new folder")
+    options = parser.parse_args()
+    if not (options.data / TEXT).is_file():
+        parser.error(f"{options.data / TEXT} does not exist. Give --data a folder with WikiText-2's test text")
+    if options.samples < 2:
+        parser.error("--samples must be at least 2")
+    if options.keep and options.keep.exists():
+        parser.error(f"{options.keep} exists already")
+
+    print("| Model | Tool | KL | Wall s | CPU s |\n|---|---|---|---|---|")
+    missed = False
+    for name in options.model or MODELS:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = (options.keep or Path(scratch)) / Path(name).name
+            folder.mkdir(parents=True)
+            theirs, ours = compare(MODELS.get(name, name), options.data / TEXT, options.samples, folder)
+        for label, kl, stderr, wall, cpu in (theirs, ours):
+            print(f"| {name} | {label} | {kl:.4f} ± {stderr:.4f} | {wall:.1f} | {cpu:.1f} |")
+        share, speed = ours[1] / theirs[1], theirs[3] / ours[3]
+        print(
+            f"| {name} | ratio | {share:.2f} (target ≤ {KL_TARGET}) | {speed:.1f}× (target ≥ {SPEED_TARGET:g}) "
+            f"| {theirs[4] / ours[4]:.1f}× |",
+            flush=True,
+        )
+        missed |= share > KL_TARGET or speed < SPEED_TARGET
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
