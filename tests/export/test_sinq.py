@@ -75,6 +75,17 @@ def test_the_rotary_frequencies_are_stored_unrounded(written, model, plan):
     assert weights == plan("sinq_3bit", model("llama")).output_bytes
 
 
+def test_the_config_also_has_the_keys_of_transformers_4(run, own_model):
+    source = own_model("qwen3_moe")
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    tiny.edit_json(source / "config.json", lambda config: config.update(rope_parameters=scaling | {"rope_theta": 5e5}))
+    folder = run("sinq_4bit", source).checkpoint
+    config = json.loads((folder / "config.json").read_text())
+    assert (config["num_experts"], config["rope_theta"], config["rope_scaling"]) == (4, 5e5, scaling)
+    ours, theirs = map(transformers.AutoConfig.from_pretrained, (folder, source))
+    assert ours.rope_parameters == theirs.rope_parameters
+
+
 def test_a_sinq_scores_better_than_sinq_and_folds_nothing(run, own_model):
     source = own_model("qwen3_moe")
 

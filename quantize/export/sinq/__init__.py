@@ -69,7 +69,7 @@ class SinqExport(Export):
         return {f"{matrix.name}.{leaf}": tensor for leaf, tensor in tensors.store(quantized).items()}
 
     def configs(self, plan: Plan) -> Mapping[str, Json]:
-        config, dtype, meta = source_config(plan), _compute_dtype(plan), {}
+        config, dtype, meta = loader.for_both_releases(source_config(plan)), _compute_dtype(plan), {}
         # The loader picks the model's class by this name.
         config["architectures"] = [self._modules(plan.source).architecture]
         for name, choice in plan.choices.items():

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from quantize.engine.architecture import build_on_meta, make_buffers
 from quantize.engine.skeleton import CPU
 from quantize.errors import some
+from quantize.jsonfile import Json
 from quantize.planning.names import condense
 from quantize.planning.plan import Draft
 from quantize.source.weights import Weights
@@ -38,6 +39,19 @@ class Modules:
         buffers = {name: buffer for name, buffer in found if name.rpartition(".")[0] not in filled}
         linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
         return Modules(type(model).__name__, buffers, filled, frozenset(linear))
+
+
+def for_both_releases(config: Json) -> Json:
+    """Add transformers 4's names for the keys that 5 has renamed. Without them, 4 silently takes its defaults."""
+    if config.get("model_type") not in TRIED:
+        return config
+    rope = dict(config.get("rope_parameters") or {})
+    earlier = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    if rope.get("rope_type", "default") != "default":
+        earlier["rope_scaling"] = rope
+    if config["model_type"] in ("qwen3_moe", "olmoe") and "num_local_experts" in config:
+        earlier["num_experts"] = config["num_local_experts"]
+    return config | {key: value for key, value in earlier.items() if config.get(key) is None}
 
 
 def problems(draft: Draft, modules: Modules) -> Iterator[str]:

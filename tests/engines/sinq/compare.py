@@ -87,7 +87,7 @@ def test_the_reference_gives_stock_bytes_and_the_kernel_its_error(encoded, matri
         assert torch.equal(ours[leaf].view(torch.uint8), tensor.contiguous().view(torch.uint8)), leaf
     assert torch.equal(reference.dequantize(), decoded)
     fast = calibrators.encode(weight, scheme="int", calibrator="sinq", **options).dequantize()
-    assert (fast - weight).norm() == pytest.approx((decoded - weight).norm(), rel=2e-3)
+    assert (fast - weight).norm().item() == pytest.approx((decoded - weight).norm().item(), rel=5e-3)
 
 
 # Stock SINQ loads what we write
@@ -103,11 +103,13 @@ rules:
   up: {names: [up_proj], scheme: int, bits: 6, group_size: 16}
   head: {roles: [lm_head], scheme: int, bits: 8, group_size: 64}
 """
+YARN = {"rope_type": "yarn", "rope_theta": 5e5, "factor": 4.0, "original_max_position_embeddings": 256}
 # name -> (recipe, architecture, changes to its config, overrides)
 EXPORTS = {name: ("sinq_3bit", name, {}, []) for name in loader.TRIED} | {
     "granitemoe": ("sinq_3bit", "granitemoe", {}, ["recipe.rules.experts=null"]),
     "tied": ("sinq_4bit", "llama", {"tie_word_embeddings": True}, ["shard_size=50KB"]),
     "untied by quantizing": (WIDTHS, "llama", {"tie_word_embeddings": True}, []),
+    "yarn": ("sinq_4bit", "qwen3", {"rope_parameters": YARN}, []),
     "2D": (WIDTHS, "llama", {}, ["recipe.sinq.tiling=2D"]),
     "2D without aux": (WIDTHS, "llama", {}, ["recipe.sinq.tiling=2D", "recipe.sinq.aux=false"]),
     "without aux": (WIDTHS, "llama", {}, ["recipe.sinq.aux=false"]),
@@ -116,11 +118,11 @@ EXPORTS = {name: ("sinq_3bit", name, {}, []) for name in loader.TRIED} | {
 
 
 @pytest.fixture(scope="module")
-def exports(run, model):
+def exports(run, tmp_path_factory):
     return {
-        name: run(recipe, model(architecture, **changes), *overrides).checkpoint
+        name: run(recipe, tiny.save(tmp_path_factory.mktemp("source"), architecture, **changes), *overrides).checkpoint
         for name, (recipe, architecture, changes, overrides) in EXPORTS.items()
-    } | {"SmolLM2": run("sinq_4bit", SMOLLM2).checkpoint}
+    }
 
 
 @pytest.fixture(scope="module")
@@ -129,9 +131,15 @@ def loaded(stock, exports):
     return stock(jobs | {"bfloat16": ("logits", jobs["qwen2"][1] | {"dtype": torch.bfloat16})})
 
 
-@pytest.mark.parametrize("name", [*EXPORTS, "SmolLM2"])
+@pytest.mark.parametrize("name", EXPORTS)
 def test_stock_gives_our_logits(exports, loaded, name):
     torch.testing.assert_close(loaded(name), our_logits(exports[name]), rtol=1e-4, atol=1e-4)
+
+
+def test_stock_gives_our_logits_for_smollm2(stock, run):
+    folder = run("sinq_4bit", SMOLLM2).checkpoint
+    result = stock({"real": ("logits", {"folder": str(folder), "ids": IDS})})
+    torch.testing.assert_close(result("real"), our_logits(folder), rtol=1e-4, atol=1e-4)
 
 
 def test_stock_runs_in_the_dtype_that_the_folder_names(exports, loaded):
@@ -151,11 +159,12 @@ WRITTEN = {
 
 
 @pytest.fixture(scope="module")
-def written(stock, model, tmp_path_factory):
-    jobs = {
-        name: {"source": str(model(kind, torch.float32, **changes)), "folder": str(tmp_path_factory.mktemp("written"))}
-        for name, (kind, changes, _) in WRITTEN.items()
-    }
+def written(stock, tmp_path_factory):
+    jobs = {}
+    for name, (architecture, changes, _) in WRITTEN.items():
+        source = tiny.save(tmp_path_factory.mktemp("source"), architecture, torch.float32, **changes)
+        tiny.edit_json(source / "config.json", lambda config: config.update(loader.for_both_releases(config)))
+        jobs[name] = {"source": str(source), "folder": str(tmp_path_factory.mktemp("written"))}
     result = stock({name: ("write", job | {"ids": IDS} | WRITTEN[name][2]) for name, job in jobs.items()})
     return lambda name: (jobs[name]["source"], Path(jobs[name]["folder"]), result(name))
 

@@ -40,7 +40,8 @@ def write(source, folder, ids, **options):
     """Quantize and save a float32 model, and give the logits of the saved folder."""
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     AutoSINQHFModel.quantize_model(model, None, settings(**options), compute_dtype=torch.float32, device="cpu")
-    AutoSINQHFModel.save_quantized_safetensors(model, transformers.AutoTokenizer.from_pretrained(source), folder)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
+    AutoSINQHFModel.save_quantized_safetensors(model, tokenizer, folder)
     return logits(folder, ids)
 
 
