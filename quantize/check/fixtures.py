@@ -143,7 +143,8 @@ def _native_share(native: Native, weights: Weights, prompts: Sequence[Sequence[i
 
 
 def _converse(model: Any) -> Step:
-    cache, seen = None, []
+    cache: Any = None
+    seen: list[int] = []
 
     def step(ids: Sequence[int]) -> torch.Tensor:
         nonlocal cache

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import quantize
+from quantize.export.registry import open_checkpoint
 from tests import tiny
 
 mx = pytest.importorskip("mlx.core")
@@ -106,7 +107,7 @@ def test_settings_reach_mlx_lm(run, tmp_path, family, changes):
 
 
 @pytest.mark.parametrize("with_mtp", [False, True])
-def test_qwen3_5_keeps_its_norms_and_its_overrides_name_real_modules(run, own_model, with_mtp):
+def test_qwen3_5_keeps_its_norms_and_its_overrides_name_its_modules(run, own_model, with_mtp):
     source = own_model("qwen3_5_moe", torch.float32)
     if with_mtp:
         tiny.edit(
@@ -157,10 +158,18 @@ def test_awq_is_folded_away(run, model, recipe, family):
 
 def test_mlx_lm_answers_the_fixtures(run, model):
     options = ("eval=quick", "eval.samples=2", "eval.seq_len=32")
-    result = run("mlx_nvfp4", model("qwen3_5_moe", torch.float32, num_hidden_layers=4), *options)
+    result = run("mlx_nvfp4", model("qwen3_5_moe", torch.float32), *options)
     assert 0 < result.metrics["eval"]["scores"]["kl"] < 0.1
     ((backend, count),) = validation(result)["generation_backends"].items()
     assert (backend.split()[0], count) == ("mlx-lm", 8)
+
+
+def test_the_fixtures_cache_in_mlx_gives_our_logits(run, model):
+    folder, ids = run("mlx_nvfp4", model("qwen3_5_moe", torch.float32)).checkpoint, tiny.token_ids(1, 8)
+    opened = open_checkpoint(folder)
+    step = opened.export.native(opened.weights).converse()
+    stepwise = torch.stack([step(part.tolist()) for part in ids[0].split([6, 1, 1])])
+    torch.testing.assert_close(stepwise, quantize.load(folder)(input_ids=ids).logits[0, -3:], atol=2e-4, rtol=0)
 
 
 def test_a_checkpoint_that_only_mlx_lm_rejects_fails_verification(run, model):

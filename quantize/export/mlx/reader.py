@@ -30,7 +30,8 @@ from quantize.source.weights import Packed, Weights
 
 def read(family: Family, files: Files, content: Json) -> tuple[Weights, tuple[str, ...]]:
     """The weights, and what is wrong with them."""
-    stored, section = read_headers(files), content["quantization"]
+    stored = read_headers(files)
+    section: Json = content["quantization"]
     entries = modes.overrides(section)
     tensors: dict[str, Lazy] = {}
     faults = defaultdict(list)

@@ -76,8 +76,8 @@ def _decodes_alike(module: Any, matrices: list[Packed]) -> bool:
         picked = mx.array((rows + index * height).tolist())
         words, *rest = (array.reshape(-1, array.shape[-1])[picked] for array in arrays)
         rest = [array if array.dtype == mx.uint8 else array.astype(mx.float32) for array in rest]
-        how = {"group_size": module.group_size, "bits": module.bits, "mode": module.mode}
-        theirs = _to_torch(mx.dequantize(words, *rest, **how, dtype=mx.float32))
+        how = {"group_size": module.group_size, "bits": module.bits, "mode": module.mode, "dtype": mx.float32}
+        theirs = _to_torch(mx.dequantize(words, *rest, **how))
         ours = _decode_rows(matrices[index], rows)
         # A fused multiply-add may round the last place differently.
         if theirs.shape != ours.shape or not (theirs - ours).abs().max() <= 1e-6 * ours.abs().max():
