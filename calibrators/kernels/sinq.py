@@ -70,7 +70,7 @@ def decode(
 ) -> None:
     """Fill `weight` from words of `count` codes."""
     height, width = weight.shape
-    packing = words.contiguous(), words.itemsize, *words.shape, bits, count
+    packing = words.contiguous(), words.itemsize, len(words), words.shape[1], bits, count
     target = weight, KINDS[weight.dtype], width, height // len(columns)
     _decode(height, width, *packing, scales, zeros, columns.contiguous(), *target)
 
