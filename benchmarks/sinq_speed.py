@@ -27,7 +27,7 @@ from quantize.config.compose import run_settings
 from quantize.engine.calibration import quantize_weights
 from quantize.export.registry import open_checkpoint
 from quantize.export.spool import Spool
-from quantize.pipeline.running import prepare
+from quantize.pipeline.preparation import prepare
 from quantize.source.weights import Weights, open_source
 
 TARGET = 10.0
@@ -49,7 +49,8 @@ def timed(seconds: Seconds, step: str) -> Iterator[None]:
 def ours(source: str, folder: Path) -> Seconds:
     seconds: Seconds = {}
     settings = run_settings([f"recipe={RECIPE}", f"model={source}", *OVERRIDES])
-    plan, export = prepare(settings)
+    job = prepare(settings)
+    plan, export = job.plan, job.export
     with timed(seconds, "whole"):
         quantize.run(RECIPE, source, out=folder / "run", overrides=OVERRIDES)
     spool = Spool(export, folder / "spool")
