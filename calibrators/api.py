@@ -72,7 +72,7 @@ def encode(
     if shared_amax is not None:
         raise ValueError("awq changes the weight's range, so it cannot keep a given amax")
     _amax(weight, None)
-    factors = awq.search([awq.Consumer(weight, scheme, moments)], moments, chain.last)
+    factors = awq.search([awq.Consumer(weight, scheme)], moments, chain.last)
     if factors is None:
         return pick(weight, scheme, chain, None, moments)
     return awq.Rescaled(**vars(pick(weight * factors, scheme, chain, None, moments.divided(factors))), factors=factors)

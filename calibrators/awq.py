@@ -30,11 +30,10 @@ _ROWS_SCORED = 1024
 
 @dataclass(frozen=True, eq=False)
 class Consumer:
-    """A matrix that reads the input. `inputs` are its own moments: an expert sees only some of the tokens."""
+    """A matrix that reads the input, and how much its error counts."""
 
     weight: Tensor
     scheme: Scheme
-    inputs: Moments
     importance: float = 1.0
 
 
@@ -56,35 +55,34 @@ def search(
 
     `last` will pick the codes. `storable` moves a candidate to the nearest factors that the fold can hold exactly.
     """
-    rounding = Max() if isinstance(last, Max) else Mse()
     samples = [_rows(consumer.weight) for consumer in consumers]
 
-    def error(factors: Tensor | None) -> float:
+    def error(factors: Tensor | None, rounding: Calibrator) -> float:
         total = 0.0
         for consumer, weight in zip(consumers, samples, strict=True):
             scaled = weight if factors is None else weight * factors
             decoded = rounding.encode(scaled, consumer.scheme, largest_magnitude(scaled), None).dequantize()
             miss = (decoded if factors is None else decoded.div_(factors)).sub_(weight)
-            total += consumer.importance * consumer.inputs.output_error(miss) * len(consumer.weight) / len(weight)
+            total += consumer.importance * inputs.output_error(miss) * len(consumer.weight) / len(weight)
         return total if math.isfinite(total) else math.inf
 
-    best, least = None, error(None)
+    finalists: list[Tensor | None] = [None]
     for family in _families(inputs, samples, consumers[0].scheme.block):
 
         @cache
         def tried(step: int, family: Callable[[float], Tensor] = family) -> tuple[float, Tensor]:
             factors = _centred(family(step / _STEPS))
             factors = storable(factors) if storable else factors
-            return error(factors), factors
+            return error(factors, Max()), factors
 
         # The error is close to convex in the exponent: look coarsely, then around the best.
         step = min(range(2, _STEPS, 4), key=lambda step: tried(step)[0])
         for reach in (2, 1):
             near = (other for other in (step, step - reach, step + reach) if 0 <= other <= _STEPS)
             step = min(near, key=lambda step: tried(step)[0])
-        if tried(step)[0] < least:
-            least, best = tried(step)
-    return best
+        finalists.append(tried(step)[1])
+    # Scales are searched only for the finalists: it costs more, and moves all candidates much alike.
+    return min(finalists, key=lambda factors: error(factors, Max() if isinstance(last, Max) else Mse()))
 
 
 def _rows(weight: Tensor) -> Tensor:

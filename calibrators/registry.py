@@ -17,7 +17,7 @@ NAMES = (*CALIBRATORS, AWQ)
 
 @dataclass(frozen=True)
 class Chain:
-    """Optionally `awq`, which rescales the input channels, and then one calibrator that picks scales and codes."""
+    """Optionally `awq`, which rescales the input channels, and then one calibrator: `mse` unless it is named."""
 
     awq: bool
     last: Calibrator
@@ -26,11 +26,15 @@ class Chain:
     def label(self) -> str:
         if not self.awq:
             return self.last.name
-        return AWQ if isinstance(self.last, Max) else f"{AWQ}+{self.last.name}"
+        return AWQ if isinstance(self.last, Mse) else f"{AWQ}+{self.last.name}"
 
     @property
     def needs_data(self) -> bool:
         return self.awq or self.last.needs_data
+
+    @property
+    def reads_moments(self) -> bool:
+        return self.last.needs_data or (self.awq and self.last.absorbs_awq)
 
     @property
     def folds(self) -> bool:
@@ -45,7 +49,7 @@ def get_chain(names: Any, scheme: Scheme, options: Mapping[str, Mapping[str, Any
         if not isinstance(name, str) or name not in NAMES:
             raise ValueError(f"unknown calibrator {name!r}; choose from {', '.join(NAMES)}")
     awq = list(listed[:1]) == [AWQ]
-    rest = list(listed[1:]) or [Max.name] if awq else list(listed)
+    rest = list(listed[1:]) or [Mse.name] if awq else list(listed)
     if len(rest) != 1 or rest[0] == AWQ:
         raise ValueError(
             f"give exactly one of the calibrators {', '.join(CALIBRATORS)}, after awq or alone; got {list(listed)}"

@@ -10,6 +10,7 @@ defaults:
 
 model: null
 revision: null
+custom: null
 calib:
   samples: null
   seq_len: null

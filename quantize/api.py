@@ -1,18 +1,21 @@
 """The Python interface. A mistake in the input raises QuantizeError, and a failed check raises CheckError."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 
 from quantize.check.verification import Validation, verify_checkpoint
 from quantize.config.compose import run_settings
 from quantize.config.settings import Settings
-from quantize.engine.resident import load_resident
+from quantize.engine.resident import load_into, load_resident
 from quantize.errors import CheckError, QuantizeError
 from quantize.export.registry import open_checkpoint
+from quantize.pipeline.custom import Custom
 from quantize.pipeline.manifest import read_manifest
-from quantize.pipeline.running import Run, execute, prepare
+from quantize.pipeline.preparation import prepare
+from quantize.pipeline.running import Run, execute
 from quantize.planning.plan import Plan
 
 __all__ = ["Plan", "Run", "Validation", "load", "plan", "run", "verify"]
@@ -22,19 +25,29 @@ PathLike = str | os.PathLike[str]
 
 def run(
     recipe: PathLike,
-    model: PathLike | None = None,
+    model: PathLike | torch.nn.Module | None = None,
     *,
     data: PathLike | None = None,
+    tasks: Mapping[str, Callable[[Any], object]] | None = None,
     out: PathLike | None = None,
     overrides: Iterable[str] = (),
 ) -> Run:
-    """Calibrate, quantize, write, verify and score. `overrides` are command-line strings, such as "eval=none"."""
+    """Calibrate, quantize, write, verify and score. `overrides` are command-line strings, such as "eval=none".
+
+    `model` may be a torch module, with `tasks` mapping each task's name to a function that runs the module on its data.
+    """
+    if isinstance(model, torch.nn.Module):
+        return execute(_settings(overrides, recipe=recipe, data=data, out=out), Custom(model, tasks or {}))
+    if tasks is not None:
+        raise QuantizeError("tasks goes with a torch module as the model. For a checkpoint, give data.")
     return execute(_settings(overrides, recipe=recipe, model=model, data=data, out=out))
 
 
-def plan(recipe: PathLike, model: PathLike | None = None, *, overrides: Iterable[str] = ()) -> Plan:
-    """What `run` would write. Only config.json and the safetensors headers are read."""
-    return prepare(_settings(overrides, recipe=recipe, model=model))[0]
+def plan(recipe: PathLike, model: PathLike | torch.nn.Module | None = None, *, overrides: Iterable[str] = ()) -> Plan:
+    """What `run` would write. Of a checkpoint, only config.json and the safetensors headers are read."""
+    if isinstance(model, torch.nn.Module):
+        return prepare(_settings(overrides, recipe=recipe), Custom(model, {})).plan
+    return prepare(_settings(overrides, recipe=recipe, model=model)).plan
 
 
 def verify(checkpoint: PathLike, *, trust_remote_code: bool = False) -> Validation:
@@ -44,12 +57,21 @@ def verify(checkpoint: PathLike, *, trust_remote_code: bool = False) -> Validati
 
 
 def load(
-    checkpoint: PathLike, *, device: str | torch.device = "cpu", trust_remote_code: bool = False
+    checkpoint: PathLike,
+    *,
+    into: torch.nn.Module | None = None,
+    device: str | torch.device = "cpu",
+    trust_remote_code: bool = False,
 ) -> torch.nn.Module:
-    """A transformers model that keeps its weights packed, and rounds activations and KV as they will be served."""
+    """A model that keeps its weights packed, and rounds activations and KV as they will be served.
+
+    It is a transformers model, or else `into`: a module of your own, with the names of the one that was quantized.
+    """
     opened = open_checkpoint(os.fspath(checkpoint))
     if opened.problems:
         raise CheckError("\n".join(opened.problems))
+    if into is not None:
+        return load_into(opened.weights, into).to(device)
     return load_resident(opened.weights, torch.device(device), trust_remote_code)
 
 

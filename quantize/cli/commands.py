@@ -9,7 +9,7 @@ from quantize.cli.output import print_json
 from quantize.config.compose import run_settings, scoring_settings
 from quantize.errors import QuantizeError, suggest
 from quantize.pipeline.evaluation import enforce_max_kl, evaluate
-from quantize.pipeline.running import prepare
+from quantize.pipeline.preparation import prepare
 from quantize.report.plans import plan_json, print_plan
 from quantize.report.summary import print_scores, print_validation
 
@@ -41,7 +41,7 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def _plan(arguments: _Arguments) -> int:
-    plan, _ = prepare(run_settings(arguments.words))
+    plan = prepare(run_settings(arguments.words)).plan
     if arguments.as_json:
         print_json(plan_json(plan))
     else:

@@ -23,6 +23,7 @@ Keys
   recipe.KEY         any key of the recipe: recipe.calibrator=mse, recipe.kv_cache=fp8, recipe.serve=[]
   model, revision    a hub id or a folder (default: the recipe's demo model)
   data               a file or folder, or a preset: {data}
+  custom._target_    a function that returns a torch module and its tasks' loops, in place of model and data
   calib.samples, calib.seq_len, calib.batch_size
                      calibration size (default: 32 x 256 on a CPU, 512 x 2048 on a GPU)
   export             {export} (default: the recipe's)

@@ -83,6 +83,10 @@ class Rule(Schema):
         return self
 
 
+class AwqOptions(Schema):
+    folds: Literal["all", "norms"] = "all"  # what may absorb a rescaling: norms and linear layers, or norms alone
+
+
 class SinqOptions(Schema):
     tiling: Literal["1D", "2D"] = "1D"
     aux: bool = True  # scales and zeros are themselves stored in 8 bits
@@ -97,6 +101,7 @@ class Recipe(Schema):
     serve: Annotated[tuple[Engine, ...], BeforeValidator(_listed)] | None = None
     misfit: Literal["error", "copy"] = "error"
     scale_floor: bool = True
+    awq: AwqOptions = AwqOptions()
     sinq: SinqOptions = SinqOptions()
     rules: Annotated[dict[str, Rule], Field(min_length=1)]
 

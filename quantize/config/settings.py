@@ -1,6 +1,6 @@
 """Everything that the command line can set."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ByteSize, Field, PositiveFloat, PositiveInt
 
@@ -40,6 +40,7 @@ class Settings(ScoringSettings):
     data: DataSettings
     calib: CalibSettings = CalibSettings()
     export: ExportSettings = ExportSettings()
+    custom: dict[str, Any] | None = None  # a Hydra target that gives a module and its tasks
     out: str | None = None
     overwrite: bool = False
     shard_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(5 * 10**9)

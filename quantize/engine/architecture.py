@@ -16,6 +16,8 @@ class UnknownArchitectureError(QuantizeError):
 
 def build_on_meta(weights: Weights, trust_remote_code: bool = False) -> Any:
     """A float32 model on the meta device."""
+    if not weights.config:
+        raise UnknownArchitectureError("It is a custom model: only quantize.load(..., into=model) can put it together.")
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -63,3 +65,8 @@ def layer_lists(module: nn.Module, prefix: str = "") -> dict[str, nn.ModuleList]
         else:
             found |= layer_lists(child, f"{prefix}{name}.")
     return found
+
+
+def reads_in_out(module: nn.Module) -> bool:
+    """GPT-2's layers keep their weight as [in, out]."""
+    return type(module).__name__ == "Conv1D"

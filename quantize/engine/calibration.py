@@ -1,18 +1,17 @@
-"""Carries out a plan: runs the calibration data through the model if the plan needs any, and quantizes each matrix."""
+"""Carries out a plan: feeds the model its data if the plan needs any, and quantizes each matrix."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import closing
 
 import torch
 
 from quantize.data import Batch
 from quantize.engine.encoding import GroupEncoder
+from quantize.engine.feeds import Feed
 from quantize.engine.record import Record, Sink
 from quantize.engine.skeleton import Skeleton
 from quantize.engine.statistics import Statistics
-from quantize.engine.stream import Stream
 from quantize.errors import QuantizeError, some
 from quantize.planning.names import condense
 from quantize.planning.plan import Plan
@@ -33,34 +32,20 @@ def check_reach(plan: Plan, skeleton: Skeleton, batches: Sequence[Batch]) -> Non
         raise _no_data(blind, "the data has no images")
 
 
-def quantize_weights(
-    plan: Plan, sink: Sink, device: torch.device, skeleton: Skeleton | None = None, batches: Sequence[Batch] = ()
-) -> Record:
-    record, source = Record(), plan.source
-    chosen = [source.matrices[name] for name in plan.choices]
-    label = "Calibrating and quantizing" if skeleton else "Quantizing"
+def quantize_weights(plan: Plan, sink: Sink, device: torch.device, feed: Feed | None = None) -> Record:
+    chosen = [plan.source.matrices[name] for name in plan.choices]
+    statistics = Statistics(feed.task_of if feed else lambda job: None)
+    label = "Calibrating and quantizing" if feed else "Quantizing"
     with progress(label, sum(math.prod(matrix.shape) for matrix in chosen)) as advance:
-        encoder = GroupEncoder(plan, sink, record, device, advance)
-        statistics = _stream(plan, skeleton, batches, encoder) if skeleton else None
-        encoder.encode(chosen, source.read)
-    if statistics:
-        _settle_inputs(plan, chosen, statistics, sink, record)
-        _settle_kv(plan, statistics, sink, record)
-    return record
-
-
-def _stream(plan: Plan, skeleton: Skeleton, batches: Sequence[Batch], encoder: GroupEncoder) -> Statistics:
-    statistics = Statistics([batch.task for batch in batches])
-    skeleton.tap(statistics, plan.choices, kv=plan.recipe.kv_cache == "fp8")
-    by_layer = defaultdict(list)
-    for matrix in plan.source.matrices.values():
-        if matrix.part == "text" and matrix.layer is not None:
-            by_layer[skeleton.layers[matrix.layer]].append(matrix)
-    with closing(Stream(skeleton, batches, statistics)) as stream:
-        for unit, calls in stream:
-            stream.run(unit, calls, lambda block, index, read: encoder.encode(block.experts[index].values(), read))
-            encoder.encode(by_layer[unit], plan.source.read)
-    return statistics
+        encoder = GroupEncoder(plan, statistics, sink, device, advance)
+        if feed:
+            feed.run(encoder)
+        encoder.finish(chosen)
+    if feed:
+        encoder.record.tasks = list(feed.tasks)
+        _settle_inputs(plan, chosen, statistics, sink, encoder.record)
+        _settle_kv(plan, statistics, sink, encoder.record)
+    return encoder.record
 
 
 def _settle_inputs(plan: Plan, chosen: list[Matrix], statistics: Statistics, sink: Sink, record: Record) -> None:
@@ -80,7 +65,8 @@ def _settle_inputs(plan: Plan, chosen: list[Matrix], statistics: Statistics, sin
             module = record.modules[matrix.name]
             module.input_amax = amax
             if matrix.name not in statistics.input_amax:
-                module.fallback = "it saw no tokens: its input scale comes from the other experts of its layer"
+                borrowed = "it saw no tokens, so its input scale is that of the other experts of its layer"
+                module.fallback = "; ".join(filter(None, (module.fallback, borrowed)))
             sink.input_amax(matrix, plan.choices[matrix.name], amax)
 
 

@@ -1,11 +1,14 @@
-"""Quantizes a fused group's matrices together."""
+"""Quantizes a fused group's matrices together, from what the data has shown so far."""
 
 from collections.abc import Callable, Iterable
 
 import torch
 
 from calibrators.api import pick
+from calibrators.moments import Moments
 from quantize.engine.record import ModuleRecord, Record, Sink
+from quantize.engine.smoothing import FEWEST_TOKENS, Read, Smoother
+from quantize.engine.statistics import Statistics
 from quantize.errors import QuantizeError
 from quantize.planning.plan import Plan
 from quantize.source.matrices import Matrix
@@ -13,36 +16,65 @@ from quantize.source.tensors import peak
 
 
 class GroupEncoder:
-    def __init__(self, plan: Plan, sink: Sink, record: Record, device: torch.device, advance: Callable[[float], None]):
-        self._plan, self._sink, self._record, self._device, self._advance = plan, sink, record, device, advance
+    def __init__(
+        self, plan: Plan, statistics: Statistics, sink: Sink, device: torch.device, advance: Callable[[float], None]
+    ) -> None:
+        self.plan, self.statistics, self.record = plan, statistics, Record()
+        self.smoother = Smoother(plan, statistics, sink, self.record, device)
+        self._sink, self._device, self._advance = sink, device, advance
+        for group in plan.groups.values():
+            if any(plan.choices[matrix.name].chain.reads_moments for matrix in group):
+                statistics.watch(group[0].name)
 
-    def encode(self, matrices: Iterable[Matrix], read: Callable[[Matrix], torch.Tensor]) -> None:
+    def encode(self, matrices: Iterable[Matrix], read: Read) -> None:
         """Quantize the groups of those of `matrices` that the plan takes and that are not done yet."""
         for matrix in matrices:
-            if matrix.name in self._plan.choices and matrix.name not in self._record.modules:
-                self._encode_group({member: read(member) for member in self._plan.groups[matrix.group]})
+            if matrix.name in self.plan.choices and matrix.name not in self.record.modules:
+                self._encode_group(self.plan.groups[matrix.group], read)
 
-    def _encode_group(self, weights: dict[Matrix, torch.Tensor]) -> None:
-        choices = self._plan.choices
+    def finish(self, matrices: Iterable[Matrix]) -> None:
+        """For matrices that all of the data has passed."""
+        self.encode(matrices, self.plan.source.read)
+        self.smoother.flush()
+
+    def _encode_group(self, group: list[Matrix], read: Read) -> None:
+        choices = self.plan.choices
+        weights = {matrix: self._as_stored(matrix, self.smoother.rescaled(matrix, read)) for matrix in group}
         peaks = {matrix: peak(weight) for matrix, weight in weights.items()}
         # Engines keep one tensor scale for a fused matrix, and do not rescale its parts.
-        shared = max(
-            (peaks[matrix] for matrix in weights if choices[matrix.name].scheme.shares_tensor_scale), default=0
-        )
-        for matrix, stored in weights.items():
+        shared = max((peaks[matrix] for matrix in group if choices[matrix.name].scheme.shares_tensor_scale), default=0)
+        seen = self.statistics.take(group[0].name) if any(choices[m.name].chain.reads_moments for m in group) else None
+        moments = seen.moments if seen and _is_usable(seen.moments) else None
+        for matrix, weight in weights.items():
             choice = choices[matrix.name]
             amax = shared if choice.scheme.shares_tensor_scale else peaks[matrix]
-            weight = stored.to(self._device, torch.float32 if stored.dtype == torch.float64 else None)
             try:
-                quantized = pick(weight, choice.scheme, choice.chain, amax, None)
+                quantized = pick(
+                    weight, choice.scheme, choice.chain, amax, moments if choice.chain.reads_moments else None
+                )
             except ValueError as error:
                 raise QuantizeError(f"{matrix.name}: {error}.") from error
             self._sink.weight(matrix, choice, quantized)
-            self._record.modules[matrix.name] = ModuleRecord(amax, relative_error(quantized.dequantize(), weight))
+            module = ModuleRecord(choice.chain.label, amax, _relative_error(quantized.dequantize(), weight))
+            if choice.chain.folds and self.smoother.factors(matrix) is None:
+                module.calibrator, module.fallback = choice.chain.last.name, self.smoother.reason(matrix)
+            elif choice.chain.reads_moments and moments is None:
+                module.calibrator, module.fallback = choice.chain.last.name, "it saw too few tokens, or none finite"
+            self.record.modules[matrix.name] = module
             self._advance(weight.numel())
 
+    def _as_stored(self, matrix: Matrix, weight: torch.Tensor) -> torch.Tensor:
+        """Integer scales take the weight's dtype, which for an FP8 source is that of the rest of the output."""
+        is_integer = self.plan.choices[matrix.name].scheme.name == "int"
+        dtype = self.plan.source.tensors[matrix.tensor].dtype if is_integer else weight.dtype
+        return weight.to(self._device, torch.float32 if dtype == torch.float64 else dtype)
 
-def relative_error(decoded: torch.Tensor, weight: torch.Tensor) -> float:
+
+def _is_usable(moments: Moments | None) -> bool:
+    return moments is not None and moments.tokens >= FEWEST_TOKENS and bool(moments.second.isfinite().all())
+
+
+def _relative_error(decoded: torch.Tensor, weight: torch.Tensor) -> float:
     """Overwrites `decoded`."""
     size = torch.linalg.vector_norm(weight, dtype=torch.float32).item()
     return round(torch.linalg.vector_norm(decoded.sub_(weight)).item() / size, 6) if size else 0.0

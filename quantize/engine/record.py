@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from torch import Tensor
+
 from calibrators import Quantized
 from quantize.planning.plan import Choice
 from quantize.source.matrices import Matrix
@@ -13,11 +15,15 @@ class Sink(Protocol):
 
     def input_amax(self, matrix: Matrix, choice: Choice, amax: float) -> None: ...
 
+    def tensor(self, name: str, values: Tensor) -> None:
+        """New values for a source tensor that is not quantized."""
+
     def kv_amax(self, block: str, keys: float, values: float) -> None: ...
 
 
 @dataclass
 class ModuleRecord:
+    calibrator: str  # the one that made it, which after a fallback is not the rule's
     weight_amax: float  # of its fused group, where the group shares a tensor scale
     error: float  # |decoded - weight| / |weight|, in the Frobenius norm
     input_amax: float | None = None
@@ -27,6 +33,8 @@ class ModuleRecord:
 
 @dataclass
 class Record:
+    tasks: list[str] = field(default_factory=list)
     modules: dict[str, ModuleRecord] = field(default_factory=dict)
     kv_amax: dict[str, tuple[float, float]] = field(default_factory=dict)
+    rescaled: list[str] = field(default_factory=list)  # unquantized tensors that AWQ's factors went into
     warnings: list[str] = field(default_factory=list)

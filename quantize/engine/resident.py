@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from calibrators import Quantized
-from quantize.engine.architecture import assign
+from quantize.engine.architecture import assign, reads_in_out
 from quantize.engine.experts import ExpertBlock, Routed, linear
 from quantize.engine.skeleton import Skeleton
-from quantize.engine.taps import Simulation, Taps
+from quantize.engine.taps import Simulation, Taps, tap_input
+from quantize.errors import QuantizeError, some
 from quantize.source.matrices import Matrix
 from quantize.source.weights import Packed, Weights
 
@@ -73,8 +74,7 @@ def load_resident(weights: Weights, device: torch.device, trust_remote_code: boo
             if source not in held:
                 stored = tensor.load() if isinstance(tensor, Packed) else tensor.read()
                 held[source] = StoredWeight(stored, skeleton.is_transposed(binding))
-            assign(skeleton.model, target, torch.empty(0))
-            parametrize.register_parametrization(owner, target.rpartition(".")[2], held[source], unsafe=True)
+            _install(owner, target.rpartition(".")[2], held[source], torch.float32)
         elif source in held and target.endswith(".weight"):
             owner.weight = held[source].weight
         else:
@@ -85,6 +85,38 @@ def load_resident(weights: Weights, device: torch.device, trust_remote_code: boo
         module.stored = _ResidentExperts(block, weights, taps)
         module.forward = module.stored.forward
     return skeleton.model.to(device)
+
+
+def load_into(weights: Weights, model: nn.Module) -> nn.Module:
+    """Fill a module of the user's own, name by name. It is not touched unless every name and shape fits."""
+    slots = model.state_dict(keep_vars=True)
+    given = {id(slots[name]) for name in weights.tensors if name in slots}  # a tied tensor needs only one of its names
+    faults = [f"{name} is not in the checkpoint" for name, slot in slots.items() if id(slot) not in given]
+    for name, tensor in weights.tensors.items():
+        if name not in slots:
+            faults.append(f"{name} is not in the module")
+            continue
+        flipped = isinstance(tensor, Packed) and reads_in_out(model.get_submodule(name.rpartition(".")[0]))
+        if (tensor.shape[::-1] if flipped else tensor.shape) != slots[name].shape:
+            faults.append(f"{name} is {list(tensor.shape)}, and the module needs {list(slots[name].shape)}")
+    if faults:
+        raise QuantizeError(f"{weights.files.name} does not fit {type(model).__name__}: {some(faults)}.")
+    if weights.kv_scales:
+        raise QuantizeError("into= cannot simulate this checkpoint's FP8 KV cache. Leave it out.")
+    plain = {name: tensor.read() for name, tensor in weights.tensors.items() if not isinstance(tensor, Packed)}
+    model.load_state_dict(plain, strict=False, assign=any(slot.is_meta for slot in slots.values()))
+    taps = Simulation(weights.packed, {})
+    for owner, name in {model.get_submodule(name): name for name in weights.packed}.items():
+        stored = StoredWeight(weights.packed[name].load(), reads_in_out(owner))
+        _install(owner, "weight", stored, slots[f"{name}.weight"].dtype)
+        tap_input(owner, name, taps)
+    return model
+
+
+def _install(owner: nn.Module, leaf: str, stored: nn.Module, dtype: torch.dtype) -> None:
+    """What is left of the parameter is empty, and only tells `stored` the dtype that the model has been given."""
+    assign(owner, leaf, torch.empty(0, dtype=dtype))
+    parametrize.register_parametrization(owner, leaf, stored, unsafe=True)
 
 
 def _hold(weights: Weights, matrix: Matrix) -> StoredWeight:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantize.engine.architecture import assign, build_on_meta, layer_lists, make_buffers
+from quantize.engine.architecture import assign, build_on_meta, layer_lists, make_buffers, reads_in_out
 from quantize.engine.binding import Binding, bind
 from quantize.engine.experts import ExpertBlock, stacks_of
 from quantize.engine.taps import Taps, tap_cache, tap_input
@@ -61,7 +61,7 @@ class Skeleton:
     def is_transposed(self, binding: Binding) -> bool:
         """A quantized weight is [out, in], and GPT-2's layers want [in, out]."""
         packed = isinstance(self.weights.tensors[next(iter(binding.sources))], Packed)
-        return packed and _wants_in_out(self.owner(binding.targets[0]))
+        return packed and reads_in_out(self.owner(binding.targets[0]))
 
     def owner(self, target: str) -> Any:
         return self.model.get_submodule(target.rpartition(".")[0])
@@ -80,6 +80,10 @@ class Skeleton:
             for block, matrices in self.weights.attention_blocks.items()
             if matrices[0].name in self.modules
         }
+
+    def parameter_sources(self) -> dict[str, str]:
+        """The tensor of each parameter that is loaded just as it is stored."""
+        return {one.targets[0]: next(iter(one.sources)) for one in self.bindings if one.converter is None}
 
     def reachable(self) -> set[str]:
         """The matrices whose inputs can be seen."""
@@ -157,7 +161,7 @@ class Skeleton:
                 raise self._mismatch(f"{source} is {list(shape)}, and the model needs {list(wanted)}")
         for name, modules in self.modules.items():
             matrix = self.weights.matrices[name]
-            if matrix.role and name not in self.weights.packed and matrix.transposed != _wants_in_out(modules[0]):
+            if matrix.role and name not in self.weights.packed and matrix.transposed != reads_in_out(modules[0]):
                 raise self._mismatch(f"{name} is stored in the other orientation than the table of names says")
         reachable = self.reachable()
         idle = [
@@ -168,7 +172,3 @@ class Skeleton:
 
     def _mismatch(self, what: str) -> QuantizeError:
         return QuantizeError(f"The tensors of {self.weights.files.name} do not fit its config.json: {what}.")
-
-
-def _wants_in_out(module: nn.Module) -> bool:
-    return type(module).__name__ == "Conv1D"

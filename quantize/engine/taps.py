@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from calibrators.schemes import get_scheme
 from quantize.engine.experts import ExpertBlock
@@ -50,8 +51,8 @@ class Simulation(Taps):
         return self._fp8.simulate_input(keys, key_scale), self._fp8.simulate_input(values, value_scale)
 
 
-def tap_input(module: nn.Module, matrix: str, taps: Taps) -> None:
-    module.register_forward_pre_hook(partial(_on_input, taps, matrix))
+def tap_input(module: nn.Module, matrix: str, taps: Taps) -> RemovableHandle:
+    return module.register_forward_pre_hook(partial(_on_input, taps, matrix))
 
 
 def _on_input(taps: Taps, matrix: str, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

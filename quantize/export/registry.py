@@ -9,11 +9,12 @@ from quantize.export.compressed_tensors import CompressedTensorsExport
 from quantize.export.mlx import MlxExport
 from quantize.export.modelopt import ModelOptExport
 from quantize.export.sinq import SinqExport
+from quantize.export.state_dict import StateDictExport
 from quantize.source.files import locate
 from quantize.source.weights import read_config
 
 EXPORTS: dict[str, type[Export]] = {
-    export.name: export for export in (ModelOptExport, CompressedTensorsExport, MlxExport, SinqExport)
+    export.name: export for export in (ModelOptExport, CompressedTensorsExport, MlxExport, SinqExport, StateDictExport)
 }
 
 
@@ -29,7 +30,7 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
     """A quantized checkpoint's folder or hub id, or the folder of a run. Only configs and headers are read."""
     inner = Path(path).expanduser() / "checkpoint"
     files = locate(str(inner if inner.is_dir() and not (inner.parent / "config.json").exists() else path))
-    config = read_config(files)
+    config = read_config(files) if "config.json" in files.sizes else {}
     for export in EXPORTS.values():
         if export.recognises(files, config):
             return export(ExportSettings()).read(files, config)

@@ -30,6 +30,9 @@ class Spool:
     def input_amax(self, matrix: Matrix, choice: Choice, amax: float) -> None:
         self._append(self._export.input_tensors(matrix, choice, amax))
 
+    def tensor(self, name: str, values: Tensor) -> None:
+        self._append({name: values})
+
     def kv_amax(self, block: str, keys: float, values: float) -> None:
         self._append(self._export.kv_tensors(block, keys, values))
 

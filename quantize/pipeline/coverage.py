@@ -1,5 +1,6 @@
 """What the calibration data reached, and what it missed."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from quantize.engine.record import Record
@@ -11,13 +12,19 @@ from quantize.planning.plan import Plan
 FEW_TOKENS = 32
 
 
-def coverage(plan: Plan, record: Record, tasks: list[str]) -> Json:
-    """For the manifest. Each module's own entry there has its tokens by task."""
-    reached = {task: sum(task in (module.tokens or ()) for module in record.modules.values()) for task in tasks}
+def coverage(plan: Plan, record: Record, data: Json) -> Json:
+    """The data's record with what it reached, for the manifest. Each module's entry there has its tokens by task."""
+    counts = {
+        task: [m.tokens[task] for m in record.modules.values() if m.tokens and task in m.tokens]
+        for task in data["tasks"]
+    }
+    # Only the matrices can tell how many tokens a user's own loop has fed.
+    tasks = {task: {"tokens": {"used": max(counts[task], default=0)}} | own for task, own in data["tasks"].items()}
     experts = _expert_tokens(plan, record)
-    return {
+    return data | {
+        "tasks": tasks,
         "matrices": len(record.modules),
-        "matrices_reached": reached,
+        "matrices_reached": {task: len(found) for task, found in counts.items()},
         "experts": len(experts),
         "experts_with_few_tokens": {name: count for name, count in experts.items() if count < FEW_TOKENS},
     }
@@ -28,6 +35,14 @@ def coverage_warnings(plan: Plan, record: Record) -> Iterator[str]:
     idle = [name for name, module in record.modules.items() if module.tokens == {} and plan.choices[name].needs_data]
     if dense := [name for name in idle if not matrices[name].expert]:
         yield f"{len(dense):,} matrices saw no calibration data: {some(condense(dense), 8)}"
+    if unused := [task for task in record.tasks if not any(task in (m.tokens or ()) for m in record.modules.values())]:
+        yield f"These tasks reached no quantized matrix: {some(unused)}"
+    fallbacks = defaultdict(list)
+    for name, module in record.modules.items():
+        if module.calibrator != plan.choices[name].chain.label and module.tokens != {}:
+            fallbacks[plan.choices[name].chain.label, module.calibrator, module.fallback].append(name)
+    for (wanted, used, why), names in fallbacks.items():
+        yield f"{len(names):,} matrices got {used} in place of {wanted} ({why}): {some(condense(names), 3)}"
     experts = _expert_tokens(plan, record)
     if unrouted := [name for name, count in experts.items() if not count]:
         yield (

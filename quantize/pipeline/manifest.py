@@ -8,10 +8,9 @@ from importlib.metadata import PackageNotFoundError, version
 import torch
 
 from quantize.config.settings import Settings
-from quantize.data import Samples
 from quantize.engine.record import Record
 from quantize.errors import QuantizeError
-from quantize.jsonfile import Json, file_sha256, read_json
+from quantize.jsonfile import Json, read_json
 from quantize.pipeline.coverage import coverage
 from quantize.planning.plan import Plan
 from quantize.source.files import Files
@@ -27,7 +26,7 @@ def build_manifest(
     settings: Settings,
     plan: Plan,
     record: Record,
-    samples: Samples | None,
+    calibration: Json | None,
     source_hashes: dict[str, str],
     file_hashes: dict[str, str],
     warnings: Sequence[str],
@@ -39,20 +38,21 @@ def build_manifest(
         "export": plan.export,
         "serve": list(plan.serve),
         "recipe": settings.recipe.model_dump(mode="json"),
-        "settings": settings.model_dump(mode="json", exclude={"recipe", "recipe_name", "out", "overwrite"}),
+        "settings": settings.model_dump(mode="json", exclude={"recipe", "recipe_name", "out", "overwrite", "custom"}),
+        "custom": settings.custom and settings.custom["_target_"],  # its arguments might hold credentials
         "source": {
             "model": files.name,
             "revision": files.revision,
-            "files": {"config.json": file_sha256(files.path("config.json"))} | source_hashes,
+            "files": source_hashes,
         },
-        "calibration": samples.record | coverage(plan, record, list(samples.record["tasks"])) if samples else None,
+        "calibration": coverage(plan, record, calibration) if calibration else None,
         "versions": {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES},
         "machine": {"device": settings.device, "threads": torch.get_num_threads(), "platform": platform.machine()},
         "parameters": plan.parameters,
         "warnings": list(warnings),
         "files": file_hashes,
         "kv_amax": {block: {"keys": keys, "values": values} for block, (keys, values) in record.kv_amax.items()},
-        "tensors": _tensors(plan),
+        "tensors": _tensors(plan, record),
         "modules": {name: _module(plan, record, name) for name in plan.choices},
     }
 
@@ -80,15 +80,17 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _tensors(plan: Plan) -> Json:
+def _tensors(plan: Plan, record: Record) -> Json:
     tensors = {}
-    for name, stored in plan.source.stored.items():
+    for name, stored in plan.source.originals.items():
         fate = plan.fates[name]
         entry = {"fate": fate.kind, "shape": list(stored.shape), "dtype": dtype_name(stored.dtype)}
         tensors[name] = entry | ({"reason": fate.reason} if fate.reason else {})
+    for name in record.rescaled:
+        tensors[name] |= {"fate": "rescaled", "reason": "AWQ's factors are folded into it"}
     for name, choice in plan.choices.items():
         entry = tensors[plan.source.matrices[name].tensor]
-        for key, value in (("scheme", choice.scheme.label), ("calibrator", choice.chain.label)):
+        for key, value in (("scheme", choice.scheme.label), ("calibrator", record.modules[name].calibrator)):
             if entry["fate"] == "quantized":  # the matrices of one stack may differ
                 entry[key] = value if entry.get(key, value) == value else "mixed"
     return tensors
@@ -104,7 +106,6 @@ def _module(plan: Plan, record: Record, name: str) -> Json:
         "layer": matrix.layer,
         "rule": choice.rule,
         "scheme": choice.scheme.label,
-        "calibrator": choice.chain.label,
         "scale_encoding": choice.scale_encoding,
     }
     return {key: value for key, value in (entry | asdict(record.modules[name])).items() if value is not None}

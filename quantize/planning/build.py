@@ -53,7 +53,7 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits) -> Plan:
         verdicts=answers,
         warnings=(*_warnings(draft, fates, serve, answers), *limits.warnings(draft)),
         parameters=sum(math.prod(source.tensors[name].shape) for name in fates if fates[name].kind != "dropped"),
-        source_bytes=sum(map(nbytes, source.stored.values())),
+        source_bytes=sum(map(nbytes, source.originals.values())),
         output_bytes=output_bytes,
     )
 

@@ -38,7 +38,7 @@ def select(name: str, rule: Rule, source: Weights) -> list[Matrix]:
 
 def _matcher(glob: str) -> Callable[[Matrix], bool]:
     """A glob matches a whole name, or its end from any dot. An expert also answers to its stack and its block."""
-    match = re.compile(rf"(?:.*\.)?{fnmatch.translate(glob)}").match
+    match = re.compile(rf"(?:.*\.)?(?:{'|'.join(map(fnmatch.translate, expand_braces(glob)))})").match
 
     def matches(matrix: Matrix) -> bool:
         if matrix.expert and (match(matrix.expert.block) or match(matrix.tensor.removesuffix(".weight"))):
@@ -46,6 +46,20 @@ def _matcher(glob: str) -> Callable[[Matrix], bool]:
         return bool(match(matrix.name))
 
     return matches
+
+
+def expand_braces(glob: str) -> list[str]:
+    """`{a,b}` is either, and `{4..7}` any number of that range."""
+    braces = re.search(r"\{([^{}]*)\}", glob)
+    if not braces:
+        return [glob]
+    options: list[object] = []
+    for option in map(str.strip, braces[1].split(",")):
+        span = re.fullmatch(r"(\d{1,4})\.\.(\d{1,4})", option)
+        options += range(int(span[1]), int(span[2]) + 1) if span else [option]
+    return [
+        f"{glob[: braces.start()]}{option}{rest}" for option in options for rest in expand_braces(glob[braces.end() :])
+    ]
 
 
 def _named(name: str, glob: str, rule: Rule, source: Weights) -> list[Matrix]:

@@ -38,7 +38,7 @@ def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
         _print_calibration(manifest["calibration"])
     if metrics["eval"]:
         print_scores(metrics["eval"])
-    else:
+    elif manifest["source"]["files"]:
         say("", f"Not scored. To score it: python -m quantize eval {where}")
     print_serving(metrics["serving"])
     print_notes(metrics["warnings"])
@@ -46,7 +46,7 @@ def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
     engine = next((name for name, verdict in metrics["serving"].items() if verdict["status"] == "yes"), None)
     if command := _ENGINES[engine][1] if engine else EXPORTS[manifest["export"]].command:
         say(f"Serve     {command.format(where)}")
-    say(f"Load      quantize.load({str(checkpoint)!r})")
+    say(f"Load      quantize.load({str(checkpoint)!r}{'' if manifest['source']['files'] else ', into=model'})")
 
 
 def print_scores(result: Json) -> None:
@@ -104,7 +104,8 @@ def _print_calibration(calibration: Json) -> None:
         ("calibrated on", "samples", "tokens", "cut", "dropped", "matrices reached"),
         (
             (
-                *(name, task["samples"], *(f"{task['tokens'][key]:,}" for key in ("used", "cut", "dropped"))),
+                *(name, figure(task.get("samples"), ",")),
+                *(figure(task["tokens"].get(key), ",") for key in ("used", "cut", "dropped")),
                 f"{calibration['matrices_reached'][name]:,} of {calibration['matrices']:,}",
             )
             for name, task in calibration["tasks"].items()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from quantize.errors import QuantizeError, some
+from quantize.jsonfile import file_sha256
 from quantize.progress import progress
 from quantize.source.headers import read_header
 from quantize.source.tensors import chunks, is_sound, larger, nbytes, peak, raw
@@ -39,7 +40,7 @@ def scan(weights: Weights, label: str) -> Scan:
 
 
 def check_source(source: Weights) -> dict[str, str]:
-    """Each shard's SHA-256. Raises if the values are damaged, before any work is spent on them."""
+    """The SHA-256 of config.json and each shard. Raises if the values are damaged, before any work is spent on them."""
     found = scan(source, "Checking the source")
     if damaged := found.damaged(source):
         raise QuantizeError(
@@ -54,4 +55,4 @@ def check_source(source: Weights) -> dict[str, str]:
                 f"config.json ties {matrix.name} to {matrix.tensor}, but the two tensors differ. "
                 "Set tie_word_embeddings to false there, or remove the stale tensor."
             )
-    return found.hashes
+    return {"config.json": file_sha256(source.files.path("config.json"))} | found.hashes

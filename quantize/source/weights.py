@@ -82,6 +82,11 @@ class Weights:
         return dict(blocks)
 
     @property
+    def originals(self) -> Mapping[str, Lazy]:
+        """The tensors before any decoding. A module in memory has no files, and nothing to decode."""
+        return self.stored or self.tensors
+
+    @property
     def shards(self) -> list[str]:
         return sorted({tensor.file for tensor in self.stored.values()})
 

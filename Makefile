@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV := .venv
+PIP := $(VENV)/bin/pip install --constraint constraints.txt
+
+.PHONY: demo test lint test-engines install
+
+demo: $(VENV)/.runtime
+	$(VENV)/bin/python -m quantize recipe=nvfp4_moe
+
+# The models are tiny, so two workers of one thread each are faster than one of two.
+test: install
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
+
+lint: install
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+# The real loaders of vLLM and SINQ, each in an environment of its own.
+test-engines: test-vllm test-sinq
+
+install: $(VENV)/.tests
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runtime: pyproject.toml constraints.txt | $(VENV)/bin/pip
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.tests: pyproject.toml constraints.txt | $(VENV)/bin/pip
+	$(PIP) --editable ".[test,mlx]"
+	touch $@ $(VENV)/.runtime
+
+$(VENV)/.bench: $(VENV)/.tests
+	$(PIP) --editable ".[test,mlx,bench]"
+	touch $@
+
+include tests/engines/vllm.mk tests/engines/sinq.mk

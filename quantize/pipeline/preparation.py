@@ -1,0 +1,126 @@
+"""All that comes before the expensive work: the plan, the run's identity, the model's skeleton and the text."""
+
+import re
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from quantize import data
+from quantize.config.settings import Settings
+from quantize.engine.architecture import UnknownArchitectureError
+from quantize.engine.calibration import check_reach
+from quantize.engine.feeds import Feed, Loops, StreamedBatches
+from quantize.engine.skeleton import Skeleton
+from quantize.errors import QuantizeError
+from quantize.export.base import Export
+from quantize.export.registry import get_export
+from quantize.jsonfile import Json, digest
+from quantize.pipeline import custom as customs
+from quantize.pipeline.custom import Custom
+from quantize.pipeline.evaluation import Evaluation, prepare_evaluation
+from quantize.pipeline.folder import RunFolder
+from quantize.pipeline.inputs import check_fit, context_length
+from quantize.pipeline.resources import pick_device
+from quantize.planning.build import make_plan
+from quantize.planning.plan import Plan
+from quantize.progress import log
+from quantize.source.module import open_module
+from quantize.source.weights import open_source
+
+_CALIBRATION_SIZES = {"cpu": (32, 256), "cuda": (512, 2048)}
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings  # with the defaults that depend on the machine and the model filled in
+    plan: Plan
+    export: Export
+    custom: Custom | None
+
+
+@dataclass(frozen=True)
+class Inputs:
+    feed: Feed | None = None
+    samples: data.Samples | None = None
+    evaluation: Evaluation | None = None
+    calibration: Json | None = None  # for the manifest
+    warnings: tuple[str, ...] = ()
+
+
+def prepare(settings: Settings, custom: Custom | None = None) -> Job:
+    if custom or settings.custom:
+        customs.check_settings(settings)
+        custom = custom or customs.instantiate(settings.custom or {})
+    export = get_export(customs.EXPORT if custom else settings.export_name, settings.export)
+    source = open_module(custom.module) if custom else open_source(settings.source_name, settings.revision)
+    plan = make_plan(settings.recipe, source, export)
+    device = pick_device(settings.device)
+    samples, seq_len = _CALIBRATION_SIZES[device.type]
+    size = {
+        "samples": settings.calib.samples or samples,
+        "seq_len": settings.calib.seq_len or min(seq_len, context_length(source) or seq_len),
+    }
+    resolved = settings.model_copy(update={"device": str(device), "calib": settings.calib.model_copy(update=size)})
+    return Job(resolved, plan, export, custom)
+
+
+def run_folder(job: Job, in_sweep: bool) -> RunFolder:
+    """In a sweep, `out` is the parent of the run's folder."""
+    settings, plan, files = job.settings, job.plan, job.plan.source.files
+    deciding = [
+        uuid.uuid4().hex if job.custom else files.identity(),  # nothing tells whether a user's code is what it was
+        settings.recipe.model_dump(mode="json", exclude={"description", "demo_model", "export"}, exclude_defaults=True),
+        settings.export.model_dump(exclude={"name"}, exclude_defaults=True),
+        [plan.export, settings.shard_size],
+    ]
+    if plan.needs_data:
+        calib = settings.calib.model_dump(exclude_defaults=True)
+        deciding.append([data.fingerprint(settings.data), calib, settings.seed, settings.device.partition(":")[0]])
+    key = digest(deciding)
+    name = re.sub(r"[^\w.-]+", "_", f"{Path(files.name).name}-{settings.recipe_name}-{key[:8]}")
+    out = Path(settings.out or "outputs").expanduser()
+    path = out / name if in_sweep or not settings.out else out
+    ours, source = path.resolve(), Path(files.name)
+    if source.is_absolute() and (ours.is_relative_to(source) or source.is_relative_to(ours)):
+        raise QuantizeError(f"The run's folder {path} and the source {source} overlap. Choose an out elsewhere.")
+    return RunFolder(path, key)
+
+
+def gather(job: Job) -> Inputs:
+    """Whatever is wrong with the model or the text is found here, before any weight is read."""
+    if job.custom:
+        return _gather_custom(job, job.custom)
+    settings, plan, source = job.settings, job.plan, job.plan.source
+    is_unused = not plan.needs_data and settings.data != type(settings.data)()
+    warnings = ["The recipe needs no calibration data, so the data given was not used."] * is_unused
+    try:
+        skeleton = Skeleton(source, torch.device(settings.device), settings.trust_remote_code)
+    except UnknownArchitectureError as error:
+        if plan.needs_data or settings.eval.enabled:
+            raise QuantizeError(f"{error}\nA recipe that needs no data still works with eval=none.") from error
+        return Inputs(warnings=tuple(warnings))
+    if not plan.needs_data and not settings.eval.enabled:
+        return Inputs(warnings=tuple(warnings))
+    encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
+    samples = feed = None
+    if plan.needs_data:
+        samples = data.calibration(settings.data, settings.calib, encoder, seed=settings.seed)
+        check_fit(source, samples, "calib.seq_len")
+        check_reach(plan, skeleton, samples.batches)
+        log.info("Calibration: %s samples of up to %s tokens", samples.record["samples"], settings.calib.seq_len)
+        feed, warnings = StreamedBatches(skeleton, samples.batches), [*samples.warnings]
+    evaluation = prepare_evaluation(settings, source, encoder, samples) if settings.eval.enabled else None
+    return Inputs(feed, samples, evaluation, samples.record if samples else None, tuple(warnings))
+
+
+def _gather_custom(job: Job, custom: Custom) -> Inputs:
+    unscored = ("A custom model is not scored. Load it with quantize.load(..., into=model) and run your own checks.",)
+    warnings = unscored if job.settings.eval.enabled else ()
+    if not job.plan.needs_data:
+        return Inputs(warnings=warnings)
+    if not custom.tasks:
+        raise QuantizeError("The recipe needs data. Give tasks={name: loop}, where loop(model) runs the model on some.")
+    calibration = {"tasks": {name: {"source": "forward loop"} for name in custom.tasks}}
+    return Inputs(Loops(custom.module, custom.tasks), calibration=calibration, warnings=warnings)

@@ -1,0 +1,48 @@
+"""A torch module in memory, as a source."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from quantize.errors import QuantizeError, some
+from quantize.source.files import Files
+from quantize.source.matrices import Matrix, find_matrices
+from quantize.source.tensors import DTYPE_CODES, Computed, is_sound, peak
+from quantize.source.weights import Weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModuleWeights(Weights):
+    """Types settle what names leave open: any nn.Linear has a role, `mlp` if no other, and unknown layers have none."""
+
+    module: nn.Module
+
+    @cached_property
+    def matrices(self) -> dict[str, Matrix]:
+        modules = dict(self.module.named_modules(remove_duplicate=False))
+        found = {}
+        for name, matrix in find_matrices(self.tensors, self.config).items():
+            if isinstance(modules.get(name), nn.Linear):
+                found[name] = replace(matrix, role=matrix.role or "mlp")
+            elif not matrix.tied and not matrix.stacked:
+                found[name] = matrix if matrix.role in ("embedding", "router", "conv") else replace(matrix, role=None)
+        return found
+
+
+def open_module(module: nn.Module) -> ModuleWeights:
+    name, state = type(module).__name__, module.state_dict()
+    unusable = [
+        key
+        for key, value in state.items()
+        if not isinstance(value, torch.Tensor) or value.is_meta or value.dtype not in DTYPE_CODES
+    ]
+    if unusable:
+        raise QuantizeError(
+            f"{some(unusable)} of {name} has no values that safetensors can hold. Load its weights first."
+        )
+    tensors = {key: Computed(value.dtype, tuple(value.shape), value.cpu) for key, value in state.items()}
+    if damaged := [k for k, v in state.items() if v.is_floating_point() and not is_sound(tensors[k], peak(v))]:
+        raise QuantizeError(f"{some(damaged)} of {name} holds NaN or infinite values. Repair that tensor.")
+    return ModuleWeights(Files(name, {}), {}, {}, tensors, module=module)
