@@ -1,0 +1,13 @@
+# vLLM's own loader against our exports. Its environment borrows torch, transformers and pytest from the project's.
+VLLM_VENV := .venv-vllm
+VLLM_SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+.PHONY: test-vllm
+test-vllm: install $(VLLM_VENV)/installed
+	$(VLLM_VENV)/bin/python -m pytest tests/engines/vllm
+
+$(VLLM_VENV)/installed: tests/engines/vllm/requirements.txt | install
+	$(PYTHON) -m venv --clear $(VLLM_VENV)
+	$(VLLM_VENV)/bin/python -m pip install --quiet --no-deps --no-compile --requirement $<
+	$(VENV)/bin/python $(VLLM_SITE) > "$$($(VLLM_VENV)/bin/python $(VLLM_SITE))/project.pth"
+	touch $@

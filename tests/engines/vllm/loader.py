@@ -1,0 +1,94 @@
+"""vLLM's own config parser, model constructor and weight loader, on a CPU. Only the kernels are stand-ins."""
+
+import os
+import re
+import sys
+from contextlib import ExitStack, contextmanager
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from unittest import mock
+
+import torch
+
+ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+}
+# vLLM imports these, but loading never calls them.
+ABSENT = ("xgrammar", "torchvision", "mistral_common", "cv2", "llguidance")
+KERNEL_CHOOSER = re.compile(r"(select|init|choose)_\w+_(linear_kernel|moe_backend)|select_linear_kernel")
+POISON = 0xFF  # NaN in every float format that a checkpoint uses
+
+
+class StandIns(MetaPathFinder, Loader):
+    def find_spec(self, name, path, target=None):
+        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] in ABSENT else None
+
+    def create_module(self, spec):
+        return mock.MagicMock(__name__=spec.name, __path__=[], __spec__=spec, __version__="0")
+
+    def exec_module(self, module):
+        pass
+
+
+@contextmanager
+def engine(folder):
+    """One rank, which meets itself through a file in `folder`."""
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, ENVIRONMENT, VLLM_CACHE_ROOT=str(folder)))
+        sys.meta_path.append(StandIns())
+        from vllm import distributed
+        from vllm.config import VllmConfig, set_current_vllm_config
+        from vllm.model_executor.models import registry
+        from vllm.platforms import current_platform
+
+        stack.enter_context(mock.patch.object(type(current_platform), "check_and_update_config"))
+        # It inspects each model class in a fresh process, which would lack the stand-ins.
+        stack.enter_context(mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()))
+        _replace_kernel_choosers(stack)
+        stack.enter_context(mock.patch.object(torch.ops._C, "gelu_new", create=True))
+        with set_current_vllm_config(VllmConfig()):
+            distributed.init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0, "gloo")
+            distributed.initialize_model_parallel(1, 1)
+        yield
+        distributed.destroy_model_parallel()
+        distributed.destroy_distributed_environment()
+
+
+def _replace_kernel_choosers(stack):
+    import pkgutil
+    from importlib import import_module
+
+    root = "vllm.model_executor.layers.quantization"
+    package = import_module(f"{root}.compressed_tensors")
+    names = [found.name for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
+    for name in (f"{root}.modelopt", f"{root}.fp8", *(n for n in names if "flydsl" not in n)):
+        module = import_module(name)
+        for chooser in filter(KERNEL_CHOOSER.fullmatch, dir(module)):
+            kernel = mock.MagicMock(__name__="StandIn")
+            chosen = (mock.MagicMock(), kernel) if chooser.endswith("backend") else kernel
+            stack.enter_context(mock.patch.object(module, chooser, return_value=chosen))
+
+
+def load(checkpoint):
+    """The model with its weights loaded over poison, before any kernel repacks them; and vLLM's config."""
+    from vllm.config import set_current_vllm_config
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.model_loader import get_model_loader
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    arguments = EngineArgs(
+        str(checkpoint), max_model_len=64, enforce_eager=True, skip_tokenizer_init=True, use_tqdm_on_load=False
+    )
+    config = arguments.create_engine_config()
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        model = initialize_model(config)
+        for parameter in model.parameters():
+            parameter.data.view(-1).view(torch.uint8).fill_(POISON)
+        get_model_loader(config.load_config).load_weights(model, config.model_config)
+    return model, config
