@@ -24,8 +24,8 @@ from calibrators.schemes import Scheme
 _STEPS = 20  # exponents 0, 0.05, ... 1
 # Folded factors must not push a 16-bit norm weight out of range, whatever a dead channel suggests.
 _WIDEST = 2.0**6
-# Rows are independent, so a sample of them ranks the candidates.
-_ROWS_SCORED = 1024
+# Rows are independent, so a sample of each matrix's ranks the candidates, and a larger one the finalists.
+_ROWS_SEARCHED, _ROWS_JUDGED = 128, 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,9 +55,9 @@ def search(
 
     `last` will pick the codes. `storable` moves a candidate to the nearest factors that the fold can hold exactly.
     """
-    samples = [_rows(consumer.weight) for consumer in consumers]
+    few, many = ([_rows(one.weight, count) for one in consumers] for count in (_ROWS_SEARCHED, _ROWS_JUDGED))
 
-    def error(factors: Tensor | None, rounding: Calibrator) -> float:
+    def error(factors: Tensor | None, rounding: Calibrator, samples: list[Tensor]) -> float:
         total = 0.0
         for consumer, weight in zip(consumers, samples, strict=True):
             scaled = weight if factors is None else weight * factors
@@ -67,13 +67,13 @@ def search(
         return total if math.isfinite(total) else math.inf
 
     finalists: list[Tensor | None] = [None]
-    for family in _families(inputs, samples, consumers[0].scheme.block):
+    for family in _families(inputs, many, consumers[0].scheme.block):
 
         @cache
         def tried(step: int, family: Callable[[float], Tensor] = family) -> tuple[float, Tensor]:
             factors = _centred(family(step / _STEPS))
             factors = storable(factors) if storable else factors
-            return error(factors, Max()), factors
+            return error(factors, Max(), few), factors
 
         # The error is close to convex in the exponent: look coarsely, then around the best.
         step = min(range(2, _STEPS, 4), key=lambda step: tried(step)[0])
@@ -82,11 +82,11 @@ def search(
             step = min(near, key=lambda step: tried(step)[0])
         finalists.append(tried(step)[1])
     # Scales are searched only for the finalists: it costs more, and moves all candidates much alike.
-    return min(finalists, key=lambda factors: error(factors, Max() if isinstance(last, Max) else Mse()))
+    return min(finalists, key=lambda factors: error(factors, Max() if isinstance(last, Max) else Mse(), many))
 
 
-def _rows(weight: Tensor) -> Tensor:
-    return weight[:: -(-len(weight) // _ROWS_SCORED)].float()
+def _rows(weight: Tensor, count: int) -> Tensor:
+    return weight[:: -(-len(weight) // count)].float()
 
 
 def _families(inputs: Moments, weights: Sequence[Tensor], block: int) -> list[Callable[[float], Tensor]]:
