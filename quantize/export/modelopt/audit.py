@@ -79,8 +79,8 @@ def _unlisted(weights: Weights, declared: Declared) -> Iterator[str]:
         elif matrix.expert and layer.rpartition(".")[0] in parents:
             found["it takes the algorithm of the shared expert beside it"].append(matrix)
     for why, matrices in found.items():
-        names = dict.fromkeys(matrix.expert.block if matrix.expert else matrix.name for matrix in matrices)
-        yield from _at(names, f"not quantized, yet {why}. List it under ignore and exclude_modules")
+        listed = dict.fromkeys(matrix.expert.block if matrix.expert else matrix.name for matrix in matrices)
+        yield from _at(listed, f"not quantized, yet {why}. List it under ignore and exclude_modules")
 
 
 def _is_plain_linear(matrix: Matrix, weights: Weights) -> bool:
@@ -96,8 +96,8 @@ def _is_plain_linear(matrix: Matrix, weights: Weights) -> bool:
 def _wide_exclusions(weights: Weights, declared: Declared) -> Iterator[str]:
     packed = Modules(weights.matrices[name] for name in weights.packed)
     covered = {entry: names for entry in declared.excluded if (names := list(packed.in_any_engine(entry)))}
-    names = dict.fromkeys(name for names in covered.values() for name in names)
-    yield from _at(names, f"quantized, yet an engine reads the exclusion {some(map(repr, covered), 3)} as covering it")
+    hit = dict.fromkeys(name for names in covered.values() for name in names)
+    yield from _at(hit, f"quantized, yet an engine reads the exclusion {some(map(repr, covered), 3)} as covering it")
 
 
 def _entries(weights: Weights, declared: Declared) -> Iterator[str]:
