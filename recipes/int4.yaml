@@ -3,7 +3,7 @@ export: compressed_tensors
 calibrator: mse
 rules:
   linear:
-    roles: [attention, linear_attention, indexer, mlp, routed_expert, shared_expert]
+    roles: [attention, linear_attention, mlp, routed_expert, shared_expert]
     scheme: int
     bits: 4
     group_size: 32

@@ -2,7 +2,7 @@ description: The published GLM-5.3-Flash mix of NVFP4, block FP8 and MXFP8, visi
 demo_model: ibm-granite/granite-3.1-1b-a400m-instruct
 export: modelopt
 calibrator: max
-# Stock vLLM reads no packed scales, and fuses q, k and v of GLM's linear attention with matrices that stay as they are.
+# Stock vLLM fuses q, k and v of GLM's linear attention with matrices that stay as they are, and never quantizes its vision tower.
 serve: []
 rules:
   experts: {roles: [routed_expert], scheme: nvfp4, scale_encoding: csf_32x2_v1}

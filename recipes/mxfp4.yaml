@@ -3,5 +3,5 @@ export: compressed_tensors
 calibrator: mse
 rules:
   linear:
-    roles: [attention, linear_attention, indexer, mlp, routed_expert, shared_expert]
+    roles: [attention, linear_attention, mlp, routed_expert, shared_expert]
     scheme: mxfp4

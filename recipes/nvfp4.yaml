@@ -3,5 +3,5 @@ export: modelopt
 calibrator: max
 rules:
   linear:
-    roles: [attention, linear_attention, indexer, mlp, routed_expert, shared_expert]
+    roles: [attention, linear_attention, mlp, routed_expert, shared_expert]
     scheme: nvfp4

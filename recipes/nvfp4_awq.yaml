@@ -4,5 +4,5 @@ calibrator: [awq, max]
 awq: {folds: norms}
 rules:
   linear:
-    roles: [attention, linear_attention, indexer, mlp, routed_expert, shared_expert]
+    roles: [attention, linear_attention, mlp, routed_expert, shared_expert]
     scheme: nvfp4_w4a16

@@ -34,7 +34,7 @@ def test_streamed_and_resident_logits_are_those_of_the_whole_model(name, model):
 def test_an_export_decodes_back_into_the_stock_model(name, model, own_model, run):
     done = run("nvfp4_w4a16", model(name), "recipe.serve=[]")
     source, written = open_source(str(model(name))), open_checkpoint(done.checkpoint).weights
-    linear = {"attention", "linear_attention", "indexer", "mlp", "routed_expert", "shared_expert"}
+    linear = {"attention", "linear_attention", "mlp", "routed_expert", "shared_expert"}
     assert set(written.packed) == {n for n, m in source.matrices.items() if m.role in linear and m.part == "text"}
     layers = {name for name, m in source.matrices.items() if m.layer is not None and m.name != m.tensor}
     assert all(source.matrices[name].role for name in layers)
