@@ -15,6 +15,7 @@ from quantize.errors import some
 from quantize.export.base import Checkpoint, Export, source_config
 from quantize.export.reading import Own, read_packed, require
 from quantize.export.shards import write_file
+from quantize.export.underflow import underflow_warnings
 from quantize.jsonfile import Json, read_json, write_json
 from quantize.planning.names import condense
 from quantize.planning.plan import Choice, Draft, Plan
@@ -84,7 +85,8 @@ class StateDictExport(Export):
             },
         }
         write_json(Path(checkpoint.weights.files.name) / META, meta)
-        return []
+        remedy = "Leave those matrices out of the recipe."
+        return underflow_warnings(plan, record, lambda name: checkpoint.weights.packed[name].load(), remedy)
 
     @classmethod
     def recognises(cls, files: Files, content: Json) -> bool:

@@ -129,3 +129,10 @@ def test_a_transformers_checkpoint_can_be_a_state_dict_too(model, run):
     torch.testing.assert_close(
         quantize.load(checkpoint, into=tiny.build("llama"))(ids).logits, quantize.load(checkpoint)(ids).logits
     )
+
+
+def test_weights_too_small_for_a_format_without_a_tensor_scale_are_reported(tmp_path):
+    model = SharedNorm()
+    model.b.weight.data *= 0.004
+    (warning,) = (w for w in quantize.run("nvfp4_w4a16", model, out=tmp_path).metrics["warnings"] if "Underflow" in w)
+    assert "the weights of b are too small" in warning
