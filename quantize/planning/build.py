@@ -165,7 +165,8 @@ def _warnings(
 ) -> Iterator[str]:
     listed = defaultdict(list)
     for name, reason in draft.kept.items():
-        listed[f"Kept unquantized, because {reason}"].append(name)
+        if not draft.source.matrices[name].tied or fates[draft.source.matrices[name].tensor].kind != "quantized":
+            listed[f"Kept unquantized, because {reason}"].append(name)
     for matrix in draft.source.matrices.values():
         if not matrix.role and matrix.name not in draft.choices and fates[matrix.tensor].kind != "dropped":
             listed["Copied, because no role is known for them"].append(matrix.name)
