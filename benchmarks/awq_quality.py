@@ -23,6 +23,7 @@ def main() -> int:
     scoring = [
         f"eval.data={options.data / 'wikitext2.test.txt'}",
         f"eval.samples={options.samples}",
+        "eval.seq_len=256",
         "eval.fixtures=false",
     ]
     shortfalls = []

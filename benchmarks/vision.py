@@ -67,7 +67,14 @@ def main() -> int:
         for name, mix in mixes.items():
             (folder / f"{name}.yaml").write_text(json.dumps(mix))
         size = [f"calib.samples={2 * len(CALIBRATION)}", "calib.seq_len=128", f"eval.samples={len(SCORING)}"]
-        settings = [*size, f"eval.data={folder / 'scoring.yaml'}", "eval.fixtures=false", "overwrite=true", *NO_EXTRAS]
+        settings = [
+            *size,
+            f"eval.data={folder / 'scoring.yaml'}",
+            "eval.seq_len=256",
+            "eval.fixtures=false",
+            "overwrite=true",
+            *NO_EXTRAS,
+        ]
 
         def rows():
             for recipe in options.recipe:

@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 import torch
 
 from quantize.data import Encoder
+from quantize.engine.decoding import Decoder
 from quantize.engine.resident import load_resident
 from quantize.export.base import Native, Step
 from quantize.export.registry import EXPORTS
@@ -26,6 +26,9 @@ _READER = "quantize's reader"
 # In weights times tokens. MLX on an x86 CPU does about a billion a second.
 _SLOW_BUDGET = 25e9
 _SLOW_BUDGET_FOR_ONE = 60e9
+_NEW_TOKENS = 24
+
+Steps = Callable[[Sequence[Sequence[int]]], torch.Tensor]  # new tokens by row -> the next logits by row
 
 
 def _is_prose(answer: str, expected: str | None) -> bool:
@@ -54,7 +57,6 @@ class Fixture:
     prompt: str
     judge: Callable[[str, str | None], bool]
     expected: str | None = None
-    limit: int = 24  # new tokens
 
 
 FIXTURES = (
@@ -67,7 +69,6 @@ FIXTURES = (
         'Write one line of JSON, and nothing else, in which the key "fruit" is "pear" and the key "count" is 3.',
         _holds_json,
         '{"fruit": "pear", "count": 3}',
-        32,
     ),
     Fixture(
         "json_es",
@@ -96,14 +97,16 @@ def run_fixtures(
             model = load_resident(weights, device, trust_remote_code)
             ends = model.generation_config.eos_token_id
             stops = {*(ends if isinstance(ends, list) else [ends]), encoder.tokenizer.eos_token_id}
-            answers.append([])
             share = _native_share(native, weights, prompts) if native else 0
-            for number, (fixture, prompt) in enumerate(zip(FIXTURES, prompts, strict=True)):
-                runner = native if number < share else None
-                answer = _answer(runner.converse() if runner else _converse(model), encoder, fixture, prompt, stops)
-                answers[-1].append(answer | {"backend": runner.name if runner else _READER})
-                advance(1)
-            del model
+            numbers = range(len(FIXTURES))
+            rounds = [(_alone(native.converse()), [number], native.name) for number in numbers[:share] if native]
+            rounds += [(Decoder(model), list(numbers[share:]), _READER)] * (share < len(FIXTURES))
+            answers.append([])
+            while rounds:
+                step, asked, backend = rounds.pop(0)
+                found = _answer(step, encoder, [(FIXTURES[n], prompts[n]) for n in asked], stops, advance)
+                answers[-1] += [answer | {"backend": backend} for answer in found]
+            del model, step
             gc.collect()  # hooks tie the model in cycles, and the next one needs its memory
     generation = [
         {"id": fixture.id, "messages": _messages(fixture), "expected": fixture.expected}
@@ -138,39 +141,45 @@ def _native_share(native: Native, weights: Weights, prompts: Sequence[Sequence[i
     routed = text_config(weights.config).get("num_experts_per_tok", 1)
     used = (m for m in weights.matrices.values() if m.role != "embedding" and (not m.expert or m.expert.index < routed))
     size = sum(math.prod(matrix.shape) for matrix in used)
-    costs = list(accumulate(size * (len(ids) + fixture.limit) for fixture, ids in zip(FIXTURES, prompts, strict=True)))
+    costs = list(accumulate(size * (len(ids) + _NEW_TOKENS) for ids in prompts))
     return sum(cost <= _SLOW_BUDGET for cost in costs) or int(costs[0] <= _SLOW_BUDGET_FOR_ONE)
 
 
-def _converse(model: Any) -> Step:
-    cache: Any = None
-    seen: list[int] = []
-
-    def step(ids: Sequence[int]) -> torch.Tensor:
-        nonlocal cache
-        seen.extend(ids)
-        given = torch.tensor([seen if cache is None else ids], device=model.device)
-        output = model(input_ids=given, past_key_values=cache, use_cache=True)
-        cache = getattr(output, "past_key_values", None)
-        return output.logits[0, -1]
-
-    return step
+def _alone(step: Step) -> Steps:
+    return lambda rows: step(rows[0])[None]
 
 
-def _answer(step: Step, encoder: Encoder, fixture: Fixture, prompt: Sequence[int], stops: set[int]) -> Json:
-    started, finite = time.monotonic(), 0
-    tokens: list[int] = []
-    # Not `generate`, which would apply the penalties and processors of the model's own generation config.
-    while len(tokens) < fixture.limit and not stops.intersection(tokens[-1:]):
-        logits = step(tokens[-1:] or prompt)
-        finite += bool(logits.isfinite().all())
-        tokens.append(int(logits.argmax()))
-    content = encoder.tokenizer.decode(tokens, skip_special_tokens=True).strip()
-    return {
-        "content": content,
-        "passed": finite == len(tokens) and fixture.judge(content, fixture.expected),
-        "finish_reason": "stop" if tokens[-1] in stops else "length",
-        "tokens": len(tokens),
-        "full_vocab_finite_logit_checks": finite,
-        "seconds": round(time.monotonic() - started, 2),
-    }
+def _answer(
+    step: Steps,
+    encoder: Encoder,
+    asked: Sequence[tuple[Fixture, Sequence[int]]],
+    stops: set[int],
+    advance: Callable[[float], None],
+) -> list[Json]:
+    """Greedy answers to several prompts at once."""
+    started, rows = time.monotonic(), [prompt for _, prompt in asked]
+    answers: list[list[int]] = [[] for _ in asked]
+    finite, seconds = [0] * len(asked), [0.0] * len(asked)
+    for _ in range(_NEW_TOKENS):
+        if going := [row for row, tokens in enumerate(answers) if not stops.intersection(tokens[-1:])]:
+            logits = step(rows)
+            for row in going:
+                answers[row].append(int(logits[row].argmax()))
+                finite[row] += bool(logits[row].isfinite().all())
+                seconds[row] = round(time.monotonic() - started, 2)
+            rows = [tokens[-1:] for tokens in answers]
+        advance(len(asked) / _NEW_TOKENS)
+    contents = [encoder.tokenizer.decode(tokens, skip_special_tokens=True).strip() for tokens in answers]
+    return [
+        {
+            "content": content,
+            "passed": checks == len(tokens) and fixture.judge(content, fixture.expected),
+            "finish_reason": "stop" if tokens[-1] in stops else "length",
+            "tokens": len(tokens),
+            "full_vocab_finite_logit_checks": checks,
+            "seconds": elapsed,
+        }
+        for (fixture, _), content, tokens, checks, elapsed in zip(
+            asked, contents, answers, finite, seconds, strict=True
+        )
+    ]

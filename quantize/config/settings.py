@@ -20,7 +20,7 @@ class EvalSettings(Schema):
     enabled: bool = True
     data: str | None = None  # None: the built-in scoring text
     samples: PositiveInt = 10
-    seq_len: Annotated[int, Field(ge=2)] = 256
+    seq_len: Annotated[int, Field(ge=2)] = 128
     fixtures: bool = True
     max_kl: PositiveFloat | None = None
 

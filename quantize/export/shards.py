@@ -1,6 +1,5 @@
 """Writes sharded safetensors from lazy tensors. The safetensors library would need a whole shard in memory."""
 
-import hashlib
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from quantize.jsonfile import Json, write_json
 from quantize.progress import progress
+from quantize.source.hashing import Hasher
 from quantize.source.tensors import DTYPE_CODES, Lazy, chunks, nbytes, raw
 
 
@@ -43,14 +43,14 @@ def write_file(tensors: Mapping[str, Lazy], path: Path, file_format: str, advanc
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     head = len(text).to_bytes(8, "little") + text
-    sha = hashlib.sha256(head)
+    sha = Hasher(head)
     with path.open("wb") as file:
         file.write(head)
         for _, tensor in ordered:
             for chunk in chunks(tensor):
                 data = raw(chunk.to(tensor.dtype))
-                file.write(data)
                 sha.update(data)
+                file.write(data)
                 advance(len(data))
         file.flush()
         os.fsync(file.fileno())

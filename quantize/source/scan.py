@@ -1,6 +1,5 @@
 """One pass over a checkpoint's bytes: each shard's hash, and each tensor's largest magnitude."""
 
-import hashlib
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +7,7 @@ import torch
 from quantize.errors import QuantizeError, some
 from quantize.jsonfile import file_sha256
 from quantize.progress import progress
+from quantize.source.hashing import Hasher
 from quantize.source.headers import read_header
 from quantize.source.tensors import chunks, is_sound, larger, nbytes, peak, raw
 from quantize.source.weights import Weights
@@ -28,7 +28,7 @@ def scan(weights: Weights, label: str) -> Scan:
         for shard in weights.shards:
             tensors = read_header(files, shard)
             files.path(shard)  # fetches it, if it is on the hub
-            sha = hashlib.sha256(files.head(shard, files.sizes[shard] - sum(map(nbytes, tensors.values()))))
+            sha = Hasher(files.head(shard, files.sizes[shard] - sum(map(nbytes, tensors.values()))))
             for name, tensor in tensors.items():
                 for chunk in chunks(tensor):
                     if tensor.dtype.is_floating_point:

@@ -5,6 +5,7 @@ import torch
 
 import quantize
 from quantize.data import Batch
+from quantize.engine.decoding import Decoder
 from quantize.engine.resident import load_resident
 from quantize.engine.stream import stream_logits
 from quantize.export.registry import open_checkpoint
@@ -64,3 +65,13 @@ def test_activations_and_kv_are_calibrated_and_simulated_alike_when_streamed_and
     (streamed,) = stream_logits(written, [Batch("test", {"input_ids": ids})], CPU)
     loaded, exact = quantize.load(done.checkpoint)(ids).logits, tiny.stock(model(name))(ids).logits
     assert (streamed - loaded).norm() < 0.01 * exact.norm() < (loaded - exact).norm() < 0.5 * exact.norm()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_prompts_decoded_together_get_the_logits_that_each_gets_alone(name, model):
+    stock, prompts = tiny.stock(model(name)), [tiny.token_ids(1, length)[0].tolist() for length in (5, 12)]
+    decoder = Decoder(load_resident(open_source(str(model(name))), CPU))
+    together = [decoder(prompts), decoder([[7], [8]])]
+    for row, prompt in enumerate(prompts):
+        alone = stock(torch.tensor([[*prompt, 7 + row]])).logits[0, -2:]
+        torch.testing.assert_close(torch.stack([logits[row] for logits in together]), alone, atol=1e-4, rtol=0)

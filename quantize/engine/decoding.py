@@ -1,0 +1,34 @@
+"""Several prompts decoded together by a transformers model, so that each weight is decoded once for each step."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Decoder:
+    """Call it with the prompts, and then with each row's next token. It gives the logits [rows, vocabulary].
+
+    Not `generate`, which would apply the penalties and processors of the model's own generation config.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._cache = model, None
+        self._ids = self._mask = torch.empty(0, dtype=torch.long, device=model.device)
+        self._accepted = inspect.signature(model.forward).parameters
+
+    def __call__(self, rows: Sequence[Sequence[int]]) -> Tensor:
+        width = max(map(len, rows))
+        ids = self._ids.new_tensor([[row[0]] * (width - len(row)) + list(row) for row in rows])
+        mask = self._ids.new_tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+        self._ids, self._mask = torch.cat([self._ids, ids], -1), torch.cat([self._mask, mask], -1)
+        ids = self._ids if self._cache is None else ids  # some recurrent models give no cache back
+        optional = {"position_ids": (self._mask.cumsum(-1) - 1).clamp_(min=0)[:, -ids.shape[1] :], "logits_to_keep": 1}
+        options = {name: value for name, value in optional.items() if name in self._accepted}
+        output = self._model(
+            input_ids=ids, attention_mask=self._mask, past_key_values=self._cache, use_cache=True, **options
+        )
+        self._cache = getattr(output, "past_key_values", None)
+        return output.logits[:, -1]
