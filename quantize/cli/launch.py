@@ -32,8 +32,15 @@ def launch(arguments: list[str]) -> int:
     if sweep and any("," in parent for parent in parents):
         raise QuantizeError("In a sweep, out is the one folder that holds the runs. It cannot be swept.")
     with _command_line([*(parents if sweep else []), *normalise(overrides, sweep=sweep), *flags]), hydra_errors():
-        hydra.main(str(CONF), "config", version_base="1.3")(_job)()
+        try:
+            hydra.main(str(CONF), "config", version_base="1.3")(_job)()
+        except _Failed as failure:
+            return failure.args[0]
     return 0
+
+
+class _Failed(BaseException):
+    """Carries an exit status past Hydra, which would add its own report to any Exception."""
 
 
 def _job(config: DictConfig) -> None:
@@ -43,7 +50,7 @@ def _job(config: DictConfig) -> None:
             run = execute(typed(config), in_sweep=in_sweep)
     except (QuantizeError, CheckError, OSError) as error:
         if not in_sweep:
-            raise
+            raise _Failed(print_error(error)) from error
         # Hydra runs the rest of the sweep, and then raises the first failure.
         kind = CheckError if print_error(error) == 1 else QuantizeError
         raise kind(f"Run {HydraConfig.get().job.num} of the sweep failed, as said above.") from error

@@ -1,12 +1,17 @@
 """Builds the transformers model that a config.json describes, with no weights."""
 
 import copy
+import textwrap
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from quantize.errors import QuantizeError
+from quantize.errors import QuantizeError, some
 from quantize.source.weights import Weights
 
 
@@ -15,10 +20,11 @@ class UnknownArchitectureError(QuantizeError):
 
 
 def build_on_meta(weights: Weights, trust_remote_code: bool = False) -> Any:
-    """A float32 model on the meta device."""
+    """A float32 model whose parameters are on the meta device."""
     if not weights.config:
         raise UnknownArchitectureError("It is a custom model: only quantize.load(..., into=model) can put it together.")
     import transformers
+    from accelerate import init_empty_weights
 
     transformers.logging.set_verbosity_error()
     folder = weights.files.folder()
@@ -28,14 +34,15 @@ def build_on_meta(weights: Weights, trust_remote_code: bool = False) -> Any:
             one.__dict__.pop("quantization_config", None)
         sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-        with torch.device("meta"):
+        # Remote code may compute its buffers only when it is constructed, so there they have to be real.
+        with init_empty_weights() if trust_remote_code and "auto_map" in weights.config else torch.device("meta"):
             model = auto.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trust_remote_code)
     except Exception as error:  # configs are validated with exceptions of many libraries
         remote = " If you trust its code, set trust_remote_code=true." if "auto_map" in weights.config else ""
-        cause = " ".join(str(error).split())[:240]
+        cause = textwrap.shorten(str(error).strip().partition("\n")[0], 240, placeholder=" ...")
         raise UnknownArchitectureError(
-            f"transformers cannot build {weights.files.name} (model_type {weights.config.get('model_type')}) "
-            f"as a language model: {cause}{remote}"
+            f"transformers cannot build model_type {weights.config.get('model_type')} as a language model: "
+            f"{cause.replace(str(folder), 'its folder')}{remote}"
         ) from error
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
@@ -44,9 +51,17 @@ def build_on_meta(weights: Weights, trust_remote_code: bool = False) -> Any:
 
 def make_buffers(model: Any, device: torch.device) -> None:
     """Compute the buffers that no checkpoint holds, such as rotary frequencies. Parameters must still be on meta."""
-    for name, buffer in list(model.named_non_persistent_buffers()):
-        assign(model, name, torch.empty_like(buffer, device=device))
-    model.initialize_weights()
+    buffers = dict(model.named_non_persistent_buffers())
+    unmade = [name for name, buffer in buffers.items() if buffer.is_meta]
+    for name, buffer in buffers.items():
+        blank = torch.nan if buffer.is_floating_point() else 0
+        assign(model, name, torch.full_like(buffer, blank, device=device) if buffer.is_meta else buffer.to(device))
+    if unmade:
+        model.initialize_weights()
+    if blanks := [name for name in unmade if model.get_buffer(name).isnan().any()]:
+        raise UnknownArchitectureError(
+            f"transformers does not compute {some(blanks)} for a model that is loaded in parts."
+        )
 
 
 def assign(model: nn.Module, name: str, values: torch.Tensor) -> None:
@@ -70,3 +85,22 @@ def layer_lists(module: nn.Module, prefix: str = "") -> dict[str, nn.ModuleList]
 def reads_in_out(module: nn.Module) -> bool:
     """GPT-2's layers keep their weight as [in, out]."""
     return type(module).__name__ == "Conv1D"
+
+
+@contextmanager
+def model_errors() -> Iterator[None]:
+    """Turns an exception from a model's own code into a message that says where it came from."""
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        ours = [frame for frame in frames if Path(frame.filename).is_relative_to(Path(__file__).parents[1])]
+        theirs = [
+            frame for frame in frames[frames.index(ours[-1]) :] if Path(frame.filename).name.startswith("modeling")
+        ]
+        if not theirs:
+            raise
+        raise QuantizeError(
+            f"The model's own code failed, at {theirs[-1].filename}:{theirs[-1].lineno}: {error!r}. "
+            "Check that it runs with this version of transformers. A recipe that needs no data works with eval=none."
+        ) from error

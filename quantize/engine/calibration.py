@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from quantize.data import Batch
-from quantize.engine.encoding import GroupEncoder
+from quantize.engine.encoding import GroupEncoder, no_data
 from quantize.engine.feeds import Feed
 from quantize.engine.record import Record, Sink
 from quantize.engine.skeleton import Skeleton
 from quantize.engine.statistics import Statistics
-from quantize.errors import QuantizeError, some
+from quantize.errors import QuantizeError
 from quantize.planning.names import condense
 from quantize.planning.plan import Plan
 from quantize.progress import progress
@@ -27,9 +27,9 @@ def check_reach(plan: Plan, skeleton: Skeleton, batches: Sequence[Batch]) -> Non
     reachable = skeleton.reachable()
     has_images = any("pixel_values" in batch.inputs for batch in batches)
     if unbuilt := [name for name in static if name not in reachable]:
-        raise _no_data(unbuilt, "the model that transformers builds does not use them")
+        raise no_data(unbuilt, "the model that transformers builds does not use them")
     if blind := [name for name in static if plan.source.matrices[name].part == "vision" and not has_images]:
-        raise _no_data(blind, "the data has no images")
+        raise no_data(blind, "the data has no images")
 
 
 def quantize_weights(plan: Plan, sink: Sink, device: torch.device, feed: Feed | None = None) -> Record:
@@ -59,7 +59,7 @@ def _settle_inputs(plan: Plan, chosen: list[Matrix], statistics: Statistics, sin
     for matrices in sharing.values():
         seen = [statistics.input_amax[matrix.name] for matrix in matrices if matrix.name in statistics.input_amax]
         if not seen:
-            raise _no_data([matrix.name for matrix in matrices], "no calibration sample reached them")
+            raise no_data([matrix.name for matrix in matrices], "no calibration sample reached them")
         amax = _finite(seen, f"The input of {matrices[0].name}")
         for matrix in matrices:
             module = record.modules[matrix.name]
@@ -89,10 +89,3 @@ def _finite(values: Iterable[float], what: str) -> float:
     if not all(map(math.isfinite, values)):
         raise QuantizeError(f"{what} is not finite on the calibration data. Check that the source model runs.")
     return max(values)
-
-
-def _no_data(names: list[str], why: str) -> QuantizeError:
-    return QuantizeError(
-        f"{some(condense(names))} need calibrated input scales, but {why}. "
-        "Add data that reaches them, or give them a scheme that needs none, such as nvfp4_w4a16 or mxfp8."
-    )

@@ -9,7 +9,8 @@ from calibrators.moments import Moments
 from quantize.engine.record import ModuleRecord, Record, Sink
 from quantize.engine.smoothing import FEWEST_TOKENS, Read, Smoother
 from quantize.engine.statistics import Statistics
-from quantize.errors import QuantizeError
+from quantize.errors import QuantizeError, some
+from quantize.planning.names import condense
 from quantize.planning.plan import Plan
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import peak
@@ -36,6 +37,15 @@ class GroupEncoder:
         """For matrices that all of the data has passed."""
         self.encode(matrices, self.plan.source.read)
         self.smoother.flush()
+
+    def require_inputs(self, matrices: Iterable[Matrix]) -> None:
+        """Raise if one of these needs an input scale, and no data has reached it."""
+        choices, seen = self.plan.choices, self.statistics.input_amax
+        static = (m.name for m in matrices if m.name in choices and choices[m.name].scheme.activations == "static")
+        if idle := [name for name in static if name not in seen]:
+            raise no_data(
+                idle, "no calibration sample reached them, or the model uses their weights without calling them"
+            )
 
     def _encode_group(self, group: list[Matrix], read: Read) -> None:
         choices = self.plan.choices
@@ -78,3 +88,10 @@ def _relative_error(decoded: torch.Tensor, weight: torch.Tensor) -> float:
     """Overwrites `decoded`."""
     size = torch.linalg.vector_norm(weight, dtype=torch.float32).item()
     return round(torch.linalg.vector_norm(decoded.sub_(weight)).item() / size, 6) if size else 0.0
+
+
+def no_data(names: list[str], why: str) -> QuantizeError:
+    return QuantizeError(
+        f"{some(condense(names))} need calibrated input scales, but {why}. "
+        "Add data that reaches them, or a rule that gives them scheme none, or one that needs no data, such as mxfp8."
+    )

@@ -112,18 +112,29 @@ class _Tracer:
         head, repeats = getattr(owner, "head_dim", 1), getattr(owner, "num_key_value_groups", 1)
         channels = torch.arange(width, device=self._modules[consumer].weight.device)
         rows = channels // (head * repeats) * head + channels % head  # grouped-query attention repeats each value head
-        for name in reversed(self.linears[: self.linears.index(consumer)]):
-            spare = self._modules[name].out_features - int(rows.max()) - 1
-            if name.rpartition(".")[0] == parent and spare >= 0:
-                yield Fold(name, (f"{consumer}.weight",), rows=rows + spare)
+        siblings = [name for name, module in self._modules.items() if isinstance(module, nn.Linear)]
+        siblings = [name for name in siblings if name.rpartition(".")[0] == parent]
+        if set(siblings) <= set(self.linears):  # one that no probe reached might read the producer too
+            for name in reversed(self.linears[: self.linears.index(consumer)]):
+                spare = self._modules[name].out_features - int(rows.max()) - 1
+                if name in siblings and spare >= 0:
+                    yield Fold(name, (f"{consumer}.weight",), rows=rows + spare)
 
     def may_have_hidden_readers(self, fold: Fold) -> bool:
-        """Linear layers that no probe reached might read this norm too, unless they come with norms of their own."""
-        shape = self._modules[fold.producer].weight.shape
-        idle = (m for name, m in self._modules.items() if isinstance(m, nn.Linear) and name not in self.linears)
-        norms = {name for name, module in self._modules.items() if _is_norm(module) and module.weight.shape == shape}
-        used = norms & {name for trace in self._before for name, _ in trace.norms}
-        return any((module.in_features,) == shape for module in idle) and len(norms - used) < len(used)
+        """Linear layers that no probe reached might read this norm too, unless they are another tower's.
+
+        A tower shows in its names: `norm` has an unused twin `norm_gen`, and `q_proj_gen` is the twin of `q_proj`.
+        """
+        norm, shape = fold.producer, self._modules[fold.producer].weight.shape
+        used = {name for trace in self._before for name, _ in trace.norms}
+        twins = [name for name, module in self._modules.items() if _is_norm(module) and name not in used]
+        pairs = (sorted((norm, twin), key=len) for twin in twins)
+        suffixes = [longer.removeprefix(shorter) for shorter, longer in pairs if longer.startswith(shorter)]
+        return any(
+            not any(name.replace(one, "") == traced.replace(one, "") for one in suffixes for traced in self.linears)
+            for name, module in self._modules.items()
+            if isinstance(module, nn.Linear) and name not in self.linears and (module.in_features,) == shape
+        )
 
     def holds(self, fold: Fold) -> bool:
         producer = self._modules[fold.producer]

@@ -17,6 +17,7 @@ from quantize.source.matrices import Matrix
 from quantize.source.weights import Packed, Weights
 
 CPU = torch.device("cpu")
+_NEVER_LOADED = r"(^|\.)mtp\.|inv_freq$|position_ids$|\.attn\.(masked_)?bias$"
 
 
 class Skeleton:
@@ -81,6 +82,18 @@ class Skeleton:
             if matrices[0].name in self.modules
         }
 
+    def unused_tensors(self) -> list[str]:
+        """Those that the model has no place for, and that transformers would not pass over in silence."""
+        experts = (matrix for block in self.blocks.values() for one in block.experts for matrix in one.values())
+        used = {source for one in self.bindings for source in one.sources} | {matrix.tensor for matrix in experts}
+        mtp = {
+            f"{m.name.partition(f'.{m.layer}.')[0]}.{m.layer}."
+            for m in self.weights.matrices.values()
+            if m.part == "mtp"
+        }
+        expected = [*(self.model._keys_to_ignore_on_load_unexpected or ()), *map(re.escape, mtp), _NEVER_LOADED]
+        return [name for name in self.weights.tensors if name not in used and not re.search("|".join(expected), name)]
+
     def parameter_sources(self) -> dict[str, str]:
         """The tensor of each parameter that is loaded just as it is stored."""
         return {one.targets[0]: next(iter(one.sources)) for one in self.bindings if one.converter is None}
@@ -128,7 +141,7 @@ class Skeleton:
 
     def _bind_tied(self) -> None:
         bound = {target: binding for binding in self.bindings for target in binding.targets}
-        for pair in self.model.all_tied_weights_keys.items():
+        for pair in getattr(self.model, "all_tied_weights_keys", {}).items():
             for target, origin in (pair, pair[::-1]):
                 if target not in bound and origin in bound:
                     self.bindings.append(Binding([target], None, bound[origin].sources))

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from quantize.data import Batch
+from quantize.engine.architecture import model_errors
 from quantize.engine.binding import Binding
 from quantize.engine.experts import ExpertBlock, Routed, linear
 from quantize.engine.lockstep import Call, Lockstep
@@ -108,7 +109,8 @@ def stream_logits(
 
 
 def _forward(model: Any, batch: Batch, device: torch.device) -> torch.Tensor:
-    return model(**{key: value.to(device) for key, value in batch.inputs.items()}, use_cache=False).logits
+    with model_errors():
+        return model(**{key: value.to(device) for key, value in batch.inputs.items()}, use_cache=False).logits
 
 
 def _by_unit(skeleton: Skeleton, units: list[nn.Module]) -> Mapping[nn.Module | None, list[Binding]]:

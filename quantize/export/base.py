@@ -158,8 +158,11 @@ class Export(ABC):
 def source_config(plan: Plan) -> Json:
     """The source's config.json without its own quantization, and untied if lm_head is now a matrix of its own."""
     config = copy.deepcopy(plan.source.config)
+    # Some architectures tie by default, so a config that says nothing has to be told too.
+    has_own_head = any(m.role == "lm_head" and m.name in plan.choices for m in plan.source.matrices.values())
+    unties = plan.unties or (has_own_head and "tie_word_embeddings" not in config | text_config(config))
     for section in (config, text_config(config)):
         section.pop("quantization_config", None)
-        if plan.unties:
+        if unties:
             section["tie_word_embeddings"] = False
     return config

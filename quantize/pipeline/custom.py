@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from quantize.config.settings import Settings
-from quantize.engine.feeds import Loop
+from quantize.engine.loops import Loop
 from quantize.errors import QuantizeError
 from quantize.jsonfile import Json
 

@@ -12,10 +12,11 @@ from quantize.config.settings import EvalSettings, ScoringSettings
 from quantize.errors import CheckError, QuantizeError
 from quantize.export.registry import open_checkpoint
 from quantize.jsonfile import Json, file_sha256, read_json, write_json
-from quantize.pipeline.folder import METRICS, is_run_folder
+from quantize.pipeline.folder import CHECKPOINT, METRICS, is_run_folder
 from quantize.pipeline.inputs import check_fit, load_tokens
 from quantize.pipeline.manifest import read_manifest
 from quantize.pipeline.resources import free_memory, pick_device
+from quantize.source.matrices import text_config
 from quantize.source.tensors import nbytes
 from quantize.source.weights import Weights, open_source
 
@@ -62,6 +63,8 @@ def prepare_evaluation(
     settings: ScoringSettings, source: Weights, encoder: data.Encoder, calibration: data.Samples | None
 ) -> Evaluation:
     options = settings.eval
+    if options.data and not Path(options.data).expanduser().exists():
+        raise QuantizeError(f"eval.data={options.data} does not exist. Give a file, a folder or a data .yaml.")
     samples = data.scoring(options.data, encoder, samples=options.samples, seq_len=options.seq_len)
     check_fit(source, samples, "eval.seq_len")
     warnings = [*samples.warnings]
@@ -81,7 +84,12 @@ def evaluate(path: str, settings: ScoringSettings) -> Json:
     folder = Path(checkpoint.weights.files.name)
     manifest = read_manifest(checkpoint.weights.files)
     source = _source(path, settings, manifest)
-    in_run = is_run_folder(folder.parent)
+    sizes = [text_config(weights.config).get("vocab_size") for weights in (source, checkpoint.weights)]
+    if sizes[0] != sizes[1]:
+        raise QuantizeError(
+            f"{source.files.name} has {sizes[0]} tokens and {path} has {sizes[1]}. Name its own source."
+        )
+    in_run = folder.name == CHECKPOINT and is_run_folder(folder.parent)
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
     evaluation = prepare_evaluation(settings, source, encoder, load_tokens(folder.parent) if in_run else None)
     result, generation = evaluation.run(checkpoint.weights)

@@ -17,7 +17,7 @@ METRICS = "metrics.json"
 _RECORD = "run.json"
 _LOG = "quantize.log"
 _LOCK = ".lock"
-_WORK = ".work"
+_WORK = ".quantize-work"
 _FORMAT_VERSION = 1
 
 

@@ -11,9 +11,10 @@ from quantize import data
 from quantize.config.settings import Settings
 from quantize.engine.architecture import UnknownArchitectureError
 from quantize.engine.calibration import check_reach
-from quantize.engine.feeds import Feed, Loops, StreamedBatches
+from quantize.engine.feeds import Feed, StreamedBatches
+from quantize.engine.loops import Loops
 from quantize.engine.skeleton import Skeleton
-from quantize.errors import QuantizeError
+from quantize.errors import QuantizeError, some
 from quantize.export.base import Export
 from quantize.export.registry import get_export
 from quantize.jsonfile import Json, digest
@@ -24,6 +25,7 @@ from quantize.pipeline.folder import RunFolder
 from quantize.pipeline.inputs import check_fit, context_length
 from quantize.pipeline.resources import pick_device
 from quantize.planning.build import make_plan
+from quantize.planning.names import condense
 from quantize.planning.plan import Plan
 from quantize.progress import log
 from quantize.source.module import open_module
@@ -95,12 +97,18 @@ def gather(job: Job) -> Inputs:
     settings, plan, source = job.settings, job.plan, job.plan.source
     is_unused = not plan.needs_data and settings.data != type(settings.data)()
     warnings = ["The recipe needs no calibration data, so the data given was not used."] * is_unused
+    if not any(file.startswith(("tokenizer", "vocab", "tekken")) for file in source.files.side_files()):
+        warnings.append("The source has no tokenizer files, so the checkpoint has none. Serving needs them.")
     try:
         skeleton = Skeleton(source, torch.device(settings.device), settings.trust_remote_code)
     except UnknownArchitectureError as error:
         if plan.needs_data or settings.eval.enabled:
             raise QuantizeError(f"{error}\nA recipe that needs no data still works with eval=none.") from error
         return Inputs(warnings=tuple(warnings))
+    if unused := skeleton.unused_tensors():
+        warnings.append(
+            f"Calibration and scores leave out what config.json's model has no place for: {some(condense(unused))}"
+        )
     if not plan.needs_data and not settings.eval.enabled:
         return Inputs(warnings=tuple(warnings))
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
@@ -110,7 +118,8 @@ def gather(job: Job) -> Inputs:
         check_fit(source, samples, "calib.seq_len")
         check_reach(plan, skeleton, samples.batches)
         log.info("Calibration: %s samples of up to %s tokens", samples.record["samples"], settings.calib.seq_len)
-        feed, warnings = StreamedBatches(skeleton, samples.batches), [*samples.warnings]
+        feed = StreamedBatches(skeleton, samples.batches)
+        warnings += samples.warnings
     evaluation = prepare_evaluation(settings, source, encoder, samples) if settings.eval.enabled else None
     return Inputs(feed, samples, evaluation, samples.record if samples else None, tuple(warnings))
 

@@ -70,12 +70,13 @@ def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool 
 def _revisit(settings: Settings, folder: RunFolder) -> None:
     log.info("%s already holds this run. overwrite=true would redo it.", folder.path)
     checkpoint = folder.path / CHECKPOINT
-    for file in read_json(checkpoint / manifest.FILE)["files"]:
-        if not (checkpoint / file).exists():
-            raise CheckError(f"{checkpoint} has lost {file}. Set overwrite=true to make it again.")
+    for file, sha in read_json(checkpoint / manifest.FILE)["files"].items():
+        if not (checkpoint / file).is_file() or file_sha256(checkpoint / file) != sha:
+            raise CheckError(f"{checkpoint / file} is missing or has changed. Set overwrite=true to make it again.")
     result = read_json(folder.path / METRICS)["eval"]
     wanted = settings.eval.model_dump(mode="json", exclude={"max_kl"})
-    if settings.eval.enabled and (not result or result["settings"] != wanted):
+    # A file to score on may have changed under the same name.
+    if settings.eval.enabled and (not result or result["settings"] != wanted or settings.eval.data):
         result = evaluate(str(folder.path), settings)
     enforce_max_kl(settings.eval, result)
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from quantize.errors import QuantizeError
+from quantize.errors import QuantizeError, suggest
+from quantize.jsonfile import read_json
 from quantize.progress import log
 
 # What serving needs beside the weights and config.json, in lower case.
@@ -24,7 +25,6 @@ SIDE_FILES = (
     "chat_template*",
     "*processor*.json",
     "generation_config.json",
-    "*.py",
     "licen[cs]e*",
     "copying*",
     "notice*",
@@ -50,12 +50,28 @@ class Files:
             return stream.read(count)
 
     def side_files(self) -> list[str]:
-        return [
+        named = [
             file
             for file in self.sizes
             if file.startswith("additional_chat_templates/")
-            or ("/" not in file and any(fnmatchcase(file.lower(), pattern) for pattern in SIDE_FILES))
+            or ("/" not in file and not file.endswith(".py") and any(fnmatchcase(file.lower(), p) for p in SIDE_FILES))
         ]
+        return named + self._code([file for file in ("config.json", *named) if file.endswith("config.json")])
+
+    def _code(self, configs: list[str]) -> list[str]:
+        """The Python files that the configs name, and what those import. Any other script is its owner's business."""
+        if not any(file.endswith(".py") for file in self.sizes):
+            return []
+        maps = [read_json(self.path(file)).get("auto_map") for file in configs if file in self.sizes]
+        wanted, found = re.findall(r"(\w+)\.\w+", str(maps)), []
+        while wanted:
+            file = f"{wanted.pop()}.py"
+            if file in self.sizes and file not in found:
+                found.append(file)
+                wanted += re.findall(
+                    r"(?:from \.|import \.|from \. import )(\w+)", self.path(file).read_text("utf-8", "replace")
+                )
+        return sorted(found)
 
     def folder(self) -> Path:
         """A local folder that holds at least config.json and the side files."""
@@ -121,7 +137,15 @@ def locate(model: str, revision: str | None = None) -> Files:
         raise QuantizeError(f"{model} is a file. Give the folder that holds config.json and the safetensors files.")
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model, re.ASCII):
         raise QuantizeError(f"There is no folder {model}, and that is no hub id (owner/name) either.")
-    return _on_hub(model, revision)
+    try:
+        return _on_hub(model, revision)
+    except QuantizeError:
+        if "/" in model and folder.parent.is_dir():
+            near = suggest(folder.name, (path.name for path in folder.parent.iterdir()))
+            raise QuantizeError(
+                f"There is no folder {model}, and the hub did not give a model of that id.{near}"
+            ) from None
+        raise
 
 
 def _listing(folder: Path) -> dict[str, int]:

@@ -71,10 +71,15 @@ def _with_tiles(name: str, codes: Stored, scales: Stored, config: Json) -> Fp8Te
     stated = (config.get("quantization_config") or {}).get("weight_block_size")
     count = math.prod(scales.shape)
     tiles = [*([tuple(stated)] if stated else []), (rows, columns), (128, 128), (1, columns), (1, 32), (1, 128)]
-    for tile in tiles:
+    for tile in [*tiles, (rows, 1)]:
         grid = (-(-rows // tile[0]), -(-columns // tile[1]))
-        wanted = [size for size in (*stack, *grid) if size != 1]
-        if wanted == [size for size in scales.shape if size != 1] or (count == 1 and grid == (1, 1)):
+        wanted = [*stack, *grid]
+        # With every axis there, a scale for each row is told from one for each column even in a square matrix.
+        if len(scales.shape) == len(wanted):
+            fits = list(scales.shape) == wanted
+        else:
+            fits = [size for size in wanted if size != 1] == [size for size in scales.shape if size != 1]
+        if fits or (count == 1 and grid == (1, 1)):
             return Fp8Tensor(codes, scales, grid, tile)
     raise QuantizeError(
         f"{name} is {list(codes.shape)} in FP8, but its scales are {list(scales.shape)}, which fits no known tiling. "

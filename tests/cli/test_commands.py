@@ -94,4 +94,4 @@ def test_hydras_own_flags_work(cli):
 )
 def test_a_mistake_exits_2_with_one_message(cli, arguments, message):
     status, out, error = cli(*arguments)
-    assert (status, out) == (2, "") and message in error and error.count("error:") == 1 and "Traceback" not in error
+    assert (status, out) == (2, "") and message in error and error.startswith("error:") and error.count("\n") == 1

@@ -103,3 +103,11 @@ def test_stock_transformers_loads_smollm2(run, recipe):
         "A lighthouse warns ships away from", return_tensors="pt"
     ).input_ids
     assert_matches(run(recipe, source, EXPORT, "recipe.calibrator=max"), source, ids)
+
+
+def test_stock_transformers_loads_a_source_whose_names_it_changes(own_model, run):
+    source = own_model("opt")
+    tiny.edit(source, lambda tensors: tensors.update({n.removeprefix("model."): tensors.pop(n) for n in list(tensors)}))
+    recipe = MIXED + "      spared: {layers: [0], scheme: none}"
+    for one in (recipe, "extends: int4\nrules: {spared: {layers: [0], scheme: none}}"):
+        assert_matches(run(one, source, EXPORT), source, tiny.token_ids())

@@ -153,7 +153,10 @@ def test_stock_modelopt_restores_the_values_behind_the_checkpoints_scales(restor
 def test_load_simulates_fp8_weights_activations_and_kv_as_modelopt_does(restored, model):
     done, found = restored[1]
     ids = torch.arange(3, 35)[None]
-    exact, ours = tiny.stock(model("llama", num_hidden_layers=1))(ids).logits, quantize.load(done.checkpoint)(ids).logits
+    exact, ours = (
+        tiny.stock(model("llama", num_hidden_layers=1))(ids).logits,
+        quantize.load(done.checkpoint)(ids).logits,
+    )
     assert open_checkpoint(done.checkpoint).weights.kv_scales
     # Rounding is discontinuous, so a last-bit difference in one token spreads to those after it.
     assert (ours - found["logits"]).norm(dim=-1).median() < 0.05 * (ours - exact).norm(dim=-1).median()

@@ -136,3 +136,37 @@ def test_weights_too_small_for_a_format_without_a_tensor_scale_are_reported(tmp_
     model.b.weight.data *= 0.004
     (warning,) = (w for w in quantize.run("nvfp4_w4a16", model, out=tmp_path).metrics["warnings"] if "Underflow" in w)
     assert "the weights of b are too small" in warning
+
+
+class Block(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.main, self.late, self.late_norm = (
+            norm,
+            *(two_tower.linear(64, 64) for _ in "ab"),
+            two_tower.norm(),
+        )
+
+    def forward(self, x, late):
+        x = self.norm(x)
+        return self.main(x) + (self.late_norm(self.late(x)) if late else 0)
+
+
+class Tangled(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        torch.manual_seed(0)
+        norms = [two_tower.norm()] * 2 if how == "shared" else [two_tower.norm(), two_tower.norm()]
+        self.layers, self.how = nn.ModuleList(map(Block, norms)), how
+
+    def forward(self, x, late=True):
+        return sum(layer(x, late) + (self.how == "used outside" and layer.norm(x)) for layer in self.layers)
+
+
+@pytest.mark.parametrize("how", ["plain", "shared", "used outside", "late branch"])
+def test_a_norm_with_readers_that_tracing_cannot_see_is_left_alone(tmp_path, how):
+    model, x = Tangled(how), torch.randn(100, 64)
+    tasks = {"only": lambda model: [model(x, late=how != "late branch"), model(x)]}
+    checkpoint = quantize.run("nvfp4_awq", model, tasks=tasks, out=tmp_path).checkpoint
+    assert meta(checkpoint)["awq_linears"] == (4 if how == "plain" else 0)
+    assert (quantize.load(checkpoint, into=Tangled(how))(x) - model(x)).norm() < 0.12 * model(x).norm()

@@ -101,3 +101,15 @@ def test_calibration_text_stays_out_of_the_checkpoint(again, tmp_path):
     done = again("recipe.rules.linear.scheme=fp8", f"data={tmp_path / 'private.txt'}")
     assert not any(b"PERIWINKLE" in path.read_bytes() for path in done.checkpoint.iterdir())
     assert json.dumps(done.manifest["calibration"]["tasks"]["data"]["tokens"]["used"]) == "160"
+
+
+def test_a_second_visit_notices_damage_and_changed_scoring_text(again, tmp_path):
+    text, scores = tmp_path / "text.txt", []
+    for words in ("one kind of text ", "quite another sort "):
+        text.write_text(words * 5)
+        done = again("eval=quick", f"eval.data={text}", "eval.fixtures=false")
+        scores.append(done.metrics["eval"]["scores"]["kl"])
+    assert scores[0] != scores[1]
+    next(done.checkpoint.glob("*.safetensors")).write_bytes(b"cut off")
+    with pytest.raises(CheckError, match="is missing or has changed"):
+        again()

@@ -145,3 +145,11 @@ def test_roles_come_from_siblings_and_config_as_well_as_names(plan, model):
 
     assert [roles("glm5_next")[f"{layer}.self_attn.o_proj"][0] for layer in (2, 3)] == ["linear_attention", "attention"]
     assert roles("gpt2")["0.mlp.c_fc"] == ("mlp", (512, 128))
+
+
+def test_a_quantized_head_is_untied_where_the_architecture_ties_by_default(run, own_model):
+    source = own_model("gemma3")
+    tiny.edit_json(source / "config.json", lambda config: config.pop("tie_word_embeddings"))
+    tiny.edit(source, lambda tensors: tensors.update({"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}))
+    checkpoint = run(rule("roles: [lm_head]", "mxfp8"), source).checkpoint
+    assert json.loads((checkpoint / "config.json").read_text())["tie_word_embeddings"] is False

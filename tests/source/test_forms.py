@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import quantize
 from quantize import QuantizeError
+from quantize.source.weights import open_source
 from tests import tiny
 
 ONLY_MLP = "rules: {mlp: {roles: [mlp], scheme: nvfp4_w4a16}}\nserve: []"
@@ -142,3 +144,57 @@ def test_a_hub_model_is_planned_without_fetching_its_weights(tmp_path, monkeypat
     plan = quantize.plan("nvfp4_moe")
     assert (plan.parameters, round(plan.bits_per_weight, 2)) == (1_334_628_352, 5.14)
     assert list(tmp_path.rglob("config.json")) and not list(tmp_path.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("scales", [(2, 8, 1), (2, 1, 8), (2, 1, 1)])
+def test_row_and_column_scales_of_a_square_fp8_stack_are_told_apart(tmp_path, scales):
+    stack = {"stack": torch.randn(2, 8, 8).to(torch.float8_e4m3fn), "stack_scale": torch.rand(scales)}
+    save_file(stack, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text("{}")
+    decoded = open_source(str(tmp_path)).tensors["stack"].read(slice(1, 2))
+    assert torch.equal(decoded, (stack["stack"].float() * stack["stack_scale"])[1:])
+
+
+def test_tensors_that_the_model_has_no_place_for_are_named(own_model, run):
+    source = own_model("qwen2")
+    tiny.edit_json(source / "config.json", lambda config: config.update(model_type="llama"))
+    assert any("no place for" in w and "q_proj.bias" in w for w in run("int4", source).manifest["warnings"])
+
+
+REMOTE_MODEL = """
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+from .gains import make_gains
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.register_buffer("gains", make_gains(), persistent=False)
+
+    def forward(self, input_ids, **more):
+        assert not getattr(self.config, "broken", False), "out of date"
+        return super().forward(inputs_embeds=self.model.embed_tokens(input_ids) * self.gains, **more)
+"""
+
+
+def test_remote_code_runs_only_when_trusted_and_keeps_its_own_buffers(own_model, run, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    source = own_model("llama")
+    (source / "modeling_own.py").write_text(REMOTE_MODEL)
+    (source / "gains.py").write_text("import torch\ndef make_gains():\n    return torch.linspace(1, 3, 128)\n")
+    (source / "upload.py").write_text("TOKEN = 'private'")
+    classes = {"AutoConfig": "modeling_own.OwnConfig", "AutoModelForCausalLM": "modeling_own.OwnModel"}
+    tiny.edit_json(source / "config.json", lambda config: config.update(model_type="own", auto_map=classes))
+    with pytest.raises(QuantizeError, match="trust_remote_code=true"):
+        run("fp8", source)
+    checkpoint = run("fp8", source, "trust_remote_code=true").checkpoint
+    assert {path.name for path in checkpoint.glob("*.py")} == {"modeling_own.py", "gains.py"}
+    assert torch.equal(quantize.load(checkpoint, trust_remote_code=True).gains, torch.linspace(1, 3, 128))
+    tiny.edit_json(source / "config.json", lambda config: config.update(broken=True))
+    with pytest.raises(QuantizeError, match=r"model's own code failed, at .*modeling_own.py:\d+: .*out of date"):
+        run("fp8", source, "trust_remote_code=true")

@@ -5,7 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from torch import nn
+
 from calibrators.schemes import Scheme, get_scheme
+from quantize.engine.architecture import UnknownArchitectureError
+from quantize.engine.skeleton import Skeleton
 from quantize.errors import QuantizeError
 from quantize.export.exclusions import unquantized
 from quantize.jsonfile import Json
@@ -42,13 +46,16 @@ def _group(scheme: Scheme) -> Json:
 
 def write(plan: Plan) -> Json:
     matrices = plan.source.matrices
-    targets = defaultdict(list)
+    targets: dict[Scheme, list[str]] = defaultdict(list)
+    aliases = _names_in_transformers(plan)
     for name, choice in plan.choices.items():
         # In a multimodal model vLLM nests the head, and translates only the targets that hold a dot.
         targets[choice.scheme].append(r"re:(.*\.)?lm_head$" if name == "lm_head" else name)
+        targets[choice.scheme] += aliases.get(name, ())
     # vLLM matches a head by its name alone, and asks about an untouched block of experts by the names of its first.
     is_uniform = len(targets) == 1 and not any(matrices[name].role == "lm_head" for name in plan.choices)
     ignored = [f"re:{re.escape(n)}(\\..*)?$" if n in plan.source.expert_blocks else n for n in unquantized(plan)]
+    ignored += [alias for name in aliases if name not in plan.choices for alias in aliases[name]]
     groups = [_group(scheme) | {"targets": ["Linear"] if is_uniform else names} for scheme, names in targets.items()]
     formats = {group["format"] for group in groups}
     return {
@@ -60,6 +67,19 @@ def write(plan: Plan) -> Json:
         "kv_cache_scheme": None if plan.recipe.kv_cache == "none" else _FP8,
         "version": _VERSION,
     }
+
+
+def _names_in_transformers(plan: Plan) -> dict[str, list[str]]:
+    """Where they differ from the checkpoint's. It renames as it loads, and matches the config against its own names."""
+    try:
+        skeleton = Skeleton(plan.source)
+    except UnknownArchitectureError:
+        return {}
+    found = {
+        name: [skeleton.names[m] for m in modules if isinstance(m, nn.Linear)]
+        for name, modules in skeleton.modules.items()
+    }
+    return {name: others for name, others in found.items() if others != [name]}
 
 
 class Targets:
