@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor
 
 from calibrators import awq
+from calibrators.calibrator import Calibrator
 from calibrators.moments import Moments
 from calibrators.numerics import FLOATS, largest_magnitude
 from calibrators.quantized import Quantized
-from calibrators.registry import CALIBRATORS, Chain, get_chain
+from calibrators.registry import CALIBRATORS, get_chain
 from calibrators.schemes import Scheme, get_scheme
 
 # Rounding may move a weight up; beyond this it could decode to infinity.
@@ -66,21 +67,29 @@ def encode(
         raise ValueError("inputs must hold at least one token, and only finite values")
     weight = weight.detach()
     moments = Moments.of(inputs) if inputs is not None and chain.needs_data else None
+    if moments and chain.last.needs_data and not moments.is_finite:
+        raise ValueError("the inputs are so large that their squares overflow float32; scale them down")
     if not chain.folds:
-        return pick(weight, scheme, chain, shared_amax, moments)
+        return pick(weight, scheme, chain.last, shared_amax, moments)
     assert moments is not None
     if shared_amax is not None:
         raise ValueError("awq changes the weight's range, so it cannot keep a given amax")
     _amax(weight, None)
     factors = awq.search([awq.Consumer(weight, scheme)], moments, chain.last)
     if factors is None:
-        return pick(weight, scheme, chain, None, moments)
-    return awq.Rescaled(**vars(pick(weight * factors, scheme, chain, None, moments.divided(factors))), factors=factors)
+        return pick(weight, scheme, chain.last, None, moments)
+    return awq.Rescaled(
+        **vars(pick(weight * factors, scheme, chain.last, None, moments.divided(factors))), factors=factors
+    )
 
 
-def pick(weight: Tensor, scheme: Scheme, chain: Chain, amax: float | None, moments: Moments | None) -> Quantized:
-    """The chain's last step, on a weight that `awq` has already rescaled if the chain folds."""
-    return chain.last.encode(weight, scheme, _amax(weight, amax), moments)
+def pick(
+    weight: Tensor, scheme: Scheme, calibrator: Calibrator, amax: float | None, moments: Moments | None
+) -> Quantized:
+    """A chain's last step. A given `amax` is kept; the weight's own gets the calibrator's headroom."""
+    return calibrator.encode(
+        weight, scheme, _amax(weight, amax) * (calibrator.headroom if amax is None else 1), moments
+    )
 
 
 def _amax(weight: Tensor, shared: Any) -> float:

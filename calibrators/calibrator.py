@@ -17,6 +17,10 @@ class Calibrator(ABC):
 
     name: ClassVar[str]
     needs_data: ClassVar[bool] = False
+    # It can make up for the errors of earlier matrices, if its inputs' drift from the source model's is measured.
+    follows_source: ClassVar[bool] = False
+    # A tensor scale covers this many times the largest weight, so that the largest blocks can scale up too.
+    headroom: ClassVar[float] = 1.0
     # It has a scale for each column, so after `awq` it takes the inputs and does the rescaling itself.
     absorbs_awq: ClassVar[bool] = False
 

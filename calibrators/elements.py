@@ -10,12 +10,19 @@ E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 _E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
+# For kernels: mantissa bits, then the smallest normal, lowest and highest values. Integers are a float's subnormals.
+Grid = tuple[int, float, float, float]
+
 
 @dataclass(frozen=True)
 class Element(ABC):
     """A grid of 2**bits values. Rounding is to nearest, ties to the even code, and saturates."""
 
     bits: int
+
+    @property
+    @abstractmethod
+    def grid(self) -> Grid: ...
 
     @abstractmethod
     def round(self, x: Tensor) -> Tensor:
@@ -44,6 +51,10 @@ class E2M1(Element):
 
     bits: int = 4
 
+    @property
+    def grid(self) -> Grid:
+        return 1, 1.0, -E2M1_MAX, E2M1_MAX
+
     def round(self, x: Tensor) -> Tensor:
         return _round_minifloat(x, 1, 1.0, E2M1_MAX)
 
@@ -66,6 +77,10 @@ class E4M3(Element):
 
     bits: int = 8
 
+    @property
+    def grid(self) -> Grid:
+        return 3, 2.0**-6, -E4M3_MAX, E4M3_MAX
+
     def round(self, x: Tensor) -> Tensor:
         return _round_minifloat(x, 3, 2.0**-6, E4M3_MAX)
 
@@ -84,6 +99,10 @@ class Integer(Element):
     def bias(self) -> int:
         return 1 << (self.bits - 1)
 
+    @property
+    def grid(self) -> Grid:
+        return 8, 256.0, -float(self.bias), self.bias - 1.0
+
     def round(self, x: Tensor) -> Tensor:
         return x.round().clamp_(-self.bias, self.bias - 1)
 
@@ -97,6 +116,10 @@ class Integer(Element):
 @dataclass(frozen=True)
 class Unsigned(Element):
     """Integers from 0 up. NaN, which a step of zero can give, rounds to 0."""
+
+    @property
+    def grid(self) -> Grid:
+        return 8, 256.0, 0.0, 2.0**self.bits - 1
 
     def round(self, x: Tensor) -> Tensor:
         return torch.where(x > 0, x, 0.0).clamp_(max=(1 << self.bits) - 1).round_()

@@ -36,6 +36,12 @@ class Moments:
         second, mean_abs = self.second.lerp(other.second, share), self.mean_abs.lerp(other.mean_abs, share)
         return Moments(self.tokens + other.tokens, second, mean_abs, drift)
 
+    @property
+    def is_finite(self) -> bool:
+        return all(
+            bool(part.sum(dtype=torch.float64).isfinite()) for part in (self.second, self.drift) if part is not None
+        )
+
     def divided(self, factors: Tensor) -> Moments:
         """The moments of the inputs divided by `factors`, [in]."""
         square = factors[:, None] * factors
@@ -45,6 +51,13 @@ class Moments:
     def output_error(self, miss: Tensor) -> float:
         """The mean squared length of the change in the output, when the weight changes by `miss`, [out, in]."""
         return (miss @ self.second).mul_(miss).sum().item()
+
+    def prefers(self, one: Tensor, other: Tensor, weight: Tensor) -> bool:
+        """Whether `one` gives outputs nearer than `other` does to those of `weight` in the source model."""
+        slope = (one + other - 2 * weight) @ self.second
+        if self.drift is not None:
+            slope.addmm_(weight, self.drift, alpha=-2)
+        return slope.mul_(one - other).sum().item() < 0
 
 
 def _gram(x: Tensor) -> Tensor:

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from calibrators.calibrator import Calibrator
+from calibrators.gptq import Gptq
+from calibrators.hessian import Hessian
 from calibrators.max import Max
 from calibrators.mse import Mse
 from calibrators.schemes import Scheme
 from calibrators.sinq import Sinq
 
-CALIBRATORS: dict[str, type[Calibrator]] = {calibrator.name: calibrator for calibrator in (Max, Mse, Sinq)}
+CALIBRATORS: dict[str, type[Calibrator]] = {
+    calibrator.name: calibrator for calibrator in (Max, Mse, Hessian, Gptq, Sinq)
+}
 AWQ = "awq"
 NAMES = (*CALIBRATORS, AWQ)
 

@@ -103,6 +103,10 @@ class Scheme(ABC):
     def candidates(self, scales: Tensor) -> Iterator[Tensor]:
         """Other stored scales worth trying, given those of `peak_scales`."""
 
+    def nearby(self, scales: Tensor) -> Tensor:
+        """`[candidates, *scales]`, starting with `scales`: few enough for a costly search."""
+        return torch.stack([scales, *self.candidates(scales)])
+
     def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
         """Stored scales -> the float32 multipliers of the element values."""
         return scales.float()

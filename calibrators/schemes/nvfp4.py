@@ -24,6 +24,9 @@ def _number(tensor_scale: Tensor | None) -> float:
     return 1.0 if tensor_scale is None else tensor_scale.item()
 
 
+_NEARBY = (0, *range(1, 8), *range(-1, -7, -1))  # codes above and below that of a block's peak
+
+
 @dataclass(frozen=True)
 class Nvfp4(Scheme):
     """Weights and activations. `scale_floor` rules out subnormal block scales, which vLLM's Marlin kernel zeroes."""
@@ -73,6 +76,10 @@ class Nvfp4(Scheme):
     def candidates(self, scales: Tensor) -> Iterator[Tensor]:
         for code in range(self.lowest_code, _LARGEST_CODE + 1):
             yield torch.full_like(scales, code, dtype=torch.uint8).view(torch.float8_e4m3fn)
+
+    def nearby(self, scales: Tensor) -> Tensor:
+        moves = torch.tensor(_NEARBY, dtype=torch.int16, device=scales.device).view(-1, *[1] * scales.ndim)
+        return (scales.view(torch.uint8) + moves).clamp_(self.lowest_code, _LARGEST_CODE).byte().view(scales.dtype)
 
     def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
         return scales.float() if tensor_scale is None else scales.float() * tensor_scale

@@ -87,6 +87,10 @@ class AwqOptions(Schema):
     folds: Literal["all", "norms"] = "all"  # what may absorb a rescaling: norms and linear layers, or norms alone
 
 
+class GptqOptions(Schema):
+    damping: Annotated[float, Field(ge=1e-4, le=100)] = 0.1  # relative to the Hessian's mean diagonal
+
+
 class SinqOptions(Schema):
     tiling: Literal["1D", "2D"] = "1D"
     aux: bool = True  # scales and zeros are themselves stored in 8 bits
@@ -102,6 +106,7 @@ class Recipe(Schema):
     misfit: Literal["error", "copy"] = "error"
     scale_floor: bool = True
     awq: AwqOptions = AwqOptions()
+    gptq: GptqOptions = GptqOptions()
     sinq: SinqOptions = SinqOptions()
     rules: Annotated[dict[str, Rule], Field(min_length=1)]
 

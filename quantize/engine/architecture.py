@@ -3,8 +3,8 @@
 import copy
 import textwrap
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -104,3 +104,13 @@ def model_errors() -> Iterator[None]:
             f"The model's own code failed, at {theirs[-1].filename}:{theirs[-1].lineno}: {error!r}. "
             "Check that it runs with this version of transformers. A recipe that needs no data works with eval=none."
         ) from error
+
+
+@contextmanager
+def swapped(changes: Iterable[tuple[Any, torch.Tensor]]) -> Iterator[None]:
+    """Give parameters other values for a while."""
+    with ExitStack() as undo:
+        for parameter, values in changes:
+            undo.callback(setattr, parameter, "data", parameter.data)
+            parameter.data = values.detach()
+        yield

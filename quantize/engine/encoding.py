@@ -3,17 +3,25 @@
 from collections.abc import Callable, Iterable
 
 import torch
+from torch import Tensor
 
+from calibrators import Quantized
 from calibrators.api import pick
+from calibrators.calibrator import Calibrator
 from calibrators.moments import Moments
+from calibrators.mse import Mse
+from calibrators.registry import Chain
 from quantize.engine.record import ModuleRecord, Record, Sink
 from quantize.engine.smoothing import FEWEST_TOKENS, Read, Smoother
-from quantize.engine.statistics import Statistics
+from quantize.engine.statistics import Seen, Statistics
 from quantize.errors import QuantizeError, some
 from quantize.planning.names import condense
-from quantize.planning.plan import Plan
+from quantize.planning.plan import Choice, Plan
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import peak
+
+_NO_MOMENTS = "it saw too few tokens, or inputs too large to measure"
+_NO_BETTER = "it did no better than mse on tokens kept out of the fit"
 
 
 class GroupEncoder:
@@ -23,15 +31,26 @@ class GroupEncoder:
         self.plan, self.statistics, self.record = plan, statistics, Record()
         self.smoother = Smoother(plan, statistics, sink, self.record, device)
         self._sink, self._device, self._advance = sink, device, advance
-        for group in plan.groups.values():
-            if any(plan.choices[matrix.name].chain.reads_moments for matrix in group):
-                statistics.watch(group[0].name)
+
+    def reads_moments(self, matrix: Matrix) -> bool:
+        """Whether any calibrator of the matrix's group does."""
+        return any(self.plan.choices[one.name].chain.reads_moments for one in self.plan.groups.get(matrix.group, ()))
+
+    def watch(self, matrices: Iterable[Matrix]) -> None:
+        """Have the statistics record the moments that these matrices' calibrators read."""
+        for matrix in filter(self.reads_moments, matrices):
+            self.statistics.watch(self.plan.groups[matrix.group][0].name, holds_out=True)
 
     def encode(self, matrices: Iterable[Matrix], read: Read) -> None:
         """Quantize the groups of those of `matrices` that the plan takes and that are not done yet."""
-        for matrix in matrices:
-            if matrix.name in self.plan.choices and matrix.name not in self.record.modules:
-                self._encode_group(self.plan.groups[matrix.group], read)
+        for matrix in filter(self._is_due, matrices):
+            group = self.plan.groups[matrix.group]
+            self._encode_group(group, read, self.statistics.take(group[0].name, holds_out=True))
+
+    def fit(self, matrix: Matrix, read: Read, seen: Seen) -> dict[str, Tensor]:
+        """Quantize a matrix's group on these inputs. Gives the decoded weights, with AWQ's factors undone."""
+        decoded = self._encode_group(self.plan.groups[matrix.group], read, seen) if self._is_due(matrix) else {}
+        return {member.name: self.smoother.undone(member, weight) for member, weight in decoded.items()}
 
     def finish(self, matrices: Iterable[Matrix]) -> None:
         """For matrices that all of the data has passed."""
@@ -47,47 +66,84 @@ class GroupEncoder:
                 idle, "no calibration sample reached them, or the model uses their weights without calling them"
             )
 
-    def _encode_group(self, group: list[Matrix], read: Read) -> None:
-        choices = self.plan.choices
+    def _is_due(self, matrix: Matrix) -> bool:
+        return matrix.name in self.plan.choices and matrix.name not in self.record.modules
+
+    def _encode_group(self, group: list[Matrix], read: Read, seen: Seen | None) -> dict[Matrix, Tensor]:
+        choices = {matrix: self.plan.choices[matrix.name] for matrix in group}
         weights = {matrix: self._as_stored(matrix, self.smoother.rescaled(matrix, read)) for matrix in group}
         peaks = {matrix: peak(weight) for matrix, weight in weights.items()}
         # Engines keep one tensor scale for a fused matrix, and do not rescale its parts.
-        shared = max((peaks[matrix] for matrix in group if choices[matrix.name].scheme.shares_tensor_scale), default=0)
-        seen = self.statistics.take(group[0].name) if any(choices[m.name].chain.reads_moments for m in group) else None
-        moments = seen.moments if seen and _is_usable(seen.moments) else None
+        sharing = [matrix for matrix in group if choices[matrix].scheme.shares_tensor_scale]
+        shared = max((peaks[matrix] * choices[matrix].chain.last.headroom for matrix in sharing), default=0)
+        moments, held_out = _usable(seen, self.smoother.factors(group[0]))
+        decoded = {}
         for matrix, weight in weights.items():
-            choice = choices[matrix.name]
-            amax = shared if choice.scheme.shares_tensor_scale else peaks[matrix]
+            choice, amax = choices[matrix], shared if matrix in sharing else peaks[matrix]
             try:
-                quantized = pick(
-                    weight, choice.scheme, choice.chain, amax, moments if choice.chain.reads_moments else None
-                )
+                quantized, last, refusal = _calibrate(weight, choice, amax, moments, held_out)
             except ValueError as error:
                 raise QuantizeError(f"{matrix.name}: {error}.") from error
             self._sink.weight(matrix, choice, quantized)
-            module = ModuleRecord(choice.chain.label, amax, _relative_error(quantized.dequantize(), weight))
-            if choice.chain.folds and self.smoother.factors(matrix) is None:
-                module.calibrator, module.fallback = choice.chain.last.name, self.smoother.reason(matrix)
-            elif choice.chain.reads_moments and moments is None:
-                module.calibrator, module.fallback = choice.chain.last.name, "it saw too few tokens, or none finite"
-            self.record.modules[matrix.name] = module
+            decoded[matrix] = quantized.dequantize()
+            is_rescaled = (
+                self.smoother.factors(matrix) is not None if choice.chain.folds else choice.chain.awq and not refusal
+            )
+            unscaled = self.smoother.reason(matrix) if choice.chain.folds and not is_rescaled else None
+            self.record.modules[matrix.name] = ModuleRecord(
+                calibrator=Chain(is_rescaled, last).label,
+                weight_amax=amax,
+                error=_relative_error(decoded[matrix], weight),
+                fallback="; ".join(filter(None, (unscaled, refusal))) or None,
+            )
             self._advance(weight.numel())
+        return decoded
 
-    def _as_stored(self, matrix: Matrix, weight: torch.Tensor) -> torch.Tensor:
+    def _as_stored(self, matrix: Matrix, weight: Tensor) -> Tensor:
         """Integer scales take the weight's dtype, which for an FP8 source is that of the rest of the output."""
         is_integer = self.plan.choices[matrix.name].scheme.name == "int"
         dtype = self.plan.source.tensors[matrix.tensor].dtype if is_integer else weight.dtype
         return weight.to(self._device, torch.float32 if dtype == torch.float64 else dtype)
 
 
-def _is_usable(moments: Moments | None) -> bool:
-    return moments is not None and moments.tokens >= FEWEST_TOKENS and bool(moments.second.isfinite().all())
+def _usable(seen: Seen | None, factors: Tensor | None) -> tuple[Moments | None, Moments | None]:
+    """The moments to fit on and those to check on, for the input as AWQ leaves it."""
+    if not (seen and seen.moments and seen.held_out) or seen.moments.tokens < FEWEST_TOKENS:
+        return None, None
+    if not (seen.moments.is_finite and seen.held_out.is_finite):
+        return None, None
+    if factors is None:
+        return seen.moments, seen.held_out
+    return seen.moments.divided(factors), seen.held_out.divided(factors)
 
 
-def _relative_error(decoded: torch.Tensor, weight: torch.Tensor) -> float:
-    """Overwrites `decoded`."""
+def _calibrate(
+    weight: Tensor, choice: Choice, amax: float, moments: Moments | None, held_out: Moments | None
+) -> tuple[Quantized, Calibrator, str | None]:
+    """The result, the calibrator that made it, and why that is not quite what the rule asked for."""
+    last, scheme = choice.chain.last, choice.scheme
+    if not last.needs_data:
+        wanted = choice.chain.reads_moments
+        return (
+            pick(weight, scheme, last, amax, moments if wanted else None),
+            last,
+            _NO_MOMENTS if wanted and not moments else None,
+        )
+    plain = pick(weight, scheme, Mse(), amax, None)
+    if moments is None or held_out is None:
+        return plain, Mse(), _NO_MOMENTS
+    try:
+        fitted = pick(weight, scheme, last, amax, moments)
+    except ValueError as error:
+        return plain, Mse(), str(error)
+    if held_out.prefers(fitted.dequantize(), plain.dequantize(), weight.float()):
+        return fitted, last, None
+    return plain, Mse(), _NO_BETTER
+
+
+def _relative_error(decoded: Tensor, weight: Tensor) -> float:
     size = torch.linalg.vector_norm(weight, dtype=torch.float32).item()
-    return round(torch.linalg.vector_norm(decoded.sub_(weight)).item() / size, 6) if size else 0.0
+    return round(torch.linalg.vector_norm(decoded - weight).item() / size, 6) if size else 0.0
 
 
 def no_data(names: list[str], why: str) -> QuantizeError:

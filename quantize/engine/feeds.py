@@ -11,9 +11,12 @@ from torch import Tensor, nn
 from quantize.data import Batch
 from quantize.engine.architecture import model_errors
 from quantize.engine.encoding import GroupEncoder
+from quantize.engine.fitting import Fitter
+from quantize.engine.folding import Probe
 from quantize.engine.lockstep import Call
 from quantize.engine.skeleton import Skeleton
 from quantize.engine.stream import Stream
+from quantize.engine.taps import tap_input
 from quantize.source.matrices import Matrix
 
 
@@ -37,7 +40,7 @@ class StreamedBatches:
         return dict.fromkeys(batch.task for batch in self.batches)
 
     def task_of(self, job: int | None) -> str | None:
-        return None if job is None else self.batches[job].task
+        return None if job is None or job >= len(self.batches) else self.batches[job].task
 
     def run(self, encoder: GroupEncoder) -> None:
         skeleton, plan = self.skeleton, encoder.plan
@@ -47,20 +50,34 @@ class StreamedBatches:
             name for name in skeleton.modules if name in plan.choices or plan.source.matrices[name].role == "router"
         }
         skeleton.tap(encoder.statistics, sorted(tapped), kv=plan.recipe.kv_cache == "fp8")
-        with closing(Stream(skeleton, self.batches, encoder.statistics)) as stream, model_errors():
-            matrices, tensors = self._matrices_by_unit(), skeleton.parameter_sources()
+        for head in (m for m in plan.source.matrices.values() if m.tied and m.name not in plan.choices):
+            # A table that is also the head is calibrated on the head's inputs: a lookup has none to go by.
+            tap_input(skeleton.model.get_output_embeddings(), head.tensor.removesuffix(".weight"), encoder.statistics)
+        matrices, count = self._matrices_by_unit(), len(self.batches)
+        has_twins = any(choice.chain.last.follows_source for choice in set(plan.choices.values()))
+        encoder.watch(matrices[None] if has_twins else plan.source.matrices.values())
+        with closing(Stream(skeleton, [*self.batches] * (1 + has_twins), encoder.statistics)) as stream, model_errors():
+            fitter = Fitter(stream, encoder, count)
             for unit, calls in stream:
                 if encoder.smoother.wants(matrices[unit]):
-                    probe = min(calls.values(), key=_size)
-                    own = {
-                        name: tensors.get(f"{skeleton.names[unit]}.{name}", "") for name, _ in unit.named_parameters()
-                    }
-                    encoder.smoother.trace(unit, [probe], own, skeleton.blocks, tapped)
-                    del probe
-                stream.run(unit, calls, lambda block, index, read: encoder.encode(block.experts[index].values(), read))
+                    self._trace(encoder, unit, min(calls.values(), key=_size), tapped)
+                    if has_twins:  # fitting a layer's first matrix needs the factors of its last
+                        with encoder.statistics.rehearsal():
+                            stream.rehearse(unit, {index: call for index, call in calls.items() if index < count})
+                if has_twins:
+                    fitter.run(unit, calls, matrices[unit])
+                else:
+                    stream.run(
+                        unit, calls, lambda block, index, read: encoder.encode(block.experts[index].values(), read)
+                    )
                 encoder.finish(matrices[unit])
                 if unit in skeleton.layers:
                     encoder.require_inputs(matrix for matrix in matrices[unit] if not matrix.expert)
+
+    def _trace(self, encoder: GroupEncoder, unit: nn.Module, probe: Probe, tapped: set[str]) -> None:
+        prefix, tensors = self.skeleton.names[unit], self.skeleton.parameter_sources()
+        own = {name: tensors.get(f"{prefix}.{name}", "") for name, _ in unit.named_parameters()}
+        encoder.smoother.trace(unit, [probe], own, self.skeleton.blocks, tapped)
 
     def _matrices_by_unit(self) -> Mapping[nn.Module | None, list[Matrix]]:
         skeleton = self.skeleton

@@ -5,7 +5,7 @@ that reads it. It counts only if random factors leave the layer's results as the
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from quantize.engine.architecture import reads_in_out
+from quantize.engine.architecture import reads_in_out, swapped
 
 Probe = Callable[[], Any]  # runs the layer on a small input, and can be run again
 
@@ -151,14 +151,14 @@ class _Tracer:
             consumer = self._layer.get_parameter(name)
             columns = factors[:, None] if reads_in_out(self._modules[name.rpartition(".")[0]]) else factors
             changed.append((consumer, consumer * columns.to(consumer)))
-        with _swapped(changed):
+        with swapped(changed):
             after = [self._run(probe, dict.fromkeys(fold.experts, factors)) for probe in self._probes]
         tolerance = max(1e-4, 8 * torch.finfo(weight.dtype).eps * bool(fold.offset))
         return all(_agree(old, new, fold.producer, tolerance) for old, new in zip(self._before, after, strict=True))
 
     def _offset(self, fold: Fold) -> float:
         """With its parameters zeroed, a norm that multiplies by 1 + weight still puts out something."""
-        with _swapped([(p, torch.zeros_like(p)) for p in self._modules[fold.producer].parameters(recurse=False)]):
+        with swapped([(p, torch.zeros_like(p)) for p in self._modules[fold.producer].parameters(recurse=False)]):
             for probe, before in zip(self._probes, self._before, strict=True):
                 if fold.producer in dict(before.norms):
                     return float(dict(self._run(probe, {}).norms)[fold.producer].any())
@@ -187,15 +187,6 @@ class _Tracer:
             with torch.no_grad(), trace:
                 trace.outputs = [leaf for leaf in tree_leaves(probe()) if isinstance(leaf, Tensor)]
         return trace
-
-
-@contextmanager
-def _swapped(changes: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
-    with ExitStack() as undo:
-        for parameter, values in changes:
-            undo.callback(setattr, parameter, "data", parameter.data)
-            parameter.data = values.detach()
-        yield
 
 
 def _is_norm(module: nn.Module) -> bool:

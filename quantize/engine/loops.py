@@ -42,6 +42,7 @@ class Loops:
         tapped = [name for name in matrices if name in modules]
         layers = self._layers() if encoder.smoother.wants(matrices.values()) else {}
         watchers = [_LayerWatcher(self, encoder, prefix, layer) for prefix, layer in layers.items()]
+        encoder.watch(matrices.values())
         with ExitStack() as undo, torch.no_grad():
             for module in modules.values():
                 undo.callback(setattr, module, "training", module.training)

@@ -79,8 +79,14 @@ class Smoother:
 
     def rescaled(self, matrix: Matrix, read: Read) -> Tensor:
         """The weight to quantize. The data must have passed all that its folds involve."""
-        self._settle(matrix, read)
+        self.settle(matrix, read)
         return self._apply(matrix, read(matrix))
+
+    def undone(self, matrix: Matrix, weight: Tensor) -> Tensor:
+        """The inverse of `rescaled`."""
+        columns, rows = self._columns.get(matrix.name), self._rows.get(matrix.name)
+        weight = weight if columns is None else weight / columns
+        return weight if rows is None else weight * rows[:, None]
 
     def factors(self, matrix: Matrix) -> Tensor | None:
         """What the matrix's input is divided by."""
@@ -142,7 +148,8 @@ class Smoother:
         whole = (expert for expert in block.experts if expert["up"].name in self._plan.choices)
         return [_Group(fold, (expert["down"],), expert["down"].name, expert["up"]) for expert in whole]
 
-    def _settle(self, matrix: Matrix, read: Read) -> None:
+    def settle(self, matrix: Matrix, read: Read) -> None:
+        """Pick the factors of the folds that involve a matrix."""
         for group in self._pending.pop(matrix.name, ()):
             if seen := self._statistics.take(group.watched):
                 self._search(group, seen.moments, seen.peaks, read)

@@ -61,9 +61,20 @@ class Stream:
                 outputs = self._run_experts(blocks[module], waiting, on_expert)
                 for index, output in zip(waiting, outputs, strict=True):
                     inner.answer(index, output)
-            for index in list(calls):
-                del calls[index]
-                self.passes.answer(index, inner.result(index))
+            self.advance(calls, inner)
+
+    def rehearse(self, unit: nn.Module, calls: Mapping[int, Call]) -> None:
+        """Run a loaded unit only for its taps' sake. Its experts put out zeros, and the passes stay where they are."""
+        with closing(Lockstep(calls, [module for module in unit.modules() if module in self.skeleton.blocks])) as inner:
+            for _, waiting in inner:
+                for index, call in waiting.items():
+                    inner.answer(index, torch.zeros_like(call.values[0]))
+
+    def advance(self, calls: dict[int, Call], finished: Lockstep) -> None:
+        """Answer the calls to a unit with what they gave in `finished`, letting go of each as it is answered."""
+        for index in list(calls):
+            del calls[index]
+            self.passes.answer(index, finished.result(index))
 
     def logits(self) -> Iterator[torch.Tensor]:
         """Once every pass waits at the head: each batch's logits, computed as they are asked for."""

@@ -17,7 +17,7 @@ from tests import tiny
 from tests.conftest import NO_STATE, SMALL
 
 CPU = torch.device("cpu")
-CALIBRATORS = ["max", "mse", "awq"]
+CALIBRATORS = ["max", "mse", "awq", "hessian", "gptq"]
 
 
 class Discard:

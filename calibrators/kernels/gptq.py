@@ -1,0 +1,109 @@
+"""The inner loop of GPTQ. The reference is `feedback.py`.
+
+A work item is 16 rows of the weight, one to a lane. Each step waits for the one before, so two candidates go at once.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from calibrators.elements import Grid
+from calibrators.kernels.floats import at_least, at_most, round_signed
+from calibrators.kernels.lanes import (
+    LANES,
+    VECTOR_BYTES,
+    Floats,
+    bits_of,
+    float_at,
+    floats,
+    from_bits,
+    ints,
+    load32,
+    store32,
+    where,
+)
+from calibrators.kernels.launch import Kernel, arguments, inlined, real
+
+
+def round_block(
+    block: Tensor, factor: Tensor, steps: Tensor, offsets: Tensor, grid: Grid
+) -> tuple[Tensor, Tensor, Tensor]:
+    size, rows = block.shape
+    items = -(-rows // LANES)
+    best = block.new_empty(rows, dtype=torch.int32)
+    rounded, errors = block.new_empty(2, size, rows)
+    scratch = block.new_empty(items, 2, size, LANES)
+    tensors = (tensor.contiguous() for tensor in (block, factor.T, steps, offsets))
+    _round_block(
+        items, LANES * size * len(steps), size, rows, len(steps), *grid, *tensors, scratch, best, rounded, errors
+    )
+    return best.long(), rounded, errors
+
+
+@inlined
+def _at(address: int, count: int) -> Floats:
+    return from_bits(load32(address, count))
+
+
+@inlined
+def _nearest(x: Floats, step: Floats, inverse: Floats, offset: Floats, grid: Any) -> Floats:
+    scaled = at_most(at_least((x - offset) * inverse, grid[2]), grid[3])
+    return round_signed(scaled, (grid[0], grid[1], math.inf)) * step + offset
+
+
+@inlined
+def _two_losses(shape: Any, grid: Any, block: int, factor: int, a: Any, b: Any, scratch: int) -> tuple[Floats, Floats]:
+    """`a` and `b` are (step, offset). Their errors are left in `scratch`, one after the other."""
+    size, rows, count = shape
+    other = scratch + size * VECTOR_BYTES
+    inverse_a, inverse_b = 1.0 / a[0], 1.0 / b[0]
+    loss_a = loss_b = floats(0.0)
+    for i in range(size):
+        x_a = x_b = _at(block + 4 * i * rows, count)
+        for j in range(i):
+            pull = float_at(factor + 4 * (i * size + j))
+            x_a = x_a - _at(scratch + j * VECTOR_BYTES, LANES) * pull
+            x_b = x_b - _at(other + j * VECTOR_BYTES, LANES) * pull
+        weight = 1.0 / floats(float_at(factor + 4 * (i * size + i)))
+        error_a = (x_a - _nearest(x_a, a[0], inverse_a, a[1], grid)) * weight
+        error_b = (x_b - _nearest(x_b, b[0], inverse_b, b[1], grid)) * weight
+        store32(scratch + i * VECTOR_BYTES, LANES, bits_of(error_a))
+        store32(other + i * VECTOR_BYTES, LANES, bits_of(error_b))
+        loss_a, loss_b = loss_a + error_a * error_a, loss_b + error_b * error_b
+    return loss_a, loss_b
+
+
+@Kernel
+def _round_block(first: int, last: int, job: Any) -> None:
+    size, rows, choices, mantissa, normal, low, high, block, factor, steps, offsets, room, best, rounded, errors = (
+        arguments(job, 15)
+    )
+    grid = (mantissa, real(normal), real(low), real(high))
+    for item in range(first, last):
+        at, count, scratch = item * VECTOR_BYTES, rows - item * LANES, room + 2 * item * size * VECTOR_BYTES
+        shape = (size, rows, count)
+        winner, least = ints(0), floats(math.inf)
+        step, offset = _at(steps + at, count), _at(offsets + at, count)
+        for one in range(0, choices, 2):
+            two = min(one + 1, choices - 1)
+            a = (_at(steps + 4 * one * rows + at, count), _at(offsets + 4 * one * rows + at, count))
+            b = (_at(steps + 4 * two * rows + at, count), _at(offsets + 4 * two * rows + at, count))
+            loss_a, loss_b = _two_losses(shape, grid, block + at, factor, a, b, scratch)
+            for index, candidate, loss in ((one, a, loss_a), (two, b, loss_b)):
+                wins = loss < least
+                winner, least = where(wins, index, winner), where(wins, loss, least)
+                step, offset = where(wins, candidate[0], step), where(wins, candidate[1], offset)
+        store32(best + at, count, winner)
+
+        inverse = 1.0 / step
+        for i in range(size):
+            x = _at(block + 4 * i * rows + at, count)
+            for j in range(i):
+                x = x - _at(scratch + j * VECTOR_BYTES, LANES) * float_at(factor + 4 * (i * size + j))
+            nearest = _nearest(x, step, inverse, offset, grid)
+            error = bits_of((x - nearest) * (1.0 / floats(float_at(factor + 4 * (i * size + i)))))
+            store32(scratch + i * VECTOR_BYTES, LANES, error)
+            store32(errors + 4 * i * rows + at, count, error)
+            store32(rounded + 4 * i * rows + at, count, bits_of(nearest))

@@ -1,0 +1,163 @@
+"""Calibration against the source model's outputs, for calibrators that follow it.
+
+Every batch goes through the model twice, in step: once as the source, and once through the matrices quantized so far.
+Both pause before each matrix. It is fitted to what the two streams bring, and the second goes on through the result.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from calibrators.moments import Moments
+from quantize.engine.architecture import reads_in_out, swapped
+from quantize.engine.encoding import GroupEncoder
+from quantize.engine.experts import ExpertBlock, Product, Routed, linear
+from quantize.engine.lockstep import Call, Lockstep
+from quantize.engine.smoothing import Read
+from quantize.engine.statistics import Seen
+from quantize.engine.stream import Stream
+from quantize.source.matrices import Matrix
+from quantize.source.tensors import peak
+
+# An expert's own tokens are few and narrow, so its moments are blended with a prior that weighs this many tokens.
+_PRIOR_TOKENS = 512
+_FEWEST_EXPERT_TOKENS = 128
+
+
+class Fitter:
+    """Jobs below `count` are the source's. Job `count + n` is the quantized twin of job `n`."""
+
+    def __init__(self, stream: Stream, encoder: GroupEncoder, count: int) -> None:
+        self._stream, self._encoder, self._count = stream, encoder, count
+        self._plan, self._skeleton = encoder.plan, stream.skeleton
+        self._fitted: dict[str, Tensor] = {}  # decoded weights that the second stream has yet to go through
+
+    def run(self, unit: nn.Module, calls: dict[int, Call], matrices: Iterable[Matrix]) -> None:
+        """Like `Stream.run`. `matrices` are the unit's."""
+        skeleton = self._skeleton
+        sources = set(skeleton.parameter_sources().values())
+        dense = (
+            m for m in matrices if m.name in self._plan.choices and m.name in skeleton.modules and m.tensor in sources
+        )
+        sites = {skeleton.modules[matrix.name][0]: matrix for matrix in dense}
+        stops = [module for module in unit.modules() if module in sites or module in skeleton.blocks]
+        with closing(Lockstep(calls, stops)) as inner:
+            for module, waiting in inner:
+                if module in sites:
+                    outputs = self._dense(sites[module], waiting)
+                else:
+                    outputs = self._experts(skeleton.blocks[module], waiting)
+                for index in list(waiting):
+                    del waiting[index]
+                    inner.answer(index, outputs.pop(index))
+            self._fitted.clear()
+            self._stream.advance(calls, inner)
+
+    def _pairs(self, waiting: dict[int, Call]) -> list[tuple[Call, Call]]:
+        """Each call of the second stream, after its twin in the source's; after itself, if their paths have parted."""
+        pairs = []
+        for index, call in waiting.items():
+            twin = waiting.get(index - self._count, call)
+            if index >= self._count:
+                pairs.append((twin if twin.values[0].shape == call.values[0].shape else call, call))
+        return pairs
+
+    def _dense(self, matrix: Matrix, waiting: dict[int, Call]) -> dict[int, Tensor]:
+        read = cache(self._plan.source.read)
+        amax = self._encoder.statistics.input_amax
+        if matrix.name not in self._encoder.record.modules:
+            self._encoder.smoother.settle(matrix, read)
+            seen = Seen(holds_out=True)
+            for source, call in self._pairs(waiting) if self._encoder.reads_moments(matrix) else ():
+                x = self._as_served(matrix, call.values[0], amax.get(matrix.name))
+                seen.add(x.flatten(0, -2), source.values[0].flatten(0, -2))
+            self._fitted |= self._encoder.fit(matrix, read, seen)
+        outputs = {index: call() for index, call in waiting.items() if index < self._count}
+        module = next(iter(waiting.values())).module
+        weight = self._fitted.get(matrix.name)
+        with swapped([] if weight is None else [(module.weight, weight.T if reads_in_out(module) else weight)]):
+            for index, call in waiting.items():
+                if index >= self._count:
+                    x = self._as_served(matrix, call.args[0], amax.get(matrix.name))
+                    outputs[index] = replace(call, args=(x, *call.args[1:]))()
+        return outputs
+
+    def _experts(self, block: ExpertBlock, waiting: dict[int, Call]) -> dict[int, Tensor]:
+        sides = [{i: call for i, call in waiting.items() if (i >= self._count) == side} for side in (False, True)]
+        source, fitted = (Routed([call.values for call in side.values()], len(block.experts)) for side in sides)
+        self._encoder.statistics.routing(block, dict(zip(sides[0], source.counts(), strict=True)))
+        first = block.experts[0]["up"]
+        self._encoder.smoother.settle(first, self._plan.source.read)
+        factors = self._encoder.smoother.factors(first)
+        served = self._as_served(
+            first, fitted.inputs, peak(source.inputs if factors is None else source.inputs / factors)
+        )
+        # The tokens are those that the second stream routes, since they are what the expert will get. The source's
+        # inputs for the same tokens exist whatever it routed, except in Llama 4, which zeroes the rest.
+        exact = torch.where(source.inputs.any(-1, keepdim=True), source.inputs, fitted.inputs)
+        prior = None
+        if self._encoder.reads_moments(first):
+            rows = fitted.inputs.any(-1)
+            prior = replace(Moments.of(served[rows], exact[rows]), tokens=_PRIOR_TOKENS)
+        for index in range(len(block.experts)):
+            read = cache(self._plan.source.read)
+            block.apply(index, source, linear(read, self._encoder.statistics.input))
+            share = fitted.shares[index]
+            fitted.add(
+                share, self._expert(block, index, served[share.rows], exact[share.rows], share.weights, prior, read)
+            )
+        return dict(zip([*sides[0], *sides[1]], [*source.outputs(), *fitted.outputs()], strict=True))
+
+    def _expert(
+        self,
+        block: ExpertBlock,
+        index: int,
+        x: Tensor,
+        exact: Tensor,
+        routing: Tensor,
+        prior: Moments | None,
+        read: Read,
+    ) -> Tensor:
+        """Fit one expert, and give its output in the second stream."""
+        expert, weights = block.experts[index], {}
+        emphasis = routing / routing.square().mean().sqrt().clamp(min=1e-30)
+        product: Product = linear(lambda matrix: weights.get(matrix.name, read(matrix)), lambda name, x: x)
+
+        def fit(matrices: Sequence[Matrix], x: Tensor, source: Tensor | None, prior: Moments | None) -> None:
+            seen = Seen(holds_out=True)
+            if source is not None and len(x) >= _FEWEST_EXPERT_TOKENS:
+                seen.add(x * emphasis, source * emphasis)
+                assert seen.moments is not None
+                seen.moments += prior or _isotropic(seen.moments)
+            for matrix in matrices:
+                weights.update(self._encoder.fit(matrix, read, seen))
+
+        fit([matrix for side, matrix in expert.items() if side != "down"], x, exact if prior else None, prior)
+        down = expert["down"]
+        self._encoder.smoother.settle(down, read)
+        hidden = self._as_served(
+            down, block.hidden(index, x, product), self._encoder.statistics.input_amax.get(down.name)
+        )
+        is_fitted = self._encoder.reads_moments(down)
+        fit([down], hidden, block.hidden(index, exact, linear(read, lambda name, x: x)) if is_fitted else None, None)
+        return block.output(index, hidden, product)
+
+    def _as_served(self, matrix: Matrix, x: Tensor, amax: float | None) -> Tensor:
+        """With the rounding that the matrix's input will get, so that the weights can make up for some of it."""
+        choice, factors = self._plan.choices.get(matrix.name), self._encoder.smoother.factors(matrix)
+        if choice is None or choice.scheme.activations == "none" or not 0 < (amax or 0) < torch.inf:
+            return x
+        scale = choice.scheme.input_scale(amax or 0).item() if choice.scheme.activations == "static" else None
+        if factors is None:
+            return choice.scheme.simulate_input(x, scale)
+        return choice.scheme.simulate_input(x / factors, scale) * factors
+
+
+def _isotropic(moments: Moments) -> Moments:
+    """The prior before `down_proj`. Each expert's hidden channels are its own, so the layer has nothing to offer."""
+    second = torch.eye(len(moments.second), device=moments.second.device) * moments.second.diagonal().mean()
+    return Moments(_PRIOR_TOKENS, second, moments.mean_abs)

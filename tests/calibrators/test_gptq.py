@@ -1,0 +1,115 @@
+"""The calibrators that fit a matrix to its inputs."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from calibrators import encode
+from calibrators.elements import E2M1, E4M3, Integer, Unsigned
+from calibrators.feedback import round_block
+from calibrators.gptq import Gptq
+from calibrators.moments import Moments
+from calibrators.numerics import references_only
+from calibrators.schemes import get_scheme
+
+SCHEMES = [
+    {"scheme": "nvfp4", "scale_floor": True},
+    {"scheme": "mxfp4"},
+    {"scheme": "int", "bits": 3},
+    {"scheme": "int", "variant": "mlx"},
+    {"scheme": "nvfp4", "variant": "mlx"},
+]
+
+
+def problem(rows=40, width=192, tokens=4000):
+    """A weight, inputs whose channels are correlated and of very different sizes, and more of the same."""
+    torch.manual_seed(0)
+    mix = (torch.eye(width) + torch.randn(width, 8) @ torch.randn(8, width) * 0.3) * torch.randn(width).exp()
+    return torch.randn(rows, width), *(torch.randn(2, tokens, width) @ mix)
+
+
+def error(weight, quantized, inputs):
+    return (inputs.double() @ (quantized.dequantize() - weight).double().T).norm()
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_each_calibrator_beats_the_one_before_on_other_tokens(scheme):
+    weight, seen, unseen = problem()
+    mse, hessian, gptq, chained = (
+        error(weight, encode(weight, **scheme, calibrator=chain, inputs=seen), unseen)
+        for chain in ("mse", "hessian", "gptq", ["awq", "gptq"])
+    )
+    assert hessian < 0.97 * mse and max(gptq, chained) < 0.8 * hessian
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    st.sampled_from([E2M1(), E4M3(), Integer(3), Integer(8), Unsigned(4)]),
+    st.sampled_from([16, 32]),
+    st.integers(1, 40),
+    st.integers(1, 6),
+    st.integers(0, 1000),
+)
+def test_the_kernel_gives_the_references_bits(element, size, rows, candidates, seed):
+    torch.manual_seed(seed)
+    block, factor = torch.randn(size, rows), torch.randn(size, size).triu(1) * 0.2 + torch.diag(torch.rand(size) + 0.5)
+    steps = (torch.rand(candidates, rows) + 0.2) * 4 / element.grid[3]
+    offsets = -2 * torch.rand_like(steps) if isinstance(element, Unsigned) else None
+    by_kernel = round_block(block, factor, steps, offsets, element)
+    with references_only():
+        torch.testing.assert_close(by_kernel, round_block(block, factor, steps, offsets, element), rtol=0, atol=0)
+
+
+def test_given_its_scales_the_codes_are_those_of_optimal_brain_quantization():
+    """The textbook form, with no Cholesky factor: after each column, downdate the inverse Hessian."""
+    weight, inputs, _ = problem(rows=8, width=160)
+    ours = encode(weight, scheme="int", calibrator="gptq", inputs=inputs)
+    hessian = inputs.double().T @ inputs.double()
+    energy = hessian.diagonal().tolist()
+    inverse = torch.linalg.inv(hessian + 0.1 * hessian.diagonal().mean() * torch.eye(160))
+    left, steps = weight.double(), ours.scales.double().repeat_interleave(32, 1)
+    for j in sorted(range(160), key=lambda j: (-max(energy[j // 32 * 32 :][:32]), -energy[j])):
+        miss = left[:, j] - (left[:, j] / steps[:, j]).round().clamp(-8, 7) * steps[:, j]
+        left = left - miss[:, None] * inverse[j] / inverse[j, j]
+        inverse = inverse - inverse[:, j, None] * inverse[j] / inverse[j, j]
+    torch.testing.assert_close(ours.dequantize(), left.float(), atol=1e-5, rtol=0)
+
+
+def test_gptq_makes_up_for_inputs_that_have_drifted_from_the_sources():
+    weight, source, _ = problem()
+    drifted, scheme = source * 0.85, get_scheme("nvfp4")
+    blind, aware = (
+        Gptq().encode(weight, scheme, 6.0, Moments.of(drifted, *known)).dequantize() for known in ([], [source])
+    )
+    assert (drifted @ aware.T - source @ weight.T).norm() < 0.7 * (drifted @ blind.T - source @ weight.T).norm()
+    moments = Moments.of(drifted, source)
+    assert moments.prefers(aware, blind, weight) and not moments.prefers(blind, aware, weight)
+    assert Moments.of(drifted).prefers(blind, aware, weight)
+
+
+@pytest.mark.parametrize("calibrator", ["hessian", "gptq"])
+@pytest.mark.parametrize("case", ["dead channel", "beyond float16", "singular"])
+def test_awkward_inputs_leave_it_no_worse_than_mse(calibrator, case):
+    weight, inputs, _ = problem(tokens=300)
+    if case == "singular":
+        inputs = inputs[:, :1].expand(-1, inputs.shape[1])
+    else:
+        inputs[:, 16:33] *= 0 if case == "dead channel" else 1e6
+    fitted, plain = (encode(weight, scheme="nvfp4", calibrator=name, inputs=inputs) for name in (calibrator, "mse"))
+    assert error(weight, fitted, inputs) <= error(weight, plain, inputs)
+    assert (fitted.dequantize() - weight)[:, 16:32].norm() < 0.25 * weight[:, 16:32].norm()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"inputs": None}, "needs inputs"),
+        ({"scheme": "fp8"}, "does not support fp8"),
+        ({"damping": 0}, "damping must be"),
+        ({"inputs": torch.full((4, 32), 1e30)}, "overflow"),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    with pytest.raises(ValueError, match=message):
+        encode(torch.ones(2, 32), **{"scheme": "nvfp4", "calibrator": "gptq", "inputs": torch.ones(4, 32)} | change)

@@ -1,0 +1,97 @@
+"""`hessian` and `gptq` in a model."""
+
+import pytest
+import torch
+
+import quantize
+from calibrators.gptq import Gptq
+from examples import two_tower
+from quantize import data
+from quantize.engine.encoding import GroupEncoder
+from quantize.export.registry import open_checkpoint
+from tests import tiny
+
+ENOUGH = ("calib.samples=16", "calib.seq_len=128", "recipe.serve=[]")
+
+
+def miss(done, source):
+    """The distance from the source's logits, on the built-in scoring text."""
+    ids = torch.cat(
+        [b.inputs["input_ids"] for b in data.scoring(None, data.Encoder(source), samples=5, seq_len=64).batches]
+    )
+    return (quantize.load(done.checkpoint)(ids).logits - tiny.stock(source)(ids).logits).norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "chain"),
+    [
+        ("llama", "nvfp4_w4a16", "hessian"),
+        ("llama", "nvfp4", "gptq"),
+        ("llama", "int4", "[awq,gptq]"),
+        ("llama", "mxfp4", "gptq"),
+        ("llama", "mlx_4bit", "gptq"),
+        ("gpt2", "nvfp4_w4a16", "gptq"),
+        ("granitemoe", "nvfp4", "[awq,gptq]"),
+        ("gpt_oss", "nvfp4_w4a16", "gptq"),
+        ("llama4", "nvfp4_w4a16", "gptq"),
+    ],
+)
+def test_fitting_brings_a_model_nearer_its_source_than_mse(model, run, name, recipe, chain):
+    fitted, plain = (run(recipe, model(name), *ENOUGH, f"recipe.calibrator={one}") for one in (chain, "mse"))
+    assert miss(fitted, model(name)) < miss(plain, model(name))
+    used = [module["calibrator"] for module in fitted.manifest["modules"].values()]
+    assert sum(label.endswith(("hessian", "gptq")) for label in used) > 0.6 * len(used)
+
+
+def test_the_second_stream_is_the_checkpoint_and_the_first_is_counted_once(model, run, monkeypatch):
+    source, name, fitted_on, fit = model("granitemoe"), "model.layers.1.self_attn.o_proj", {}, GroupEncoder.fit
+
+    def keep(self, matrix, read, seen):
+        fitted_on[matrix.name] = seen.moments and seen.moments + seen.held_out
+        return fit(self, matrix, read, seen)
+
+    monkeypatch.setattr(GroupEncoder, "fit", keep)
+    done = run("nvfp4_w4a16", source, *ENOUGH, "recipe.calibrator=gptq")
+    ids, inputs = torch.cat(list(tiny.tensors(done.checkpoint.parent).values())).long(), []
+    for one in (tiny.stock(source), quantize.load(done.checkpoint)):
+        one.get_submodule(name).register_forward_pre_hook(lambda _, args: inputs.append(args[0].detach().flatten(0, 1)))
+        one(ids)
+    exact, served = inputs
+    torch.testing.assert_close(fitted_on[name].second, served.T @ served / len(served), atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(fitted_on[name].drift, (exact - served).T @ served / len(served), atol=1e-4, rtol=1e-3)
+    assert sum(done.manifest["modules"][name]["tokens"].values()) == ids.numel()
+
+
+def test_a_matrix_that_does_worse_on_held_out_tokens_falls_back_and_keeps_its_groups_scale(model, run, monkeypatch):
+    encode = Gptq.encode
+    monkeypatch.setattr(
+        Gptq, "encode", lambda self, weight, *rest: encode(self, weight * (0.5 if len(weight) == 64 else 1), *rest)
+    )
+    done = run("nvfp4_w4a16", model("llama"), *ENOUGH, "recipe.calibrator=gptq")
+    q, k = (f"model.layers.0.self_attn.{part}_proj" for part in "qk")
+    modules, packed = done.manifest["modules"], open_checkpoint(done.checkpoint).weights.packed
+    assert (modules[q]["calibrator"], modules[k]["calibrator"]) == ("gptq", "mse") and modules[k]["error"] < 0.09
+    assert "kept out of the fit" in modules[k]["fallback"] and any("k_proj" in w for w in done.metrics["warnings"])
+    assert packed[q].load().tensor_scale == packed[k].load().tensor_scale
+
+
+def test_an_expert_with_few_tokens_gets_mse(model, run):
+    modules = run("nvfp4_moe", model("granitemoe"), "recipe.calibrator=gptq", "calib.samples=3").manifest["modules"]
+    experts = [module for module in modules.values() if module["role"] == "routed_expert"]
+    assert {module["calibrator"] for module in experts} == {"mse"} and "too few tokens" in experts[0]["fallback"]
+
+
+def test_a_tied_table_is_fitted_to_the_heads_inputs(model, run):
+    done = run("mlx_nvfp4", model("llama", tie_word_embeddings=True), *ENOUGH, "recipe.calibrator=hessian")
+    assert done.manifest["modules"]["model.embed_tokens"]["calibrator"] == "hessian"
+
+
+def test_a_custom_model_is_fitted_to_its_loops(tmp_path):
+    model, tasks = two_tower.build(layers=1)
+    x, errors = torch.randn(4, 64, two_tower.WIDTH), []
+    for name in ("gptq", "mse"):
+        done = quantize.run(
+            "nvfp4_w4a16", model, tasks=tasks, out=tmp_path / name, overrides=[f"recipe.calibrator={name}"]
+        )
+        errors.append((quantize.load(done.checkpoint, into=two_tower.TwoTower(1))(x, "t2i") - model(x, "t2i")).norm())
+    assert errors[0] < errors[1]
