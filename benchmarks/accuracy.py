@@ -72,7 +72,7 @@ def main() -> int:
                     [*settings, f"recipe.calibrator={chain}"],
                 )
                 done = quantize.run(recipe, MODELS[options.model], data=mix, out=out, overrides=overrides)
-                scores = score(source, open_checkpoint(out).weights, text.batches, torch.device("cpu"))
+                scores = score(source, open_checkpoint(out).weights, text, torch.device("cpu"))
                 fallbacks = sum("fallback" in module for module in done.manifest["modules"].values())
                 domains = (f"{task['kl']:.4f}" for task in scores["tasks"].values())
                 yield (

@@ -80,9 +80,9 @@ def compare(model: str, text: Path, samples: int, folder: Path) -> Iterator[tupl
     theirs = open_checkpoint(folder / "theirs").weights
     if {n: m.scheme for n, m in ours.packed.items()} != {n: m.scheme for n, m in theirs.packed.items()}:
         sys.exit("The two checkpoints have different assignments.")
-    batches = data.scoring(str(text), data.Encoder(local), samples=samples, seq_len=SEQ_LEN).batches
+    scoring = data.scoring(str(text), data.Encoder(local), samples=samples, seq_len=SEQ_LEN)
     for label, weights, times in (("mlx_lm.convert", theirs, their_times), ("mlx_nvfp4", ours, our_times)):
-        scores = score(source, weights, batches, CPU)
+        scores = score(source, weights, scoring, CPU)
         yield label, scores["kl"], scores["kl_stderr"], *times
 
 

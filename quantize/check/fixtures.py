@@ -1,4 +1,4 @@
-"""Eight short, model-written prompts, answered greedily by the checkpoint and by its source: a smoke test."""
+"""Eight short, model-written prompts, answered greedily: a smoke test."""
 
 import gc
 import json
@@ -6,8 +6,9 @@ import math
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -89,32 +90,19 @@ FIXTURES = (
 def run_fixtures(
     source: Weights, quantized: Weights, encoder: Encoder, device: torch.device, trust_remote_code: bool = False
 ) -> Json:
-    """The keys that validation.json gets. A fixture that the source fails too is no regression."""
-    prompts = [encoder.prompt(_messages(fixture)) for fixture in FIXTURES]
-    answers: list[list[Json]] = []
-    with progress("Answering the fixtures", 2 * len(FIXTURES)) as advance:
-        for weights, native in ((source, None), (quantized, _native(quantized))):
-            model = load_resident(weights, device, trust_remote_code)
-            ends = model.generation_config.eos_token_id
-            stops = {*(ends if isinstance(ends, list) else [ends]), encoder.tokenizer.eos_token_id}
-            share = _native_share(native, weights, prompts) if native else 0
-            numbers = range(len(FIXTURES))
-            rounds = [(_alone(native.converse()), [number], native.name) for number in numbers[:share] if native]
-            rounds += [(Decoder(model), list(numbers[share:]), _READER)] * (share < len(FIXTURES))
-            answers.append([])
-            while rounds:
-                step, asked, backend = rounds.pop(0)
-                found = _answer(step, encoder, [(FIXTURES[n], prompts[n]) for n in asked], stops, advance)
-                answers[-1] += [answer | {"backend": backend} for answer in found]
-            del model, step
-            gc.collect()  # hooks tie the model in cycles, and the next one needs its memory
-    generation = [
-        {"id": fixture.id, "messages": _messages(fixture), "expected": fixture.expected}
-        | ours
-        | {"source_content": theirs["content"], "source_passed": theirs["passed"]}
-        | {"verdict": "passed" if ours["passed"] else "regression" if theirs["passed"] else "source_fails_too"}
-        for fixture, theirs, ours in zip(FIXTURES, *answers, strict=True)
-    ]
+    """The keys that validation.json gets. The source answers only those that fail, to tell whether it fails too."""
+    prompts = {fixture: encoder.prompt(_messages(fixture)) for fixture in FIXTURES}
+    ask = partial(_ask, encoder=encoder, device=device, trust_remote_code=trust_remote_code)
+    ours = ask("Answering the fixtures", quantized, _native(quantized), prompts)
+    failed = {fixture: prompt for fixture, prompt in prompts.items() if not ours[fixture]["passed"]}
+    gc.collect()  # hooks tie a model in cycles, and the next one needs its memory
+    theirs = ask("Asking the source those that failed", source, None, failed) if failed else {}
+    generation = []
+    for fixture in FIXTURES:
+        entry = {"id": fixture.id, "messages": _messages(fixture), "expected": fixture.expected, **ours[fixture]}
+        original = theirs.get(fixture, {})
+        verdict = "passed" if entry["passed"] else "regression" if original["passed"] else "source_fails_too"
+        generation.append(entry | {"source_content": original.get("content"), "verdict": verdict})
     return {
         "generation": generation,
         "generation_backends": dict(Counter(entry["backend"] for entry in generation)),
@@ -123,6 +111,28 @@ def run_fixtures(
         "functional_regressions": sum(entry["verdict"] == "regression" for entry in generation),
         "all_generation_logits_finite": all(e["full_vocab_finite_logit_checks"] == e["tokens"] for e in generation),
     }
+
+
+def _ask(
+    label: str,
+    weights: Weights,
+    native: Native | None,
+    prompts: Mapping[Fixture, Sequence[int]],
+    encoder: Encoder,
+    device: torch.device,
+    trust_remote_code: bool,
+) -> dict[Fixture, Json]:
+    answers = []
+    with progress(label, len(prompts)) as advance:
+        model, asked = load_resident(weights, device, trust_remote_code), list(prompts.items())
+        ends = model.generation_config.eos_token_id
+        stops = {*(ends if isinstance(ends, list) else [ends]), encoder.tokenizer.eos_token_id}
+        share = _native_share(native, weights, list(prompts.values())) if native else 0
+        rounds = [(_alone(native.converse()), [one], native.name) for one in asked[:share] if native]
+        rounds += [(Decoder(model), asked[share:], _READER)] if asked[share:] else []
+        for step, some, backend in rounds:
+            answers += [answer | {"backend": backend} for answer in _answer(step, encoder, some, stops, advance)]
+    return dict(zip(prompts, answers, strict=True))
 
 
 def _messages(fixture: Fixture) -> list[dict[str, str]]:

@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from quantize.data import Batch
+from quantize.data import Samples
 from quantize.engine.stream import stream_logits
 from quantize.jsonfile import Json
 from quantize.progress import progress
@@ -15,34 +15,43 @@ from quantize.source.weights import Weights
 
 # The columns of a sample's [positions, 4] table.
 _KL, _AGREES, _SOURCE_LOSS, _LOSS = range(4)
+_SHORTEST_SYSTEM_PROMPT = 12  # tokens; a shorter preamble only opens the first turn
 
 
 def score(
-    source: Weights, quantized: Weights, batches: Sequence[Batch], device: torch.device, trust_remote_code: bool = False
+    source: Weights, quantized: Weights, text: Samples, device: torch.device, trust_remote_code: bool = False
 ) -> Json:
     """The figures over all tokens, and under "tasks" for each task."""
     by_task: dict[str, list[Tensor]] = defaultdict(list)
-    placeholder = source.config.get("image_token_id")
+    batches, placeholder = text.batches, source.config.get("image_token_id")
     with progress("Scoring", 2 * source.layers + len(batches)) as advance:
         streams = [
             stream_logits(w, batches, device, trust_remote_code, lambda: advance(1)) for w in (source, quantized)
         ]
         for batch, reference, logits in zip(batches, *streams, strict=True):
-            by_task[batch.task] += _compare(batch.inputs["input_ids"].to(device), reference, logits, placeholder)
+            for ids, *pair in zip(batch.inputs["input_ids"].to(device), reference, logits, strict=True):
+                by_task[batch.task].append(_compare(ids, _is_text(ids, placeholder, text.preamble), *pair))
             advance(1)
     everything = [sample for samples in by_task.values() for sample in samples]
     return _summarise(everything) | {"tasks": {task: _summarise(samples) for task, samples in by_task.items()}}
 
 
-def _compare(ids: Tensor, reference: Tensor, logits: Tensor, placeholder: int | None) -> Iterator[Tensor]:
-    for row, expected, got in zip(ids, reference, logits, strict=True):
-        scored = torch.ones_like(row[1:], dtype=torch.bool) if placeholder is None else row[1:] != placeholder
-        p, q = (side[:-1][scored].float().log_softmax(-1) for side in (expected, got))
-        targets = row[1:][scored, None]
-        # A token that the source rules out (log p = -inf) adds nothing to the divergence.
-        kl = torch.where(p.isneginf(), 0.0, p.exp() * (p - q)).sum(-1)
-        columns = (kl, p.argmax(-1) == q.argmax(-1), -p.gather(1, targets)[:, 0], -q.gather(1, targets)[:, 0])
-        yield torch.stack([column.double() for column in columns], dim=1).cpu()
+def _is_text(ids: Tensor, placeholder: int | None, preamble: Sequence[int]) -> Tensor:
+    """False for an image's places and a template's default system prompt. No model is trained to predict those."""
+    is_text = torch.ones_like(ids, dtype=torch.bool) if placeholder is None else ids != placeholder
+    if _SHORTEST_SYSTEM_PROMPT <= len(preamble) <= len(ids):
+        for start in (ids.unfold(0, len(preamble), 1) == ids.new_tensor(preamble)).all(-1).nonzero():
+            is_text[start : start + len(preamble)] = False
+    return is_text
+
+
+def _compare(ids: Tensor, is_text: Tensor, expected: Tensor, got: Tensor) -> Tensor:
+    p, q = (logits[:-1][is_text[1:]].float().log_softmax(-1) for logits in (expected, got))
+    targets = ids[1:][is_text[1:], None]
+    # A token that the source rules out (log p = -inf) adds nothing to the divergence.
+    kl = (p - q).mul_(p.exp()).masked_fill_(p.isneginf(), 0.0).sum(-1)
+    columns = (kl, p.argmax(-1) == q.argmax(-1), -p.gather(1, targets)[:, 0], -q.gather(1, targets)[:, 0])
+    return torch.stack([column.double() for column in columns], dim=1).cpu()
 
 
 def _summarise(samples: list[Tensor]) -> Json:

@@ -39,7 +39,7 @@ class Evaluation:
     def run(self, quantized: Weights) -> tuple[Json, Json]:
         """What metrics.json gets under "eval", and what validation.json gets."""
         warnings, generation = [*self.warnings], {}
-        scores = score(self.source, quantized, self.samples.batches, self.device, self.trust_remote_code)
+        scores = score(self.source, quantized, self.samples, self.device, self.trust_remote_code)
         if scores["kl"] is None:
             warnings.append("The scores are not finite: the checkpoint or its source gives NaN or infinite logits.")
         needed = 1.5 * sum(map(nbytes, self.source.tensors.values()))

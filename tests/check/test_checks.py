@@ -143,3 +143,15 @@ def test_a_loaded_model_keeps_its_weights_packed_in_any_dtype(model, run):
     logits = loaded(ids).logits
     assert loaded.generate(ids, do_sample=False, max_new_tokens=2)[0, 8] == logits[0, -1].argmax()
     torch.testing.assert_close(loaded.double()(ids).logits.float(), logits, atol=1e-4, rtol=0)
+
+
+def test_a_templates_default_system_prompt_is_not_scored(own_model, run, tmp_path):
+    source, chats, prompt = own_model("llama"), tmp_path / "chats.jsonl", "You are a tiny model. "
+    chats.write_text('{"prompt": "Name a colour that is not too bright.", "response": "Slate grey, perhaps."}')
+    tokens = []
+    for preamble in ("", prompt):
+        template = source / "chat_template.jinja"
+        template.write_text(preamble + template.read_text())
+        done = run("mxfp8", source, "eval=quick", f"eval.data={chats}", "eval.fixtures=false")
+        tokens.append((done.metrics["eval"]["data"]["tokens"], done.metrics["eval"]["scores"]["tokens"]))
+    assert tokens[1][0] == tokens[0][0] + len(prompt) and tokens[1][1] <= tokens[0][1] + 1
