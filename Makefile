@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 PIP := $(VENV)/bin/pip install --constraint constraints.txt
 
-.PHONY: demo test lint test-engines install
+.PHONY: demo test lint test-engines bench install
 
 demo: $(VENV)/.runtime
 	$(VENV)/bin/python -m quantize recipe=nvfp4_moe
@@ -19,6 +19,20 @@ lint: install
 
 # The real loaders of vLLM and SINQ, each in an environment of its own.
 test-engines: test-vllm test-sinq
+
+# Every figure in docs/benchmarks.md. A benchmark that misses its target does not stop the rest.
+BENCH := -$(VENV)/bin/python -m benchmarks.
+bench: $(VENV)/.bench .venv-sinq/.installed
+	$(BENCH)headline
+	$(BENCH)encode_speed
+	$(BENCH)awq_speed
+	$(BENCH)awq_quality --calibrator "[awq,max]" awq --samples 8
+	$(BENCH)awq_quality --model granite --recipe nvfp4_awq --calibrator "[awq,max]" --samples 8
+	$(BENCH)vision
+	$(BENCH)accuracy --calibrator max mse gptq
+	$(BENCH)mlx_convert --model smollm2 --samples 16 --also hessian
+	$(BENCH)mlx_convert --model granite
+	$(BENCH)sinq_speed --threads 1
 
 install: $(VENV)/.tests
 

@@ -1,6 +1,6 @@
 """Recipe mlx_nvfp4 against `mlx_lm.convert` with the same assignment: KL from the source, and time.
 
-    python -m benchmarks.mlx_convert [--model smollm2|granite|ID] [--data FOLDER] [--samples N] [--keep FOLDER]
+    python -m benchmarks.mlx_convert [--model smollm2|granite|ID] [--data FOLDER] [--samples N] [--also CHAIN]
 
 Each side is timed once from the source's folder to written files, with imports done and kernels compiled. Our checks
 of the source and of the result are not timed. Both are scored in torch, through our reader. Exits 1 below a target.
@@ -10,8 +10,8 @@ import argparse
 import contextlib
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import mlx_lm
@@ -19,6 +19,7 @@ import torch
 
 import calibrators
 import quantize
+from benchmarks.common import MODELS, add_data_option, timed
 from quantize import data
 from quantize.check.scores import score
 from quantize.config.settings import ExportSettings
@@ -28,7 +29,6 @@ from quantize.export.registry import open_checkpoint
 from quantize.export.spool import Spool
 from quantize.source.weights import Weights, open_source
 
-MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 KL_TARGET, SPEED_TARGET = 0.85, 3.0
 TEXT, SEQ_LEN = "wikitext2.test.txt", 256
 CPU = torch.device("cpu")
@@ -54,21 +54,16 @@ def write_theirs(source: Path, folder: Path, like: Weights) -> None:
         )
 
 
-def timed(work: Callable[[], None]) -> tuple[float, float]:
-    """Wall and CPU seconds."""
-    wall, cpu = time.perf_counter(), time.process_time()
-    work()
-    return time.perf_counter() - wall, time.process_time() - cpu
-
-
 def warm_up(source: Path) -> None:
     quantize.plan("mlx_nvfp4", source)
     for scheme in ("nvfp4", "int"):
         calibrators.encode(torch.ones(1024, 1024), scheme=scheme, calibrator="mse", variant="mlx").dequantize()
 
 
-def compare(model: str, text: Path, samples: int, folder: Path) -> Iterator[tuple[str, float, float, float, float]]:
-    """For mlx-lm and then for us: a label, KL, its standard error, wall seconds and CPU seconds."""
+def compare(
+    model: str, text: Path, samples: int, folder: Path, also: list[str]
+) -> Iterator[tuple[str, float, float, float, float]]:
+    """For mlx-lm, for us, and for each of `also`: a label, KL, its standard error, and wall and CPU seconds."""
     source = open_source(model)
     for shard in source.shards:
         source.files.path(shard).read_bytes()  # both sides find it in the page cache
@@ -81,7 +76,12 @@ def compare(model: str, text: Path, samples: int, folder: Path) -> Iterator[tupl
     if {n: m.scheme for n, m in ours.packed.items()} != {n: m.scheme for n, m in theirs.packed.items()}:
         sys.exit("The two checkpoints have different assignments.")
     scoring = data.scoring(str(text), data.Encoder(local), samples=samples, seq_len=SEQ_LEN)
-    for label, weights, times in (("mlx_lm.convert", theirs, their_times), ("mlx_nvfp4", ours, our_times)):
+    results = [("mlx_lm.convert", theirs, their_times), ("mlx_nvfp4", ours, our_times)]
+    for chain in also:
+        overrides = ["eval=none", f"recipe.calibrator={chain}"]
+        times = timed(partial(quantize.run, "mlx_nvfp4", local, out=folder / chain, overrides=overrides))
+        results.append((f"mlx_nvfp4 with {chain}", open_checkpoint(folder / chain).weights, times))
+    for label, weights, times in results:
         scores = score(source, weights, scoring, CPU)
         yield label, scores["kl"], scores["kl_stderr"], *times
 
@@ -89,8 +89,9 @@ def compare(model: str, text: Path, samples: int, folder: Path) -> Iterator[tupl
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", action="append", help="may be repeated; by default smollm2 and granite")
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"), help=f"the folder that holds {TEXT}")
+    add_data_option(parser)
     parser.add_argument("--samples", type=int, default=8, help=f"of {SEQ_LEN} tokens each")
+    parser.add_argument("--also", nargs="*", default=[], help="other calibrators, run whole on the built-in mix")
     parser.add_argument("--keep", type=Path, help="leave the checkpoints in this new folder")
     options = parser.parse_args()
     if not (options.data / TEXT).is_file():
@@ -106,8 +107,10 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as scratch:
             folder = (options.keep or Path(scratch)) / Path(name).name
             folder.mkdir(parents=True)
-            theirs, ours = compare(MODELS.get(name, name), options.data / TEXT, options.samples, folder)
-        for label, kl, stderr, wall, cpu in (theirs, ours):
+            theirs, ours, *others = compare(
+                MODELS.get(name, name), options.data / TEXT, options.samples, folder, options.also
+            )
+        for label, kl, stderr, wall, cpu in (theirs, ours, *others):
             print(f"| {name} | {label} | {kl:.4f} ± {stderr:.4f} | {wall:.1f} | {cpu:.1f} |")
         share, speed = ours[1] / theirs[1], theirs[3] / ours[3]
         print(

@@ -23,6 +23,7 @@ import torch
 
 import calibrators
 import quantize
+from benchmarks.common import MODELS
 from quantize.config.compose import run_settings
 from quantize.engine.calibration import quantize_weights
 from quantize.export.registry import open_checkpoint
@@ -31,7 +32,6 @@ from quantize.pipeline.preparation import prepare
 from quantize.source.weights import Weights, open_source
 
 TARGET = 10.0
-MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
 STOCK_PYTHON = Path(__file__).resolve().parents[1] / ".venv-sinq/bin/python"
 # Stock SINQ passes over experts that are stored fused, as Granite's are.
 RECIPE, OVERRIDES = "sinq_3bit", ["recipe.rules.experts=null", "eval=none", "device=cpu"]
