@@ -44,11 +44,11 @@ $(VENV)/.runtime: pyproject.toml constraints.txt | $(VENV)/bin/pip
 	touch $@
 
 $(VENV)/.tests: pyproject.toml constraints.txt | $(VENV)/bin/pip
-	$(PIP) --editable ".[test,mlx]"
+	$(PIP) --editable ".[test,mlx,sweep]"
 	touch $@ $(VENV)/.runtime
 
 $(VENV)/.bench: $(VENV)/.tests
-	$(PIP) --editable ".[test,mlx,bench]"
+	$(PIP) --editable ".[test,mlx,sweep,bench]"
 	touch $@
 
 include tests/engines/vllm.mk tests/engines/sinq.mk

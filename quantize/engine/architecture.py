@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from quantize.errors import QuantizeError, some
+from quantize.jsonfile import Json
 from quantize.source.weights import Weights
 
 
@@ -47,6 +48,17 @@ def build_on_meta(weights: Weights, trust_remote_code: bool = False) -> Any:
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return model.eval().requires_grad_(False)
+
+
+def decoder_settings(config: Json) -> Any:
+    """The decoder's settings, with transformers' defaults."""
+    import transformers
+
+    try:
+        settings = {key: value for key, value in copy.deepcopy(config).items() if key != "quantization_config"}
+        return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(settings).get_text_config()
+    except Exception as error:  # configs are validated with exceptions of many libraries
+        raise QuantizeError(f"transformers rejects the source's config.json: {' '.join(str(error).split())}") from error
 
 
 def make_buffers(model: Any, device: torch.device) -> None:

@@ -123,7 +123,8 @@ class Fitter:
         read: Read,
     ) -> Tensor:
         """Fit one expert, and give its output in the second stream."""
-        expert, weights = block.experts[index], {}
+        expert = block.experts[index]
+        weights: dict[str, Tensor] = {}
         emphasis = routing / routing.square().mean().sqrt().clamp(min=1e-30)
         product: Product = linear(lambda matrix: weights.get(matrix.name, read(matrix)), lambda name, x: x)
 

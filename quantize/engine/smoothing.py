@@ -191,6 +191,7 @@ class Smoother:
 
     def _storable(self, group: _Group) -> Callable[[Tensor], Tensor]:
         if isinstance(group.weight, Matrix):
+            assert group.fold.rows is not None
             return partial(_shared_by_row, group.fold.rows)
         dtype = self._plan.source.tensors[group.weight].dtype
         return partial(_exact_in_norm, self._read(group.weight), group.fold.offset, dtype)

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from quantize.errors import QuantizeError
+from quantize.engine.architecture import decoder_settings
 from quantize.export.mlx.families import Family
 from quantize.jsonfile import Json
 from quantize.source.matrices import text_config
@@ -19,7 +19,7 @@ _SCALED_ROPES = ("linear", "llama3", "yarn")
 
 def problems(family: Family, source: Weights) -> Iterator[str]:
     """Settings that mlx-lm would ignore without a word."""
-    model = _resolved(source.config)
+    model = decoder_settings(source.config)
     rope, kinds = model.rope_parameters, getattr(model, "layer_types", None)
     ignored = []
     if model.hidden_act != "silu":
@@ -43,7 +43,7 @@ def problems(family: Family, source: Weights) -> Iterator[str]:
 
 def translate(family: Family, config: Json, *, tied: bool) -> Json:
     """Fills in what mlx-lm reads under another key, or with another default, than transformers."""
-    model, config = _resolved(config), copy.deepcopy(config)
+    model, config = decoder_settings(config), copy.deepcopy(config)
     config.pop("vision_config", None)
     if family.wrapped and "text_config" not in config:
         config = {key: config[key] for key in ("architectures", "eos_token_id") if key in config} | {
@@ -73,17 +73,6 @@ def misreadings(family: Family, config: Json) -> Iterator[str]:
             yield "mlx-lm ignores rope_parameters in config.json: copy its rope_theta to the top level"
         if rope.get("rope_type", "default") != "default" and not config.get("rope_scaling"):
             yield "mlx-lm ignores rope_parameters in config.json: copy it to rope_scaling"
-
-
-def _resolved(config: Json) -> Any:
-    """The decoder's settings, with transformers' defaults."""
-    import transformers
-
-    try:
-        settings = {key: value for key, value in copy.deepcopy(config).items() if key != "quantization_config"}
-        return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(settings).get_text_config()
-    except Exception as error:  # configs are validated with exceptions of many libraries
-        raise QuantizeError(f"transformers rejects the source's config.json: {' '.join(str(error).split())}") from error
 
 
 def _head_dim(model: Any) -> int:
