@@ -15,6 +15,7 @@ from quantize.jsonfile import Json, file_sha256, read_json, write_json
 from quantize.pipeline.folder import CHECKPOINT, METRICS, is_run_folder
 from quantize.pipeline.inputs import check_fit, load_tokens
 from quantize.pipeline.manifest import read_manifest
+from quantize.pipeline.reporting import write_reports
 from quantize.pipeline.resources import free_memory, pick_device
 from quantize.source.matrices import text_config
 from quantize.source.tensors import nbytes
@@ -100,6 +101,7 @@ def evaluate(path: str, settings: ScoringSettings) -> Json:
     elif in_run:
         write_json(folder.parent / METRICS, read_json(folder.parent / METRICS) | {"eval": result})
         write_json(folder / VALIDATION, read_json(folder / VALIDATION) | generation)
+        write_reports(folder.parent, source.files)
     return result
 
 

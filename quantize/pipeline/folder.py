@@ -114,3 +114,9 @@ def is_run_folder(path: Path) -> bool:
         return {"format_version", "key", "files"} <= read_json(path / _RECORD).keys()
     except QuantizeError:
         return False
+
+
+def adopt(path: Path, file: str) -> None:
+    """Count `file` among those that the finished run in `path` wrote, which overwrite=true may remove."""
+    if is_run_folder(path) and file not in (record := read_json(path / _RECORD))["files"]:
+        write_json(path / _RECORD, record | {"files": [*record["files"], file]})

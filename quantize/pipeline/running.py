@@ -25,6 +25,7 @@ from quantize.pipeline.evaluation import VALIDATION, Evaluation, enforce_max_kl,
 from quantize.pipeline.folder import CHECKPOINT, METRICS, RunFolder
 from quantize.pipeline.inputs import save_tokens
 from quantize.pipeline.preparation import Job, gather, prepare, run_folder
+from quantize.pipeline.reporting import write_reports
 from quantize.pipeline.resources import check_disk, peak_memory
 from quantize.progress import log
 from quantize.source.scan import check_source
@@ -128,6 +129,7 @@ def _make(job: Job, folder: RunFolder) -> None:
         "eval": result,
     }
     write_json(folder.stage / METRICS, metrics)
+    write_reports(folder.stage, plan.source.files)
     enforce_max_kl(settings.eval, result, f"The checkpoint is withheld, in {staged}.")
     folder.publish()
 

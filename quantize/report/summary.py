@@ -3,25 +3,18 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterable
-from datetime import timedelta
 from pathlib import Path
 
 from quantize.check.verification import Validation
-from quantize.export.registry import EXPORTS
 from quantize.jsonfile import Json
+from quantize.report import facts
 from quantize.report.terminal import figure, say, size, table
-
-_ENGINES = {
-    "vllm": ("vLLM", "vllm serve {}"),
-    "sglang": ("SGLang", "python -m sglang.launch_server --model-path {}"),
-    "tensorrt_llm": ("TensorRT-LLM", "trtllm-serve {}"),
-}
 
 
 def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
     before, after = metrics["source_bytes"], metrics["output_bytes"]
     schemes = Counter(module["scheme"] for module in manifest["modules"].values())
-    elapsed = timedelta(seconds=round(sum(metrics["seconds"].values())))
+    elapsed = facts.duration(sum(metrics["seconds"].values()))
     where = shlex.quote(str(checkpoint.absolute() if str(checkpoint).startswith("-") else checkpoint))
     say(
         "",
@@ -34,6 +27,8 @@ def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
         "Checks    passed: every file hashed, every module decoded",
         f"Time      {elapsed}, with a peak of {size(metrics['peak_memory_bytes'])} in memory",
     )
+    if resumed := manifest.get("resumed_layers"):
+        say(f"Resumed   {resumed:,} layer{'s' * (resumed > 1)} taken over from an interrupted run")
     if manifest["calibration"]:
         _print_calibration(manifest["calibration"])
     if metrics["eval"]:
@@ -43,33 +38,16 @@ def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
     print_serving(metrics["serving"])
     print_notes(metrics["warnings"])
     say("", f"Files     {checkpoint}")
-    engine = next((name for name, verdict in metrics["serving"].items() if verdict["status"] == "yes"), None)
-    if command := _ENGINES[engine][1] if engine else EXPORTS[manifest["export"]].command:
-        say(f"Serve     {command.format(where)}")
-    say(f"Load      quantize.load({str(checkpoint)!r}{'' if manifest['source']['files'] else ', into=model'})")
+    if command := facts.serve_command(manifest, metrics, where):
+        say(f"Serve     {command}")
+    say(f"Load      {facts.load_call(manifest, str(checkpoint))}")
 
 
 def print_scores(result: Json) -> None:
-    scores = result["scores"]
-    rows = ([*scores["tasks"].items()] if len(scores["tasks"]) > 1 else []) + [("all", scores)]
     say("")
-    table(
-        ("scored on", "tokens", "KL", "std. error", "KL, 99th pct", "top-1 agreement", "perplexity", "source's"),
-        (
-            (
-                *(task, f"{row['tokens']:,}", figure(row["kl"], ".4f"), figure(row["kl_stderr"], ".4f")),
-                *(figure(row["kl_p99"], ".3f"), figure(row["top1_agreement"], ".1%")),
-                *(figure(row["perplexity"], ",.2f"), figure(row["source_perplexity"], ",.2f")),
-            )
-            for task, row in rows
-        ),
-    )
-    if fixtures := result["fixtures"]:
-        line = f"Fixtures  {sum(verdict == 'passed' for verdict in fixtures.values())} of {len(fixtures)} passed"
-        for verdict, words in (("regression", "regressions"), ("source_fails_too", "the source fails too")):
-            if names := [name for name in fixtures if fixtures[name] == verdict]:
-                line += f"; {words}: {', '.join(names)}"
-        say("", line)
+    table(facts.SCORE_HEADER, facts.score_rows(result["scores"]))
+    if result["fixtures"]:
+        say("", f"Fixtures  {facts.fixture_tally(result['fixtures'])}")
     print_notes(result["warnings"])
 
 
@@ -90,7 +68,10 @@ def print_serving(verdicts: Json) -> None:
     say(*["", "Serving, by each engine's loading rules"] if verdicts else [])
     for engine, verdict in verdicts.items():
         first, *rest = verdict["reasons"] or [""]
-        say(f"  {_ENGINES[engine][0]:13} {verdict['status']:8} {first}".rstrip(), *(f"{'':25}{one}" for one in rest))
+        say(
+            f"  {facts.ENGINES[engine][0]:13} {verdict['status']:8} {first}".rstrip(),
+            *(f"{'':25}{one}" for one in rest),
+        )
 
 
 def print_notes(notes: Iterable[str]) -> None:

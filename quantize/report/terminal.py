@@ -7,13 +7,18 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _PIPE_WIDTH = 200
 
 
 def plain(text: object) -> str:
     """With control characters spelled out, so that no name can drive the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text))
+
+
+def one_line(text: object) -> str:
+    """For a name in a table or a sentence, where a line break could pass for another row."""
+    return plain(text).replace("\n", r"\n").replace("\t", r"\t")
 
 
 def say(*lines: str) -> None:
@@ -27,7 +32,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1
     for position, title in enumerate(header):
         grid.add_column(Text(plain(title)), justify="left" if position < left else "right", overflow="fold")
     for row in rows:
-        grid.add_row(*(Text(plain(cell)) for cell in row))
+        grid.add_row(*(Text(one_line(cell)) for cell in row))
     console = Console()
     (console if console.is_terminal else Console(width=_PIPE_WIDTH)).print(grid)
 

@@ -1,0 +1,88 @@
+"""What the summary, the report and the card all say of a run, as plain text."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path, PurePath
+
+from quantize.export.registry import EXPORTS
+from quantize.jsonfile import Json
+from quantize.report.terminal import figure
+
+ENGINES = {
+    "vllm": ("vLLM", "vllm serve {}"),
+    "sglang": ("SGLang", "python -m sglang.launch_server --model-path {}"),
+    "tensorrt_llm": ("TensorRT-LLM", "trtllm-serve {}"),
+}
+SCORE_HEADER = ("scored on", "tokens", "KL", "std. error", "KL, 99th pct", "top-1 agreement", "perplexity", "source's")
+_CALIBRATOR_OPTIONS = ("awq", "gptq", "sinq")
+
+
+def model_name(manifest: Json) -> str:
+    """A hub id, or a folder's name without the path to it."""
+    name = manifest["source"]["model"]
+    return PurePath(name).name if PurePath(name).is_absolute() else name
+
+
+def serve_command(manifest: Json, metrics: Json, where: str) -> str:
+    """Empty if nothing is known to serve it. `where` is already quoted for a shell."""
+    engine = next((name for name, verdict in metrics["serving"].items() if verdict["status"] == "yes"), None)
+    return (ENGINES[engine][1] if engine else EXPORTS[manifest["export"]].command).format(where)
+
+
+def load_call(manifest: Json, where: str) -> str:
+    return f"quantize.load({where!r}{'' if manifest['source']['files'] else ', into=model'})"
+
+
+def serving_rows(verdicts: Json) -> list[tuple[str, str, str]]:
+    return [(ENGINES[engine][0], one["status"], "; ".join(one["reasons"])) for engine, one in verdicts.items()]
+
+
+def score_rows(scores: Json) -> list[tuple[str, ...]]:
+    rows = ([*scores["tasks"].items()] if len(scores["tasks"]) > 1 else []) + [("all", scores)]
+    return [
+        (
+            *(task, f"{row['tokens']:,}", figure(row["kl"], ".4f"), figure(row["kl_stderr"], ".4f")),
+            *(figure(row["kl_p99"], ".3f"), figure(row["top1_agreement"], ".1%")),
+            *(figure(row["perplexity"], ",.2f"), figure(row["source_perplexity"], ",.2f")),
+        )
+        for task, row in rows
+    ]
+
+
+def scoring_text(result: Json) -> str:
+    data = result["settings"]["data"]
+    where = (PurePath(data).name or data) if data else "the built-in scoring text"
+    return f"{result['scores']['tokens']:,} tokens of {where}"
+
+
+def fixture_tally(verdicts: Mapping[str, str]) -> str:
+    line = f"{sum(verdict == 'passed' for verdict in verdicts.values())} of {len(verdicts)} passed"
+    for verdict, words in (("regression", "regressions"), ("source_fails_too", "the source fails too")):
+        if names := [name for name in verdicts if verdicts[name] == verdict]:
+            line += f"; {words}: {', '.join(names)}"
+    return line
+
+
+def recipe(manifest: Json) -> Json:
+    """The recipe as it ran, without the keys that had no say. It is valid as a recipe file."""
+    whole = manifest["recipe"] | {"export": manifest["export"]}
+    rules = {
+        name: {key: value for key, value in rule.items() if value and (key, value) != ("part", "text")}
+        for name, rule in whole["rules"].items()
+    }
+    used = {name for holder in (whole, *rules.values()) for name in holder.get("calibrator", ())}
+    idle = {"demo_model", *(name for name in _CALIBRATOR_OPTIONS if name not in used)}
+    return {key: value for key, value in whole.items() if key not in idle and value not in (None, "")} | {
+        "rules": rules
+    }
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def write_text(path: Path, text: str) -> None:
+    """Whole or not at all."""
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text(text, encoding="utf-8", newline="")
+    partial.replace(path)

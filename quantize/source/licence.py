@@ -1,0 +1,53 @@
+"""What a source says of its licence: in its model card's front matter, and in licence files."""
+
+import re
+from dataclasses import dataclass
+
+import yaml
+
+from quantize.config.text import read_text
+from quantize.errors import QuantizeError
+from quantize.progress import log
+from quantize.source.files import Files
+
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)", re.DOTALL)
+_LICENCE_FILE = re.compile(r"licen[cs]e|copying|use_policy", re.IGNORECASE)
+_WEB_ADDRESS = re.compile(r"https?://[^\s<>]+")
+
+
+@dataclass(frozen=True)
+class Licence:
+    ids: tuple[str, ...] = ()  # the hub's identifiers, such as apache-2.0 or other
+    name: str | None = None  # of a licence for which the hub has no identifier
+    link: str | None = None  # a web address, or one of `files`
+    files: tuple[str, ...] = ()  # a run copies them into the checkpoint
+
+
+def read_licence(files: Files) -> Licence:
+    copied = tuple(file for file in files.side_files() if _LICENCE_FILE.match(file))
+    stated = _front_matter(files)
+    link = next(iter(_texts(stated.get("license_link"))), "")
+    return Licence(
+        ids=_texts(stated.get("license")),
+        name=next(iter(_texts(stated.get("license_name"))), None),
+        link=link if link in copied or _WEB_ADDRESS.fullmatch(link) else None,
+        files=copied,
+    )
+
+
+def _front_matter(files: Files) -> dict[str, object]:
+    card = next((file for file in files.sizes if file.lower() == "readme.md"), None)
+    try:
+        found = _FRONT_MATTER.match(read_text(files.path(card))) if card else None
+        content = yaml.safe_load(found[1]) if found else None
+    except (QuantizeError, yaml.YAMLError, ValueError) as error:  # ValueError: a date that does not exist
+        log.warning(
+            "The licence in %s of %s could not be read, so the model card lacks it: %s", card, files.name, error
+        )
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def _texts(value: object) -> tuple[str, ...]:
+    values = value if isinstance(value, list) else [value]
+    return tuple(one.strip() for one in values if isinstance(one, str) and one.strip())
