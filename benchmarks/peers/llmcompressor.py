@@ -1,0 +1,56 @@
+"""llm-compressor on a CPU. Block scales come from the largest magnitude, its default, or from its `imatrix` search."""
+
+import copy
+from pathlib import Path
+from unittest import mock
+
+import torch
+from compressed_tensors.quantization import fake_quantize
+from datasets import Dataset
+from llmcompressor import oneshot
+from llmcompressor.modifiers.gptq import GPTQModifier
+from llmcompressor.modifiers.quantization import QuantizationModifier
+from llmcompressor.modifiers.transform.awq import AWQModifier
+from transformers import AutoTokenizer
+
+from benchmarks.peers import BATCH_SIZE, grid
+
+SCHEME = {"targets": ["Linear"], "ignore": ["lm_head"], "scheme": "NVFP4A16"}
+IMATRIX = SCHEME | {"weight_observer": "nvfp4_expanded_imatrix"}
+AWQ = {"duo_scaling": "both"}  # as in its NVFP4 example for Qwen3.8
+RECIPES = {
+    "gptq": lambda: [GPTQModifier(**SCHEME)],
+    "awq": lambda: [AWQModifier(**AWQ), QuantizationModifier(**SCHEME)],
+    "imatrix+gptq": lambda: [GPTQModifier(**IMATRIX)],
+    "awq+imatrix+gptq": lambda: [AWQModifier(**AWQ), GPTQModifier(**IMATRIX)],
+}
+
+
+@torch.no_grad()
+def quantize(recipe: str, model: torch.nn.Module, ids: torch.Tensor, folder: Path) -> None:
+    names, peer = list(grid.linears(model)), copy.deepcopy(model)
+    peer.config.name_or_path = str(folder)  # it reads config.json again
+    # It means to skip the head, but its offloading undoes that here. The logits are never read.
+    head, peer.lm_head = peer.lm_head, torch.nn.Linear(peer.lm_head.in_features, 1)
+    dataset = Dataset.from_dict({"input_ids": ids.tolist(), "attention_mask": torch.ones_like(ids).tolist()})
+    # It pins memory, which fails without a GPU.
+    with mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor):
+        oneshot(
+            model=peer,
+            processor=AutoTokenizer.from_pretrained(folder),
+            dataset=dataset,
+            recipe=RECIPES[recipe](),
+            num_calibration_samples=len(ids),
+            max_seq_length=ids.shape[1],
+            batch_size=BATCH_SIZE,
+            shuffle_calibration_samples=False,
+        )
+    peer.lm_head = head
+    values, scales = peer.state_dict(), {}
+    for name in names:
+        layer = peer.get_submodule(name)
+        blocks, divisor, scheme = layer.weight_scale, layer.weight_global_scale, layer.quantization_scheme.weights
+        values[f"{name}.weight"].copy_(fake_quantize(layer.weight, blocks, None, scheme, global_scale=divisor))
+        scales[name] = blocks, 1 / divisor
+    # AWQ cannot rescale the input of o_proj under grouped-query attention.
+    grid.adopt(model, values, scales, may_skip=recipe == "awq")
