@@ -51,4 +51,4 @@ $(VENV)/.bench: $(VENV)/.tests
 	$(PIP) --editable ".[test,mlx,sweep,bench]"
 	touch $@
 
-include tests/engines/vllm.mk tests/engines/sinq.mk
+include tests/engines/vllm.mk tests/engines/sinq.mk tests/gpu/gpu.mk

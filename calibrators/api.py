@@ -66,7 +66,7 @@ def encode(
     if inputs is not None and chain.needs_data and not (len(inputs) and inputs.isfinite().all()):
         raise ValueError("inputs must hold at least one token, and only finite values")
     weight = weight.detach()
-    moments = Moments.of(inputs) if inputs is not None and chain.needs_data else None
+    moments = Moments.of(inputs.to(weight.device)) if inputs is not None and chain.needs_data else None
     if moments and chain.last.needs_data and not moments.is_finite:
         raise ValueError("the inputs are so large that their squares overflow float32; scale them down")
     if not chain.folds:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from calibrators.numerics import constant
+
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 _E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -65,9 +67,7 @@ class E2M1(Element):
 
     def decode(self, codes: Tensor) -> Tensor:
         # Code 8 decodes to +0, as in ModelOpt.
-        values = torch.tensor(
-            [*_E2M1_VALUES, *(0.0 - v for v in _E2M1_VALUES)], dtype=torch.float32, device=codes.device
-        )
+        values = constant([*_E2M1_VALUES, *(0.0 - v for v in _E2M1_VALUES)], torch.float32, codes.device)
         return values[unpack_bits(codes, 4).int()]
 
 

@@ -1,8 +1,11 @@
-"""Rounds one block of columns with error feedback, under the best of several scales. Torch, beside its kernel."""
+"""Rounds one block of columns with error feedback, under the best of several scales. Torch, beside its kernels."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from calibrators import gpu
 from calibrators.elements import Element
 from calibrators.numerics import has_kernels
 
@@ -25,6 +28,13 @@ def round_block(
         from calibrators.kernels import gptq
 
         return gptq.round_block(block, factor, steps, offsets, element.grid)
+    settings = {"grid": element.grid, "size": len(block), "choices": len(steps)}
+    return gpu.round_block(partial(_by_torch, element), block, factor, steps, offsets, **settings)
+
+
+def _by_torch(
+    element: Element, block: Tensor, factor: Tensor, steps: Tensor, offsets: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     rounded = block[:, None].repeat(1, len(steps), 1)
     errors = torch.empty_like(rounded)
     loss = torch.zeros_like(steps)

@@ -1,6 +1,6 @@
 """Arithmetic that gives the same bits on every device, and the choice between a kernel and its torch reference."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -18,7 +18,7 @@ _references_only: ContextVar[bool] = ContextVar("references_only", default=False
 
 @contextmanager
 def references_only() -> Iterator[None]:
-    """Run the torch references on CPU tensors too."""
+    """Run the torch references where there are kernels too."""
     token = _references_only.set(True)
     try:
         yield
@@ -29,6 +29,16 @@ def references_only() -> Iterator[None]:
 def has_kernels(x: Tensor) -> bool:
     """Whether the CPU kernels can read or write this tensor of weights or activations."""
     return x.is_cpu and x.dtype in FLOATS and not _references_only.get()
+
+
+def has_gpu_kernels(x: Tensor) -> bool:
+    """Whether the Triton kernels can read this tensor of weights or activations."""
+    return x.is_cuda and x.dtype in FLOATS and not _references_only.get()
+
+
+def constant(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A small table. `torch.tensor` on a GPU would wait for all the work that is queued there."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 def largest_magnitude(x: Tensor) -> float:

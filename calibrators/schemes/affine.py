@@ -84,7 +84,7 @@ class Affine(Scheme):
 
     def _trimmed(self, start: Tensor, span: Tensor) -> Iterator[Tensor]:
         for first, last in product(TRIMS, TRIMS):
-            step = span / (span.new_tensor(first) + last + self.top)
+            step = span / (span.new_full((), first) + last + self.top)
             yield torch.stack((step, start + step * first), -1)
 
     def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:

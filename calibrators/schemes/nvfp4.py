@@ -7,8 +7,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from calibrators import gpu
 from calibrators.elements import E2M1, E2M1_MAX, E4M3, E4M3_MAX, Element
-from calibrators.numerics import has_kernels, ordered_sum, scale_for
+from calibrators.numerics import constant, has_kernels, ordered_sum, scale_for
 from calibrators.quantized import Quantized
 from calibrators.schemes.base import Activations, Scheme, Slot
 
@@ -78,7 +79,7 @@ class Nvfp4(Scheme):
             yield torch.full_like(scales, code, dtype=torch.uint8).view(torch.float8_e4m3fn)
 
     def nearby(self, scales: Tensor) -> Tensor:
-        moves = torch.tensor(_NEARBY, dtype=torch.int16, device=scales.device).view(-1, *[1] * scales.ndim)
+        moves = constant(_NEARBY, torch.int16, scales.device).view(-1, *[1] * scales.ndim)
         return (scales.view(torch.uint8) + moves).clamp_(self.lowest_code, _LARGEST_CODE).byte().view(scales.dtype)
 
     def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
@@ -93,10 +94,13 @@ class Nvfp4(Scheme):
         if has_kernels(weight):
             return self._scales_by_kernel(weight, amax, search=True)
         tensor_scale = _or_one(self.tensor_scale(amax, weight.device), weight.device)
+        return gpu.search_nvfp4(self._sweep_slabs, weight, tensor_scale, lowest_code=self.lowest_code)
+
+    def _sweep_slabs(self, weight: Tensor, tensor_scale: Tensor) -> Tensor:
         return torch.cat([self._sweep(weight[rows], tensor_scale) for rows, _ in self.slabs(weight)])
 
     def _sweep(self, weight: Tensor, tensor_scale: Tensor) -> Tensor:
-        """Try every allowed scale on every block; the smallest wins a tie. The kernel does the same arithmetic."""
+        """Try every allowed scale on every block; the smallest wins a tie. The kernels do the same arithmetic."""
         sizes = self.tiles(weight.float()).abs()
         start = self.peak_scales(sizes.amax(-1), tensor_scale, weight.dtype).view(torch.uint8)
         sizes = sizes / tensor_scale
@@ -137,7 +141,10 @@ class Nvfp4(Scheme):
             from calibrators.kernels import nvfp4
 
             return nvfp4.simulate(x, input_scale)
-        scale = torch.tensor(input_scale, dtype=torch.float32, device=x.device)
+        return gpu.simulate_nvfp4(self._round_blocks, x, input_scale)
+
+    def _round_blocks(self, x: Tensor, input_scale: float) -> Tensor:
+        scale = torch.full((), input_scale, dtype=torch.float32, device=x.device)
         blocks = self.tiles(x.float())
         # Unlike a weight's, an activation's block scale has no floor: one that underflows zeroes its block.
         steps = E4M3().round(blocks.abs().amax(-1, keepdim=True) / (E2M1_MAX * scale)) * scale

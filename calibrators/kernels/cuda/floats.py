@@ -1,0 +1,72 @@
+"""Reading, writing and rounding inside a kernel, with torch's results on any GPU and in Triton's interpreter.
+
+Hence `tl.div_rn` throughout, since Triton's `/` is approximate, and integer arithmetic for bfloat16 and E4M3: the
+interpreter rounds both wrongly, and GPUs before Ada have no E4M3.
+"""
+
+import triton
+import triton.language as tl
+
+# For every launch. A fused multiply-add rounds once where torch rounds twice.
+EXACT = {"enable_fp_fusion": False}
+
+
+@triton.jit
+def read(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """As float32; zero where `mask` is false."""
+    if address.dtype.element_ty == tl.bfloat16:
+        bits = tl.load(address.to(tl.pointer_type(tl.int16)), mask, other=0)
+        x = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        x = tl.load(address, mask, other=0.0).to(tl.float32)
+    return x
+
+
+@triton.jit
+def write(address: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    if address.dtype.element_ty == tl.bfloat16:
+        bits = tl.where(x == x, x.to(tl.int32, bitcast=True), 0x7FC00000)
+        rounded = (bits + (0x7FFF + ((bits >> 16) & 1))) >> 16
+        tl.store(address.to(tl.pointer_type(tl.int16)), rounded.to(tl.int16), mask)
+    else:
+        tl.store(address, x.to(address.dtype.element_ty), mask)
+
+
+@triton.jit
+def peak(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """The largest magnitude. Compared as integers, so that NaN wins."""
+    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def round_size(size: tl.tensor, mantissa: tl.constexpr, normal: tl.constexpr, largest: tl.constexpr) -> tl.tensor:
+    """A magnitude to the nearest value of a grid, as `elements._round_minifloat` does it. NaN stays NaN."""
+    size = tl.minimum(size, largest, propagate_nan=tl.PropagateNan.ALL)
+    binade = (size.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    magic = tl.maximum(binade, normal) * (1 << (23 - mantissa))
+    return (size + magic) - magic
+
+
+@triton.jit
+def round_signed(x: tl.tensor, mantissa: tl.constexpr, normal: tl.constexpr, largest: tl.constexpr) -> tl.tensor:
+    sign = (x.to(tl.int32, bitcast=True) >> 31) << 31
+    size = round_size(tl.abs(x), mantissa, normal, largest)
+    return (size.to(tl.int32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def round_e4m3(size: tl.tensor) -> tl.tensor:
+    return round_size(size, 3, 2.0**-6, 448.0)
+
+
+@triton.jit
+def encode_e4m3(size: tl.tensor) -> tl.tensor:
+    """A finite magnitude's byte, as int32."""
+    size = round_e4m3(size)
+    return tl.where(size < 2.0**-6, (size * 512.0).to(tl.int32), (size.to(tl.int32, bitcast=True) >> 20) - (120 << 3))
+
+
+@triton.jit
+def decode_e4m3(code: tl.tensor) -> tl.tensor:
+    """For the bytes 0 to 126."""
+    return tl.where(code < 8, code.to(tl.float32) * 2.0**-9, ((code + (120 << 3)) << 20).to(tl.float32, bitcast=True))

@@ -1,0 +1,101 @@
+"""The inner loop of GPTQ on a GPU. The reference is `feedback.py`.
+
+A program holds a few rows of the weight under every candidate, as one `[size, choices, rows]` tile in registers.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from calibrators.elements import Grid
+from calibrators.kernels.cuda.floats import EXACT, round_signed
+
+_VALUES_A_WARP = 1024
+_WARPS, _MOST_WARPS = 4, 32
+
+
+def round_block(
+    block: Tensor, factor: Tensor, steps: Tensor, offsets: Tensor, *, grid: Grid, size: int, choices: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    count = block.shape[1]
+    best = block.new_empty(count, dtype=torch.int64)
+    rounded, errors = block.new_empty(size, count), block.new_empty(size, count)
+    tall, wide = triton.next_power_of_2(size), triton.next_power_of_2(choices)
+    warps = min(max(tall * wide // _VALUES_A_WARP, _WARPS), _MOST_WARPS)
+    rows = max(warps * _VALUES_A_WARP // (tall * wide), 1)
+    tensors = (*(tensor.contiguous() for tensor in (block, factor, steps, offsets)), best, rounded, errors)
+    _round_block[(triton.cdiv(count, rows),)](
+        *tensors, count, size, choices, tall, wide, rows, *grid, num_warps=warps, **EXACT
+    )
+    return best, rounded, errors
+
+
+@triton.jit
+def _pick(x: tl.tensor, chosen: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """The one value along `axis` that is `chosen`, bit for bit. Registers cannot be indexed."""
+    return tl.sum(tl.where(chosen, x.to(tl.int32, bitcast=True), 0), axis).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _round(
+    x: tl.tensor, mantissa: tl.constexpr, normal: tl.constexpr, low: tl.constexpr, high: tl.constexpr
+) -> tl.tensor:
+    # Only unsigned integers take NaN to a code.
+    x = tl.where(x > 0.0, x, 0.0) if low == 0.0 else tl.where(x < low, low, x)
+    return round_signed(tl.where(x > high, high, x), mantissa, normal, high - low)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _round_block(
+    block: tl.tensor,
+    factor: tl.tensor,
+    steps: tl.tensor,
+    offsets: tl.tensor,
+    winners: tl.tensor,
+    rounded: tl.tensor,
+    errors: tl.tensor,
+    count: tl.tensor,
+    size: tl.constexpr,
+    choices: tl.constexpr,
+    tall: tl.constexpr,
+    wide: tl.constexpr,
+    rows: tl.constexpr,
+    mantissa: tl.constexpr,
+    normal: tl.constexpr,
+    low: tl.constexpr,
+    high: tl.constexpr,
+) -> None:
+    row = tl.program_id(0) * rows + tl.arange(0, rows)
+    place = tl.arange(0, tall)
+    choice = tl.arange(0, wide)[:, None]
+    at = place[:, None].to(tl.int64) * count + row[None, :]
+    inside = (place < size)[:, None] & (row < count)[None, :]
+    offered = (choice < choices) & (row < count)[None, :]
+    step = tl.load(steps + (choice * count + row[None, :]), offered, other=1.0)
+    offset = tl.load(offsets + (choice * count + row[None, :]), offered, other=0.0)
+    inverse = tl.div_rn(1.0, step)
+
+    # Each place of `x` ends up as it was just before it was rounded.
+    x = tl.broadcast_to(tl.load(block + at, inside, other=0.0)[:, None, :], (tall, wide, rows))
+    loss = tl.full((wide, rows), 0.0, tl.float32)
+    for i in range(size):
+        column = _pick(x, (place == i)[:, None, None], 0)
+        nearest = _round((column - offset) * inverse, mantissa, normal, low, high) * step + offset
+        error = (column - nearest) * tl.div_rn(1.0, tl.load(factor + i * (size + 1)))
+        pull = tl.load(factor + (i * size + place), place < size, other=0.0)
+        x = tl.where((place > i)[:, None, None], x - pull[:, None, None] * error[None, :, :], x)
+        loss += error * error
+
+    loss = tl.where((choice < choices) & (loss == loss), loss, float("inf"))
+    best = tl.min(tl.where(loss == tl.min(loss, 0)[None, :], choice, wide), 0)
+    won = choice == best[None, :]
+    kept = _pick(x, won[None, :, :], 1)
+    kept_step = _pick(step, won, 0)[None, :]
+    kept_offset = _pick(offset, won, 0)[None, :]
+    values = _round((kept - kept_offset) * tl.div_rn(1.0, kept_step), mantissa, normal, low, high)
+    values = values * kept_step + kept_offset
+    weights = tl.div_rn(1.0, tl.load(factor + place * (size + 1), place < size, other=1.0))
+    tl.store(winners + row, best.to(tl.int64), row < count)
+    tl.store(rounded + at, values, inside)
+    tl.store(errors + at, (kept - values) * weights[:, None], inside)
