@@ -1,6 +1,7 @@
 import shutil
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -55,7 +56,8 @@ def run(tmp_path_factory):
         recipe = as_recipe(recipe, folder)
         is_modelopt = quantize.plan(recipe, source, overrides=overrides).export == "modelopt"
         options = [*SMALL, *(NO_STATE if is_modelopt and not state else ()), *overrides]
-        return quantize.run(recipe, source, out=folder / "out", overrides=options)
+        with mock.patch("quantize.pipeline.reporting.write_report"):  # drawing takes longer than a tiny run
+            return quantize.run(recipe, source, out=folder / "out", overrides=options)
 
     return quick
 

@@ -8,6 +8,8 @@ from quantize.pipeline import manifest
 from quantize.pipeline.folder import CHECKPOINT, METRICS, adopt
 from quantize.progress import log
 from quantize.report.card import CARD, is_unedited, write_card
+from quantize.report.pages import REPORT, is_page
+from quantize.report.run_page import write_report
 from quantize.source.files import Files
 from quantize.source.licence import read_licence
 
@@ -17,6 +19,8 @@ def write_reports(folder: Path, source: Files) -> None:
     checkpoint = folder / CHECKPOINT
     records = read_json(checkpoint / manifest.FILE), read_json(folder / METRICS)
     _write(folder, f"{CHECKPOINT}/{CARD}", is_unedited, lambda: write_card(checkpoint, *records, read_licence(source)))
+    validation = read_json(checkpoint / "validation.json")
+    _write(folder, REPORT, lambda page: is_page(page, "run"), lambda: write_report(folder, *records, validation))
 
 
 def _write(folder: Path, file: str, is_ours: Callable[[Path], bool], write: Callable[[], None]) -> None:

@@ -1,1 +1,1 @@
-"""What people read: tables on the terminal."""
+"""What people read: tables on the terminal, report.html and the model card."""

@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-import yaml
-
 from quantize.jsonfile import Json
 from quantize.report import facts
 from quantize.report.terminal import one_line, size
@@ -16,13 +14,14 @@ from quantize.source.licence import Licence
 
 CARD = "README.md"
 _SEAL = "\n<!-- Written by quantize. `quantize eval` refreshes this card until it is edited. {} -->\n"
+_IDENTIFIER = re.compile(r"[\w.+-]+")
 # An underscore inside a word is no markup, and names are full of those.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 
 
 def write_card(checkpoint: Path, manifest: Json, metrics: Json, licence: Licence) -> None:
     blocks = [
-        f"---\n{_yaml(_front_matter(manifest, licence))}---",
+        f"---\n{facts.as_yaml(_front_matter(manifest, licence))}\n---",
         *_overview(manifest, metrics),
         *_use(manifest, metrics),
         *_scores(metrics["eval"]),
@@ -42,10 +41,11 @@ def _sealed(body: str) -> str:
 
 
 def _front_matter(manifest: Json, licence: Licence) -> Json:
+    ids = list(filter(_IDENTIFIER.fullmatch, licence.ids))
     keys = {
-        "license": licence.ids[0] if len(licence.ids) == 1 else list(licence.ids),
-        "license_name": licence.name,
-        "license_link": licence.link,
+        "license": ids[0] if len(ids) == 1 else ids,
+        "license_name": licence.name if _IDENTIFIER.fullmatch(licence.name or "") else None,
+        "license_link": licence.link and _address(licence.link),
         "tags": ["quantized", manifest["export"]],
     }
     if manifest["source"]["revision"]:
@@ -92,7 +92,7 @@ def _scores(result: Json | None) -> Iterator[str]:
 
 def _recipe(manifest: Json) -> Iterator[str]:
     yield "## Recipe"
-    yield _fenced("yaml", _yaml(facts.recipe(manifest)).rstrip())
+    yield _fenced("yaml", facts.as_yaml(facts.recipe(manifest)))
     schemes = Counter(module["scheme"] for module in manifest["modules"].values())
     yield f"Matrices: {_text(', '.join(f'{count:,} {scheme}' for scheme, count in schemes.most_common()))}."
     if calibration := manifest["calibration"]:
@@ -107,12 +107,16 @@ def _licence(licence: Licence) -> Iterator[str]:
     stated = licence.name or ", ".join(licence.ids)
     links = [f"[{_text(file)}]({quote(file, errors='replace')})" for file in licence.files]
     if licence.link and licence.link not in licence.files:
-        links.append(f"[{_text(licence.link)}]({quote(licence.link, safe=':/?=#%', errors='replace')})")
+        links.append(f"[{_text(licence.link)}]({_address(licence.link)})")
     if not stated and not links:
         yield "No licence was found in the source's card or files. Ask its owner before you share this checkpoint."
         return
     opening = f"The source's licence is {_text(stated)}." if stated else "The source has a licence of its own."
     yield f"{opening} These weights derive from the source's." + (f" See {', '.join(links)}." if links else "")
+
+
+def _address(link: str) -> str:
+    return quote(link, safe=":/?=&#%+", errors="replace")
 
 
 def _text(text: object) -> str:
@@ -128,7 +132,3 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def _fenced(language: str, code: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
     return f"{fence}{language}\n{code}\n{fence}"
-
-
-def _yaml(content: Json) -> str:
-    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True, default_flow_style=False, width=120)

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path, PurePath
+from typing import Any
+
+import yaml
 
 from quantize.export.registry import EXPORTS
 from quantize.jsonfile import Json
@@ -75,6 +78,17 @@ def recipe(manifest: Json) -> Json:
     return {key: value for key, value in whole.items() if key not in idle and value not in (None, "")} | {
         "rules": rules
     }
+
+
+class _Dumper(yaml.SafeDumper):
+    """Lists on one line, and mappings as blocks, as in the shipped recipes."""
+
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
+        return super().represent_sequence(tag, sequence, flow_style=True)
+
+
+def as_yaml(content: Json) -> str:
+    return yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120).rstrip("\n")
 
 
 def duration(seconds: float) -> str:

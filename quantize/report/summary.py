@@ -8,6 +8,7 @@ from pathlib import Path
 from quantize.check.verification import Validation
 from quantize.jsonfile import Json
 from quantize.report import facts
+from quantize.report.pages import REPORT
 from quantize.report.terminal import figure, say, size, table
 
 
@@ -38,6 +39,8 @@ def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
     print_serving(metrics["serving"])
     print_notes(metrics["warnings"])
     say("", f"Files     {checkpoint}")
+    if (checkpoint.parent / REPORT).is_file():
+        say(f"Report    {checkpoint.parent / REPORT}")
     if command := facts.serve_command(manifest, metrics, where):
         say(f"Serve     {command}")
     say(f"Load      {facts.load_call(manifest, str(checkpoint))}")

@@ -37,11 +37,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1
     (console if console.is_terminal else Console(width=_PIPE_WIDTH)).print(grid)
 
 
+def unit_for(count: float) -> tuple[str, float]:
+    return next((unit for unit in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= unit[1]), ("kB", 1e3))
+
+
 def size(count: float) -> str:
-    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
-        if count >= factor:
-            return f"{count / factor:,.2f} {unit}"
-    return f"{count / 1e3:,.1f} kB"
+    unit, factor = unit_for(count)
+    return f"{count / factor:,.{1 if unit == 'kB' else 2}f} {unit}"
 
 
 def figure(value: float | None, spec: str) -> str:

@@ -1,0 +1,138 @@
+"""Which runs may be set side by side, what tells them apart, and which of them no other beats."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+from quantize.jsonfile import Json, digest
+from quantize.report import facts
+
+_SCORES = ("kl", "kl_stderr", "top1_agreement", "perplexity", "source_perplexity")
+_MOST_KEYS = 4  # in a label
+
+
+@dataclass(frozen=True)
+class Entry:
+    """All that a comparison needs of a run."""
+
+    folder: str
+    model: str
+    source_id: str  # of the source's bytes, wherever they lay
+    text: str | None  # that it was scored on
+    text_id: str | None
+    recipe: str
+    settings: dict[str, str]
+    export: str
+    size_bytes: int
+    bits_per_weight: float
+    seconds: float
+    peak_memory_bytes: int
+    kl: float | None
+    kl_stderr: float | None
+    top1_agreement: float | None
+    perplexity: float | None
+    source_perplexity: float | None
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs of one source, scored on the same tokens. The smallest comes first."""
+
+    model: str
+    detail: str
+    entries: list[Entry]
+    labels: list[str]
+    front: list[int]  # positions in `entries`
+
+
+def entry(folder: Path, manifest: Json, metrics: Json) -> Entry:
+    result, source = metrics["eval"], manifest["source"]
+    scores = result["scores"] if result else dict.fromkeys(_SCORES)
+    figures: Json = {key: None if scores[key] is None else float(scores[key]) for key in _SCORES}
+    return Entry(
+        folder=str(folder),
+        model=facts.model_name(manifest),
+        source_id=digest(sorted(source["files"].items()) or source["model"])[:12],
+        text=facts.scoring_text(result) if result else None,
+        text_id=digest([result["data"]["sha256"], scores["tokens"]])[:12] if result else None,
+        recipe=manifest["recipe_name"],
+        settings=_settings(manifest),
+        export=manifest["export"],
+        size_bytes=int(metrics["output_bytes"]),
+        bits_per_weight=float(metrics["bits_per_weight"]),
+        seconds=round(sum(metrics["seconds"].values()), 2),
+        peak_memory_bytes=int(metrics["peak_memory_bytes"]),
+        **figures,
+    )
+
+
+def grouped(entries: Iterable[Entry]) -> list[Group]:
+    alike: dict[tuple[str, str | None], dict[str, Entry]] = defaultdict(dict)
+    for one in entries:
+        alike[one.source_id, one.text_id][one.folder] = one
+    members = [sorted(by_folder.values(), key=_rank) for by_folder in alike.values()]
+    titles = Counter((runs[0].model, runs[0].text) for runs in members)
+    groups = []
+    for runs in sorted(members, key=lambda runs: (runs[0].model, runs[0].text is None)):
+        first = runs[0]
+        detail = f"Scored on {first.text}" if first.text else "Not scored"
+        if titles[first.model, first.text] > 1:
+            detail += f" (source {first.source_id}{f', text {first.text_id}' if first.text_id else ''})"
+        groups.append(Group(first.model, detail, runs, _labels(runs), _front(runs)))
+    return groups
+
+
+def _rank(run: Entry) -> tuple[int, float, str]:
+    return run.size_bytes, float("inf") if run.kl is None else run.kl, run.folder
+
+
+def _front(runs: Sequence[Entry]) -> list[int]:
+    points = {at: (run.size_bytes, run.kl) for at, run in enumerate(runs) if run.kl is not None}
+    return [
+        at
+        for at, point in points.items()
+        if not any(other != point and other[0] <= point[0] and other[1] <= point[1] for other in points.values())
+    ]
+
+
+def _labels(runs: Sequence[Entry]) -> list[str]:
+    """The recipe's name, with the settings in which its runs differ. The folder's name settles the rest."""
+    labels = []
+    for run in runs:
+        namesakes = [other for other in runs if other.recipe == run.recipe]
+        keys = [
+            key
+            for key, value in run.settings.items()
+            if any(other.settings.get(key, value) != value for other in (runs if key == "calibrator" else namesakes))
+        ]
+        labels.append(" ".join([run.recipe, *(f"{key}={run.settings[key]}" for key in keys[:_MOST_KEYS])]))
+    counts = Counter(labels)
+    return [
+        label if counts[label] == 1 else f"{label} ({PurePath(run.folder).name})"
+        for label, run in zip(labels, runs, strict=True)
+    ]
+
+
+def _settings(manifest: Json) -> dict[str, str]:
+    settings = manifest["settings"]
+    recipe = {key: value for key, value in manifest["recipe"].items() if key not in ("description", "demo_model")}
+    chosen = recipe | {"export": manifest["export"]}
+    if manifest["calibration"] and manifest["source"]["files"]:
+        tasks = settings["data"]["tasks"].values()
+        sources = (PurePath(task["path"]).name if task["path"] else task["hub"] or "builtin" for task in tasks)
+        chosen |= {"data": list(dict.fromkeys(sources)), "calib": settings["calib"], "seed": settings["seed"]}
+    options = {key: value for key, value in settings["export"].items() if key != "name"}
+    rest = {"export": options, "shard_size": settings["shard_size"], "device": settings["device"]}
+    return dict([*_flat(chosen), *_flat(rest)])
+
+
+def _flat(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _flat(inner, f"{key}.{name}" if key else name)
+    elif isinstance(value, list):
+        yield key, "+".join(map(str, value))
+    else:
+        yield key, {None: "null", True: "true", False: "false"}[value] if isinstance(value, bool | None) else str(value)

@@ -1,0 +1,123 @@
+"""A comparison as a table on the terminal, as JSON, as CSV and as a page."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+from quantize.errors import QuantizeError
+from quantize.jsonfile import Json
+from quantize.report import facts
+from quantize.report.comparison import Group
+from quantize.report.pages import REPORT, is_page, write_page
+from quantize.report.terminal import figure, one_line, say, size, table
+
+CSV = "comparison.csv"
+_HEADER = ("#", "run", "front", "size", "bits a weight", "KL", "std. error", "top-1", "perplexity", "time", "memory")
+_ON_THE_TERMINAL = ("front", "run", "size", "bits a weight", "KL", "perplexity", "time", "memory")  # for 80 columns
+_FIELDS = (
+    *("model", "recipe", "export", "size_bytes", "bits_per_weight", "kl", "kl_stderr", "top1_agreement"),
+    *("perplexity", "source_perplexity", "seconds", "peak_memory_bytes", "source_id", "text_id", "folder"),
+)
+_CSV_START = b'"group","run","pareto",'
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
+
+
+def check_destination(folder: Path) -> None:
+    """A comparison replaces an earlier comparison, and nothing else."""
+    if folder.exists() and not folder.is_dir():
+        raise QuantizeError(f"out={folder} is a file. Give a folder.")
+    page, sheet = folder / REPORT, folder / CSV
+    for path, is_ours in ((page, lambda: is_page(page, "comparison")), (sheet, lambda: _is_sheet(sheet))):
+        if path.exists() and not is_ours():
+            raise QuantizeError(f"The comparison would replace {path}, which no comparison wrote. Choose another out.")
+
+
+def records(groups: Sequence[Group]) -> list[Json]:
+    """One for each run. Scores are alike only within a `group`; `pareto` is None for a run that has none."""
+    return [
+        {"group": number, "run": label, "pareto": None if run.kl is None else at in group.front}
+        | {field: getattr(run, field) for field in _FIELDS}
+        for number, group in enumerate(groups, 1)
+        for at, (label, run) in enumerate(zip(group.labels, group.entries, strict=True))
+    ]
+
+
+def write_comparison(folder: Path, groups: Sequence[Group], left_out: Sequence[str]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    sheet, rows = io.StringIO(), records(groups)
+    csv.writer(sheet, quoting=csv.QUOTE_NONNUMERIC).writerows([rows[0], *(map(_cell, row.values()) for row in rows)])
+    facts.write_text(folder / CSV, sheet.getvalue())
+    shown = [(group, cells, _chart(group, cells)) for group, cells in _tables(groups)]
+    write_page(folder, "comparison", groups=shown, header=_HEADER, verdict=_verdict(groups), left_out=left_out)
+
+
+def print_comparison(folder: Path, groups: Sequence[Group], left_out: Sequence[str]) -> None:
+    for group, rows in _tables(groups):
+        say("", one_line(f"{group.model}. {group.detail}."))
+        columns = [_HEADER.index(title) for title in _ON_THE_TERMINAL]
+        table(["", *_ON_THE_TERMINAL[1:]], ([row[at] for at in columns] for row in rows), left=2)
+    if groups:
+        say("", one_line(_verdict(groups)))
+    say(*["", *map(one_line, left_out)] if left_out else [])
+    if groups:
+        say("", f"Table     {folder / CSV}", f"Report    {folder / REPORT}")
+
+
+def _is_sheet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_CSV_START)) == _CSV_START
+
+
+def _cell(value: object) -> object:
+    """An apostrophe keeps a spreadsheet from reading text as a formula."""
+    return "'" * bool(_FORMULA.match(value)) + one_line(value) if isinstance(value, str) else value
+
+
+def _tables(groups: Sequence[Group]) -> Iterator[tuple[Group, list[tuple[str, ...]]]]:
+    firsts = accumulate((len(group.entries) for group in groups), initial=1)
+    for group, first in zip(groups, firsts, strict=False):
+        rows: list[tuple[str, ...]] = [
+            (
+                *(str(first + at), label, "*" * (at in group.front), size(run.size_bytes)),
+                *(f"{run.bits_per_weight:.2f}", figure(run.kl, ".4f"), figure(run.kl_stderr, ".4f")),
+                *(figure(run.top1_agreement, ".1%"), figure(run.perplexity, ",.2f")),
+                *(facts.duration(run.seconds), size(run.peak_memory_bytes)),
+            )
+            for at, (label, run) in enumerate(zip(group.labels, group.entries, strict=True))
+        ]
+        yield group, rows
+
+
+def _verdict(groups: Sequence[Group]) -> str:
+    scored = [group for group in groups if group.front]
+    if not scored:
+        return "No run has scores, so there is no Pareto front. `quantize eval DIR` scores one."
+    if len(scored) > 1:
+        return (
+            f"These runs fall into {len(scored)} groups that differ in source or in scoring text. "
+            "Each has its own Pareto front (*), and scores do not compare across them."
+        )
+    (group,) = scored
+    count = sum(run.kl is not None for run in group.entries)
+    smallest, closest = (group.labels[group.front[end]] for end in (0, -1))
+    ends = f"The smallest is {smallest}, and the closest to the source is {closest}"
+    if group.entries[group.front[0]].kl == group.entries[group.front[-1]].kl:
+        ends = f"None is smaller or closer to the source than {smallest}"
+    return f"On the Pareto front (*): {len(group.front)} of {count} scored. {ends}."
+
+
+def _chart(group: Group, rows: Sequence[Sequence[str]]) -> str | None:
+    if not group.front:
+        return None
+    from quantize.report import charts  # matplotlib takes a while to import
+
+    return charts.front(
+        [
+            (rows[at][0], run.size_bytes, run.kl, run.kl_stderr or 0.0, at in group.front)
+            for at, run in enumerate(group.entries)
+            if run.kl is not None
+        ]
+    )
