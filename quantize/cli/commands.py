@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from quantize import api
+from quantize.cli.comparing import compare
 from quantize.cli.launch import launch
 from quantize.cli.output import print_json
 from quantize.config.compose import run_settings, scoring_settings
@@ -73,4 +74,9 @@ def _eval(arguments: _Arguments) -> int:
     return 0
 
 
-_COMMANDS: dict[str, Callable[[_Arguments], int]] = {"plan": _plan, "verify": _verify, "eval": _eval}
+_COMMANDS: dict[str, Callable[[_Arguments], int]] = {
+    "plan": _plan,
+    "verify": _verify,
+    "eval": _eval,
+    "compare": lambda arguments: compare(arguments.words, arguments.as_json),
+}

@@ -13,7 +13,8 @@ Commands
   quantize plan recipe=NAME [KEY=VALUE ...]  what a run would do, and its size; reads headers only
   quantize verify DIR                        check a quantized checkpoint
   quantize eval DIR [model=SOURCE]           score a checkpoint that exists
-  plan, verify and eval take --json. `python -m quantize` is the same program.
+  quantize compare DIR... [out=DIR]          runs, or a sweep's folder, side by side: table, CSV and report.html
+  plan, verify, eval and compare take --json. `python -m quantize` is the same program.
 
 Recipes
 {recipes}

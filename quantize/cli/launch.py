@@ -1,22 +1,32 @@
 """A run or a sweep, through Hydra's own entry point, so that its flags and launchers work."""
 
+import gc
 import os
+import re
 import sys
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from quantize.cli.comparing import check_out, present
+from quantize.cli.ledger import Ledger, Outcome
 from quantize.cli.output import log_to_stderr, print_error
 from quantize.config.arguments import normalise, quoted, unquoted
 from quantize.config.compose import hydra_errors, typed
 from quantize.config.locations import CONF
 from quantize.errors import CheckError, QuantizeError
+from quantize.pipeline.resources import reset_peak_memory
 from quantize.pipeline.running import execute
+from quantize.report.comparison import entry
 from quantize.report.summary import print_run
+from quantize.report.terminal import plain
 
 _TAKES_A_VALUE = ("--cfg", "-c", "--package", "-p", "--info", "-i", "--config-dir", "-cd", "--config-name", "-cn")
 
@@ -28,14 +38,13 @@ def launch(arguments: list[str]) -> int:
         is_flag = word.startswith("-") or (previous in _TAKES_A_VALUE and "=" not in word)
         (flags if is_flag else overrides).append(word)
     sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
-    parents = [f"hydra.sweep.dir={quoted(unquoted(word[4:]))}" for word in overrides if word.startswith("out=")]
-    if sweep and any("," in parent for parent in parents):
-        raise QuantizeError("In a sweep, out is the one folder that holds the runs. It cannot be swept.")
-    with _command_line([*(parents if sweep else []), *normalise(overrides, sweep=sweep), *flags]), hydra_errors():
-        try:
-            hydra.main(str(CONF), "config", version_base="1.3")(_job)()
-        except _Failed as failure:
-            return failure.args[0]
+    command = [*normalise(overrides, sweep=sweep), *flags]
+    if sweep:
+        return _sweep(_sweep_folder(overrides), command)
+    try:
+        _hydra(_run_alone, command)
+    except _Failed as failure:
+        return failure.args[0]
     return 0
 
 
@@ -43,18 +52,80 @@ class _Failed(BaseException):
     """Carries an exit status past Hydra, which would add its own report to any Exception."""
 
 
-def _job(config: DictConfig) -> None:
-    in_sweep = HydraConfig.get().mode == RunMode.MULTIRUN
+def _run_alone(config: DictConfig) -> None:
     try:
-        with log_to_stderr():  # a launcher may run this in a process of its own
-            run = execute(typed(config), in_sweep=in_sweep)
+        if HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise QuantizeError("Start a sweep with -m, written out on the command line.")
+        run = execute(typed(config))
     except (QuantizeError, CheckError, OSError) as error:
-        if not in_sweep:
-            raise _Failed(print_error(error)) from error
-        # Hydra runs the rest of the sweep, and then raises the first failure.
-        kind = CheckError if print_error(error) == 1 else QuantizeError
-        raise kind(f"Run {HydraConfig.get().job.num} of the sweep failed, as said above.") from error
+        raise _Failed(print_error(error)) from error
     print_run(run.checkpoint, run.manifest, run.metrics)
+
+
+def _sweep_folder(overrides: list[str]) -> Path:
+    outs = ["null", *(word.partition("=")[2] for word in overrides if word.lstrip("+").startswith("out="))]
+    if any("," in out for out in outs):
+        raise QuantizeError("In a sweep, out is the one folder that holds the runs. It cannot be swept.")
+    return Path("outputs" if outs[-1] == "null" else unquoted(outs[-1])).expanduser()
+
+
+def _sweep(folder: Path, command: list[str]) -> int:
+    """The exit status is that of the first run that failed."""
+    check_out(folder)
+    ledger, broken = Ledger(folder), []
+    try:
+        _hydra(lambda config: _run_in_sweep(config, ledger), [f"hydra.sweep.dir={quoted(str(folder))}", *command])
+    except QuantizeError:  # Hydra could not compose the runs
+        raise
+    except Exception as error:  # a worker was killed, or the cluster refused the jobs
+        broken.append(f"The launcher failed, so runs may be missing or still going ({_describe(error)})")
+    finally:
+        outcomes = ledger.close()
+    for line in broken:
+        print_error(CheckError(line))
+    if outcomes:
+        _after_sweep(folder, outcomes, broken)
+    return next((outcome.status for outcome in outcomes if outcome.status), int(bool(broken)))
+
+
+def _after_sweep(folder: Path, outcomes: list[Outcome], broken: list[str]) -> None:
+    """Runs once, in the process that started the sweep, whatever became of its runs. `folder` holds them."""
+    common = set.intersection(*(set(outcome.overrides) for outcome in outcomes))
+    failures = [_failure(outcome, common) for outcome in outcomes if outcome.status]
+    present(folder, [outcome.entry for outcome in outcomes if outcome.entry], [*failures, *broken])
+
+
+def _run_in_sweep(config: DictConfig, ledger: Ledger) -> None:
+    """Raises nothing but an interrupt. A launcher may call it in another process, or on another machine."""
+    hydra_config = HydraConfig.get()
+    outcome = partial(Outcome, int(hydra_config.job.num), list(hydra_config.overrides.task))
+    ledger.note(outcome(1, "it did not end. It may have been killed, for memory or for time."))
+    gc.collect()  # hooks tie the last run's model in cycles
+    reset_peak_memory()
+    try:
+        with log_to_stderr():
+            run = execute(typed(config), in_sweep=True)
+        print_run(run.checkpoint, run.manifest, run.metrics)
+        ledger.note(outcome(0, entry=entry(run.checkpoint.parent, run.manifest, run.metrics)))
+    except (QuantizeError, CheckError, OSError) as error:
+        ledger.note(outcome(print_error(error), str(error)))
+    except (Exception, SystemExit) as error:  # a fault of ours, or of a user's own code
+        print(plain(traceback.format_exc()), file=sys.stderr)
+        ledger.note(outcome(1, _describe(error)))
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}"
+
+
+def _failure(outcome: Outcome, common: set[str]) -> str:
+    swept = [re.sub(r"^\+\+|_[0-9a-f]{6}_$", "", word) for word in outcome.overrides if word not in common]  # as typed
+    return f"{' '.join(swept) or 'The run'} failed: {' '.join(str(outcome.error).split())}"
+
+
+def _hydra(task: Callable[[DictConfig], None], arguments: list[str]) -> None:
+    with _command_line(arguments), hydra_errors():
+        hydra.main(str(CONF), "config", version_base="1.3")(task)()
 
 
 @contextmanager

@@ -1,0 +1,95 @@
+"""`quantize compare`: runs side by side."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from quantize.cli.output import print_json
+from quantize.config.arguments import unquoted
+from quantize.errors import QuantizeError
+from quantize.jsonfile import read_json
+from quantize.pipeline.folder import CHECKPOINT, METRICS, is_run_folder
+from quantize.pipeline.manifest import read_manifest
+from quantize.report.comparison import Entry, entry, grouped
+from quantize.report.comparison_files import CSV, check_destination, print_comparison, records, write_comparison
+from quantize.report.pages import REPORT
+from quantize.source.files import locate
+
+_DEFAULT_OUT = Path("outputs/comparison")
+
+
+def compare(words: list[str], as_json: bool) -> int:
+    """`words` are folders, and perhaps out=DIR."""
+    outs = [unquoted(word[4:]) for word in words if word.startswith("out=")]
+    folders = [Path(word).expanduser() for word in words if not word.startswith("out=")]
+    if not folders:
+        raise QuantizeError("Name the runs, or the folder that holds them: quantize compare DIR...")
+    if not all(outs):
+        raise QuantizeError("out= is empty. Give it a folder, or leave it out.")
+    runs: dict[Path, Path] = {}
+    left_out = []
+    for folder in folders:
+        for run in _runs(folder):
+            if (run / CHECKPOINT).is_dir():
+                runs.setdefault(run.resolve(), run)
+            else:
+                left_out.append(f"{run} is unfinished, and left out. Its log may say why.")
+    if not runs:
+        raise QuantizeError(f"No run in {', '.join(map(str, folders))} has finished. Their logs may say why.")
+    is_sweep = len(folders) == 1 and all(run != folders[0] == run.parent for run in runs.values())
+    out = Path(outs[-1]).expanduser() if outs else folders[0] if is_sweep else _DEFAULT_OUT
+    check_out(out)
+    present(out, [_read(run) for run in runs.values()], left_out, as_json)
+    return 0
+
+
+def check_out(folder: Path) -> None:
+    if _is_run(folder) or (folder.name == CHECKPOINT and _is_run(folder.parent)):
+        raise QuantizeError(f"{folder} belongs to one run, so it cannot hold a comparison. Choose another out.")
+    check_destination(folder)
+
+
+def present(folder: Path, entries: Sequence[Entry], left_out: Sequence[str], as_json: bool = False) -> None:
+    """Write the comparison into `folder`, and print it. `left_out` are sentences about runs that have no entry."""
+    groups = grouped(entries)
+    if groups:
+        write_comparison(folder, groups, left_out)
+    if as_json:
+        files = {"csv": str(folder / CSV), "report": str(folder / REPORT)}
+        print_json({"runs": records(groups), "left_out": list(left_out)} | files)
+    else:
+        print_comparison(folder, groups, left_out)
+
+
+def _is_run(folder: Path) -> bool:
+    """Finished or not."""
+    return is_run_folder(folder) or (folder / "quantize.log").is_file()
+
+
+def _runs(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise QuantizeError(f"{folder} is not a folder. Give runs' folders, or the folder that holds a sweep.")
+    if _is_run(folder):
+        return [folder]
+    if (whole := folder.resolve()).name == CHECKPOINT and is_run_folder(whole.parent):
+        return [folder.parent if folder.name == CHECKPOINT and not folder.is_symlink() else whole.parent]
+    if runs := [child for child in sorted(folder.iterdir()) if _is_run(child)]:
+        return runs
+    if any(folder.glob("*.safetensors")):
+        raise QuantizeError(
+            f"{folder} is a checkpoint with no run around it, so it has no {METRICS} to compare. "
+            "Give the run's folder, or score it alone with `quantize eval`."
+        )
+    raise QuantizeError(f"{folder} is not a run's folder, and holds none. Give the out of a run or of a sweep.")
+
+
+def _read(run: Path) -> Entry:
+    manifest = read_manifest(locate(str(run / CHECKPOINT)))
+    if manifest is None:
+        raise QuantizeError(f"{run / CHECKPOINT} has no manifest. Restore the file, or leave that run out.")
+    try:
+        return entry(run, manifest, read_json(run / METRICS))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise QuantizeError(
+            f"{METRICS} or the manifest in {run} is damaged ({type(error).__name__}: {error}). "
+            "Restore the file, or leave that run out."
+        ) from error

@@ -1,0 +1,33 @@
+"""How the runs of one sweep ended. Hydra returns nothing, and a run may be on another machine, so this is on disk."""
+
+import shutil
+import uuid
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from quantize.jsonfile import read_json, write_json
+from quantize.report.comparison import Entry
+
+
+@dataclass(frozen=True)
+class Outcome:
+    number: int
+    overrides: list[str]
+    status: int  # the exit status that the run would have had alone
+    error: str | None = None
+    entry: Entry | None = None
+
+
+class Ledger:
+    def __init__(self, sweep: Path) -> None:
+        self._folder = sweep.absolute() / f".sweep-{uuid.uuid4().hex[:12]}"
+
+    def note(self, outcome: Outcome) -> None:
+        """A later note on a run replaces an earlier one."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        write_json(self._folder / f"{outcome.number}.json", asdict(outcome))
+
+    def close(self) -> list[Outcome]:
+        notes = sorted(map(read_json, self._folder.glob("*.json")), key=lambda note: note["number"])
+        shutil.rmtree(self._folder, ignore_errors=True)
+        return [Outcome(**note | {"entry": note["entry"] and Entry(**note["entry"])}) for note in notes]
