@@ -50,7 +50,7 @@ def test_the_search_takes_float16_a_transposed_weight_and_no_tensor_scale():
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("scale", [1e-38, 3e-5, 1.0])
+@pytest.mark.parametrize("scale", [1e-38, 3e-5, 1.0, 1 + 2**-8])  # the last gives ties in bfloat16
 def test_simulated_activations_equal_the_reference(dtype, scale):
     x = torch.cat([matrix(kind, 3 * ROWS, 21 * 16, 33, dtype) for kind in KINDS])
     x[0, 0], x[1, 0], x[2, 0], x[3, :16] = torch.nan, torch.inf, -torch.inf, 0
