@@ -17,6 +17,7 @@ from quantize.pipeline.manifest import read_manifest
 from quantize.pipeline.preparation import prepare
 from quantize.pipeline.running import Run, execute
 from quantize.planning.plan import Plan
+from quantize.published.modelopt_recipes import translate
 
 __all__ = ["Plan", "Run", "Validation", "load", "plan", "run", "verify"]
 
@@ -79,4 +80,4 @@ def _settings(overrides: Iterable[str], **named: PathLike | None) -> Settings:
     if isinstance(overrides, str):
         raise QuantizeError(f"overrides is a list of strings: write [{overrides!r}].")
     given = [f"{key}='{os.fspath(value)}'" for key, value in named.items() if value is not None]
-    return run_settings([*given, *overrides])
+    return run_settings([*given, *overrides], translate if "model" in named else None)

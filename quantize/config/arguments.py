@@ -13,12 +13,21 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from quantize.config.files import YAML_SUFFIXES, load_recipe, read_yaml
+from quantize.config.files import (
+    YAML_SUFFIXES,
+    find_modelopt_recipe,
+    is_modelopt_recipe,
+    literal,
+    load_recipe,
+    read_yaml,
+)
 from quantize.config.locations import CONF, shipped
 from quantize.errors import QuantizeError, suggest
 from quantize.jsonfile import Json, digest
 
 GROUPS = ("recipe", "data", "eval", "export")
+MODELOPT_KEY = "modelopt_recipe"
+_MOE_DEMO = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _TEXT_KEY = re.compile(r"model|out|eval\.data|recipe\.(description|demo_model)|(.*\.)?(revision|path)")
 
 
@@ -28,8 +37,7 @@ def normalise(arguments: Iterable[str], *, sweep: bool = False) -> list[str]:
 
 
 def quoted(text: str) -> str:
-    literal = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # OmegaConf would read ${...} as an interpolation
-    return QuotedString(literal, Quote.single).with_quotes()
+    return QuotedString(literal(text), Quote.single).with_quotes()
 
 
 def unquoted(text: str) -> str:
@@ -66,19 +74,26 @@ def _choice(group: str, value: str) -> str:
     """The name under which Hydra finds `value` in `group`."""
     if group == "recipe":
         name = Path(value).stem if Path(value).suffix in YAML_SUFFIXES else Path(value).name
-        recipe = load_recipe(value).model_dump(mode="json")
-        return _store(group, name, {"recipe": recipe, "recipe_name": name})
+        return _store(group, name, _recipe(value) | {"recipe_name": literal(name)})
     known = shipped(CONF / group)
     if value in known:
         return value
     path = Path(value).expanduser()
     if group == "data" and value and path.exists():
-        data = read_yaml(path) if path.suffix in YAML_SUFFIXES else {"path": str(path).replace("${", r"\${")}
+        data = read_yaml(path) if path.suffix in YAML_SUFFIXES else {"path": literal(str(path))}
         return _store(group, path.stem, {"data": data})
     options = (
         "the path of a file or folder that exists, or " if group == "data" else ""
     ) + f"one of {', '.join(known)}"
     raise QuantizeError(f"{group}={value} is not known: give {options}.{suggest(value, known)}")
+
+
+def _recipe(name: str) -> Json:
+    if not is_modelopt_recipe(name):
+        return {"recipe": load_recipe(name).model_dump(mode="json")}
+    # Its rules depend on the model, so they are filled in once the settings are composed.
+    demo = {"demo_model": _MOE_DEMO} if "expert" in find_modelopt_recipe(name).stem else {}
+    return {"recipe": demo, MODELOPT_KEY: literal(name)}
 
 
 def _store(group: str, name: str, node: Json) -> str:

@@ -1,6 +1,7 @@
 """Hydra's composition, ending in typed settings. No DictConfig leaves this module."""
 
-from collections.abc import Iterable, Iterator
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,29 +11,68 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from quantize.config.arguments import normalise
+from quantize.config.arguments import MODELOPT_KEY, normalise
 from quantize.config.base import validate
 from quantize.config.locations import CONF, RECIPES, shipped
+from quantize.config.recipe import Recipe
 from quantize.config.settings import ScoringSettings, Settings
 from quantize.errors import QuantizeError
+from quantize.jsonfile import Json
+
+Translate = Callable[[str, ScoringSettings], Json]  # a ModelOpt recipe's name and the model, to a recipe of ours
 
 
-def run_settings(arguments: Iterable[str]) -> Settings:
-    return typed(_compose("config", arguments))
+def run_settings(arguments: Iterable[str], translate: Translate | None = None) -> Settings:
+    return typed(_compose("config", arguments), translate)
 
 
 def scoring_settings(arguments: Iterable[str]) -> ScoringSettings:
     return validate(ScoringSettings, _plain(_compose("scoring", arguments)), "Settings")
 
 
-def typed(config: DictConfig) -> Settings:
+def settings_over(base: Json, arguments: Sequence[str], origin: str) -> Settings:
+    """`base` with the keys that `arguments` name. Hydra never sees `base`, so nothing in it is resolved."""
+    keys = [argument.partition("=")[0].lstrip("+") for argument in arguments]
+    if odd := next((key for key in keys if key == "recipe" or key.startswith(("~", "hydra.", "hydra/"))), None):
+        raise QuantizeError(f"{odd} cannot be set here: the recipe comes from {origin}. recipe.KEY= changes its keys.")
+    given = _plain(_compose("config", arguments))
+    content = copy.deepcopy(given | base)
+    for key in sorted(keys, key=len):
+        *parents, leaf = key.split(".")
+        theirs, ours = given, content
+        for parent in parents:
+            if not isinstance(theirs.get(parent), dict):
+                raise QuantizeError(f"{key} is not a key: {parent} has no keys of its own.")
+            ours[parent] = ours[parent] if isinstance(ours.get(parent), dict) else {}
+            theirs, ours = theirs[parent], ours[parent]
+        ours[leaf] = theirs[leaf]
+    return _validated(content, f"Settings from {origin}")
+
+
+def typed(config: DictConfig, translate: Translate | None = None) -> Settings:
     content = _plain(config)
     if "recipe_name" not in content:
         raise QuantizeError(f"Name a recipe: recipe=PATH.yaml, or one of {', '.join(shipped(RECIPES))}.")
+    if name := content.pop(MODELOPT_KEY, None):
+        if translate is None or content.get("custom"):
+            raise QuantizeError(f"{name} is a ModelOpt recipe, which needs a checkpoint as model=. Use one of ours.")
+        demo = content["recipe"].get("demo_model") or Recipe.model_fields["demo_model"].default
+        model = {key: content[key] for key in ("revision", "trust_remote_code")} | {"model": content["model"] or demo}
+        content["recipe"] = _merged(translate(name, validate(ScoringSettings, model, "Settings")), content["recipe"])
+    return _validated(content, "Settings")
+
+
+def _merged(base: Any, over: Any) -> Any:
+    if not isinstance(base, dict) or not isinstance(over, dict):
+        return over
+    return base | {key: _merged(base.get(key), value) for key, value in over.items()}
+
+
+def _validated(content: Json, origin: str) -> Settings:
     rules = content["recipe"].get("rules")
     if isinstance(rules, dict):  # recipe.rules.NAME=null deletes a rule, as it does in a file
         content["recipe"]["rules"] = {name: rule for name, rule in rules.items() if rule is not None}
-    return validate(Settings, content, "Settings")
+    return validate(Settings, content, origin)
 
 
 @contextmanager

@@ -1,12 +1,14 @@
 """Recipes and presets as YAML files: finding them by name or path, and resolving `extends`."""
 
 import re
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, grammar_parser
 from omegaconf.errors import OmegaConfBaseException
+from omegaconf.grammar.gen.OmegaConfGrammarParser import OmegaConfGrammarParser
 
 from quantize.config.base import validate
 from quantize.config.locations import RECIPES, shipped
@@ -16,8 +18,16 @@ from quantize.errors import QuantizeError, suggest
 from quantize.jsonfile import Json
 
 YAML_SUFFIXES = (".yaml", ".yml")
+MODELOPT = "modelopt:"
 
-_RESOLVER = re.compile(r"(?<!\\)\$\{[^}]*:")
+_MODELOPT_KEYS = re.compile(
+    r"""^\s*#\s*modelopt-schema:|^["']?(quantize|auto_quantize|\$import)["']?\s*:""", re.MULTILINE
+)
+
+
+def literal(text: str) -> str:
+    """Escaped, so that OmegaConf does not read ${...} in it as an interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def read_yaml(path: Path) -> Json:
@@ -38,10 +48,37 @@ def read_yaml(path: Path) -> Json:
 
 
 def _refuse_resolvers(value: Any, path: Path) -> None:
-    if isinstance(value, str) and _RESOLVER.search(value):
+    if isinstance(value, str) and "${" in value and _calls_resolver(value, path):
         raise QuantizeError(f"{path}: {value} calls a resolver, which a file may not. Set it on the command line.")
     for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         _refuse_resolvers(child, path)
+
+
+def _calls_resolver(value: str, path: Path) -> bool:
+    """By OmegaConf's own grammar: a resolver's name may itself be interpolated, and an escape may be escaped."""
+    try:
+        nodes = [grammar_parser.parse(value)]
+    except OmegaConfBaseException as error:
+        raise QuantizeError(f"{path}: {value} is no valid interpolation ({error}). Write \\${{ for the text.") from None
+    for node in nodes:
+        nodes += getattr(node, "children", None) or ()
+    return any(isinstance(node, OmegaConfGrammarParser.InterpolationResolverContext) for node in nodes)
+
+
+def is_modelopt_recipe(name: str) -> bool:
+    return name.startswith(MODELOPT) or bool(_MODELOPT_KEYS.search(read_text(find_recipe(name))))
+
+
+def find_modelopt_recipe(name: str) -> Path:
+    """A file, or `modelopt:` and the path of one that ModelOpt ships."""
+    if not name.startswith(MODELOPT):
+        return find_recipe(name)
+    root = Path(str(files("modelopt_recipes")))
+    found = (path for path in sorted(root.rglob("*.y*ml")) if path.relative_to(root).parts[0] != "configs")
+    known = {MODELOPT + path.relative_to(root).with_suffix("").as_posix(): path for path in found}
+    if (bare := re.sub(r"\.ya?ml$", "", name)) not in known:
+        raise QuantizeError(f"ModelOpt ships no recipe {name}; docs/recipes.md lists them.{suggest(name, known)}")
+    return known[bare]
 
 
 def find_recipe(name: str, beside: Path | None = None) -> Path:
@@ -70,6 +107,10 @@ def _inherit(path: Path, descendants: tuple[Path, ...]) -> Json:
     parent_name = content.pop("extends", None)
     if parent_name is None:
         return content
+    if str(parent_name).startswith(MODELOPT):
+        raise QuantizeError(
+            f"{path} extends {parent_name}, whose rules depend on the model. Give that as recipe=, with recipe.KEY=."
+        )
     parent = _inherit(find_recipe(str(parent_name), path.parent), (*descendants, path.resolve()))
     own, rules = content.pop("rules", None) or {}, parent.pop("rules", None) or {}
     if not isinstance(own, dict) or not isinstance(rules, dict):

@@ -1,0 +1,1 @@
+"""Other people's files and checkpoints: what they say, and a recipe that says the same."""

@@ -1,0 +1,16 @@
+"""Makes a checkpoint again, ours or someone else's, and reports the match."""
+
+from collections.abc import Sequence
+
+from quantize.jsonfile import Json
+from quantize.pipeline.manifest import read_manifest
+from quantize.published.reading import describe, find
+from quantize.reproduction import ours, theirs
+from quantize.source.files import Files
+
+
+def reproduce(name: str, overrides: Sequence[str], dry_run: bool) -> Json:
+    found = find(name)
+    if isinstance(found, Files) and (manifest := read_manifest(found)):
+        return ours.reproduce(found, manifest, overrides, dry_run)
+    return theirs.reproduce(describe(found), overrides, dry_run)

@@ -1,0 +1,176 @@
+"""A checkpoint of ours: run its manifest again, compare the shards, and say why they differ."""
+
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import torch
+from pydantic import ConfigDict, PositiveInt
+
+from quantize.config.base import Schema, validate
+from quantize.config.compose import settings_over
+from quantize.config.settings import Settings
+from quantize.errors import QuantizeError, some
+from quantize.jsonfile import Json, file_sha256
+from quantize.pipeline.manifest import FILE
+from quantize.pipeline.preparation import prepare
+from quantize.pipeline.running import execute
+from quantize.published.contents import contents
+from quantize.published.description import NONE
+from quantize.published.differences import tally, tensors
+from quantize.published.reading import describe, find
+from quantize.reproduction.workspace import Workspace
+from quantize.source.files import Files, HubFiles
+
+# Only the user sets these. Two of them run code, and two say where to write.
+_USERS_ALONE = ("trust_remote_code", "custom", "out", "overwrite")
+_ABSENT = "absent"
+
+
+class _Part(Schema):
+    model_config = ConfigDict(extra="allow")
+
+
+class _Source(_Part):
+    model: str
+    revision: str | None
+    files: dict[str, str]
+
+
+class _Machine(_Part):
+    device: str
+    threads: PositiveInt
+
+
+class _Module(_Part):
+    scheme: str
+
+
+class _Task(_Part):
+    source: Json | str | None = None
+
+
+class _Calibration(_Part):
+    tasks: dict[str, _Task]
+
+
+class _Manifest(_Part):
+    """What is read of a manifest, which may be a stranger's."""
+
+    recipe: Json
+    custom: str | None
+    source: _Source
+    machine: _Machine
+    versions: dict[str, str | None]
+    calibration: _Calibration | None
+    files: dict[str, str]
+    modules: dict[str, _Module]
+
+
+def reproduce(files: Files, manifest: Json, overrides: Sequence[str], dry_run: bool) -> Json:
+    origin = f"{FILE} in {files.name}"
+    validate(_Manifest, manifest, origin)
+    settings = _settings(manifest, overrides, origin)
+    try:
+        job = prepare(settings)
+    except QuantizeError as error:
+        if settings.model != manifest["source"]["model"] or "folder" not in str(error):
+            raise
+        raise QuantizeError(f"{error} That is the source in the manifest; if it has moved, add model=.") from error
+    workspace = Workspace(files.name, job)
+    recorded = {name: module["scheme"] for name, module in manifest["modules"].items()}
+    planned = {name: choice.scheme.label for name, choice in job.plan.choices.items()}
+    assignment = tally((name, recorded.get(name, NONE), planned.get(name, NONE)) for name in recorded | planned)
+    report = {"kind": "checkpoint with a manifest", "model": job.plan.source.files.name, "assignment": assignment}
+    if dry_run:
+        return workspace.finish(report | {"ok": not assignment["differences"], "checkpoint": None})
+
+    with _threads(manifest["machine"]["threads"]):
+        run = execute(workspace.settings)
+    listed, made = _shards(manifest), _shards(run.manifest)
+    # The manifest could be right about shards that have since been changed. On the hub it has to be believed.
+    local = [] if isinstance(files, HubFiles) else [file for file in listed if file in files.sizes]
+    found = listed | {file: file_sha256(files.path(file)) for file in local}
+    shards = tally((file, found.get(file, _ABSENT), made.get(file, _ABSENT)) for file in found | made)
+    report |= {"ok": not shards["differences"], "checkpoint": str(run.checkpoint), "shards": shards}
+    if shards["differences"]:
+        changed = [file for file in listed if found[file] != listed[file]]
+        causes = [f"files: {some(changed)} changed after the manifest was written"] if changed else []
+        report["causes"] = [*causes, *_causes(manifest, run.manifest)]
+        if listed.keys() <= files.sizes.keys():
+            first, second = describe(files), describe(find(str(run.checkpoint)))
+            report |= {"tensors": tensors(first, second), "contents": contents(first, second)}
+    return workspace.finish(report)
+
+
+def _settings(manifest: Json, overrides: Sequence[str], origin: str) -> Settings:
+    given = {word.partition("=")[0].lstrip("+").partition(".")[0] for word in overrides}
+    base = {key: value for key, value in copy.deepcopy(manifest["settings"]).items() if key not in _USERS_ALONE}
+    base |= {"recipe": manifest["recipe"], "recipe_name": manifest["recipe_name"], "eval": {"enabled": False}}
+    base["device"] = "cpu" if manifest["machine"]["device"] == "cpu" else "auto"
+    is_custom = manifest["custom"] or not manifest["source"]["files"]
+    if is_custom and "custom" not in given:
+        raise QuantizeError(
+            f"{origin} was made from a torch module, by {manifest['custom'] or 'a Python program'}. A manifest never "
+            "runs code: if you trust that code, name its factory yourself with custom._target_=, and its arguments."
+        )
+    is_recorded = not is_custom and "model" not in given
+    base |= {key: manifest["source"][key] if is_recorded else None for key in ("model", "revision")}
+    _pin_data(base, manifest)
+    return settings_over(base, overrides, origin)
+
+
+def _pin_data(base: Json, manifest: Json) -> None:
+    """To the commits that were read, where the settings name a branch or nothing."""
+    for name, task in manifest["calibration"]["tasks"].items() if manifest["calibration"] else ():
+        source = task.get("source")
+        if isinstance(source, dict) and source.get("hub") and source.get("revision"):
+            with suppress(KeyError, TypeError):  # damaged settings are reported when they are validated
+                base["data"]["tasks"][name]["revision"] = source["revision"]
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    """Sums are split by thread, so the count decides their last bits."""
+    saved = torch.get_num_threads()
+    torch.set_num_threads(min(count, max(saved, os.cpu_count() or 1)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(saved)
+
+
+def _shards(manifest: Json) -> dict[str, str]:
+    return {file: sha for file, sha in manifest["files"].items() if file.endswith(".safetensors")}
+
+
+def _causes(old: Json, new: Json) -> Iterator[str]:
+    """Everything that decides the bytes and is not what it was."""
+    if files := list(_changes(old["source"]["files"], new["source"]["files"])):
+        yield f"source: {some(key for key, _, _ in files)} in {new['source']['model']} is not what was recorded"
+    before, after = ((manifest["calibration"] or {}) for manifest in (old, new))
+    if before.get("sha256") != after.get("sha256"):
+        hashes = ({name: task.get("sha256") for name, task in one.get("tasks", {}).items()} for one in (before, after))
+        tasks = some(key for key, _, _ in _changes(*hashes))
+        yield "data: the calibration tokens differ" + (f", in {tasks}" if tasks else "")
+    deciding = ("calib", "seed", "export", "shard_size")
+    sections = {
+        "recipe": (old["recipe"], new["recipe"]),
+        "settings": tuple({key: one["settings"].get(key) for key in deciding} for one in (old, new)),
+        "versions": (old["versions"], new["versions"]),
+        "device": (old["machine"], new["machine"]),
+    }
+    for title, (first, second) in sections.items():
+        if changes := [f"{key} was {was} and is {now}" for key, was, now in _changes(first, second)]:
+            yield f"{title}: {some(changes)}"
+
+
+def _changes(old: Json, new: Json, prefix: str = "") -> Iterator[tuple[str, object, object]]:
+    """A key that an earlier release did not record is no change."""
+    for key, was in old.items():
+        now = new.get(key, _ABSENT)
+        if isinstance(was, dict) and isinstance(now, dict):
+            yield from _changes(was, now, f"{prefix}{key}.")
+        elif was != now:
+            yield f"{prefix}{key}", was, now

@@ -1,0 +1,70 @@
+"""A reproduction's folder: the recipe, the report, and the run in a folder of its own."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from quantize.config.files import literal
+from quantize.config.recipe import Recipe
+from quantize.config.settings import Settings
+from quantize.errors import QuantizeError
+from quantize.jsonfile import Json, digest, write_json
+from quantize.pipeline.preparation import Job
+
+RECIPE = "recipe.yaml"
+REPORT = "reproduction.json"
+RUN = "run"
+_FORMAT_VERSION = 1
+
+
+class Workspace:
+    def __init__(self, origin: str, job: Job) -> None:
+        """Saves the recipe. `settings` are those of the run."""
+        settings, source = job.settings, job.plan.source.files
+        key = digest([origin, source.identity(), settings.model_dump(mode="json", exclude={"overwrite", "eval"})])
+        name = re.sub(r"[^\w.-]+", "_", f"reproduce-{Path(source.name).name}-{key[:8]}")
+        self.origin, self.path = origin, Path(settings.out or Path("outputs") / name).expanduser()
+        self.settings: Settings = settings.model_copy(update={"out": str(self.path / RUN)})
+        self._recipe = _as_yaml(settings.recipe.model_copy(update={"export": job.plan.export}))
+        self._check(origin, source.name)
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / RECIPE).write_text(self._recipe, "utf-8")
+
+    def finish(self, findings: Json) -> Json:
+        recipe = {"path": str(self.path / RECIPE), "text": self._recipe}
+        report = {"format_version": _FORMAT_VERSION, "origin": self.origin, "recipe": recipe} | findings
+        write_json(self.path / REPORT, report)
+        return report
+
+    def _check(self, *inputs: str) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise QuantizeError(f"out={self.path} is a file. Give a folder.")
+        for other in (Path(name).resolve() for name in inputs if Path(name).exists()):
+            if self.path.resolve().is_relative_to(other) or other.is_relative_to((self.path / RUN).resolve()):
+                raise QuantizeError(f"out={self.path} and {other} overlap. Choose an out elsewhere.")
+        saved = self.path / RECIPE
+        if saved.exists() and saved.read_bytes() != self._recipe.encode() and not self.settings.overwrite:
+            raise QuantizeError(f"{saved} holds another recipe. Choose another out, or set overwrite=true.")
+
+
+def _as_yaml(recipe: Recipe) -> str:
+    """A rule to a line."""
+
+    def dumped(content: Json, flow: bool | None) -> str:
+        return yaml.safe_dump(_escaped(content), default_flow_style=flow, sort_keys=False, width=10**6)
+
+    content = recipe.model_dump(mode="json", exclude_defaults=True)
+    rules = content.pop("rules")
+    head = {"description": recipe.description, "export": recipe.export, "calibrator": list(recipe.calibrator)} | content
+    lines = (f"  {dumped({name: rule}, True).strip()[1:-1]}\n" for name, rule in rules.items())
+    return f"{dumped(head, None)}rules:\n{''.join(lines)}"
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(child) for key, child in value.items()}
+    if isinstance(value, list):
+        return list(map(_escaped, value))
+    return literal(value) if isinstance(value, str) else value
