@@ -33,6 +33,7 @@ bench: $(VENV)/.bench .venv-sinq/.installed
 	$(BENCH)mlx_convert --model smollm2 --samples 16 --also hessian
 	$(BENCH)mlx_convert --model granite
 	$(BENCH)sinq_speed --threads 1
+	$(BENCH)reproduce
 
 install: $(VENV)/.tests
 

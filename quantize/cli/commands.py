@@ -7,10 +7,12 @@ from quantize import api
 from quantize.cli.comparing import compare
 from quantize.cli.launch import launch
 from quantize.cli.output import print_json
+from quantize.cli.published import inspect, reproduce
 from quantize.config.compose import run_settings, scoring_settings
 from quantize.errors import QuantizeError, suggest
 from quantize.pipeline.evaluation import enforce_max_kl, evaluate
 from quantize.pipeline.preparation import prepare
+from quantize.published.modelopt_recipes import translate
 from quantize.report.plans import plan_json, print_plan
 from quantize.report.summary import print_scores, print_validation
 
@@ -42,7 +44,7 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def _plan(arguments: _Arguments) -> int:
-    plan = prepare(run_settings(arguments.words)).plan
+    plan = prepare(run_settings(arguments.words, translate)).plan
     if arguments.as_json:
         print_json(plan_json(plan))
     else:
@@ -78,5 +80,7 @@ _COMMANDS: dict[str, Callable[[_Arguments], int]] = {
     "plan": _plan,
     "verify": _verify,
     "eval": _eval,
+    "inspect": lambda arguments: inspect(arguments.words, arguments.as_json),
+    "reproduce": lambda arguments: reproduce(arguments.words, arguments.as_json),
     "compare": lambda arguments: compare(arguments.words, arguments.as_json),
 }

@@ -13,14 +13,17 @@ Commands
   quantize plan recipe=NAME [KEY=VALUE ...]  what a run would do, and its size; reads headers only
   quantize verify DIR                        check a quantized checkpoint
   quantize eval DIR [model=SOURCE]           score a checkpoint that exists
+  quantize inspect FILE_OR_DIR [OTHER]       summarise a checkpoint or a published file, or show how two differ
+  quantize reproduce FILE_OR_DIR [model=SOURCE] [out=DIR] [dry_run=true]
+                                             make it again, and say how well the result matches
   quantize compare DIR... [out=DIR]          runs, or a sweep's folder, side by side: table, CSV and report.html
-  plan, verify, eval and compare take --json. `python -m quantize` is the same program.
+  All but a run and a sweep take --json. `python -m quantize` is the same program.
 
 Recipes
 {recipes}
 
 Keys
-  recipe             a name above, or a YAML file's path
+  recipe             a name above, a YAML file's path (ours or ModelOpt's), or modelopt:general/ptq/NAME
   recipe.KEY         any key of the recipe: recipe.calibrator=mse, recipe.kv_cache=fp8, recipe.serve=[]
   model, revision    a hub id or a folder (default: the recipe's demo model)
   data               a file or folder, or a preset: {data}

@@ -24,6 +24,7 @@ from quantize.config.locations import CONF
 from quantize.errors import CheckError, QuantizeError
 from quantize.pipeline.resources import reset_peak_memory
 from quantize.pipeline.running import execute
+from quantize.published.modelopt_recipes import translate
 from quantize.report.comparison import entry
 from quantize.report.summary import print_run
 from quantize.report.terminal import plain
@@ -56,7 +57,7 @@ def _run_alone(config: DictConfig) -> None:
     try:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             raise QuantizeError("Start a sweep with -m, written out on the command line.")
-        run = execute(typed(config))
+        run = execute(typed(config, translate))
     except (QuantizeError, CheckError, OSError) as error:
         raise _Failed(print_error(error)) from error
     print_run(run.checkpoint, run.manifest, run.metrics)
@@ -104,7 +105,7 @@ def _run_in_sweep(config: DictConfig, ledger: Ledger) -> None:
     reset_peak_memory()
     try:
         with log_to_stderr():
-            run = execute(typed(config), in_sweep=True)
+            run = execute(typed(config, translate), in_sweep=True)
         print_run(run.checkpoint, run.manifest, run.metrics)
         ledger.note(outcome(0, entry=entry(run.checkpoint.parent, run.manifest, run.metrics)))
     except (QuantizeError, CheckError, OSError) as error:

@@ -82,7 +82,7 @@ def reproduce(files: Files, manifest: Json, overrides: Sequence[str], dry_run: b
     recorded = {name: module["scheme"] for name, module in manifest["modules"].items()}
     planned = {name: choice.scheme.label for name, choice in job.plan.choices.items()}
     assignment = tally((name, recorded.get(name, NONE), planned.get(name, NONE)) for name in recorded | planned)
-    report = {"kind": "checkpoint with a manifest", "model": job.plan.source.files.name, "assignment": assignment}
+    report: Json = {"kind": "checkpoint with a manifest", "model": job.plan.source.files.name, "assignment": assignment}
     if dry_run:
         return workspace.finish(report | {"ok": not assignment["differences"], "checkpoint": None})
 
@@ -151,8 +151,10 @@ def _causes(old: Json, new: Json) -> Iterator[str]:
         yield f"source: {some(key for key, _, _ in files)} in {new['source']['model']} is not what was recorded"
     before, after = ((manifest["calibration"] or {}) for manifest in (old, new))
     if before.get("sha256") != after.get("sha256"):
-        hashes = ({name: task.get("sha256") for name, task in one.get("tasks", {}).items()} for one in (before, after))
-        tasks = some(key for key, _, _ in _changes(*hashes))
+        was, now = (
+            {name: task.get("sha256") for name, task in one.get("tasks", {}).items()} for one in (before, after)
+        )
+        tasks = some(key for key, _, _ in _changes(was, now))
         yield "data: the calibration tokens differ" + (f", in {tasks}" if tasks else "")
     deciding = ("calib", "seed", "export", "shard_size")
     sections = {
@@ -162,7 +164,7 @@ def _causes(old: Json, new: Json) -> Iterator[str]:
         "device": (old["machine"], new["machine"]),
     }
     for title, (first, second) in sections.items():
-        if changes := [f"{key} was {was} and is {now}" for key, was, now in _changes(first, second)]:
+        if changes := [f"{key} was {a} and is {b}" for key, a, b in _changes(first, second)]:
             yield f"{title}: {some(changes)}"
 
 
