@@ -116,7 +116,7 @@ def _run_in_sweep(config: DictConfig, ledger: Ledger) -> None:
 
 
 def _describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip()}"
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
 def _failure(outcome: Outcome, common: set[str]) -> str:

@@ -2,7 +2,7 @@
 
 import shutil
 import uuid
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from quantize.jsonfile import read_json, write_json
@@ -30,4 +30,4 @@ class Ledger:
     def close(self) -> list[Outcome]:
         notes = sorted(map(read_json, self._folder.glob("*.json")), key=lambda note: note["number"])
         shutil.rmtree(self._folder, ignore_errors=True)
-        return [Outcome(**note | {"entry": note["entry"] and Entry(**note["entry"])}) for note in notes]
+        return [replace(Outcome(**note), entry=note["entry"] and Entry(**note["entry"])) for note in notes]

@@ -65,8 +65,9 @@ def error_map(schemes: Mapping[str, Grid]) -> Figure:
     figure = Figure(figsize=(_WIDTH, 0.45 + 0.3 * len(heights) + 0.22 * sum(heights)))
     panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (scheme, grid) in zip(panels, schemes.items(), strict=True):
-        high = np.nanmax(grid.values) or 1
-        image = axes.imshow(grid.values, cmap=_WARM, vmin=min(np.nanmin(grid.values), 0.95 * high), vmax=high)
+        low, high = np.nanmin(grid.values), np.nanmax(grid.values)
+        # Errors that are all alike should look alike, so the scale has a least width.
+        image = axes.imshow(grid.values, cmap=_WARM, vmin=low, vmax=max(high, 1.02 * low, 1e-4))
         axes.set(title=_short(scheme), xticks=[])
         axes.set_yticks(range(len(grid.rows)), [_short(row, 44) for row in grid.rows])
         axes.hlines(np.arange(len(grid.rows) - 1) + 0.5, -0.5, len(grid.layers) - 0.5, color="white", linewidth=1.5)

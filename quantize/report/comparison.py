@@ -49,7 +49,7 @@ class Group:
 
 def entry(folder: Path, manifest: Json, metrics: Json) -> Entry:
     result, source = metrics["eval"], manifest["source"]
-    scores = result["scores"] if result else dict.fromkeys(_SCORES)
+    scores: Json = result["scores"] if result else dict.fromkeys(_SCORES)
     figures: Json = {key: None if scores[key] is None else float(scores[key]) for key in _SCORES}
     return Entry(
         folder=str(folder),
