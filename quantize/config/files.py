@@ -77,7 +77,9 @@ def find_modelopt_recipe(name: str) -> Path:
     found = (path for path in sorted(root.rglob("*.y*ml")) if path.relative_to(root).parts[0] != "configs")
     known = {MODELOPT + path.relative_to(root).with_suffix("").as_posix(): path for path in found}
     if (bare := re.sub(r"\.ya?ml$", "", name)) not in known:
-        raise QuantizeError(f"ModelOpt ships no recipe {name}; docs/recipes.md lists them.{suggest(name, known)}")
+        raise QuantizeError(
+            f"ModelOpt ships no recipe {name}; docs/recipes.md lists the general ones.{suggest(name, known)}"
+        )
     return known[bare]
 
 

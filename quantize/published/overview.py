@@ -67,6 +67,8 @@ def _stand_in(module: str) -> str:
 
 
 def _suspects(modules: Mapping[str, Storage], places: Mapping[str, Matrix]) -> Iterator[str]:
+    if foreign := sorted({storage.format for storage in modules.values() if not storage.is_ours}):
+        yield f"Not among the schemes that can be read or made here: {'; '.join(foreign)}"
     fused = defaultdict(set)
     for name, place in places.items():
         fused[place.group].add(modules[name].format if name in modules else NONE)

@@ -29,10 +29,9 @@ def describe(found: Path | Files) -> Description:
     if isinstance(found, Files):
         return read_folder(found)
     text, origin = read_published(found), str(found)
-    is_json = text.lstrip("|-: \n\t\xa0").startswith("{")
-    if not is_json and dump.MARK in text:
+    if dump.MARK in text.partition("{")[0]:
         return dump.read_dump(text, origin)
-    if is_json and (description := read_record(parse_json(text, origin), origin)):
+    if "{" in text and (description := read_record(parse_json(text, origin), origin)):
         return description
     raise QuantizeError(
         f"{origin} is of no known kind. Give a checkpoint's folder or hub id, ModelOpt's quant_summary.txt or "

@@ -67,11 +67,10 @@ def _verdict(report: Json) -> str:
         return f"{report['checkpoint']} differs from the original."
     if "shards" in report:
         return f"{report['checkpoint']} has the same shards, byte for byte."
-    values = report["contents"]
-    weights = (
-        "" if not values else ", but not all weight bytes" if values["differing_tensors"] else ", and weight bytes"
-    )
-    return f"{report['checkpoint']} has the original's structure{weights}."
+    if not report["contents"]:
+        return f"{report['checkpoint']} has the structure that the file describes."
+    joint = "but not all" if report["contents"]["differing_tensors"] else "and all"
+    return f"{report['checkpoint']} has the original's structure, {joint} of its weight bytes."
 
 
 def _print_heading(content: Json) -> None:

@@ -21,7 +21,7 @@ from quantize.published.description import NONE
 from quantize.published.differences import tally, tensors
 from quantize.published.reading import describe, find
 from quantize.reproduction.workspace import Workspace
-from quantize.source.files import Files, HubFiles
+from quantize.source.files import Files, HubFiles, locate
 
 # Only the user sets these. Two of them run code, and two say where to write.
 _USERS_ALONE = ("trust_remote_code", "custom", "out", "overwrite")
@@ -72,12 +72,9 @@ def reproduce(files: Files, manifest: Json, overrides: Sequence[str], dry_run: b
     origin = f"{FILE} in {files.name}"
     validate(_Manifest, manifest, origin)
     settings = _settings(manifest, overrides, origin)
-    try:
-        job = prepare(settings)
-    except QuantizeError as error:
-        if settings.model != manifest["source"]["model"] or "folder" not in str(error):
-            raise
-        raise QuantizeError(f"{error} That is the source in the manifest; if it has moved, add model=.") from error
+    if settings.model == manifest["source"]["model"]:
+        _require_source(settings.source_name, settings.revision)
+    job = prepare(settings)
     workspace = Workspace(files.name, job)
     recorded = {name: module["scheme"] for name, module in manifest["modules"].items()}
     planned = {name: choice.scheme.label for name, choice in job.plan.choices.items()}
@@ -119,6 +116,13 @@ def _settings(manifest: Json, overrides: Sequence[str], origin: str) -> Settings
     base |= {key: manifest["source"][key] if is_recorded else None for key in ("model", "revision")}
     _pin_data(base, manifest)
     return settings_over(base, overrides, origin)
+
+
+def _require_source(model: str, revision: str | None) -> None:
+    try:
+        locate(model, revision)
+    except QuantizeError as error:
+        raise QuantizeError(f"{error} That is the source in the manifest; if it has moved, add model=.") from error
 
 
 def _pin_data(base: Json, manifest: Json) -> None:

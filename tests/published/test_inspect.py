@@ -152,7 +152,7 @@ def test_names_stay_text(cli, tmp_path):
     layers = {"model.layers.0.mlp.[red]\x1b[2J|x": {"quant_algo": "[bold]W3"}}
     (tmp_path / "a").write_text(f"| {json.dumps({'quant_algo': 'MIXED_PRECISION', 'quantized_layers': layers})} |")
     status, out, _ = cli("inspect", "a")
-    assert status == 0 and r"[red]\x1b[2J|x" in out and "[bold]W3" in out
+    assert status == 0 and r"[red]\x1b[2J|x" in out and "made here: ModelOpt's [bold]W3" in out
 
 
 @pytest.mark.parametrize(
@@ -160,6 +160,7 @@ def test_names_stay_text(cli, tmp_path):
     [
         (b"", "no known kind"),
         (b'{"model_type": "llama"}', "no known kind"),
+        (b"// copied\n" + CONFIG.read_bytes(), "not valid JSON .*line 1"),
         (CONFIG.read_bytes()[:200], "not valid JSON"),
         (gzip.compress(CONFIG.read_bytes())[:99], "damaged gzip"),
         (DUMP.read_bytes()[:450], "cannot be read, near .*q_proj"),

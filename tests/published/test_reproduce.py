@@ -53,7 +53,7 @@ def test_another_calibrator_shows_in_the_bytes(cli, as_json, copied):
     theirs = copied("compressed_tensors")
     (theirs / "manifest.json").unlink()
     status, out, _ = cli("reproduce", theirs, SOURCE, "out=max")
-    assert status == 0 and "but not all weight bytes" in out and "recipe.calibrator= tries another" in out
+    assert status == 0 and "but not all of its weight bytes" in out and "recipe.calibrator= tries another" in out
     values = json.loads(Path("max/reproduction.json").read_text())["contents"]
     assert 0 < values["equal_bytes"] < values["bytes"] and 0.01 < values["decoded"]["distance"] < 0.3
     assert not as_json("reproduce", theirs, SOURCE, "recipe.calibrator=mse")["contents"]["differing_tensors"]
@@ -123,12 +123,17 @@ def test_other_data_and_versions_are_named_with_what_they_changed(as_json, done,
     assert values["equal_bytes"] == values["bytes"] and values["scales"]["inputs"]["worst_ratio"] != 1
 
 
-def test_another_source_is_named_and_measured(cli, refused, done, own_model):
+def test_another_source_is_named_and_measured(cli, done, own_model):
     source, name = own_model("llama"), "model.layers.1.mlp.down_proj"
     tiny.edit(source, lambda tensors: tensors[f"{name}.weight"].mul_(2))
     status, out, _ = cli("reproduce", done.checkpoint, f"model={source}")
     assert status == 1 and "source: model.safetensors in" in out and f"{name} most, by 100.00%" in out
-    assert "if it has moved, add model=" in refused("reproduce", done.checkpoint, "revision=main")
+
+
+def test_a_source_that_has_moved_is_asked_for(refused, copied, tmp_path):
+    path = copied("mlx") / "manifest.json"
+    tiny.edit_json(path, lambda manifest: manifest["source"].update(model=str(tmp_path / "gone")))
+    assert "if it has moved, add model=" in refused("reproduce", path)
 
 
 def test_shards_that_were_changed_do_not_pass_on_the_manifests_word(as_json, copied):
