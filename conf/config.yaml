@@ -17,7 +17,9 @@ calib:
   batch_size: null
 out: null
 overwrite: false
+keep_source: true
 device: auto
+memory_limit: null
 shard_size: 5GB
 seed: 0
 trust_remote_code: false

@@ -22,9 +22,9 @@ def read_json(path: Path) -> Json:
     return content
 
 
-def write_json(path: Path, content: Json) -> None:
+def write_json(path: Path, content: Json, indent: int | None = 2) -> None:
     partial = path.with_name(path.name + ".partial")
-    text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+    text = json.dumps(content, indent=indent, ensure_ascii=False) + "\n"
     # A file name that is not valid Unicode holds lone surrogates; escaped, they are valid JSON.
     partial.write_text(text, encoding="utf-8", errors="backslashreplace")
     partial.replace(path)

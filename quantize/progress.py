@@ -19,7 +19,10 @@ SECONDS_BETWEEN_LINES = 20
 
 @contextmanager
 def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Yields a function that adds to the work done. A terminal gets a bar; a pipe gets a line now and then."""
+    """Yields a function that adds to the work done. A terminal gets a bar; a pipe gets a line now and then.
+
+    A negative amount is work that turns out not to be needed.
+    """
     console = Console(stderr=True)
     bar = Progress(
         TextColumn("{task.description}", markup=False),
@@ -30,7 +33,7 @@ def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
         TimeRemainingColumn(),
         console=console,
         transient=True,
-        disable=not console.is_terminal,
+        disable=not (console.is_terminal and log.isEnabledFor(logging.INFO)),
         speed_estimate_period=600,
     )
     task = bar.add_task(label, total=total)
@@ -38,9 +41,9 @@ def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
     done = 0.0
 
     def advance(amount: float) -> None:
-        nonlocal done, reported
-        done += amount
-        bar.advance(task, amount)
+        nonlocal done, reported, total
+        done, total = done + max(amount, 0), total + min(amount, 0)
+        bar.update(task, completed=done, total=total)
         now = time.monotonic()
         if not console.is_terminal and 0 < done < total and now - reported > SECONDS_BETWEEN_LINES:
             reported = now
@@ -59,3 +62,14 @@ def track(label: str, items: Iterable[T]) -> Iterator[T]:
         for item in counted:
             yield item
             advance(1)
+
+
+@contextmanager
+def quiet(is_quiet: bool) -> Iterator[None]:
+    """No bars, and only warnings."""
+    level = log.level
+    log.setLevel(logging.WARNING if is_quiet else level)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

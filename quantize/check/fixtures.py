@@ -6,9 +6,8 @@ import math
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate
 
 import torch
@@ -87,22 +86,32 @@ FIXTURES = (
 )
 
 
-def run_fixtures(
-    source: Weights, quantized: Weights, encoder: Encoder, device: torch.device, trust_remote_code: bool = False
+def answer_fixtures(
+    label: str, weights: Weights, encoder: Encoder, device: torch.device, trust_remote_code: bool = False
 ) -> Json:
-    """The keys that validation.json gets. The source answers only those that fail, to tell whether it fails too."""
-    prompts = {fixture: encoder.prompt(_messages(fixture)) for fixture in FIXTURES}
-    ask = partial(_ask, encoder=encoder, device=device, trust_remote_code=trust_remote_code)
-    ours = ask("Answering the fixtures", quantized, _native(quantized), prompts)
-    failed = {fixture: prompt for fixture, prompt in prompts.items() if not ours[fixture]["passed"]}
-    gc.collect()  # hooks tie a model in cycles, and the next one needs its memory
-    theirs = ask("Asking the source those that failed", source, None, failed) if failed else {}
+    """By fixture: the answer, whether it passes, and what ran the model."""
+    gc.collect()  # hooks tie a model in cycles, and this one needs the memory of the last
+    asked, native, answers = [(one, encoder.prompt(_messages(one))) for one in FIXTURES], _native(weights), []
+    with progress(label, len(asked)) as advance:
+        model = load_resident(weights, device, trust_remote_code)
+        ends = model.generation_config.eos_token_id
+        stops = {*(ends if isinstance(ends, list) else [ends]), encoder.tokenizer.eos_token_id}
+        share = _native_share(native, weights, [prompt for _, prompt in asked]) if native else 0
+        rounds = [(_alone(native.converse()), [one], native.name) for one in asked[:share] if native]
+        rounds += [(Decoder(model), asked[share:], _READER)] if asked[share:] else []
+        for step, some, backend in rounds:
+            answers += [answer | {"backend": backend} for answer in _answer(step, encoder, some, stops, advance)]
+    return {fixture.id: answer for fixture, answer in zip(FIXTURES, answers, strict=True)}
+
+
+def judge_fixtures(ours: Json, theirs: Json) -> Json:
+    """The keys that validation.json gets, from the checkpoint's answers and its source's."""
     generation = []
     for fixture in FIXTURES:
-        entry = {"id": fixture.id, "messages": _messages(fixture), "expected": fixture.expected, **ours[fixture]}
-        original = theirs.get(fixture, {})
+        entry = {"id": fixture.id, "messages": _messages(fixture), "expected": fixture.expected, **ours[fixture.id]}
+        original = theirs[fixture.id]
         verdict = "passed" if entry["passed"] else "regression" if original["passed"] else "source_fails_too"
-        generation.append(entry | {"source_content": original.get("content"), "verdict": verdict})
+        generation.append(entry | {"source_content": original["content"], "verdict": verdict})
     return {
         "generation": generation,
         "generation_backends": dict(Counter(entry["backend"] for entry in generation)),
@@ -113,34 +122,14 @@ def run_fixtures(
     }
 
 
-def _ask(
-    label: str,
-    weights: Weights,
-    native: Native | None,
-    prompts: Mapping[Fixture, Sequence[int]],
-    encoder: Encoder,
-    device: torch.device,
-    trust_remote_code: bool,
-) -> dict[Fixture, Json]:
-    answers = []
-    with progress(label, len(prompts)) as advance:
-        model, asked = load_resident(weights, device, trust_remote_code), list(prompts.items())
-        ends = model.generation_config.eos_token_id
-        stops = {*(ends if isinstance(ends, list) else [ends]), encoder.tokenizer.eos_token_id}
-        share = _native_share(native, weights, list(prompts.values())) if native else 0
-        rounds = [(_alone(native.converse()), [one], native.name) for one in asked[:share] if native]
-        rounds += [(Decoder(model), asked[share:], _READER)] if asked[share:] else []
-        for step, some, backend in rounds:
-            answers += [answer | {"backend": backend} for answer in _answer(step, encoder, some, stops, advance)]
-    return dict(zip(prompts, answers, strict=True))
-
-
 def _messages(fixture: Fixture) -> list[dict[str, str]]:
     return [{"role": "user", "content": fixture.prompt}]
 
 
 def _native(weights: Weights) -> Native | None:
-    exports = (export for export in EXPORTS.values() if export.recognises(weights.files, weights.config))
+    exports = (
+        export for export in EXPORTS.values() if weights.packed and export.recognises(weights.files, weights.config)
+    )
     return next((export.native(weights) for export in exports), None)
 
 

@@ -2,13 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from quantize.data import Samples
-from quantize.engine.stream import stream_logits
+from quantize.engine.logits import stream_logits
+from quantize.engine.shelf import Shelf
 from quantize.jsonfile import Json
 from quantize.progress import progress
 from quantize.source.weights import Weights
@@ -19,14 +22,21 @@ _SHORTEST_SYSTEM_PROMPT = 12  # tokens; a shorter preamble only opens the first 
 
 
 def score(
-    source: Weights, quantized: Weights, text: Samples, device: torch.device, trust_remote_code: bool = False
+    source: Weights,
+    quantized: Weights,
+    text: Samples,
+    device: torch.device,
+    trust_remote_code: bool = False,
+    shelf: Callable[[], Shelf] = Shelf,
+    memo: Path | None = None,
 ) -> Json:
-    """The figures over all tokens, and under "tasks" for each task."""
+    """The figures over all tokens, and under "tasks" for each task. `memo` keeps the source's pass for other runs."""
     by_task: dict[str, list[Tensor]] = defaultdict(list)
     batches, placeholder = text.batches, source.config.get("image_token_id")
     with progress("Scoring", 2 * source.layers + len(batches)) as advance:
         streams = [
-            stream_logits(w, batches, device, trust_remote_code, lambda: advance(1)) for w in (source, quantized)
+            stream_logits(weights, batches, device, trust_remote_code, partial(advance, 1), shelf(), kept)
+            for weights, kept in ((source, memo), (quantized, None))
         ]
         for batch, reference, logits in zip(batches, *streams, strict=True):
             for ids, *pair in zip(batch.inputs["input_ids"].to(device), reference, logits, strict=True):

@@ -1,9 +1,14 @@
 """The command line."""
 
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from quantize.errors import CheckError, QuantizeError
+
+_TERMINATED = "Stopped by SIGTERM, which a launcher sends when another rank has died or time is up."
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,10 +24,26 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from quantize.cli.output import log_to_stderr, print_error
 
     try:
-        with log_to_stderr():
+        with log_to_stderr(), _sigterm_interrupts():
             return dispatch(arguments)
     except (QuantizeError, OSError, CheckError) as error:
         return print_error(error)
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 130
+    except KeyboardInterrupt as interrupt:
+        cause = _TERMINATED if interrupt.args else "Interrupted."
+        print(f"{cause} The same command continues a run from its last finished layer.", file=sys.stderr)
+        return 143 if interrupt.args else 130
+
+
+@contextmanager
+def _sigterm_interrupts() -> Iterator[None]:
+    def interrupt(number: int, frame: object) -> None:
+        raise KeyboardInterrupt(number)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -44,11 +44,11 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def _plan(arguments: _Arguments) -> int:
-    plan = prepare(run_settings(arguments.words, translate)).plan
+    job = prepare(run_settings(arguments.words, translate))
     if arguments.as_json:
-        print_json(plan_json(plan))
+        print_json(plan_json(job.plan, job.needs))
     else:
-        print_plan(plan)
+        print_plan(job.plan, job.needs)
     return 0
 
 

@@ -1,6 +1,5 @@
 """A run or a sweep, through Hydra's own entry point, so that its flags and launchers work."""
 
-import gc
 import os
 import re
 import sys
@@ -21,9 +20,9 @@ from quantize.cli.output import log_to_stderr, print_error
 from quantize.config.arguments import normalise, quoted, unquoted
 from quantize.config.compose import hydra_errors, typed
 from quantize.config.locations import CONF
+from quantize.engine.ranks import launched_rank
 from quantize.errors import CheckError, QuantizeError
-from quantize.pipeline.resources import reset_peak_memory
-from quantize.pipeline.running import execute
+from quantize.pipeline.running import Run, execute
 from quantize.published.modelopt_recipes import translate
 from quantize.report.comparison import entry
 from quantize.report.summary import print_run
@@ -60,7 +59,12 @@ def _run_alone(config: DictConfig) -> None:
         run = execute(typed(config, translate))
     except (QuantizeError, CheckError, OSError) as error:
         raise _Failed(print_error(error)) from error
-    print_run(run.checkpoint, run.manifest, run.metrics)
+    _print(run)
+
+
+def _print(run: Run) -> None:
+    if not launched_rank():
+        print_run(run.checkpoint, run.manifest, run.metrics)
 
 
 def _sweep_folder(overrides: list[str]) -> Path:
@@ -84,7 +88,7 @@ def _sweep(folder: Path, command: list[str]) -> int:
         outcomes = ledger.close()
     for line in broken:
         print_error(CheckError(line))
-    if outcomes:
+    if outcomes and not launched_rank():
         _after_sweep(folder, outcomes, broken)
     return next((outcome.status for outcome in outcomes if outcome.status), int(bool(broken)))
 
@@ -101,12 +105,10 @@ def _run_in_sweep(config: DictConfig, ledger: Ledger) -> None:
     hydra_config = HydraConfig.get()
     outcome = partial(Outcome, int(hydra_config.job.num), list(hydra_config.overrides.task))
     ledger.note(outcome(1, "it did not end. It may have been killed, for memory or for time."))
-    gc.collect()  # hooks tie the last run's model in cycles
-    reset_peak_memory()
     try:
         with log_to_stderr():
             run = execute(typed(config, translate), in_sweep=True)
-        print_run(run.checkpoint, run.manifest, run.metrics)
+        _print(run)
         ledger.note(outcome(0, entry=entry(run.checkpoint.parent, run.manifest, run.metrics)))
     except (QuantizeError, CheckError, OSError) as error:
         ledger.note(outcome(print_error(error), str(error)))

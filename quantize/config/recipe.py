@@ -101,6 +101,8 @@ class Recipe(Schema):
     demo_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     export: str = "modelopt"
     calibrator: Chain = ("max",)
+    # A budget, in bits a weight of what the rules take. It goes on FP8, or on no quantization, where that helps most.
+    bits: Annotated[float, Field(gt=0, le=32)] | None = None
     kv_cache: Literal["none", "fp8", "fp8_cast"] = "none"
     serve: Annotated[tuple[Engine, ...], BeforeValidator(_listed)] | None = None
     misfit: Literal["error", "copy"] = "error"

@@ -32,6 +32,7 @@ class ScoringSettings(Schema):
     revision: str | None = None
     eval: EvalSettings = EvalSettings()
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    memory_limit: Annotated[ByteSize, Field(ge=0)] | None = None  # for activations; None: half of what is free
     trust_remote_code: bool = False
 
 
@@ -43,6 +44,7 @@ class Settings(ScoringSettings):
     custom: dict[str, Any] | None = None  # a Hydra target that gives a module and its tasks
     out: str | None = None
     overwrite: bool = False
+    keep_source: bool = True  # False: a hub model is fetched shard by shard, and released
     shard_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(5 * 10**9)
     seed: int = 0
     recipe_name: str = "recipe"  # for folder names and reports; set from `recipe=`

@@ -3,19 +3,24 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
 
 import torch
 
+from calibrators import gpu
 from quantize.data import Batch
 from quantize.engine.encoding import GroupEncoder, no_data
-from quantize.engine.feeds import Feed
+from quantize.engine.feeds import Feed, Recalled
+from quantize.engine.journal import Journal
+from quantize.engine.ranks import ALONE, Team
 from quantize.engine.record import Record, Sink
 from quantize.engine.skeleton import Skeleton
 from quantize.engine.statistics import Statistics
 from quantize.errors import QuantizeError
 from quantize.planning.names import condense
 from quantize.planning.plan import Plan
-from quantize.progress import progress
+from quantize.progress import log, progress
 from quantize.source.matrices import Matrix
 
 _CAST_AMAX = 448.0  # gives a KV scale of 1, which is what engines assume when there is none
@@ -32,20 +37,37 @@ def check_reach(plan: Plan, skeleton: Skeleton, batches: Sequence[Batch]) -> Non
         raise no_data(blind, "the data has no images")
 
 
-def quantize_weights(plan: Plan, sink: Sink, device: torch.device, feed: Feed | None = None) -> Record:
+def quantize_weights(
+    plan: Plan,
+    sink: Sink,
+    device: torch.device,
+    feed: Feed | None = None,
+    team: Team = ALONE,
+    folder: Path | None = None,
+) -> Record:
+    """`folder` is the sink's. Given one, finished layers are recorded there, and those that it holds are not redone.
+
+    The sink and the record are complete on the leading rank.
+    """
     chosen = [plan.source.matrices[name] for name in plan.choices]
-    statistics = Statistics(feed.task_of if feed else lambda job: None)
+    statistics = Statistics((feed or Recalled()).task_of, team)
     label = "Calibrating and quantizing" if feed else "Quantizing"
     with progress(label, sum(math.prod(matrix.shape) for matrix in chosen)) as advance:
-        encoder = GroupEncoder(plan, statistics, sink, device, advance)
-        if feed:
-            feed.run(encoder)
-        encoder.finish(chosen)
-    if feed:
-        encoder.record.tasks = list(feed.tasks)
-        _settle_inputs(plan, chosen, statistics, sink, encoder.record)
-        _settle_kv(plan, statistics, sink, encoder.record)
-    return encoder.record
+        encoder = GroupEncoder(plan, statistics, sink, device, team, advance)
+        record = encoder.record
+        with closing(Journal(folder, sink, statistics, record, team)) as journal:
+            if record.resumed_layers:
+                log.info("Resuming: %s finished layers are reused.", record.resumed_layers)
+                advance(-sum(math.prod(plan.source.matrices[name].shape) for name in journal.finished_matrices()))
+            (feed or Recalled()).run(encoder, journal)
+            with journal.step(None):
+                encoder.finish(chosen)
+    record.warnings += dict.fromkeys(warning for part in team.gather(gpu.fallbacks()) for warning in part)
+    if feed and team.leads:
+        record.tasks, record.statistics = list(feed.tasks), statistics.snapshot()
+        _settle_inputs(plan, chosen, statistics, sink, record)
+        _settle_kv(plan, statistics, sink, record)
+    return record
 
 
 def _settle_inputs(plan: Plan, chosen: list[Matrix], statistics: Statistics, sink: Sink, record: Record) -> None:

@@ -1,5 +1,6 @@
 """Quantizes a fused group's matrices together, from what the data has shown so far."""
 
+import math
 from collections.abc import Callable, Iterable
 
 import torch
@@ -11,8 +12,10 @@ from calibrators.calibrator import Calibrator
 from calibrators.moments import Moments
 from calibrators.mse import Mse
 from calibrators.registry import Chain
+from quantize.engine.experts import ExpertBlock, Read
+from quantize.engine.ranks import Team
 from quantize.engine.record import ModuleRecord, Record, Sink
-from quantize.engine.smoothing import FEWEST_TOKENS, Read, Smoother
+from quantize.engine.smoothing import FEWEST_TOKENS, Smoother
 from quantize.engine.statistics import Seen, Statistics
 from quantize.errors import QuantizeError, some
 from quantize.planning.names import condense
@@ -20,17 +23,26 @@ from quantize.planning.plan import Choice, Plan
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import peak
 
+_ROWS_MEASURED = 256
 _NO_MOMENTS = "it saw too few tokens, or inputs too large to measure"
 _NO_BETTER = "it did no better than mse on tokens kept out of the fit"
 
 
 class GroupEncoder:
     def __init__(
-        self, plan: Plan, statistics: Statistics, sink: Sink, device: torch.device, advance: Callable[[float], None]
+        self,
+        plan: Plan,
+        statistics: Statistics,
+        sink: Sink,
+        device: torch.device,
+        team: Team,
+        advance: Callable[[float], None],
     ) -> None:
-        self.plan, self.statistics, self.record = plan, statistics, Record()
-        self.smoother = Smoother(plan, statistics, sink, self.record, device)
+        self.plan, self.statistics, self.team, self.record = plan, statistics, team, Record()
+        self.smoother = Smoother(plan, statistics, sink, self.record, device, team)
         self._sink, self._device, self._advance = sink, device, advance
+        self._elsewhere: set[str] = set()  # matrices that other ranks have taken
+        self._unannounced: list[str] = []
 
     def reads_moments(self, matrix: Matrix) -> bool:
         """Whether any calibrator of the matrix's group does."""
@@ -41,20 +53,49 @@ class GroupEncoder:
         for matrix in filter(self.reads_moments, matrices):
             self.statistics.watch(self.plan.groups[matrix.group][0].name, holds_out=True)
 
+    def is_due(self, matrix: Matrix) -> bool:
+        name = matrix.name
+        return name in self.plan.choices and name not in self.record.modules and name not in self._elsewhere
+
+    def enter_block(self, block: ExpertBlock) -> None:
+        self.smoother.settle(filter(self.is_due, self.plan.source.expert_blocks[block.name]))
+
     def encode(self, matrices: Iterable[Matrix], read: Read) -> None:
-        """Quantize the groups of those of `matrices` that the plan takes and that are not done yet."""
-        for matrix in filter(self._is_due, matrices):
+        """On this rank alone, which has seen all of their inputs: quantize the groups of those that are due."""
+        for matrix in filter(self.is_due, matrices):
             group = self.plan.groups[matrix.group]
             self._encode_group(group, read, self.statistics.take(group[0].name, holds_out=True))
 
     def fit(self, matrix: Matrix, read: Read, seen: Seen) -> dict[str, Tensor]:
         """Quantize a matrix's group on these inputs. Gives the decoded weights, with AWQ's factors undone."""
-        decoded = self._encode_group(self.plan.groups[matrix.group], read, seen) if self._is_due(matrix) else {}
-        return {member.name: self.smoother.undone(member, weight) for member, weight in decoded.items()}
+        group = self.plan.groups[matrix.group] if self.is_due(matrix) else []
+        found = self._encode_group(group, read, seen) if group else {}
+        return {member.name: self.smoother.undone(member, one.dequantize()) for member, one in found.items()}
+
+    def fit_together(self, matrix: Matrix, seen: Seen) -> dict[str, Tensor]:
+        """`fit`, where each rank has seen a part of the inputs and needs the result."""
+        seen.pool(self.team, self._device)
+        group = self.plan.groups[matrix.group]
+        if self.team.leads:
+            decoded = {name: one.contiguous() for name, one in self.fit(matrix, self.plan.source.read, seen).items()}
+        else:
+            decoded = {member.name: torch.empty(member.shape, device=self._device) for member in group}
+            self._elsewhere.update(decoded)
+        for weight in decoded.values():
+            self.team.copy(weight, 0)
+        return decoded
 
     def finish(self, matrices: Iterable[Matrix]) -> None:
-        """For matrices that all of the data has passed."""
-        self.encode(matrices, self.plan.source.read)
+        """With all ranks, quantize what is still due of matrices that all of the data has passed."""
+        self._announce()
+        due = list(filter(self.is_due, matrices))
+        groups = [self.plan.groups[name] for name in dict.fromkeys(matrix.group for matrix in due)]
+        self.smoother.settle(member for group in groups for member in group)
+        work = [(group, self.statistics.take(group[0].name, holds_out=True)) for group in groups]
+        for seen in (seen for _, seen in work if seen):
+            seen.pool(self.team, self._device)
+        for group, seen in self.team.mine(work, lambda one: sum(math.prod(member.shape) for member in one[0])):
+            self._encode_group(group, self.plan.source.read, seen)
         self.smoother.flush()
 
     def require_inputs(self, matrices: Iterable[Matrix]) -> None:
@@ -66,10 +107,11 @@ class GroupEncoder:
                 idle, "no calibration sample reached them, or the model uses their weights without calling them"
             )
 
-    def _is_due(self, matrix: Matrix) -> bool:
-        return matrix.name in self.plan.choices and matrix.name not in self.record.modules
+    def _announce(self) -> None:
+        self._elsewhere.update(name for names in self.team.gather(self._unannounced) for name in names)
+        self._unannounced = []
 
-    def _encode_group(self, group: list[Matrix], read: Read, seen: Seen | None) -> dict[Matrix, Tensor]:
+    def _encode_group(self, group: list[Matrix], read: Read, seen: Seen | None) -> dict[Matrix, Quantized]:
         choices = {matrix: self.plan.choices[matrix.name] for matrix in group}
         weights = {matrix: self._as_stored(matrix, self.smoother.rescaled(matrix, read)) for matrix in group}
         peaks = {matrix: peak(weight) for matrix, weight in weights.items()}
@@ -77,7 +119,7 @@ class GroupEncoder:
         sharing = [matrix for matrix in group if choices[matrix].scheme.shares_tensor_scale]
         shared = max((peaks[matrix] * choices[matrix].chain.last.headroom for matrix in sharing), default=0)
         moments, held_out = _usable(seen, self.smoother.factors(group[0]))
-        decoded = {}
+        results = {}
         for matrix, weight in weights.items():
             choice, amax = choices[matrix], shared if matrix in sharing else peaks[matrix]
             try:
@@ -85,7 +127,7 @@ class GroupEncoder:
             except ValueError as error:
                 raise QuantizeError(f"{matrix.name}: {error}.") from error
             self._sink.weight(matrix, choice, quantized)
-            decoded[matrix] = quantized.dequantize()
+            results[matrix] = quantized
             is_rescaled = (
                 self.smoother.factors(matrix) is not None if choice.chain.folds else choice.chain.awq and not refusal
             )
@@ -93,11 +135,12 @@ class GroupEncoder:
             self.record.modules[matrix.name] = ModuleRecord(
                 calibrator=Chain(is_rescaled, last).label,
                 weight_amax=amax,
-                error=_relative_error(decoded[matrix], weight),
+                error=_relative_error(quantized.dequantize(), weight),
                 fallback="; ".join(filter(None, (unscaled, refusal))) or None,
             )
-            self._advance(weight.numel())
-        return decoded
+            self._unannounced.append(matrix.name)
+            self._advance(weight.numel() * self.team.size)
+        return results
 
     def _as_stored(self, matrix: Matrix, weight: Tensor) -> Tensor:
         """Integer scales take the weight's dtype, which for an FP8 source is that of the rest of the output."""
@@ -142,8 +185,13 @@ def _calibrate(
 
 
 def _relative_error(decoded: Tensor, weight: Tensor) -> float:
-    size = torch.linalg.vector_norm(weight, dtype=torch.float32).item()
-    return round(torch.linalg.vector_norm(decoded - weight).item() / size, 6) if size else 0.0
+    """Uses up `decoded`."""
+    size = miss = 0.0
+    for ours, theirs in zip(decoded.split(_ROWS_MEASURED), weight.split(_ROWS_MEASURED), strict=True):
+        exact = theirs.float()
+        size += torch.linalg.vector_norm(exact).item() ** 2
+        miss += torch.linalg.vector_norm(ours.sub_(exact)).item() ** 2
+    return round(math.sqrt(miss / size), 6) if size else 0.0
 
 
 def no_data(names: list[str], why: str) -> QuantizeError:

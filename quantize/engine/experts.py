@@ -4,19 +4,24 @@ The gating function, biases and norms are the transformers module's own; only th
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from quantize.engine.routing import Routed
 from quantize.source.matrices import Matrix
+from quantize.source.tensors import Stored
+from quantize.source.weights import Weights
 
 STACKED_PARAMETERS = ("gate_up_proj", "up_proj", "down_proj")
-ROWS_AT_ONCE = 8192
 
 Projections = Mapping[str | None, Matrix]  # one expert's gate (if it has one), up and down
+Read = Callable[[Matrix], Tensor]
 Product = Callable[[Matrix, Tensor], Tensor]  # x [tokens, in] -> [tokens, out]
 
 
@@ -25,52 +30,6 @@ def stacks_of(module: nn.Module) -> list[str]:
     names = [name for name, weight in module.named_parameters(recurse=False) if weight.ndim == 3]
     known = hasattr(module, "_apply_gate") or hasattr(module, "act_fn")
     return names if known and len(names) == 2 and set(names) < set(STACKED_PARAMETERS) else []
-
-
-@dataclass(frozen=True)
-class Share:
-    """The tokens routed to one expert: their rows among all tokens, and their routing weights [rows, 1]."""
-
-    rows: Tensor
-    weights: Tensor
-
-    def chunks(self) -> Iterator["Share"]:
-        for start in range(0, len(self.rows), ROWS_AT_ONCE):
-            yield Share(self.rows[start : start + ROWS_AT_ONCE], self.weights[start : start + ROWS_AT_ONCE])
-
-
-class Routed:
-    """An MoE block's inputs and routing over several calls, and the sum of its experts' outputs so far."""
-
-    def __init__(self, calls: Sequence[Sequence[Tensor]], count: int) -> None:
-        self._shapes = [call[0].shape for call in calls]
-        self.inputs = torch.cat([call[0].flatten(0, -2) for call in calls])
-        self.output = torch.zeros_like(self.inputs)
-        device = self.inputs.device
-        if len(calls[0]) == 1:
-            # Llama 4 gives every expert a scaled copy of every token, which is zero where it is not routed.
-            owners = torch.cat([torch.arange(count).repeat_interleave(len(call[0]) // count) for call in calls])
-            rows = self.inputs.any(dim=-1).nonzero()[:, 0]
-            chosen, weights = owners.to(device)[rows], self.inputs.new_ones(len(rows))
-        else:
-            chosen, weights = (torch.cat([call[index].flatten() for call in calls]) for index in (1, 2))
-            rows = torch.arange(len(chosen), device=device) // calls[0][1].shape[-1]
-        order = chosen.argsort(stable=True)
-        sizes = torch.bincount(chosen, minlength=count).tolist()
-        self.shares = list(map(Share, rows[order].split(sizes), weights[order, None].split(sizes)))
-
-    def counts(self) -> list[list[int]]:
-        """For each call, the tokens that each expert gets."""
-        ends = torch.tensor([shape[:-1].numel() for shape in self._shapes]).cumsum(0)
-        calls = (torch.bucketize(share.rows.cpu(), ends, right=True) for share in self.shares)
-        return torch.stack([torch.bincount(call, minlength=len(ends)) for call in calls], dim=1).tolist()
-
-    def add(self, share: Share, output: Tensor) -> None:
-        self.output.index_add_(0, share.rows, (output * share.weights).to(self.output.dtype))
-
-    def outputs(self) -> list[Tensor]:
-        pieces = self.output.split([shape[:-1].numel() for shape in self._shapes])
-        return [piece.view(shape) for piece, shape in zip(pieces, self._shapes, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -98,11 +57,45 @@ class ExpertBlock:
     def apply(self, index: int, routed: Routed, product: Product) -> None:
         """Add one expert's part to the block's output."""
         for share in routed.shares[index].chunks():
-            routed.add(share, self.output(index, self.hidden(index, routed.inputs[share.rows], product), product))
+            routed.add(share, self.output(index, self.hidden(index, routed.inputs.take(share.rows), product), product))
 
     def _biased(self, y: Tensor, bias: str, index: int) -> Tensor:
         return y + getattr(self.module, bias)[index] if getattr(self.module, "has_bias", False) else y
 
 
-def linear(weight: Callable[[Matrix], Tensor], tap: Callable[[str, Tensor], Tensor]) -> Product:
-    return lambda matrix, x: F.linear(tap(matrix.name, x), weight(matrix).to(x))
+def linear(weight: Read, tap: Callable[[str, Tensor], Tensor]) -> Product:
+    """It keeps each weight as it has converted it, so make one for each expert."""
+    converted: dict[str, Tensor] = {}
+
+    def product(matrix: Matrix, x: Tensor) -> Tensor:
+        if matrix.name not in converted:
+            converted[matrix.name] = weight(matrix).to(x)
+        return F.linear(tap(matrix.name, x), converted[matrix.name])
+
+    return product
+
+
+def read_ahead(weights: Weights, block: ExpertBlock, indices: Sequence[int]) -> Iterator[tuple[int, Read]]:
+    """Each expert with a reader that holds its weights, while a thread reads the next one's from the disk."""
+
+    def load(index: int) -> dict[Matrix, Tensor]:
+        # Decoding is left to the caller's thread: the kernels have threads of their own.
+        return {
+            one: weights.read(one)
+            for one in block.experts[index].values()
+            if isinstance(weights.tensors[one.tensor], Stored)
+        }
+
+    with ThreadPoolExecutor(1) as pool:
+        coming = [pool.submit(load, index) for index in indices[:1]]
+        for position, index in enumerate(indices):
+            held = coming.pop().result()
+            coming += [pool.submit(load, following) for following in indices[position + 1 : position + 2]]
+            yield index, partial(_held, weights, held)
+            held.clear()
+
+
+def _held(weights: Weights, held: dict[Matrix, Tensor], matrix: Matrix) -> Tensor:
+    if matrix not in held:
+        held[matrix] = weights.read(matrix)
+    return held[matrix]

@@ -4,10 +4,9 @@ Every batch goes through the model twice, in step: once as the source, and once 
 Both pause before each matrix. It is fitted to what the two streams bring, and the second goes on through the result.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +14,9 @@ from torch import Tensor, nn
 from calibrators.moments import Moments
 from quantize.engine.architecture import reads_in_out, swapped
 from quantize.engine.encoding import GroupEncoder
-from quantize.engine.experts import ExpertBlock, Product, Routed, linear
-from quantize.engine.lockstep import Call, Lockstep
-from quantize.engine.smoothing import Read
+from quantize.engine.experts import ExpertBlock, Product, Read, linear, read_ahead
+from quantize.engine.lockstep import Call
+from quantize.engine.routing import Routed
 from quantize.engine.statistics import Seen
 from quantize.engine.stream import Stream
 from quantize.source.matrices import Matrix
@@ -45,15 +44,12 @@ class Fitter:
         )
         sites = {skeleton.modules[matrix.name][0]: matrix for matrix in dense}
         stops = [module for module in unit.modules() if module in sites or module in skeleton.blocks]
-        with closing(Lockstep(calls, stops)) as inner:
+        with closing(self._stream.within(calls, stops)) as inner:
             for module, waiting in inner:
                 if module in sites:
-                    outputs = self._dense(sites[module], waiting)
+                    inner.answer_all(waiting, self._dense(sites[module], module, waiting))
                 else:
-                    outputs = self._experts(skeleton.blocks[module], waiting)
-                for index in list(waiting):
-                    del waiting[index]
-                    inner.answer(index, outputs.pop(index))
+                    inner.answer_all(waiting, self._experts(skeleton.blocks[module], waiting))
             self._fitted.clear()
             self._stream.advance(calls, inner)
 
@@ -63,54 +59,69 @@ class Fitter:
         for index, call in waiting.items():
             twin = waiting.get(index - self._count, call)
             if index >= self._count:
-                pairs.append((twin if twin.values[0].shape == call.values[0].shape else call, call))
+                pairs.append((twin if twin.shape == call.shape else call, call))
         return pairs
 
-    def _dense(self, matrix: Matrix, waiting: dict[int, Call]) -> dict[int, Tensor]:
-        read = cache(self._plan.source.read)
-        amax = self._encoder.statistics.input_amax
-        if matrix.name not in self._encoder.record.modules:
-            self._encoder.smoother.settle(matrix, read)
+    def _dense(self, matrix: Matrix, module: nn.Module, waiting: dict[int, Call]) -> Iterator[tuple[int, Tensor]]:
+        encoder = self._encoder
+        encoder.smoother.settle(self._plan.groups[matrix.group])
+        amax = encoder.statistics.input_amax.get(matrix.name)
+        if encoder.is_due(matrix):
             seen = Seen(holds_out=True)
-            for source, call in self._pairs(waiting) if self._encoder.reads_moments(matrix) else ():
-                x = self._as_served(matrix, call.values[0], amax.get(matrix.name))
-                seen.add(x.flatten(0, -2), source.values[0].flatten(0, -2))
-            self._fitted |= self._encoder.fit(matrix, read, seen)
-        outputs = {index: call() for index, call in waiting.items() if index < self._count}
-        module = next(iter(waiting.values())).module
+            for source, call in self._pairs(waiting) if encoder.reads_moments(matrix) else ():
+                seen.add(self._as_served(matrix, call.values[0], amax).flatten(0, -2), source.values[0].flatten(0, -2))
+            self._fitted |= encoder.fit_together(matrix, seen)
         weight = self._fitted.get(matrix.name)
-        with swapped([] if weight is None else [(module.weight, weight.T if reads_in_out(module) else weight)]):
-            for index, call in waiting.items():
-                if index >= self._count:
-                    x = self._as_served(matrix, call.args[0], amax.get(matrix.name))
-                    outputs[index] = replace(call, args=(x, *call.args[1:]))()
-        return outputs
+        changes = [] if weight is None else [(module.weight, weight.T if reads_in_out(module) else weight)]
+        for index in list(waiting):
+            call = waiting[index]
+            if index >= self._count:
+                call = replace(call, args=(self._as_served(matrix, call.values[0], amax), *call.args[1:]))
+            with swapped(changes if index >= self._count else []):
+                output = call()
+            yield index, output
 
-    def _experts(self, block: ExpertBlock, waiting: dict[int, Call]) -> dict[int, Tensor]:
-        sides = [{i: call for i, call in waiting.items() if (i >= self._count) == side} for side in (False, True)]
-        source, fitted = (Routed([call.values for call in side.values()], len(block.experts)) for side in sides)
-        self._encoder.statistics.routing(block, dict(zip(sides[0], source.counts(), strict=True)))
-        first = block.experts[0]["up"]
-        self._encoder.smoother.settle(first, self._plan.source.read)
-        factors = self._encoder.smoother.factors(first)
-        served = self._as_served(
-            first, fitted.inputs, peak(source.inputs if factors is None else source.inputs / factors)
+    def _experts(self, block: ExpertBlock, waiting: dict[int, Call]) -> Iterator[tuple[int, Tensor]]:
+        encoder, first = self._encoder, block.experts[0]["up"]
+        source, fitted = (
+            self._stream.route(block, {i: call for i, call in waiting.items() if (i >= self._count) == side})
+            for side in (False, True)
         )
-        # The tokens are those that the second stream routes, since they are what the expert will get. The source's
-        # inputs for the same tokens exist whatever it routed, except in Llama 4, which zeroes the rest.
-        exact = torch.where(source.inputs.any(-1, keepdim=True), source.inputs, fitted.inputs)
+        encoder.statistics.routing(block, source.counts)
+        encoder.enter_block(block)
+        amax = max(self._peaks(source, encoder.smoother.factors(first)))
+
+        def inputs(rows: Tensor) -> tuple[Tensor, Tensor]:
+            """The tokens are those that the second stream routes, since they are what the expert will get.
+
+            The source's inputs for them exist whatever it routed, except in Llama 4, which zeroes the rest.
+            """
+            x, exact = fitted.inputs.take(rows), source.inputs.take(rows)
+            return self._as_served(first, x, amax), torch.where(exact.any(-1, keepdim=True), exact, x)
+
         prior = None
-        if self._encoder.reads_moments(first):
-            rows = fitted.inputs.any(-1)
-            prior = replace(Moments.of(served[rows], exact[rows]), tokens=_PRIOR_TOKENS)
-        for index in range(len(block.experts)):
-            read = cache(self._plan.source.read)
-            block.apply(index, source, linear(read, self._encoder.statistics.input))
+        if encoder.reads_moments(first):
+            layer = Seen()
+            for span in (fitted.spans[job] for job in fitted.counts):
+                with fitted.inputs.part(span) as values:
+                    rows = values.any(-1).nonzero()[:, 0] + span.start
+                layer.add(*inputs(rows))
+            layer.pool(encoder.team, self._skeleton.device)
+            prior = layer.moments and replace(layer.moments, tokens=_PRIOR_TOKENS)
+        for index, read in read_ahead(self._plan.source, block, fitted.own_experts()):
+            block.apply(index, source, linear(read, encoder.statistics.input))
             share = fitted.shares[index]
-            fitted.add(
-                share, self._expert(block, index, served[share.rows], exact[share.rows], share.weights, prior, read)
-            )
-        return dict(zip([*sides[0], *sides[1]], [*source.outputs(), *fitted.outputs()], strict=True))
+            fitted.add(share, self._expert(block, index, *inputs(share.rows), share.weights, prior, read))
+        source.total()
+        fitted.total()
+        yield from source.outputs()
+        yield from fitted.outputs()
+
+    def _peaks(self, routed: Routed, factors: Tensor | None) -> Iterator[float]:
+        for span in routed.spans.values():
+            with routed.inputs.part(span) as values:
+                largest = peak(values if factors is None else values / factors)
+            yield largest
 
     def _expert(
         self,
@@ -139,7 +150,7 @@ class Fitter:
 
         fit([matrix for side, matrix in expert.items() if side != "down"], x, exact if prior else None, prior)
         down = expert["down"]
-        self._encoder.smoother.settle(down, read)
+        self._encoder.smoother.settle_expert(down, read)
         hidden = self._as_served(
             down, block.hidden(index, x, product), self._encoder.statistics.input_amax.get(down.name)
         )

@@ -14,6 +14,7 @@ from torch import nn
 from quantize.engine.architecture import layer_lists
 from quantize.engine.encoding import GroupEncoder
 from quantize.engine.folding import Probe, possible_consumers
+from quantize.engine.journal import Journal
 from quantize.engine.lockstep import Call
 from quantize.engine.taps import tap_input
 from quantize.progress import log
@@ -37,7 +38,7 @@ class Loops:
     def task_of(self, job: int | None) -> str | None:
         return self.task
 
-    def run(self, encoder: GroupEncoder) -> None:
+    def run(self, encoder: GroupEncoder, journal: Journal) -> None:
         modules, matrices = dict(self.model.named_modules(remove_duplicate=False)), encoder.plan.source.matrices
         tapped = [name for name in matrices if name in modules]
         layers = self._layers() if encoder.smoother.wants(matrices.values()) else {}

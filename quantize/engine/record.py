@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from calibrators import Quantized
+from quantize.jsonfile import Json
 from quantize.planning.plan import Choice
 from quantize.source.matrices import Matrix
 
@@ -19,6 +20,15 @@ class Sink(Protocol):
         """New values for a source tensor that is not quantized."""
 
     def kv_amax(self, block: str, keys: float, values: float) -> None: ...
+
+    def write_to(self, file: str) -> None:
+        """Where the tensors that follow go, within the sink's folder."""
+
+    def take_index(self) -> Json:
+        """Where the tensors that came since the last call lie."""
+
+    def adopt(self, index: Json) -> None:
+        """Count in the tensors of another rank, or of an earlier attempt."""
 
 
 @dataclass
@@ -38,3 +48,6 @@ class Record:
     kv_amax: dict[str, tuple[float, float]] = field(default_factory=dict)
     rescaled: list[str] = field(default_factory=list)  # unquantized tensors that AWQ's factors went into
     warnings: list[str] = field(default_factory=list)
+    resumed_layers: int = 0
+    spilled_bytes: int = 0
+    statistics: Json | None = None  # ranges and token counts

@@ -8,7 +8,10 @@ from torch.nn.utils import parametrize
 
 from calibrators import Quantized
 from quantize.engine.architecture import assign, reads_in_out
-from quantize.engine.experts import ExpertBlock, Routed, linear
+from quantize.engine.experts import ExpertBlock, linear
+from quantize.engine.lockstep import Call
+from quantize.engine.routing import Routed
+from quantize.engine.shelf import Shelf
 from quantize.engine.skeleton import Skeleton
 from quantize.engine.taps import Simulation, Taps, tap_input
 from quantize.errors import QuantizeError, some
@@ -49,11 +52,13 @@ class _ResidentExperts(nn.Module):
         self.weights = nn.ModuleList(_hold(weights, matrix) for matrix in matrices)
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        routed = Routed([(*args, *kwargs.values())], len(self.block.experts))
-        product = linear(lambda matrix: self.weights[self.positions[matrix.name]](routed.inputs), self.taps.input)
+        call = Call(self, args, kwargs)
+        like = call.values[0]
+        routed = Routed({0: call}, len(self.block.experts), Shelf(), like, exact=False)
         for index in range(len(self.block.experts)):
+            product = linear(lambda matrix: self.weights[self.positions[matrix.name]](like), self.taps.input)
             self.block.apply(index, routed, product)
-        return routed.outputs()[0]
+        return next(routed.outputs())[1]
 
 
 def load_resident(weights: Weights, device: torch.device, trust_remote_code: bool = False) -> Any:
@@ -84,7 +89,12 @@ def load_resident(weights: Weights, device: torch.device, trust_remote_code: boo
     for module, block in skeleton.blocks.items():
         module.stored = _ResidentExperts(block, weights, taps)
         module.forward = module.stored.forward
+    skeleton.model.tie_weights = _already_tied
     return skeleton.model.to(device)
+
+
+def _already_tied(*args: Any, **kwargs: Any) -> None:
+    """Tools such as lm-eval tie again, which would fail on a packed table."""
 
 
 def load_into(weights: Weights, model: nn.Module) -> nn.Module:

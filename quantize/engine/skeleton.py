@@ -14,6 +14,7 @@ from quantize.engine.experts import ExpertBlock, stacks_of
 from quantize.engine.taps import Taps, tap_cache, tap_input
 from quantize.errors import QuantizeError, some
 from quantize.source.matrices import Matrix
+from quantize.source.tensors import Stored, read_as
 from quantize.source.weights import Packed, Weights
 
 CPU = torch.device("cpu")
@@ -42,8 +43,14 @@ class Skeleton:
         self._check()
         self.clear(self.bindings)
 
-    def fill(self, bindings: Iterable[Binding]) -> None:
+    def fill(self, bindings: Iterable[Binding], rows: torch.Tensor | None = None) -> None:
+        """`rows` are all that will be looked up in an embedding table. The rest, never touched, takes no memory."""
         for binding in bindings:
+            tensor = self.weights.tensors[next(iter(binding.sources))]
+            if binding.converter is None and isinstance(tensor, Stored) and len(tensor.shape) == 2:
+                (name,) = binding.targets
+                assign(self.model, name, read_as(tensor, self._slots[name][1], self.device, rows))
+                continue
             for name, values in binding.read(self.weights, self.model).items():
                 shape, dtype = self._slots[name]
                 if self.is_transposed(binding):

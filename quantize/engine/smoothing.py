@@ -5,22 +5,20 @@ The running model is never changed. Matrices are rescaled on their way to the en
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from calibrators import awq
-from calibrators.moments import Moments
-from quantize.engine.experts import ExpertBlock
+from quantize.engine.experts import ExpertBlock, Read
 from quantize.engine.folding import Fold, Probe, find_folds, producer_factors
+from quantize.engine.ranks import Team
 from quantize.engine.record import Record, Sink
-from quantize.engine.statistics import Statistics
+from quantize.engine.statistics import Seen, Statistics
 from quantize.planning.plan import Plan
 from quantize.source.matrices import Matrix
-
-Read = Callable[[Matrix], Tensor]
 
 FEWEST_TOKENS = 32
 _EXPERTS_SCORED = 4
@@ -40,9 +38,17 @@ class _Group:
     weight: str | Matrix  # the producer's: a norm's tensor, or a matrix
     bias: str | None = None
 
+    @property
+    def is_within_an_expert(self) -> bool:
+        """It is then the business of the rank that runs the expert alone."""
+        return isinstance(self.weight, Matrix) and self.weight.expert is not None
+
 
 class Smoother:
-    def __init__(self, plan: Plan, statistics: Statistics, sink: Sink, record: Record, device: torch.device) -> None:
+    def __init__(
+        self, plan: Plan, statistics: Statistics, sink: Sink, record: Record, device: torch.device, team: Team
+    ) -> None:
+        self._team = team
         self._plan, self._statistics, self._sink, self._record, self._device = plan, statistics, sink, record, device
         self._by_tensor = {m.tensor: m for m in plan.source.matrices.values() if not m.stacked and not m.tied}
         self._pending: dict[str, list[_Group]] = defaultdict(list)  # by each matrix that a group would change
@@ -63,10 +69,15 @@ class Smoother:
         blocks: Mapping[nn.Module, ExpertBlock],
         tapped: Collection[str],
     ) -> None:
-        """Find a layer's folds, and have their inputs recorded. `tensors` maps its parameters to the checkpoint's."""
+        """Find a layer's folds, and have their inputs recorded. `tensors` maps its parameters to the checkpoint's.
+
+        One rank has probes.
+        """
         linear = self._plan.recipe.awq.folds == "all"
         with self._statistics.paused():
-            folds = find_folds(layer, probes, blocks, linear)
+            found = find_folds(layer, probes, blocks, linear) if probes else []
+        parts = self._team.gather([_moved(fold, "cpu") for fold in found])
+        folds = [_moved(fold, self._device) for part in parts for fold in part]
         groups = [self._translate(fold, layer, tensors, blocks, tapped) for fold in folds]
         for block in (blocks[module] for module in layer.modules() if module in blocks and linear):
             groups += self._within_experts(block)
@@ -78,8 +89,8 @@ class Smoother:
                         self._pending[matrix.name].append(group)
 
     def rescaled(self, matrix: Matrix, read: Read) -> Tensor:
-        """The weight to quantize. The data must have passed all that its folds involve."""
-        self.settle(matrix, read)
+        """The weight to quantize. Its folds must have been settled, but for those within an expert."""
+        self.settle_expert(matrix, read)
         return self._apply(matrix, read(matrix))
 
     def undone(self, matrix: Matrix, weight: Tensor) -> Tensor:
@@ -148,23 +159,40 @@ class Smoother:
         whole = (expert for expert in block.experts if expert["up"].name in self._plan.choices)
         return [_Group(fold, (expert["down"],), expert["down"].name, expert["up"]) for expert in whole]
 
-    def settle(self, matrix: Matrix, read: Read) -> None:
-        """Pick the factors of the folds that involve a matrix."""
-        for group in self._pending.pop(matrix.name, ()):
+    def settle(self, matrices: Iterable[Matrix]) -> None:
+        """With all ranks, pick the factors of the folds that involve these matrices. All the data has passed them."""
+        self._statistics.pool()
+        groups = (group for matrix in matrices for group in self._pending.get(matrix.name, ()))
+        due = []
+        for group in dict.fromkeys(group for group in groups if not group.is_within_an_expert):
             if seen := self._statistics.take(group.watched):
-                self._search(group, seen.moments, seen.peaks, read)
+                seen.pool(self._team, self._device)
+                due.append((group, seen))
+        found = self._team.map(lambda one: self._search(*one, self._plan.source.read), due)
+        for (group, seen), outcome in zip(due, found, strict=True):
+            self._adopt(group, seen.peaks, outcome)
 
-    def _search(self, group: _Group, moments: Moments | None, peaks: Tensor | None, read: Read) -> None:
-        factors, reason = None, _NO_DATA
-        if moments and peaks is not None and moments.tokens >= FEWEST_TOKENS:
-            reason = _NOT_FINITE
-            if moments.second.isfinite().all():
-                last = next(self._plan.choices[m.name].chain.last for m in group.consumers if self.wants([m]))
-                consumers = self._scored(group, moments, read if len(group.consumers) == 1 else self._plan.source.read)
-                factors, reason = awq.search(consumers, moments, last, self._storable(group)), _NO_GAIN
-        if factors is None or peaks is None:
-            self._reasons |= {matrix.name: reason for matrix in group.consumers}
+    def settle_expert(self, matrix: Matrix, read: Read) -> None:
+        for group in self._pending.get(matrix.name, ()):
+            if group.is_within_an_expert and (seen := self._statistics.take(group.watched)):
+                self._adopt(group, seen.peaks, self._search(group, seen, read))
+
+    def _search(self, group: _Group, seen: Seen, read: Read) -> Tensor | str:
+        """The factors, or why there are none."""
+        if not seen.moments or seen.moments.tokens < FEWEST_TOKENS:
+            return _NO_DATA
+        if not seen.moments.second.isfinite().all():
+            return _NOT_FINITE
+        last = next(self._plan.choices[m.name].chain.last for m in group.consumers if self.wants([m]))
+        factors = awq.search(self._scored(group, read), seen.moments, last, self._storable(group))
+        return _NO_GAIN if factors is None else factors.cpu()
+
+    def _adopt(self, group: _Group, peaks: Tensor | None, outcome: Tensor | str) -> None:
+        if isinstance(outcome, str):
+            self._reasons |= {matrix.name: outcome for matrix in group.consumers}
             return
+        assert peaks is not None
+        factors = outcome.to(self._device)
         for matrix in group.consumers:
             self._columns[matrix.name] = factors
             self._statistics.fix_amax(matrix.name, (peaks / factors).max().item())
@@ -176,7 +204,7 @@ class Smoother:
         if group.bias:
             self._write(group.bias, self._read(group.bias) / divisors)
 
-    def _scored(self, group: _Group, moments: Moments, read: Read) -> list[awq.Consumer]:
+    def _scored(self, group: _Group, read: Read) -> list[awq.Consumer]:
         """The quantized consumers. The busiest few experts stand for all."""
         chosen = [matrix for matrix in group.consumers if matrix.name in self._plan.choices]
         tokens = {m.parent: self._statistics.tokens[m.name].total() for m in chosen if m.expert}
@@ -208,8 +236,13 @@ class Smoother:
         return self._plan.source.tensors[name].read().to(self._device, torch.float32)
 
     def _write(self, name: str, values: Tensor) -> None:
-        self._sink.tensor(name, values.to(self._plan.source.tensors[name].dtype))
-        self._record.rescaled.append(name)
+        if self._team.leads:
+            self._sink.tensor(name, values.to(self._plan.source.tensors[name].dtype))
+            self._record.rescaled.append(name)
+
+
+def _moved(fold: Fold, device: torch.device | str) -> Fold:
+    return fold if fold.rows is None else replace(fold, rows=fold.rows.to(device))
 
 
 def _shared_by_row(rows: Tensor, factors: Tensor) -> Tensor:

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from calibrators import Quantized
 from quantize.export.base import Export
+from quantize.jsonfile import Json
 from quantize.planning.plan import Choice, Plan
 from quantize.source.files import Files
 from quantize.source.matrices import Matrix, natural
-from quantize.source.tensors import Computed, Lazy, Stored, raw
-
-_FILE = "tensors.bin"
+from quantize.source.tensors import DTYPE_CODES, DTYPES, Computed, Lazy, Stored, raw
 
 
 class Spool:
@@ -23,6 +22,7 @@ class Spool:
         folder.mkdir(parents=True, exist_ok=True)
         self._export, self._files = export, Files(str(folder), {})
         self._tensors: dict[str, Lazy] = {}
+        self._file, self._index = "tensors.bin", Json()
 
     def weight(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> None:
         self._append(self._export.weight_tensors(matrix, choice, quantized))
@@ -35,6 +35,17 @@ class Spool:
 
     def kv_amax(self, block: str, keys: float, values: float) -> None:
         self._append(self._export.kv_tensors(block, keys, values))
+
+    def write_to(self, file: str) -> None:
+        self._file = file
+
+    def take_index(self) -> Json:
+        index, self._index = self._index, {}
+        return index
+
+    def adopt(self, index: Json) -> None:
+        for name, (file, offset, dtype, shape) in index.items():
+            self._tensors[name] = Stored(self._files, file, offset, DTYPES[dtype], tuple(shape))
 
     def tensors(self, plan: Plan) -> dict[str, Lazy]:
         """All that the checkpoint holds, in an order that does not depend on the order of the work."""
@@ -49,7 +60,10 @@ class Spool:
         return {name: tensors[name] for name in sorted(tensors, key=natural)}
 
     def _append(self, tensors: Mapping[str, Tensor]) -> None:
-        with self._files.path(_FILE).open("ab") as file:
+        index = {}
+        with self._files.path(self._file).open("ab") as file:
             for name, tensor in tensors.items():
-                self._tensors[name] = Stored(self._files, _FILE, file.tell(), tensor.dtype, tuple(tensor.shape))
+                index[name] = (self._file, file.tell(), DTYPE_CODES[tensor.dtype], tuple(tensor.shape))
                 file.write(raw(tensor.cpu()))
+        self._index |= index
+        self.adopt(index)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from quantize.config.settings import Settings
@@ -44,6 +45,14 @@ def instantiate(target: Json) -> Custom:
     return Custom(*made)
 
 
+def device_of(custom: Custom, wanted: str) -> torch.device:
+    """The module is never moved: its loops put their data where it is."""
+    device = next((parameter.device for parameter in custom.module.parameters()), torch.device("cpu"))
+    if wanted not in ("auto", device.type, str(device)):
+        raise QuantizeError(f"device={wanted}, but the module is on {device}. Move it there, or leave device out.")
+    return device
+
+
 def check_settings(settings: Settings) -> None:
     if settings.model or settings.revision or settings.data != type(settings.data)():
         raise QuantizeError("A custom model brings its own weights and data. Leave out model, revision and data.")
@@ -51,5 +60,7 @@ def check_settings(settings: Settings) -> None:
         raise QuantizeError(
             f"A custom model has no config.json for export={settings.export.name}. Use export={EXPORT}."
         )
+    if settings.recipe.bits:
+        raise QuantizeError("recipe.bits measures a language model's KL, which a custom model has not. Give it rules.")
     if settings.eval.max_kl:
         raise QuantizeError("A custom model is not scored, so eval.max_kl cannot apply. Leave it out.")

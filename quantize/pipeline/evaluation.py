@@ -1,14 +1,16 @@
 """Scores and fixtures for a checkpoint, in a run or after it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from quantize import data
-from quantize.check.fixtures import run_fixtures
+from quantize.check.fixtures import answer_fixtures, judge_fixtures
 from quantize.check.scores import score
 from quantize.config.settings import EvalSettings, ScoringSettings
+from quantize.engine.shelf import Shelf
 from quantize.errors import CheckError, QuantizeError
 from quantize.export.registry import open_checkpoint
 from quantize.jsonfile import Json, file_sha256, read_json, write_json
@@ -16,7 +18,8 @@ from quantize.pipeline.folder import CHECKPOINT, METRICS, is_run_folder
 from quantize.pipeline.inputs import check_fit, load_tokens
 from quantize.pipeline.manifest import read_manifest
 from quantize.pipeline.reporting import write_reports
-from quantize.pipeline.resources import free_memory, pick_device
+from quantize.pipeline.resources import activation_limit, free_memory, pick_device
+from quantize.pipeline.sharing import Shared
 from quantize.source.matrices import text_config
 from quantize.source.tensors import nbytes
 from quantize.source.weights import Weights, open_source
@@ -36,11 +39,17 @@ class Evaluation:
     warnings: tuple[str, ...]
     device: torch.device
     trust_remote_code: bool
+    activation_limit: int
+    shared: Shared = field(default_factory=Shared)
+    scratch: Path | None = None
 
     def run(self, quantized: Weights) -> tuple[Json, Json]:
         """What metrics.json gets under "eval", and what validation.json gets."""
         warnings, generation = [*self.warnings], {}
-        scores = score(self.source, quantized, self.samples, self.device, self.trust_remote_code)
+        model = [self.source.files.identity(), self.device.type]
+        memo = self.shared.path("reference", [model, self.samples.record["sha256"], [*self.samples.record["tasks"]]])
+        shelf = partial(Shelf, self.activation_limit // 2, self.scratch)  # for each of the two models
+        scores = score(self.source, quantized, self.samples, self.device, self.trust_remote_code, shelf, memo)
         if scores["kl"] is None:
             warnings.append("The scores are not finite: the checkpoint or its source gives NaN or infinite logits.")
         needed = 1.5 * sum(map(nbytes, self.source.tensors.values()))
@@ -49,7 +58,11 @@ class Evaluation:
                 f"The fixtures were skipped: they hold the whole source in memory ({needed / 1e9:,.0f} GB)."
             )
         elif self.settings.fixtures:
-            generation = run_fixtures(self.source, quantized, self.encoder, self.device, self.trust_remote_code)
+            ask = partial(
+                answer_fixtures, encoder=self.encoder, device=self.device, trust_remote_code=self.trust_remote_code
+            )
+            theirs = self.shared.once("fixtures", model, partial(ask, "Asking the source the fixtures", self.source))
+            generation = judge_fixtures(ask("Answering the fixtures", quantized), theirs)
         verdicts = {entry["id"]: entry["verdict"] for entry in generation.get("generation", ())}
         return {
             "settings": self.settings.model_dump(mode="json", exclude={"max_kl"}),
@@ -72,7 +85,8 @@ def prepare_evaluation(
     if calibration and (share := data.overlap(calibration, samples)) > _TOO_MUCH_OVERLAP:
         warnings.append(f"{share:.0%} of the scoring text is also calibration text, so the scores flatter the result.")
     device = pick_device(settings.device)
-    return Evaluation(options, source, encoder, samples, tuple(warnings), device, settings.trust_remote_code)
+    limit = activation_limit(settings, device)
+    return Evaluation(options, source, encoder, samples, tuple(warnings), device, settings.trust_remote_code, limit)
 
 
 def evaluate(path: str, settings: ScoringSettings) -> Json:

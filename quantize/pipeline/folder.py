@@ -8,8 +8,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from quantize.engine.journal import has_layers
 from quantize.errors import QuantizeError, some
 from quantize.jsonfile import Json, read_json, write_json
+from quantize.pipeline.manifest import versions
 from quantize.progress import log
 
 CHECKPOINT = "checkpoint"
@@ -29,6 +31,10 @@ class RunFolder:
         self.path, self.key = path, key
         self.work = path / _WORK
         self.stage = self.work / "stage"
+        self.scratch = self.work / "scratch"
+        self.kept = self.work / "kept"  # what a later attempt takes over
+        self.layers = self.kept / "layers"
+        self._attempt = self.work / "attempt.json"
 
     @property
     def is_finished(self) -> bool:
@@ -49,9 +55,32 @@ class RunFolder:
             self._check(overwrite)  # another run may have finished in between
             yield
 
+    @property
+    def is_started(self) -> bool:
+        """The work in the folder is of this run, and of this software."""
+        return self._attempt.is_file() and read_json(self._attempt) == {"key": self.key, "versions": versions()}
+
     def start(self) -> None:
+        if not self.is_started:
+            self.discard()
+        for stale in (path for path in self.work.glob("*") if path.is_dir() and path != self.kept):
+            shutil.rmtree(stale)
+        for folder in (self.stage / CHECKPOINT, self.scratch, self.layers):
+            folder.mkdir(parents=True, exist_ok=True)
+        write_json(self._attempt, {"key": self.key, "versions": versions()})
+
+    def forget(self) -> None:
+        """The next attempt starts afresh."""
+        self._attempt.unlink(missing_ok=True)
+
+    def discard(self) -> None:
+        self.forget()  # first, so that half of the work is never taken for all of it
         shutil.rmtree(self.work, ignore_errors=True)
-        (self.stage / CHECKPOINT).mkdir(parents=True)
+
+    def tidy(self) -> None:
+        """Remove what is left of a run that was killed as it finished."""
+        if self.is_started or not self._attempt.exists():
+            self.discard()
 
     def publish(self) -> None:
         """The checkpoint comes last, by one rename. An earlier run's files go only now that their successors exist."""
@@ -69,7 +98,7 @@ class RunFolder:
             (self.path / file).parent.mkdir(exist_ok=True)
             (self.stage / file).replace(self.path / file)
         (self.stage / CHECKPOINT).rename(self.path / CHECKPOINT)
-        shutil.rmtree(self.work)
+        self.discard()
 
     def _record(self) -> Json:
         return read_json(self.path / _RECORD) if is_run_folder(self.path) else {}
@@ -81,7 +110,7 @@ class RunFolder:
     def _check(self, overwrite: bool) -> None:
         if not self.path.exists() or (self.is_finished and not overwrite):
             return
-        ours = {*self._written(), _LOG, _LOCK} | ({_RECORD} if self._record() else set())
+        ours = {*self._written(), _LOG, _LOCK, f"{_RECORD}.partial"} | ({_RECORD} if self._record() else set())
         found = (path.relative_to(self.path).as_posix() for path in sorted(self.path.rglob("*")) if not path.is_dir())
         foreign = [file for file in found if file not in ours and not file.startswith(f"{_WORK}/")]
         in_the_way = [f for f in foreign if f.partition("/")[0] in (CHECKPOINT, METRICS, _RECORD, "quantizer_state")]
@@ -95,6 +124,13 @@ class RunFolder:
             raise QuantizeError(
                 f"{self.path} holds {what}. Choose another out, or set overwrite=true, "
                 "which removes only what a run wrote."
+            )
+        if self._attempt.exists() and not self.is_started and has_layers(self.layers) and not overwrite:
+            same = read_json(self._attempt).get("key") == self.key
+            what = "versions of the software" if same else "settings or inputs"
+            raise QuantizeError(
+                f"{self.path} holds an unfinished run with other {what}. "
+                "Finish it as it was started, choose another out, or set overwrite=true to start again."
             )
 
     @contextmanager

@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 
 import torch
@@ -30,6 +31,7 @@ def build_manifest(
     source_hashes: dict[str, str],
     file_hashes: dict[str, str],
     warnings: Sequence[str],
+    ranks: int,
 ) -> Json:
     files = plan.source.files
     return {
@@ -46,8 +48,14 @@ def build_manifest(
             "files": source_hashes,
         },
         "calibration": coverage(plan, record, calibration) if calibration else None,
-        "versions": {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES},
-        "machine": {"device": settings.device, "threads": torch.get_num_threads(), "platform": platform.machine()},
+        "versions": versions(),
+        "machine": {
+            "device": settings.device,
+            "threads": torch.get_num_threads(),
+            "ranks": ranks,
+            "platform": platform.machine(),
+        },
+        "resumed_layers": record.resumed_layers,
         "parameters": plan.parameters,
         "warnings": list(warnings),
         "files": file_hashes,
@@ -71,6 +79,11 @@ def read_manifest(files: Files) -> Json | None:
         if not isinstance(manifest.get(key), kind):
             raise QuantizeError(f"{FILE} in {files.name} has no valid {key!r}. Restore the file from its origin.")
     return manifest
+
+
+@cache
+def versions() -> Json:
+    return {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
 
 
 def _version(package: str) -> str | None:

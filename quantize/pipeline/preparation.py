@@ -3,6 +3,7 @@
 import re
 import uuid
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from quantize.engine.architecture import UnknownArchitectureError
 from quantize.engine.calibration import check_reach
 from quantize.engine.feeds import Feed, StreamedBatches
 from quantize.engine.loops import Loops
+from quantize.engine.shelf import Shelf
 from quantize.engine.skeleton import Skeleton
 from quantize.errors import QuantizeError, some
 from quantize.export.base import Export
@@ -23,9 +25,10 @@ from quantize.pipeline.custom import Custom
 from quantize.pipeline.evaluation import Evaluation, prepare_evaluation
 from quantize.pipeline.folder import RunFolder
 from quantize.pipeline.inputs import check_fit, context_length
-from quantize.pipeline.resources import pick_device
+from quantize.pipeline.resources import activation_limit, pick_device
 from quantize.planning.build import make_plan
 from quantize.planning.names import condense
+from quantize.planning.needs import Needs, estimate
 from quantize.planning.plan import Plan
 from quantize.progress import log
 from quantize.source.module import open_module
@@ -40,6 +43,14 @@ class Job:
     plan: Plan
     export: Export
     custom: Custom | None
+
+    @cached_property
+    def activation_limit(self) -> int:
+        return activation_limit(self.settings, torch.device(self.settings.device))
+
+    @property
+    def needs(self) -> Needs:
+        return estimate(self.plan, self.settings, self.activation_limit)
 
 
 @dataclass(frozen=True)
@@ -58,7 +69,7 @@ def prepare(settings: Settings, custom: Custom | None = None) -> Job:
     export = get_export(customs.EXPORT if custom else settings.export_name, settings.export)
     source = open_module(custom.module) if custom else open_source(settings.source_name, settings.revision)
     plan = make_plan(settings.recipe, source, export)
-    device = pick_device(settings.device)
+    device = customs.device_of(custom, settings.device) if custom else pick_device(settings.device)
     samples, seq_len = _CALIBRATION_SIZES[device.type]
     size = {
         "samples": settings.calib.samples or samples,
@@ -90,7 +101,7 @@ def run_folder(job: Job, in_sweep: bool) -> RunFolder:
     return RunFolder(path, key)
 
 
-def gather(job: Job) -> Inputs:
+def gather(job: Job, scratch: Path) -> Inputs:
     """Whatever is wrong with the model or the text is found here, before any weight is read."""
     if job.custom:
         return _gather_custom(job, job.custom)
@@ -118,7 +129,7 @@ def gather(job: Job) -> Inputs:
         check_fit(source, samples, "calib.seq_len")
         check_reach(plan, skeleton, samples.batches)
         log.info("Calibration: %s samples of up to %s tokens", samples.record["samples"], settings.calib.seq_len)
-        feed = StreamedBatches(skeleton, samples.batches)
+        feed = StreamedBatches(skeleton, samples.batches, Shelf(job.activation_limit, scratch))
         warnings += samples.warnings
     evaluation = prepare_evaluation(settings, source, encoder, samples) if settings.eval.enabled else None
     return Inputs(feed, samples, evaluation, samples.record if samples else None, tuple(warnings))

@@ -1,5 +1,8 @@
 """The machine: its device, memory and disk."""
 
+import gc
+import os
+import re
 import shutil
 import sys
 from contextlib import suppress
@@ -8,8 +11,11 @@ from pathlib import Path
 import psutil
 import torch
 
+from quantize.config.settings import ScoringSettings
 from quantize.errors import QuantizeError
-from quantize.planning.plan import Plan
+from quantize.planning.needs import Needs
+
+_STATUS = Path("/proc/self/status")
 
 
 def pick_device(name: str) -> torch.device:
@@ -24,8 +30,19 @@ def free_memory(device: torch.device) -> int:
     return min(host, torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else host
 
 
+def activation_limit(settings: ScoringSettings, device: torch.device) -> int:
+    """`memory_limit`, which by default is a rank's share of half of what is free."""
+    if settings.memory_limit is not None:
+        return int(settings.memory_limit)
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] // 2
+    return free_memory(device) // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def peak_memory() -> int:
     """The most that this process has held, in bytes."""
+    if _STATUS.exists() and (found := re.search(r"VmHWM:\s*(\d+)", _STATUS.read_text())):
+        return 1024 * int(found[1])
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource
@@ -34,20 +51,23 @@ def peak_memory() -> int:
 
 
 def reset_peak_memory() -> None:
-    """So that a run of a sweep is not charged with an earlier one's peak. Only Linux can do it."""
+    """So that each run of a sweep reports its own. Only Linux can."""
+    gc.collect()  # hooks tie the last run's model in cycles
     with suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
+        _STATUS.with_name("clear_refs").write_text("5")
 
 
-def disk_needed(plan: Plan) -> int:
-    """Quantized tensors lie on disk twice while the shards are written."""
-    return plan.output_bytes + sum(rule.nbytes for rule in plan.rules if rule.scheme != "none")
+def check_disk(needs: Needs, folder: Path, work: Path) -> None:
+    """What `work` holds of an earlier attempt counts as done."""
+    from huggingface_hub.constants import HF_HUB_CACHE
 
-
-def check_disk(plan: Plan, folder: Path) -> None:
-    needed, free = disk_needed(plan), shutil.disk_usage(folder).free
-    if needed > free:
-        raise QuantizeError(
-            f"The run needs {needed / 1e9:,.2f} GB in {folder}, and {free / 1e9:,.2f} GB are free. "
-            "Make room, or choose another out."
-        )
+    held = sum(path.stat().st_size for path in work.rglob("*") if path.is_file())
+    cache = next(path for path in (Path(HF_HUB_CACHE), *Path(HF_HUB_CACHE).parents) if path.exists())
+    is_one_disk = cache.stat().st_dev == folder.stat().st_dev
+    advice = " keep_source=false fetches the source shard by shard." if needs.download else ""
+    for place, needed in ((cache, needs.download), (folder, needs.disk - held + is_one_disk * needs.download)):
+        if needed > (free := shutil.disk_usage(place).free):
+            raise QuantizeError(
+                f"The run needs {needed / 1e9:,.2f} GB in {place}, and {free / 1e9:,.2f} GB are free. "
+                f"Make room, or choose another out.{advice}"
+            )

@@ -1,34 +1,35 @@
 """A run, from settings to a published checkpoint."""
 
-import shutil
+import errno
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import torch
-
+from calibrators import gpu
 from quantize import data
 from quantize.check.verification import Validation, verify_checkpoint
 from quantize.config.settings import Settings
-from quantize.engine.calibration import quantize_weights
+from quantize.engine.ranks import Team, join
+from quantize.engine.record import Record
 from quantize.errors import CheckError, QuantizeError
 from quantize.export.base import Checkpoint
 from quantize.export.registry import open_checkpoint
 from quantize.export.spool import Spool
 from quantize.jsonfile import Json, file_sha256, read_json, write_json
-from quantize.pipeline import manifest
+from quantize.pipeline import manifest, sharing
 from quantize.pipeline.coverage import coverage_warnings
 from quantize.pipeline.custom import Custom
 from quantize.pipeline.evaluation import VALIDATION, Evaluation, enforce_max_kl, evaluate
 from quantize.pipeline.folder import CHECKPOINT, METRICS, RunFolder
 from quantize.pipeline.inputs import save_tokens
-from quantize.pipeline.preparation import Job, gather, prepare, run_folder
+from quantize.pipeline.preparation import Inputs, Job, gather, prepare, run_folder
+from quantize.pipeline.quantizing import Source, quantize, spend_budget
 from quantize.pipeline.reporting import write_reports
-from quantize.pipeline.resources import check_disk, peak_memory
-from quantize.progress import log
-from quantize.source.scan import check_source
+from quantize.pipeline.resources import check_disk, peak_memory, pick_device, reset_peak_memory
+from quantize.pipeline.sharing import Shared
+from quantize.progress import log, quiet
 
 _METRICS_VERSION = 1
 
@@ -54,22 +55,48 @@ class _Clock:
 
 
 def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool = False) -> Run:
-    if settings.eval.max_kl and not settings.eval.enabled:
-        raise QuantizeError("eval.max_kl needs scores, which eval=none skips. Use eval=quick.")
-    data.check(settings.data)
-    job = prepare(settings, custom)
-    folder = run_folder(job, in_sweep)
-    with folder.claim(settings.overwrite):
-        if folder.is_finished and not settings.overwrite:
-            _revisit(job.settings, folder)
-        else:
-            _make(job, folder)
-    checkpoint = folder.path / CHECKPOINT
-    return Run(checkpoint, read_json(checkpoint / manifest.FILE), read_json(folder.path / METRICS))
+    """Under a launcher, every rank calls this. They calibrate together, and rank 0 does the rest."""
+    team = join(pick_device(settings.device))
+    if in_sweep:
+        reset_peak_memory()
+    with team.together(), quiet(not team.leads):
+        if settings.eval.max_kl and not settings.eval.enabled:
+            raise QuantizeError("eval.max_kl needs scores, which eval=none skips. Use eval=quick.")
+        if team.size > 1 and (custom or settings.custom):
+            raise QuantizeError("A custom model's own loops cannot be split among ranks. Run it as one process.")
+        data.check(settings.data)
+        job = prepare(settings, custom)
+        folder = run_folder(job, in_sweep)
+        if len(set(team.gather(folder.key))) > 1:
+            raise QuantizeError("The ranks were given different settings, models or data. Give all the same command.")
+        sweep = Shared(folder.path.parent / sharing.FOLDER if in_sweep and not job.custom else None)
+        with folder.claim(settings.overwrite) if team.leads else nullcontext(), _full_disk_explained(folder):
+            if not team.from_leader(lambda: folder.is_finished and not settings.overwrite):
+                _make(job, folder, sweep, team)
+            elif team.leads:
+                _revisit(job.settings, folder)
+        checkpoint = folder.path / CHECKPOINT
+        return team.from_leader(
+            lambda: Run(checkpoint, read_json(checkpoint / manifest.FILE), read_json(folder.path / METRICS))
+        )
+
+
+@contextmanager
+def _full_disk_explained(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise QuantizeError(
+            f"The disk is full ({error}). Finished layers are kept in {folder.path}: make room, and run the same "
+            "command again."
+        ) from error
 
 
 def _revisit(settings: Settings, folder: RunFolder) -> None:
     log.info("%s already holds this run. overwrite=true would redo it.", folder.path)
+    folder.tidy()
     checkpoint = folder.path / CHECKPOINT
     for file, sha in read_json(checkpoint / manifest.FILE)["files"].items():
         if not (checkpoint / file).is_file() or file_sha256(checkpoint / file) != sha:
@@ -82,48 +109,71 @@ def _revisit(settings: Settings, folder: RunFolder) -> None:
     enforce_max_kl(settings.eval, result)
 
 
-def _make(job: Job, folder: RunFolder) -> None:
-    settings, plan, export = job.settings, job.plan, job.export
-    clock, staged = _Clock(), folder.stage / CHECKPOINT
-    log.info("Quantizing %s with %s into %s", plan.source.files.name, settings.recipe_name, folder.path)
+def _make(job: Job, folder: RunFolder, sweep: Shared, team: Team) -> None:
+    clock, shared = _Clock(), sweep if sweep.folder else Shared(folder.kept)
+    log.info("Quantizing %s with %s into %s", job.plan.source.files.name, job.settings.recipe_name, folder.path)
     with clock("prepare"):
-        inputs = gather(job)
-        warnings = [*plan.warnings, *inputs.warnings]
-        for warning in warnings:
+        inputs = gather(job, folder.scratch)
+        for warning in (*job.plan.warnings, *inputs.warnings):
             log.info("Note: %s", warning)
-        folder.start()
-        check_disk(plan, folder.path)
-        source_hashes = {} if job.custom else check_source(plan.source)
+        team.from_leader(folder.start)
+        if not folder.is_started:
+            raise QuantizeError(f"{folder.path} is not the folder that rank 0 has there. Give an out that all share.")
+        team.from_leader(lambda: check_disk(job.needs, folder.path, folder.work))
+        source = Source.open(job, folder, shared, team)
     with clock("quantize"):
-        spool = Spool(export, folder.work / "spool")
-        record = quantize_weights(plan, spool, torch.device(settings.device), inputs.feed)
-        warnings += [*record.warnings, *coverage_warnings(plan, record)]
+        job = spend_budget(job, inputs, folder, shared, team)
+        spool, record = quantize(job, inputs, folder, sweep, team)
+    peaks = team.gather(peak_memory())
+    if team.leads:
+        _finish(job, inputs, source, spool, record, folder, sweep, clock, peaks)
+
+
+def _finish(
+    job: Job,
+    inputs: Inputs,
+    source: Source,
+    spool: Spool,
+    record: Record,
+    folder: RunFolder,
+    sweep: Shared,
+    clock: _Clock,
+    peaks: list[int],
+) -> None:
+    """`peaks` are each rank's memory so far."""
+    settings, plan, export, staged = job.settings, job.plan, job.export, folder.stage / CHECKPOINT
+    warnings = [*plan.warnings, *inputs.warnings, *record.warnings, *coverage_warnings(plan, record)]
     with clock("write"):
+        source_hashes = source.hashes()
         hashes = export.write(plan, spool.tensors(plan), staged, settings.shard_size)
-        shutil.rmtree(folder.work / "spool")
         if inputs.samples:
             save_tokens(inputs.samples, folder.stage)
     with clock("extras"):
-        warnings += export.write_extras(plan, record, _read_back(staged), settings.trust_remote_code)
+        warnings += export.write_extras(plan, record, _read_back(folder), settings.trust_remote_code)
     with clock("verify"):
-        checkpoint = _read_back(staged)
+        checkpoint = _read_back(folder)
         files = checkpoint.weights.files
         hashes = {file: hashes.get(file) or file_sha256(files.path(file)) for file in files.sizes}
-        content = manifest.build_manifest(settings, plan, record, inputs.calibration, source_hashes, hashes, warnings)
+        content = manifest.build_manifest(
+            settings, plan, record, inputs.calibration, source_hashes, hashes, warnings, len(peaks)
+        )
         write_json(staged / manifest.FILE, content)
         validation = verify_checkpoint(checkpoint, content, settings.trust_remote_code)
         write_json(staged / VALIDATION, validation.report)
-        _require(validation.errors, staged)
+        _require(validation.errors, folder)
         warnings += validation.warnings
     with clock("eval"):
-        result = _score(inputs.evaluation, checkpoint, validation, warnings) if inputs.evaluation else None
+        evaluation = inputs.evaluation and replace(inputs.evaluation, shared=sweep, scratch=folder.scratch)
+        result = _score(evaluation, checkpoint, validation, warnings) if evaluation else None
+    warnings += [warning for warning in gpu.fallbacks() if warning not in warnings]
     metrics = {
         "format_version": _METRICS_VERSION,
         "source_bytes": plan.source_bytes,
         "output_bytes": validation.report["weight_bytes"],
         "bits_per_weight": 8 * validation.report["weight_bytes"] / plan.parameters,
         "seconds": clock.seconds,
-        "peak_memory_bytes": peak_memory(),
+        "peak_memory_bytes": max(peak_memory(), *peaks),
+        "spilled_bytes": record.spilled_bytes,
         "serving": validation.report["serving"],
         "warnings": warnings,
         "eval": result,
@@ -144,12 +194,14 @@ def _score(evaluation: Evaluation, checkpoint: Checkpoint, validation: Validatio
     return result
 
 
-def _read_back(staged: Path) -> Checkpoint:
-    checkpoint = open_checkpoint(staged)
-    _require(checkpoint.problems, staged)
+def _read_back(folder: RunFolder) -> Checkpoint:
+    checkpoint = open_checkpoint(folder.stage / CHECKPOINT)
+    _require(checkpoint.problems, folder)
     return checkpoint
 
 
-def _require(errors: tuple[str, ...], staged: Path) -> None:
+def _require(errors: tuple[str, ...], folder: RunFolder) -> None:
     if errors:
+        folder.forget()  # the fault may lie in a finished layer
+        staged = folder.stage / CHECKPOINT
         raise CheckError("\n".join([f"The checkpoint failed its checks and is withheld, in {staged}:", *errors]))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from calibrators.registry import get_chain
 from quantize.config.recipe import Recipe, Rule
 from quantize.errors import QuantizeError, some
+from quantize.planning.budget import Budget
 from quantize.planning.limits import Limits
 from quantize.planning.names import condense
 from quantize.planning.plan import Choice, Draft, Fate, Plan, RuleSummary
@@ -51,11 +52,21 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits) -> Plan:
         rules=rules,
         serve=serve,
         verdicts=answers,
-        warnings=(*_warnings(draft, fates, serve, answers), *limits.warnings(draft)),
+        warnings=(*_warnings(draft, fates, serve, answers), *limits.warnings(draft), *_budget_note(draft, limits)),
         parameters=sum(math.prod(source.tensors[name].shape) for name in fates if fates[name].kind != "dropped"),
         source_bytes=sum(map(nbytes, source.originals.values())),
         output_bytes=output_bytes,
     )
+
+
+def _budget_note(draft: Draft, limits: Limits) -> Iterator[str]:
+    if draft.recipe.bits is not None:
+        budget = Budget(draft, limits)
+        spare = (draft.recipe.bits - budget.floor_bits) * budget.weights / 8
+        yield (
+            f"These rules are the floor, at {budget.floor_bits:.2f} bits a weight in what they take. The run measures "
+            f"the model, and spends up to {spare / 1e6:,.1f} MB more to reach recipe.bits={draft.recipe.bits}."
+        )
 
 
 def _refuse(problems: Iterable[str]) -> None:

@@ -77,7 +77,8 @@ class Draft:
 
     @property
     def needs_data(self) -> bool:
-        return self.recipe.kv_cache == "fp8" or any(choice.needs_data for choice in set(self.choices.values()))
+        measures = self.recipe.kv_cache == "fp8" or self.recipe.bits is not None
+        return measures or any(choice.needs_data for choice in set(self.choices.values()))
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,10 @@ class Plan(Draft):
     parameters: int
     source_bytes: int
     output_bytes: int
+
+    @property
+    def unquantized_tensors(self) -> list[str]:
+        return [name for name, fate in self.fates.items() if fate.kind != "quantized"]
 
     @property
     def bits_per_weight(self) -> float:

@@ -1,15 +1,17 @@
 """A plan, as JSON and as a table."""
 
 from collections import Counter
+from dataclasses import asdict
 
 from quantize.jsonfile import Json
 from quantize.planning.names import condense
+from quantize.planning.needs import Needs
 from quantize.planning.plan import Plan
 from quantize.report.summary import print_notes, print_serving
 from quantize.report.terminal import figure, say, size, table
 
 
-def plan_json(plan: Plan) -> Json:
+def plan_json(plan: Plan, needs: Needs) -> Json:
     return {
         "model": plan.source.files.name,
         "revision": plan.source.files.revision,
@@ -20,6 +22,7 @@ def plan_json(plan: Plan) -> Json:
         "source_bytes": plan.source_bytes,
         "output_bytes": plan.output_bytes,
         "bits_per_weight": plan.bits_per_weight,
+        "estimates": {f"{name}_bytes": amount for name, amount in asdict(needs).items()},
         "rules": [
             {
                 "name": rule.name,
@@ -39,8 +42,8 @@ def plan_json(plan: Plan) -> Json:
     }
 
 
-def print_plan(plan: Plan) -> None:
-    content = plan_json(plan)
+def print_plan(plan: Plan, needs: Needs) -> None:
+    content = plan_json(plan, needs)
     say(f"{plan.source.files.name}: {plan.parameters:,} weights in {plan.source.layers} layers", "")
     table(
         ("rule", "scheme", "calibrator", "matrices", "weights", "bits a weight", "size"),
@@ -68,6 +71,10 @@ def print_plan(plan: Plan) -> None:
         f"Data      {'needed, to calibrate' if plan.needs_data else 'none needed'}",
         f"Size      {size(plan.source_bytes)} -> {size(plan.output_bytes)}, {plan.bits_per_weight:.2f} bits a weight, "
         f"in the {plan.export} format",
+        f"Memory    about {size(needs.memory)} at the peak"
+        + (f", and {size(needs.scoring_memory)} to score" if needs.scoring_memory else ""),
+        f"Disk      about {size(needs.disk)} in the run's folder at the peak"
+        + (f", and {size(needs.download)} to download into the hub's cache" if needs.download else ""),
     )
     print_serving(content["serving"])
     print_notes(plan.warnings)

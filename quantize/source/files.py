@@ -1,12 +1,14 @@
 """Where a model's files are: a folder, or a repository on the Hugging Face Hub."""
 
+import errno
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Protocol
 
 from quantize.errors import QuantizeError, suggest
 from quantize.jsonfile import read_json
@@ -43,6 +45,21 @@ class Files:
     def path(self, file: str) -> Path:
         """The file on this machine."""
         return Path(self.name) / file
+
+    def locate(self, file: str, offset: int) -> tuple[Path, int]:
+        """Where the tensor that starts there can be read."""
+        return self.path(file), offset
+
+    def take_used(self) -> set[str]:
+        """Of a source that is fetched shard by shard: the shards read since the last call."""
+        return set()
+
+    def release(self, keep: Collection[str]) -> None:
+        """Of such a source: delete the other shards."""
+
+    def missing_bytes(self, files: Iterable[str]) -> int:
+        """How much of these has yet to be downloaded."""
+        return 0
 
     def head(self, file: str, count: int) -> bytes:
         """The file's first `count` bytes, without fetching the rest."""
@@ -85,14 +102,48 @@ class Files:
         return [self.name, [(file, self.sizes[file], self.path(file).stat().st_mtime_ns) for file in files]]
 
 
+class Window(Protocol):
+    """Holds a few of a repository's shards at a time."""
+
+    used: set[str]
+
+    def locate(self, file: str, offset: int) -> tuple[Path, int]: ...
+
+    def release(self, keep: Collection[str]) -> None: ...
+
+
 class HubFiles(Files):
     """A hub repository at one commit. A file is downloaded when its path is first asked for."""
 
+    window: Window | None = None  # if set, tensors are read through it, and not from the hub's cache
+
     def path(self, file: str) -> Path:
+        return self.fetch(file)
+
+    def fetch(self, file: str, folder: Path | None = None) -> Path:
+        """From the hub's cache if it is there. Otherwise it is downloaded, into `folder` or into that cache."""
         from huggingface_hub import hf_hub_download
 
         with _hub_errors(self.name):
-            return self._cached(file) or Path(hf_hub_download(self.name, file, revision=self.revision))
+            return self._cached(file) or Path(
+                hf_hub_download(self.name, file, revision=self.revision, local_dir=folder)
+            )
+
+    def locate(self, file: str, offset: int) -> tuple[Path, int]:
+        return self.window.locate(file, offset) if self.window else super().locate(file, offset)
+
+    def take_used(self) -> set[str]:
+        if not self.window:
+            return set()
+        used, self.window.used = self.window.used, set()
+        return used
+
+    def release(self, keep: Collection[str]) -> None:
+        if self.window:
+            self.window.release(keep)
+
+    def missing_bytes(self, files: Iterable[str]) -> int:
+        return sum(self.sizes[file] for file in files if not self._cached(file))
 
     def head(self, file: str, count: int) -> bytes:
         from huggingface_hub import get_session, hf_hub_url
@@ -177,6 +228,8 @@ def _hub_errors(model: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            raise
         cause = str(error).strip().partition("\n")[0]
         raise QuantizeError(
             f"{model} is not a folder here, and the hub did not give it ({type(error).__name__}: {cause}). "

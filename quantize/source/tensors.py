@@ -55,13 +55,13 @@ class Stored:
     shape: tuple[int, ...]
 
     def read(self, rows: slice | None = None) -> torch.Tensor:
-        shape, offset = self.shape, self.offset
+        shape, (path, offset) = self.shape, self.files.locate(self.file, self.offset)
         if rows is not None:
             start, stop, _ = rows.indices(shape[0])
             offset += start * math.prod(shape[1:]) * self.dtype.itemsize
             shape = (stop - start, *shape[1:])
         tensor = torch.empty(shape, dtype=self.dtype)
-        with self.files.path(self.file).open("rb") as stream:
+        with path.open("rb") as stream:
             stream.seek(offset)
             if stream.readinto(raw(tensor)) != tensor.nbytes:
                 raise QuantizeError(f"{self.file} in {self.files.name} is cut off. Download or copy it again.")
@@ -104,6 +104,20 @@ def chunks(tensor: Lazy) -> Iterator[torch.Tensor]:
     step = max(1, tensor.shape[0] * CHUNK_BYTES // size)
     for start in range(0, tensor.shape[0], step):
         yield tensor.read(slice(start, start + step))
+
+
+def read_as(tensor: Lazy, dtype: torch.dtype, device: torch.device, rows: torch.Tensor | None = None) -> torch.Tensor:
+    """Converted piece by piece, so that it is never held twice. Given `rows`, the others are left unset."""
+    values, start = torch.empty(tensor.shape, dtype=dtype, device=device), 0
+    for chunk in chunks(tensor):
+        stop = start + len(chunk)
+        if rows is None:
+            values[start:stop] = chunk
+        else:
+            wanted = rows[(rows >= start) & (rows < stop)]
+            values[wanted.to(device)] = chunk[wanted - start].to(device, dtype)
+        start = stop
+    return values
 
 
 def peak(values: torch.Tensor) -> float:

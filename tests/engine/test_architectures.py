@@ -6,8 +6,8 @@ import torch
 import quantize
 from quantize.data import Batch
 from quantize.engine.decoding import Decoder
+from quantize.engine.logits import stream_logits
 from quantize.engine.resident import load_resident
-from quantize.engine.stream import stream_logits
 from quantize.export.registry import open_checkpoint
 from quantize.source.weights import open_source
 from tests import tiny

@@ -22,7 +22,7 @@ CALIBRATORS = ["max", "mse", "awq", "hessian", "gptq"]
 
 class Discard:
     def __getattr__(self, name):
-        return lambda *args: None
+        return lambda *args: {}
 
 
 def calibrate(plan, batches):
@@ -135,7 +135,7 @@ def test_expert_counts_are_the_stock_routers(plan, model):
     assert counts == picks.flatten().bincount().tolist()
 
 
-def test_one_layer_and_one_expert_are_in_memory_at_a_time(plan, model, monkeypatch):
+def test_one_layer_one_expert_and_the_next_are_in_memory_at_a_time(plan, model, monkeypatch):
     planned = plan("nvfp4_moe", model("granitemoe", num_hidden_layers=4))
     skeleton, alive, reads, read = Skeleton(planned.source), weakref.WeakValueDictionary(), [], Weights.read
 
@@ -144,7 +144,8 @@ def test_one_layer_and_one_expert_are_in_memory_at_a_time(plan, model, monkeypat
         if matrix.expert:
             alive[matrix.name] = values
             reads.append(matrix.name)
-            assert {name.rpartition(".")[0] for name in alive} == {matrix.parent}
+            previous = f"{matrix.expert.block}.{matrix.expert.index - 1}"
+            assert {name.rpartition(".")[0] for name in list(alive)} <= {matrix.parent, previous}
             loaded = [not layer.self_attn.q_proj.weight.isnan().any() for layer in skeleton.layers]
             assert loaded == [index == matrix.layer for index in range(4)]
         return values

@@ -1,0 +1,159 @@
+"""The processes that share a run. One process is a team of one, so the engine has a single path.
+
+Every method is collective: all ranks call it, in the same order.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from quantize.errors import CheckError, QuantizeError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# The others wait while rank 0 writes and scores. A rank that dies is noticed by its closed connection, not by this.
+_PATIENCE = timedelta(days=7)
+
+
+class Team:
+    rank, size = 0, 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, by rank. Tensors in it must be on the CPU."""
+        return [value]
+
+    def add(self, tensor: Tensor, at: int | None = None) -> None:
+        """Sum in place, on every rank or only `at` one."""
+
+    def copy(self, tensor: Tensor, origin: int) -> None:
+        """Give every rank's tensor the values that it has on `origin`."""
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """An error on one rank is raised on all."""
+        yield
+
+    def from_leader(self, compute: Callable[[], T]) -> T:
+        results: list[Any] = self.gather(compute() if self.leads else None)
+        return results[0]
+
+    def owners(self, costs: Sequence[float]) -> list[int]:
+        """A rank for each piece of work, so that the ranks' loads come out near equal. It needs no messages."""
+        loads, owners = [0.0] * self.size, [0] * len(costs)
+        for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+            owners[index] = loads.index(min(loads))
+            loads[owners[index]] += costs[index]
+        return owners
+
+    def mine(self, items: Sequence[T], cost: Callable[[T], float]) -> list[T]:
+        owners = self.owners([cost(item) for item in items])
+        return [item for item, owner in zip(items, owners, strict=True) if owner == self.rank]
+
+    def map(self, compute: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Each rank computes some of the results, and gets all."""
+        parts = self.gather([compute(item) for item in items[self.rank :: self.size]])
+        return [parts[index % self.size][index // self.size] for index in range(len(items))]
+
+
+ALONE = Team()
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """Sent in place of a rank's next value, whatever the others are gathering."""
+
+    message: str
+    is_a_check: bool
+
+
+class _Ranks(Team):
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        # Messages go by gloo on GPUs too: unlike NCCL, it fails at once when a peer is gone.
+        self._messages = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._all_know = False
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        with self._connected():
+            dist.all_gather_object(values, value, self._messages)
+        for failure in (value for value in values if isinstance(value, _Failure)):
+            self._all_know = True
+            raise (CheckError if failure.is_a_check else QuantizeError)(failure.message)
+        return values
+
+    def add(self, tensor: Tensor, at: int | None = None) -> None:
+        self.gather(None)  # where a rank that has failed can still say so
+        with self._connected():
+            if at is None:
+                dist.all_reduce(tensor)
+            else:
+                dist.reduce(tensor, at)
+
+    def copy(self, tensor: Tensor, origin: int) -> None:
+        self.gather(None)
+        with self._connected():
+            dist.broadcast(tensor, origin)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        self._all_know = False
+        try:
+            yield
+            self.gather(None)
+        except Exception as error:
+            if not self._all_know:
+                with suppress(QuantizeError, CheckError):
+                    self.gather(_Failure(f"Rank {self.rank} failed: {error}", isinstance(error, CheckError)))
+            raise
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self._all_know = True
+            cause = str(error).strip().partition("\n")[0].rpartition("] ")[2]
+            raise QuantizeError(
+                f"Rank {self.rank} lost another rank, which has died or cannot be reached ({cause[:200]}). "
+                "Finished layers are kept: run the same command again, with any number of ranks."
+            ) from error
+
+
+def launched_rank() -> int:
+    """This process's rank, as torchrun and `accelerate launch` set it."""
+    return int(os.environ.get("RANK", 0)) if _is_launched() else 0
+
+
+def join(device: torch.device) -> Team:
+    """The ranks that a launcher started beside this process. Each gets the GPU of its local rank."""
+    return _join(device.type) if _is_launched() else ALONE
+
+
+def _is_launched() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+@cache
+def _join(device_type: str) -> Team:
+    from accelerate import PartialState
+
+    if device_type == "cuda" and int(os.environ.get("LOCAL_RANK", 0)) >= torch.cuda.device_count():
+        raise QuantizeError(f"This node has more ranks than its {torch.cuda.device_count()} GPUs. Start fewer.")
+    PartialState(cpu=device_type == "cpu", backend="gloo" if device_type == "cpu" else "nccl", timeout=_PATIENCE)
+    if not dist.is_initialized():
+        raise QuantizeError("WORLD_SIZE is set, but the ranks could not be joined. Start them with torchrun.")
+    return _Ranks()

@@ -1,0 +1,110 @@
+"""The part of a run that all ranks share: from checked inputs to quantized tensors on disk."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import yaml
+
+from quantize.config.recipe import Recipe
+from quantize.engine.calibration import quantize_weights
+from quantize.engine.feeds import Recalled
+from quantize.engine.ranks import Team
+from quantize.engine.record import Record
+from quantize.engine.sensitivity import measure
+from quantize.engine.skeleton import Skeleton
+from quantize.engine.trail import OffTrailError
+from quantize.errors import QuantizeError
+from quantize.export.spool import Spool
+from quantize.jsonfile import Json, file_sha256
+from quantize.pipeline.folder import RunFolder
+from quantize.pipeline.preparation import Inputs, Job
+from quantize.pipeline.sharing import Shared
+from quantize.planning.budget import Budget
+from quantize.planning.build import make_plan
+from quantize.progress import log
+from quantize.source.files import HubFiles
+from quantize.source.rolling import Rolling
+from quantize.source.scan import check_source, check_ties
+
+RECIPE = "recipe.yaml"
+
+
+@dataclass(frozen=True)
+class Source:
+    """Checks the source's values: all before the work, or each shard as it comes if the source is not kept."""
+
+    job: Job
+    rolling: Rolling | None
+    checked: dict[str, str]
+
+    @staticmethod
+    def open(job: Job, folder: RunFolder, shared: Shared, team: Team) -> "Source":
+        source, files = job.plan.source, job.plan.source.files
+        if job.custom:
+            return Source(job, None, {})
+        if isinstance(files, HubFiles) and not job.settings.keep_source:
+            rolling = files.window = Rolling(source, files, folder.kept / "source", job.plan.unquantized_tensors)
+            team.from_leader(lambda: check_ties(source))
+            return Source(job, rolling, {})
+        checked = team.from_leader(lambda: shared.once("source", files.identity(), lambda: check_source(source)))
+        return Source(job, None, checked)
+
+    def hashes(self) -> dict[str, str]:
+        if self.job.custom:
+            return {}
+        shards = self.rolling.hashes() if self.rolling else self.checked
+        return {"config.json": file_sha256(self.job.plan.source.files.path("config.json"))} | shards
+
+
+def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, team: Team) -> Job:
+    """With `recipe.bits`: the job of the ordinary recipe that it comes to, which is saved in the run's folder."""
+    settings, plan = job.settings, job.plan
+    if plan.recipe.bits is None:
+        return job
+
+    def choose() -> Recipe:
+        budget = Budget(plan, job.export)
+        members = (matrix.name for unit in budget.units.values() for matrix in unit)
+        schemes = {name: (plan.choices[name].scheme, budget.fp8.scheme) for name in members}
+
+        def measured() -> Json:
+            assert inputs.samples
+            skeleton = Skeleton(plan.source, torch.device(settings.device), settings.trust_remote_code)
+            return measure(skeleton, inputs.samples.batches, schemes, folder.scratch / "sensitivity", settings.seed)
+
+        recipe = budget.spend(shared.once("sensitivity", [_pass_of(job, inputs), settings.seed, schemes], measured))
+        content = recipe.model_dump(mode="json", exclude_defaults=True)
+        (folder.stage / RECIPE).write_text(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), "utf-8")
+        return recipe
+
+    recipe = team.from_leader(choose)
+    chosen = make_plan(recipe, plan.source, job.export)
+    counts = ", ".join(f"{len(rule.matrices):,} matrices {rule.scheme}" for rule in chosen.rules)
+    log.info("recipe.bits chose: %s. The recipe will be in %s.", counts, folder.path / RECIPE)
+    return replace(job, settings=settings.model_copy(update={"recipe": recipe}), plan=chosen)
+
+
+def quantize(job: Job, inputs: Inputs, folder: RunFolder, sweep: Shared, team: Team) -> tuple[Spool, Record]:
+    plan, feed, spool = job.plan, inputs.feed, Spool(job.export, folder.layers)
+    # Ranges and token counts do not depend on the recipe. Moments are too large to keep, and AWQ changes the ranges.
+    can_share = inputs.samples and not any(choice.chain.needs_data for choice in set(plan.choices.values()))
+    taps_kv = plan.recipe.kv_cache == "fp8"
+    if can_share and feed:
+        kept = (sweep.get("statistics", [_pass_of(job, inputs), kv]) for kv in (True, taps_kv))
+        if snapshot := team.from_leader(lambda: next(filter(None, kept), None)):
+            log.info("Using the calibration statistics of an earlier run of the sweep.")
+            feed, can_share = Recalled(list(feed.tasks), snapshot), False
+    try:
+        record = quantize_weights(plan, spool, torch.device(job.settings.device), feed, team, folder.layers)
+    except OffTrailError as error:
+        raise QuantizeError(f"The run cannot be resumed ({error}). Delete {folder.work} to start again.") from error
+    if can_share and record.statistics:
+        sweep.put("statistics", [_pass_of(job, inputs), taps_kv], record.statistics)
+    return spool, record
+
+
+def _pass_of(job: Job, inputs: Inputs) -> object:
+    """All that a pass through the source depends on."""
+    assert inputs.samples
+    batches = [(batch.task, batch.tokens) for batch in inputs.samples.batches]
+    return [job.plan.source.files.identity(), inputs.samples.record["sha256"], batches, job.settings.device]

@@ -1,0 +1,43 @@
+"""Results that several runs of a sweep, or several attempts at one run, would each compute alike."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from quantize.errors import QuantizeError
+from quantize.jsonfile import Json, digest, read_json, write_json
+from quantize.pipeline.manifest import versions
+
+FOLDER = ".quantize-shared"
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A result's `inputs` are all that it depends on, as JSON. With no folder, nothing is kept."""
+
+    folder: Path | None = None
+
+    def path(self, kind: str, inputs: object) -> Path | None:
+        if self.folder is None:
+            return None
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return self.folder / f"{kind}-{digest([inputs, versions()])[:24]}"
+
+    def get(self, kind: str, inputs: object) -> Json | None:
+        path = self.path(kind, inputs)
+        try:
+            return read_json(path.with_suffix(".json")) if path else None
+        except QuantizeError:
+            return None
+
+    def put(self, kind: str, inputs: object, result: Json) -> None:
+        if path := self.path(kind, inputs):
+            with FileLock(path.with_name("lock")):  # a launcher may run jobs side by side
+                write_json(path.with_suffix(".json"), result, indent=None)
+
+    def once(self, kind: str, inputs: object, compute: Callable[[], Json]) -> Json:
+        if (result := self.get(kind, inputs)) is None:
+            self.put(kind, inputs, result := compute())
+        return result

@@ -1,0 +1,77 @@
+"""A hub source that is never whole on the disk: a shard is fetched when it is needed, and deleted afterwards."""
+
+import os
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from quantize.progress import log
+from quantize.source.files import Files, HubFiles
+from quantize.source.scan import Scan, require_sound, scan_shard
+from quantize.source.tensors import chunks, raw
+from quantize.source.weights import Weights
+
+
+class Rolling:
+    """A shard is hashed and checked when it first comes, and the tensors in `kept` are copied out of it for later.
+
+    All state is in `folder`, so ranks and later attempts share it.
+    """
+
+    def __init__(self, source: Weights, files: HubFiles, folder: Path, kept: Collection[str]) -> None:
+        self._source, self._files, self._folder = source, files, folder
+        self._numbers = {shard: number for number, shard in enumerate(source.shards)}
+        self._kept = {(source.stored[name].file, source.stored[name].offset): name for name in kept}
+        self._paths: dict[str, Path] = {}
+        self.used: set[str] = set()
+        (folder / "shards").mkdir(parents=True, exist_ok=True)
+
+    def locate(self, file: str, offset: int) -> tuple[Path, int]:
+        is_kept = (file, offset) in self._kept
+        if not is_kept or not self._own(file, "sha256").exists():
+            self._fetch(file)
+        return (self._own(file, str(offset)), 0) if is_kept else (self._paths[file], offset)
+
+    def release(self, keep: Collection[str]) -> None:
+        for shard in self._numbers.keys() - set(keep):
+            (self._folder / "shards" / shard).unlink(missing_ok=True)
+
+    def hashes(self) -> dict[str, str]:
+        """Each shard's SHA-256. Those that nothing has read yet are fetched now, one at a time."""
+        for shard in self._numbers:
+            self.release(keep=[shard])
+            if not self._own(shard, "sha256").exists():
+                self._fetch(shard)
+        self.release(keep=())
+        return {shard: self._own(shard, "sha256").read_text() for shard in self._numbers}
+
+    def _own(self, shard: str, ending: str) -> Path:
+        return self._folder / f"{self._numbers[shard]}.{ending}"
+
+    def _fetch(self, shard: str) -> None:
+        self.used.add(shard)
+        if shard in self._paths and self._paths[shard].exists():
+            return
+        with FileLock(self._own(shard, "lock")):
+            path = self._folder / "shards" / shard
+            if not path.exists():
+                log.info("Fetching %s", shard)
+                path = self._files.fetch(shard, self._folder / "shards")
+            if not self._own(shard, "sha256").exists():
+                self._take_in(shard, Files(str(path.parents[shard.count("/")]), self._files.sizes))
+            self._paths[shard] = path
+
+    def _take_in(self, shard: str, local: Files) -> None:
+        found = Scan({}, {})
+        scan_shard(local, shard, found, lambda amount: None)
+        require_sound(self._source, found)
+        for offset, name in ((offset, name) for (file, offset), name in self._kept.items() if file == shard):
+            with self._own(shard, str(offset)).open("wb") as copy:
+                for chunk in chunks(replace(self._source.stored[name], files=local)):
+                    copy.write(raw(chunk))
+                copy.flush()
+                os.fsync(copy.fileno())
+        self._own(shard, "partial").write_text(found.hashes[shard])
+        self._own(shard, "partial").replace(self._own(shard, "sha256"))

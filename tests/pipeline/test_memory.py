@@ -1,0 +1,114 @@
+"""Memory follows a layer, or the limit that is given, and not the model."""
+
+import shutil
+import weakref
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import torch
+
+import quantize
+from quantize import QuantizeError
+from quantize.engine.shelf import Shelf
+from quantize.source.tensors import Stored
+from tests import tiny
+from tests.conftest import NO_STATE, SMALL
+
+SCORED = ("eval=quick", "eval.seq_len=16", "eval.fixtures=false", "recipe.serve=[]", "calib.seq_len=64")
+
+
+@pytest.mark.parametrize(
+    ("name", "chain"),
+    [
+        ("llama", "[awq,gptq]"),
+        ("granitemoe", "[awq,gptq]"),
+        ("llama4", "gptq"),
+        ("gpt2", "awq"),
+        ("qwen3_5_moe", "hessian"),
+        ("glm5_next", "mse"),
+        ("gemma3", "max"),
+    ],
+)
+def test_activations_on_disk_give_the_same_checkpoint_and_scores(name, chain, model, run):
+    options = (*SCORED, f"recipe.calibrator={chain}")
+    held, spilled = (run("nvfp4", model(name), *options, f"memory_limit={limit}") for limit in ("1GB", 0))
+    assert held.metrics["spilled_bytes"] == 0 < spilled.metrics["spilled_bytes"]
+    assert spilled.manifest["files"] == held.manifest["files"]
+    assert spilled.metrics["eval"]["scores"] == held.metrics["eval"]["scores"]
+
+
+def test_the_shelf_empties_views_too_and_leaves_what_is_shared(tmp_path):
+    shelf, cached = Shelf(0, tmp_path), torch.ones(8)
+    shelf.serve(dict.fromkeys(range(4), 4), lambda: [cached])
+    own = [torch.arange(8.0) + job for job in range(4)]
+    for job, tensor in enumerate(own):
+        shelf.fetch(job)
+        shelf.hold(job, "frames", [{"view": (tensor[2:],)}, cached])
+    assert [tensor.untyped_storage().nbytes() for tensor in (*own, cached)] == [0, 0, 32, 32, 32]
+    shelf.fetch(1)
+    assert torch.equal(own[1], torch.arange(8.0) + 1)
+    shelf.close()
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("chain", ["mse", "[awq,gptq]"])
+def test_ten_times_the_layers_hold_no_more_of_what_is_read(chain, model, run, monkeypatch):
+    """Every tensor that comes from a file, in any stage, is counted for as long as its memory lives."""
+    held, peaks, read = {}, [], Stored.read
+
+    def counted(self, rows=None):
+        values = read(self, rows)
+        held[key := object()] = values.nbytes
+        weakref.finalize(values.untyped_storage(), held.pop, key)
+        peaks[-1] = max(peaks[-1], sum(held.copy().values()))
+        return values
+
+    sources = [model("granitemoe", num_hidden_layers=layers) for layers in (2, 20)]
+    monkeypatch.setattr(Stored, "read", counted)
+    for source in sources:
+        held.update(dict.fromkeys(held, 0))
+        peaks.append(0)
+        run("nvfp4_moe", source, *SCORED, "calib.samples=2", f"recipe.calibrator={chain}")
+    assert 0 < peaks[1] <= 1.5 * peaks[0]  # reading ahead is a race, and one layer more would double it
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A repository of many shards. It notes each download, and how many shards were on the disk after it."""
+    folder, downloads = tiny.save(tmp_path / "repository", "llama", shard_size="150KB", num_hidden_layers=8), []
+
+    def download(name, file, revision, local_dir):
+        if not file.endswith(".safetensors"):
+            return folder / file
+        shutil.copy(folder / file, local_dir / file)
+        downloads.append((file, len(list(local_dir.glob("*.safetensors")))))
+        return local_dir / file
+
+    listing = [SimpleNamespace(rfilename=path.name, size=path.stat().st_size) for path in folder.iterdir()]
+    monkeypatch.setattr(
+        huggingface_hub.HfApi, "model_info", lambda *_, **__: SimpleNamespace(siblings=listing, sha="a" * 40)
+    )
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr(
+        "quantize.source.files.HubFiles.head", lambda _, file, count: (folder / file).read_bytes()[:count]
+    )
+    return folder, downloads
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4_w4a16"])
+def test_a_hub_source_is_held_a_few_shards_at_a_time(recipe, hub, run):
+    folder, downloads = hub
+    rolled, whole = run(recipe, "someone/model", "keep_source=false").manifest, run(recipe, folder).manifest
+    assert rolled["files"] == whole["files"] and rolled["source"]["files"] == whole["source"]["files"]
+    shards = sorted(path.name for path in folder.glob("*.safetensors"))
+    assert len(downloads) <= len(shards) + 1  # the last holds the final norm, which the model needs from the start
+    assert max(count for _, count in downloads) <= len(shards) / 2
+
+
+def test_a_download_that_cannot_fit_is_refused_with_the_way_out(hub, tmp_path, monkeypatch):
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=1000))
+    with pytest.raises(QuantizeError, match="keep_source=false"):
+        quantize.run("nvfp4", "someone/model", out=tmp_path / "out", overrides=[*SMALL, *NO_STATE])
+    assert not hub[1]

@@ -1,0 +1,108 @@
+"""A stopped run goes on from its last finished layer, and gives the bytes of an unbroken one."""
+
+import errno
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import quantize
+from quantize import QuantizeError
+from quantize.engine.encoding import GroupEncoder
+from quantize.engine.stream import Stream
+from quantize.export.spool import Spool
+from tests import tiny
+from tests.conftest import NO_STATE, SMALL
+
+ENOUGH = (*SMALL, "calib.seq_len=64", "recipe.serve=[]")
+
+
+def test_runs_killed_at_twenty_points_end_as_unbroken_ones(model, tmp_path):
+    moe, dense = (str(model(name, num_hidden_layers=3)) for name in ("granitemoe", "llama"))
+    cases = [
+        ("nvfp4_moe", moe, *NO_STATE, "recipe.kv_cache=fp8"),
+        ("nvfp4", moe, *NO_STATE, "recipe.calibrator=[awq,gptq]"),
+        ("int4", dense, "recipe.calibrator=hessian"),
+        ("sinq_4bit", dense),
+        ("nvfp4_awq", dense, "export=state_dict"),
+    ]
+    described = [{"recipe": r, "model": m, "overrides": [*ENOUGH, *more], "kills": 4} for r, m, *more in cases]
+    command = [sys.executable, "-m", "tests.pipeline.killer", json.dumps(described), tmp_path]
+    output = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=subprocess.PIPE, check=True)
+    results = json.loads(output.stdout)
+    assert len(results) == 20
+    for result in results:
+        assert all(result[key] for key in ("killed", "sound", "same", "tidy")), result
+        assert result["resumed"] == result["finished"], result
+    assert {result["resumed"] for result in results} >= {0, 1, 3}
+
+
+@pytest.fixture
+def stopped(tmp_path, monkeypatch):
+    """Starts a run that fails when it first stores a matrix of a layer. Gives the function that runs it again."""
+
+    def start(recipe, source, *overrides, layer=1, error=KeyboardInterrupt, raised=KeyboardInterrupt):
+        def again(*more, out="out"):
+            return quantize.run(recipe, source, out=tmp_path / out, overrides=[*ENOUGH, *overrides, *more])
+
+        def fail(self, matrix, *rest, store=Spool.weight):
+            if (matrix.layer, matrix.part) == (layer, "text"):
+                raise error
+            store(self, matrix, *rest)
+
+        with monkeypatch.context() as patch, pytest.raises(raised) as caught:
+            patch.setattr(Spool, "weight", fail)
+            again()
+        assert not (tmp_path / "out/checkpoint").exists()
+        again.message = str(caught.value)
+        return again
+
+    return start
+
+
+@pytest.mark.parametrize("name", [*tiny.ARCHITECTURES, *tiny.UNLISTED])
+def test_every_architecture_resumes_without_running_its_finished_layers(name, model, stopped, monkeypatch):
+    again = stopped("fp8", model(name), *NO_STATE)
+    whole, ran, run = again(out="whole"), [], Stream.run
+
+    def noted(self, unit, *rest):
+        ran.extend(index for index, layer in enumerate(self.skeleton.layers) if layer is unit)
+        run(self, unit, *rest)
+
+    monkeypatch.setattr(Stream, "run", noted)
+    done = again()
+    assert ran[0] == done.manifest["resumed_layers"] == 1 and whole.manifest["resumed_layers"] == 0
+    assert all(done.manifest[key] == whole.manifest[key] for key in ("files", "modules"))
+
+
+def test_a_full_disk_is_named_and_loses_no_finished_layer(model, stopped, monkeypatch):
+    full = OSError(errno.ENOSPC, "No space left on device")
+    again, encoded = stopped("mlx_4bit", model("llama"), error=full, raised=QuantizeError), set()
+    assert "make room, and run the same command" in again.message
+    whole, encode = again(out="whole"), GroupEncoder._encode_group
+    monkeypatch.setattr(
+        GroupEncoder,
+        "_encode_group",
+        lambda self, group, *rest: encoded.add(group[0].layer) or encode(self, group, *rest),
+    )
+    assert again().manifest["files"] == whole.manifest["files"] and encoded == {1, None}
+
+
+def test_an_unfinished_run_is_not_mixed_with_another_or_lost_to_it(model, stopped):
+    again = stopped("nvfp4", model("llama"), *NO_STATE)
+    for other in ("recipe.calibrator=mse", "seed=1"):
+        with pytest.raises(QuantizeError, match="an unfinished run with other settings"):
+            again(other)
+    assert again("recipe.calibrator=mse", "overwrite=true").manifest["resumed_layers"] == 0
+
+
+def test_damaged_work_is_redone_or_refused(model, stopped, tmp_path):
+    again, layers = stopped("nvfp4", model("llama"), *NO_STATE), tmp_path / "out/.quantize-work/kept/layers"
+    next(layers.glob("passes/*-1.pt")).write_bytes(b"cut off")
+    with pytest.raises(QuantizeError, match=r"cannot be resumed.*Delete .*quantize-work"):
+        again()
+    (layers / "step-0000/0.bin").write_bytes(b"cut off")
+    done = again()
+    assert done.manifest["resumed_layers"] == 0 and done.manifest["files"] == again(out="whole").manifest["files"]

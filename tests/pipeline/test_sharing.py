@@ -1,0 +1,38 @@
+"""The runs of a sweep share the source's passes, and come out as they would alone."""
+
+from collections import Counter
+
+from quantize.config.compose import run_settings
+from quantize.engine.stream import Stream
+from quantize.pipeline.running import execute
+from tests.conftest import NO_STATE, SMALL
+
+
+def test_the_source_is_run_once_wherever_that_gives_the_same(model, tmp_path, monkeypatch):
+    passes, run = Counter(), Stream.run
+
+    def counted(self, unit, *rest):
+        passes["checkpoint" if self.skeleton.weights.packed else "source"] += unit is self.skeleton.layers[0]
+        run(self, unit, *rest)
+
+    def made(out, *overrides, in_sweep):
+        common = [f"model={model('granitemoe')}", *SMALL, *NO_STATE, "eval=quick", "eval.seq_len=16"]
+        passes.clear()
+        return execute(run_settings([*common, *overrides, f"out={tmp_path / out}"]), in_sweep=in_sweep)
+
+    monkeypatch.setattr(Stream, "run", counted)
+    for number, (overrides, source_passes) in enumerate(
+        [
+            (["recipe=nvfp4_moe"], 2),
+            (["recipe=nvfp4"], 0),
+            (["recipe=fp8", "recipe.kv_cache=fp8"], 1),
+            (["recipe=nvfp4", "recipe.kv_cache=fp8", "recipe.calibrator=mse"], 0),
+            (["recipe=nvfp4", "seed=1"], 1),
+            (["recipe=nvfp4", "recipe.calibrator=awq"], 1),
+        ]
+    ):
+        shared = made("sweep", *overrides, in_sweep=True)
+        assert (passes["source"], passes["checkpoint"]) == (source_passes, 1), overrides
+        if not source_passes:
+            alone = made(str(number), *overrides, in_sweep=False)
+            assert shared.manifest == alone.manifest and shared.metrics["eval"] == alone.metrics["eval"]
