@@ -1,9 +1,9 @@
-"""KL of each calibrator in three domains that it did not see, with the same mixed calibration tokens.
+"""KL of each calibrator and peer in three domains that it did not see, after the same 16,384 calibration tokens.
 
-    python -m benchmarks.accuracy [--model smollm2|granite] [--activations] [--builtin] [--calibrator CHAIN ...]
+    python -m benchmarks.accuracy TABLE [--only ROW ...] [--folder DIR]
 
-SmolLM2 has all linear layers in NVFP4, and Granite its experts. Calibration is WikiText-2 validation, GSM8K rows 1-800
-and modules of Python's standard library; scoring is WikiText-2 test, the later GSM8K rows and other modules.
+Calibration is WikiText-2 validation, GSM8K rows 1-800 and modules of Python's standard library. Scoring is WikiText-2
+test, the later GSM8K rows and other modules. With --folder, rows that are done there are not measured again.
 """
 
 import json
@@ -11,80 +11,198 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
+from transformers import AutoModelForCausalLM
 
-import quantize
-from benchmarks.common import MODELS, NO_EXTRAS, add_data_option, parser, print_table
+from benchmarks.common import MODELS, NO_EXTRAS, add_data_option, parser, print_table, timed
+from benchmarks.peers import METHODS
 from quantize import data
 from quantize.check.scores import score
+from quantize.config.compose import run_settings
 from quantize.export.registry import open_checkpoint
-from quantize.source.weights import open_source
+from quantize.jsonfile import Json
+from quantize.pipeline.running import Run, execute
+from quantize.pipeline.sharing import Shared
+from quantize.source.weights import Weights, open_source
 
 SEEN_MODULES = ("argparse", "calendar", "configparser", "csv", "difflib", "fractions", "gzip", "pathlib", "tarfile")
 UNSEEN_MODULES = ("heapq", "ipaddress", "mailbox", "pprint", "shlex", "statistics")
-SEQ_LEN = 256
+SAMPLES, SEQ_LEN = 64, 256
+# Samples that leave at least 4,096 scored tokens in each domain. A chat template's own tokens are not scored.
+SCORED = {"WikiText": 17, "GSM8K": 23, "code": 17}
 
 
-def write_mixes(texts: Path, folder: Path) -> tuple[Path, Path]:
-    """The data configs for calibration and for scoring."""
+def write_mixes(texts: Path, folder: Path) -> None:
+    """valid.yaml to calibrate on, and test.yaml to score on."""
     problems = (texts / "gsm8k.train1000.jsonl").read_text().splitlines(keepends=True)
-    mixes = []
     for split, rows, modules in (("valid", problems[:800], SEEN_MODULES), ("test", problems[800:], UNSEEN_MODULES)):
-        (folder / split).mkdir()
+        (folder / split).mkdir(parents=True)
         (folder / f"{split}.jsonl").write_text("".join(rows))
         for module in modules:
             shutil.copy(Path(sysconfig.get_path("stdlib")) / f"{module}.py", folder / split / f"{module}.txt")
-        paths = {
-            "WikiText": texts / f"wikitext2.{split}.txt",
-            "GSM8K": folder / f"{split}.jsonl",
-            "code": folder / split,
+        paths = texts / f"wikitext2.{split}.txt", folder / f"{split}.jsonl", folder / split
+        tasks = {
+            name: {"path": str(path), "weight": count if split == "test" else 1}
+            for (name, count), path in zip(SCORED.items(), paths, strict=True)
         }
-        mixes.append(folder / f"{split}.yaml")
-        mixes[-1].write_text(json.dumps({"tasks": {name: {"path": str(path)} for name, path in paths.items()}}))
-    return mixes[0], mixes[1]
+        (folder / f"{split}.yaml").write_text(json.dumps({"tasks": tasks}))
+
+
+@dataclass
+class Bench:
+    model: str
+    folder: Path
+
+    @cached_property
+    def source(self) -> Weights:
+        return open_source(self.model)
+
+    @cached_property
+    def encoder(self) -> data.Encoder:
+        return data.Encoder(self.source.files.folder())
+
+    def arguments(self, *overrides: str) -> list[str]:
+        common = [
+            f"model={self.model}",
+            f"calib.samples={SAMPLES}",
+            f"calib.seq_len={SEQ_LEN}",
+            "eval=none",
+            *NO_EXTRAS,
+        ]
+        mix = [] if "data=builtin" in overrides else [f"data={self.folder / 'valid.yaml'}"]
+        return [*common, *mix, *overrides, f"out={self.folder}"]
+
+    def run(self, *overrides: str) -> Run:
+        return execute(run_settings(self.arguments(*overrides)), in_sweep=True)
+
+    def score(self, weights: Weights) -> Json:
+        text = data.scoring(str(self.folder / "test.yaml"), self.encoder, samples=sum(SCORED.values()), seq_len=SEQ_LEN)
+        memo = Shared(self.folder).path("reference", [self.model, text.record["sha256"]])
+        return score(self.source, weights, text, torch.device("cpu"), memo=memo)
+
+
+def ours(bench: Bench, *overrides: str) -> Json:
+    done = bench.run(*overrides)
+    weights, modules = open_checkpoint(done.checkpoint).weights, done.manifest["modules"]
+    layers = [m for m in bench.source.matrices.values() if m.layer is not None and m.role != "router"]
+    sizes = [(m.shape[0] * m.shape[1], weights.packed.get(m.name), m.shape) for m in layers]
+    stored = sum(packed.scheme.nbytes(shape) if packed else 2 * count for count, packed, shape in sizes)
+    return bench.score(weights) | {
+        "seconds": done.metrics["seconds"]["quantize"],
+        "fallbacks": f"{sum('fallback' in module for module in modules.values())} of {len(modules)}",
+        "bits": f"{8 * stored / sum(size[0] for size in sizes):.2f}",
+    }
+
+
+def with_input_scales(bench: Bench, weights_from: tuple[str, ...], factor: float) -> Json:
+    """The weights of one run, served with 4-bit activations whose calibrated tensor scales are `factor` times max's."""
+    weights, plain = (open_checkpoint(bench.run(*one).checkpoint).weights for one in (weights_from, W4A4))
+    changed = {
+        f"{name}.weight": replace(packed, load=weights.packed[name].load, input_scale=packed.input_scale * factor)
+        for name, packed in plain.packed.items()
+    }
+    return bench.score(replace(weights, tensors={**weights.tensors, **changed}))
+
+
+def peer(bench: Bench, name: str) -> Json:
+    settings, folder = run_settings(bench.arguments(*W4A4)), bench.source.files.folder()
+    samples = data.calibration(settings.data, settings.calib, bench.encoder, seed=settings.seed)
+    ids = torch.cat([batch.inputs["input_ids"] for batch in samples.batches])
+    load = partial(AutoModelForCausalLM.from_pretrained, bench.model, dtype=torch.float32)
+    METHODS[name](load(num_hidden_layers=1), ids[:1], folder)  # so that no import is timed
+    model = load()
+    seconds, _ = timed(partial(METHODS[name], model, ids, folder))
+    with tempfile.TemporaryDirectory() as saved:
+        model.save_pretrained(saved)
+        return bench.score(open_source(saved)) | {"seconds": seconds}
+
+
+W4A16, W4A4, GPTQ = ("recipe=nvfp4_w4a16",), ("recipe=nvfp4",), "recipe.calibrator=gptq"
+EXPERTS = (*W4A16, "recipe.rules.linear.roles=[routed_expert]")
+FLOOR = ("recipe=auto", "recipe.bits=null", "+recipe.rules.raised.scheme=fp8")
+PEERS = ("modelopt-local_hessian", "modelopt-gptq", "llmcompressor-gptq", "llmcompressor-awq")
+
+
+def row(*overrides: str) -> Callable[[Bench], Json]:
+    return lambda bench: ours(bench, *overrides)
+
+
+def rows(recipe: tuple[str, ...], *calibrators: str) -> dict[str, Callable[[Bench], Json]]:
+    return {name: row(*recipe, f"recipe.calibrator={name}") for name in calibrators}
+
+
+# By table: the model, and the rows. The first row is the yardstick.
+TABLES = {
+    "weights": (
+        "smollm2",
+        rows(W4A16, "max", "mse", "awq", "hessian", "gptq")
+        | {"gptq-builtin": row(*W4A16, GPTQ, "data=builtin")}
+        | {name: partial(peer, name=name) for name in PEERS},
+    ),
+    "activations": (
+        "smollm2",
+        rows(W4A4, "max", "gptq")
+        | {
+            "gptq-blind": partial(with_input_scales, weights_from=(*W4A16, GPTQ), factor=1),
+            "gptq-clipped": partial(with_input_scales, weights_from=(*W4A4, GPTQ), factor=0.5),
+            "gptq-headroom": partial(with_input_scales, weights_from=(*W4A4, GPTQ), factor=2),
+        },
+    ),
+    "experts": ("granite", rows(EXPERTS, "max", "mse", "gptq") | {"gptq-builtin": row(*EXPERTS, GPTQ, "data=builtin")}),
+    "budget": (
+        "smollm2",
+        {
+            "ends-fp8": row(*FLOOR, "+recipe.rules.raised.layers=[0,1,2,3,-4,-3,-2,-1]"),
+            "down-fp8": row(*FLOOR, "+recipe.rules.raised.names=[down_proj]"),
+            "auto": row("recipe=auto", "recipe.bits=5.5"),
+        },
+    ),
+}
 
 
 def main() -> int:
     arguments = parser(__doc__)
-    arguments.add_argument("--model", choices=MODELS, default="smollm2")
-    arguments.add_argument("--activations", action="store_true", help="W4A4, in place of weights only")
-    arguments.add_argument("--builtin", action="store_true", help="calibrate on the built-in mix")
-    arguments.add_argument("--calibrator", nargs="+", default=["max", "mse", "hessian", "gptq"])
-    arguments.add_argument("--samples", type=int, default=16, help="of 256 tokens, to score on in each domain")
+    arguments.add_argument("table", choices=TABLES)
+    arguments.add_argument("--only", nargs="+", metavar="ROW")
+    arguments.add_argument("--folder", type=Path)
     add_data_option(arguments)
     options = arguments.parse_args()
-    source = open_source(MODELS[options.model])
-    settings = ["eval=none", "calib.samples=64", f"calib.seq_len={SEQ_LEN}", "overwrite=true", *NO_EXTRAS]
-    settings += ["recipe.rules.linear.roles=[routed_expert]"] * (options.model == "granite")
-    recipe = "nvfp4" if options.activations else "nvfp4_w4a16"
+    model, measures = TABLES[options.table]
     with tempfile.TemporaryDirectory() as scratch:
-        seen, unseen = write_mixes(options.data, Path(scratch))
-        encoder = data.Encoder(source.files.folder())
-        text = data.scoring(str(unseen), encoder, samples=3 * options.samples, seq_len=SEQ_LEN)
-
-        def rows():
-            for chain in options.calibrator:
-                mix, out, overrides = (
-                    None if options.builtin else seen,
-                    Path(scratch) / "out",
-                    [*settings, f"recipe.calibrator={chain}"],
-                )
-                done = quantize.run(recipe, MODELS[options.model], data=mix, out=out, overrides=overrides)
-                scores = score(source, open_checkpoint(out).weights, text, torch.device("cpu"))
-                fallbacks = sum("fallback" in module for module in done.manifest["modules"].values())
-                domains = (f"{task['kl']:.4f}" for task in scores["tasks"].values())
-                yield (
-                    chain,
-                    *domains,
-                    f"{scores['kl']:.4f} ± {scores['kl_stderr']:.4f}",
-                    fallbacks,
-                    f"{done.metrics['seconds']['quantize']:.0f}",
-                )
-
-        print_table(("Calibrator", *text.record["tasks"], "Mean KL", "Fallbacks", "Seconds"), rows())
+        bench = Bench(MODELS[model], (options.folder or Path(scratch)).resolve())
+        if not (bench.folder / "test.yaml").exists():
+            write_mixes(options.data, bench.folder)
+        kept = Shared(bench.folder)
+        results = {
+            name: kept.once("row", [options.table, name], partial(measures[name], bench))
+            for name in options.only or measures
+        }
+    first = next(iter(results.values()))
+    print_table(
+        ("", *SCORED, "Mean KL", "Ratio", "Bits", "Fallbacks", "Seconds"),
+        (
+            (
+                name,
+                *(f"{result['tasks'][task]['kl']:.4f}" for task in SCORED),
+                f"{mean_kl(result):.4f} ± {result['kl_stderr']:.4f}",
+                f"{mean_kl(result) / mean_kl(first):.2f}",
+                *(result.get(key, "") for key in ("bits", "fallbacks")),
+                f"{result['seconds']:.0f}" if "seconds" in result else "",
+            )
+            for name, result in results.items()
+        ),
+    )
+    print("Tokens scored:", ", ".join(f"{task} {first['tasks'][task]['tokens']:,}" for task in SCORED))
     return 0
+
+
+def mean_kl(result: Json) -> float:
+    return sum(result["tasks"][task]["kl"] for task in SCORED) / len(SCORED)
 
 
 if __name__ == "__main__":

@@ -77,7 +77,11 @@ def _storable(leaf: Any) -> Any:
 def _sizes(call: Call | None) -> list[float]:
     """Norms, not a hash: another machine may round the model's own arithmetic differently."""
     leaves = tree_leaves(call.values) if call else ()
-    return [torch.linalg.vector_norm(leaf if leaf.is_complex() else leaf.float()).item() for leaf in leaves if isinstance(leaf, Tensor)]
+    return [
+        torch.linalg.vector_norm(leaf if leaf.is_complex() else leaf.float()).item()
+        for leaf in leaves
+        if isinstance(leaf, Tensor)
+    ]
 
 
 def _is_close(a: float, b: float) -> bool:
