@@ -22,18 +22,23 @@ test-engines: test-vllm test-sinq
 
 # Every figure in docs/benchmarks.md. A benchmark that misses its target does not stop the rest.
 BENCH := -$(VENV)/bin/python -m benchmarks.
+ONE_THREAD := -OMP_NUM_THREADS=1 $(VENV)/bin/python -m benchmarks.
 bench: $(VENV)/.bench .venv-sinq/.installed
 	$(BENCH)headline
 	$(BENCH)encode_speed
-	$(BENCH)awq_speed
-	$(BENCH)awq_quality --calibrator "[awq,max]" awq --samples 8
-	$(BENCH)awq_quality --model granite --recipe nvfp4_awq --calibrator "[awq,max]" --samples 8
-	$(BENCH)vision
-	$(BENCH)accuracy --calibrator max mse gptq
-	$(BENCH)mlx_convert --model smollm2 --samples 16 --also hessian
-	$(BENCH)mlx_convert --model granite
-	$(BENCH)sinq_speed --threads 1
 	$(BENCH)reproduce
+	$(BENCH)memory
+	$(BENCH)pipeline_speed
+	$(ONE_THREAD)sweep
+	$(ONE_THREAD)accuracy weights
+	$(ONE_THREAD)accuracy activations
+	$(ONE_THREAD)accuracy experts
+	$(ONE_THREAD)accuracy budget
+	$(ONE_THREAD)awq_speed
+	$(ONE_THREAD)vision
+	$(ONE_THREAD)mlx_convert --model smollm2 --samples 16 --also hessian
+	$(ONE_THREAD)mlx_convert --model granite
+	$(ONE_THREAD)sinq_speed --threads 1
 
 install: $(VENV)/.tests
 

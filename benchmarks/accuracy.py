@@ -153,7 +153,10 @@ TABLES = {
             "gptq-headroom": partial(with_input_scales, weights_from=(*W4A4, GPTQ), factor=2),
         },
     ),
-    "experts": ("granite", rows(EXPERTS, "max", "mse", "gptq") | {"gptq-builtin": row(*EXPERTS, GPTQ, "data=builtin")}),
+    "experts": (
+        "granite",
+        rows(EXPERTS, "max", "mse", "awq", "gptq") | {"gptq-builtin": row(*EXPERTS, GPTQ, "data=builtin")},
+    ),
     "budget": (
         "smollm2",
         {

@@ -43,6 +43,7 @@ def run_theirs(model: torch.nn.Module, recipe: str, ids: torch.Tensor, source: P
     dataset = Dataset.from_dict({"input_ids": ids.tolist(), "attention_mask": torch.ones_like(ids).tolist()})
     steps = [AWQModifier(), QuantizationModifier(ignore=["lm_head"], **THEIR_SCHEMES[recipe])]
     size = {"num_calibration_samples": len(ids), "max_seq_length": ids.shape[1], "batch_size": 8}
+    model.lm_head = torch.nn.Linear(model.lm_head.in_features, 1)  # it means to skip the head, but runs it on a CPU
     # It pins memory, which fails without a GPU.
     with mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor), contextlib.redirect_stdout(sys.stderr):
         oneshot(model=model, processor=AutoTokenizer.from_pretrained(source), dataset=dataset, recipe=steps, **size)
@@ -50,7 +51,7 @@ def run_theirs(model: torch.nn.Module, recipe: str, ids: torch.Tensor, source: P
 
 def main() -> int:
     arguments = parser(__doc__)
-    arguments.add_argument("--layers", type=int, default=4)
+    arguments.add_argument("--layers", type=int, default=2)
     arguments.add_argument("--samples", type=int, default=32, help="of 256 tokens, to calibrate on")
     arguments.add_argument("--recipe", nargs="+", choices=THEIR_SCHEMES, default=list(THEIR_SCHEMES))
     add_data_option(arguments)
@@ -74,6 +75,7 @@ def main() -> int:
             run(overrides=[*settings, "calib.samples=1"])  # compiles the kernels
             ours, _ = timed(partial(run, overrides=[*settings, f"calib.samples={options.samples}", "overwrite=true"]))
             ids = torch.cat(list(load_file(out / "calibration_tokens.safetensors").values())).long()
+            run_theirs(load(num_hidden_layers=1), recipe, ids[:1], source)  # its imports are lazy
             peer = load()
             theirs, _ = timed(partial(run_theirs, peer, recipe, ids, source))
             errors = [((outputs(model) - exact).norm() / exact.norm()).item() for model in (quantize.load(out), peer)]

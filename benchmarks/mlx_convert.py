@@ -82,7 +82,7 @@ def compare(
         times = timed(partial(quantize.run, "mlx_nvfp4", local, out=folder / chain, overrides=overrides))
         results.append((f"mlx_nvfp4 with {chain}", open_checkpoint(folder / chain).weights, times))
     for label, weights, times in results:
-        scores = score(source, weights, scoring, CPU)
+        scores = score(source, weights, scoring, CPU, memo=folder / "reference")
         yield label, scores["kl"], scores["kl_stderr"], *times
 
 

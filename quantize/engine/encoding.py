@@ -92,8 +92,8 @@ class GroupEncoder:
         groups = [self.plan.groups[name] for name in dict.fromkeys(matrix.group for matrix in due)]
         self.smoother.settle(member for group in groups for member in group)
         work = [(group, self.statistics.take(group[0].name, holds_out=True)) for group in groups]
-        for seen in (seen for _, seen in work if seen):
-            seen.pool(self.team, self._device)
+        for watched in (seen for _, seen in work if seen):
+            watched.pool(self.team, self._device)
         for group, seen in self.team.mine(work, lambda one: sum(math.prod(member.shape) for member in one[0])):
             self._encode_group(group, self.plan.source.read, seen)
         self.smoother.flush()

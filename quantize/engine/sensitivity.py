@@ -156,7 +156,7 @@ class _Linear(torch.autograd.Function):
         return F.linear(x, read(matrix))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         x, matrix, read, add = ctx.kept
         weight = read(matrix)
         add(matrix, weight, x, gradient)

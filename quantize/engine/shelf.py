@@ -106,7 +106,7 @@ class Shelf:
                 for storage, size in storages:
                     values = torch.empty(size, dtype=torch.uint8)
                     file.readinto(raw(values))
-                    storage._swap_data_ptr_(values.to(storage.device).untyped_storage())
+                    _swap(storage, values.to(storage.device).untyped_storage())
             Path(path).unlink()
             self._present[job] = sum(size for _, size in storages)
         self._present[job] = self._present.pop(job, 0)
@@ -155,12 +155,17 @@ class Shelf:
                 file.write(raw(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).cpu()))
                 self.spilled += size
         for storage, _ in storages:
-            storage._swap_data_ptr_(UntypedStorage(0, device=storage.device))
+            _swap(storage, UntypedStorage(0, device=storage.device))
         self._away[job] = path, storages
 
     def _scratch_folder(self) -> str:
         self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="spill-", dir=self._folder)
         return self._scratch.name
+
+
+def _swap(storage: Any, other: UntypedStorage) -> None:
+    """Unlike `resize_`, this also works on memory that numpy has seen."""
+    storage._swap_data_ptr_(other)
 
 
 def _tensors(values: Iterable[Any], depth: int = 3) -> Iterator[Tensor]:

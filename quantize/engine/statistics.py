@@ -88,7 +88,7 @@ class Statistics(Taps):
 
     def pool(self) -> None:
         """Take in the ranges and counts of the other ranks."""
-        news = self.snapshot(self._unpooled) | {"tokens": dict(self._unpooled)}
+        news: Json = self.snapshot(self._unpooled) | {"tokens": dict(self._unpooled)}
         for part in self._team.gather(news):
             for name, amax in part["input_amax"].items():
                 self.input_amax[name] = larger(amax, self.input_amax.get(name, 0.0))
