@@ -2,7 +2,7 @@
 
     python -m benchmarks.sweep
 
-Exits 1 if the sweep takes over 0.6 of their time, if its shards differ from theirs, or if `mse` is no better than `max`.
+Exits 1 if the sweep takes over 0.6 of their time, if its shards differ, or if `mse` is no better than `max`.
 """
 
 import json

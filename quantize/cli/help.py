@@ -18,6 +18,7 @@ Commands
                                              make it again, and say how well the result matches
   quantize compare DIR... [out=DIR]          runs, or a sweep's folder, side by side: table, CSV and report.html
   All but a run and a sweep take --json. `python -m quantize` is the same program.
+  A run that was stopped resumes. Under torchrun or `accelerate launch`, the ranks share it.
 
 Recipes
 {recipes}
@@ -39,6 +40,8 @@ Keys
   eval.max_kl        withhold a checkpoint whose KL is higher
   out, overwrite     the run's folder (default: under outputs/), and whether to replace a run there
   device             auto, cpu or cuda
+  memory_limit       for activations, which spill to disk beyond it (default: half of what is free)
+  keep_source        false fetches a hub model shard by shard, and releases each
   shard_size, seed, trust_remote_code
                      defaults: 5GB, 0, false
 
