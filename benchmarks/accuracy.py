@@ -140,7 +140,7 @@ def rows(recipe: tuple[str, ...], *calibrators: str) -> dict[str, Callable[[Benc
 TABLES = {
     "weights": (
         "smollm2",
-        rows(W4A16, "max", "mse", "awq", "hessian", "gptq")
+        rows(W4A16, "max", "mse", "awq", "gptq")
         | {"gptq-builtin": row(*W4A16, GPTQ, "data=builtin")}
         | {name: partial(peer, name=name) for name in PEERS},
     ),

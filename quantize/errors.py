@@ -1,6 +1,7 @@
 """The two ways in which a command fails without a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
@@ -10,6 +11,10 @@ class QuantizeError(Exception):
 
 class CheckError(Exception):
     """Written files failed a check. Exit status 1."""
+
+
+def is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -33,6 +33,7 @@ class ScoringSettings(Schema):
     eval: EvalSettings = EvalSettings()
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     memory_limit: Annotated[ByteSize, Field(ge=0)] | None = None  # for activations; None: half of what is free
+    keep_source: bool = True  # False: a hub model is fetched shard by shard, and released
     trust_remote_code: bool = False
 
 
@@ -44,7 +45,6 @@ class Settings(ScoringSettings):
     custom: dict[str, Any] | None = None  # a Hydra target that gives a module and its tasks
     out: str | None = None
     overwrite: bool = False
-    keep_source: bool = True  # False: a hub model is fetched shard by shard, and released
     shard_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(5 * 10**9)
     seed: int = 0
     recipe_name: str = "recipe"  # for folder names and reports; set from `recipe=`

@@ -133,18 +133,18 @@ class _Ranks(Team):
             ) from error
 
 
+def launched_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 def launched_rank() -> int:
     """This process's rank, as torchrun and `accelerate launch` set it."""
-    return int(os.environ.get("RANK", 0)) if _is_launched() else 0
+    return int(os.environ.get("RANK", 0)) if launched_ranks() > 1 else 0
 
 
 def join(device: torch.device) -> Team:
     """The ranks that a launcher started beside this process. Each gets the GPU of its local rank."""
-    return _join(device.type) if _is_launched() else ALONE
-
-
-def _is_launched() -> bool:
-    return int(os.environ.get("WORLD_SIZE", 1)) > 1
+    return _join(device.type) if launched_ranks() > 1 else ALONE
 
 
 @cache

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from calibrators.schemes import Scheme
 from quantize.data import Batch
+from quantize.data.samples import batches as stack
 from quantize.engine.architecture import model_errors
 from quantize.engine.experts import ExpertBlock, Product
 from quantize.engine.lockstep import Call, Lockstep
@@ -31,7 +32,7 @@ from quantize.progress import progress
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import peak
 
-_TOKENS = 4096
+_TOKENS, _LONGEST = 4096, 256
 
 
 def measure(
@@ -70,14 +71,15 @@ def measure(
 
 
 def _sample(batches: Sequence[Batch]) -> Iterator[Batch]:
-    """An even share of every batch of text, and of the batches where there are many."""
-    share = min(1.0, _TOKENS / sum(batch.tokens for batch in batches))
-    owed = 0.5
+    """The beginnings of samples spread evenly through each task, one at least."""
+    samples: dict[str, list[dict[str, Tensor]]] = defaultdict(list)
     for batch in batches:
-        ids = batch.inputs["input_ids"]
-        rows, owed = divmod(owed + share * len(ids), 1)
-        if rows:
-            yield Batch(batch.task, {"input_ids": ids[: int(rows)]}) if len(batch.inputs) == 1 else batch
+        rows = batch.inputs["input_ids"][:, :_LONGEST].split(1)
+        samples[batch.task] += [{"input_ids": row} for row in rows] if len(batch.inputs) == 1 else [batch.inputs]
+    share = min(1.0, _TOKENS / sum(one["input_ids"].numel() for own in samples.values() for one in own))
+    for task, own in samples.items():
+        count = max(1, round(share * len(own)))
+        yield from stack(task, (own[index * len(own) // count] for index in range(count)), None)
 
 
 def _hidden(output: Any) -> Tensor:
@@ -136,7 +138,10 @@ class _Gauge:
         if matrix.name not in self._schemes or not x.numel():
             return
         exact, amax = F.linear(x, weight), peak(x)
-        for index, scheme in enumerate(self._schemes[matrix.name] if amax < torch.inf else ()):
+        if not amax < torch.inf:
+            self.sums[matrix.name] += torch.nan
+            return
+        for index, scheme in enumerate(self._schemes[matrix.name]):
             scale = scheme.input_scale(amax).item() if scheme.activations == "static" else None
             served = F.linear(scheme.simulate_input(x, scale), scheme.plain(weight, peak(weight)).dequantize())
             self.sums[matrix.name][index] += served.sub_(exact).mul_(gradient).square_().sum().item()

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from quantize.engine.lockstep import Call, Lockstep
+from quantize.errors import is_full_disk
 from quantize.jsonfile import Json
 
 
@@ -51,6 +52,8 @@ class Trail:
                 mapping.update(shared[place])
             passes.answer(job, output)
         except Exception as error:  # from torch's reader, or from the model's code
+            if isinstance(error, MemoryError | torch.OutOfMemoryError) or is_full_disk(error):
+                raise
             raise OffTrailError(f"{type(error).__name__} on following {path.name}") from error
         sizes = _sizes(passes.waiting.get(job))
         if len(sizes) != len(mark["sizes"]) or not all(map(_is_close, sizes, mark["sizes"])):

@@ -1,6 +1,10 @@
 """Scores and fixtures for a checkpoint, in a run or after it."""
 
-from dataclasses import dataclass, field
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,13 +18,15 @@ from quantize.engine.shelf import Shelf
 from quantize.errors import CheckError, QuantizeError
 from quantize.export.registry import open_checkpoint
 from quantize.jsonfile import Json, file_sha256, read_json, write_json
-from quantize.pipeline.folder import CHECKPOINT, METRICS, is_run_folder
+from quantize.pipeline.folder import CHECKPOINT, METRICS, WORK, is_run_folder
 from quantize.pipeline.inputs import check_fit, load_tokens
 from quantize.pipeline.manifest import read_manifest
 from quantize.pipeline.reporting import write_reports
 from quantize.pipeline.resources import activation_limit, free_memory, pick_device
 from quantize.pipeline.sharing import Shared
+from quantize.source.files import HubFiles
 from quantize.source.matrices import text_config
+from quantize.source.rolling import Rolling
 from quantize.source.tensors import nbytes
 from quantize.source.weights import Weights, open_source
 
@@ -107,7 +113,10 @@ def evaluate(path: str, settings: ScoringSettings) -> Json:
     in_run = folder.name == CHECKPOINT and is_run_folder(folder.parent)
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
     evaluation = prepare_evaluation(settings, source, encoder, load_tokens(folder.parent) if in_run else None)
-    result, generation = evaluation.run(checkpoint.weights)
+    with _scratch(folder.parent if in_run else None) as scratch:
+        if isinstance(source.files, HubFiles) and not settings.keep_source:
+            source.files.window = Rolling(source, source.files, scratch, kept=())
+        result, generation = replace(evaluation, scratch=scratch).run(checkpoint.weights)
     if manifest and not _is_recorded_source(source, manifest):
         result["warnings"].append(
             f"{source.files.name} is not the source that the manifest records. Nothing was saved."
@@ -117,6 +126,20 @@ def evaluate(path: str, settings: ScoringSettings) -> Json:
         write_json(folder / VALIDATION, read_json(folder / VALIDATION) | generation)
         write_reports(folder.parent, source.files)
     return result
+
+
+@contextmanager
+def _scratch(run: Path | None) -> Iterator[Path]:
+    """In the run's folder, if there is one that can be written: the system's temporary folder may be small."""
+    work = run / WORK if run and os.access(run, os.W_OK) else None
+    if work:
+        work.mkdir(exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix="eval-", dir=work) as folder:
+            yield Path(folder)
+    finally:
+        if work and not any(work.iterdir()):
+            work.rmdir()
 
 
 def enforce_max_kl(settings: EvalSettings, result: Json | None, consequence: str = "") -> None:

@@ -11,25 +11,28 @@ from filelock import FileLock, Timeout
 from quantize.engine.journal import has_layers
 from quantize.errors import QuantizeError, some
 from quantize.jsonfile import Json, read_json, write_json
+from quantize.pipeline.manifest import FILE as MANIFEST
 from quantize.pipeline.manifest import versions
 from quantize.progress import log
 
 CHECKPOINT = "checkpoint"
 METRICS = "metrics.json"
+RECIPE = "recipe.yaml"
 _RECORD = "run.json"
 _LOG = "quantize.log"
 _LOCK = ".lock"
-_WORK = ".quantize-work"
+WORK = ".quantize-work"
 _FORMAT_VERSION = 1
 
 
 class RunFolder:
     """Everything is made under `stage`, and moved into place only by `publish`."""
 
-    def __init__(self, path: Path, key: str) -> None:
+    def __init__(self, path: Path, key: str, saves_recipe: bool = False) -> None:
         """`key` identifies the inputs and the settings that decide the checkpoint's bytes."""
         self.path, self.key = path, key
-        self.work = path / _WORK
+        self._replaces = (CHECKPOINT, METRICS, _RECORD, "quantizer_state", *[RECIPE] * saves_recipe)
+        self.work = path / WORK
         self.stage = self.work / "stage"
         self.scratch = self.work / "scratch"
         self.kept = self.work / "kept"  # what a later attempt takes over
@@ -69,6 +72,21 @@ class RunFolder:
             folder.mkdir(parents=True, exist_ok=True)
         write_json(self._attempt, {"key": self.key, "versions": versions()})
 
+    def pin(self, inputs: Json, overwrite: bool) -> None:
+        """What the finished layers rest on, beyond the key: the same settings may fetch other data another day."""
+        path = self.kept / "inputs.json"
+        earlier = read_json(path) if path.exists() else inputs
+        if changed := [what for what in inputs if earlier.get(what) != inputs[what]]:
+            if has_layers(self.layers) and not overwrite:
+                raise QuantizeError(
+                    f"{self.path} holds an unfinished run, and its {' and '.join(changed)} have changed since. "
+                    "Pin the data's revision to finish it, or set overwrite=true to start again."
+                )
+            self.layers.rename(self.scratch / "stale")
+            self.layers.mkdir()
+            shutil.rmtree(self.scratch / "stale")
+        write_json(path, inputs)
+
     def forget(self) -> None:
         """The next attempt starts afresh."""
         self._attempt.unlink(missing_ok=True)
@@ -105,6 +123,9 @@ class RunFolder:
 
     def _written(self) -> list[str]:
         listed = self._record().get("files", [])
+        recipe, manifest = self.path / RECIPE, self.path / CHECKPOINT / MANIFEST
+        if recipe.exists() and manifest.exists() and recipe.stat().st_mtime_ns > manifest.stat().st_mtime_ns:
+            listed = [file for file in listed if file != RECIPE]  # the user has edited it
         return [file for file in listed if (self.path / file).resolve().is_relative_to(self.path.resolve())]
 
     def _check(self, overwrite: bool) -> None:
@@ -112,8 +133,8 @@ class RunFolder:
             return
         ours = {*self._written(), _LOG, _LOCK, f"{_RECORD}.partial"} | ({_RECORD} if self._record() else set())
         found = (path.relative_to(self.path).as_posix() for path in sorted(self.path.rglob("*")) if not path.is_dir())
-        foreign = [file for file in found if file not in ours and not file.startswith(f"{_WORK}/")]
-        in_the_way = [f for f in foreign if f.partition("/")[0] in (CHECKPOINT, METRICS, _RECORD, "quantizer_state")]
+        foreign = [file for file in found if file not in ours and not file.startswith(f"{WORK}/")]
+        in_the_way = [f for f in foreign if f.partition("/")[0] in self._replaces]
         if in_the_way:
             raise QuantizeError(
                 f"{self.path} holds {some(in_the_way)}, which no run wrote and a run would replace. "

@@ -14,6 +14,7 @@ from quantize.engine.architecture import UnknownArchitectureError
 from quantize.engine.calibration import check_reach
 from quantize.engine.feeds import Feed, StreamedBatches
 from quantize.engine.loops import Loops
+from quantize.engine.ranks import launched_ranks
 from quantize.engine.shelf import Shelf
 from quantize.engine.skeleton import Skeleton
 from quantize.errors import QuantizeError, some
@@ -50,7 +51,7 @@ class Job:
 
     @property
     def needs(self) -> Needs:
-        return estimate(self.plan, self.settings, self.activation_limit)
+        return estimate(self.plan, self.settings, self.activation_limit, launched_ranks())
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def run_folder(job: Job, in_sweep: bool) -> RunFolder:
     ours, source = path.resolve(), Path(files.name)
     if source.is_absolute() and (ours.is_relative_to(source) or source.is_relative_to(ours)):
         raise QuantizeError(f"The run's folder {path} and the source {source} overlap. Choose an out elsewhere.")
-    return RunFolder(path, key)
+    return RunFolder(path, key, saves_recipe=settings.recipe.bits is not None)
 
 
 def gather(job: Job, scratch: Path) -> Inputs:

@@ -1,5 +1,6 @@
 """The part of a run that all ranks share: from checked inputs to quantized tensors on disk."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,8 +16,8 @@ from quantize.engine.skeleton import Skeleton
 from quantize.engine.trail import OffTrailError
 from quantize.errors import QuantizeError
 from quantize.export.spool import Spool
-from quantize.jsonfile import Json, file_sha256
-from quantize.pipeline.folder import RunFolder
+from quantize.jsonfile import Json, digest, file_sha256
+from quantize.pipeline.folder import RECIPE, RunFolder
 from quantize.pipeline.preparation import Inputs, Job
 from quantize.pipeline.sharing import Shared
 from quantize.planning.budget import Budget
@@ -25,8 +26,6 @@ from quantize.progress import log
 from quantize.source.files import HubFiles
 from quantize.source.rolling import Rolling
 from quantize.source.scan import check_source, check_ties
-
-RECIPE = "recipe.yaml"
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,9 @@ class Source:
             return {}
         shards = self.rolling.hashes() if self.rolling else self.checked
         return {"config.json": file_sha256(self.job.plan.source.files.path("config.json"))} | shards
+
+    def read_in_order(self) -> AbstractContextManager[None]:
+        return self.rolling.in_order() if self.rolling else nullcontext()
 
 
 def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, team: Team) -> Job:
@@ -86,11 +88,21 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, te
 
 def quantize(job: Job, inputs: Inputs, folder: RunFolder, sweep: Shared, team: Team) -> tuple[Spool, Record]:
     plan, feed, spool = job.plan, inputs.feed, Spool(job.export, folder.layers)
+    basis = {
+        "calibration tokens": inputs.samples and inputs.samples.record["sha256"],
+        "chosen schemes": digest([(name, choice.scheme.label) for name, choice in plan.choices.items()]),
+    }
+    if any(other != basis for other in team.gather(basis)):
+        raise QuantizeError(
+            "The ranks drew different calibration tokens. Give them the same data, at a pinned revision."
+        )
+    team.from_leader(lambda: folder.pin(basis, job.settings.overwrite))
     # Ranges and token counts do not depend on the recipe. Moments are too large to keep, and AWQ changes the ranges.
     can_share = inputs.samples and not any(choice.chain.needs_data for choice in set(plan.choices.values()))
     taps_kv = plan.recipe.kv_cache == "fp8"
+    roleless = [name for name in plan.choices if not plan.source.matrices[name].role]  # tapped only when chosen
     if can_share and feed:
-        kept = (sweep.get("statistics", [_pass_of(job, inputs), kv]) for kv in (True, taps_kv))
+        kept = (sweep.get("statistics", [_pass_of(job, inputs), roleless, kv]) for kv in (True, taps_kv))
         if snapshot := team.from_leader(lambda: next(filter(None, kept), None)):
             log.info("Using the calibration statistics of an earlier run of the sweep.")
             feed, can_share = Recalled(list(feed.tasks), snapshot), False
@@ -99,7 +111,7 @@ def quantize(job: Job, inputs: Inputs, folder: RunFolder, sweep: Shared, team: T
     except OffTrailError as error:
         raise QuantizeError(f"The run cannot be resumed ({error}). Delete {folder.work} to start again.") from error
     if can_share and record.statistics:
-        sweep.put("statistics", [_pass_of(job, inputs), taps_kv], record.statistics)
+        sweep.put("statistics", [_pass_of(job, inputs), roleless, taps_kv], record.statistics)
     return spool, record
 
 

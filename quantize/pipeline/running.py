@@ -1,6 +1,5 @@
 """A run, from settings to a published checkpoint."""
 
-import errno
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,7 +12,7 @@ from quantize.check.verification import Validation, verify_checkpoint
 from quantize.config.settings import Settings
 from quantize.engine.ranks import Team, join
 from quantize.engine.record import Record
-from quantize.errors import CheckError, QuantizeError
+from quantize.errors import CheckError, QuantizeError, is_full_disk
 from quantize.export.base import Checkpoint
 from quantize.export.registry import open_checkpoint
 from quantize.export.spool import Spool
@@ -86,7 +85,7 @@ def _full_disk_explained(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_full_disk(error):
             raise
         raise QuantizeError(
             f"The disk is full ({error}). Finished layers are kept in {folder.path}: make room, and run the same "
@@ -143,7 +142,7 @@ def _finish(
     """`peaks` are each rank's memory so far."""
     settings, plan, export, staged = job.settings, job.plan, job.export, folder.stage / CHECKPOINT
     warnings = [*plan.warnings, *inputs.warnings, *record.warnings, *coverage_warnings(plan, record)]
-    with clock("write"):
+    with clock("write"), source.read_in_order():
         source_hashes = source.hashes()
         hashes = export.write(plan, spool.tensors(plan), staged, settings.shard_size)
         if inputs.samples:

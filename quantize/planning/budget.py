@@ -39,6 +39,10 @@ class Budget:
                 f"recipe.bits={recipe.bits} is less than the {self.floor_bits:.4f} bits a weight that the rules need, "
                 "scales included. Raise it."
             )
+        if recipe.bits >= (whole := 8 * sum(self._sizes(matrix)[2] for matrix in chosen) / self.weights):
+            raise QuantizeError(
+                f"recipe.bits={recipe.bits} would leave the source's {whole:g} bits as they are. Lower it."
+            )
         self._spare = recipe.bits * self.weights / 8 - self._floor
         # Engines run a block's experts as one layer, in one scheme.
         self.units: dict[str, list[Matrix]] = defaultdict(list)

@@ -26,7 +26,7 @@ class Needs:
     download: int  # into the hub's cache
 
 
-def estimate(plan: Plan, settings: Settings, limit: int) -> Needs:
+def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1) -> Needs:
     """`limit` is the memory that activations may take."""
     source, chains = plan.source, {choice.chain for choice in plan.choices.values()}
     matrices = [matrix for matrix in source.matrices.values() if len(matrix.shape) == 2]
@@ -50,7 +50,10 @@ def estimate(plan: Plan, settings: Settings, limit: int) -> Needs:
     tokens = (settings.calib.samples or 0) * (settings.calib.seq_len or 0)
     copy = plan.needs_data * streams * tokens * width * _FLOAT
     # The embeddings, and a layer's input and output; at an MoE block also two states between, and the sums in float64.
-    activations = copy * (8 if source.expert_blocks else 5 if streams > 1 else 3)
+    # Ranks split the batches, but each holds all of a block's inputs and sums.
+    activations = copy * (5 if source.expert_blocks or streams > 1 else 3) // ranks + 3 * copy * bool(
+        source.expert_blocks
+    )
     passes = plan.needs_data * forward + min(activations, limit)
     base = _LIBRARIES + _BYTES_PER_MODULE * len(plan.choices)
     memory = base + (passes + encoding if is_fitted else max(passes, encoding + min(2 * copy, limit)))
@@ -63,7 +66,9 @@ def estimate(plan: Plan, settings: Settings, limit: int) -> Needs:
     has_state = plan.export == "modelopt" and settings.export.state
     state = has_state * sum(r.weights // 4 for r in quantized if r.scheme.startswith("nvfp4") and r.calibrator != "max")
     disk = plan.output_bytes + sum(rule.nbytes for rule in quantized) + state + _TRAIL_COPIES * copy
-    disk += max(activations - limit, 0)
+    if plan.recipe.bits:
+        disk += 2 * int(sum(plan.recipe.bits * rule.weights / 8 - rule.nbytes for rule in quantized))
+    disk += ranks * max(activations - limit, 0)
     download = source.files.missing_bytes(source.shards)
     if download and not settings.keep_source:
         shard = max(source.files.sizes[file] for file in source.shards)

@@ -1,6 +1,5 @@
 """Where a model's files are: a folder, or a repository on the Hugging Face Hub."""
 
-import errno
 import re
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol
 
-from quantize.errors import QuantizeError, suggest
+from quantize.errors import QuantizeError, is_full_disk, suggest
 from quantize.jsonfile import read_json
 from quantize.progress import log
 
@@ -228,7 +227,7 @@ def _hub_errors(model: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        if is_full_disk(error):
             raise
         cause = str(error).strip().partition("\n")[0]
         raise QuantizeError(

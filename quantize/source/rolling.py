@@ -1,7 +1,9 @@
 """A hub source that is never whole on the disk: a shard is fetched when it is needed, and deleted afterwards."""
 
 import os
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +14,8 @@ from quantize.source.files import Files, HubFiles
 from quantize.source.scan import Scan, require_sound, scan_shard
 from quantize.source.tensors import chunks, raw
 from quantize.source.weights import Weights
+
+_RECENT = 3
 
 
 class Rolling:
@@ -26,6 +30,7 @@ class Rolling:
         self._kept = {(source.stored[name].file, source.stored[name].offset): name for name in kept}
         self._paths: dict[str, Path] = {}
         self.used: set[str] = set()
+        self._recent: deque[str] | None = None
         (folder / "shards").mkdir(parents=True, exist_ok=True)
 
     def locate(self, file: str, offset: int) -> tuple[Path, int]:
@@ -37,6 +42,15 @@ class Rolling:
     def release(self, keep: Collection[str]) -> None:
         for shard in self._numbers.keys() - set(keep):
             (self._folder / "shards" / shard).unlink(missing_ok=True)
+
+    @contextmanager
+    def in_order(self) -> Iterator[None]:
+        """For one reader that has no layers to go by: only the last few shards that it fetched stay."""
+        self._recent = deque(maxlen=_RECENT)
+        try:
+            yield
+        finally:
+            self._recent = None
 
     def hashes(self) -> dict[str, str]:
         """Each shard's SHA-256. Those that nothing has read yet are fetched now, one at a time."""
@@ -54,6 +68,9 @@ class Rolling:
         self.used.add(shard)
         if shard in self._paths and self._paths[shard].exists():
             return
+        if self._recent is not None:
+            self._recent.append(shard)
+            self.release(keep=self._recent)
         with FileLock(self._own(shard, "lock")):
             path = self._folder / "shards" / shard
             if not path.exists():

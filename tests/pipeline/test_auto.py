@@ -16,6 +16,7 @@ from quantize.engine.skeleton import Skeleton
 from quantize.planning.budget import cheapest
 from quantize.source.weights import open_source
 from tests import tiny
+from tests.conftest import NO_STATE, SMALL
 
 
 def bits(plan):
@@ -73,5 +74,30 @@ def test_the_choice_is_the_best_of_all(seed):
 def test_a_budget_that_cannot_be_kept_is_refused_by_the_plan(plan, model):
     with pytest.raises(QuantizeError, match=r"less than the 4.50\d\d bits"):
         plan("auto", model("llama"), "recipe.bits=4")
+    with pytest.raises(QuantizeError, match="the source's 16 bits"):
+        plan("auto", model("llama"), "recipe.bits=17")
     with pytest.raises(QuantizeError, match="raises matrices to FP8"):
         plan("mlx_nvfp4", model("llama"), "recipe.bits=6")
+
+
+def test_long_samples_and_small_tasks_are_measured_too(model, tmp_path):
+    name, schemes = "model.layers.0.mlp.up_proj", [get_scheme("nvfp4")]
+    long, short = (
+        Batch(task, {"input_ids": tiny.token_ids(*size)}) for task, size in (("a", (20, 9000)), ("b", (1, 64)))
+    )
+    sums = [
+        measure(Skeleton(open_source(str(model("llama")))), batches, {name: schemes}, tmp_path, 0)[name][0]
+        for batches in ([long], [long, short])
+    ]
+    assert min(sums) > 0 and sums[0] != sums[1]
+
+
+def test_a_recipe_that_the_user_wrote_or_edited_is_never_replaced(model, tmp_path):
+    def again(recipe):
+        return quantize.run(recipe, model("llama"), out=tmp_path, overrides=[*SMALL, *NO_STATE, "overwrite=true"])
+
+    saved = again("auto").checkpoint.parent / "recipe.yaml"
+    saved.write_text(edited := saved.read_text() + "kv_cache: fp8\n")
+    assert again(saved).manifest["kv_amax"] and saved.read_text() == edited
+    with pytest.raises(QuantizeError, match=r"recipe.yaml, which no run wrote"):
+        again("auto")

@@ -112,3 +112,12 @@ def test_a_download_that_cannot_fit_is_refused_with_the_way_out(hub, tmp_path, m
     with pytest.raises(QuantizeError, match="keep_source=false"):
         quantize.run("nvfp4", "someone/model", out=tmp_path / "out", overrides=[*SMALL, *NO_STATE])
     assert not hub[1]
+
+
+def test_shards_are_released_while_writing_and_when_scoring_later(hub, tmp_path):
+    folder, downloads = hub
+    options = [*SMALL, *NO_STATE, "keep_source=false", "recipe.bits=12"]
+    for more in ((), SCORED[:3]):
+        done = quantize.run("auto", "someone/model", out=tmp_path / "out", overrides=[*options, *more])
+    assert done.metrics["eval"]["scores"]["kl"] > 0 and not (tmp_path / "out/.quantize-work").exists()
+    assert max(count for _, count in downloads) <= len(list(folder.glob("*.safetensors"))) / 2

@@ -106,3 +106,23 @@ def test_damaged_work_is_redone_or_refused(model, stopped, tmp_path):
     (layers / "step-0000/0.bin").write_bytes(b"cut off")
     done = again()
     assert done.manifest["resumed_layers"] == 0 and done.manifest["files"] == again(out="whole").manifest["files"]
+
+
+def test_data_that_has_changed_under_the_same_settings_is_refused(model, stopped, monkeypatch):
+    again, draw = stopped("nvfp4", model("llama"), *NO_STATE), quantize.data.calibration
+    monkeypatch.setattr(quantize.data, "calibration", lambda *args, seed: draw(*args, seed=seed + 1))
+    with pytest.raises(QuantizeError, match="its calibration tokens have changed"):
+        again()
+    done = again("overwrite=true")
+    assert done.manifest["resumed_layers"] == 0 and done.manifest["files"] == again(out="whole").manifest["files"]
+
+
+def test_a_full_disk_while_resuming_does_not_condemn_the_work(model, stopped, monkeypatch):
+    def full(*args, **kwargs):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    again = stopped("nvfp4", model("llama"), *NO_STATE)
+    with monkeypatch.context() as patch, pytest.raises(QuantizeError, match="The disk is full"):
+        patch.setattr("torch.load", full)
+        again()
+    assert again().manifest["resumed_layers"] == 1

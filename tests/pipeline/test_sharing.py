@@ -36,3 +36,10 @@ def test_the_source_is_run_once_wherever_that_gives_the_same(model, tmp_path, mo
         if not source_passes:
             alone = made(str(number), *overrides, in_sweep=False)
             assert shared.manifest == alone.manifest and shared.metrics["eval"] == alone.metrics["eval"]
+
+
+def test_a_matrix_with_no_role_is_calibrated_though_an_earlier_run_left_it_out(model, tmp_path):
+    common = [f"model={model('opt', word_embed_proj_dim=64)}", "recipe=fp8", "recipe.serve=[]", *SMALL, *NO_STATE]
+    for rule in ((), ("recipe.rules.more.names=[project_in]", "recipe.rules.more.scheme=fp8")):
+        done = execute(run_settings([*common, *rule, f"out={tmp_path}"]), in_sweep=True)
+    assert done.manifest["modules"]["model.decoder.project_in"]["input_amax"] > 0
