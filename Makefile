@@ -36,7 +36,10 @@ bench: $(VENV)/.bench .venv-sinq/.installed
 	$(ONE_THREAD)accuracy experts
 	$(ONE_THREAD)accuracy budget
 	$(ONE_THREAD)awq_speed
-	$(ONE_THREAD)vision
+	-OMP_NUM_THREADS=1 $(VENV)/bin/python -m quantize -m recipe=nvfp4_awq model=ibm-granite/granite-3.1-1b-a400m-instruct \
+		recipe.calibrator=max,awq calib.samples=16 eval.data=../shared/data/wikitext2.test.txt eval.samples=8 eval.seq_len=256 \
+		eval.fixtures=false export.state=false export.summary=false out=outputs/bench-awq
+	$(ONE_THREAD)vision --recipe nvfp4
 	$(ONE_THREAD)mlx_convert --model smollm2 --samples 16 --also hessian
 	$(ONE_THREAD)mlx_convert --model granite
 	$(ONE_THREAD)sinq_speed --threads 1

@@ -155,7 +155,7 @@ TABLES = {
     ),
     "experts": (
         "granite",
-        rows(EXPERTS, "max", "mse", "awq", "gptq") | {"gptq-builtin": row(*EXPERTS, GPTQ, "data=builtin")},
+        rows(EXPERTS, "max", "mse", "gptq") | {"gptq-builtin": row(*EXPERTS, GPTQ, "data=builtin")},
     ),
     "budget": (
         "smollm2",

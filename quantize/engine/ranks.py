@@ -126,7 +126,7 @@ class _Ranks(Team):
             yield
         except RuntimeError as error:
             self._all_know = True
-            cause = str(error).strip().partition("\n")[0].rpartition("] ")[2]
+            cause = str(error).strip().partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
             raise QuantizeError(
                 f"Rank {self.rank} lost another rank, which has died or cannot be reached ({cause[:200]}). "
                 "Finished layers are kept: run the same command again, with any number of ranks."
