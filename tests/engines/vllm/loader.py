@@ -45,11 +45,15 @@ def engine(folder):
         from vllm.config import VllmConfig, set_current_vllm_config
         from vllm.model_executor.models import registry
         from vllm.platforms import current_platform
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
         stack.enter_context(mock.patch.object(type(current_platform), "check_and_update_config"))
         # It inspects each model class in a fresh process, which would lack the stand-ins.
         stack.enter_context(mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()))
         _replace_kernel_choosers(stack)
+        # Its attention kernels take an FP8 cache only on some CPUs, and loading runs none of them.
+        attention = AttentionBackendEnum.CPU_ATTN.get_class()
+        stack.enter_context(mock.patch.object(attention, "supports_kv_cache_dtype", return_value=True))
         stack.enter_context(mock.patch.object(torch.ops._C, "gelu_new", create=True))
         with set_current_vllm_config(VllmConfig()):
             distributed.init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0, "gloo")
