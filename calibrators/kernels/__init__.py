@@ -1,4 +1,4 @@
-"""CPU kernels. Each gives the bytes of the torch reference in its scheme.
+"""Kernels: numba for CPUs, and Triton for GPUs. Each gives the bytes of the torch reference in its scheme.
 
 Importing a module here imports numba, so schemes do it only when they first need a kernel.
 """

@@ -27,7 +27,7 @@ def get_export(name: str, settings: ExportSettings) -> Export:
 
 
 def open_checkpoint(path: str | Path) -> Checkpoint:
-    """A quantized checkpoint's folder or hub id, or the folder of a run. Only configs and headers are read."""
+    """A quantized checkpoint's folder or hub id, or the folder of a run. No weight is read until it is used."""
     inner = Path(path).expanduser() / "checkpoint"
     files = locate(str(inner if inner.is_dir() and not (inner.parent / "config.json").exists() else path))
     config = read_config(files) if "config.json" in files.sizes else {}
