@@ -77,7 +77,7 @@ def test_version_1_never_changes(encoder):
     """Once released, other text, problems or packing need a new version of the built-in mix."""
     drawn = [draw(encoder, 32, 256), draw(encoder, 999, 2048), scoring(None, encoder, samples=999, seq_len=2048)]
     assert [samples.record["sha256"][:16] for samples in drawn] == [
-        "",
-        "",
+        "7ce9037af38a52dd",
+        "dd10c8d399c45ac6",
         "1b7af31489a8dfa4",
     ]
