@@ -1,6 +1,7 @@
 """Runs cases, each killed with SIGKILL at seeded points and resumed. A script, so that it can fork safely.
 
-The points are counted in file operations under the run's folder, from the first to the last of an unbroken run.
+The points are counted in file operations under the run's folder. One lies in each part of an unbroken run: before
+the first layer is finished, among the layers, after the last, and among the renames that publish the checkpoint.
 """
 
 import json
@@ -8,23 +9,26 @@ import os
 import random
 import signal
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import quantize
 
 EVENTS = {"open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "shutil.rmtree"}
-state = {"out": None, "seen": 0, "fatal": None}
+state = {"out": None, "seen": 0, "fatal": None, "layers": []}
 
 
 def watch(event, arguments):
     if event in EVENTS and state["out"] and str(arguments[0]).startswith(state["out"]):
         state["seen"] += 1
+        if event == "os.rename" and Path(arguments[1]).match("step-*/0.json"):
+            state["layers"].append(state["seen"])
         if state["seen"] == state["fatal"]:
             os.kill(os.getpid(), signal.SIGKILL)
 
 
 def run(case, out, fatal=None):
-    state.update(out=str(out), seen=0, fatal=fatal)
+    state.update(out=str(out), seen=0, fatal=fatal, layers=[])
     return quantize.run(case["recipe"], case["model"], out=out, overrides=case["overrides"])
 
 
@@ -38,11 +42,8 @@ def main(cases, folder):
     for number, case in enumerate(cases):
         whole = outcome(run(case, folder / f"{number}"))
         total, draws = state["seen"], random.Random(number)
-        # One point in each part of the run, the last of them among the renames that publish it.
-        points = [
-            int((part + draws.random()) * (total - 20) / (case["kills"] - 1)) + 1 for part in range(case["kills"] - 1)
-        ]
-        for point in (*points, total - draws.randrange(3, 20)):
+        bounds = (0, state["layers"][0], state["layers"][-1], total - 20, total - 3)
+        for point in (draws.randint(start + 1, end) for start, end in pairwise(bounds)):
             out = folder / f"{number}-{point}"
             if not (child := os.fork()):
                 run(case, out, point)

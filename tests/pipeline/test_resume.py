@@ -28,7 +28,7 @@ def test_runs_killed_at_twenty_points_end_as_unbroken_ones(model, tmp_path):
         ("sinq_4bit", dense),
         ("nvfp4_awq", dense, "export=state_dict"),
     ]
-    described = [{"recipe": r, "model": m, "overrides": [*ENOUGH, *more], "kills": 4} for r, m, *more in cases]
+    described = [{"recipe": r, "model": m, "overrides": [*ENOUGH, *more]} for r, m, *more in cases]
     command = [sys.executable, "-m", "tests.pipeline.killer", json.dumps(described), tmp_path]
     output = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=subprocess.PIPE, check=True)
     results = json.loads(output.stdout)
@@ -36,7 +36,8 @@ def test_runs_killed_at_twenty_points_end_as_unbroken_ones(model, tmp_path):
     for result in results:
         assert all(result[key] for key in ("killed", "sound", "same", "tidy")), result
         assert result["resumed"] == result["finished"], result
-    assert {result["resumed"] for result in results} >= {0, 1, 3}
+    resumed = {result["resumed"] for result in results}
+    assert resumed > {0, 3}, "the kills should come before, among and after the three layers"
 
 
 @pytest.fixture
