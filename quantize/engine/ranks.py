@@ -142,6 +142,20 @@ def launched_rank() -> int:
     return int(os.environ.get("RANK", 0)) if launched_ranks() > 1 else 0
 
 
+@contextmanager
+def unseen_ranks() -> Iterator[None]:
+    """For what one rank does by itself. A library that sees the others, as ModelOpt would, waits for them for ever."""
+    if launched_ranks() == 1:
+        yield
+        return
+    world, size = dist.group.WORLD, os.environ.pop("WORLD_SIZE")
+    dist.group.WORLD = None
+    try:
+        yield
+    finally:
+        dist.group.WORLD, os.environ["WORLD_SIZE"] = world, size
+
+
 def join(device: torch.device) -> Team:
     """The ranks that a launcher started beside this process. Each gets the GPU of its local rank."""
     return _join(device.type) if launched_ranks() > 1 else ALONE

@@ -10,7 +10,7 @@ from calibrators import gpu
 from quantize import data
 from quantize.check.verification import Validation, verify_checkpoint
 from quantize.config.settings import Settings
-from quantize.engine.ranks import Team, join
+from quantize.engine.ranks import Team, join, unseen_ranks
 from quantize.engine.record import Record
 from quantize.errors import CheckError, QuantizeError, is_full_disk
 from quantize.export.base import Checkpoint
@@ -73,7 +73,8 @@ def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool 
             if not team.from_leader(lambda: folder.is_finished and not settings.overwrite):
                 _make(job, folder, sweep, team)
             elif team.leads:
-                _revisit(job.settings, folder)
+                with unseen_ranks():
+                    _revisit(job.settings, folder)
         checkpoint = folder.path / CHECKPOINT
         return team.from_leader(
             lambda: Run(checkpoint, read_json(checkpoint / manifest.FILE), read_json(folder.path / METRICS))
@@ -125,7 +126,8 @@ def _make(job: Job, folder: RunFolder, sweep: Shared, team: Team) -> None:
         spool, record = quantize(job, inputs, folder, sweep, team)
     peaks = team.gather(peak_memory())
     if team.leads:
-        _finish(job, inputs, source, spool, record, folder, sweep, clock, peaks)
+        with unseen_ranks():
+            _finish(job, inputs, source, spool, record, folder, sweep, clock, peaks)
 
 
 def _finish(

@@ -17,6 +17,7 @@ from quantize.config.files import find_modelopt_recipe
 from quantize.config.settings import ScoringSettings
 from quantize.config.text import read_text
 from quantize.engine.architecture import build_on_meta
+from quantize.engine.ranks import unseen_ranks
 from quantize.errors import QuantizeError
 from quantize.jsonfile import Json
 from quantize.progress import log
@@ -63,7 +64,7 @@ def translate(name: str, settings: ScoringSettings) -> Json:
 @contextmanager
 def _modelopt(name: str, path: object = None) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), unseen_ranks():
             warnings.simplefilter("ignore")
             yield
     except Exception as error:  # it passes on the errors of YAML, pydantic and torch as they are

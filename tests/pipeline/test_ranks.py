@@ -20,6 +20,8 @@ EXACT = {
     "one_batch": ("nvfp4", "granitemoe", *NO_STATE, "calib.samples=1"),
     "no_data": ("mlx_nvfp4", "qwen3_moe"),
     "auto": ("auto", "llama", *NO_STATE),
+    "dump_and_scores": ("nvfp4_moe", "granitemoe", "eval=quick", "eval.samples=2", "eval.seq_len=32"),
+    "modelopt_recipe": ("modelopt:general/ptq/fp8_default-kv_fp8", "llama", *NO_STATE),
 }
 CLOSE = {
     "awq": ("int4_awq", "qwen3_moe"),
@@ -74,11 +76,18 @@ def manifest(folder):
     return json.loads((folder / "checkpoint/manifest.json").read_text())
 
 
+def written(folder):
+    """What lies beside the checkpoint."""
+    state = {path.name: path.read_bytes() for path in folder.glob("quantizer_state/*.safetensors")}
+    return state, (json.loads((folder / "metrics.json").read_text())["eval"] or {}).get("scores")
+
+
 @pytest.mark.parametrize("name", EXACT)
 def test_two_ranks_write_the_bytes_of_one(name, ranks, alone, tmp_path):
     two, one = manifest(ranks[0] / name), alone(name, tmp_path).manifest
     assert (two["machine"]["ranks"], one["machine"]["ranks"]) == (2, 1)
     assert all(two[key] == one[key] for key in ("files", "modules", "calibration", "kv_amax"))
+    assert written(ranks[0] / name) == written(tmp_path)
 
 
 @pytest.mark.parametrize("name", CLOSE)
