@@ -23,7 +23,6 @@ test-engines: test-vllm test-sinq
 # Every figure in docs/benchmarks.md. A benchmark that misses its target does not stop the rest.
 BENCH := -$(VENV)/bin/python -m benchmarks.
 ONE_THREAD := -OMP_NUM_THREADS=1 $(VENV)/bin/python -m benchmarks.
-bench: export LLM_COMPRESSOR_LOG_DISABLED := true
 bench: $(VENV)/.bench .venv-sinq/.installed
 	$(BENCH)headline
 	$(BENCH)encode_speed

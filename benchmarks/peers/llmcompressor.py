@@ -7,13 +7,15 @@ from unittest import mock
 import torch
 from compressed_tensors.quantization import fake_quantize
 from datasets import Dataset
-from llmcompressor import oneshot
+from llmcompressor import logger, oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform.awq import AWQModifier
 from transformers import AutoTokenizer
 
 from benchmarks.peers import BATCH_SIZE, grid
+
+logger.remove()  # it logs to stdout, among the tables, and its own switch for that breaks its GPTQ
 
 SCHEME = {"targets": ["Linear"], "ignore": ["lm_head"], "scheme": "NVFP4A16"}
 IMATRIX = SCHEME | {"weight_observer": "nvfp4_expanded_imatrix"}
