@@ -2,6 +2,7 @@
 
 import shutil
 import weakref
+from concurrent.futures import Executor, Future
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -52,6 +53,15 @@ def test_the_shelf_empties_views_too_and_leaves_what_is_shared(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+class AtOnce(Executor):
+    """Does the work as it is handed over, so that no race decides what is held."""
+
+    def submit(self, work, *arguments):
+        future = Future()
+        future.set_result(work(*arguments))
+        return future
+
+
 @pytest.mark.parametrize("chain", ["mse", "[awq,gptq]"])
 def test_ten_times_the_layers_hold_no_more_of_what_is_read(chain, model, run, monkeypatch):
     """Every tensor that comes from a file, in any stage, is counted for as long as its memory lives."""
@@ -66,11 +76,13 @@ def test_ten_times_the_layers_hold_no_more_of_what_is_read(chain, model, run, mo
 
     sources = [model("granitemoe", num_hidden_layers=layers) for layers in (2, 20)]
     monkeypatch.setattr(Stored, "read", counted)
+    for module in ("engine.experts", "source.hashing"):
+        monkeypatch.setattr(f"quantize.{module}.ThreadPoolExecutor", lambda _: AtOnce())
     for source in sources:
         held.update(dict.fromkeys(held, 0))
         peaks.append(0)
         run("nvfp4_moe", source, *SCORED, "calib.samples=2", f"recipe.calibrator={chain}")
-    assert 0 < peaks[1] <= 1.5 * peaks[0]  # reading ahead is a race, and one layer more would double it
+    assert 0 < peaks[1] <= 1.5 * peaks[0]  # one layer more would double it
 
 
 @pytest.fixture
