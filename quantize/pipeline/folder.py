@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from quantize.engine.journal import has_layers
 from quantize.errors import QuantizeError, some
-from quantize.jsonfile import Json, read_json, write_json
+from quantize.jsonfile import Json, file_sha256, read_json, write_json
 from quantize.pipeline.manifest import FILE as MANIFEST
 from quantize.pipeline.manifest import versions
 from quantize.progress import log
@@ -111,7 +111,10 @@ class RunFolder:
         for folder in {(self.path / file).parent for file in earlier} - {self.path}:
             if folder.is_dir() and not any(folder.iterdir()):
                 folder.rmdir()
-        write_json(self.path / _RECORD, {"format_version": _FORMAT_VERSION, "key": self.key, "files": files})
+        record = {"format_version": _FORMAT_VERSION, "key": self.key, "files": files}
+        if RECIPE in files:
+            record["recipe_sha256"] = file_sha256(self.stage / RECIPE)
+        write_json(self.path / _RECORD, record)
         for file in (file for file in files if not file.startswith(f"{CHECKPOINT}/")):
             (self.path / file).parent.mkdir(exist_ok=True)
             (self.stage / file).replace(self.path / file)
@@ -122,11 +125,16 @@ class RunFolder:
         return read_json(self.path / _RECORD) if is_run_folder(self.path) else {}
 
     def _written(self) -> list[str]:
-        listed = self._record().get("files", [])
-        recipe, manifest = self.path / RECIPE, self.path / CHECKPOINT / MANIFEST
-        if recipe.exists() and manifest.exists() and recipe.stat().st_mtime_ns > manifest.stat().st_mtime_ns:
-            listed = [file for file in listed if file != RECIPE]  # the user has edited it
+        listed = [file for file in self._record().get("files", []) if file != RECIPE or not self._is_recipe_edited()]
         return [file for file in listed if (self.path / file).resolve().is_relative_to(self.path.resolve())]
+
+    def _is_recipe_edited(self) -> bool:
+        recipe, manifest = self.path / RECIPE, self.path / CHECKPOINT / MANIFEST
+        if not recipe.exists():
+            return False
+        if recorded := self._record().get("recipe_sha256"):
+            return file_sha256(recipe) != recorded
+        return manifest.exists() and recipe.stat().st_mtime_ns > manifest.stat().st_mtime_ns  # a record with no hash
 
     def _check(self, overwrite: bool) -> None:
         if not self.path.exists() or (self.is_finished and not overwrite):
