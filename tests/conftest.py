@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from hypothesis import HealthCheck, settings
 
 import quantize
 from tests import tiny
@@ -16,6 +17,9 @@ SMALL = ("calib.samples=5", "calib.seq_len=32", "eval=none")
 NO_STATE = ("export.state=false", "export.summary=false")
 
 transformers.logging.disable_progress_bar()
+# Hypothesis times examples and their drawing, and would fail a test for the load on the machine.
+settings.register_profile("timeless", deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("timeless")
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from pathlib import Path
 
 import torch
@@ -182,11 +183,15 @@ def edit(folder, change):
     folder = Path(folder)
     found = {name: tensor.clone() for name, tensor in tensors(folder).items()}
     change(found)
+    latest = max(file.stat().st_mtime_ns for file in folder.glob("*.safetensors"))
     for file in folder.glob("model*.safetensors*"):
         file.unlink()
     save_file(
         {name: tensor.contiguous() for name, tensor in found.items()}, folder / "model.safetensors", {"format": "pt"}
     )
+    os.utime(
+        folder / "model.safetensors", ns=(latest + 2 * 10**9,) * 2
+    )  # later, however coarse the file system's clock
 
 
 def edit_json(path, change):

@@ -77,7 +77,7 @@ FORMS = {
     "bars": lambda text: "\n".join(f"| {line.strip()} |" for line in text.splitlines()).encode(),
     "table": lambda text: ("| |\n| --- |\n" + " ".join(f"|\xa0{line} |" for line in text.splitlines())).encode(),
     "fenced": lambda text: f"```json\n{text}\n```\n".encode(),
-    "gzip": lambda text: gzip.compress(text.encode()),
+    "gzip": lambda text: gzip.compress(text.encode(), mtime=0),
     "windows": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
 }
 
@@ -162,13 +162,14 @@ def test_names_stay_text(cli, tmp_path):
         (b'{"model_type": "llama"}', "no known kind"),
         (b"// copied\n" + CONFIG.read_bytes(), "not valid JSON .*line 1"),
         (CONFIG.read_bytes()[:200], "not valid JSON"),
-        (gzip.compress(CONFIG.read_bytes())[:99], "damaged gzip"),
+        (gzip.compress(CONFIG.read_bytes(), mtime=0)[:99], "damaged gzip"),
         (DUMP.read_bytes()[:450], "cannot be read, near .*q_proj"),
         (b"a.weight_quantizer TensorQuantizer(disabled) a.weight_quantizer TensorQuantizer(8 bit)", "twice"),
         (b'{"quant_algo": "FP8", "quant_algo": "NVFP4"}', "'quant_algo' twice"),
         (b'{"per_weight": {"a": {"shape": [1, 16]}}}', "per_weight.a.block_size is missing"),
         (b"\x80\x03\xff" * 9, "not Unicode text"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "file",
 )
 def test_a_bad_file_is_refused_with_its_cause(refused, tmp_path, content, message):
     (tmp_path / "file.json").write_bytes(content)

@@ -88,9 +88,7 @@ def test_out_may_not_overlap_the_source(own_model, inner):
     assert sorted(source.parent.rglob("*")) == before
 
 
-@settings(
-    max_examples=150, deadline=None, derandomize=True, suppress_health_check=[HealthCheck.function_scoped_fixture]
-)
+@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
 @given(st.integers(0, 130), st.sampled_from(b'0129-"[],:{}aF \x00\xff'))
 def test_a_header_with_a_changed_byte_is_refused_or_read_as_safetensors_reads_it(tmp_path, position, value):
     data = bytearray(save({"a": torch.arange(6.0).view(2, 3), "b": torch.ones(4, dtype=torch.bfloat16)}))
