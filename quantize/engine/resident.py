@@ -16,6 +16,7 @@ from quantize.engine.skeleton import Skeleton
 from quantize.engine.taps import Simulation, Taps, tap_input
 from quantize.errors import QuantizeError, some
 from quantize.source.matrices import Matrix
+from quantize.source.tensors import Lazy, same_bytes
 from quantize.source.weights import Packed, Weights
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -100,8 +101,7 @@ def _already_tied(*args: Any, **kwargs: Any) -> None:
 def load_into(weights: Weights, model: nn.Module) -> nn.Module:
     """Fill a module of the user's own, name by name. It is not touched unless every name and shape fits."""
     slots = model.state_dict(keep_vars=True)
-    given = {id(slots[name]) for name in weights.tensors if name in slots}  # a tied tensor needs only one of its names
-    faults = [f"{name} is not in the checkpoint" for name, slot in slots.items() if id(slot) not in given]
+    sources, faults = _sources(weights, slots)
     for name, tensor in weights.tensors.items():
         if name not in slots:
             faults.append(f"{name} is not in the module")
@@ -113,14 +113,54 @@ def load_into(weights: Weights, model: nn.Module) -> nn.Module:
         raise QuantizeError(f"{weights.files.name} does not fit {type(model).__name__}: {some(faults)}.")
     if weights.kv_scales:
         raise QuantizeError("into= cannot simulate this checkpoint's FP8 KV cache. Leave it out.")
-    plain = {name: tensor.read() for name, tensor in weights.tensors.items() if not isinstance(tensor, Packed)}
-    model.load_state_dict(plain, strict=False, assign=any(slot.is_meta for slot in slots.values()))
-    taps = Simulation(weights.packed, {})
-    for owner, name in {model.get_submodule(name): name for name in weights.packed}.items():
-        stored = StoredWeight(weights.packed[name].load(), reads_in_out(owner))
-        _install(owner, "weight", stored, slots[f"{name}.weight"].dtype)
+    plain = {name: tensor for name, tensor in sources.items() if not isinstance(tensor, Packed)}
+    keepers = {id(tensor): name for name, tensor in reversed(plain.items())}
+    values = {name: plain[name].read() for name in keepers.values()}
+    model.load_state_dict(values, strict=False, assign=any(slot.is_meta for slot in slots.values()))
+    filled = model.state_dict(keep_vars=True)
+    for name, tensor in plain.items():
+        if filled[name] is not (kept := filled[keepers[id(tensor)]]):
+            _tie(model, name, kept)
+    packed = {name.removesuffix(".weight"): tensor for name, tensor in sources.items() if isinstance(tensor, Packed)}
+    taps = Simulation(packed, {})
+    held: dict[tuple[int, bool], StoredWeight] = {}
+    for owner, name in {model.get_submodule(name): name for name in packed}.items():
+        if (key := (id(packed[name]), reads_in_out(owner))) not in held:
+            held[key] = StoredWeight(packed[name].load(), reads_in_out(owner))
+        _install(owner, "weight", held[key], slots[f"{name}.weight"].dtype)
         tap_input(owner, name, taps)
     return model
+
+
+def _sources(weights: Weights, slots: dict[str, Tensor]) -> tuple[dict[str, Lazy], list[str]]:
+    """What fills each of a module's tensors, and why some cannot be filled. Tied names get one object."""
+    # A tensor that the module ties needs only one of its names, and an unquantized one goes before the others.
+    named = sorted((name for name in slots if name in weights.tensors), key=lambda name: _is_packed(weights, name))
+    twins = {id(slots[name]): name for name in reversed(named)}
+    sources, faults = {}, []
+    for name, slot in slots.items():
+        if (twin := twins.get(id(slot))) is None:
+            faults.append(f"{name} is not in the checkpoint")
+        elif _is_packed(weights, name):
+            sources[name] = weights.tensors[name]
+        elif name not in weights.tensors or same_bytes(weights.tensors[name], weights.tensors[twin]):
+            sources[name] = weights.tensors[twin]
+        else:
+            faults.append(f"{name} is tied to {twin} in the module, but they differ in the checkpoint")
+    return sources, faults
+
+
+def _is_packed(weights: Weights, name: str) -> bool:
+    return isinstance(weights.tensors.get(name), Packed)
+
+
+def _tie(model: nn.Module, name: str, kept: Tensor) -> None:
+    path, _, leaf = name.rpartition(".")
+    owner = model.get_submodule(path)
+    if isinstance(kept, nn.Parameter) and leaf in owner._parameters:
+        setattr(owner, leaf, kept)
+    else:
+        assign(model, name, kept.data if isinstance(kept, nn.Parameter) else kept)
 
 
 def _install(owner: nn.Module, leaf: str, stored: nn.Module, dtype: torch.dtype) -> None:

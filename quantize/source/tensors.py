@@ -140,3 +140,9 @@ def larger(a: float, b: float) -> float:
 def is_sound(tensor: Lazy, largest: float) -> bool:
     """No NaN, and no infinity in a matrix. Scalars and vectors may hold one: some models store open clipping bounds."""
     return math.isfinite(largest) or (math.isinf(largest) and len(tensor.shape) < 2)
+
+
+def same_bytes(a: Lazy, b: Lazy) -> bool:
+    if a is b or (a.dtype, a.shape) != (b.dtype, b.shape):
+        return a is b
+    return raw(a.read()) == raw(b.read())
