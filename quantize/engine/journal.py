@@ -1,10 +1,9 @@
 """Finished layers on disk, so that a run that was stopped can go on from the last.
 
-Each rank writes an entry for each layer, once the files that it names are safely on the disk. A layer is finished when
-all its entries exist. What lies outside the decoder's layers (embeddings, vision towers, the head) is always redone.
+Each rank writes an entry for each layer, with the hashes of the files that it names. A layer is finished when all its
+entries exist. What lies outside the decoder's layers (embeddings, vision towers, the head) is always redone.
 """
 
-import os
 import shutil
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,11 +15,13 @@ from pathlib import Path
 from quantize.engine import trail
 from quantize.engine.ranks import Team
 from quantize.engine.record import ModuleRecord, Record, Sink
+from quantize.engine.seal import are_intact, read_sealed, write_sealed
 from quantize.engine.statistics import Statistics
-from quantize.errors import QuantizeError
-from quantize.jsonfile import Json, read_json, write_json
+from quantize.jsonfile import Json
+from quantize.progress import log
 
 _REST, _PASSES = "rest", "passes"
+_DAMAGED = "Some of an earlier attempt's work was damaged on the disk, and was redone."
 
 
 def has_layers(folder: Path) -> bool:
@@ -118,9 +119,19 @@ class Journal:
         assert self._folder
         steps = []
         for number in count():
-            if not (entries := _read_step(self._folder, number)):
+            entries = _read_step(self._folder, number)
+            if not entries or not _is_intact(self._folder, entries, _step_name(number)):
                 break
             steps.append(entries)
+        while steps and not _is_intact(self._folder, steps[-1], _PASSES):  # only the latest outputs are kept
+            steps.pop()
+        # A kill can leave only the next layer's entries incomplete, and what exists of those is whole.
+        later = [path for path in self._folder.glob("step-*/*.json") if path.parent.name >= _step_name(len(steps))]
+        if _read_step(self._folder, len(steps)) or any(
+            path.parent.name > _step_name(len(steps)) or not read_sealed(path) for path in later
+        ):
+            self._record.warnings.append(_DAMAGED)
+            log.warning(_DAMAGED)
         kept = {_PASSES, *map(_step_name, range(len(steps)))}
         for path in (path for path in self._folder.iterdir() if path.name not in kept):
             shutil.rmtree(path)
@@ -139,25 +150,18 @@ def _marks(entries: Iterable[Json]) -> Json:
 
 
 def _read_step(folder: Path, number: int) -> list[Json]:
-    """Nothing, unless every rank's entry and tensors are whole."""
+    """Nothing, unless every rank's entry is whole."""
     step = folder / _step_name(number)
-    try:
-        first = read_json(step / "0.json")
-        entries = [first, *(read_json(step / f"{rank}.json") for rank in range(1, first["ranks"]))]
-    except QuantizeError:
-        return []
-    return entries if all(_size(step / f"{rank}.bin") == one["bytes"] for rank, one in enumerate(entries)) else []
+    first = read_sealed(step / "0.json")
+    entries = [first, *(read_sealed(step / f"{rank}.json") for rank in range(1, first["ranks"] if first else 0))]
+    return list(filter(None, entries)) if all(entries) else []
 
 
-def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
+def _is_intact(folder: Path, entries: list[Json], within: str) -> bool:
+    return are_intact(folder, (pair for one in entries for pair in one["files"].items() if pair[0].startswith(within)))
 
 
 def _commit(folder: Path, name: str, rank: int, entry: Json) -> None:
     """In a thread, while the next layer is being worked on."""
-    tensors = folder / name / f"{rank}.bin"
-    for path in (tensors, *(folder / _PASSES / file for file in trail.files(entry["marks"]))):
-        if path.exists():
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
-    write_json(tensors.with_suffix(".json"), entry | {"bytes": _size(tensors)}, indent=None)
+    files = [f"{name}/{rank}.bin"] * bool(entry["tensors"]) + [f"{_PASSES}/{f}" for f in trail.files(entry["marks"])]
+    write_sealed(folder / name / f"{rank}.json", entry, folder, files)

@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 
 from quantize.data import Batch
+from quantize.engine.seal import are_intact, read_sealed, write_sealed
 from quantize.engine.shelf import Shelf
 from quantize.engine.skeleton import Skeleton
 from quantize.engine.stream import Stream
 from quantize.engine.taps import Simulation
-from quantize.engine.trail import OffTrailError, Trail
-from quantize.jsonfile import read_json, write_json
+from quantize.engine.trail import OffTrailError, Trail, files
 from quantize.progress import log
 from quantize.source.weights import Weights
 
@@ -51,7 +51,11 @@ def _to_the_head(stream: Stream, on_layer: Callable[[], None], memo: Path | None
     known = memo if memo and memo.is_dir() else None
     for unit, calls in stream:
         if known and unit in layers:
-            stream.skip(Trail(known), read_json(known / _MARKS))
+            kept = read_sealed(known / _MARKS)
+            if not kept or not are_intact(known, kept["files"].items()):
+                shutil.rmtree(known, ignore_errors=True)
+                raise OffTrailError("their files are damaged")
+            stream.skip(Trail(known), kept["marks"])
             known = memo = None
             for _ in layers:
                 on_layer()
@@ -63,7 +67,8 @@ def _to_the_head(stream: Stream, on_layer: Callable[[], None], memo: Path | None
         if unit in layers:
             on_layer()
     if memo and stream.trail:
-        write_json(stream.trail.folder / _MARKS, stream.trail.marks)
+        folder, marks = stream.trail.folder, stream.trail.marks
+        write_sealed(folder / _MARKS, {"marks": marks}, folder, files(marks))
         try:
             stream.trail.folder.rename(memo)
         except OSError:  # another run was first

@@ -99,14 +99,31 @@ def test_an_unfinished_run_is_not_mixed_with_another_or_lost_to_it(model, stoppe
     assert again("recipe.calibrator=mse", "overwrite=true").manifest["resumed_layers"] == 0
 
 
-def test_damaged_work_is_redone_or_refused(model, stopped, tmp_path):
-    again, layers = stopped("nvfp4", model("llama"), *NO_STATE), tmp_path / "out/.quantize-work/kept/layers"
-    next(layers.glob("passes/*-1.pt")).write_bytes(b"cut off")
-    with pytest.raises(QuantizeError, match=r"cannot be resumed.*Delete .*quantize-work"):
-        again()
-    (layers / "step-0000/0.bin").write_bytes(b"cut off")
-    done = again()
-    assert done.manifest["resumed_layers"] == 0 and done.manifest["files"] == again(out="whole").manifest["files"]
+def flip(path):
+    """One bit, which leaves a JSON file valid: it turns a digit into another."""
+    content = bytearray(path.read_bytes())
+    content[content.index(b'"error": 0.') + 12 if path.suffix == ".json" else len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "damage", [flip, lambda path: path.write_bytes(b"cut off"), os.remove], ids=["flip", "cut", "lost"]
+)
+@pytest.mark.parametrize(
+    ("recipe", "file", "reused"),
+    [
+        ("nvfp4", "step-0000/0.bin", 0),
+        ("nvfp4", "step-0000/0.json", 0),
+        ("nvfp4", "passes/*-3.pt", 2),  # the outputs of the layer before are still there
+        ("nvfp4_w4a16", "step-0001/0.bin", 1),
+    ],
+)
+def test_damaged_work_is_redone_and_reported(model, stopped, tmp_path, recipe, file, reused, damage):
+    again = stopped(recipe, model("llama", num_hidden_layers=4), *NO_STATE, layer=3)
+    damage(next((tmp_path / "out/.quantize-work/kept/layers").glob(file)))
+    done, whole = again().manifest, again(out="whole").manifest
+    assert done["resumed_layers"] == reused and any("was damaged" in warning for warning in done["warnings"])
+    assert all(done[key] == whole[key] for key in ("files", "modules"))
 
 
 def test_data_that_has_changed_under_the_same_settings_is_refused(model, stopped, monkeypatch):
