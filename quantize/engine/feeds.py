@@ -16,6 +16,7 @@ from quantize.engine.journal import Journal
 from quantize.engine.lockstep import Call
 from quantize.engine.shelf import Shelf
 from quantize.engine.skeleton import Skeleton
+from quantize.engine.statistics import runs_kept_out
 from quantize.engine.stream import Stream, release_shards
 from quantize.engine.taps import tap_input
 from quantize.jsonfile import Json
@@ -72,6 +73,7 @@ class StreamedBatches:
         skeleton, plan, team = self.skeleton, encoder.plan, encoder.team
         if encoder.smoother.wants(plan.source.matrices.values()):
             self.batches = list(_with_a_small_first(self.batches))
+        encoder.statistics.by_sample = not any(runs_kept_out(batch.tokens).any() for batch in self.batches)
         self._tap(encoder)
         matrices, count = self._matrices_by_unit(), len(self.batches)
         has_twins = any(choice.chain.last.follows_source for choice in set(plan.choices.values()))

@@ -67,9 +67,9 @@ class Fitter:
         encoder.smoother.settle(self._plan.groups[matrix.group])
         amax = encoder.statistics.input_amax.get(matrix.name)
         if encoder.is_due(matrix):
-            seen = Seen(holds_out=True)
+            seen = Seen(holds_out=True, by_sample=encoder.statistics.by_sample)
             for source, call in self._pairs(waiting) if encoder.reads_moments(matrix) else ():
-                seen.add(self._as_served(matrix, call.values[0], amax).flatten(0, -2), source.values[0].flatten(0, -2))
+                seen.add(self._as_served(matrix, call.values[0], amax), source.values[0])
             self._fitted |= encoder.fit_together(matrix, seen)
         weight = self._fitted.get(matrix.name)
         changes = [] if weight is None else [(module.weight, weight.T if reads_in_out(module) else weight)]

@@ -43,6 +43,7 @@ class Loops:
         tapped = [name for name in matrices if name in modules]
         layers = self._layers() if encoder.smoother.wants(matrices.values()) else {}
         watchers = [_LayerWatcher(self, encoder, prefix, layer) for prefix, layer in layers.items()]
+        encoder.statistics.by_sample = True  # a loop's calls may be of any size
         encoder.watch(matrices.values())
         with ExitStack() as undo, torch.no_grad():
             for module in modules.values():

@@ -27,18 +27,29 @@ class Seen:
     held_out: Moments | None = None
     peaks: torch.Tensor | None = None  # of each channel
     is_closed: bool = False
+    by_sample: bool = False  # whole samples are held out, and not runs of each batch's tokens
+    samples: int = 0
 
-    def add(self, rows: torch.Tensor, source: torch.Tensor | None = None) -> None:
-        """`[tokens, in]`, and the same tokens in the source model if those differ."""
+    def add(self, x: torch.Tensor, source: torch.Tensor | None = None) -> None:
+        """`[samples, ..., in]`, and the same tokens in the source model if those differ."""
+        rows, source = x.reshape(-1, x.shape[-1]), None if source is None else source.reshape(-1, x.shape[-1])
         with torch.autocast(rows.device.type, enabled=False):  # a user's loop may have it on
             if not self.holds_out:
                 peaks = rows.abs().amax(0).float()
                 self.peaks = peaks if self.peaks is None else torch.maximum(self.peaks, peaks)
                 self.moments = _plus(self.moments, Moments.of(rows, source))
                 return
-            kept_out = torch.arange(len(rows), device=rows.device) * _RUNS // len(rows) % _HELD_OUT == _HELD_OUT - 2
+            kept_out = (self._samples_kept_out(x) if self.by_sample else runs_kept_out(len(rows))).to(rows.device)
             parts = [Moments.of(rows[part], None if source is None else source[part]) for part in (~kept_out, kept_out)]
             self.moments, self.held_out = _plus(self.moments, parts[0]), _plus(self.held_out, parts[1])
+
+    def _samples_kept_out(self, x: torch.Tensor) -> torch.Tensor:
+        """Every eighth sample. Until the first of those comes, a long sample lends some of its runs instead."""
+        count, length = (len(x), x.shape[1:-1].numel()) if x.ndim > 1 else (1, 1)
+        numbers = torch.arange(self.samples, self.samples + count)[:, None]
+        self.samples += count
+        lent = (numbers < _HELD_OUT - 2) & runs_kept_out(length) & (length >= _RUNS)
+        return (lent | (numbers % _HELD_OUT == _HELD_OUT - 2)).flatten()
 
     def pool(self, team: Team, device: torch.device) -> None:
         """Take in what the other ranks have seen."""
@@ -47,6 +58,11 @@ class Seen:
         self.moments, self.held_out = (_pooled(part, team, device) for part in (self.moments, self.held_out))
         peaks = [one for one in team.gather(None if self.peaks is None else self.peaks.cpu()) if one is not None]
         self.peaks = torch.stack(peaks).amax(0).to(device) if peaks else None
+
+
+def runs_kept_out(tokens: int) -> torch.Tensor:
+    """A mask over a batch's tokens. For some batches of under 32 it is empty."""
+    return torch.arange(tokens) * _RUNS // tokens % _HELD_OUT == _HELD_OUT - 2
 
 
 def _plus(total: Moments | None, more: Moments) -> Moments:
@@ -80,6 +96,7 @@ class Statistics(Taps):
         self._watched: dict[tuple[str, bool], Seen] = {}
         self._fixed: set[str] = set()
         self._is_paused = self._is_rehearsing = False
+        self.by_sample = False
         self.input_amax: dict[str, float] = {}
         self.kv_amax: dict[str, tuple[float, float]] = {}
         self.tokens: dict[str, Counter[str]] = defaultdict(Counter)  # as of the last `pool`
@@ -116,7 +133,7 @@ class Statistics(Taps):
         self.tokens.update({name: Counter(counts) for name, counts in snapshot["tokens"].items()})
 
     def watch(self, matrix: str, holds_out: bool = False) -> None:
-        self._watched.setdefault((matrix, holds_out), Seen(holds_out))
+        self._watched.setdefault((matrix, holds_out), Seen(holds_out, by_sample=self.by_sample))
 
     def take(self, matrix: str, holds_out: bool = False) -> Seen | None:
         """What a watched matrix has seen, once; its moments are large."""
@@ -154,7 +171,7 @@ class Statistics(Taps):
         rows = x.detach().reshape(-1, x.shape[-1])
         for seen in (self._watched.get((matrix, holds_out)) for holds_out in (False, True)):
             if seen and not seen.is_closed:
-                seen.add(rows)
+                seen.add(x.detach())
         if self._is_rehearsing:
             return x
         if matrix not in self._fixed:

@@ -95,3 +95,21 @@ def test_a_custom_model_is_fitted_to_its_loops(tmp_path):
         )
         errors.append((quantize.load(done.checkpoint, into=two_tower.TwoTower(1))(x, "t2i") - model(x, "t2i")).norm())
     assert errors[0] < errors[1]
+
+
+@pytest.mark.parametrize("calibrator", ["gptq", "hessian"])
+@pytest.mark.parametrize("call", [(1,), (2,), (3,), (4,), (8,), (16,), (1920,), (2, 4), (1, 960), (1, 1920)], ids=str)
+def test_a_custom_model_is_fitted_whatever_the_size_of_its_calls(tmp_path, calibrator, call):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64))
+    calls = (torch.randn(1920, 8) @ torch.randn(8, 64) + 0.1 * torch.randn(1920, 64)).view(-1, *call, 64)
+    options = {"tasks": {"rows": lambda model: [model(x) for x in calls]}, "out": tmp_path / "out"}
+    done = quantize.run("nvfp4_w4a16", model, **options, overrides=[f"recipe.calibrator={calibrator}"])
+    assert done.manifest["modules"]["0"]["calibrator"] == calibrator
+
+
+@pytest.mark.parametrize("calibrator", ["gptq", "hessian"])
+def test_a_model_is_fitted_to_batches_too_short_to_hold_runs_out_of(model, run, calibrator):
+    short = ("calib.samples=100", "calib.seq_len=8", "calib.batch_size=1", f"recipe.calibrator={calibrator}")
+    modules = run("nvfp4_w4a16", model("llama", num_hidden_layers=1), *short).manifest["modules"].values()
+    assert sum(module["calibrator"] == calibrator for module in modules) > len(modules) / 2
