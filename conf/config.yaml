@@ -22,6 +22,7 @@ device: auto
 memory_limit: null
 shard_size: 5GB
 seed: 0
+tp: null
 trust_remote_code: false
 
 # A run makes its own folder, so Hydra makes none.

@@ -4,6 +4,7 @@ export: modelopt
 calibrator: max
 # Stock vLLM fuses q, k and v of GLM's linear attention with matrices that stay as they are, and never quantizes its vision tower.
 serve: []
+power_of_two_scales: false  # as published
 rules:
   experts: {roles: [routed_expert], scheme: nvfp4, scale_encoding: csf_32x2_v1}
   shared_experts: {roles: [shared_expert], scheme: fp8_block}

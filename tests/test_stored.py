@@ -12,12 +12,14 @@ from quantize.cli import main
 from quantize.config.base import validate
 from quantize.config.files import load_recipe
 from quantize.config.settings import Settings
+from quantize.export.registry import EXPORTS
+from tests import tiny
 
 RUNS = sorted(path.parent for path in (Path(__file__).parent / "stored").glob("v*/*/run.json"))
 
 
 def test_each_export_has_a_stored_run():
-    assert {run.name for run in RUNS} == {"modelopt", "compressed_tensors", "mlx", "sinq", "state_dict"}
+    assert {run.name for run in RUNS} == set(EXPORTS)
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}/{run.name}")
@@ -35,3 +37,15 @@ def test_a_stored_run_verifies_loads_and_takes_new_scores(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
     assert main(["eval", str(copy), f"model={run.parent / 'source'}", "eval.seq_len=16", "eval.fixtures=false"]) == 0
     assert json.loads((copy / "metrics.json").read_text())["eval"]["scores"]["kl"] > 0
+
+
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}/{run.name}")
+def test_a_stored_run_is_reproduced_without_the_later_corrections(run, tmp_path):
+    main(["reproduce", str(run), f"model={run.parent / 'source'}", f"out={tmp_path}"])
+    stored, made = (tiny.tensors(folder / "checkpoint") for folder in (run, tmp_path / "run"))
+    assert stored.keys() == made.keys()
+    for name, tensor in stored.items():
+        if name.endswith((".input_scale", ".k_scale", ".v_scale")):  # sums, whose last bits depend on the processor
+            torch.testing.assert_close(made[name], tensor, atol=0, rtol=1e-4)
+        elif run.name in ("modelopt", "compressed_tensors"):  # the exports that a correction bears on
+            assert torch.equal(made[name].flatten().view(torch.uint8), tensor.flatten().view(torch.uint8)), name

@@ -15,6 +15,7 @@ from calibrators.schemes.base import Activations, Scheme, Slab, Slot
 # A float grid repeats each octave, so these clip a little or move the grid within one.
 _FACTORS = (0.875, 0.9375, 1.0625, 1.125, 1.25, 1.5, 1.75)
 _TILE = 128
+_SMALLEST_TILE_PEAK = 1e-4  # DeepGEMM's, in per_block_cast_to_fp8
 _SMALLEST_GROUP_PEAK = 1e-10  # vLLM's, in per_token_group_quant_fp8
 
 
@@ -80,11 +81,20 @@ class Fp8(E4M3Scheme):
 
 @dataclass(frozen=True)
 class Fp8Block(E4M3Scheme):
-    """ModelOpt's FP8_PB_WO. Edge tiles may be ragged. Engines quantize its activations in groups of 128."""
+    """ModelOpt's FP8_PB_WO. Edge tiles may be ragged. Engines quantize its activations in groups of 128.
+
+    With `power_of_two_scales`, DeepGEMM's requantizing, on Hopper and Blackwell, changes no weight.
+    """
+
+    power_of_two_scales: bool = False
 
     name: ClassVar[str] = "fp8_block"
     activations: ClassVar[Activations] = "dynamic"
     tile_rows: ClassVar[int] = _TILE
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.power_of_two_scales, bool):
+            raise ValueError(f"power_of_two_scales must be true or false; got {self.power_of_two_scales!r}")
 
     @property
     def block(self) -> int:
@@ -94,7 +104,15 @@ class Fp8Block(E4M3Scheme):
         return {"codes": Slot(tuple(shape), (torch.float8_e4m3fn,)), "scales": Slot(_grid(shape), (torch.float32,))}
 
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        if self.power_of_two_scales:
+            bits = divide(peaks.clamp(min=_SMALLEST_TILE_PEAK), E4M3_MAX).view(torch.int32)
+            return (((bits - 1) >> 23) + 1 << 23).view(torch.float32)
         return torch.where(peaks == 0, 1.0, divide(peaks, E4M3_MAX).clamp_(min=SMALLEST_SCALE))
+
+    def candidates(self, scales: Tensor) -> Iterator[Tensor]:
+        if self.power_of_two_scales:
+            return iter([torch.where(scales * E4M3_MAX < 2 * _SMALLEST_TILE_PEAK, scales, scales / 2)])
+        return super().candidates(scales)
 
     def tiles(self, x: Tensor) -> Tensor:
         down, across = _grid(x.shape)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from quantize.check.requantizing import requantizing_warnings
 from quantize.engine.architecture import UnknownArchitectureError
 from quantize.engine.skeleton import Skeleton
 from quantize.errors import QuantizeError, some
@@ -69,9 +70,12 @@ def verify_checkpoint(checkpoint: Checkpoint, manifest: Json | None, trust_remot
             backend = f"{native.name}: {native.checks}. Every row: {_READER}"
         elif export.native_package:
             backend = f"{_READER}; {export.native_package} is not installed, so it was not run"
-        serving = verdicts(_assignment(checkpoint))
+        serving = verdicts(_assignment(checkpoint), _tp(manifest))
+        warnings += requantizing_warnings(weights)
         for engine in manifest["serve"] if manifest else checkpoint.export.default_serve:
-            if serving[engine].status == "no":
+            if engine not in serving:
+                errors.append(f"The manifest names {engine!r}, which does not serve the {export.name} export")
+            elif serving[engine].status == "no":
                 errors += [f"{engine} cannot serve this: {reason}" for reason in serving[engine].reasons]
 
     kinds = {(module["mode"], module["bits"], module["group_size"]) for module in modules}
@@ -109,7 +113,13 @@ def _assignment(checkpoint: Checkpoint) -> Assignment:
     weights = checkpoint.weights
     schemes = {name: module.scheme for name, module in weights.packed.items()}
     encoded = frozenset(name for name, module in weights.packed.items() if module.scale_encoding)
-    return Assignment(checkpoint.export.name, weights, schemes, encoded, bool(weights.kv_scales))
+    is_scaled = any(scales != (1.0, 1.0) for scales in weights.kv_scales.values())
+    return Assignment(checkpoint.export.name, weights, schemes, encoded, bool(weights.kv_scales), is_scaled)
+
+
+def _tp(manifest: Json | None) -> int | None:
+    tp = manifest["settings"].get("tp") if manifest else None
+    return tp if isinstance(tp, int) and tp > 0 else None
 
 
 def _tensor_check(weights: Weights, found: Scan, name: str) -> Json:

@@ -39,6 +39,7 @@ Keys
                      the text to score on, how much of it, and whether to answer the fixtures
   eval.max_kl        withhold a checkpoint whose KL is higher
   out, overwrite     the run's folder (default: under outputs/), and whether to replace a run there
+  tp                 the GPUs that it will be served on: the verdicts check each rank's share of every matrix
   device             auto, cpu or cuda
   memory_limit       for activations, which spill to disk beyond it (default: half of what is free)
   keep_source        false fetches a hub model shard by shard, and releases each

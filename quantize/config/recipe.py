@@ -1,10 +1,12 @@
 """What a recipe may say."""
 
+import math
 import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
 
+from calibrators.elements import E4M3_MAX
 from calibrators.registry import NAMES
 from calibrators.schemes import SCHEMES
 from quantize.config.base import Schema
@@ -26,6 +28,7 @@ Role = Literal[
 Part = Literal["text", "vision", "mtp"]
 Engine = Literal["vllm", "sglang", "tensorrt_llm"]
 
+_LOWEST_FLOAT16_EXPONENT = -14
 _RANGE = re.compile(r"\s*(-?\d+)\s*(?:\.\.\s*(-?\d+)\s*)?")
 
 
@@ -83,6 +86,16 @@ class Rule(Schema):
         return self
 
 
+# What other tools write, and so did the releases whose manifests lack these keys. Engines then serve other values
+# than those stored, so the defaults differ.
+UNCORRECTED = {"share_fp8_scales": False, "power_of_two_scales": False, "keep_kv_b_proj": False, "kv_headroom": None}
+
+
+def is_corrected(recorded: object) -> bool:
+    """Whether a manifest's recipe comes from a release that has these keys."""
+    return isinstance(recorded, dict) and UNCORRECTED.keys() <= recorded.keys()
+
+
 class AwqOptions(Schema):
     folds: Literal["all", "norms"] = "all"  # what may absorb a rescaling: norms and linear layers, or norms alone
 
@@ -107,6 +120,11 @@ class Recipe(Schema):
     serve: Annotated[tuple[Engine, ...], BeforeValidator(_listed)] | None = None
     misfit: Literal["error", "copy"] = "error"
     scale_floor: bool = True
+    share_fp8_scales: bool = True  # one weight scale for each fused group, which engines would otherwise requantize
+    power_of_two_scales: bool = True  # in block FP8, which DeepGEMM would otherwise requantize
+    keep_kv_b_proj: bool = True  # only a rule that names it may round its input
+    # Calibrated KV scales cover this many times the largest value seen. None: exactly that value.
+    kv_headroom: Annotated[float, Field(ge=1, le=1024)] | None = 4.0
     awq: AwqOptions = AwqOptions()
     gptq: GptqOptions = GptqOptions()
     sinq: SinqOptions = SinqOptions()
@@ -115,3 +133,9 @@ class Recipe(Schema):
     def calibrator_options(self) -> dict[str, dict[str, Any]]:
         """A calibrator's options lie under its name."""
         return self.model_dump(include=set(NAMES))
+
+    def kv_range(self, amax: float) -> float:
+        """What the KV scale covers. With headroom the scale is a power of two, which no model's dtype rounds."""
+        if self.kv_headroom is None or not amax:
+            return amax
+        return E4M3_MAX * 2.0 ** max(math.ceil(math.log2(amax * self.kv_headroom / E4M3_MAX)), _LOWEST_FLOAT16_EXPONENT)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ByteSize, Field, PositiveFloat, PositiveInt
+from pydantic import ByteSize, Field, PositiveFloat, PositiveInt, StrictInt
 
 from quantize.config.base import Schema
 from quantize.config.data import CalibSettings, DataSettings
@@ -47,6 +47,7 @@ class Settings(ScoringSettings):
     overwrite: bool = False
     shard_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(5 * 10**9)
     seed: int = 0
+    tp: Annotated[StrictInt, Field(ge=1, le=4096)] | None = None  # the ranks that it will be served on
     recipe_name: str = "recipe"  # for folder names and reports; set from `recipe=`
 
     @property

@@ -21,7 +21,7 @@ from quantize.errors import QuantizeError
 from quantize.planning.names import condense
 from quantize.planning.plan import Plan
 from quantize.progress import log, progress
-from quantize.source.matrices import Matrix
+from quantize.source.matrices import Matrix, is_latent
 
 _CAST_AMAX = 448.0  # gives a KV scale of 1, which is what engines assume when there is none
 
@@ -99,9 +99,9 @@ def _settle_kv(plan: Plan, statistics: Statistics, sink: Sink, record: Record) -
         seen = statistics.kv_amax.get(block, (_CAST_AMAX, _CAST_AMAX))
         largest = _finite(seen, f"The KV cache of {block}")
         # Latent attention caches one vector, of which transformers calls one end keys and the other values.
-        is_latent = any(".kv_a_proj" in matrix.name for matrix in matrices)
-        record.kv_amax[block] = (largest, largest) if is_latent else seen
-        sink.kv_amax(block, *record.kv_amax[block])
+        record.kv_amax[block] = (largest, largest) if is_latent(matrices) else seen
+        is_seen = block in statistics.kv_amax
+        sink.kv_amax(block, *(map(plan.recipe.kv_range, record.kv_amax[block]) if is_seen else seen))
     if unseen := [block for block in plan.source.attention_blocks if block not in statistics.kv_amax]:
         record.warnings.append(f"KV scales of 1, because they cached nothing: {', '.join(condense(unseen))}")
 

@@ -1,7 +1,8 @@
 """Quantizes a fused group's matrices together, from what the data has shown so far."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from quantize.source.tensors import peak
 
 _ROWS_MEASURED = 256
 _NO_MOMENTS = "it saw too few tokens, or inputs too large to measure"
+_ONE_SCALE = "it shares its one scale with the rest of its fused group"
 _NO_BETTER = "it did no better than mse on tokens kept out of the fit"
 
 
@@ -119,11 +121,18 @@ class GroupEncoder:
         sharing = [matrix for matrix in group if choices[matrix].scheme.shares_tensor_scale]
         shared = max((peaks[matrix] * choices[matrix].chain.last.headroom for matrix in sharing), default=0)
         moments, held_out = _usable(seen, self.smoother.factors(group[0]))
+        as_one = [m for m in group if choices[m].scheme.name == "fp8" and self.plan.recipe.share_fp8_scales]
+        peaks |= dict.fromkeys(as_one, max((peaks[matrix] for matrix in as_one), default=0))
         results = {}
+        joined: dict[Matrix, tuple[Quantized, Calibrator, str | None]] = {}
         for matrix, weight in weights.items():
             choice, amax = choices[matrix], shared if matrix in sharing else peaks[matrix]
             try:
-                quantized, last, refusal = _calibrate(weight, choice, amax, moments, held_out)
+                if matrix in as_one and len(as_one) > 1:
+                    joined = joined or _calibrate_as_one({one: weights[one] for one in as_one}, choices, amax)
+                    quantized, last, refusal = joined[matrix]
+                else:
+                    quantized, last, refusal = _calibrate(weight, choice, amax, moments, held_out)
             except ValueError as error:
                 raise QuantizeError(f"{matrix.name}: {error}.") from error
             self._sink.weight(matrix, choice, quantized)
@@ -152,6 +161,8 @@ class GroupEncoder:
 def _usable(seen: Seen | None, factors: Tensor | None) -> tuple[Moments | None, Moments | None]:
     """The moments to fit on and those to check on, for the input as AWQ leaves it."""
     if not (seen and seen.moments and seen.held_out) or seen.moments.tokens < FEWEST_TOKENS:
+        return None, None
+    if not seen.held_out.tokens:
         return None, None
     if not (seen.moments.is_finite and seen.held_out.is_finite):
         return None, None
@@ -182,6 +193,20 @@ def _calibrate(
     if held_out.prefers(fitted.dequantize(), plain.dequantize(), weight.float()):
         return fitted, last, None
     return plain, Mse(), _NO_BETTER
+
+
+def _calibrate_as_one(
+    weights: Mapping[Matrix, Tensor], choices: Mapping[Matrix, Choice], amax: float
+) -> dict[Matrix, tuple[Quantized, Calibrator, str | None]]:
+    """The parts of a fused matrix under one scale, which is searched for if any part's rule asks for that."""
+    asked = {matrix: choices[matrix].chain.last for matrix in weights}
+    last = next((one for one in asked.values() if isinstance(one, Mse)), next(iter(asked.values())))
+    whole = pick(torch.cat(list(weights.values())), choices[next(iter(weights))].scheme, last, amax, None)
+    parts = whole.codes.split([len(weight) for weight in weights.values()])
+    return {
+        matrix: (replace(whole, shape=codes.shape, codes=codes), last, None if asked[matrix] == last else _ONE_SCALE)
+        for matrix, codes in zip(weights, parts, strict=True)
+    }
 
 
 def _relative_error(decoded: Tensor, weight: Tensor) -> float:

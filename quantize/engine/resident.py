@@ -62,10 +62,12 @@ class _ResidentExperts(nn.Module):
         return next(routed.outputs())[1]
 
 
-def load_resident(weights: Weights, device: torch.device, trust_remote_code: bool = False) -> Any:
+def load_resident(
+    weights: Weights, device: torch.device, trust_remote_code: bool = False, rounds_queries: bool = True
+) -> Any:
     """A transformers model that computes in float32, with activations and KV quantized as the checkpoint says."""
     skeleton = Skeleton(weights, trust_remote_code=trust_remote_code)
-    taps = Simulation(weights.packed, weights.kv_scales)
+    taps = Simulation(weights.packed, weights.kv_scales, rounds_queries)
     skeleton.tap(taps, weights.packed, kv=bool(weights.kv_scales))
     held: dict[str, nn.Module] = {}  # tied modules share what they hold
     for binding in skeleton.bindings:

@@ -11,9 +11,9 @@ from torch import nn
 from quantize.engine.architecture import assign, build_on_meta, layer_lists, make_buffers, reads_in_out
 from quantize.engine.binding import Binding, bind
 from quantize.engine.experts import ExpertBlock, stacks_of
-from quantize.engine.taps import Taps, tap_cache, tap_input
+from quantize.engine.taps import Taps, tap_cache, tap_input, tap_queries
 from quantize.errors import QuantizeError, some
-from quantize.source.matrices import Matrix
+from quantize.source.matrices import Matrix, is_latent
 from quantize.source.tensors import Stored, read_as
 from quantize.source.weights import Packed, Weights
 
@@ -81,6 +81,8 @@ class Skeleton:
             tap_input(module, name, taps)
         for block, attention in self.attention_modules().items() if kv else ():
             tap_cache(attention, block, self.model.config, taps)
+            if not is_latent(self.weights.attention_blocks[block]):  # engines attend with other queries there
+                tap_queries(attention, block, taps)
 
     def attention_modules(self) -> dict[str, nn.Module]:
         return {

@@ -1,5 +1,6 @@
 """Sees, and may replace, each matrix's input and what attention caches."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -14,6 +15,7 @@ from quantize.engine.experts import ExpertBlock
 from quantize.source.weights import Packed
 
 KeysValues = tuple[torch.Tensor, torch.Tensor]
+_TAPPED_ATTENTION = "quantize_tapped"
 _CACHE_ARGUMENTS = ("past_key_values", "layer_past", "past_key_value")
 
 
@@ -26,6 +28,9 @@ class Taps:
     def kv(self, block: str, keys: torch.Tensor, values: torch.Tensor) -> KeysValues:
         return keys, values
 
+    def queries(self, block: str, queries: torch.Tensor) -> torch.Tensor:
+        return queries
+
     def routing(self, block: ExpertBlock, counts: Mapping[int, list[int]]) -> None:
         """By batch, the tokens that each expert is about to get."""
 
@@ -33,9 +38,11 @@ class Taps:
 class Simulation(Taps):
     """Rounds activations and the KV cache as a serving engine would."""
 
-    def __init__(self, packed: Mapping[str, Packed], kv_scales: Mapping[str, tuple[float, float]]) -> None:
+    def __init__(
+        self, packed: Mapping[str, Packed], kv_scales: Mapping[str, tuple[float, float]], rounds_queries: bool = True
+    ) -> None:
         self._inputs = {name: (module.scheme, module.input_scale) for name, module in packed.items()}
-        self._kv_scales = kv_scales
+        self._kv_scales, self._rounds_queries = kv_scales, rounds_queries
         self._fp8 = get_scheme("fp8")
 
     def input(self, matrix: str, x: torch.Tensor) -> torch.Tensor:
@@ -49,6 +56,10 @@ class Simulation(Taps):
             return keys, values
         key_scale, value_scale = self._kv_scales[block]
         return self._fp8.simulate_input(keys, key_scale), self._fp8.simulate_input(values, value_scale)
+
+    def queries(self, block: str, queries: torch.Tensor) -> torch.Tensor:
+        """Beside an FP8 cache, vLLM's CUDA backends round these too, under a scale of 1."""
+        return self._fp8.simulate_input(queries, 1.0) if self._rounds_queries and block in self._kv_scales else queries
 
 
 def tap_input(module: nn.Module, matrix: str, taps: Taps) -> RemovableHandle:
@@ -65,6 +76,25 @@ def tap_cache(attention: nn.Module, block: str, config: Any, taps: Taps) -> None
     for name in (name for name in _CACHE_ARGUMENTS if name in parameters):
         hook = partial(_on_attention, partial(taps.kv, block), config, name, parameters.index(name))
         attention.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def tap_queries(attention: Any, block: str, taps: Taps) -> None:
+    """The module gets a config of its own that names our attention function. Masks still follow the model's."""
+    from transformers import AttentionInterface
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    eager = getattr(inspect.getmodule(type(attention)), "eager_attention_forward", None)
+    if eager and hasattr(attention, "config"):
+        AttentionInterface.register(_TAPPED_ATTENTION, _attend)
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(attention.config._attn_implementation, eager)
+        attention.tapped = partial(taps.queries, block), attend
+        attention.config = copy.copy(attention.config)
+        attention.config._attn_implementation_internal = _TAPPED_ATTENTION
+
+
+def _attend(module: Any, queries: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    tap, attend = module.tapped
+    return attend(module, tap(queries), *args, **kwargs)
 
 
 def _on_attention(

@@ -76,6 +76,8 @@ class Export(ABC):
 
     def scheme_options(self, rule: Rule, recipe: Recipe) -> Json:
         """What this format adds to the options of a rule's scheme."""
+        if rule.scheme == "fp8_block":
+            return {"power_of_two_scales": recipe.power_of_two_scales}
         return {"scale_floor": recipe.scale_floor} if rule.scheme.startswith("nvfp4") else {}
 
     @abstractmethod

@@ -12,6 +12,7 @@ import torch
 
 from quantize import data
 from quantize.check.fixtures import answer_fixtures, judge_fixtures
+from quantize.check.requantizing import requantizing_warnings
 from quantize.check.scores import score
 from quantize.config.settings import EvalSettings, ScoringSettings
 from quantize.engine.shelf import Shelf
@@ -51,7 +52,7 @@ class Evaluation:
 
     def run(self, quantized: Weights) -> tuple[Json, Json]:
         """What metrics.json gets under "eval", and what validation.json gets."""
-        warnings, generation = [*self.warnings], {}
+        warnings, generation = [*self.warnings, *requantizing_warnings(quantized)], {}
         model = [self.source.files.identity(), self.device.type]
         memo = self.shared.path("reference", [model, self.samples.record["sha256"], [*self.samples.record["tasks"]]])
         shelf = partial(Shelf, self.activation_limit // 2, self.scratch)  # for each of the two models

@@ -80,7 +80,7 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, te
         return recipe
 
     recipe = team.from_leader(choose)
-    chosen = make_plan(recipe, plan.source, job.export)
+    chosen = make_plan(recipe, plan.source, job.export, settings.tp)
     counts = ", ".join(f"{len(rule.matrices):,} matrices {rule.scheme}" for rule in chosen.rules)
     log.info("recipe.bits chose: %s. The recipe will be in %s.", counts, folder.path / RECIPE)
     return replace(job, settings=settings.model_copy(update={"recipe": recipe}), plan=chosen)

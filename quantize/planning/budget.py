@@ -56,6 +56,8 @@ class Budget:
             sizes = np.sum([self._sizes(matrix) for matrix in matrices], axis=0)
             costs.append([math.ceil(max(size - sizes[0], 0) * _CELLS / max(self._spare, 1)) for size in sizes])
             harms.append([*np.sum([damage.get(matrix.name, (0, 0)) for matrix in matrices], axis=0), 0.0])
+            if self._draft.recipe.keep_kv_b_proj and matrices[0].is_absorbed:
+                harms[-1][1] = math.inf  # vLLM would misread it in FP8
         picks = dict(zip(self.units, cheapest(costs, harms, _CELLS), strict=True))
         rules = dict(self._draft.recipe.rules)
         for option, name, rule in ((1, _FP8, self._fp8_rule), (2, _NONE, Rule(scheme="none"))):

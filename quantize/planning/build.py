@@ -21,7 +21,7 @@ from quantize.source.weights import Weights
 _KV_SCALE_BYTES = 8
 
 
-def make_plan(recipe: Recipe, source: Weights, limits: Limits) -> Plan:
+def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = None) -> Plan:
     options = {name: _choice(name, rule, recipe, limits) for name, rule in recipe.rules.items()}
     owners = {matrix.name: name for name, rule in recipe.rules.items() for matrix in select(name, rule, source)}
     wanted = {name: choice for name in source.matrices if (choice := options.get(owners.get(name, "")))}
@@ -30,9 +30,15 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits) -> Plan:
     _refuse(f"The {limits.name} export cannot store this: {problem}" for problem in limits.problems(draft))
 
     serve = limits.default_serve if recipe.serve is None else recipe.serve
-    answers = _verdicts(draft, limits.name)
+    answers = _verdicts(draft, limits.name, tp)
+    if not answers and (serve or tp):
+        key, way_out = ("recipe.serve", "set recipe.serve=[]") if serve else ("tp", "leave it out")
+        raise QuantizeError(
+            f"{key} is for serving engines, and none loads the {limits.name} export. "
+            f"Use export=modelopt or export=compressed_tensors, or {way_out}."
+        )
     _refuse(
-        f"{engine} cannot serve this: {reason}. Change the rules, or set recipe.serve=[] to write it all the same."
+        f"{engine} cannot serve this: {reason}. {_way_out(answers[engine])}"
         for engine in serve
         if answers[engine].status == "no"
         for reason in answers[engine].reasons
@@ -57,6 +63,11 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits) -> Plan:
         source_bytes=sum(map(nbytes, source.originals.values())),
         output_bytes=output_bytes,
     )
+
+
+def _way_out(verdict: Verdict) -> str:
+    other = f"Use a tp of {' or '.join(map(str, verdict.tp_sizes))}, c" if verdict.tp_sizes else "C"
+    return f"{other}hange the rules, or set recipe.serve=[] to write it all the same."
 
 
 def _budget_note(draft: Draft, limits: Limits) -> Iterator[str]:
@@ -97,6 +108,8 @@ def _draft(recipe: Recipe, source: Weights, wanted: Mapping[str, Choice], limits
             kept[name] = "it is not the weight of a linear layer"
         elif matrix.tied and not limits.quantizes_tied_head:
             kept[name] = "it is tied to the embedding table and is stored with it"
+        elif _is_spared(matrix, choice, recipe):
+            kept[name] = "engines absorb it into the attention when they decode, where its input cannot be rounded"
         elif matrix.shape[1] % choice.scheme.block:
             reason = (
                 f"its input width {matrix.shape[1]} is no multiple of {choice.scheme.label}'s {choice.scheme.block}"
@@ -117,6 +130,11 @@ def _draft(recipe: Recipe, source: Weights, wanted: Mapping[str, Choice], limits
     return Draft(source, recipe, choices, kept, convolutions)
 
 
+def _is_spared(matrix: Matrix, choice: Choice, recipe: Recipe) -> bool:
+    rounds_input = choice.scheme.activations != "none"
+    return recipe.keep_kv_b_proj and matrix.is_absorbed and rounds_input and not recipe.rules[choice.rule].names
+
+
 def _problems(draft: Draft) -> Iterator[str]:
     matrices = draft.source.matrices
     if not draft.choices:
@@ -133,10 +151,11 @@ def _problems(draft: Draft) -> Iterator[str]:
         yield "The model has no attention layer, and so no KV cache. Set recipe.kv_cache=none."
 
 
-def _verdicts(draft: Draft, export: str) -> dict[str, Verdict]:
+def _verdicts(draft: Draft, export: str, tp: int | None) -> dict[str, Verdict]:
     schemes = {name: choice.scheme for name, choice in draft.choices.items()}
     encoded = frozenset(name for name, choice in draft.choices.items() if choice.scale_encoding)
-    return verdicts(Assignment(export, draft.source, schemes, encoded, draft.recipe.kv_cache != "none"))
+    kv_cache = draft.recipe.kv_cache
+    return verdicts(Assignment(export, draft.source, schemes, encoded, kv_cache != "none", kv_cache == "fp8"), tp)
 
 
 def _fates(draft: Draft) -> dict[str, Fate]:

@@ -73,7 +73,7 @@ def _suspects(modules: Mapping[str, Storage], places: Mapping[str, Matrix]) -> I
     for name, place in places.items():
         fused[place.group].add(modules[name].format if name in modules else NONE)
     if mixed := [group for group, formats in fused.items() if len(formats) > 1]:
-        yield f"{some(condense(mixed))}: vLLM and SGLang fuse these, and the parts are stored differently"
+        yield f"{some(condense(mixed))}: vLLM fuses these, and the parts are stored differently"
     if routers := [name for name, storage in modules.items() if places[name].role == "router" and _is_narrow(storage)]:
         yield f"{some(condense(routers))}: routers in under {_WIDE_ROUTER_BITS} bits, whose errors change the routing"
 

@@ -95,7 +95,7 @@ def read_modelopt(section: Json, origin: str) -> Description:
     packed = (name for name, storage in modules.items() if storage.scale_encoding)
     suspects = (
         *_listed(filter(found.excludes, modules), "both quantized and excluded"),
-        *_listed(packed, "the block scales are packed, which stock vLLM and SGLang do not read"),
+        *_listed(packed, "the block scales are packed, which vLLM reads, but SGLang and TensorRT-LLM do not"),
     )
     return replace(found, suspects=suspects)
 

@@ -69,8 +69,8 @@ def _use(manifest: Json, metrics: Json) -> Iterator[str]:
     if command := facts.serve_command(manifest, metrics, "."):
         yield from ("In this folder:", _fenced("sh", command))
     if metrics["serving"]:
-        yield "These verdicts come from each engine's loading rules. No engine was run on this checkpoint."
-        yield _table(("engine", "loads it", "why"), facts.serving_rows(metrics["serving"]))
+        yield "These verdicts come from each engine's rules. No engine was run on this checkpoint."
+        yield _table(("engine", "serves it", "details"), facts.serving_rows(metrics["serving"]))
     yield "To check it in Python, with the `quantize` package:"
     yield _fenced("python", f"model = {facts.load_call(manifest, '.')}")
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from quantize.config.recipe import UNCORRECTED, Recipe
 from quantize.export.registry import EXPORTS
 from quantize.jsonfile import Json
 from quantize.report.terminal import figure
@@ -29,7 +30,9 @@ def model_name(manifest: Json) -> str:
 def serve_command(manifest: Json, metrics: Json, where: str) -> str:
     """Empty if nothing is known to serve it. `where` is already quoted for a shell."""
     engine = next((name for name, verdict in metrics["serving"].items() if verdict["status"] == "yes"), None)
-    return (ENGINES[engine][1] if engine else EXPORTS[manifest["export"]].command).format(where)
+    if engine is None:
+        return EXPORTS[manifest["export"]].command.format(where)
+    return " ".join([ENGINES[engine][1].format(where), *metrics["serving"][engine].get("arguments", ())])
 
 
 def load_call(manifest: Json, where: str) -> str:
@@ -37,7 +40,15 @@ def load_call(manifest: Json, where: str) -> str:
 
 
 def serving_rows(verdicts: Json) -> list[tuple[str, str, str]]:
-    return [(ENGINES[engine][0], one["status"], "; ".join(one["reasons"])) for engine, one in verdicts.items()]
+    return [(ENGINES[engine][0], one["status"], "; ".join(serving_lines(one))) for engine, one in verdicts.items()]
+
+
+def serving_lines(verdict: Json) -> list[str]:
+    """A verdict's reasons, tensor-parallel sizes and notes. Earlier releases recorded only reasons."""
+    sizes = ", ".join(map(str, verdict.get("tp_sizes", ())))
+    asked = f"tp={verdict['tp']} was asked for; " if verdict.get("tp") else ""
+    tp = [f"{asked}tensor-parallel sizes that fit: {sizes}"] if sizes else []
+    return [*verdict["reasons"], *tp, *verdict.get("notes", ())]
 
 
 def score_rows(scores: Json) -> list[tuple[str, ...]]:
@@ -74,10 +85,11 @@ def recipe(manifest: Json) -> Json:
         for name, rule in whole["rules"].items()
     }
     used = {name for holder in (whole, *rules.values()) for name in holder.get("calibrator", ())}
-    idle = {"demo_model", *(name for name in _CALIBRATOR_OPTIONS if name not in used)}
-    return {key: value for key, value in whole.items() if key not in idle and value not in (None, "")} | {
-        "rules": rules
-    }
+    idle = {"demo_model", "rules", *(name for name in _CALIBRATOR_OPTIONS if name not in used)}
+    shown = {key: value for key, value in whole.items() if key not in {*idle, *UNCORRECTED} and value not in (None, "")}
+    corrections = {key: whole.get(key, earlier) for key, earlier in UNCORRECTED.items()}
+    unusual = {key: value for key, value in corrections.items() if value != Recipe.model_fields[key].default}
+    return shown | unusual | {"rules": rules}
 
 
 class _Dumper(yaml.SafeDumper):

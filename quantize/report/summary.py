@@ -68,9 +68,9 @@ def print_validation(path: str, validation: Validation) -> None:
 
 
 def print_serving(verdicts: Json) -> None:
-    say(*["", "Serving, by each engine's loading rules"] if verdicts else [])
+    say(*["", "Serving, by each engine's rules"] if verdicts else [])
     for engine, verdict in verdicts.items():
-        first, *rest = verdict["reasons"] or [""]
+        first, *rest = facts.serving_lines(verdict) or [""]
         say(
             f"  {facts.ENGINES[engine][0]:13} {verdict['status']:8} {first}".rstrip(),
             *(f"{'':25}{one}" for one in rest),

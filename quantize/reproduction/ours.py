@@ -10,6 +10,7 @@ from pydantic import ConfigDict, PositiveInt
 
 from quantize.config.base import Schema, validate
 from quantize.config.compose import settings_over
+from quantize.config.recipe import UNCORRECTED, is_corrected
 from quantize.config.settings import Settings
 from quantize.errors import QuantizeError, some
 from quantize.jsonfile import Json, file_sha256
@@ -104,7 +105,7 @@ def reproduce(files: Files, manifest: Json, overrides: Sequence[str], dry_run: b
 def _settings(manifest: Json, overrides: Sequence[str], origin: str) -> Settings:
     given = {word.partition("=")[0].lstrip("+").partition(".")[0] for word in overrides}
     base = {key: value for key, value in copy.deepcopy(manifest["settings"]).items() if key not in _USERS_ALONE}
-    base |= {"recipe": manifest["recipe"], "recipe_name": manifest["recipe_name"], "eval": {"enabled": False}}
+    base |= {"recipe": _as_made(manifest["recipe"]), "recipe_name": manifest["recipe_name"], "eval": {"enabled": False}}
     base["device"] = "cpu" if manifest["machine"]["device"] == "cpu" else "auto"
     is_custom = manifest["custom"] or not manifest["source"]["files"]
     if is_custom and "custom" not in given:
@@ -116,6 +117,11 @@ def _settings(manifest: Json, overrides: Sequence[str], origin: str) -> Settings
     base |= {key: manifest["source"][key] if is_recorded else None for key in ("model", "revision")}
     _pin_data(base, manifest)
     return settings_over(base, overrides, origin)
+
+
+def _as_made(recipe: Json) -> Json:
+    """A recipe from before the corrections gets its own weights again, even where today's rules would refuse them."""
+    return recipe if is_corrected(recipe) else UNCORRECTED | recipe | {"serve": []}
 
 
 def _require_source(model: str, revision: str | None) -> None:
@@ -160,9 +166,11 @@ def _causes(old: Json, new: Json) -> Iterator[str]:
         )
         tasks = some(key for key, _, _ in _changes(was, now))
         yield "data: the calibration tokens differ" + (f", in {tasks}" if tasks else "")
+    if not is_corrected(old["recipe"]) and _holds_out_samples(old, new):
+        yield "correction: in a custom model, or where all batches are short, whole samples are now held out of the fit"
     deciding = ("calib", "seed", "export", "shard_size")
     sections = {
-        "recipe": (old["recipe"], new["recipe"]),
+        "recipe": (_as_made(old["recipe"]), new["recipe"]),
         "settings": tuple({key: one["settings"].get(key) for key in deciding} for one in (old, new)),
         "versions": (old["versions"], new["versions"]),
         "device": (old["machine"], new["machine"]),
@@ -170,6 +178,17 @@ def _causes(old: Json, new: Json) -> Iterator[str]:
     for title, (first, second) in sections.items():
         if changes := [f"{key} was {a} and is {b}" for key, a, b in _changes(first, second)]:
             yield f"{title}: {some(changes)}"
+
+
+def _holds_out_samples(old: Json, new: Json) -> bool:
+    """Whether the new run fitted matrices in a custom model, or in one where the old run could fit none."""
+
+    def is_fitted(manifest: Json) -> bool:
+        return any(
+            str(one.get("calibrator")).endswith(("hessian", "gptq", "sinq")) for one in manifest["modules"].values()
+        )
+
+    return bool(new["calibration"]) and is_fitted(new) and not (old["source"]["files"] and is_fitted(old))
 
 
 def _changes(old: Json, new: Json, prefix: str = "") -> Iterator[tuple[str, object, object]]:

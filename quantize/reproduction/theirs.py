@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from quantize.config.compose import settings_over
+from quantize.config.recipe import UNCORRECTED
 from quantize.errors import QuantizeError
 from quantize.jsonfile import Json
 from quantize.pipeline.custom import Custom, instantiate
@@ -21,7 +22,7 @@ from quantize.source.module import open_module
 from quantize.source.weights import Weights, open_source
 
 # Their checkpoint is what it is, whether or not an engine serves it or its scales stay above our floor.
-_AS_THEY_ARE = {"serve": [], "scale_floor": False}
+_AS_THEY_ARE = {"serve": [], "scale_floor": False} | UNCORRECTED
 
 
 def reproduce(theirs: Description, overrides: Sequence[str], dry_run: bool) -> Json:

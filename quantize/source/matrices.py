@@ -1,7 +1,7 @@
 """Finds the matrices in a checkpoint's tensors, and the role of each, by the rows of `table`."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -39,6 +39,20 @@ class Matrix:
     @property
     def parent(self) -> str:
         return self.name.rpartition(".")[0]
+
+    @property
+    def leaf(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    @property
+    def is_absorbed(self) -> bool:
+        """When they decode, engines fold it into the attention itself, and never form its input."""
+        return self.part == "text" and self.leaf == "kv_b_proj"
+
+
+def is_latent(attention: Iterable[Matrix]) -> bool:
+    """Whether an attention block caches one latent vector, in place of keys and values."""
+    return any(".kv_a_proj" in matrix.name for matrix in attention)
 
 
 def natural(name: str) -> list[int | str]:

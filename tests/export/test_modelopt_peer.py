@@ -58,9 +58,8 @@ def modelopt_export(source, recipe, done, folder, dtype):
 )
 def test_max_gives_the_bytes_of_modelopts_export(model, run, tmp_path, name, recipe, dtype):
     source = model(name, dtype, **{"hidden_size": 256, "intermediate_size": 256} if recipe == "fp8_block" else {})
-    done = run(
-        recipe, source, "recipe.calibrator=max", "recipe.scale_floor=false", "recipe.kv_cache=none", "recipe.serve=[]"
-    )
+    as_theirs = [f"recipe.{key}=false" for key in ("scale_floor", "share_fp8_scales", "power_of_two_scales")]
+    done = run(recipe, source, "recipe.calibrator=max", *as_theirs, "recipe.kv_cache=none", "recipe.serve=[]")
     peer = modelopt_export(source, recipe, done, tmp_path, dtype)
     ours, theirs = tiny.tensors(done.checkpoint), tiny.tensors(peer)
     assert {k: (v.dtype, v.shape) for k, v in ours.items()} == {k: (v.dtype, v.shape) for k, v in theirs.items()}

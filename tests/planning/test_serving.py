@@ -6,7 +6,11 @@ import pytest
 import torch
 import transformers
 
+from calibrators.schemes import get_scheme
+from quantize.config.settings import ExportSettings
 from quantize.errors import QuantizeError
+from quantize.export.registry import get_export
+from quantize.planning.budget import Budget
 from quantize.planning.serving import Assignment, verdicts
 from quantize.source.weights import open_source
 from tests import headers, tiny
@@ -94,6 +98,9 @@ FP8_ATTENTION = rule("fp8", "attention")
         ("vllm", "gpt_oss", [FP8_ATTENTION], "unknown", "gpt_oss"),
         ("vllm", "olmo2", [rule("fp8")], "unknown", "olmo2"),
         ("vllm", "deepseek_v3", [rule("fp8")], "unknown", "topk_method"),
+        ("vllm", "deepseek_v3", [named("fp8", "kv_b_proj")], "no", "passing an identity"),
+        ("vllm", "deepseek_v3", [named("nvfp4", "self_attn.*proj*")], "no", "kv_b_proj"),
+        ("tensorrt_llm", "qwen3_moe", [PACKED], "no", "packed block scales"),
         ("sglang", "qwen3_moe", [PACKED], "no", "packed block scales"),
         ("sglang", "qwen3_moe", [rule("fp8_block", "attention", names=["o_proj"])], "no", "all block FP8"),
         ("sglang", "qwen3_moe", [rule("mxfp8"), FP8_ATTENTION], "no", "w4afp8"),
@@ -141,7 +148,7 @@ def test_an_architecture_that_vllm_has_no_model_for_is_refused(plan, own_model):
 
 
 def test_unknown_warns_and_only_the_engines_in_serve_refuse(plan, model):
-    made = plan(recipe(PACKED, serve=["vllm", "tensorrt_llm"]), model("qwen3_moe"))
+    made = plan(recipe(rule("nvfp4"), serve=["vllm", "tensorrt_llm"]), model("qwen3_moe"))
     assert [warning for warning in made.warnings if "tensorrt_llm" in warning]
     with pytest.raises(QuantizeError, match="sglang cannot serve this"):
         plan(recipe(PACKED, serve=["sglang"]), model("qwen3_moe"))
@@ -158,3 +165,57 @@ def test_quantized_mtp_layers_are_unknown(plan, tmp_path):
     source = headers.save_headers(tmp_path / "source", shapes, config)
     verdict = plan(recipe(rule("mxfp8", "mlp", part="mtp")), source).verdicts["vllm"]
     assert says(verdict, "unknown", "mtp.layers.0.mlp.down_proj")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "status"),
+    [("int", "no"), ("nvfp4_w4a16", "no"), ("fp8", "no"), ("nvfp4", "unknown"), ("mxfp4", "unknown")],
+)
+def test_tensorrt_llm_takes_few_schemes_of_compressed_tensors(ask, scheme, status):
+    assert ask("llama", rule(scheme), export="compressed_tensors")["tensorrt_llm"].status == status
+
+
+@pytest.mark.parametrize(("bits", "status"), [(3, "no"), (4, "yes"), (6, "no"), (8, "yes")])
+def test_sglang_takes_integers_of_4_and_8_bits(model, bits, status):
+    source = open_source(str(model("llama")))
+    schemes = {name: get_scheme("int", bits=bits) for name, one in source.matrices.items() if one.role in LINEAR}
+    assert verdicts(Assignment("compressed_tensors", source, schemes, frozenset(), False))["sglang"].status == status
+
+
+def test_a_mix_would_lose_latent_attentions_kv_scales(ask):
+    def vllm(kv_cache):
+        return ask("deepseek_v3", rule("nvfp4"), FP8_ATTENTION, kv_cache=kv_cache)["vllm"]
+
+    assert says(vllm("fp8"), "no", "drops latent attention's KV scales") and vllm("fp8_cast").status == "unknown"
+
+
+@pytest.mark.parametrize(
+    ("name", "is_kept"), [("fp8", True), ("nvfp4", True), ("mxfp8", True), ("nvfp4_w4a16", False), ("int4", False)]
+)
+def test_kv_b_proj_is_kept_wherever_its_input_would_be_rounded(plan, model, name, is_kept):
+    made = plan(name, model("deepseek_v3", topk_method="noaux_tc"))
+    assert made.verdicts["vllm"].status == "yes"
+    assert ("model.layers.0.self_attn.kv_b_proj" not in made.choices) == is_kept
+    assert any("kv_b_proj" in warning for warning in made.warnings) == is_kept
+
+
+def test_a_budget_never_raises_kv_b_proj_to_fp8(plan, model):
+    made = plan("nvfp4_w4a16", model("deepseek_v3"), "recipe.bits=8.5")
+    damage = {name: (100.0 if "kv_b_proj" in name else 1.0, 0.0) for name in made.choices}
+    rules = Budget(made, get_export("modelopt", ExportSettings())).spend(damage).rules
+    assert "kv_b_proj" in str(rules["auto_none"].names) and "kv_b_proj" not in str(rules["auto_fp8"].names)
+
+
+def test_what_depends_on_the_gpu_is_noted(ask):
+    assert "AMD" in ask("llama", rule("nvfp4_w4a16"))["vllm"].notes[0]
+    assert ask("llama", rule("mxfp4"), export="compressed_tensors")["vllm"].arguments == ("--linear-backend marlin",)
+    assert (
+        "do not hold" in ask("qwen3_moe", rule("mxfp4", "routed_expert"), export="compressed_tensors")["vllm"].notes[0]
+    )
+
+
+@pytest.mark.parametrize("key", ["recipe.serve=[vllm]", "recipe.serve=[sglang]", "recipe.serve=[tensorrt_llm]", "tp=2"])
+@pytest.mark.parametrize("arguments", [("nvfp4_w4a16", "export=state_dict"), ("sinq_4bit",), ("mlx_4bit",)], ids=str)
+def test_an_export_that_no_engine_loads_refuses_their_keys(plan, model, arguments, key):
+    with pytest.raises(QuantizeError, match=key.partition("=")[0]):
+        plan(arguments[0], model("llama"), *arguments[1:], key)

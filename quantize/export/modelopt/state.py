@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from calibrators.elements import E4M3_MAX
 from quantize.config.settings import ExportSettings
 from quantize.engine.architecture import UnknownArchitectureError, build_on_meta
 from quantize.engine.record import Record
@@ -143,7 +144,8 @@ def _settings(plan: Plan, record: Record, written: Weights, skeleton: Skeleton) 
                 prefix = f"{skeleton.names[module]}.{stack}"
                 yield from pair(f"{prefix}_weight_quantizers.{index}", f"{prefix}_input_quantizer", matrices)
     for name, attention in skeleton.attention_modules().items() if plan.recipe.kv_cache != "none" else ():
-        for side, amax in zip("kv", record.kv_amax.get(name, (None, None)), strict=True):
+        ranges = [E4M3_MAX * scale for scale in written.kv_scales[name]] if name in record.kv_amax else [None, None]
+        for side, amax in zip("kv", ranges, strict=True):
             attributes = _FP8 | {"use_constant_amax": amax is None}
             yield f"{skeleton.names[attention]}.{side}_bmm_quantizer", _Setting((name,), attributes, _constant(amax))
 

@@ -48,6 +48,7 @@ class Assignment:
     schemes: Mapping[str, Scheme]  # by matrix name; a matrix that is absent is not quantized
     encoded: frozenset[str]  # matrices whose block scales are packed
     kv_cache: bool
+    kv_scales: bool = False  # the cache's scales are calibrated, and not 1
 
     @property
     def model_type(self) -> str:
@@ -88,6 +89,10 @@ class Assignment:
 class Verdict:
     status: Literal["yes", "no", "unknown"]
     reasons: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # where it depends on the GPU
+    tp: int | None = None  # the tensor-parallel size that was asked about
+    tp_sizes: tuple[int, ...] = ()  # those at which every rank's share of every matrix fits
+    arguments: tuple[str, ...] = ()  # for the engine's command, so that it serves what is scored
 
     def as_json(self) -> Json:
-        return {"status": self.status, "reasons": list(self.reasons)}
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in vars(self).items()}

@@ -8,6 +8,7 @@ from quantize.source.matrices import text_config
 from quantize.source.weights import Weights
 
 MARLIN_GROUPS = (32, 64, 128)
+NO_PACKED_SCALES = "it cannot read packed block scales (scale_encoding)"
 _PROJ = ("gate_proj", "up_proj", "down_proj")
 # By model_type: what the loaders call an expert's matrices. They skip other names without a word.
 EXPERT_NAMES = {

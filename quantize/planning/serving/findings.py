@@ -7,10 +7,12 @@ from quantize.errors import some
 from quantize.planning.names import condense
 from quantize.planning.serving.assignment import Verdict
 
+Kind = Literal["no", "unknown", "note", "argument"]
+
 
 class Finding(NamedTuple):
-    status: Literal["no", "unknown"]
-    reason: str
+    kind: Kind
+    text: str
 
 
 Findings = Iterator[Finding]
@@ -25,17 +27,29 @@ def unknown(reason: str, names: Iterable[str] | None = None) -> Findings:
     return _found("unknown", reason, names)
 
 
-def _found(status: Literal["no", "unknown"], reason: str, names: Iterable[str] | None) -> Findings:
+def note(text: str, names: Iterable[str] | None = None) -> Findings:
+    return _found("note", text, names)
+
+
+def argument(text: str) -> Findings:
+    return _found("argument", text, None)
+
+
+def _found(kind: Kind, text: str, names: Iterable[str] | None) -> Findings:
     if names is None:
-        yield Finding(status, reason)
+        yield Finding(kind, text)
     elif condensed := condense(names):
-        yield Finding(status, reason.replace("{}", some(condensed), 1))
+        yield Finding(kind, text.replace("{}", some(condensed), 1))
 
 
 def verdict(findings: Iterable[Finding]) -> Verdict:
-    """Doubts are left out once there is a certain obstacle."""
+    """Doubts and notes are left out once there is a certain obstacle."""
     found = list(dict.fromkeys(findings))
-    for status in ("no", "unknown"):
-        if reasons := tuple(finding.reason for finding in found if finding.status == status):
-            return Verdict(status, reasons)
-    return Verdict("yes")
+
+    def texts(kind: Kind) -> tuple[str, ...]:
+        return tuple(finding.text for finding in found if finding.kind == kind)
+
+    if texts("no"):
+        return Verdict("no", texts("no"))
+    status: Literal["unknown", "yes"] = "unknown" if texts("unknown") else "yes"
+    return Verdict(status, texts("unknown"), texts("note"), arguments=texts("argument"))

@@ -1,14 +1,28 @@
 """Puts an assignment to every engine."""
 
+from dataclasses import replace
+
 from quantize.planning.serving import sglang, tensorrt_llm, vllm
 from quantize.planning.serving.assignment import Assignment, Verdict
-from quantize.planning.serving.findings import verdict
+from quantize.planning.serving.findings import argument, verdict
+from quantize.planning.serving.shares import Shares
 
-_ENGINES = {"vllm": vllm.findings, "sglang": sglang.findings, "tensorrt_llm": tensorrt_llm.findings}
+# Each engine's rules, and its option for the tensor-parallel size.
+_ENGINES = {
+    "vllm": (vllm.findings, "--tensor-parallel-size"),
+    "sglang": (sglang.findings, "--tp-size"),
+    "tensorrt_llm": (tensorrt_llm.findings, "--tp_size"),
+}
 
 
-def verdicts(assignment: Assignment) -> dict[str, Verdict]:
-    """By engine. Empty for an export that is not meant for these engines."""
+def verdicts(assignment: Assignment, tp: int | None = None) -> dict[str, Verdict]:
+    """By engine, on `tp` ranks or on one. Empty for an export that is not meant for these engines."""
     if assignment.export not in ("modelopt", "compressed_tensors"):
         return {}
-    return {engine: verdict(findings(assignment)) for engine, findings in _ENGINES.items()}
+    shares = Shares(assignment)
+    divided, sizes, answers = list(shares.findings(tp or 1)), shares.sizes(), {}
+    for engine, (findings, option) in _ENGINES.items():
+        whole = list(findings(assignment))
+        answer = verdict([*whole, *divided, *(argument(f"{option} {tp}") if (tp or 1) > 1 else ())])
+        answers[engine] = replace(answer, tp=tp, tp_sizes=() if verdict(whole).status == "no" else sizes)
+    return answers

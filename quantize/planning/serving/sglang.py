@@ -30,11 +30,11 @@ def findings(assignment: Assignment) -> Findings:
 
 def _modelopt(assignment: Assignment) -> Findings:
     if assignment.encoded:
-        yield from no("it cannot read packed block scales (scale_encoding)")
+        yield from no(common.NO_PACKED_SCALES)
     if assignment.is_mixed:
         yield from _mixed(assignment)
     elif any(assignment.having("fp8_block")):
-        yield from no("it has no loader for a checkpoint that is all block FP8 in this format")
+        yield from no("it has no loader for a checkpoint that is all block FP8 in ModelOpt's format")
     elif any(assignment.having("mxfp8")):
         if assignment.model_type == "llama":
             yield from unknown("it renames MXFP8 scales for its kernels, and its llama loader renames them back")
@@ -61,6 +61,10 @@ def _mixed(assignment: Assignment) -> Findings:
 
 
 def _compressed_tensors(assignment: Assignment) -> Findings:
+    yield from no(
+        "it takes integers of only 4 and 8 bits, unlike those of {}",
+        (layer.name for layer in assignment.having("int") if layer.scheme.bits not in (4, 8)),
+    )
     is_plain = len({layer.scheme for layer in assignment.layers}) == 1 and not assignment.kv_cache
     if assignment.model_type not in _DENSE or not is_plain:
         yield from unknown("compressed-tensors was checked only for dense models in one scheme, with no KV scales")

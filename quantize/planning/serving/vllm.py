@@ -1,8 +1,8 @@
-"""What vLLM 0.35.0 loads. `make test-engines` holds these rules to its loader."""
+"""What vLLM 0.35.0 serves. `make test-engines` holds these rules to the engine itself."""
 
 from quantize.planning.serving import common
 from quantize.planning.serving.assignment import Assignment, Layer, is_passed_over
-from quantize.planning.serving.findings import Findings, no, unknown
+from quantize.planning.serving.findings import Findings, argument, no, note, unknown
 from quantize.source import table
 from quantize.source.matrices import text_config
 
@@ -35,6 +35,8 @@ def findings(assignment: Assignment) -> Findings:
     yield from common.expert_names(assignment)
     yield from _roles(assignment)
     yield from _parts(assignment)
+    yield from _latent_attention(assignment)
+    yield from _by_gpu(assignment)
     yield from _modelopt(assignment) if assignment.export == "modelopt" else _compressed_tensors(assignment)
 
 
@@ -59,8 +61,30 @@ def _architecture(assignment: Assignment) -> Findings:
         )
     if family == "deepseek_v3" and assignment.weights.expert_blocks and config.get("topk_method") != "noaux_tc":
         yield from unknown("it has no place for the routers' correction bias unless topk_method is noaux_tc")
-    if assignment.kv_cache and config.get("kv_lora_rank"):
-        yield from unknown("an FP8 KV cache was not checked with latent attention, whose scales it may drop")
+
+
+def _latent_attention(assignment: Assignment) -> Findings:
+    yield from no(
+        "to decode, it recovers {} by passing an identity through it, which a static input scale rounds or clips",
+        (one.name for one in assignment.layers if one.first.is_absorbed and one.scheme.activations == "static"),
+    )
+    if assignment.kv_cache and text_config(assignment.weights.config).get("kv_lora_rank"):
+        if assignment.kv_scales and assignment.export == "modelopt" and assignment.is_mixed:
+            yield from no("in a MIXED_PRECISION checkpoint it drops latent attention's KV scales; fp8_cast has none")
+        yield from unknown("an FP8 KV cache was not checked with latent attention")
+
+
+def _by_gpu(assignment: Assignment) -> Findings:
+    if any(not layer.first.expert for layer in assignment.having("nvfp4_w4a16")):
+        yield from note("on AMD GPUs it has no kernel for dense nvfp4_w4a16")
+    if any(not layer.first.expert for layer in assignment.having("mxfp4")):
+        yield from argument("--linear-backend marlin")
+        yield from note(
+            "on Blackwell and MI355X it also rounds the inputs of dense mxfp4 layers, which the scores do not; "
+            "on NVIDIA GPUs --linear-backend marlin prevents that"
+        )
+    if any(layer.first.expert for layer in assignment.having("mxfp4")):
+        yield from note("on Blackwell it also rounds the inputs of mxfp4 experts, so the scores do not hold there")
 
 
 def _roles(assignment: Assignment) -> Findings:
