@@ -254,5 +254,6 @@ def modelopt_export(source, folder, name, kv_cache):
 )
 def test_modelopts_own_exports_pass(model, tmp_path, family, name, kv_cache):
     validation = quantize.verify(modelopt_export(model(family), tmp_path, name, kv_cache))
-    assert validation.errors == ()
+    # ModelOpt's default gives kv_b_proj a static input scale, which vLLM misreads when it decodes.
+    assert ["kv_b_proj" in error for error in validation.errors] == [True] * (family == "deepseek_v3")
     assert validation.report["quantized_modules"]

@@ -60,7 +60,7 @@ def test_exclusions_are_exactly_the_unquantized_matrices(own_model, run):
 def test_calibrated_kv_scales_are_the_ranges_of_what_stock_transformers_caches(own_model, run):
     source = own_model("llama")
     tiny.edit(source, lambda tensors: tensors["model.layers.0.self_attn.k_proj.weight"].mul_(64))
-    done = run("fp8", source, "recipe.kv_cache=fp8")
+    done = run("fp8", source, "recipe.kv_cache=fp8", "recipe.kv_headroom=null")
     stock, written = tiny.stock(source), tiny.tensors(done.checkpoint)
     caches = [stock(ids.long()).past_key_values.layers[0] for ids in tiny.tensors(done.checkpoint.parent).values()]
     keys, values = (written[f"model.layers.0.self_attn.{side}_proj.{side}_scale"] for side in "kv")

@@ -112,6 +112,9 @@ RESTORE = """
             assert not model.load_state_dict(load_file(shard), strict=False).unexpected_keys
         found = {name: value for name, value in model.state_dict().items() if name.endswith("amax")}
         if "nvfp4" not in (run / "checkpoint/manifest.json").read_text():  # ModelOpt needs CUDA to simulate NVFP4
+            queries = model.model.layers[0].self_attn.q_bmm_quantizer  # which engines round too, under a scale of 1
+            queries.set_from_attribute_config({"num_bits": (4, 3), "axis": None, "enable": True})
+            queries.amax = torch.tensor(448.0)
             found["logits"] = model(torch.arange(3, 35)[None]).logits
         torch.save(found, run / "restored.pt")
     assert not {"quantize", "calibrators"} & sys.modules.keys()

@@ -145,7 +145,7 @@ def test_what_is_suspect_is_named(as_json, tmp_path):
     tiny.edit_json(folder / "config.json", move)
     suspects = "\n".join(as_json("inspect", folder)["suspects"])
     assert "v_proj: stored quantized, but the config gives it no scheme" in suspects
-    assert "lm_head: quantized according to the config" in suspects and "qkv_proj: vLLM and SGLang fuse" in suspects
+    assert "lm_head: quantized according to the config" in suspects and "qkv_proj: vLLM fuses" in suspects
 
 
 def test_names_stay_text(cli, tmp_path):
@@ -204,3 +204,12 @@ def test_a_damaged_dump_is_read_or_refused(start, length, junk):
     with suppress(QuantizeError):
         found = overview(read_dump(text[:start] + junk + text[start + length :], "file"))
         assert found["counts"]["quantizers"] == 31 or found["suspects"]
+
+
+def test_inspect_and_the_plan_agree_on_who_reads_packed_scales(model, run, capsys):
+    done = run("rules: {mlp: {roles: [mlp], scheme: nvfp4_w4a16, scale_encoding: csf_32x2_v1}}", model("llama"))
+    verdicts = {engine: one["status"] for engine, one in done.metrics["serving"].items()}
+    assert verdicts == {"vllm": "yes", "sglang": "no", "tensorrt_llm": "no"}
+    assert main(["inspect", str(done.checkpoint), "--json"]) == 0
+    (suspect,) = json.loads(capsys.readouterr().out)["suspects"]
+    assert "vLLM reads, but SGLang and TensorRT-LLM do not" in suspect

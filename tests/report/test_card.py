@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from quantize.config.files import load_recipe
+from quantize.config.recipe import UNCORRECTED
 from quantize.report.card import write_card
 from quantize.source.files import locate
 from quantize.source.licence import Licence, read_licence
@@ -33,7 +34,9 @@ def test_the_card_has_recipe_scores_command_and_licence(tmp_path):
     assert (data.license, data.base_model, code["sh"]) == ("mit", "owner/name", "vllm serve .\n")
     assert "0.0625" in texts and "[LICENSE](LICENSE)" in (tmp_path / "README.md").read_text()
     (tmp_path / "again.yaml").write_text(code["yaml"])
-    assert load_recipe(str(tmp_path / "again.yaml")) == load_recipe(str(STORED / "recipe.yaml"))
+    assert load_recipe(str(tmp_path / "again.yaml")) == load_recipe(str(STORED / "recipe.yaml")).model_copy(
+        update=UNCORRECTED
+    )
 
 
 def test_markup_stays_text_and_a_local_path_stays_private(tmp_path):
