@@ -10,7 +10,7 @@ from quantize.export.mlx import MlxExport
 from quantize.export.modelopt import ModelOptExport
 from quantize.export.sinq import SinqExport
 from quantize.export.state_dict import StateDictExport
-from quantize.source.files import locate
+from quantize.source.files import Files, locate
 from quantize.source.weights import read_config
 
 EXPORTS: dict[str, type[Export]] = {
@@ -26,10 +26,15 @@ def get_export(name: str, settings: ExportSettings) -> Export:
     return EXPORTS[name](settings)
 
 
-def open_checkpoint(path: str | Path) -> Checkpoint:
-    """A quantized checkpoint's folder or hub id, or the folder of a run. No weight is read until it is used."""
+def locate_checkpoint(path: str | Path) -> Files:
+    """`path` is a quantized checkpoint's folder or hub id, or the folder of a run."""
     inner = Path(path).expanduser() / "checkpoint"
-    files = locate(str(inner if inner.is_dir() and not (inner.parent / "config.json").exists() else path))
+    return locate(str(inner if inner.is_dir() and not (inner.parent / "config.json").exists() else path))
+
+
+def open_checkpoint(path: str | Path) -> Checkpoint:
+    """No weight is read until it is used."""
+    files = locate_checkpoint(path)
     config = read_config(files) if "config.json" in files.sizes else {}
     for export in EXPORTS.values():
         if export.recognises(files, config):
