@@ -69,6 +69,16 @@ def scoring_text(result: Json) -> str:
     return f"{result['scores']['tokens']:,} tokens of {where}"
 
 
+def kl_verdict(result: Json) -> str:
+    """A sentence on the KL, and on eval.max_kl if that was set."""
+    kl, gate = result["scores"]["kl"], result.get("max_kl")
+    measured = "KL could not be measured" if kl is None else f"KL is {kl:.4g}"
+    if not gate:
+        return f"{measured}."
+    relation = "within" if gate["passed"] else "so it is not within" if kl is None else "above"
+    return f"{measured}, {relation} eval.max_kl={gate['limit']}."
+
+
 def fixture_tally(verdicts: Mapping[str, str]) -> str:
     line = f"{sum(verdict == 'passed' for verdict in verdicts.values())} of {len(verdicts)} passed"
     for verdict, words in (("regression", "regressions"), ("source_fails_too", "the source fails too")):
