@@ -33,11 +33,15 @@ class Fp8Tensor:
     def dtype(self) -> torch.dtype:
         return torch.bfloat16
 
-    def read(self, rows: slice | None = None) -> torch.Tensor:
+    def read_scales(self) -> torch.Tensor:
+        """float32 [matrices, down, across]"""
         scales = self.scales.read()
         if scales.dtype == torch.uint8:
             scales = scales.view(torch.float8_e8m0fnu)
-        scales = scales.float().reshape(-1, *self.grid)
+        return scales.float().reshape(-1, *self.grid)
+
+    def read(self, rows: slice | None = None) -> torch.Tensor:
+        scales = self.read_scales()
         down, across = (torch.arange(size) // tile for size, tile in zip(self.shape[-2:], self.tile, strict=True))
         if len(self.shape) == 2:
             scales, down = scales[0], down[rows or slice(None)]

@@ -1,5 +1,6 @@
 """A torch module in memory, as a source."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from torch import nn
 from quantize.errors import QuantizeError, some
 from quantize.source.files import Files
 from quantize.source.matrices import Matrix, find_matrices
-from quantize.source.tensors import DTYPE_CODES, Computed, is_sound, peak
+from quantize.source.tensors import DTYPE_CODES, Computed, is_open_bound, peak
 from quantize.source.weights import Weights
 
 
@@ -49,7 +50,8 @@ def open_module(module: nn.Module) -> ModuleWeights:
         )
     distinct = {_view(value): Computed(value.dtype, tuple(value.shape), value.cpu) for value in state.values()}
     tensors = {key: distinct[_view(value)] for key, value in state.items()}
-    if damaged := [k for k, v in state.items() if v.is_floating_point() and not is_sound(tensors[k], peak(v))]:
+    floats = ((key, value) for key, value in state.items() if value.is_floating_point())
+    if damaged := [key for key, value in floats if not math.isfinite(peak(value)) and not is_open_bound(key, value)]:
         raise QuantizeError(f"{some(damaged)} of {name} holds NaN or infinite values. Repair that tensor.")
     return ModuleWeights(Files(name, {}), {}, {}, tensors, module=module)
 

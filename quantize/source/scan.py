@@ -1,30 +1,35 @@
 """One pass over a checkpoint's bytes: each shard's hash, and each tensor's largest magnitude."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from quantize.errors import QuantizeError, some
 from quantize.progress import progress
 from quantize.source.files import Files
+from quantize.source.fp8 import Fp8Tensor
 from quantize.source.hashing import Hasher
 from quantize.source.headers import read_header
-from quantize.source.tensors import chunks, is_sound, larger, nbytes, peak, raw
+from quantize.source.tensors import chunks, is_open_bound, larger, nbytes, peak, raw
 from quantize.source.weights import Weights
 
 
 @dataclass(frozen=True)
 class Scan:
-    hashes: dict[str, str]  # SHA-256, by shard
-    peaks: dict[str, float]  # by floating-point tensor; NaN if it holds one
+    hashes: dict[str, str] = field(default_factory=dict)  # SHA-256, by shard
+    peaks: dict[str, float] = field(default_factory=dict)  # by floating-point tensor; NaN if it holds one
+    open_bounds: set[str] = field(default_factory=set)
 
     def damaged(self, weights: Weights) -> list[str]:
-        return [name for name, largest in self.peaks.items() if not is_sound(weights.stored[name], largest)]
+        return [
+            name for name, largest in self.peaks.items() if not math.isfinite(largest) and name not in self.open_bounds
+        ]
 
 
 def scan(weights: Weights, label: str) -> Scan:
-    found = Scan({}, {})
+    found = Scan()
     with progress(label, sum(map(nbytes, weights.stored.values()))) as advance:
         for shard in weights.shards:
             scan_shard(weights.files, shard, found, advance)
@@ -39,6 +44,8 @@ def scan_shard(files: Files, shard: str, found: Scan, advance: Callable[[float],
         for chunk in chunks(tensor):
             if tensor.dtype.is_floating_point:
                 found.peaks[name] = larger(peak(chunk), found.peaks.get(name, 0.0))
+                if math.prod(tensor.shape) == 1 and is_open_bound(name, chunk):
+                    found.open_bounds.add(name)
             sha.update(raw(chunk))
             advance(chunk.nbytes)
     found.hashes[shard] = sha.hexdigest()
@@ -47,17 +54,27 @@ def scan_shard(files: Files, shard: str, found: Scan, advance: Callable[[float],
 def check_source(source: Weights) -> dict[str, str]:
     """Each shard's SHA-256. Raises if the values are damaged, before any work is spent on them."""
     found = scan(source, "Checking the source")
-    require_sound(source, found)
+    require_sound(source, found, source.files)
     check_ties(source)
     return found.hashes
 
 
-def require_sound(source: Weights, found: Scan) -> None:
-    if damaged := found.damaged(source):
+def require_sound(source: Weights, found: Scan, files: Files) -> None:
+    """`files` holds the shards that were scanned."""
+    if damaged := found.damaged(source) or list(_undecodable(source, found, files)):
         raise QuantizeError(
             f"{some(damaged)} in {source.stored[damaged[0]].file} holds NaN or infinite values. "
             "The source is damaged: download it again, or repair that tensor."
         )
+
+
+def _undecodable(source: Weights, found: Scan, files: Files) -> Iterator[str]:
+    """FP8 tensors whose scales are NaN in a form that looks like integers, or take the values out of range."""
+    for name, tensor in source.tensors.items():
+        if isinstance(tensor, Fp8Tensor) and tensor.scales.file in found.hashes:
+            scales = replace(tensor, scales=replace(tensor.scales, files=files)).read_scales()
+            if not peak(scales) * found.peaks.get(name, 1.0) <= torch.finfo(tensor.dtype).max:
+                yield name
 
 
 def check_ties(source: Weights) -> None:

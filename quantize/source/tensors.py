@@ -30,6 +30,9 @@ DTYPES = {
 }
 DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 CHUNK_BYTES = 16 * 2**20
+# Words in a tensor's own name, as in Gemma 4's input_max and in GPT-NeoX's masked_bias.
+_UPPER_BOUNDS = {"max", "upper"}
+_LOWER_BOUNDS = {"min", "lower", "masked"}
 
 
 class Lazy(Protocol):
@@ -137,9 +140,12 @@ def larger(a: float, b: float) -> float:
     return a if a > b or math.isnan(a) else b
 
 
-def is_sound(tensor: Lazy, largest: float) -> bool:
-    """No NaN, and no infinity in a matrix. Scalars and vectors may hold one: some models store open clipping bounds."""
-    return math.isfinite(largest) or (math.isinf(largest) and len(tensor.shape) < 2)
+def is_open_bound(name: str, values: torch.Tensor) -> bool:
+    """A lone infinity that is meant: a clipping bound that clips nothing, or the score that masks attention."""
+    words = set(name.rpartition(".")[2].lower().split("_"))
+    if values.numel() != 1 or not math.isinf(value := values.float().item()):
+        return False
+    return bool(words & (_UPPER_BOUNDS if value > 0 else _LOWER_BOUNDS))
 
 
 def same_bytes(a: Lazy, b: Lazy) -> bool:
