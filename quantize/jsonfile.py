@@ -38,3 +38,17 @@ def digest(content: object) -> str:
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_sealed(path: Path, content: Json) -> None:
+    """For work that a later process takes over: with a hash of the content and of the file's name."""
+    write_json(path, {"sha256": digest([path.name, content]), "content": content}, indent=None)
+
+
+def read_sealed(path: Path) -> Json | None:
+    """None if the file is absent, or is not what `write_sealed` wrote."""
+    try:
+        sealed = read_json(path)
+    except QuantizeError:
+        return None
+    return sealed.get("content") if sealed.get("sha256") == digest([path.name, sealed.get("content")]) else None

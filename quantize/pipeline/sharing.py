@@ -6,9 +6,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from quantize.errors import QuantizeError
-from quantize.jsonfile import Json, digest, read_json, write_json
+from quantize.jsonfile import Json, digest, read_sealed, write_sealed
 from quantize.pipeline.manifest import versions
+from quantize.progress import log
 
 FOLDER = ".quantize-shared"
 
@@ -26,16 +26,17 @@ class Shared:
         return self.folder / f"{kind}-{digest([inputs, versions()])[:24]}"
 
     def get(self, kind: str, inputs: object) -> Json | None:
-        path = self.path(kind, inputs)
-        try:
-            return read_json(path.with_suffix(".json")) if path else None
-        except QuantizeError:
+        stem = self.path(kind, inputs)
+        if not stem or not (path := stem.with_suffix(".json")).exists():
             return None
+        if (result := read_sealed(path)) is None:
+            log.warning("%s is damaged, so that work is redone.", path)
+        return result
 
     def put(self, kind: str, inputs: object, result: Json) -> None:
         if path := self.path(kind, inputs):
             with FileLock(path.with_name("lock")):  # a launcher may run jobs side by side
-                write_json(path.with_suffix(".json"), result, indent=None)
+                write_sealed(path.with_suffix(".json"), result)
 
     def once(self, kind: str, inputs: object, compute: Callable[[], Json]) -> Json:
         if (result := self.get(kind, inputs)) is None:

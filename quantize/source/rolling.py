@@ -1,5 +1,6 @@
 """A hub source that is never whole on the disk: a shard is fetched when it is needed, and deleted afterwards."""
 
+import hashlib
 import os
 from collections import deque
 from collections.abc import Collection, Iterator
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from quantize.errors import QuantizeError
+from quantize.jsonfile import Json, file_sha256, read_sealed, write_sealed
 from quantize.progress import log
 from quantize.source.files import Files, HubFiles
 from quantize.source.scan import Scan, require_sound, scan_shard
@@ -21,7 +24,8 @@ _RECENT = 3
 class Rolling:
     """A shard is hashed and checked when it first comes, and the tensors in `kept` are copied out of it for later.
 
-    All state is in `folder`, so ranks and later attempts share it.
+    All state is in `folder`, so ranks and later attempts share it. Each process hashes what it finds there before it
+    reads it, and fetches the shard again if that has changed.
     """
 
     def __init__(self, source: Weights, files: HubFiles, folder: Path, kept: Collection[str]) -> None:
@@ -29,13 +33,14 @@ class Rolling:
         self._numbers = {shard: number for number, shard in enumerate(source.shards)}
         self._kept = {(source.stored[name].file, source.stored[name].offset): name for name in kept}
         self._paths: dict[str, Path] = {}
+        self._hashes: dict[str, str] = {}  # of the shards whose copies this process has made or checked
         self.used: set[str] = set()
         self._recent: deque[str] | None = None
         (folder / "shards").mkdir(parents=True, exist_ok=True)
 
     def locate(self, file: str, offset: int) -> tuple[Path, int]:
         is_kept = (file, offset) in self._kept
-        if not is_kept or not self._own(file, "sha256").exists():
+        if not is_kept or not self._is_taken_in(file):
             self._fetch(file)
         return (self._own(file, str(offset)), 0) if is_kept else (self._paths[file], offset)
 
@@ -56,13 +61,20 @@ class Rolling:
         """Each shard's SHA-256. Those that nothing has read yet are fetched now, one at a time."""
         for shard in self._numbers:
             self.release(keep=[shard])
-            if not self._own(shard, "sha256").exists():
+            if not self._is_taken_in(shard):
                 self._fetch(shard)
         self.release(keep=())
-        return {shard: self._own(shard, "sha256").read_text() for shard in self._numbers}
+        return {shard: self._hashes[shard] for shard in self._numbers}
 
     def _own(self, shard: str, ending: str) -> Path:
         return self._folder / f"{self._numbers[shard]}.{ending}"
+
+    def _is_taken_in(self, shard: str) -> bool:
+        if shard not in self._hashes and (record := read_sealed(self._own(shard, "json"))):
+            copies = (self._own(shard, str(offset)) for file, offset in self._kept if file == shard)
+            if all(path.is_file() and file_sha256(path) == record["copies"].get(path.name) for path in copies):
+                self._hashes[shard] = record["sha256"]
+        return shard in self._hashes
 
     def _fetch(self, shard: str) -> None:
         self.used.add(shard)
@@ -72,23 +84,36 @@ class Rolling:
             self._recent.append(shard)
             self.release(keep=self._recent)
         with FileLock(self._own(shard, "lock")):
-            path = self._folder / "shards" / shard
+            path, record = self._folder / "shards" / shard, read_sealed(self._own(shard, "json"))
+            if path.exists() and not (record and file_sha256(path) == record["sha256"]):
+                log.warning("%s is damaged or was never checked, so it is fetched again.", path)
+                path.unlink(missing_ok=True)
             if not path.exists():
                 log.info("Fetching %s", shard)
                 path = self._files.fetch(shard, self._folder / "shards")
-            if not self._own(shard, "sha256").exists():
-                self._take_in(shard, Files(str(path.parents[shard.count("/")]), self._files.sizes))
+                if record and file_sha256(path) != record["sha256"]:
+                    raise QuantizeError(
+                        f"{shard} of {self._files.name} is not what it was when this run first fetched it, so one of "
+                        "the two downloads is damaged. Delete the run's folder, and start again."
+                    )
+            if not self._is_taken_in(shard):
+                record = self._take_in(shard, Files(str(path.parents[shard.count("/")]), self._files.sizes))
+                write_sealed(self._own(shard, "json"), record)
+                self._hashes[shard] = record["sha256"]
             self._paths[shard] = path
 
-    def _take_in(self, shard: str, local: Files) -> None:
-        found = Scan({}, {})
+    def _take_in(self, shard: str, local: Files) -> Json:
+        """The hashes of the shard and of the copies."""
+        found, copies = Scan(), {}
         scan_shard(local, shard, found, lambda amount: None)
-        require_sound(self._source, found)
+        require_sound(self._source, found, local)
         for offset, name in ((offset, name) for (file, offset), name in self._kept.items() if file == shard):
+            sha = hashlib.sha256()
             with self._own(shard, str(offset)).open("wb") as copy:
                 for chunk in chunks(replace(self._source.stored[name], files=local)):
+                    sha.update(raw(chunk))
                     copy.write(raw(chunk))
                 copy.flush()
                 os.fsync(copy.fileno())
-        self._own(shard, "partial").write_text(found.hashes[shard])
-        self._own(shard, "partial").replace(self._own(shard, "sha256"))
+            copies[self._own(shard, str(offset)).name] = sha.hexdigest()
+        return {"sha256": found.hashes[shard], "copies": copies}
