@@ -14,6 +14,7 @@ from quantize.engine.resident import load_into, load_resident
 from quantize.errors import CheckError, QuantizeError
 from quantize.export.registry import open_checkpoint
 from quantize.pipeline.custom import Custom
+from quantize.pipeline.integrity import model_files, require_unchanged
 from quantize.pipeline.manifest import read_manifest
 from quantize.pipeline.preparation import prepare
 from quantize.pipeline.running import Run, execute
@@ -68,8 +69,11 @@ def load(
     """A model that keeps its weights packed, and rounds activations and KV as they will be served.
 
     It is a transformers model, or else `into`: a module of your own, with the names of the one that was quantized.
+    Weights and configs that differ from the checkpoint's manifest raise CheckError.
     """
     opened = open_checkpoint(os.fspath(checkpoint))
+    if manifest := read_manifest(opened.weights.files):
+        require_unchanged(opened.weights.files, manifest, model_files(manifest))
     if opened.problems:
         raise CheckError("\n".join(opened.problems))
     if into is not None:

@@ -5,10 +5,12 @@ from pathlib import Path
 
 from quantize.cli.output import print_json
 from quantize.config.arguments import unquoted
-from quantize.errors import QuantizeError
+from quantize.errors import QuantizeError, some
 from quantize.jsonfile import read_json
 from quantize.pipeline.folder import CHECKPOINT, METRICS, is_run_folder
+from quantize.pipeline.integrity import require_unchanged
 from quantize.pipeline.manifest import read_manifest
+from quantize.progress import log
 from quantize.report.comparison import Entry, entry, grouped
 from quantize.report.comparison_files import CSV, check_destination, print_comparison, records, write_comparison
 from quantize.report.pages import REPORT
@@ -83,9 +85,14 @@ def _runs(folder: Path) -> list[Path]:
 
 
 def _read(run: Path) -> Entry:
-    manifest = read_manifest(locate(str(run / CHECKPOINT)))
+    files = locate(str(run / CHECKPOINT))
+    manifest = read_manifest(files)
     if manifest is None:
         raise QuantizeError(f"{run / CHECKPOINT} has no manifest. Restore the file, or leave that run out.")
+    # A sweep's shards may have been deleted to make room. Its records still say what was measured.
+    if absent := [file for file in manifest["files"] if file not in files.sizes]:
+        log.warning("%s lacks %s, so only its records are compared.", files.name, some(absent))
+    require_unchanged(files, manifest, manifest["files"].keys() - absent, "Restore it, or leave that run out.")
     try:
         return entry(run, manifest, read_json(run / METRICS))
     except (AttributeError, KeyError, TypeError, ValueError) as error:

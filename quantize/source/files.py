@@ -33,6 +33,11 @@ SIDE_FILES = (
 )
 
 
+def is_side_file(file: str) -> bool:
+    is_named = any(fnmatchcase(file.lower(), pattern) for pattern in SIDE_FILES)
+    return file.startswith("additional_chat_templates/") or (is_named and "/" not in file and not file.endswith(".py"))
+
+
 @dataclass(frozen=True)
 class Files:
     """A local folder."""
@@ -66,12 +71,7 @@ class Files:
             return stream.read(count)
 
     def side_files(self) -> list[str]:
-        named = [
-            file
-            for file in self.sizes
-            if file.startswith("additional_chat_templates/")
-            or ("/" not in file and not file.endswith(".py") and any(fnmatchcase(file.lower(), p) for p in SIDE_FILES))
-        ]
+        named = list(filter(is_side_file, self.sizes))
         return named + self._code([file for file in ("config.json", *named) if file.endswith("config.json")])
 
     def _code(self, configs: list[str]) -> list[str]:
