@@ -17,21 +17,23 @@ from quantize.check.scores import score
 from quantize.config.settings import EvalSettings, ScoringSettings
 from quantize.engine.shelf import Shelf
 from quantize.errors import CheckError, QuantizeError
-from quantize.export.registry import open_checkpoint
-from quantize.jsonfile import Json, file_sha256, read_json, write_json
-from quantize.pipeline.folder import CHECKPOINT, METRICS, WORK, is_run_folder
+from quantize.export.registry import locate_checkpoint, open_checkpoint
+from quantize.jsonfile import Json, file_sha256
+from quantize.pipeline.folder import CHECKPOINT, WORK, held, is_run_folder, logging_to
 from quantize.pipeline.inputs import check_fit, load_tokens
+from quantize.pipeline.integrity import require_unchanged
 from quantize.pipeline.manifest import read_manifest
-from quantize.pipeline.reporting import write_reports
+from quantize.pipeline.reporting import save_scores, write_reports
 from quantize.pipeline.resources import activation_limit, free_memory, pick_device
 from quantize.pipeline.sharing import Shared
-from quantize.source.files import HubFiles
+from quantize.progress import log
+from quantize.report.facts import kl_verdict, scoring_text
+from quantize.source.files import Files, HubFiles
 from quantize.source.matrices import text_config
 from quantize.source.rolling import Rolling
 from quantize.source.tensors import nbytes
 from quantize.source.weights import Weights, open_source
 
-VALIDATION = "validation.json"
 _TOO_MUCH_OVERLAP = 0.05
 
 
@@ -71,21 +73,21 @@ class Evaluation:
             theirs = self.shared.once("fixtures", model, partial(ask, "Asking the source the fixtures", self.source))
             generation = judge_fixtures(ask("Answering the fixtures", quantized), theirs)
         verdicts = {entry["id"]: entry["verdict"] for entry in generation.get("generation", ())}
-        return {
+        result = {
             "settings": self.settings.model_dump(mode="json", exclude={"max_kl"}),
             "data": self.samples.record,
             "scores": scores,
             "fixtures": verdicts,
             "warnings": warnings,
-        }, generation
+        }
+        return judged(result, self.settings), generation
 
 
 def prepare_evaluation(
     settings: ScoringSettings, source: Weights, encoder: data.Encoder, calibration: data.Samples | None
 ) -> Evaluation:
     options = settings.eval
-    if options.data and not Path(options.data).expanduser().exists():
-        raise QuantizeError(f"eval.data={options.data} does not exist. Give a file, a folder or a data .yaml.")
+    _require_data(options)
     samples = data.scoring(options.data, encoder, samples=options.samples, seq_len=options.seq_len)
     check_fit(source, samples, "eval.seq_len")
     warnings = [*samples.warnings]
@@ -100,10 +102,26 @@ def evaluate(path: str, settings: ScoringSettings) -> Json:
     """Score a checkpoint that exists. If it lies in its run's folder, the run's records are brought up to date."""
     if not settings.eval.enabled:
         raise QuantizeError("eval=none leaves `quantize eval` nothing to do. Use eval=quick.")
+    _require_data(settings.eval)
+    files = locate_checkpoint(path)
+    manifest = read_manifest(files)
+    require_unchanged(files, manifest)
+    result, generation, source = rescore(path, settings)
+    if source and (run := _run_around(files)):
+        with held(run), logging_to(run):
+            if read_manifest(files) != manifest:
+                raise CheckError(f"Another run replaced {files.name} while it was being scored. Nothing was saved.")
+            save_scores(run, result, generation)
+            log_scores(result)
+            write_reports(run, source)
+    return result
+
+
+def rescore(path: str, settings: ScoringSettings) -> tuple[Json, Json, Files | None]:
+    """What `Evaluation.run` gives, and the source's files, unless the manifest records others."""
     checkpoint = open_checkpoint(path)
     if checkpoint.problems:
         raise CheckError("\n".join(checkpoint.problems))
-    folder = Path(checkpoint.weights.files.name)
     manifest = read_manifest(checkpoint.weights.files)
     source = _source(path, settings, manifest)
     sizes = [text_config(weights.config).get("vocab_size") for weights in (source, checkpoint.weights)]
@@ -111,10 +129,10 @@ def evaluate(path: str, settings: ScoringSettings) -> Json:
         raise QuantizeError(
             f"{source.files.name} has {sizes[0]} tokens and {path} has {sizes[1]}. Name its own source."
         )
-    in_run = folder.name == CHECKPOINT and is_run_folder(folder.parent)
+    run = _run_around(checkpoint.weights.files)
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
-    evaluation = prepare_evaluation(settings, source, encoder, load_tokens(folder.parent) if in_run else None)
-    with _scratch(folder.parent if in_run else None) as scratch:
+    evaluation = prepare_evaluation(settings, source, encoder, load_tokens(run) if run else None)
+    with _scratch(run) as scratch:
         if isinstance(source.files, HubFiles) and not settings.keep_source:
             source.files.window = Rolling(source, source.files, scratch, kept=())
         result, generation = replace(evaluation, scratch=scratch).run(checkpoint.weights)
@@ -122,11 +140,18 @@ def evaluate(path: str, settings: ScoringSettings) -> Json:
         result["warnings"].append(
             f"{source.files.name} is not the source that the manifest records. Nothing was saved."
         )
-    elif in_run:
-        write_json(folder.parent / METRICS, read_json(folder.parent / METRICS) | {"eval": result})
-        write_json(folder / VALIDATION, read_json(folder / VALIDATION) | generation)
-        write_reports(folder.parent, source.files)
-    return result
+        return result, generation, None
+    return result, generation, source.files
+
+
+def _require_data(options: EvalSettings) -> None:
+    if options.data and not Path(options.data).expanduser().exists():
+        raise QuantizeError(f"eval.data={options.data} does not exist. Give a file, a folder or a data .yaml.")
+
+
+def _run_around(checkpoint: Files) -> Path | None:
+    folder = Path(checkpoint.name)
+    return folder.parent if folder.name == CHECKPOINT and is_run_folder(folder.parent) else None
 
 
 @contextmanager
@@ -143,13 +168,22 @@ def _scratch(run: Path | None) -> Iterator[Path]:
             work.rmdir()
 
 
-def enforce_max_kl(settings: EvalSettings, result: Json | None, consequence: str = "") -> None:
+def judged(result: Json, settings: EvalSettings) -> Json:
+    """With eval.max_kl, `result` gains the limit and whether it was met."""
     if settings.max_kl is None:
-        return
-    kl = result["scores"]["kl"] if result else None
-    if kl is None or kl > settings.max_kl:
-        measured = "could not be measured, so it is not within" if kl is None else f"is {kl:.4f}, above"
-        raise CheckError(f"KL {measured} eval.max_kl={settings.max_kl}. {consequence}".strip())
+        return result
+    kl = result["scores"]["kl"]
+    return result | {"max_kl": {"limit": settings.max_kl, "passed": kl is not None and kl <= settings.max_kl}}
+
+
+def log_scores(result: Json) -> None:
+    log.info("Scored on %s. %s", scoring_text(result), kl_verdict(result))
+
+
+def enforce_max_kl(settings: EvalSettings, result: Json | None, consequence: str = "") -> None:
+    if settings.max_kl is not None and not (result and result["max_kl"]["passed"]):
+        verdict = kl_verdict(result or judged({"scores": {"kl": None}}, settings))
+        raise CheckError(f"{verdict} {consequence}".strip())
 
 
 def _source(path: str, settings: ScoringSettings, manifest: Json | None) -> Weights:

@@ -9,11 +9,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from quantize.engine.journal import has_layers
-from quantize.errors import QuantizeError, some
+from quantize.errors import CheckError, QuantizeError, some
 from quantize.jsonfile import Json, file_sha256, read_json, write_json
 from quantize.pipeline.manifest import FILE as MANIFEST
 from quantize.pipeline.manifest import versions
 from quantize.progress import log
+from quantize.report.pages import REPORT
 
 CHECKPOINT = "checkpoint"
 METRICS = "metrics.json"
@@ -38,6 +39,7 @@ class RunFolder:
         self.kept = self.work / "kept"  # what a later attempt takes over
         self.layers = self.kept / "layers"
         self._attempt = self.work / "attempt.json"
+        self._published = self.work / "published.json"  # the attempt's file, once only scores and the report are due
 
     @property
     def is_finished(self) -> bool:
@@ -54,30 +56,43 @@ class RunFolder:
             lock = FileLock(self.path / _LOCK).acquire(blocking=False)
         except Timeout:
             raise QuantizeError(f"Another run is writing to {self.path}. Wait for it, or choose another out.") from None
-        with lock, self._logging():
+        with lock, logging_to(self.path):
             self._check(overwrite)  # another run may have finished in between
             yield
 
     @property
     def is_started(self) -> bool:
         """The work in the folder is of this run, and of this software."""
-        return self._attempt.is_file() and read_json(self._attempt) == {"key": self.key, "versions": versions()}
+        return _read_note(self._attempt) == self._identity
+
+    @property
+    def was_cut_short(self) -> bool:
+        """This run published its checkpoint here, and was stopped before its scores and report were done."""
+        return _read_note(self._published) == self._identity
+
+    @property
+    def _identity(self) -> Json:
+        return {"key": self.key, "versions": versions()}
 
     def start(self) -> None:
         if not self.is_started:
+            if self._attempt.exists() and not _read_note(self._attempt):
+                log.warning("%s is damaged, so the run starts again.", self._attempt)
             self.discard()
         for stale in (path for path in self.work.glob("*") if path.is_dir() and path != self.kept):
             shutil.rmtree(stale)
         for folder in (self.stage / CHECKPOINT, self.scratch, self.layers):
             folder.mkdir(parents=True, exist_ok=True)
-        write_json(self._attempt, {"key": self.key, "versions": versions()})
+        write_json(self._attempt, self._identity)
 
     def pin(self, inputs: Json, overwrite: bool) -> None:
         """What the finished layers rest on, beyond the key: the same settings may fetch other data another day."""
         path = self.kept / "inputs.json"
-        earlier = read_json(path) if path.exists() else inputs
-        if changed := [what for what in inputs if earlier.get(what) != inputs[what]]:
-            if has_layers(self.layers) and not overwrite:
+        if (earlier := _read_note(path)) != inputs:
+            changed = [what for what in inputs if what in earlier and earlier[what] != inputs[what]]
+            if has_layers(self.layers) and not changed:
+                log.warning("%s is missing or damaged, so the finished layers are redone.", path)
+            elif has_layers(self.layers) and not overwrite:
                 raise QuantizeError(
                     f"{self.path} holds an unfinished run, and its {' and '.join(changed)} have changed since. "
                     "Pin the data's revision to finish it, or set overwrite=true to start again."
@@ -96,16 +111,47 @@ class RunFolder:
         shutil.rmtree(self.work, ignore_errors=True)
 
     def tidy(self) -> None:
-        """Remove what is left of a run that was killed as it finished."""
+        """Remove the work of a run whose checkpoint is in place. The sign that it was cut short stays."""
+        if self.was_cut_short:
+            for stale in (path for path in self.work.iterdir() if path.is_dir()):
+                shutil.rmtree(stale)
+        else:
+            self.close()
+
+    def close(self) -> None:
+        """Remove all that is left of this run's work, but none of another's."""
         if self.is_started or not self._attempt.exists():
             self.discard()
 
     def publish(self) -> None:
-        """The checkpoint comes last, by one rename. An earlier run's files go only now that their successors exist."""
-        files = [path.relative_to(self.stage).as_posix() for path in sorted(self.stage.rglob("*")) if path.is_file()]
-        earlier = self._written()
+        """The checkpoint comes last, by one rename. An earlier run's files go only now that their successors exist.
+
+        What scoring needs of the work folder stays until `close`.
+        """
+        files, earlier = self._staged(), self._written()
         if (self.path / CHECKPOINT).exists():
             (self.path / CHECKPOINT).rename(self.work / "replaced")
+        self._place(files, earlier)
+        (self.stage / CHECKPOINT).rename(self.path / CHECKPOINT)
+        self._attempt.replace(self._published)
+        for used in (self.layers, self.work / "replaced"):
+            shutil.rmtree(used, ignore_errors=True)
+
+    def withhold(self) -> Path:
+        """Put the records in place without the checkpoint, unless that would cost an earlier run its own.
+
+        Returns the folder that holds them.
+        """
+        if (self.path / CHECKPOINT).exists():
+            return self.stage
+        self._place([file for file in self._staged() if file in (METRICS, REPORT)], self._written())
+        return self.path
+
+    def _staged(self) -> list[str]:
+        return [path.relative_to(self.stage).as_posix() for path in sorted(self.stage.rglob("*")) if path.is_file()]
+
+    def _place(self, files: list[str], earlier: list[str]) -> None:
+        """Record `files` as this run's, and put those outside the checkpoint where `earlier` were."""
         for file in earlier:
             (self.path / file).unlink(missing_ok=True)
         for folder in {(self.path / file).parent for file in earlier} - {self.path}:
@@ -118,8 +164,6 @@ class RunFolder:
         for file in (file for file in files if not file.startswith(f"{CHECKPOINT}/")):
             (self.path / file).parent.mkdir(exist_ok=True)
             (self.stage / file).replace(self.path / file)
-        (self.stage / CHECKPOINT).rename(self.path / CHECKPOINT)
-        self.discard()
 
     def _record(self) -> Json:
         return read_json(self.path / _RECORD) if is_run_folder(self.path) else {}
@@ -139,7 +183,9 @@ class RunFolder:
     def _check(self, overwrite: bool) -> None:
         if not self.path.exists() or (self.is_finished and not overwrite):
             return
-        ours = {*self._written(), _LOG, _LOCK, f"{_RECORD}.partial"} | ({_RECORD} if self._record() else set())
+        written = self._written()
+        halves = (f"{file}.partial" for file in (*written, _RECORD, REPORT))  # of files that a kill left half written
+        ours = {*written, *halves, _LOG, _LOCK} | ({_RECORD} if self._record() else set())
         found = (path.relative_to(self.path).as_posix() for path in sorted(self.path.rglob("*")) if not path.is_dir())
         foreign = [file for file in found if file not in ours and not file.startswith(f"{WORK}/")]
         in_the_way = [f for f in foreign if f.partition("/")[0] in self._replaces]
@@ -154,24 +200,45 @@ class RunFolder:
                 f"{self.path} holds {what}. Choose another out, or set overwrite=true, "
                 "which removes only what a run wrote."
             )
-        if self._attempt.exists() and not self.is_started and has_layers(self.layers) and not overwrite:
-            same = read_json(self._attempt).get("key") == self.key
+        attempt = _read_note(self._attempt)
+        if attempt and not self.is_started and has_layers(self.layers) and not overwrite:
+            same = attempt.get("key") == self.key
             what = "versions of the software" if same else "settings or inputs"
             raise QuantizeError(
                 f"{self.path} holds an unfinished run with other {what}. "
                 "Finish it as it was started, choose another out, or set overwrite=true to start again."
             )
 
-    @contextmanager
-    def _logging(self) -> Iterator[None]:
-        handler = logging.FileHandler(self.path / _LOG, encoding="utf-8", errors="backslashreplace")
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        log.addHandler(handler)
-        try:
-            yield
-        finally:
-            log.removeHandler(handler)
-            handler.close()
+
+def _read_note(path: Path) -> Json:
+    """Empty if it is absent or unreadable. A note is only ever compared with what it should say, so needs no hash."""
+    try:
+        return read_json(path)
+    except QuantizeError:
+        return {}
+
+
+@contextmanager
+def logging_to(run: Path) -> Iterator[None]:
+    """The run's log also gets the error that ends the block."""
+    handler = logging.FileHandler(run / _LOG, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    log.addHandler(handler)
+    try:
+        yield
+    except (CheckError, QuantizeError) as error:
+        handler.handle(logging.makeLogRecord({"levelname": "ERROR", "msg": str(error)}))
+        raise
+    finally:
+        log.removeHandler(handler)
+        handler.close()
+
+
+@contextmanager
+def held(run: Path) -> Iterator[None]:
+    """Wait until no other process is writing to a run's folder, and keep it so."""
+    with FileLock(run / _LOCK):
+        yield
 
 
 def is_run_folder(path: Path) -> bool:

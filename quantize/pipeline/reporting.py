@@ -1,9 +1,9 @@
-"""A run's report and model card, made from the records in its folder."""
+"""A run's records once its checkpoint is verified: its scores, and the report and model card that show them."""
 
 from collections.abc import Callable
 from pathlib import Path
 
-from quantize.jsonfile import read_json
+from quantize.jsonfile import Json, read_json, write_json
 from quantize.pipeline import manifest
 from quantize.pipeline.folder import CHECKPOINT, METRICS, adopt
 from quantize.progress import log
@@ -13,14 +13,42 @@ from quantize.report.run_page import write_report
 from quantize.source.files import Files
 from quantize.source.licence import read_licence
 
+VALIDATION = "validation.json"
+SCORING_FAILED = "Scoring failed"
+
+
+def save_scores(folder: Path, result: Json, generation: Json) -> None:
+    """`folder` is a run's, or its stage. Earlier scores stay, unless they are of the same tokens."""
+    metrics = read_json(folder / METRICS)
+    earlier = filter(None, [*metrics.get("earlier_evals", ()), metrics["eval"]])
+    changes = {
+        "warnings": [warning for warning in metrics["warnings"] if not warning.startswith(SCORING_FAILED)],
+        "eval": result,
+        "earlier_evals": [one for one in earlier if one["data"]["sha256"] != result["data"]["sha256"]],
+    }
+    # A report that is missing is drawn by the next visit, and one that is out of date would not be.
+    if (folder / REPORT).exists() and is_page(folder / REPORT, "run"):
+        (folder / REPORT).unlink()
+    if generation:
+        write_json(folder / CHECKPOINT / VALIDATION, read_json(folder / CHECKPOINT / VALIDATION) | generation)
+    write_json(folder / METRICS, metrics | changes)
+
+
+def refresh_card(folder: Path, source: Files) -> None:
+    """`folder` is a run's, or its stage, and holds metrics.json. A failure here is logged, and withholds nothing."""
+    checkpoint, records = folder / CHECKPOINT, _records(folder)
+    _write(folder, f"{CHECKPOINT}/{CARD}", is_unedited, lambda: write_card(checkpoint, *records, read_licence(source)))
+
 
 def write_reports(folder: Path, source: Files) -> None:
-    """`folder` is a run's, or its stage, and holds metrics.json. A failure here is logged, and withholds nothing."""
-    checkpoint = folder / CHECKPOINT
-    records = read_json(checkpoint / manifest.FILE), read_json(folder / METRICS)
-    _write(folder, f"{CHECKPOINT}/{CARD}", is_unedited, lambda: write_card(checkpoint, *records, read_licence(source)))
-    validation = read_json(checkpoint / "validation.json")
-    _write(folder, REPORT, lambda page: is_page(page, "run"), lambda: write_report(folder, *records, validation))
+    """The card, and then the report."""
+    refresh_card(folder, source)
+    records = *_records(folder), read_json(folder / CHECKPOINT / VALIDATION)
+    _write(folder, REPORT, lambda page: is_page(page, "run"), lambda: write_report(folder, *records))
+
+
+def _records(folder: Path) -> tuple[Json, Json]:
+    return read_json(folder / CHECKPOINT / manifest.FILE), read_json(folder / METRICS)
 
 
 def _write(folder: Path, file: str, is_ours: Callable[[Path], bool], write: Callable[[], None]) -> None:

@@ -1,14 +1,12 @@
 """A run, from settings to a published checkpoint."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from calibrators import gpu
 from quantize import data
-from quantize.check.verification import Validation, verify_checkpoint
+from quantize.check.verification import verify_checkpoint
 from quantize.config.settings import Settings
 from quantize.engine.ranks import Team, join, unseen_ranks
 from quantize.engine.record import Record
@@ -20,12 +18,12 @@ from quantize.jsonfile import Json, file_sha256, read_json, write_json
 from quantize.pipeline import manifest, sharing
 from quantize.pipeline.coverage import coverage_warnings
 from quantize.pipeline.custom import Custom
-from quantize.pipeline.evaluation import VALIDATION, Evaluation, enforce_max_kl, evaluate
+from quantize.pipeline.delivery import Clock, deliver, is_made, revisit
 from quantize.pipeline.folder import CHECKPOINT, METRICS, RunFolder
 from quantize.pipeline.inputs import save_tokens
 from quantize.pipeline.preparation import Inputs, Job, gather, prepare, run_folder
 from quantize.pipeline.quantizing import Source, quantize, spend_budget
-from quantize.pipeline.reporting import write_reports
+from quantize.pipeline.reporting import VALIDATION
 from quantize.pipeline.resources import check_disk, peak_memory, pick_device, reset_peak_memory
 from quantize.pipeline.sharing import Shared
 from quantize.progress import log, quiet
@@ -40,17 +38,6 @@ class Run:
     checkpoint: Path
     manifest: Json
     metrics: Json
-
-
-class _Clock:
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
-
-    @contextmanager
-    def __call__(self, stage: str) -> Iterator[None]:
-        started = time.monotonic()
-        yield
-        self.seconds[stage] = round(time.monotonic() - started, 2)
 
 
 def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool = False) -> Run:
@@ -70,11 +57,11 @@ def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool 
             raise QuantizeError("The ranks were given different settings, models or data. Give all the same command.")
         sweep = Shared(folder.path.parent / sharing.FOLDER if in_sweep and not job.custom else None)
         with folder.claim(settings.overwrite) if team.leads else nullcontext(), _full_disk_explained(folder):
-            if not team.from_leader(lambda: folder.is_finished and not settings.overwrite):
+            if not team.from_leader(lambda: is_made(folder, settings.overwrite)):
                 _make(job, folder, sweep, team)
             elif team.leads:
                 with unseen_ranks():
-                    _revisit(job.settings, folder)
+                    revisit(job, folder)
         checkpoint = folder.path / CHECKPOINT
         return team.from_leader(
             lambda: Run(checkpoint, read_json(checkpoint / manifest.FILE), read_json(folder.path / METRICS))
@@ -94,23 +81,8 @@ def _full_disk_explained(folder: RunFolder) -> Iterator[None]:
         ) from error
 
 
-def _revisit(settings: Settings, folder: RunFolder) -> None:
-    log.info("%s already holds this run. overwrite=true would redo it.", folder.path)
-    folder.tidy()
-    checkpoint = folder.path / CHECKPOINT
-    for file, sha in read_json(checkpoint / manifest.FILE)["files"].items():
-        if not (checkpoint / file).is_file() or file_sha256(checkpoint / file) != sha:
-            raise CheckError(f"{checkpoint / file} is missing or has changed. Set overwrite=true to make it again.")
-    result = read_json(folder.path / METRICS)["eval"]
-    wanted = settings.eval.model_dump(mode="json", exclude={"max_kl"})
-    # A file to score on may have changed under the same name.
-    if settings.eval.enabled and (not result or result["settings"] != wanted or settings.eval.data):
-        result = evaluate(str(folder.path), settings)
-    enforce_max_kl(settings.eval, result)
-
-
 def _make(job: Job, folder: RunFolder, sweep: Shared, team: Team) -> None:
-    clock, shared = _Clock(), sweep if sweep.folder else Shared(folder.kept)
+    clock, shared = Clock(), sweep if sweep.folder else Shared(folder.kept)
     log.info("Quantizing %s with %s into %s", job.plan.source.files.name, job.settings.recipe_name, folder.path)
     with clock("prepare"):
         inputs = gather(job, folder.scratch)
@@ -138,7 +110,7 @@ def _finish(
     record: Record,
     folder: RunFolder,
     sweep: Shared,
-    clock: _Clock,
+    clock: Clock,
     peaks: list[int],
 ) -> None:
     """`peaks` are each rank's memory so far."""
@@ -163,10 +135,6 @@ def _finish(
         write_json(staged / VALIDATION, validation.report)
         _require(validation.errors, folder)
         warnings += validation.warnings
-    with clock("eval"):
-        evaluation = inputs.evaluation and replace(inputs.evaluation, shared=sweep, scratch=folder.scratch)
-        result = _score(evaluation, checkpoint, validation, warnings) if evaluation else None
-    warnings += [warning for warning in gpu.fallbacks() if warning not in warnings]
     metrics = {
         "format_version": _METRICS_VERSION,
         "source_bytes": plan.source_bytes,
@@ -177,22 +145,11 @@ def _finish(
         "spilled_bytes": record.spilled_bytes,
         "serving": validation.report["serving"],
         "warnings": warnings,
-        "eval": result,
+        "eval": None,
+        "earlier_evals": [],
     }
     write_json(folder.stage / METRICS, metrics)
-    write_reports(folder.stage, plan.source.files)
-    enforce_max_kl(settings.eval, result, f"The checkpoint is withheld, in {staged}.")
-    folder.publish()
-
-
-def _score(evaluation: Evaluation, checkpoint: Checkpoint, validation: Validation, warnings: list[str]) -> Json | None:
-    try:
-        result, generation = evaluation.run(checkpoint.weights)
-    except Exception as error:  # scores never withhold a checkpoint
-        warnings.append(f"Scoring failed ({type(error).__name__}: {error}). `quantize eval` can do it later.")
-        return None
-    write_json(checkpoint.weights.files.path(VALIDATION), validation.report | generation)
-    return result
+    deliver(job, inputs.evaluation and replace(inputs.evaluation, shared=sweep, scratch=folder.scratch), folder, clock)
 
 
 def _read_back(folder: RunFolder) -> Checkpoint:

@@ -23,6 +23,8 @@ def watch(event, arguments):
         state["seen"] += 1
         if event == "os.rename" and Path(arguments[1]).match("step-*/0.json"):
             state["layers"].append(state["seen"])
+        if event == "os.rename" and Path(arguments[1]) == Path(state["out"], "checkpoint"):
+            state["published"] = state["seen"]
         if state["seen"] == state["fatal"]:
             os.kill(os.getpid(), signal.SIGKILL)
 
@@ -42,7 +44,7 @@ def main(cases, folder):
     for number, case in enumerate(cases):
         whole = outcome(run(case, folder / f"{number}"))
         total, draws = state["seen"], random.Random(number)
-        bounds = (0, state["layers"][0], state["layers"][-1], total - 20, total - 3)
+        bounds = (0, state["layers"][0], state["layers"][-1], state["published"] - 12, state["published"])
         for point in (draws.randint(start + 1, end) for start, end in pairwise(bounds)):
             out = folder / f"{number}-{point}"
             if not (child := os.fork()):

@@ -1,0 +1,116 @@
+"""From a verified checkpoint to a whole run folder, at the first attempt or at a later visit."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from calibrators import gpu
+from quantize.errors import CheckError
+from quantize.export.registry import open_checkpoint
+from quantize.jsonfile import Json, read_json, write_json
+from quantize.pipeline import manifest
+from quantize.pipeline.evaluation import Evaluation, enforce_max_kl, judged, log_scores, rescore
+from quantize.pipeline.folder import CHECKPOINT, METRICS, RunFolder
+from quantize.pipeline.integrity import changed_files, require_unchanged
+from quantize.pipeline.preparation import Job
+from quantize.pipeline.reporting import SCORING_FAILED, refresh_card, save_scores, write_reports
+from quantize.pipeline.resources import peak_memory
+from quantize.progress import log
+from quantize.report.pages import REPORT
+from quantize.source.files import locate
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+
+    @contextmanager
+    def __call__(self, stage: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.seconds[stage] = round(time.monotonic() - started, 2)
+
+
+def deliver(job: Job, evaluation: Evaluation | None, folder: RunFolder, clock: Clock) -> None:
+    """A verified checkpoint is published before it is scored, unless it has eval.max_kl to pass."""
+    options, source = job.settings.eval, job.plan.source.files
+    is_gated = options.max_kl is not None
+    if is_gated and not _passes(result := _score(evaluation, folder.stage, clock)):
+        write_reports(folder.stage, source)
+        where = f"The checkpoint is withheld, in {folder.stage / CHECKPOINT}. Its records are in {folder.withhold()}."
+        enforce_max_kl(options, result, where)
+    refresh_card(folder.stage, source)
+    folder.publish()
+    if not is_gated:
+        _score(evaluation, folder.path, clock)
+    write_reports(folder.path, source)
+    folder.close()
+
+
+def _passes(result: Json | None) -> bool:
+    return bool(result and result["max_kl"]["passed"])
+
+
+def _score(evaluation: Evaluation | None, run: Path, clock: Clock) -> Json | None:
+    """Score the checkpoint in `run`, a run's folder or its stage, and bring its metrics up to date."""
+    result, notes = None, []
+    with clock("eval"):
+        try:
+            result, generation = evaluation.run(open_checkpoint(run / CHECKPOINT).weights) if evaluation else (None, {})
+        except Exception as error:  # only eval.max_kl withholds a checkpoint
+            limit = evaluation and evaluation.settings.max_kl
+            outcome = (
+                f"So eval.max_kl={limit} is not met." if limit else "The same command, or `quantize eval`, tries again."
+            )
+            notes.append(f"{SCORING_FAILED} ({type(error).__name__}: {error}). {outcome}")
+            log.warning("%s", notes[0])
+    if result:
+        save_scores(run, result, generation)
+        log_scores(result)
+    metrics = read_json(run / METRICS)
+    metrics["warnings"] += [note for note in (*notes, *gpu.fallbacks()) if note not in metrics["warnings"]]
+    metrics |= {"seconds": clock.seconds, "peak_memory_bytes": max(peak_memory(), metrics["peak_memory_bytes"])}
+    write_json(run / METRICS, metrics)
+    return result
+
+
+def is_made(folder: RunFolder, overwrite: bool) -> bool:
+    """Whether the checkpoint is there, and intact. Even overwrite=true only goes on with a run that was cut short."""
+    if not folder.is_finished or (overwrite and not folder.was_cut_short):
+        return False
+    files = locate(str(folder.path / CHECKPOINT))
+    recorded = manifest.read_manifest(files)
+    if overwrite:
+        return recorded is not None and not changed_files(files, recorded)
+    remedy = "Set overwrite=true to make it again."
+    if recorded is None:
+        raise CheckError(f"{manifest.FILE} in {files.name} is missing or has changed. {remedy}")
+    require_unchanged(files, recorded, remedy=remedy)
+    return True
+
+
+def revisit(job: Job, folder: RunFolder) -> None:
+    """Add whatever the folder lacks: the scores that are asked for, their verdict, and the report."""
+    settings = job.settings
+    if folder.was_cut_short:
+        log.info("%s holds this run's checkpoint. Only its scores and report are left to do.", folder.path)
+    else:
+        log.info("%s already holds this run. overwrite=true would redo it.", folder.path)
+    folder.tidy()
+    saved = result = read_json(folder.path / METRICS)["eval"]
+    wanted = settings.eval.model_dump(mode="json", exclude={"max_kl"})
+    # A file to score on may have changed under the same name.
+    if settings.eval.enabled and (not saved or saved["settings"] != wanted or settings.eval.data):
+        result, generation, source = rescore(str(folder.path), settings)
+        if source is None:
+            raise CheckError(f"{result['warnings'][-1]} Set overwrite=true to quantize it as it is now.")
+        save_scores(folder.path, result, generation)
+        log_scores(result)
+    elif saved and (result := judged(saved, settings.eval)) != saved:
+        save_scores(folder.path, result, {})
+        log_scores(result)
+    if result is not saved or folder.was_cut_short or not (folder.path / REPORT).exists():
+        write_reports(folder.path, job.plan.source.files)
+    folder.close()
+    enforce_max_kl(settings.eval, result)
