@@ -19,6 +19,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         print(help_text())
         return 0 if arguments else 2
+    if "--version" in arguments:
+        from importlib.metadata import version
+
+        print(f"quantize {version('quantize-llm')}")
+        return 0
 
     from quantize.cli.commands import dispatch
     from quantize.cli.output import log_to_stderr, print_error

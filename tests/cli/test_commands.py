@@ -1,6 +1,7 @@
 import json
 import shlex
 import shutil
+from importlib.metadata import version
 
 import pytest
 
@@ -23,6 +24,11 @@ def cli(capsys, tmp_path, monkeypatch):
 def test_help_lists_commands_recipes_and_keys(cli):
     status, out, _ = cli("--help")
     assert status == 0 and all(word in out for word in ("verify", "calib.samples", *shipped(RECIPES)))
+
+
+@pytest.mark.parametrize("before", [(), ("plan",), ("recipe=fp8",)])
+def test_the_version_is_ours(cli, before):
+    assert cli(*before, "--version") == (0, f"quantize {version('quantize-llm')}\n", "")
 
 
 def test_a_run_then_verify_then_eval(cli, model, tmp_path):
