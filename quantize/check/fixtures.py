@@ -1,17 +1,15 @@
-"""Eight short, model-written prompts, answered greedily: a smoke test."""
+"""The fixtures, answered greedily by a checkpoint and by its source: a smoke test."""
 
 import gc
-import json
 import math
-import re
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
 
+from quantize.check.prompts import FIXTURES, Fixture
 from quantize.data import Encoder
 from quantize.engine.decoding import Decoder
 from quantize.engine.resident import load_resident
@@ -29,61 +27,6 @@ _SLOW_BUDGET_FOR_ONE = 60e9
 _NEW_TOKENS = 24
 
 Steps = Callable[[Sequence[Sequence[int]]], torch.Tensor]  # new tokens by row -> the next logits by row
-
-
-def _is_prose(answer: str, expected: str | None) -> bool:
-    words = re.findall(r"[^\W\d_]+", answer.lower())
-    return len(words) >= 4 and len(set(words)) >= 0.6 * len(words)
-
-
-def _ends_in_number(answer: str, expected: str | None) -> bool:
-    return re.findall(r"\d+", answer)[-1:] == [expected]
-
-
-def _holds_json(answer: str, expected: str | None) -> bool:
-    try:
-        return json.JSONDecoder().raw_decode(answer, answer.index("{"))[0] == json.loads(expected or "")
-    except ValueError:
-        return False
-
-
-def _mentions(answer: str, expected: str | None) -> bool:
-    return (expected or "").lower() in answer.lower()
-
-
-@dataclass(frozen=True)
-class Fixture:
-    id: str
-    prompt: str
-    judge: Callable[[str, str | None], bool]
-    expected: str | None = None
-
-
-FIXTURES = (
-    Fixture("text_en", "In one short sentence, say why bread dough rises.", _is_prose),
-    Fixture("text_es", "Explica en una frase corta para qué sirve un faro.", _is_prose),
-    Fixture("arithmetic_en", "What is 14 + 23? Answer with the number only.", _ends_in_number, "37"),
-    Fixture("arithmetic_es", "¿Cuánto es 6 por 7? Responde solo con el número.", _ends_in_number, "42"),
-    Fixture(
-        "json_en",
-        'Write one line of JSON, and nothing else, in which the key "fruit" is "pear" and the key "count" is 3.',
-        _holds_json,
-        '{"fruit": "pear", "count": 3}',
-    ),
-    Fixture(
-        "json_es",
-        'Escribe solo una línea de JSON en la que la clave "color" valga "verde".',
-        _holds_json,
-        '{"color": "verde"}',
-    ),
-    Fixture(
-        "recall_en",
-        "The shed key is in the teapot, and the gate code is 5829. What is the gate code?",
-        _mentions,
-        "5829",
-    ),
-    Fixture("recall_es", "El barco se llama Gaviota y sale el jueves. ¿Cómo se llama el barco?", _mentions, "Gaviota"),
-)
 
 
 def answer_fixtures(
@@ -172,7 +115,7 @@ def _answer(
     return [
         {
             "content": content,
-            "passed": checks == len(tokens) and fixture.judge(content, fixture.expected),
+            "passed": checks == len(tokens) and fixture.accepts(content),
             "finish_reason": "stop" if tokens[-1] in stops else "length",
             "tokens": len(tokens),
             "full_vocab_finite_logit_checks": checks,

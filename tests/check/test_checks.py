@@ -8,7 +8,6 @@ import torch.nn.functional as F
 
 import quantize
 from quantize import QuantizeError, data
-from quantize.check import fixtures
 from tests import tiny
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
@@ -65,21 +64,7 @@ def test_fixtures_are_greedy_and_one_that_the_source_fails_too_is_no_regression(
     prompt = torch.tensor([encoder.prompt(entry["messages"])])
     answer = tiny.stock(model("llama")).generate(prompt, do_sample=False, max_new_tokens=24)[0, prompt.shape[1] :]
     assert entry["source_content"] == encoder.tokenizer.decode(answer, skip_special_tokens=True).strip()
-    assert (entry["passed"], entry["verdict"]) == (False, "source_fails_too")
-
-
-@pytest.mark.parametrize(
-    ("name", "right", "wrong"),
-    [
-        ("text_en", "Yeast gives off gas that the dough traps.", "the the the the the"),
-        ("arithmetic_en", "14 + 23 = 37", "370"),
-        ("json_en", '```json\n{"count": 3, "fruit": "pear"}\n```', '{"fruit": "pear", "count": 3'),
-        ("recall_es", "Se llama gaviota.", "Se llama Paloma."),
-    ],
-)
-def test_a_fixture_tells_a_right_answer_from_a_wrong_one(name, right, wrong):
-    (fixture,) = (fixture for fixture in fixtures.FIXTURES if fixture.id == name)
-    assert fixture.judge(right, fixture.expected) and not fixture.judge(wrong, fixture.expected)
+    assert {(entry["passed"], entry["verdict"]) for entry in generation.values()} == {(False, "source_fails_too")}
 
 
 def test_scoring_on_calibration_text_is_called_out(model, run, tmp_path):
