@@ -13,6 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from quantize.config.descriptions import fingerprint
 from quantize.config.files import (
     YAML_SUFFIXES,
     find_modelopt_recipe,
@@ -27,6 +28,7 @@ from quantize.jsonfile import Json, digest
 
 GROUPS = ("recipe", "data", "eval", "export")
 MODELOPT_KEY = "modelopt_recipe"
+WRITTEN_KEY = "recipe_as_written"
 _MOE_DEMO = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _TEXT_KEY = re.compile(r"model|out|eval\.data|recipe\.(description|demo_model)|(.*\.)?(revision|path)")
 
@@ -90,7 +92,8 @@ def _choice(group: str, value: str) -> str:
 
 def _recipe(name: str) -> Json:
     if not is_modelopt_recipe(name):
-        return {"recipe": load_recipe(name).model_dump(mode="json")}
+        recipe = load_recipe(name)
+        return {"recipe": recipe.model_dump(mode="json"), WRITTEN_KEY: fingerprint(recipe)}
     # Its rules depend on the model, so they are filled in once the settings are composed.
     demo = {"demo_model": _MOE_DEMO} if "expert" in find_modelopt_recipe(name).stem else {}
     return {"recipe": demo, MODELOPT_KEY: literal(name)}

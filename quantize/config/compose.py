@@ -11,8 +11,9 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from quantize.config.arguments import MODELOPT_KEY, normalise
+from quantize.config.arguments import MODELOPT_KEY, WRITTEN_KEY, normalise
 from quantize.config.base import validate
+from quantize.config.descriptions import fingerprint, redescribed
 from quantize.config.locations import CONF, RECIPES, shipped
 from quantize.config.recipe import Recipe
 from quantize.config.settings import ScoringSettings, Settings
@@ -46,20 +47,29 @@ def settings_over(base: Json, arguments: Sequence[str], origin: str) -> Settings
             ours[parent] = ours[parent] if isinstance(ours.get(parent), dict) else {}
             theirs, ours = theirs[parent], ours[parent]
         ours[leaf] = theirs[leaf]
-    return _validated(content, f"Settings from {origin}")
+    settings = _validated(content, f"Settings from {origin}")
+    try:
+        before = _validated(copy.deepcopy(given | base), origin)
+    except QuantizeError:  # the arguments mend it, so there was no recipe to describe
+        return settings
+    return redescribed(settings, fingerprint(before.recipe.model_copy(update={"export": before.export_name})))
 
 
 def typed(config: DictConfig, translate: Translate | None = None) -> Settings:
     content = _plain(config)
     if "recipe_name" not in content:
         raise QuantizeError(f"Name a recipe: recipe=PATH.yaml, or one of {', '.join(shipped(RECIPES))}.")
+    written = content.pop(WRITTEN_KEY, None)
     if name := content.pop(MODELOPT_KEY, None):
         if translate is None or content.get("custom"):
             raise QuantizeError(f"{name} is a ModelOpt recipe, which needs a checkpoint as model=. Use one of ours.")
         demo = content["recipe"].get("demo_model") or Recipe.model_fields["demo_model"].default
         model = {key: content[key] for key in ("revision", "trust_remote_code")} | {"model": content["model"] or demo}
-        content["recipe"] = _merged(translate(name, validate(ScoringSettings, model, "Settings")), content["recipe"])
-    return _validated(content, "Settings")
+        translated = translate(name, validate(ScoringSettings, model, "Settings"))
+        written = fingerprint(validate(Recipe, translated, name))
+        content["recipe"] = _merged(translated, content["recipe"])
+    settings = _validated(content, "Settings")
+    return redescribed(settings, written) if isinstance(written, dict) else settings
 
 
 def _merged(base: Any, over: Any) -> Any:

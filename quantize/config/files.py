@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from omegaconf.grammar.gen.OmegaConfGrammarParser import OmegaConfGrammarParser
 
 from quantize.config.base import validate
+from quantize.config.descriptions import INCIDENTAL
 from quantize.config.locations import RECIPES, shipped
 from quantize.config.recipe import Recipe
 from quantize.config.text import read_text
@@ -114,6 +115,8 @@ def _inherit(path: Path, descendants: tuple[Path, ...]) -> Json:
             f"{path} extends {parent_name}, whose rules depend on the model. Give that as recipe=, with recipe.KEY=."
         )
     parent = _inherit(find_recipe(str(parent_name), path.parent), (*descendants, path.resolve()))
+    if parent.get("description") and (changed := [str(key) for key in content if key not in INCIDENTAL]):
+        parent["description"] = f"{literal(Path(str(parent_name)).stem)}, with {', '.join(changed)} changed"
     own, rules = content.pop("rules", None) or {}, parent.pop("rules", None) or {}
     if not isinstance(own, dict) or not isinstance(rules, dict):
         raise QuantizeError(f"{path}: rules should map each rule's name to its keys, here and in what it extends.")

@@ -1,6 +1,7 @@
 import pytest
 
 from quantize import QuantizeError
+from quantize.config.compose import run_settings
 from quantize.config.files import load_recipe
 from quantize.config.locations import RECIPES, shipped
 
@@ -75,3 +76,26 @@ def test_null_deletes_a_rule_of_a_parent_that_lies_beside_the_child(tmp_path):
 def test_a_bad_recipe_is_refused_with_its_cause(tmp_path, text, message):
     with pytest.raises(QuantizeError, match=message):
         recipe(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "description"),
+    [
+        (["recipe.calibrator=gptq"], "int4, with calibrator changed"),
+        (["recipe.rules.linear.bits=8", "export=mlx"], "int4, with export, rules changed"),
+        (["recipe.calibrator=gptq", "recipe.description=mine"], "mine"),
+        (["recipe.calibrator=mse", "recipe.serve=[]", "seed=1"], load_recipe("int4").description),
+    ],
+)
+def test_a_description_is_not_passed_on_to_a_recipe_that_overrides_change(overrides, description):
+    assert run_settings(["recipe=int4", *overrides]).recipe.description == description
+
+
+def test_nor_to_one_that_extends_and_changes_it(tmp_path):
+    for added, description in {
+        "calibrator: gptq": "int4, with calibrator changed",
+        "calibrator: gptq\ndescription: mine": "mine",
+        "demo_model: a/b": load_recipe("int4").description,
+    }.items():
+        (tmp_path / "mine.yaml").write_text(f"extends: int4\n{added}")
+        assert load_recipe(str(tmp_path / "mine.yaml")).description == description
