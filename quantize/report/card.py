@@ -2,10 +2,12 @@
 
 import hashlib
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from urllib.parse import quote
+
+import jinja2
 
 from quantize.jsonfile import Json
 from quantize.report import facts
@@ -20,15 +22,13 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=
 
 
 def write_card(checkpoint: Path, manifest: Json, metrics: Json, licence: Licence) -> None:
-    blocks = [
-        f"---\n{facts.as_yaml(_front_matter(manifest, licence))}\n---",
-        *_overview(manifest, metrics),
-        *_use(manifest, metrics),
-        *_scores(metrics["eval"]),
-        *_recipe(manifest),
-        *_licence(licence),
-    ]
-    facts.write_text(checkpoint / CARD, _sealed("\n\n".join(blocks) + "\n"))
+    links = [(file, quote(file, errors="replace")) for file in licence.files]
+    if licence.link and licence.link not in licence.files:
+        links.append((licence.link, _address(licence.link)))
+    context = {"manifest": manifest, "metrics": metrics, "licence": licence, "links": links}
+    text = _sealed(_template().render(context, facts=facts, front_matter=_front_matter(manifest, licence)))
+    if not (card := checkpoint / CARD).exists() or card.read_bytes() != text.encode():
+        facts.write_text(card, text)
 
 
 def is_unedited(card: Path) -> bool:
@@ -40,79 +40,36 @@ def _sealed(body: str) -> str:
     return body + _SEAL.format(hashlib.sha256(body.encode()).hexdigest()[:16])
 
 
-def _front_matter(manifest: Json, licence: Licence) -> Json:
+def _front_matter(manifest: Json, licence: Licence) -> str:
+    from huggingface_hub import ModelCardData
+
     ids = list(filter(_IDENTIFIER.fullmatch, licence.ids))
-    keys = {
-        "license": ids[0] if len(ids) == 1 else ids,
+    keys: Json = {
+        "license": ids[0] if len(ids) == 1 else ids or None,
         "license_name": licence.name if _IDENTIFIER.fullmatch(licence.name or "") else None,
         "license_link": licence.link and _address(licence.link),
         "tags": ["quantized", manifest["export"]],
     }
     if manifest["source"]["revision"]:
         keys |= {"base_model": manifest["source"]["model"], "base_model_relation": "quantized"}
-    return {key: value for key, value in keys.items() if value}
+    return ModelCardData(**keys).to_yaml()
 
 
-def _overview(manifest: Json, metrics: Json) -> Iterator[str]:
-    name, revision = _text(facts.model_name(manifest)), manifest["source"]["revision"]
-    yield f"# Quantized {name}: {_text(manifest['recipe_name'])}"
-    yield (
-        f"This is {name}{f' at revision {_text(revision)}' if revision else ''}, in the {_text(manifest['export'])} "
-        f"format. Its weights take {size(metrics['output_bytes'])} in place of {size(metrics['source_bytes'])}: "
-        f"{metrics['bits_per_weight']:.2f} bits a weight. manifest.json says how it was made, and validation.json "
-        "how it was checked."
+class _Markdown(str):
+    """Needs no more escaping."""
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: value if isinstance(value, _Markdown) else _text(value),
+        trim_blocks=True,
+        keep_trailing_newline=True,
     )
-
-
-def _use(manifest: Json, metrics: Json) -> Iterator[str]:
-    yield "## Use"
-    if command := facts.serve_command(manifest, metrics, "."):
-        yield from ("In this folder:", _fenced("sh", command))
-    if metrics["serving"]:
-        yield "These verdicts come from each engine's rules. No engine was run on this checkpoint."
-        yield _table(("engine", "serves it", "details"), facts.serving_rows(metrics["serving"]))
-    yield "To check it in Python, with the `quantize` package:"
-    yield _fenced("python", f"model = {facts.load_call(manifest, '.')}")
-
-
-def _scores(result: Json | None) -> Iterator[str]:
-    yield "## Scores"
-    if not result:
-        yield "It has not been scored."
-        return
-    yield (
-        f"Against the source, on {_text(facts.scoring_text(result))}. KL is the divergence of the next token's "
-        "distribution from the source's, in nats. These are no benchmark of any task."
-    )
-    yield _table(facts.SCORE_HEADER, facts.score_rows(result["scores"]))
-    if result["fixtures"]:
-        yield f"Short prompts, as a smoke test: {_text(facts.fixture_tally(result['fixtures']))}."
-    yield from (f"Note: {_text(warning)}" for warning in result["warnings"])
-
-
-def _recipe(manifest: Json) -> Iterator[str]:
-    yield "## Recipe"
-    yield _fenced("yaml", facts.as_yaml(facts.recipe(manifest)))
-    schemes = Counter(module["scheme"] for module in manifest["modules"].values())
-    yield f"Matrices: {_text(', '.join(f'{count:,} {scheme}' for scheme, count in schemes.most_common()))}."
-    if calibration := manifest["calibration"]:
-        tasks = (f"{_text(name)} ({task['tokens']['used']:,})" for name, task in calibration["tasks"].items())
-        yield f"Calibrated on these tasks (tokens): {', '.join(tasks)}."
-    else:
-        yield "It needed no calibration data."
-
-
-def _licence(licence: Licence) -> Iterator[str]:
-    yield "## Licence"
-    stated = licence.name or ", ".join(licence.ids)
-    links = [f"[{_text(file)}]({quote(file, errors='replace')})" for file in licence.files]
-    if licence.link and licence.link not in licence.files:
-        links.append(f"[{_text(licence.link)}]({_address(licence.link)})")
-    if not stated and not links:
-        yield "No licence was found in the source's card or files. Ask its owner before you share this checkpoint."
-        return
-    opening = f"The source's licence is {_text(stated)}." if stated else "The source has a licence of its own."
-    yield f"{opening} These weights derive from the source's." + (f" See {', '.join(links)}." if links else "")
+    environment.filters |= {"size": size, "table": _table, "fenced": _fenced, "verbatim": _Markdown}
+    return environment.get_template("card.md.jinja")
 
 
 def _address(link: str) -> str:
@@ -124,11 +81,11 @@ def _text(text: object) -> str:
     return _MARKUP.sub(r"\\\g<0>", one_line(text))
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def _table(rows: Iterable[Sequence[object]], header: Sequence[str]) -> _Markdown:
     lines = [header, ["---"] * len(header), *([_text(cell) for cell in row] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return _Markdown("\n".join(f"| {' | '.join(line)} |" for line in lines))
 
 
-def _fenced(language: str, code: str) -> str:
+def _fenced(code: str, language: str) -> _Markdown:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
-    return f"{fence}{language}\n{code}\n{fence}"
+    return _Markdown(f"{fence}{language}\n{code}\n{fence}")

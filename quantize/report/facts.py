@@ -1,5 +1,6 @@
 """What the summary, the report and the card all say of a run, as plain text."""
 
+from collections import Counter
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path, PurePath
@@ -49,6 +50,17 @@ def serving_lines(verdict: Json) -> list[str]:
     asked = f"tp={verdict['tp']} was asked for; " if verdict.get("tp") else ""
     tp = [f"{asked}tensor-parallel sizes that fit: {sizes}"] if sizes else []
     return [*verdict["reasons"], *tp, *verdict.get("notes", ())]
+
+
+def results(metrics: Json) -> list[Json]:
+    """One for each text that the checkpoint was scored on, the latest first."""
+    return [one for one in (metrics["eval"], *reversed(metrics.get("earlier_evals", ()))) if one]
+
+
+def matrix_tally(manifest: Json) -> str:
+    """By the calibrator that made them, which after a fallback is not the recipe's."""
+    kinds = Counter((module["scheme"], module["calibrator"]) for module in manifest["modules"].values())
+    return ", ".join(f"{count:,} {scheme} by {calibrator}" for (scheme, calibrator), count in kinds.most_common())
 
 
 def score_rows(scores: Json) -> list[tuple[str, ...]]:

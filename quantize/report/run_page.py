@@ -51,11 +51,12 @@ def _verdict(manifest: Json, metrics: Json, validation: Json) -> tuple[str, str]
     passed = f"Checks passed, at {metrics['output_bytes'] / metrics['source_bytes']:.0%} of the source's size"
     if not metrics["eval"]:
         return "open", f"{passed}. It has not been scored."
-    scores, limit = metrics["eval"]["scores"], manifest["settings"]["eval"]["max_kl"]
+    scores = metrics["eval"]["scores"]
+    limit = metrics["eval"].get("max_kl", {}).get("limit") or manifest["settings"]["eval"]["max_kl"]
     if scores["kl"] is None:
         return "bad", f"{passed}, but its scores are not finite."
     if limit and scores["kl"] > limit:
-        return "bad", f"{passed}, but KL is {scores['kl']:.4f}, above eval.max_kl={limit}."
+        return "bad", f"{passed}, but KL is {scores['kl']:.4g}, above eval.max_kl={limit}."
     sentence = f"{passed}. It picks the source's next token {scores['top1_agreement']:.0%} of the time."
     if count := validation.get("functional_regressions"):
         return "open", f"{sentence} It fails {count} fixture{'s' * (count > 1)} that the source passes."

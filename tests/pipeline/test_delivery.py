@@ -99,6 +99,17 @@ def test_a_run_over_its_limit_says_so_in_its_log_metrics_and_report(again, out):
     assert done.manifest["resumed_layers"] == 2 and "max_kl" not in done.metrics["eval"]
 
 
+@pytest.mark.parametrize("command", ["eval", "run"])
+def test_so_does_a_later_check_against_a_limit(again, out, command):
+    again()
+    if command == "eval":
+        assert main(["eval", str(out), *SCORING, "eval.max_kl=1e-9"]) == 1
+    else:
+        with pytest.raises(CheckError, match=r"above eval.max_kl"):
+            again("eval.max_kl=1e-9")
+    assert_records_the_failure(out)
+
+
 def test_scores_on_other_text_are_kept_each_with_its_data(again, out, tmp_path):
     again()
     for name, words in (
@@ -111,3 +122,6 @@ def test_scores_on_other_text_are_kept_each_with_its_data(again, out, tmp_path):
     results = [*metrics(out)["earlier_evals"], metrics(out)["eval"]]
     assert [one["settings"]["data"] for one in results] == [None, *(f"{tmp_path / n}.txt" for n in ("second", "first"))]
     assert len({one["data"]["sha256"] for one in results}) == len({one["scores"]["kl"] for one in results}) == 3
+    for page in ((out / file).read_text() for file in ("checkpoint/README.md", "report.html")):
+        assert all(f"{one['scores']['kl']:.4f}" in page for one in results)
+        assert all(f"tokens of {text}" in page for text in ("first.txt", "second.txt", "the built-in scoring text"))

@@ -83,3 +83,12 @@ def test_a_licence_file_counts_when_the_card_cannot_be_read(tmp_path, caplog):
     (tmp_path / "LICENSE.txt").write_text("Terms")
     assert read_licence(locate(str(tmp_path))) == Licence(files=("LICENSE.txt",))
     assert "could not be read" in caplog.text
+
+
+def test_the_card_describes_the_run_as_it_was_made(model, run):
+    done = run("nvfp4_w4a16", model("llama"), "recipe.calibrator=gptq", "calib.seq_len=64")
+    _, texts, _, code = parsed(done.checkpoint)
+    fitted = sum(module["calibrator"] == "gptq" for module in done.manifest["modules"].values())
+    assert "no data" not in (done.checkpoint / "README.md").read_text()
+    assert "description: nvfp4_w4a16, with calibrator changed" in code["yaml"]
+    assert any(text.startswith("Matrices:") and f"{fitted} nvfp4_w4a16 by gptq" in text for text in texts)
