@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantize import QuantizeError
+from quantize.cli import main
 from quantize.published.dump import read_dump
 from quantize.published.overview import overview
 from quantize.published.reading import describe
