@@ -1,55 +1,28 @@
 """vLLM's own config parser, model constructor and weight loader, on a CPU. Only the kernels are stand-ins."""
 
-import os
 import re
-import sys
 from contextlib import ExitStack, contextmanager
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
 from unittest import mock
 
 import torch
 
-ENVIRONMENT = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOGGING_LEVEL": "ERROR",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-}
-# vLLM imports these, but loading never calls them.
-ABSENT = ("xgrammar", "torchvision", "mistral_common", "cv2", "llguidance")
+from tests.engines.vllm.environment import importable
+
 KERNEL_CHOOSER = re.compile(r"(select|init|choose)_\w+_(linear_kernel|moe_backend)|select_linear_kernel")
 POISON = 0xFF  # NaN in every float format that a checkpoint uses
-
-
-class StandIns(MetaPathFinder, Loader):
-    def find_spec(self, name, path, target=None):
-        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] in ABSENT else None
-
-    def create_module(self, spec):
-        return mock.MagicMock(__name__=spec.name, __path__=[], __spec__=spec, __version__="0")
-
-    def exec_module(self, module):
-        pass
 
 
 @contextmanager
 def engine(folder):
     """One rank, which meets itself through a file in `folder`."""
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, ENVIRONMENT, VLLM_CACHE_ROOT=str(folder)))
-        sys.meta_path.append(StandIns())
+        stack.enter_context(importable(folder))
         from vllm import distributed
         from vllm.config import VllmConfig, set_current_vllm_config
-        from vllm.model_executor.models import registry
         from vllm.platforms import current_platform
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
         stack.enter_context(mock.patch.object(type(current_platform), "check_and_update_config"))
-        # It inspects each model class in a fresh process, which would lack the stand-ins.
-        stack.enter_context(mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()))
         _replace_kernel_choosers(stack)
         # Its attention kernels take an FP8 cache only on some CPUs, and loading runs none of them.
         attention = AttentionBackendEnum.CPU_ATTN.get_class()

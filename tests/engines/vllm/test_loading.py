@@ -1,7 +1,5 @@
 """vLLM's loader against our exports, and against what the plan says of them."""
 
-import json
-
 import pytest
 import torch
 import transformers
@@ -9,43 +7,10 @@ import transformers
 import quantize
 from quantize.planning.serving import vllm
 from tests import tiny
+from tests.engines.vllm.cases import CHANGES, compressed, named, recipe, rule
 from tests.engines.vllm.compare import differences
 
-LINEAR = ["attention", "linear_attention", "mlp", "routed_expert", "shared_expert"]
-# No square MLP, which would hide a transposition, and q, k and v of whole 128-row tiles.
-WIDE = {"intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
-WIDE_MOE = WIDE | {"moe_intermediate_size": 256}
-QWEN3_5 = {"moe_intermediate_size": 256, "num_key_value_heads": 4, "linear_key_head_dim": 64}
-QWEN3_5 |= {"num_hidden_layers": 2, "full_attention_interval": 2}
-CHANGES = {
-    "llama": WIDE,
-    "qwen3_moe": WIDE_MOE,
-    "qwen3_5_moe": QWEN3_5,
-    "qwen3_5_moe_text": QWEN3_5,
-    "granitemoe": {"intermediate_size": 256, "num_key_value_heads": 4},
-    "deepseek_v3": {"topk_method": "noaux_tc"},
-    "llama4": WIDE,
-}
 MAIN = ("llama", "qwen3_moe", "qwen3_5_moe", "granitemoe")
-
-
-def recipe(*rules, export="modelopt", kv_cache="none"):
-    named = {f"rule{index}": one for index, one in enumerate(rules)}
-    return json.dumps({"export": export, "kv_cache": kv_cache, "serve": [], "rules": named})
-
-
-def compressed(*rules, **options):
-    return recipe(*rules, export="compressed_tensors", **options)
-
-
-def rule(scheme, *roles, **options):
-    return {"scheme": scheme, "roles": roles or LINEAR, **options}
-
-
-def named(scheme, *names):
-    return {"scheme": scheme, "names": names}
-
-
 MIXED = (rule("nvfp4"), rule("fp8", "attention", "linear_attention"))
 RECIPES = {
     "nvfp4": recipe(rule("nvfp4")),

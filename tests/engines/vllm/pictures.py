@@ -1,0 +1,74 @@
+"""Processors for the tiny vision models, so that vLLM can be given a picture as a user gives it."""
+
+import json
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+import transformers
+from PIL import Image
+
+from tests import tiny
+
+_FIRST_ID = tiny.IMAGE_IDS["image_token_id"]
+# By family, from `_FIRST_ID` on.
+_TOKENS = {
+    "idefics3": ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"],
+    "qwen3_5_moe": ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"],
+}
+_PLACES = {"idefics3": "<image>", "qwen3_5_moe": "<|vision_start|><|image_pad|><|vision_end|>"}
+_PROCESSORS = {
+    "idefics3": {
+        "processor_class": "Idefics3Processor",
+        "image_seq_len": 4,
+        "image_processor": {
+            "image_processor_type": "Idefics3ImageProcessor",
+            "do_image_splitting": False,
+            "size": {"longest_edge": 16},
+            "max_image_size": {"longest_edge": 16},
+        },
+    },
+    "qwen3_5_moe": {
+        "processor_class": "Qwen3VLProcessor",
+        "image_processor": {
+            "image_processor_type": "Qwen2VLImageProcessor",
+            "patch_size": 4,
+            "size": {"shortest_edge": 256, "longest_edge": 256},
+        },
+    },
+}
+FAMILIES = tuple(_PROCESSORS)
+
+
+def add_processor(folder, family):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens([f"<unused{index}>" for index in range(len(tokenizer), _FIRST_ID)])
+    tokenizer.add_tokens(_TOKENS[family], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    (folder / "processor_config.json").write_text(json.dumps(_PROCESSORS[family]))
+
+
+@contextmanager
+def no_videos():
+    """Qwen's processor always builds one for videos, which needs torchvision."""
+    videos = mock.MagicMock(size={"shortest_edge": 256, "longest_edge": 256}, temporal_patch_size=2)
+    with (
+        mock.patch.object(transformers.AutoVideoProcessor, "from_pretrained", return_value=videos),
+        mock.patch.object(transformers.Qwen3VLProcessor, "check_argument_for_proper_class"),
+    ):
+        yield
+
+
+def prompt(family, ids):
+    """A request with a random picture after its first token, where every later token sees it."""
+    noise = torch.Generator().manual_seed(int(ids.sum()))
+    picture = Image.fromarray(torch.randint(256, (16, 16, 3), generator=noise, dtype=torch.uint8).numpy())
+    text = "".join(chr(ord("a") + token % 26) for token in ids.tolist())
+    return {"prompt": text[0] + _PLACES[family] + text[1:], "multi_modal_data": {"image": picture}}
+
+
+def inputs(folder, family, request, ids):
+    """What transformers takes for that request, beside the `ids` [1, length] that vLLM made of it."""
+    processor = transformers.AutoImageProcessor.from_pretrained(folder)
+    pixels = dict(processor([request["multi_modal_data"]["image"]], return_tensors="pt"))
+    return pixels | ({"mm_token_type_ids": (ids == _FIRST_ID).int()} if family == "qwen3_5_moe" else {})

@@ -1,0 +1,5 @@
+"""What vLLM's compiled kernels would do, in plain torch: arithmetic and indexing, and nothing else.
+
+Loading, the merging of scales and requantizing stay vLLM's. Nothing here may import `quantize` or `calibrators`,
+which it is the judge of. Each module has `patches()`, and can be imported only inside `environment.importable`.
+"""

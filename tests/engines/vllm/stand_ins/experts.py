@@ -1,0 +1,104 @@
+"""One kernel for routed experts in every scheme. It works from the scales that vLLM hands to its own kernels."""
+
+from importlib import import_module
+from unittest import mock
+
+import torch
+from torch.nn.functional import silu
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16, nvfp4, unquantized
+
+from tests.engines.vllm.stand_ins import formats
+
+_COMPRESSED = "quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_"
+
+
+class Experts(TritonExperts):
+    expects_unquantized_inputs = True
+    _dequantized = None
+
+    @staticmethod
+    def is_supported_config(*config):
+        return True, None
+
+    def apply(self, *, output, hidden_states, w1, w2, topk_weights, topk_ids, activation, **options):
+        assert activation == MoEActivation.SILU and options["expert_map"] is None
+        config = self.quant_config
+        assert config.w1_bias is config.w2_bias is config.w1_zp is config.w2_zp is None
+        if self._dequantized is None:
+            self._dequantized = _weights(w1, config._w1), _weights(w2, config._w2)
+        gates_and_ups, downs = self._dequantized
+        x = _input(hidden_states, config._a1)
+        total = torch.zeros_like(x)
+        for expert in topk_ids.unique().tolist():
+            tokens, choices = (topk_ids == expert).nonzero(as_tuple=True)
+            gate, up = (x[tokens] @ gates_and_ups[expert].T).chunk(2, dim=-1)
+            result = _input(silu(gate) * up, config._a2) @ downs[expert].T
+            if not options["apply_router_weight_on_input"]:
+                result *= topk_weights[tokens, choices, None]
+            total.index_add_(0, tokens, result)
+        output.copy_(total)
+
+
+def _weights(stored, described):
+    match described.dtype:
+        case None:
+            return stored
+        case "nvfp4":
+            return formats.nvfp4_weight(stored, described.scale, described.alpha_or_gscale)
+        case torch.float8_e4m3fn:
+            return (formats.fp8_block_weight if described.scale.ndim == 3 else formats.fp8_weight)(
+                stored, described.scale
+            )
+    decode = {"mxfp8": formats.mxfp8_weight, "mxfp4": formats.mxfp4_weight, "int4": formats.int4_weight}
+    return decode[described.dtype](stored, described.scale)
+
+
+def _input(x, described):
+    match described.dtype:
+        case None:
+            return x
+        case "nvfp4":
+            return formats.nvfp4_input(x, described.alpha_or_gscale)
+        case "mxfp8":
+            return formats.mxfp8_input(x)
+        case torch.float8_e4m3fn:
+            return formats.fp8_block_input(x) if described.scale is None else formats.fp8_input(x, described.scale)
+    raise NotImplementedError(described.dtype)
+
+
+def _choosing(backend):
+    return lambda *args, **kwargs: (backend, Experts)
+
+
+def _choose_nvfp4(config, weight_key, activation_key):
+    return nvfp4.NvFp4MoeBackend.EMULATION if activation_key else nvfp4.NvFp4MoeBackend.MARLIN, Experts
+
+
+def _not_repacked(layer, is_act_and_mul, **tensors):
+    return (tensors[f"{stack}{part}"] for stack in ("w13", "w2") for part in ("", "_scale", "_scale_2"))
+
+
+def patches():
+    """Each scheme takes the path of the backend that keeps the stored layout, or else Marlin's without its repacking."""
+    choose_fp8 = _choosing(fp8.Fp8MoeBackend.TRITON)
+    replaced = {
+        "fused_moe.unquantized_fused_moe_method": {
+            "select_unquantized_moe_backend": _choosing(unquantized.UnquantizedMoeBackend.TRITON)
+        },
+        "fused_moe.oracle.nvfp4": {"prepare_nvfp4_moe_layer_for_marlin": _not_repacked},
+        "fused_moe.oracle.int_wna16": {"TritonWNA16Experts": Experts},
+        "quantization.fp8": {"select_fp8_moe_backend": choose_fp8},
+        "quantization.modelopt": {
+            "select_fp8_moe_backend": choose_fp8,
+            "select_mxfp8_moe_backend": choose_fp8,
+            "select_nvfp4_moe_backend": _choose_nvfp4,
+        },
+        f"{_COMPRESSED}w8a8_fp8": {"select_fp8_moe_backend": choose_fp8},
+        f"{_COMPRESSED}w4a4_nvfp4": {"select_nvfp4_moe_backend": _choose_nvfp4},
+        f"{_COMPRESSED}w4a4_mxfp4": {"MarlinExperts": Experts, "prepare_moe_fp4_layer_for_marlin": lambda layer: None},
+        f"{_COMPRESSED}wna16": {"select_wna16_moe_backend": _choosing(int_wna16.WNA16MoEBackend.TRITON)},
+    }
+    for module, names in replaced.items():
+        yield mock.patch.multiple(import_module(f"vllm.model_executor.layers.{module}"), **names)
