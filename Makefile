@@ -17,13 +17,13 @@ lint: install
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-# The real loaders of vLLM and SINQ, each in an environment of its own.
+# vLLM and SINQ's loader, each in an environment of its own.
 test-engines: test-vllm test-sinq
 
 # Every figure in docs/benchmarks.md. A benchmark that misses its target does not stop the rest.
 BENCH := -$(VENV)/bin/python -m benchmarks.
 ONE_THREAD := -OMP_NUM_THREADS=1 $(VENV)/bin/python -m benchmarks.
-bench: $(VENV)/.bench .venv-sinq/.installed
+bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed
 	$(BENCH)headline
 	$(BENCH)encode_speed
 	$(BENCH)reproduce
@@ -42,6 +42,7 @@ bench: $(VENV)/.bench .venv-sinq/.installed
 	$(ONE_THREAD)mlx_convert --model smollm2 --samples 16 --also hessian
 	$(ONE_THREAD)mlx_convert --model granite
 	$(ONE_THREAD)sinq_speed --threads 1
+	-OMP_NUM_THREADS=1 .venv-vllm/bin/python -m benchmarks.served
 
 install: $(VENV)/.tests
 

@@ -37,7 +37,7 @@ def measure(recipes: list[str], text: Path, folder: Path) -> Iterator[tuple[str,
             swept = f"recipe={','.join(names)}", f"out={folder / name / export}"
             python("-m", "quantize", "-m", *swept, *real.overrides(text), *extras)
         manifests = (folder / name).glob("*/*/checkpoint/manifest.json")
-        runs = {json.loads(path.read_text())["recipe"]["name"]: path.parents[1] for path in manifests}
+        runs = {json.loads(path.read_text())["recipe_name"]: path.parents[1] for path in manifests}
         source = real.Source(model, text)
         for recipe in sorted(runs.keys() & recipes):
             with engine.serve(runs[recipe] / "checkpoint", **real.ENGINE) as opened:

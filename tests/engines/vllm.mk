@@ -1,10 +1,13 @@
-# vLLM's own loader against our exports. Its environment borrows torch, transformers and pytest from the project's.
+# vLLM, on a CPU, against our exports. Its environment borrows torch, transformers and pytest from the project's.
 VLLM_VENV := .venv-vllm
 VLLM_SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-.PHONY: test-vllm
+.PHONY: test-vllm test-vllm-quick
 test-vllm: install $(VLLM_VENV)/installed
 	$(VLLM_VENV)/bin/python -m pytest tests/engines/vllm
+
+test-vllm-quick: install $(VLLM_VENV)/installed
+	OMP_NUM_THREADS=1 $(VLLM_VENV)/bin/python -m pytest tests/engines/vllm -m quick
 
 $(VLLM_VENV)/installed: tests/engines/vllm/requirements.txt | install
 	$(PYTHON) -m venv --clear $(VLLM_VENV)

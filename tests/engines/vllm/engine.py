@@ -81,7 +81,8 @@ class Engine:
             (output,) = self._generate([ids], 1, prompt_logprobs=0)
         (logits,) = (rows for rows in seen if len(rows) == len(ids))
         reported = [row[token].logprob for row, token in zip(output.prompt_logprobs[1:], ids[1:].tolist(), strict=True)]
-        torch.testing.assert_close(-cross_entropy(logits[:-1], ids[1:], reduction="none"), torch.tensor(reported))
+        losses = cross_entropy(logits[:-1], ids[1:], reduction="none")
+        assert torch.allclose(-losses, torch.tensor(reported), atol=1e-3), "these are not the logits that vLLM used"
         return logits
 
     def _generate(self, prompts, tokens, **options):

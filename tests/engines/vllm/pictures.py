@@ -1,7 +1,6 @@
 """Processors for the tiny vision models, so that vLLM can be given a picture as a user gives it."""
 
 import json
-from contextlib import contextmanager
 from unittest import mock
 
 import torch
@@ -33,6 +32,9 @@ _PROCESSORS = {
         "image_processor": {
             "image_processor_type": "Qwen2VLImageProcessor",
             "patch_size": 4,
+            # vLLM normalizes in the model, and only if these are written out.
+            "image_mean": [0.5] * 3,
+            "image_std": [0.5] * 3,
             "size": {"shortest_edge": 256, "longest_edge": 256},
         },
     },
@@ -46,17 +48,20 @@ def add_processor(folder, family):
     tokenizer.add_tokens(_TOKENS[family], special_tokens=True)
     tokenizer.save_pretrained(folder)
     (folder / "processor_config.json").write_text(json.dumps(_PROCESSORS[family]))
+    # A random model would now and then answer with a picture's token, which transformers refuses.
+    tiny.edit(folder, lambda tensors: tensors["lm_head.weight"][_FIRST_ID:].zero_())
 
 
-@contextmanager
 def no_videos():
-    """Qwen's processor always builds one for videos, which needs torchvision."""
-    videos = mock.MagicMock(size={"shortest_edge": 256, "longest_edge": 256}, temporal_patch_size=2)
-    with (
-        mock.patch.object(transformers.AutoVideoProcessor, "from_pretrained", return_value=videos),
-        mock.patch.object(transformers.Qwen3VLProcessor, "check_argument_for_proper_class"),
-    ):
-        yield
+    """Qwen's processor always builds one for videos, which needs torchvision. The one for images takes its place."""
+
+    def parts(folder, *args, **kwargs):
+        images = transformers.AutoImageProcessor.from_pretrained(folder)
+        return [images, transformers.AutoTokenizer.from_pretrained(folder), images]
+
+    return mock.patch.multiple(
+        transformers.Qwen3VLProcessor, _get_arguments_from_pretrained=parts, check_argument_for_proper_class=mock.Mock()
+    )
 
 
 def prompt(family, ids):

@@ -25,7 +25,19 @@ DECODED = 6
 EQUAL, DIFFERENT = 1e-4, 1e-3
 
 # Every case that is not served, by "recipe-export-family", with the plan's own reason.
-NOT_SERVED = {}
+NOT_SERVED = {
+    "int4*-modelopt-*": "but not int",
+    "mxfp4-modelopt-*": "but not mxfp4",
+    "mxfp8-compressed_tensors-*": "but not mxfp8",
+    "fp8_block-compressed_tensors-*": "but not fp8_block",
+    "mixed_precision-compressed_tensors-*": "cannot store packed scales",
+    "fp8_block-modelopt-qwen3_5_*": "in_proj_ba, so in block FP8 each needs a multiple of 128 rows",
+    "nvfp4_moe-*-llama": "'experts' is required but selects nothing",
+    "nvfp4_moe-*-idefics3": "'experts' is required but selects nothing",
+    "nvfp4_moe-compressed_tensors-*": "its loaders expect KV scales",
+    # vLLM's CPU platform refuses this too.
+    "nvfp4_moe-modelopt-deepseek_v3": "unknown: an FP8 KV cache was not checked with latent attention",
+}
 QUICK = (
     "*-modelopt-qwen3_moe",
     "*-compressed_tensors-llama",
