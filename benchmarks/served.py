@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import tee
 from pathlib import Path
 
 import quantize
@@ -35,7 +36,7 @@ def measure(recipes: list[str], text: Path, folder: Path) -> Iterator[tuple[str,
         for export, names in exports.items():
             extras = NO_EXTRAS if export == "modelopt" else ()
             swept = f"recipe={','.join(names)}", f"out={folder / name / export}"
-            python("-m", "quantize", "-m", *swept, *real.overrides(text), *extras)
+            python("-m", "quantize", "-m", *swept, *real.CALIBRATION, *real.SCORING, f"eval.data={text}", *extras)
         manifests = (folder / name).glob("*/*/checkpoint/manifest.json")
         runs = {json.loads(path.read_text())["recipe_name"]: path.parents[1] for path in manifests}
         source = real.Source(model, text)
@@ -52,8 +53,8 @@ def main() -> int:
     add_data_option(arguments)
     options = arguments.parse_args()
     with tempfile.TemporaryDirectory() as scratch, engine.on_cpu(scratch):
-        rows = list(measure(options.only, options.data / "wikitext2.test.txt", options.folder or Path(scratch)))
-    print_table(("Recipe", "Model", "Reported KL", "Served KL"), rows)
+        shown, rows = tee(measure(options.only, options.data / "wikitext2.test.txt", options.folder or Path(scratch)))
+        print_table(("Recipe", "Model", "Reported KL", "Served KL"), shown)
     return int(any(not abs(served.mean - reported.mean) <= 2 * reported.error for *_, reported, served in rows))
 
 

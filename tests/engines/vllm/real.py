@@ -13,12 +13,8 @@ from quantize import data
 # The first token of each sample is not predicted, which leaves 8,192.
 SAMPLES, SEQ_LEN = 32, 257
 ENGINE = {"length": 2 * SEQ_LEN, "cache_bytes": 2**29}
-
-
-def overrides(text):
-    """For a run that scores on `text`, and does little else."""
-    scoring = f"eval.data={text}", f"eval.samples={SAMPLES}", f"eval.seq_len={SEQ_LEN}", "eval.fixtures=false"
-    return ["calib.samples=16", "calib.seq_len=256", *scoring]
+CALIBRATION = ("calib.samples=16", "calib.seq_len=256")
+SCORING = (f"eval.samples={SAMPLES}", f"eval.seq_len={SEQ_LEN}", "eval.fixtures=false")
 
 
 @dataclass(frozen=True)

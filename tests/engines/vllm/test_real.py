@@ -21,9 +21,9 @@ def assert_within_noise(label, served, ours, resolution):
 
 
 @pytest.mark.parametrize("recipe", MODELS)
-def test_it_generates_text_and_loses_what_we_report(serve, shared, tmp_path, recipe):
+def test_it_generates_text_and_loses_what_our_own_model_loses(serve, shared, tmp_path, recipe):
     text = shared("data/wikitext2.test.txt")
-    overrides = [*real.overrides(text), "export.state=false", "export.summary=false"]
+    overrides = [*real.CALIBRATION, "eval=none", "export.state=false", "export.summary=false"]
     run = quantize.run(recipe, MODELS[recipe], out=tmp_path / "run", overrides=overrides)
     source = real.Source(MODELS[recipe], text)
     with serve(run.checkpoint, **real.ENGINE) as engine:
@@ -37,9 +37,6 @@ def test_it_generates_text_and_loses_what_we_report(serve, shared, tmp_path, rec
     model = quantize.load(run.checkpoint)
     ours = real.kl(source.logprobs, real.logprobs(model, source.ids))
     assert_within_noise("Prompts", served, ours, resolution=0.15)
-    reported = source.reported_kl(run.metrics)
-    print(f"Reported: {reported}")
-    assert abs(served.mean() - reported.mean) < 4 * real.Estimate.of(served - ours).error
 
     ids = torch.stack([answer.ids for answer in answers])
     expected, ours = (real.logprobs(one, ids)[:, -DECODED:] for one in (source.model, model))
