@@ -32,6 +32,7 @@ def full_width(tmp_path):
         ("llama", LLAMA_8B, ["fp8_block"], (1, 2, 4, 8, 16)),  # 14,336 / 32 is 3.5 tiles
         ("qwen2", QWEN_7B, ["int4", "recipe.rules.linear.group_size=128"], (1, 2, 4)),
         ("qwen3_moe", QWEN_30B, ["nvfp4_moe"], (1, 2, 4, 8, 16)),
+        ("qwen3_moe", QWEN_30B | {"num_experts": 4}, ["fp8"], (1, 2, 4)),
         ("qwen3_moe", QWEN_30B, ["mxfp8"], (1, 2, 4, 8)),
         ("qwen3_moe", QWEN_30B, ["fp8_block"], (1, 2)),
         ("qwen3_moe", QWEN_30B, ["int4", "recipe.rules.linear.group_size=64"], (1, 2, 4)),

@@ -83,7 +83,7 @@ class Shares:
             yield from no(f"{tp} ranks can neither divide nor copy the {kv_heads} KV heads")
         if (vocabulary := self._count("vocab_size")) and (vocabulary + -vocabulary % _VOCABULARY_PADDING) % tp:
             yield from no(f"{tp} ranks cannot divide the vocabulary, padded to a multiple of {_VOCABULARY_PADDING}")
-        experts = self._count("num_experts") or tp
+        experts = self._count("num_experts") or self._count("num_local_experts") or tp
         if self._assignment.model_type in _NEEDS_AN_EXPERT_A_RANK and weights.expert_blocks and experts < tp:
             yield from no(f"{tp} ranks are more than the {experts} experts")
         tower = weights.config.get("vision_config")
