@@ -60,6 +60,23 @@ def differences(model, checkpoint):
     return list(dict.fromkeys(found)) + [f"{name} was not loaded" for name in sorted(unused)]
 
 
+def misfits(model):
+    """What is wrong with a rank's share that vLLM loaded without complaint."""
+    parameters = dict(model.named_parameters())
+    for name, values in parameters.items():
+        if not OPTIONAL.search(name) and values.float().isnan().any():
+            yield f"{name} still holds poison"
+        if name.endswith("weight_scale") and values.itemsize == 1:
+            stem = name.removesuffix("_scale")
+            codes = parameters.get(stem, parameters.get(f"{stem}_packed"))
+            inputs = codes.shape[-1] * (2 if codes.dtype == torch.uint8 else 1)
+            if inputs != values.shape[-1] * (16 if values.dtype == torch.float8_e4m3fn else 32):
+                yield f"{name} has {values.shape[-1]} scales for {inputs} inputs"
+    for name, module in model.named_modules():
+        if hasattr(module, "head_k_dim") and module.key_dim // module.tp_size % module.head_k_dim:
+            yield f"{name} has part of a key head"
+
+
 def _written(checkpoint):
     """The tensors, with packed scales unpacked and Granite's unquantized stacks split by expert."""
     stored = {spelled(name): tensor for name, tensor in tiny.tensors(checkpoint).items()}

@@ -51,19 +51,30 @@ def _replace_kernel_choosers(stack):
             stack.enter_context(mock.patch.object(module, chooser, return_value=chosen))
 
 
-def load(checkpoint):
-    """The model with its weights loaded over poison, before any kernel repacks them; and vLLM's config."""
+def load(checkpoint, rank=0, ranks=1):
+    """The model with its weights loaded over poison, before any kernel repacks them; and vLLM's config.
+
+    With `ranks`, this process pretends to be one of them. Loading sends nothing to the others.
+    """
     from vllm.config import set_current_vllm_config
+    from vllm.distributed import get_tp_group
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.model_loader import get_model_loader
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
     arguments = EngineArgs(
-        str(checkpoint), max_model_len=64, enforce_eager=True, skip_tokenizer_init=True, use_tqdm_on_load=False
+        str(checkpoint),
+        max_model_len=64,
+        enforce_eager=True,
+        skip_tokenizer_init=True,
+        use_tqdm_on_load=False,
+        tensor_parallel_size=ranks,
+        distributed_executor_backend="mp",
     )
     config = arguments.create_engine_config()
-    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+    pretence = mock.patch.multiple(get_tp_group(), rank_in_group=rank, world_size=ranks)
+    with pretence, set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         model = initialize_model(config)
         for parameter in model.parameters():
             parameter.data.view(-1).view(torch.uint8).fill_(POISON)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import quantize
+from quantize.planning.serving.vllm import LOADED
 from tests import tiny
 from tests.engines.vllm import pictures
 from tests.engines.vllm.cases import CHANGES, EXPORTS, named, recipe, rule, shipped_recipes
@@ -58,7 +59,7 @@ class Gaps(NamedTuple):
 def source(model, tmp_path_factory):
     @cache
     def saved(family):
-        folder = model(family, **CHANGES[family])
+        folder = model(family, **CHANGES.get(family, {}))
         if family in pictures.FAMILIES:
             folder = shutil.copytree(folder, tmp_path_factory.mktemp(family) / "source")
             pictures.add_processor(folder, family)
@@ -127,6 +128,14 @@ def test_the_plan_does_not_vouch_for_the_rest(plan, source, name, export, family
 )
 def test_a_calibrated_kv_cache_is_served_as_it_is_scored(gaps, family, export):
     assert is_equal(gaps(family, "fp8", f"export={export}", "recipe.kv_cache=fp8"))
+
+
+@pytest.mark.parametrize("case", ["nvfp4", "int4_awq", "fp8 recipe.kv_cache=fp8"])
+@pytest.mark.parametrize(
+    "family", [name for name, (kind, _) in tiny.ARCHITECTURES.items() if kind in LOADED and name not in FAMILIES]
+)
+def test_every_other_family_that_the_plan_vouches_for_is_served_as_it_is_scored(gaps, family, case):
+    assert is_equal(gaps(family, *case.split()))
 
 
 @pytest.mark.parametrize("export", EXPORTS)

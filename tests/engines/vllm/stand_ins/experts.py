@@ -81,7 +81,7 @@ def _not_repacked(layer, is_act_and_mul, **tensors):
 
 
 def patches():
-    """Each scheme takes the path of the backend that keeps the stored layout, or else Marlin's without its repacking."""
+    """Each scheme takes the path of a backend that keeps the stored layout, or Marlin's without its repacking."""
     choose_fp8 = _choosing(fp8.Fp8MoeBackend.TRITON)
     replaced = {
         "fused_moe.unquantized_fused_moe_method": {
