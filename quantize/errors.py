@@ -28,3 +28,8 @@ def some(names: Iterable[str], limit: int = 5) -> str:
     names = list(names)
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
+
+
+def brief(text: str, limit: int = 200) -> str:
+    """As much of a user's text as a message can quote."""
+    return text if len(text) <= limit else f"{text[:limit]}..."

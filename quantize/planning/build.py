@@ -11,7 +11,7 @@ from quantize.planning.budget import Budget
 from quantize.planning.limits import Limits
 from quantize.planning.names import condense
 from quantize.planning.plan import Choice, Draft, Fate, Plan, RuleSummary
-from quantize.planning.select import select
+from quantize.planning.select import rule_of_each
 from quantize.planning.serving import Assignment, Verdict, verdicts
 from quantize.source.fp8 import Fp8Tensor
 from quantize.source.matrices import Matrix
@@ -23,7 +23,7 @@ _KV_SCALE_BYTES = 8
 
 def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = None) -> Plan:
     options = {name: _choice(name, rule, recipe, limits) for name, rule in recipe.rules.items()}
-    owners = {matrix.name: name for name, rule in recipe.rules.items() for matrix in select(name, rule, source)}
+    owners = rule_of_each(recipe.rules, source)
     wanted = {name: choice for name in source.matrices if (choice := options.get(owners.get(name, "")))}
     draft = _draft(recipe, source, wanted, limits)
     _refuse(_problems(draft))
@@ -45,7 +45,10 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = 
     )
 
     fates = _fates(draft) | dict(limits.fates(draft))
-    rules = tuple(_summary(name, options[name], owners, draft, limits) for name in recipe.rules)
+    taken = defaultdict(list)
+    for matrix in (matrix for matrix in source.matrices.values() if matrix.name not in draft.kept):
+        taken[owners.get(matrix.name)].append(matrix)
+    rules = tuple(_summary(name, options[name], tuple(taken[name]), source, limits) for name in recipe.rules)
     kept = [name for name, fate in fates.items() if fate.kind in ("copied", "converted")]
     loose = sum(math.prod(matrix.shape) * source.tensors[matrix.tensor].dtype.itemsize for matrix in draft.unstacked)
     output_bytes = sum(nbytes(source.tensors[name]) for name in kept) + loose
@@ -177,10 +180,9 @@ def _fates(draft: Draft) -> dict[str, Fate]:
     return fates | {matrix.tensor: split for matrix in draft.unstacked}
 
 
-def _summary(name: str, choice: Choice | None, owners: Mapping[str, str], draft: Draft, limits: Limits) -> RuleSummary:
-    source = draft.source
-    taken = tuple(m for m in source.matrices.values() if owners.get(m.name) == name and m.name not in draft.kept)
-
+def _summary(
+    name: str, choice: Choice | None, taken: tuple[Matrix, ...], source: Weights, limits: Limits
+) -> RuleSummary:
     def size(matrix: Matrix) -> int:
         if choice:
             return limits.nbytes(matrix, choice)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from quantize.config.recipe import Rule
 from quantize.jsonfile import Json
 from quantize.planning.names import condense, ranges
-from quantize.planning.select import select
+from quantize.planning.select import Selector
 from quantize.published.assignment import Assignment
 from quantize.published.description import NONE, Description, Storage
 from quantize.source.matrices import Matrix
@@ -111,7 +111,8 @@ def _by_name(wanted: Assignment, source: Weights) -> list[_Draft]:
 
 
 def _outcome(drafts: Iterable[_Draft], source: Weights) -> Assignment:
-    taken = {m.name: draft.storage for draft in drafts for m in select(_title(draft), Rule(**_rule(draft)), source)}
+    select = Selector(source).select
+    taken = {m.name: draft.storage for draft in drafts for m in select(_title(draft), Rule(**_rule(draft)))}
     return {name: storage for name, storage in taken.items() if storage}
 
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import quantize
 from quantize import QuantizeError
+from quantize.planning.globs import expand_braces
 from quantize.planning.names import condense
 from quantize.planning.needs import Needs
-from quantize.planning.select import expand_braces
 from quantize.report.plans import print_plan
 from tests import tiny
 

@@ -10,7 +10,7 @@ import transformers
 import quantize
 from quantize.config.base import validate
 from quantize.config.recipe import Recipe
-from quantize.planning.select import select
+from quantize.planning.select import rule_of_each
 from quantize.published.description import Description, Storage
 from quantize.published.inference import infer_recipe
 from quantize.source.weights import open_source
@@ -90,7 +90,7 @@ def test_any_assignment_comes_back_in_25_rules(model, seed):
         drawn.setdefault(re.sub(grain, "", name), chance.choice(storages))
     wanted = {name: storage for name in source.matrices if (storage := drawn[re.sub(grain, "", name)])}
     recipe = validate(Recipe, infer_recipe(Description("", "", "modelopt", {}), wanted, source), "recipe")
-    taken = {matrix.name: rule.scheme for name, rule in recipe.rules.items() for matrix in select(name, rule, source)}
+    taken = {matrix: recipe.rules[name].scheme for matrix, name in rule_of_each(recipe.rules, source).items()}
     assert {name: scheme for name, scheme in taken.items() if scheme != "none"} == {
         name: storage.scheme for name, storage in wanted.items()
     }
