@@ -2,17 +2,44 @@
 
 import hashlib
 import json
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from quantize.errors import QuantizeError
 
 Json = dict[str, Any]
+DEEPEST_JSON = 100
+TOO_DEEP = f"is nested more than {DEEPEST_JSON} levels deep"
+
+
+class TooDeepError(ValueError):
+    pass
+
+
+def is_too_deep(value: object) -> bool:
+    """Whether code that recurses over `value` might run out of stack."""
+    level: list[Any] = [value]
+    for _ in range(DEEPEST_JSON + 1):
+        if not (nested := [one for one in level if isinstance(one, (dict, list, tuple))]):
+            return False
+        level = list(chain.from_iterable(one.values() if isinstance(one, dict) else one for one in nested))
+    return True
+
+
+def parse_json(text: str | bytes, **options: Any) -> Any:
+    """`json.loads`, with a ValueError for what is too deep as well."""
+    try:
+        if not is_too_deep(content := json.loads(text, **options)):
+            return content
+    except RecursionError:
+        pass
+    raise TooDeepError(f"it {TOO_DEEP}")
 
 
 def read_json(path: Path) -> Json:
     try:
-        content = json.loads(path.read_bytes())
+        content = parse_json(path.read_bytes())
     except OSError as error:
         raise QuantizeError(f"Cannot read {path}: {error.strerror}.") from error
     except ValueError as error:
@@ -20,6 +47,16 @@ def read_json(path: Path) -> Json:
     if not isinstance(content, dict):
         raise QuantizeError(f"{path} should hold a JSON object. Restore the file from its origin.")
     return content
+
+
+def check_depth(path: Path) -> None:
+    """For a file that another library reads, and whose other faults are that library's to judge."""
+    try:
+        parse_json(path.read_bytes())
+    except TooDeepError:
+        raise QuantizeError(f"{path} {TOO_DEEP}. Restore the file from its origin.") from None
+    except ValueError:
+        return
 
 
 def write_json(path: Path, content: Json, indent: int | None = 2) -> None:

@@ -6,14 +6,16 @@ a `+` before any key that a YAML file did not spell out.
 
 import re
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import ChoiceSweep, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
 from quantize.config.descriptions import fingerprint
+from quantize.config.expansion import check_argument
 from quantize.config.files import (
     YAML_SUFFIXES,
     find_modelopt_recipe,
@@ -29,13 +31,17 @@ from quantize.jsonfile import Json, digest
 GROUPS = ("recipe", "data", "eval", "export")
 MODELOPT_KEY = "modelopt_recipe"
 WRITTEN_KEY = "recipe_as_written"
+_MOST_RUNS = 10_000
 _MOE_DEMO = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _TEXT_KEY = re.compile(r"model|out|eval\.data|recipe\.(description|demo_model)|(.*\.)?(revision|path)")
 
 
 def normalise(arguments: Iterable[str], *, sweep: bool = False) -> list[str]:
     """In a sweep, commas separate values; otherwise they are part of the text."""
-    return [_normalise(argument, sweep) for argument in arguments]
+    normalised = [_normalise(argument, sweep) for argument in arguments]
+    if sweep:
+        _check_size(normalised)
+    return normalised
 
 
 def quoted(text: str) -> str:
@@ -49,6 +55,7 @@ def unquoted(text: str) -> str:
 def _normalise(argument: str, sweep: bool) -> str:
     key, equals, value = argument.partition("=")
     bare = key.lstrip("+")
+    check_argument(key if _TEXT_KEY.fullmatch(bare) else argument)
     if key.startswith("~") or bare.startswith(("hydra.", "hydra/")):
         return argument
     if not equals or not bare:
@@ -64,10 +71,27 @@ def _normalise(argument: str, sweep: bool) -> str:
     return f"++{bare}={value}"
 
 
-def _hydra_reads(value: str, sweep: bool) -> bool:
+def _check_size(sweep: list[str]) -> None:
+    runs = 1
+    for key, _, value in (argument.partition("=") for argument in sweep):
+        span = (override := _parsed(value)) and override.value()
+        if isinstance(span, RangeSweep):
+            runs *= len(list(islice(span.range(), _MOST_RUNS + 1)))
+        elif isinstance(span, ChoiceSweep):
+            runs *= len(span.list)
+        if runs > _MOST_RUNS:
+            raise QuantizeError(f"{key.lstrip('+')} takes the sweep past {_MOST_RUNS:,} runs. Give fewer values.")
+
+
+def _parsed(value: str) -> Override | None:
     try:
-        (override,) = OverridesParser.create().parse_overrides([f"key={value}"])
+        return OverridesParser.create().parse_overrides([f"key={value}"])[0]
     except HydraException:
+        return None
+
+
+def _hydra_reads(value: str, sweep: bool) -> bool:
+    if (override := _parsed(value)) is None:
         return False
     return sweep or not override.is_sweep_override() or "," in value  # Hydra explains a sweep without -m well
 

@@ -4,7 +4,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from quantize.errors import QuantizeError, suggest
+from quantize.errors import QuantizeError, brief, suggest
 
 
 class Schema(BaseModel):
@@ -30,7 +30,7 @@ def validate(schema: type[S], content: Any, origin: str) -> S:
 
 def _explain(schema: type[Schema], fault: Any) -> str:
     path = [part for part in fault["loc"] if isinstance(part, str) and "[" not in part]
-    key = ".".join(path)
+    key = brief(".".join(path))
     if fault["type"] == "extra_forbidden":
         known = _keys_at(schema, path[:-1])
         return f"unknown key {key}." + (suggest(path[-1], known) or f" The keys there are {', '.join(known)}.")
@@ -38,7 +38,7 @@ def _explain(schema: type[Schema], fault: Any) -> str:
         return f"{key} is missing."
     message = fault["msg"].removeprefix("Value error, ")
     if fault["type"] != "value_error":
-        message += f", not {fault['input']!r}"
+        message += f", not {brief(repr(fault['input']))}"
     return f"{key}: {message}" if key else message
 
 

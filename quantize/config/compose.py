@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from quantize.config.arguments import MODELOPT_KEY, WRITTEN_KEY, normalise
 from quantize.config.base import validate
 from quantize.config.descriptions import fingerprint, redescribed
+from quantize.config.expansion import check_interpolations
 from quantize.config.locations import CONF, RECIPES, shipped
 from quantize.config.recipe import Recipe
 from quantize.config.settings import ScoringSettings, Settings
@@ -95,6 +96,7 @@ def hydra_errors() -> Iterator[None]:
 
 def _plain(config: DictConfig) -> Any:
     with hydra_errors():
+        check_interpolations(OmegaConf.to_container(config))
         return OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
 
 

@@ -1,6 +1,7 @@
 """Recipes and presets as YAML files: finding them by name or path, and resolving `extends`."""
 
 import re
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from omegaconf.grammar.gen.OmegaConfGrammarParser import OmegaConfGrammarParser
 
 from quantize.config.base import validate
 from quantize.config.descriptions import INCIDENTAL
+from quantize.config.expansion import DEEPEST, check_yaml
 from quantize.config.locations import RECIPES, shipped
 from quantize.config.recipe import Recipe
 from quantize.config.text import read_text
@@ -22,25 +24,26 @@ YAML_SUFFIXES = (".yaml", ".yml")
 MODELOPT = "modelopt:"
 
 _MODELOPT_KEYS = re.compile(
-    r"""^\s*#\s*modelopt-schema:|^["']?(quantize|auto_quantize|\$import)["']?\s*:""", re.MULTILINE
+    r"""^[ \t]*#[ \t]*modelopt-schema:|^["']?(quantize|auto_quantize|\$import)["']?[ \t]*:""", re.MULTILINE
 )
 
 
 def literal(text: str) -> str:
     """Escaped, so that OmegaConf does not read ${...} in it as an interpolation."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", text)
 
 
 def read_yaml(path: Path) -> Json:
     """A YAML mapping, parsed as Hydra would. Resolvers are refused: a file must not read the environment."""
     try:
-        content: Any = OmegaConf.to_container(OmegaConf.create(read_text(path)))
+        check_yaml(text := read_text(path), path)
+        content: Any = OmegaConf.to_container(OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise QuantizeError(
             f"{path}{line}: not valid YAML: {error.problem}. (Quote globs that start with *.)"
         ) from None
-    except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
+    except (yaml.YAMLError, OmegaConfBaseException, AssertionError, ValueError, RecursionError) as error:
         raise QuantizeError(f"{path} is not a valid YAML mapping. {str(error).partition(chr(10))[0]}") from None
     if not isinstance(content, dict):
         raise QuantizeError(f"{path} should be a YAML mapping of keys to values.")
@@ -73,7 +76,10 @@ def is_modelopt_recipe(name: str) -> bool:
 def find_modelopt_recipe(name: str) -> Path:
     """A file, or `modelopt:` and the path of one that ModelOpt ships."""
     if not name.startswith(MODELOPT):
-        return find_recipe(name)
+        path = find_recipe(name)
+        with suppress(yaml.YAMLError):  # ModelOpt's loader explains it
+            check_yaml(read_text(path), path)
+        return path
     root = Path(str(files("modelopt_recipes")))
     found = (path for path in sorted(root.rglob("*.y*ml")) if path.relative_to(root).parts[0] != "configs")
     known = {MODELOPT + path.relative_to(root).with_suffix("").as_posix(): path for path in found}
@@ -106,6 +112,8 @@ def load_recipe(name: str) -> Recipe:
 def _inherit(path: Path, descendants: tuple[Path, ...]) -> Json:
     if path.resolve() in descendants:
         raise QuantizeError(f"{path} extends itself, directly or through other recipes. Break the loop.")
+    if len(descendants) > DEEPEST:
+        raise QuantizeError(f"{descendants[0]} extends a chain of over {DEEPEST} recipes. Merge some of them.")
     content = read_yaml(path)
     parent_name = content.pop("extends", None)
     if parent_name is None:

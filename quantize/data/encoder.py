@@ -1,6 +1,5 @@
 """A model's tokenizer, chat template and image processor."""
 
-import json
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +9,7 @@ from quantize.config.text import read_text
 from quantize.data.rows import Message
 from quantize.data.template import Template
 from quantize.errors import QuantizeError
+from quantize.jsonfile import parse_json
 
 
 class Encoder:
@@ -68,7 +68,7 @@ class Encoder:
         """Some vision-language models keep their only template in a file that the tokenizer does not read."""
         path = self._folder / "chat_template.json"
         try:
-            return json.loads(read_text(path))["chat_template"] if path.is_file() else None
+            return parse_json(read_text(path))["chat_template"] if path.is_file() else None
         except (ValueError, KeyError, TypeError):
             raise QuantizeError(f"{path} holds no chat template. Download the file again, or remove it.") from None
 

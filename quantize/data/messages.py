@@ -3,13 +3,13 @@
 import base64
 import binascii
 import hashlib
-import json
 import re
 import unicodedata
 from pathlib import Path
 from typing import Any
 
 from quantize.data.rows import Message, Picture
+from quantize.jsonfile import parse_json
 
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text")
@@ -110,7 +110,7 @@ def _parts(item: Any, split_marks: bool) -> list[dict[str, Any]]:
 def _tool_call(call: Any) -> Any:
     """OpenAI's logs hold the arguments as a JSON string; templates want a mapping."""
     try:
-        return {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
+        return {**call, "function": {**call["function"], "arguments": parse_json(call["function"]["arguments"])}}
     except (KeyError, TypeError, ValueError):
         return call
 

@@ -8,6 +8,7 @@ import yaml
 from pydantic import ValidationError
 
 from quantize.config.data import BUILTIN_WEIGHTS, CalibSettings, DataSettings
+from quantize.config.expansion import check_yaml
 from quantize.config.text import read_text
 from quantize.data import sources
 from quantize.data.encoder import Encoder
@@ -37,17 +38,17 @@ def _scoring_settings(path: str | None) -> DataSettings:
     if path is None:
         return DataSettings.model_validate({"tasks": {name: {"builtin": f"v1/{name}"} for name in BUILTIN_WEIGHTS}})
     try:
-        is_config = Path(path).suffix.lower() in (".yaml", ".yml")
-        return DataSettings.model_validate(
-            yaml.safe_load(read_text(Path(path).expanduser())) if is_config else {"path": path}
-        )
-    except yaml.YAMLError as error:
-        raise QuantizeError(f"{path} is not valid YAML: {error}") from None
+        if Path(path).suffix.lower() not in (".yaml", ".yml"):
+            return DataSettings.model_validate({"path": path})
+        check_yaml(text := read_text(Path(path).expanduser()), path)
+        return DataSettings.model_validate(yaml.safe_load(text))
     except ValidationError as error:
         faults = "; ".join(
             f"{'.'.join(map(str, fault['loc'])) or 'top level'}: {fault['msg']}" for fault in error.errors()
         )
         raise QuantizeError(f"{path} is not a data config. {faults}") from None
+    except (yaml.YAMLError, ValueError) as error:  # ValueError: a date that does not exist
+        raise QuantizeError(f"{path} is not valid YAML: {error}") from None
 
 
 def _draw(data: DataSettings, encoder: Encoder, request: Request, batch_size: int | None) -> Samples:

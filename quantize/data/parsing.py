@@ -15,6 +15,7 @@ from quantize.data.messages import BadRow, clean, conversation, is_turn
 from quantize.data.readers.parts import ROW_LIMIT, Entry, Part, too_long
 from quantize.data.rows import Row
 from quantize.errors import QuantizeError
+from quantize.jsonfile import TOO_DEEP, is_too_deep
 
 _PASSAGE_CHARS_PER_TOKEN = 6
 """Enough that a passage of running text usually fills a sample."""
@@ -100,7 +101,10 @@ def _parse(entry: Entry, part: Part, finder: ColumnFinder, counts: Counter[str])
 
 def _row(cells: dict[str, Any], layout: Layout, where: object, part: Part) -> Row:
     def cell(name: str | None) -> Any:
-        return None if name is None or _is_blank(cells[name]) else _unquote(cells[name])
+        value = None if name is None or _is_blank(cells[name]) else _unquote(cells[name])
+        if isinstance(value, dict | list) and is_too_deep(value):
+            raise BadRow(f"this row {TOO_DEEP}. Correct the row, or remove it")
+        return value
 
     main, image = cell(layout.main), cell(layout.image)
     images = image if isinstance(image, list) else [] if image is None else [image]

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from quantize.data import Batch, Samples
@@ -40,5 +41,10 @@ def save_tokens(samples: Samples, folder: Path) -> None:
 def load_tokens(folder: Path) -> Samples | None:
     if not (folder / TOKENS).exists():
         return None
-    stored = sorted(load_file(folder / TOKENS).items())
+    try:
+        stored = sorted(load_file(folder / TOKENS).items())
+    except SafetensorError as error:
+        raise QuantizeError(
+            f"{folder / TOKENS} is damaged ({error}). Restore it, or delete it to score without."
+        ) from error
     return Samples(tuple(Batch(name.partition(".")[2], {"input_ids": ids.long()}) for name, ids in stored), {}, ())

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from quantize.errors import QuantizeError, is_full_disk, suggest
-from quantize.jsonfile import read_json
+from quantize.jsonfile import check_depth, read_json
 from quantize.progress import log
 
 # What serving needs beside the weights and config.json, in lower case.
@@ -31,6 +31,7 @@ SIDE_FILES = (
     "notice*",
     "use_policy*",
 )
+_SETTINGS_FILES = ("config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
 
 
 def is_side_file(file: str) -> bool:
@@ -92,7 +93,9 @@ class Files:
     def folder(self) -> Path:
         """A local folder that holds at least config.json and the side files."""
         for file in self.side_files():
-            self.path(file)
+            path = self.path(file)
+            if file.endswith(_SETTINGS_FILES):
+                check_depth(path)
         return self.path("config.json").parent
 
     def identity(self) -> object:

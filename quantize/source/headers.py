@@ -1,11 +1,11 @@
 """Safetensors headers and the shard index, validated once."""
 
-import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath, PureWindowsPath
 
-from quantize.errors import QuantizeError, some
-from quantize.jsonfile import read_json
+from quantize.errors import QuantizeError, brief, some
+from quantize.jsonfile import parse_json, read_json
 from quantize.source.files import Files
 from quantize.source.tensors import DTYPES, Stored, nbytes
 
@@ -13,6 +13,7 @@ INDEX = "model.safetensors.index.json"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _LARGEST_HEADER = 100 * 10**6  # the format's own limit
 _FIRST_READ = 2**18
+_LONGEST_NAME, _MOST_AXES, _LARGEST_EMPTY_SHAPE = 1_000, 32, 2**20
 
 
 def read_headers(files: Files) -> dict[str, Stored]:
@@ -82,22 +83,35 @@ def read_header(files: Files, shard: str) -> dict[str, Stored]:
     tensors = {}
     end = 0
     try:
-        entries = json.loads(head[8:start])
+        entries = parse_json(head[8:start])
         entries.pop("__metadata__", None)
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
             if entry["dtype"] not in DTYPES:
                 raise QuantizeError(
-                    f"{name} in {shard} has dtype {entry['dtype']}. Use the model's unquantized weights."
+                    f"{name} in {shard} has dtype {brief(str(entry['dtype']))}. Use the model's unquantized weights."
                 )
             tensor = Stored(files, shard, start + end, DTYPES[entry["dtype"]], tuple(entry["shape"]))
             whole = all(type(size) is int and size >= 0 for size in tensor.shape)
+            if whole and (excess := _excess(name, tensor.shape)):
+                raise broken(f"has a tensor, {brief(name)}, with {excess}")
             if not whole or entry["data_offsets"] != [end, end + nbytes(tensor)]:
                 raise broken(f"has a header entry for {name} that does not fit its data")
             tensors[name] = tensor
             end += nbytes(tensor)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise broken("has a damaged header") from error
+        raise broken(f"has a damaged header ({brief(str(error))})") from error
     if start + end != files.sizes[shard]:
         how = "is cut off" if start + end > files.sizes[shard] else "is too long"
         raise broken(f"{how}: it has {files.sizes[shard]:,} bytes and its header describes {start + end:,}")
     return tensors
+
+
+def _excess(name: str, shape: tuple[int, ...]) -> str | None:
+    """An empty tensor takes no bytes, so the file's size does not bound its other axes."""
+    if len(name) > _LONGEST_NAME:
+        return f"a name of over {_LONGEST_NAME:,} characters"
+    if len(shape) > _MOST_AXES:
+        return f"over {_MOST_AXES} axes"
+    if 0 in shape and math.prod(filter(None, shape)) > _LARGEST_EMPTY_SHAPE:
+        return f"no values, yet axes that come to over {_LARGEST_EMPTY_SHAPE:,}"
+    return None

@@ -114,7 +114,7 @@ class _Finder:
 
     def _experts(self, block: str, gate_up: str, down: str) -> Iterator[Matrix]:
         first, second = self.tensors[gate_up].shape, self.tensors[down].shape
-        if len(second) != 3:
+        if len(second) != 3 or 0 in second:
             return
         count, hidden, width = second
         transposed = first != (count, 2 * width, hidden)

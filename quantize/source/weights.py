@@ -1,5 +1,6 @@
 """A checkpoint seen as plain weights, whether it is a source or one that an export wrote."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,12 @@ from quantize.source.matrices import Matrix, find_matrices, layer_count
 from quantize.source.tensors import Lazy, Stored, dtype_name
 
 _PACKED_SUFFIXES = (".qweight", ".weight_packed", ".W_q", "_blocks")
+# transformers builds a module or an entry of a table for each, whatever the shards hold.
+_MOST = {
+    re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|\w+_layers|depth"): 4_096,
+    re.compile(r"(\w+_)?(n|num)_(\w+_)?experts|(\w+_)?head_dim"): 65_536,
+    re.compile(r"num_labels"): 1_000_000,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +109,15 @@ class Weights:
 def read_config(files: Files) -> Json:
     if "config.json" not in files.sizes:
         raise QuantizeError(f"{files.name} has no config.json. Give the folder or hub id of a Hugging Face checkpoint.")
-    return read_json(files.path("config.json"))
+    sections = [config := read_json(files.path("config.json"))]
+    for section in sections:
+        sections += [value for value in section.values() if isinstance(value, dict)]
+        for key, count in ((key, value) for key, value in section.items() if isinstance(value, int)):
+            if most := next(
+                (most for keys, most in _MOST.items() if count > most and keys.fullmatch(key[-100:])), None
+            ):
+                raise QuantizeError(f"config.json in {files.name} gives {key} over the limit of {most:,}. Correct it.")
+    return config
 
 
 def open_source(model: str, revision: str | None = None) -> Weights:

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from quantize.data.columns import ColumnFinder
+from quantize.data.readers.compressed import check_expansion
 from quantize.data.readers.parts import Entries, Entry, Part, size_of
 from quantize.errors import QuantizeError
 
 _BATCH_ROWS = 32
+_MOST_ITEMS = 2**18
 
 
 def parquet_parts(path: Path, name: str, finder: ColumnFinder) -> list[Part]:
@@ -37,8 +39,21 @@ def _row_group(path: Path, metadata: Any, group: int, first: int, finder: Column
     # With a buffer size, pages are read as they are needed and not the whole group at once.
     with _reading(path), pq.ParquetFile(path, metadata=metadata, buffer_size=2**20, pre_buffer=False) as file:
         columns = finder.find(file.schema_arrow.names, path, path).names
+        _check_group(path, metadata.row_group(group), columns)
         batches = file.iter_batches(_BATCH_ROWS, row_groups=[group], columns=list(columns), use_threads=False)
         yield from _entries(batches, path, first)
+
+
+def _check_group(path: Path, group: Any, columns: Iterable[str]) -> None:
+    """From the file's footer, before a page is unpacked."""
+    for chunk in map(group.column, range(group.num_columns)):
+        if any(f"{chunk.path_in_schema}.".startswith(f"{name}.") for name in columns):
+            check_expansion(path, chunk.total_compressed_size, chunk.total_uncompressed_size)
+            if chunk.num_values > group.num_rows * _MOST_ITEMS:
+                raise QuantizeError(
+                    f"{path}: the rows of {chunk.path_in_schema} are lists of over {_MOST_ITEMS:,} items. "
+                    "Split them, or pick another column."
+                )
 
 
 def _arrow(path: Path, finder: ColumnFinder) -> Entries:
@@ -50,12 +65,14 @@ def _arrow(path: Path, finder: ColumnFinder) -> Entries:
         file = pa.ipc.open_file(stream) if is_indexed else pa.ipc.open_stream(stream)
         batches = map(file.get_batch, range(file.num_record_batches)) if is_indexed else file
         columns = list(finder.find(file.schema.names, path, path).names)
-        slices = (
-            batch.select(columns).slice(start, _BATCH_ROWS)
-            for batch in batches
-            for start in range(0, len(batch), _BATCH_ROWS)
-        )
-        yield from _entries(slices, path, 0)
+        yield from _entries(_slices(batches, columns, path), path, 0)
+
+
+def _slices(batches: Iterable[Any], columns: list[str], path: Path) -> Iterator[Any]:
+    packed, size = path.stat().st_size, 0
+    for batch in batches:
+        check_expansion(path, packed, size := size + batch.nbytes)
+        yield from (batch.select(columns).slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS))
 
 
 def _entries(batches: Iterable[Any], path: Path, first: int) -> Entries:

@@ -124,6 +124,8 @@ def _document(cursor: _Cursor) -> Entries:
     is_first = True
     while cursor.peek():
         if cursor.skip("["):
+            if not is_first and cursor.peek() == "]":  # no row, yet reading it takes time
+                yield Entry(cursor.place, None, 2)
             yield from _array(cursor)
         else:
             entry = cursor.value()

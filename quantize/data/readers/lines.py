@@ -1,8 +1,6 @@
 """The lines of a text file, from its start or from blocks anywhere in it."""
 
-import bz2
 import codecs
-import gzip
 import io
 import lzma
 import zlib
@@ -11,15 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 from quantize.config.text import HEAD_BYTES, UNDECODABLE, decode, detect_encoding
+from quantize.data.readers.compressed import Opener, Unpacked, opener_for
 from quantize.data.readers.parts import ROW_LIMIT, too_long
 from quantize.errors import QuantizeError
 
-COMPRESSIONS = (".gz", ".bz2", ".xz")
-
-_DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
 _BLOCK_BYTES = 2**18
 _MAX_BLOCKS = 2**16
 _LFS_POINTER = b"version https://git-lfs."
@@ -130,19 +126,16 @@ class TextFile:
         return end.encode(self.encoding).removeprefix("".encode(self.encoding))
 
     @cached_property
-    def _decompressor(self) -> Any:
-        """Chosen by content: browsers unpack a download and keep its name."""
+    def _decompressor(self) -> Opener | None:
         with self.path.open("rb") as stream:
-            head = stream.read(8)
-        if head.startswith(b"BZh") and head[4:7] == b"1AY":
-            return bz2.open
-        return next((opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic)), None)
+            return opener_for(stream.read(8))
 
     @contextmanager
     def _bytes(self) -> Iterator[IO[bytes]]:
         try:
-            with (self._decompressor or open)(self.path, "rb") as stream:
-                yield stream
+            with self.path.open("rb") as stream:
+                opener = self._decompressor
+                yield io.BufferedReader(Unpacked(self.path, stream, opener)) if opener else stream
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             reason = getattr(error, "strerror", None) or error
             raise QuantizeError(f"Cannot read {self.path}: {reason}. Check the file, or copy it again.") from None

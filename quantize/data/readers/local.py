@@ -7,7 +7,8 @@ from pathlib import Path
 
 from quantize.data.columns import ColumnFinder
 from quantize.data.readers import arrow, json_rows, plain, tables
-from quantize.data.readers.lines import COMPRESSIONS, TextFile
+from quantize.data.readers.compressed import COMPRESSIONS
+from quantize.data.readers.lines import TextFile
 from quantize.data.readers.parts import ROW_LIMIT, Entries, Entry, Part, too_long
 from quantize.errors import QuantizeError, some, suggest
 

@@ -43,10 +43,10 @@ def too_long(where: object) -> QuantizeError:
 
 def size_of(value: Any) -> int:
     """The characters in a decoded row. An image counts for little, so that a scan gets through many."""
-    if isinstance(value, str):
-        return len(value) + 1
-    if isinstance(value, dict):
-        return sum(map(size_of, value.values()))
-    if isinstance(value, list):
-        return sum(map(size_of, value))
-    return _IMAGE_COST if isinstance(value, bytes) else 8
+    size, values = 0, [value]
+    for one in values:
+        if isinstance(one, dict | list):
+            values += one.values() if isinstance(one, dict) else one
+        else:
+            size += len(one) + 1 if isinstance(one, str) else _IMAGE_COST if isinstance(one, bytes) else 8
+    return size

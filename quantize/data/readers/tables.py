@@ -15,6 +15,8 @@ from quantize.errors import QuantizeError
 
 _DELIMITERS = (",", ";", "\t", "|")
 _HEAD_ROWS = 40
+_MOST_BLANK = 2**26
+_FREE_PADDING = 256  # cells that a short row may lack before they count as read
 
 _Record = tuple[Place, list[str]]
 
@@ -60,14 +62,13 @@ def _entries(file: TextFile, finder: ColumnFinder) -> Entries:
                 f"{len(guess.header[1])}. Put double quotes around a cell that holds {guess.dialect.delimiter!r} "
                 "or a line break, or remove the row."
             )
-        yield Entry(
-            place, dict(zip(names, [*cells, *[""] * len(names)], strict=False)), sum(map(len, cells)) + len(cells)
-        )
+        size = sum(map(len, cells)) + max(len(cells), len(names) - _FREE_PADDING)
+        yield Entry(place, dict(zip(names, [*cells, *[""] * len(names)], strict=False)), size)
 
 
 def _records(file: TextFile, dialect: _Dialect) -> Generator[_Record, None, None]:
     """The rows that are not blank, each with the line on which it begins."""
-    start, size = None, 0
+    start, size, blank = None, 0, 0
 
     def lines() -> Iterator[str]:
         nonlocal start, size
@@ -83,6 +84,10 @@ def _records(file: TextFile, dialect: _Dialect) -> Generator[_Record, None, None
         for cells in csv.reader(lines(), strict=True, **options):  # type: ignore[arg-type]
             if start and _trim(cells):
                 yield start, cells
+            elif (blank := blank + size) > _MOST_BLANK:
+                raise QuantizeError(
+                    f"{start}: the blank rows so far hold over {_MOST_BLANK:,} characters. Remove them."
+                )
             start, size = None, 0
     except csv.Error:
         raise _BadQuote(
