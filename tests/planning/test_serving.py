@@ -78,6 +78,7 @@ def test_vllm_alone_fuses_six_matrices_of_glms_linear_attention(ask):
     assert answers["sglang"].status == answers["tensorrt_llm"].status == "unknown"
 
 
+PUBLISHED_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 PACKED = rule("nvfp4", "routed_expert", scale_encoding="csf_32x2_v1")
 FP8_ATTENTION = rule("fp8", "attention")
 
@@ -98,6 +99,7 @@ FP8_ATTENTION = rule("fp8", "attention")
         ("vllm", "gpt_oss", [FP8_ATTENTION], "unknown", "gpt_oss"),
         ("vllm", "olmo2", [rule("fp8")], "unknown", "olmo2"),
         ("vllm", "deepseek_v3", [rule("fp8")], "unknown", "topk_method"),
+        ("vllm", "deepseek_v3", [rule("fp8")], "unknown", "scoring_func"),
         ("vllm", "deepseek_v3", [named("fp8", "kv_b_proj")], "no", "passing an identity"),
         ("vllm", "deepseek_v3", [named("nvfp4", "self_attn.*proj*")], "no", "kv_b_proj"),
         ("tensorrt_llm", "qwen3_moe", [PACKED], "no", "packed block scales"),
@@ -127,7 +129,7 @@ def test_what_is_served(ask):
 
 def test_only_the_last_part_of_a_fused_layer_may_be_ragged_in_block_fp8(ask):
     latent = rule("fp8_block", "attention", names=["q_a_proj", "kv_a_proj_with_mqa"])
-    assert ask("deepseek_v3", latent, changes={"topk_method": "noaux_tc"})["vllm"].status == "yes"  # 128 + 144 rows
+    assert ask("deepseek_v3", latent, changes=PUBLISHED_ROUTING)["vllm"].status == "yes"  # 128 + 144 rows
     assert says(ask("deepseek_v3", latent, changes={"q_lora_rank": 96})["vllm"], "no", "fused_qkv_a_proj")
 
 
@@ -193,7 +195,7 @@ def test_a_mix_would_lose_latent_attentions_kv_scales(ask):
     ("name", "is_kept"), [("fp8", True), ("nvfp4", True), ("mxfp8", True), ("nvfp4_w4a16", False), ("int4", False)]
 )
 def test_kv_b_proj_is_kept_wherever_its_input_would_be_rounded(plan, model, name, is_kept):
-    made = plan(name, model("deepseek_v3", topk_method="noaux_tc"))
+    made = plan(name, model("deepseek_v3", **PUBLISHED_ROUTING))
     assert made.verdicts["vllm"].status == "yes"
     assert ("model.layers.0.self_attn.kv_b_proj" not in made.choices) == is_kept
     assert any("kv_b_proj" in warning for warning in made.warnings) == is_kept

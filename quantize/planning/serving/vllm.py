@@ -59,14 +59,21 @@ def _architecture(assignment: Assignment) -> Findings:
             "it takes gpt_oss experts only as stacks, and {} would be one matrix for each expert",
             (layer.name for layer in assignment.layers if layer.first.expert),
         )
-    if family == "deepseek_v3" and assignment.weights.expert_blocks and config.get("topk_method") != "noaux_tc":
-        yield from unknown("it has no place for the routers' correction bias unless topk_method is noaux_tc")
+    if family == "deepseek_v3" and assignment.weights.expert_blocks:
+        if config.get("topk_method") != "noaux_tc":
+            yield from unknown("it has no place for the routers' correction bias unless topk_method is noaux_tc")
+        if config.get("scoring_func") != "sigmoid":
+            yield from unknown("it routes by softmax unless scoring_func is sigmoid, which the scores assume")
 
 
 def _latent_attention(assignment: Assignment) -> Findings:
     yield from no(
         "to decode, it recovers {} by passing an identity through it, which a static input scale rounds or clips",
         (one.name for one in assignment.layers if one.first.is_absorbed and one.scheme.activations == "static"),
+    )
+    yield from note(
+        "it rounds the inputs of {} only in a prompt, and the scores round them for every token",
+        (one.name for one in assignment.layers if one.first.is_absorbed and one.scheme.activations == "dynamic"),
     )
     if assignment.kv_cache and text_config(assignment.weights.config).get("kv_lora_rank"):
         if assignment.kv_scales and assignment.export == "modelopt" and assignment.is_mixed:
