@@ -20,13 +20,14 @@ SHAPES = {
     "granite": ("granitemoe", {"hidden_size": 256, "num_attention_heads": 8, "intermediate_size": 192}),
     "latent": ("deepseek_v3", {"num_attention_heads": 8, "num_key_value_heads": 8, "moe_intermediate_size": 192}),
     "hybrid": ("qwen3_5_moe_text", HYBRID | {"num_experts": 8}),
+    "hybrid, few experts": ("qwen3_5_moe_text", HYBRID | {"linear_num_key_heads": 8}),
 }
 COMPRESSED = "export=compressed_tensors"
 RECIPES = [("fp8",), ("nvfp4",), ("mxfp8",), ("int4",), ("mxfp4",), ("nvfp4", COMPRESSED), ("fp8", COMPRESSED)]
 CASES = [
     *((shape, *recipe) for shape in ("dense", "experts") for recipe in RECIPES),
     *((shape, "fp8_block") for shape in ("wide dense", "narrow heads", "wide experts")),
-    *((shape, "fp8") for shape in ("odd KV heads", "few experts")),
+    *((shape, "fp8") for shape in ("odd KV heads", "few experts", "hybrid, few experts")),
     *((shape, "nvfp4") for shape in ("granite", "latent", "hybrid")),
 ]
 

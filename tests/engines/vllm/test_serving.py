@@ -70,8 +70,8 @@ def source(model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gaps(serve, source, run):
-    def measure(family, text, *overrides):
-        checkpoint = run(text, source(family), *overrides).checkpoint
+    def measure(family, text, *overrides, folder=None):
+        checkpoint = run(text, folder or source(family), *overrides).checkpoint
         sees = family in pictures.FAMILIES
         requests = [pictures.prompt(family, ids) for ids in PROMPTS] if sees else PROMPTS
         with pictures.no_videos(), serve(checkpoint, limit_mm_per_prompt={"image": 1, "video": 0}) as engine:
@@ -166,6 +166,20 @@ def test_kv_b_proj_with_a_static_input_scale_differs_only_in_decoding(gaps, plan
     found = gaps("deepseek_v3", text)
     assert found.prompt < EQUAL < DIFFERENT < found.decoding
     assert obstacles(plan, text, source("deepseek_v3")).startswith("no:")
+
+
+@pytest.mark.parametrize("scheme", ["fp8_block", "mxfp8"])
+def test_kv_b_proj_with_dynamic_input_scales_differs_in_decoding_as_the_verdict_notes(gaps, plan, source, scheme):
+    text = recipe(named(scheme, "kv_b_proj"))
+    found = gaps("deepseek_v3", text)
+    assert found.prompt < EQUAL < DIFFERENT < found.decoding
+    assert "only in a prompt" in plan(text, source("deepseek_v3")).verdicts["vllm"].notes[0]
+
+
+def test_deepseek_without_its_scoring_function_differs(gaps, plan, model):
+    bare = model("deepseek_v3", topk_method="noaux_tc")
+    assert min(gaps("deepseek_v3", "nvfp4_w4a16", folder=bare)) > DIFFERENT
+    assert "scoring_func" in obstacles(plan, "nvfp4_w4a16", bare)
 
 
 @pytest.mark.quick
