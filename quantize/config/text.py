@@ -5,6 +5,8 @@ import io
 from pathlib import Path
 from typing import IO
 
+import chardet
+
 from quantize.errors import QuantizeError
 
 HEAD_BYTES = 4096
@@ -15,36 +17,25 @@ UNDECODABLE = "\udcff"
 
 _SMALL_FILE_BYTES = 16 * 2**20
 _MARK_ERRORS = "quantize.mark"
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_WIDE = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
 
 codecs.register_error(_MARK_ERRORS, lambda error: (UNDECODABLE, getattr(error, "end")))  # noqa: B009
 
 
 def detect_encoding(head: bytes, default: str = "utf-8") -> str:
-    """The encoding of a file that begins with `head`. A byte-order mark decodes to U+FEFF under it."""
-    for mark, encoding in _BOMS:
-        if head.startswith(mark):
-            return encoding
-    if b"\0" not in head:
-        return default
-    # Text holds no NUL, so these are the high bytes of wide characters.
-    zeros = [head[i::4].count(0) for i in range(4)]
-    units = len(head) // 4
-    if zeros[3] >= units and zeros[2] > units // 2:
-        return "utf-32-le"
-    if zeros[0] >= units and zeros[1] > units // 2:
-        return "utf-32-be"
-    even, odd = zeros[0] + zeros[2], zeros[1] + zeros[3]
-    if max(even, odd) > max(4 * min(even, odd), len(head) // 100, 1):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return default
+    """The encoding of a file that begins with `head`. A byte-order mark decodes to U+FEFF under it.
+
+    Only Unicode's encodings are told apart, and a wide `default` gives way to nothing but a mark.
+    """
+    candidates = ("utf-8", *_MARKED, *(() if default in _WIDE else _WIDE))
+    found = chardet.detect(head, include_encodings=candidates, no_match_encoding="utf-8")["encoding"]
+    name = codecs.lookup(found or "utf-8").name
+    # Blocks in the middle of a file have no mark, so the codec must not expect one.
+    order = "le" if head.startswith(codecs.BOM_UTF16_LE) else "be"
+    return {"utf-8": default, "utf-8-sig": "utf-8", "utf-16": f"utf-16-{order}", "utf-32": f"utf-32-{order}"}.get(
+        name, name
+    )
 
 
 def decode(stream: IO[bytes], encoding: str) -> io.TextIOWrapper:

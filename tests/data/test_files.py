@@ -63,6 +63,26 @@ def test_plain_text_ignores_blank_lines_and_line_ends_but_keeps_indentation(tmp_
     assert read(write(tmp_path / "a.txt", messy)) == ["if a:\n    b"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["bare", "marked"])
+@pytest.mark.parametrize(
+    "text", ["Élan and all that follows", "Привет, как ваши дела?", "一 is one, and 二 two", "😀 and so on"]
+)
+def test_the_first_character_does_not_decide_the_encoding(tmp_path, encoding, mark, text):
+    path = write(tmp_path / "a.txt", (mark + text).encode(encoding))
+    assert read(path) == [text]
+    if mark or encoding != "utf-8":  # a named legacy encoding is for the files that show none of their own
+        assert read(path, encoding="cp1252") == [text]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text", ["0123456789" * 9, "中文的句子没有空格" * 9 + "\n下一行", "hi"], ids=["digits", "Chinese", "short"]
+)
+def test_wide_text_that_shows_too_little_of_its_encoding_is_read_once_named(tmp_path, encoding, text):
+    assert read(write(tmp_path / "a.txt", text.encode(encoding)), encoding=encoding) == [text]
+
+
 def test_tsv_without_quoting_keeps_its_quotes(tmp_path):
     assert read(write(tmp_path / "a.tsv", 'id\ttext\n1\t"No," he said\n2\tb\n')) == ['"No," he said', "b"]
 

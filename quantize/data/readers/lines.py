@@ -76,7 +76,10 @@ class TextFile:
             at = min(at for at in (text.find(UNDECODABLE), text.find("\0")) if at >= 0)
             place = place._replace(line=place.line + text.count("\n", 0, at))
             if text[at] == "\0":
-                raise QuantizeError(f"{place}: there is a NUL character, which text never holds. Remove it.")
+                raise QuantizeError(
+                    f"{place}: there is a NUL character, which text never holds. Remove it. "
+                    f"If the file is UTF-16 with no byte-order mark, save it as UTF-8, or {self.remedy}."
+                )
             raise QuantizeError(
                 f"{place}: this is not {self.encoding.upper()} text. Save the file as UTF-8, or {self.remedy}."
             )
