@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import yaml
 
+from quantize.config.expansion import check_yaml
 from quantize.config.text import read_text
 from quantize.errors import QuantizeError
 from quantize.progress import log
 from quantize.source.files import Files
 
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*(?:\n|$)", re.DOTALL)
 _LICENCE_FILE = re.compile(r"licen[cs]e|copying|use_policy", re.IGNORECASE)
 _WEB_ADDRESS = re.compile(r"https?://[^\s<>]+")
 
@@ -36,16 +36,19 @@ def read_licence(files: Files) -> Licence:
 
 
 def _front_matter(files: Files) -> dict[str, object]:
+    from huggingface_hub.repocard import RepoCard
+
     card = next((file for file in files.sizes if file.lower() == "readme.md"), None)
     try:
-        found = _FRONT_MATTER.match(read_text(files.path(card))) if card else None
-        content = yaml.safe_load(found[1]) if found else None
-    except (QuantizeError, yaml.YAMLError, ValueError) as error:  # ValueError: a date that does not exist
+        if not (text := read_text(files.path(card)).lstrip() if card else "").startswith("---"):
+            return {}
+        check_yaml(text.partition("\n---")[0], card)
+        return RepoCard(text).data.to_dict()
+    except (QuantizeError, yaml.YAMLError, ValueError, TypeError) as error:  # the last two: it is no mapping of names
         log.warning(
             "The licence in %s of %s could not be read, so the model card lacks it: %s", card, files.name, error
         )
         return {}
-    return content if isinstance(content, dict) else {}
 
 
 def _texts(value: object) -> tuple[str, ...]:

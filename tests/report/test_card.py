@@ -92,3 +92,9 @@ def test_the_card_describes_the_run_as_it_was_made(model, run):
     assert "no data" not in (done.checkpoint / "README.md").read_text()
     assert "description: nvfp4_w4a16, with calibrator changed" in code["yaml"]
     assert any(text.startswith("Matrices:") and f"{fitted} nvfp4_w4a16 by gptq" in text for text in texts)
+
+
+@pytest.mark.parametrize("matter", ["x: " + "[" * 5000, "x: &a [*a]", "1: one"], ids=["deep", "circular", "number"])
+def test_front_matter_past_the_limits_costs_only_the_licence(matter, tmp_path, caplog):
+    (tmp_path / "README.md").write_text(f"---\nlicense: mit\n{matter}\n---\n")
+    assert read_licence(locate(str(tmp_path))) == Licence() and "could not be read" in caplog.text
