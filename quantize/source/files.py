@@ -1,17 +1,18 @@
 """Where a model's files are: a folder, or a repository on the Hugging Face Hub."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol
 
-from quantize.errors import QuantizeError, is_full_disk, suggest
+from quantize.errors import QuantizeError, suggest
 from quantize.jsonfile import check_depth, read_json
 from quantize.progress import log
+from quantize.source import hub
 
 # What serving needs beside the weights and config.json, in lower case.
 SIDE_FILES = (
@@ -124,12 +125,7 @@ class HubFiles(Files):
 
     def fetch(self, file: str, folder: Path | None = None) -> Path:
         """From the hub's cache if it is there. Otherwise it is downloaded, into `folder` or into that cache."""
-        from huggingface_hub import hf_hub_download
-
-        with _hub_errors(self.name):
-            return self._cached(file) or Path(
-                hf_hub_download(self.name, file, revision=self.revision, local_dir=folder)
-            )
+        return self._cached(file) or hub.download(self.name, file, self.revision, folder)
 
     def locate(self, file: str, offset: int) -> tuple[Path, int]:
         return self.window.locate(file, offset) if self.window else super().locate(file, offset)
@@ -148,36 +144,13 @@ class HubFiles(Files):
         return sum(self.sizes[file] for file in files if not self._cached(file))
 
     def head(self, file: str, count: int) -> bytes:
-        from huggingface_hub import get_session, hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
-
-        if self._cached(file):
-            return super().head(file, count)
-        url = hf_hub_url(self.name, file, revision=self.revision)
-        headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
-        data = bytearray()
-        with _hub_errors(self.name), get_session().stream("GET", url, headers=headers, follow_redirects=True) as reply:
-            hf_raise_for_status(reply)
-            for chunk in reply.iter_bytes():  # a mirror may ignore the range
-                data += chunk
-                if len(data) >= count:
-                    break
-        return bytes(data[:count])
+        return super().head(file, count) if self._cached(file) else hub.head(self.name, file, self.revision, count)
 
     def identity(self) -> object:
         return [self.name, self.revision]
 
-    def measure(self, file: str) -> int:
-        from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-        with _hub_errors(self.name):
-            return get_hf_file_metadata(hf_hub_url(self.name, file, revision=self.revision)).size or 0
-
     def _cached(self, file: str) -> Path | None:
-        from huggingface_hub import try_to_load_from_cache
-
-        found = try_to_load_from_cache(self.name, file, revision=self.revision)
-        return Path(found) if isinstance(found, str) else None
+        return hub.cached(self.name, file, self.revision)
 
 
 def locate(model: str, revision: str | None = None) -> Files:
@@ -192,13 +165,10 @@ def locate(model: str, revision: str | None = None) -> Files:
         raise QuantizeError(f"There is no folder {model}, and that is no hub id (owner/name) either.")
     try:
         return _on_hub(model, revision)
-    except QuantizeError:
-        if "/" in model and folder.parent.is_dir():
-            near = suggest(folder.name, (path.name for path in folder.parent.iterdir()))
-            raise QuantizeError(
-                f"There is no folder {model}, and the hub did not give a model of that id.{near}"
-            ) from None
-        raise
+    except QuantizeError as error:
+        is_beside = "/" in model and folder.parent.is_dir()
+        near = suggest(folder.name, (path.name for path in folder.parent.iterdir())) if is_beside else ""
+        raise QuantizeError(f"There is no folder {model}.{near} {error}") from error
 
 
 def _listing(folder: Path) -> dict[str, int]:
@@ -207,33 +177,19 @@ def _listing(folder: Path) -> dict[str, int]:
 
 
 def _on_hub(model: str, revision: str | None) -> HubFiles:
-    from huggingface_hub import HfApi, try_to_load_from_cache
-
+    config = hub.cached(model, "config.json", revision)
     try:
-        with _hub_errors(model):
-            info = HfApi().model_info(model, revision=revision, files_metadata=True, timeout=30)
-    except QuantizeError:
-        cached = try_to_load_from_cache(model, "config.json", revision=revision)
-        if not isinstance(cached, str):
+        commit, sizes = hub.listing(model, revision)
+    except QuantizeError as error:
+        if config is None:
             raise
-        snapshot = Path(cached).parent
-        log.warning("The hub did not answer for %s: using the cached revision %s.", model, snapshot.name)
-        return HubFiles(model, _listing(snapshot), snapshot.name)
-    files = HubFiles(model, dict(sorted((file.rfilename, file.size or 0) for file in info.siblings or ())), info.sha)
-    unsized = [file for file, size in files.sizes.items() if not size and file.endswith(".safetensors")]
-    with ThreadPoolExecutor(8) as pool:  # a mirror may list no sizes
-        return replace(files, sizes=files.sizes | dict(zip(unsized, pool.map(files.measure, unsized), strict=True)))
-
-
-@contextmanager
-def _hub_errors(model: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-        if is_full_disk(error):
-            raise
-        cause = str(error).strip().partition("\n")[0]
-        raise QuantizeError(
-            f"{model} is not a folder here, and the hub did not give it ({type(error).__name__}: {cause}). "
-            "Check the name and the revision; a gated model needs `hf auth login`."
-        ) from error
+        log.warning("Using what the cache holds of %s, at revision %s. %s", model, config.parent.name, error)
+        return HubFiles(model, _listing(config.parent), config.parent.name)
+    if "config.json" in sizes and (config is None or config.parent.name != commit):
+        # Only a download by a branch's name tells the cache its commit, which a later run without the hub needs.
+        with suppress(QuantizeError):  # reading the file reports what is wrong
+            hub.download(model, "config.json", revision)
+    unsized = [file for file, size in sizes.items() if not size and file.endswith(".safetensors")]
+    with ThreadPoolExecutor(8) as pool:
+        measured = pool.map(lambda file: hub.size(model, file, commit), unsized)
+        return HubFiles(model, sizes | dict(zip(unsized, measured, strict=True)), commit)

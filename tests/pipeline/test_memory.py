@@ -3,7 +3,6 @@
 import shutil
 import weakref
 from concurrent.futures import Executor, Future
-from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -97,10 +96,8 @@ def hub(tmp_path, monkeypatch):
         downloads.append((file, len(list(local_dir.glob("*.safetensors")))))
         return local_dir / file
 
-    listing = [SimpleNamespace(rfilename=path.name, size=path.stat().st_size) for path in folder.iterdir()]
-    monkeypatch.setattr(
-        huggingface_hub.HfApi, "model_info", lambda *_, **__: SimpleNamespace(siblings=listing, sha="a" * 40)
-    )
+    sizes = {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
+    monkeypatch.setattr("quantize.source.hub.listing", lambda *_: ("a" * 40, sizes))
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(
         "quantize.source.files.HubFiles.head", lambda _, file, count: (folder / file).read_bytes()[:count]

@@ -1,0 +1,108 @@
+"""Reading a model from the hub, when it is busy, refuses, or is out of reach."""
+
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import close_session, constants
+
+import quantize
+from quantize import QuantizeError
+from quantize.source.files import locate
+from tests.source.mock_hub import COMMIT, MODEL, STALL, Hub
+
+SHARD = "model.safetensors"
+BUSY = (429, {"RateLimit": '"resolvers";r=0;t=55', "RateLimit-Policy": '"fixed window";"resolvers";q=3000;w=300'})
+DOWN = (503, {})
+GATED = (403, {"X-Error-Code": "GatedRepo", "X-Error-Message": "Your request to access this model awaits review."})
+
+
+@pytest.fixture
+def hub(model, tmp_path, monkeypatch):
+    with Hub(model("llama")) as server:
+        server.waits = []
+        settings = {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_OFFLINE": False,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        clock = SimpleNamespace(**vars(time) | {"sleep": server.waits.append})
+        monkeypatch.setattr("huggingface_hub.utils._http.time", clock)
+        close_session()
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.closing.set()
+        server.shutdown()
+    close_session()
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_plan_fetches_headers_and_no_weights(hub, is_mirror, tmp_path):
+    hub.lists_sizes = hub.honours_ranges = not is_mirror
+    assert quantize.plan("fp8", MODEL).output_bytes == quantize.plan("fp8", hub.folder).output_bytes
+    assert [span for method, path, span in hub.requests if method == "GET" and SHARD in path] == ["bytes=0-262143"]
+    assert not list(tmp_path.rglob(SHARD))
+    assert locate(MODEL).head(SHARD, 100) == (hub.folder / SHARD).read_bytes()[:100]
+
+
+@pytest.mark.parametrize(
+    ("request_", "then"),
+    [(("GET", "/api/models"), DOWN), (("HEAD", SHARD), DOWN), (("GET", SHARD), DOWN), (("GET", "config.json"), BUSY)],
+)
+def test_a_busy_hub_is_asked_again_after_the_wait_that_it_names(hub, request_, then):
+    hub.lists_sizes, hub.faults = False, {request_: [BUSY, then]}
+    assert quantize.plan("fp8", MODEL).output_bytes == quantize.plan("fp8", hub.folder).output_bytes
+    assert len(hub.waits) == 2 and hub.waits[0] >= 55
+
+
+def test_a_read_that_stalls_is_given_up(hub, monkeypatch):
+    files = locate(MODEL)
+    hub.faults = {("GET", SHARD): [STALL] * 99}
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.05)
+    with pytest.raises(QuantizeError, match=f"{SHARD} of {MODEL} .*Timeout"):
+        files.head(SHARD, 100)
+    assert len(hub.waits) == 5
+
+
+@pytest.mark.parametrize("request_", [("GET", "/api/models"), ("HEAD", "config.json"), ("GET", SHARD)])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(GATED, "awaits review.*hf auth login"), (BUSY, r"Retry after 55 seconds.*Try again later\.$")],
+)
+def test_the_hubs_own_explanation_is_kept(hub, request_, fault, message, tmp_path, monkeypatch):
+    hub.faults = {request_: [fault] * 99}
+    (tmp_path / "owner").mkdir()  # a local folder with the owner's name hides nothing
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(QuantizeError, match=message):
+        quantize.plan("fp8", MODEL)
+
+
+def test_a_mistyped_folder_gets_a_suggestion_beside_the_hubs_answer(hub, tmp_path, monkeypatch):
+    (tmp_path / "models/llama").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(QuantizeError, match=r"no folder models/lama. Did you mean llama\?.*No such repository"):
+        locate("models/lama")
+
+
+@pytest.mark.parametrize("revision", [(), ("revision=v1",), (f"revision={COMMIT}",)])
+def test_a_model_that_was_run_once_runs_offline_from_the_cache(hub, run, revision, monkeypatch):
+    options = [*revision, "eval=quick", "eval.seq_len=16", "eval.fixtures=false"]
+    online = run("nvfp4", MODEL, *options)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.requests.clear()
+    offline = run("nvfp4", MODEL, *options)
+    assert offline.manifest == online.manifest and offline.metrics["eval"] == online.metrics["eval"]
+    assert offline.manifest["source"]["revision"] == COMMIT and not hub.requests
+
+
+def test_offline_a_model_that_is_not_cached_is_refused(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(QuantizeError, match="offline mode is enabled"):
+        quantize.plan("fp8", MODEL)
