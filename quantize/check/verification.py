@@ -41,7 +41,7 @@ def verify_checkpoint(checkpoint: Checkpoint, manifest: Json | None, trust_remot
     weights, export = checkpoint.weights, checkpoint.export
     errors, warnings = [*checkpoint.problems], []
     found = scan(weights, "Hashing the checkpoint")
-    if damaged := found.damaged(weights):
+    if damaged := found.damaged:
         errors.append(f"{some(condense(damaged))}: holds NaN or infinite values")
     modules, undecodable = _decode(checkpoint)
     errors += undecodable

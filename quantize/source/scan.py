@@ -22,7 +22,8 @@ class Scan:
     peaks: dict[str, float] = field(default_factory=dict)  # by floating-point tensor; NaN if it holds one
     open_bounds: set[str] = field(default_factory=set)
 
-    def damaged(self, weights: Weights) -> list[str]:
+    @property
+    def damaged(self) -> list[str]:
         return [
             name for name, largest in self.peaks.items() if not math.isfinite(largest) and name not in self.open_bounds
         ]
@@ -61,7 +62,7 @@ def check_source(source: Weights) -> dict[str, str]:
 
 def require_sound(source: Weights, found: Scan, files: Files) -> None:
     """`files` holds the shards that were scanned."""
-    if damaged := found.damaged(source) or list(_undecodable(source, found, files)):
+    if damaged := found.damaged or list(_undecodable(source, found, files)):
         raise QuantizeError(
             f"{some(damaged)} in {source.stored[damaged[0]].file} holds NaN or infinite values. "
             "The source is damaged: download it again, or repair that tensor."

@@ -122,3 +122,15 @@ def test_a_sweeps_damaged_statistics_are_measured_again(model, run, tmp_path, ca
     assert main([*sweep, "recipe=fp8"]) == 0 and "is damaged, so that work is redone" in capsys.readouterr().err
     swept = json.loads(next(tmp_path.glob("*-fp8-*/checkpoint/manifest.json")).read_text())
     assert swept["files"] == run("fp8", model("llama")).manifest["files"]
+
+
+@pytest.mark.parametrize("pattern", ["*.pt", "*.json"])
+def test_so_are_the_sources_outputs_that_it_scores_against(model, run, tmp_path, pattern):
+    scoring = [*SMALL, *NO_STATE, "eval=quick", "eval.seq_len=16", "eval.fixtures=false"]
+    sweep = ["-m", f"model={model('llama')}", f"out={tmp_path}", *scoring]
+    assert main([*sweep, "recipe=nvfp4_w4a16"]) == 0
+    path = min(tmp_path.glob(f".quantize-shared/reference-*/{pattern}"))
+    path.write_bytes(path.read_bytes()[:-9])
+    assert main([*sweep, "recipe=mxfp8"]) == 0
+    swept = json.loads(next(tmp_path.glob("*-mxfp8-*/metrics.json")).read_text())
+    assert swept["eval"] == run("mxfp8", model("llama"), *scoring).metrics["eval"]
