@@ -15,12 +15,13 @@ from torch import Tensor
 
 import calibrators
 from benchmarks.common import parser, print_table, timed
-from calibrators import gpu
-from calibrators.elements import E2M1_MAX
-from calibrators.gptq import Gptq
-from calibrators.moments import Moments
-from calibrators.numerics import largest_magnitude, references_only
-from calibrators.schemes import get_scheme
+from calibrators.formats import get_scheme
+from calibrators.formats.elements import E2M1_MAX
+from calibrators.kernels import gpu
+from calibrators.kernels.magnitude import largest_magnitude
+from calibrators.numerics import references_only
+from calibrators.solvers.gptq import Gptq
+from calibrators.solvers.moments import Moments
 
 NVFP4 = get_scheme("nvfp4")
 ROUNDING_SLACK = 1.0001  # both searches are exact, in different float32 arithmetic

@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 from benchmarks.common import MODELS, metrics, parser, print_table, python
-from quantize.export.shards import write_shards
+from quantize.export.containers import Safetensors
 from quantize.source.tensors import Computed
 from quantize.source.weights import open_source
 
@@ -42,7 +42,7 @@ def write_model(sizes: dict[str, int], layers: int, folder: Path) -> None:
             for side, shape in (("gate", up), ("up", up), ("down", up[::-1])):
                 shapes[f"model.layers.{layer}.mlp.experts.{expert}.{side}_proj.weight"] = shape
     torch.manual_seed(0)
-    write_shards(
+    Safetensors().write_all(
         {n: Computed(torch.bfloat16, shape, partial(values, shape)) for n, shape in shapes.items()}, folder, 5 * 10**9
     )
     config.save_pretrained(folder)

@@ -26,7 +26,7 @@ from quantize.config.settings import ExportSettings
 from quantize.engine.calibration import quantize_weights
 from quantize.export.mlx import MlxExport
 from quantize.export.registry import open_checkpoint
-from quantize.export.spool import Spool
+from quantize.export.staging import StagingWriter
 from quantize.source.weights import Weights, open_source
 
 KL_TARGET, SPEED_TARGET = 0.85, 3.0
@@ -37,9 +37,9 @@ CPU = torch.device("cpu")
 def write_ours(source: Path, folder: Path) -> None:
     plan, export = quantize.plan("mlx_nvfp4", source), MlxExport(ExportSettings())
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        spool = Spool(export, Path(scratch))
-        quantize_weights(plan, spool, CPU)
-        export.write(plan, spool.tensors(plan), folder, 5 * 10**9)
+        staging = StagingWriter(export, Path(scratch))
+        quantize_weights(plan, staging)
+        export.write(plan, staging.tensors(plan), folder, 5 * 10**9)
 
 
 def write_theirs(source: Path, folder: Path, like: Weights) -> None:

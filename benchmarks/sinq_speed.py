@@ -27,7 +27,7 @@ from benchmarks.common import MODELS
 from quantize.config.compose import run_settings
 from quantize.engine.calibration import quantize_weights
 from quantize.export.registry import open_checkpoint
-from quantize.export.spool import Spool
+from quantize.export.staging import StagingWriter
 from quantize.pipeline.preparation import prepare
 from quantize.source.weights import Weights, open_source
 
@@ -53,11 +53,11 @@ def ours(source: str, folder: Path) -> Seconds:
     plan, export = job.plan, job.export
     with timed(seconds, "whole"):
         quantize.run(RECIPE, source, out=folder / "run", overrides=OVERRIDES)
-    spool = Spool(export, folder / "spool")
+    staging = StagingWriter(export, folder / "staging")
     with timed(seconds, "quantize"):
-        quantize_weights(plan, spool, torch.device("cpu"))
+        quantize_weights(plan, staging)
     with timed(seconds, "write"):
-        export.write(plan, spool.tensors(plan), folder / "ours", settings.shard_size)
+        export.write(plan, staging.tensors(plan), folder / "ours", settings.shard_size)
     return seconds
 
 

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any
 
 from torch import Tensor
 
-from calibrators import awq
-from calibrators.calibrator import Calibrator
-from calibrators.moments import Moments
-from calibrators.numerics import FLOATS, largest_magnitude
-from calibrators.quantized import Quantized
-from calibrators.registry import CALIBRATORS, get_chain
-from calibrators.schemes import Scheme, get_scheme
+from calibrators.formats import Scheme, get_scheme
+from calibrators.formats.scheme import Quantized
+from calibrators.kernels.magnitude import largest_magnitude
+from calibrators.numerics import FLOATS
+from calibrators.registry import AWQ, CALIBRATORS, get_chain
+from calibrators.solvers import awq
+from calibrators.solvers.calibrator import Calibrator
+from calibrators.solvers.moments import Moments
 
 # Rounding may move a weight up; beyond this it could decode to infinity.
 _LARGEST_WEIGHT = 2.0**120
@@ -46,17 +47,15 @@ def encode(
         for name, kind in CALIBRATORS.items()
         if name in names
     }
-    if not isinstance(scheme, Scheme):
-        scheme = get_scheme(scheme, **options)
-    elif unknown := sorted(options.keys() - {field.name for field in fields(scheme)}):
-        raise ValueError(f"scheme {scheme.name} has no option {', '.join(unknown)}")
-    scheme = replace(scheme, **options)
+    scheme = scheme.with_options(**options) if isinstance(scheme, Scheme) else get_scheme(scheme, **options)
     chain = get_chain(calibrator, scheme, own)
+    if others := [name for name in chain.methods if name != AWQ]:
+        raise ValueError(f"{others[0]} works on a layer of a model, not on one matrix")
     scheme = chain.last.adapt(scheme)
     if not isinstance(weight, Tensor) or weight.dtype not in FLOATS:
         found = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__
         raise ValueError(f"a weight must be a bfloat16, float16 or float32 tensor; got {found}")
-    scheme.check_shape(weight.shape)
+    scheme.weights.check_shape(weight.shape)
     if weight.is_meta:
         raise ValueError("the weight is on the meta device and has no values; load it first")
     if inputs is None and chain.needs_data:

@@ -13,6 +13,9 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 # Keeps a scale's reciprocal finite, and its product with the smallest E4M3 value a normal float32.
 SMALLEST_SCALE = 2.0**-100
 
+# For kernels: mantissa bits, then the smallest normal, lowest and highest values. Integers are a float's subnormals.
+Grid = tuple[int, float, float, float]
+
 _references_only: ContextVar[bool] = ContextVar("references_only", default=False)
 
 
@@ -41,16 +44,6 @@ def constant(values: Sequence[float], dtype: torch.dtype, device: torch.device) 
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
-def largest_magnitude(x: Tensor) -> float:
-    """max |x| of a non-empty matrix; not finite if any element is not."""
-    if has_kernels(x):
-        from calibrators.kernels import tiled
-
-        return float(tiled.peaks(x, x.shape[1]).numpy().max())
-    low, high = torch.aminmax(x)
-    return torch.maximum(-low, high).abs().item()
-
-
 def divide(x: Tensor, divisor: float) -> Tensor:
     """A true float32 division. Given a Python number, CUDA multiplies by its rounded reciprocal instead."""
     return x / torch.full((), divisor, dtype=torch.float32, device=x.device)
@@ -76,3 +69,18 @@ def ordered_sum(x: Tensor) -> Tensor:
             folded[..., 0] += x[..., -1]
         x = folded
     return x[..., 0]
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, exact: Tensor, rounded: Tensor) -> Tensor:
+        return rounded.view_as(rounded)
+
+    @staticmethod
+    def backward(ctx: object, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def straight_through(exact: Tensor, rounded: Tensor) -> Tensor:
+    """The values of `rounded`, with the gradient of `exact`."""
+    return _StraightThrough.apply(exact, rounded).clone() if exact.requires_grad else rounded

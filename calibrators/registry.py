@@ -4,62 +4,81 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from calibrators.calibrator import Calibrator
-from calibrators.gptq import Gptq
-from calibrators.hessian import Hessian
-from calibrators.max import Max
-from calibrators.mse import Mse
-from calibrators.schemes import Scheme
-from calibrators.sinq import Sinq
+from calibrators.formats import Scheme
+from calibrators.solvers.calibrator import Calibrator
+from calibrators.solvers.gptq import Gptq
+from calibrators.solvers.hessian import Hessian
+from calibrators.solvers.max import Max
+from calibrators.solvers.mse import Mse
+from calibrators.solvers.sinq import Sinq
 
 CALIBRATORS: dict[str, type[Calibrator]] = {
     calibrator.name: calibrator for calibrator in (Max, Mse, Hessian, Gptq, Sinq)
 }
 AWQ = "awq"
-NAMES = (*CALIBRATORS, AWQ)
+# What may come before a calibrator in a chain. These work on a whole layer and its data, so the engine has their code.
+METHODS = [AWQ]
+
+
+def register_calibrator(calibrator: type[Calibrator]) -> None:
+    if calibrator.name in METHODS or CALIBRATORS.setdefault(calibrator.name, calibrator) is not calibrator:
+        raise ValueError(f"there is already another calibrator called {calibrator.name}")
+
+
+def names() -> list[str]:
+    return [*CALIBRATORS, *METHODS]
 
 
 @dataclass(frozen=True)
 class Chain:
-    """Optionally `awq`, which rescales the input channels, and then one calibrator: `mse` unless it is named."""
+    """Any methods, such as `awq`, and then the calibrator that rounds: `mse` unless it is named."""
 
-    awq: bool
+    methods: tuple[str, ...]
     last: Calibrator
 
     @property
     def label(self) -> str:
-        if not self.awq:
-            return self.last.name
-        return AWQ if isinstance(self.last, Mse) else f"{AWQ}+{self.last.name}"
+        return "+".join(
+            self.methods if self.methods and isinstance(self.last, Mse) else (*self.methods, self.last.name)
+        )
+
+    @property
+    def awq(self) -> bool:
+        return AWQ in self.methods
 
     @property
     def needs_data(self) -> bool:
-        return self.awq or self.last.needs_data
+        return bool(self.methods) or self.last.needs_data
+
+    @property
+    def absorbed(self) -> tuple[str, ...]:
+        """The methods whose work the last calibrator does itself."""
+        return (AWQ,) if self.awq and self.last.absorbs_awq else ()
 
     @property
     def reads_moments(self) -> bool:
-        return self.last.needs_data or (self.awq and self.last.absorbs_awq)
+        return self.last.needs_data or bool(self.absorbed)
 
     @property
     def folds(self) -> bool:
-        """The inverse of the rescaling has to go into whatever produces the input."""
-        return self.awq and not self.last.absorbs_awq
+        """The inverse of AWQ's rescaling has to go into whatever produces the input."""
+        return self.awq and not self.absorbed
 
 
-def get_chain(names: Any, scheme: Scheme, options: Mapping[str, Mapping[str, Any]] | None = None) -> Chain:
-    """`names` is a name or a list of them, and `options` are by name. A chain that cannot work raises ValueError."""
-    listed: Sequence[Any] = names if isinstance(names, list | tuple) else [names]
+def get_chain(given: Any, scheme: Scheme, options: Mapping[str, Mapping[str, Any]] | None = None) -> Chain:
+    """`given` is a name or a list of them, and `options` are by name. A chain that cannot work raises ValueError."""
+    listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     for name in listed:
-        if not isinstance(name, str) or name not in NAMES:
-            raise ValueError(f"unknown calibrator {name!r}; choose from {', '.join(NAMES)}")
-    awq = list(listed[:1]) == [AWQ]
-    rest = list(listed[1:]) or [Mse.name] if awq else list(listed)
-    if len(rest) != 1 or rest[0] == AWQ:
+        if not isinstance(name, str) or name not in names():
+            raise ValueError(f"unknown calibrator {name!r}; choose from {', '.join(names())}")
+    *methods, name = [*listed, Mse.name] if not listed or listed[-1] in METHODS else listed
+    if not listed or len(set(methods) & set(METHODS)) != len(methods):
         raise ValueError(
-            f"give exactly one of the calibrators {', '.join(CALIBRATORS)}, after awq or alone; got {list(listed)}"
+            f"give exactly one of the calibrators {', '.join(CALIBRATORS)}, after {' or '.join(METHODS)} or alone; "
+            f"got {list(listed)}"
         )
-    last = CALIBRATORS[rest[0]](**(options or {}).get(rest[0], {}))
+    last = CALIBRATORS[name](**(options or {}).get(name, {}))
     if not last.supports(scheme):
         fitting = ", ".join(name for name, other in CALIBRATORS.items() if other().supports(scheme))
         raise ValueError(f"calibrator {last.name} does not support {scheme.label}; {fitting} do")
-    return Chain(awq, last)
+    return Chain(tuple(methods), last)

@@ -10,7 +10,7 @@ from quantize.check.verification import Validation, verify_checkpoint
 from quantize.config.compose import run_settings
 from quantize.config.recipe import is_corrected
 from quantize.config.settings import Settings
-from quantize.engine.resident import load_into, load_resident
+from quantize.engine.model.resident import load_into, load_resident
 from quantize.errors import CheckError, QuantizeError
 from quantize.export.registry import open_checkpoint
 from quantize.pipeline.custom import Custom

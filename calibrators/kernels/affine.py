@@ -1,4 +1,4 @@
-"""Kernels for affine integers. The reference is `schemes/affine.py`.
+"""Kernels for affine integers. The reference is `formats/affine.py`.
 
 A work item is 16 groups. The search gives each group a lane, so that it needs no sum across lanes.
 """
@@ -29,17 +29,22 @@ from calibrators.kernels.lanes import (
     where,
 )
 from calibrators.kernels.launch import Kernel, arguments, inlined, real
-from calibrators.schemes.affine import REFITS, SMALLEST_STEP, TRIMS
 
 _WHOLE = 2.0**23  # from here on every float32 is an integer
 _PAIR_BYTES = 8
 
 
-def choose_scales(weight: Tensor, group: int, bits: int, *, search: bool) -> Tensor:
-    """float32 `[out, in / group, 2]`: MLX's unrounded pairs, or with `search` pairs that the weight's dtype holds."""
+def choose_scales(
+    weight: Tensor, group: int, bits: int, rule: tuple[float, tuple[float, ...], int], *, search: bool
+) -> Tensor:
+    """float32 `[out, in / group, 2]`: MLX's unrounded pairs, or with `search` pairs that the weight's dtype holds.
+
+    `rule` is the smallest step, the trims to try and the number of refits.
+    """
     both = weight.new_empty((2, len(weight), weight.shape[1] // group), dtype=torch.float32)
-    rule = SMALLEST_STEP, torch.tensor(TRIMS, dtype=torch.float32), len(TRIMS), REFITS
-    _over_groups(_choose_scales, weight, group, bits, weight.contiguous(), search, *rule, both[0], both[1])
+    smallest, trims, refits = rule
+    settings = smallest, torch.tensor(trims, dtype=torch.float32), len(trims), refits
+    _over_groups(_choose_scales, weight, group, bits, weight.contiguous(), search, *settings, both[0], both[1])
     return torch.stack(tuple(both), -1)
 
 

@@ -1,4 +1,4 @@
-"""The inner loop of GPTQ. The reference is `feedback.py`.
+"""The inner loop of GPTQ. The reference is `solvers/feedback.py`.
 
 A work item is 16 rows of the weight, one to a lane. Each step waits for the one before, so two candidates go at once.
 """
@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from calibrators.elements import Grid
 from calibrators.kernels.floats import at_least, at_most, round_signed
 from calibrators.kernels.lanes import (
     LANES,
@@ -25,6 +24,7 @@ from calibrators.kernels.lanes import (
     where,
 )
 from calibrators.kernels.launch import Kernel, arguments, inlined, real
+from calibrators.numerics import Grid
 
 
 def round_block(

@@ -1,4 +1,4 @@
-"""NVFP4 kernels. The reference is `schemes/nvfp4.py`.
+"""NVFP4 kernels. The reference is `formats/nvfp4.py`.
 
 A work item is 16 consecutive blocks. Transposed, they give vectors that hold one value of each block, so scales
 are chosen for 16 blocks at once with no work across lanes.

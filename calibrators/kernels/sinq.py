@@ -1,4 +1,4 @@
-"""Kernels for SINQ. The references are `calibrators/sinq.py` and `schemes/sinq.py`.
+"""Kernels for SINQ. The references are `calibrators/sinq.py` and `formats/sinq.py`.
 
 Rounding and decoding give their references' values. Balancing and the kurtosis add up in another order, and so differ
 from theirs by float rounding. Weights are contiguous float32 `[out, in]`, and a group is a whole number of vectors.

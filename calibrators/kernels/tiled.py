@@ -1,4 +1,4 @@
-"""Kernels for any scheme with 4- or 8-bit codes and a float32 step a tile. The reference is `schemes/base.py`.
+"""Kernels for any scheme with 4- or 8-bit codes and a float32 step a tile. The reference is `formats/weights.py`.
 
 A work item is one row. `tile` is the (rows, columns) that share a step; edge tiles may be ragged.
 """
@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from calibrators import elements
 from calibrators.kernels.floats import (
     E2M1,
     E4M3,
@@ -48,9 +47,15 @@ from calibrators.kernels.lanes import (
     where,
 )
 from calibrators.kernels.launch import Kernel, arguments, inlined, real
+from calibrators.numerics import Grid
 
 _E4M3, _E2M1, _INT8, _INT4 = range(4)
-GRIDS = {elements.E4M3(): _E4M3, elements.E2M1(): _E2M1, elements.Integer(8): _INT8, elements.Integer(4): _INT4}
+GRIDS: dict[Grid, int] = {
+    (3, 2.0**-6, -448.0, 448.0): _E4M3,
+    (1, 1.0, -6.0, 6.0): _E2M1,
+    (8, 256.0, -128.0, 127.0): _INT8,
+    (8, 256.0, -8.0, 7.0): _INT4,
+}
 
 # Where an activation's step comes from: the given scale, its group's peak, or the power of two above that.
 STATIC, PEAK, POWER_OF_TWO = range(3)
@@ -66,26 +71,26 @@ def peaks(x: Tensor, columns: int) -> Tensor:
     return result
 
 
-def pack(weight: Tensor, steps: Tensor, tile: tuple[int, int], element: elements.Element, codes: Tensor) -> None:
+def pack(weight: Tensor, steps: Tensor, tile: tuple[int, int], grid: Grid, codes: Tensor) -> None:
     """Fill `codes`."""
     rows, width = weight.shape
     source = weight.contiguous(), KINDS[weight.dtype]
-    _pack(rows, width, *source, width, steps.contiguous(), *tile, GRIDS[element], codes)
+    _pack(rows, width, *source, width, steps.contiguous(), *tile, GRIDS[grid], codes)
 
 
-def decode(codes: Tensor, steps: Tensor, tile: tuple[int, int], element: elements.Element, weight: Tensor) -> None:
+def decode(codes: Tensor, steps: Tensor, tile: tuple[int, int], grid: Grid, weight: Tensor) -> None:
     """Fill `weight`, `[out, in]`."""
     rows, width = weight.shape
     target = weight, KINDS[weight.dtype]
-    _decode(rows, width, *target, width, steps.contiguous(), *tile, GRIDS[element], codes.contiguous())
+    _decode(rows, width, *target, width, steps.contiguous(), *tile, GRIDS[grid], codes.contiguous())
 
 
-def errors(weight: Tensor, steps: Tensor, tile: tuple[int, int], element: elements.Element) -> Tensor:
+def errors(weight: Tensor, steps: Tensor, tile: tuple[int, int], grid: Grid) -> Tensor:
     """float32 `[out, tiles across]`: the squared rounding error, in steps, of each row of each tile."""
     rows, width = weight.shape
     result = weight.new_empty((rows, steps.shape[1]), dtype=torch.float32)
     source = weight.contiguous(), KINDS[weight.dtype]
-    _errors(rows, width, *source, width, steps.contiguous(), *tile, GRIDS[element], result)
+    _errors(rows, width, *source, width, steps.contiguous(), *tile, GRIDS[grid], result)
     return result
 
 

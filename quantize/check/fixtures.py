@@ -11,8 +11,8 @@ import torch
 
 from quantize.check.prompts import FIXTURES, Fixture
 from quantize.data import Encoder
-from quantize.engine.decoding import Decoder
-from quantize.engine.resident import load_resident
+from quantize.engine.model.decoding import Decoder
+from quantize.engine.model.resident import load_resident
 from quantize.export.base import Native, Step
 from quantize.export.registry import EXPORTS
 from quantize.jsonfile import Json

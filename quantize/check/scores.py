@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from quantize.data import Samples
+from quantize.engine.compute import Compute
 from quantize.engine.logits import stream_logits
-from quantize.engine.shelf import Shelf
+from quantize.engine.store.activations import ActivationStore
 from quantize.jsonfile import Json
 from quantize.progress import progress
 from quantize.source.weights import Weights
@@ -27,7 +28,7 @@ def score(
     text: Samples,
     device: torch.device,
     trust_remote_code: bool = False,
-    shelf: Callable[[], Shelf] = Shelf,
+    store: Callable[[], ActivationStore] = ActivationStore,
     memo: Path | None = None,
 ) -> Json:
     """The figures over all tokens, and under "tasks" for each task. `memo` keeps the source's pass for other runs."""
@@ -35,7 +36,7 @@ def score(
     batches, placeholder = text.batches, source.config.get("image_token_id")
     with progress("Scoring", 2 * source.layers + len(batches)) as advance:
         streams = [
-            stream_logits(weights, batches, device, trust_remote_code, partial(advance, 1), shelf(), kept)
+            stream_logits(weights, batches, Compute(device), trust_remote_code, partial(advance, 1), store(), kept)
             for weights, kept in ((source, memo), (quantized, None))
         ]
         for batch, reference, logits in zip(batches, *streams, strict=True):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from quantize.check.requantizing import requantizing_warnings
-from quantize.engine.architecture import UnknownArchitectureError
-from quantize.engine.skeleton import Skeleton
+from quantize.engine.model.architecture import UnknownArchitectureError
+from quantize.engine.model.meta_model import MetaModel
 from quantize.errors import QuantizeError, some
 from quantize.export.base import Checkpoint
 from quantize.jsonfile import Json, file_sha256
@@ -56,7 +56,7 @@ def verify_checkpoint(checkpoint: Checkpoint, manifest: Json | None, trust_remot
     if not checkpoint.problems:  # modules that could not be read would only be reported again, as missing
         errors += checkpoint.export.audit(checkpoint)
         try:
-            Skeleton(weights, trust_remote_code=trust_remote_code)
+            MetaModel(weights, trust_remote_code=trust_remote_code)
             reloaded = True
         except UnknownArchitectureError as error:
             warnings.append(f"The strict reload was skipped. {error}")

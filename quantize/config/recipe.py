@@ -2,13 +2,14 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
 
-from calibrators.elements import E4M3_MAX
-from calibrators.registry import NAMES
-from calibrators.schemes import SCHEMES
+from calibrators.formats import SCHEMES
+from calibrators.formats.elements import E4M3_MAX
+from calibrators.registry import names
 from quantize.config.base import Schema
 from quantize.errors import suggest
 
@@ -49,16 +50,16 @@ def _layer(entry: int | str) -> int | str:
     return entry
 
 
-def _one_of(kind: str, known: list[str]) -> AfterValidator:
+def _one_of(kind: str, choices: Callable[[], list[str]]) -> AfterValidator:
     def check(name: str) -> str:
-        if name not in known:
+        if name not in (known := choices()):
             raise ValueError(f"unknown {kind} {name!r}; choose from {', '.join(known)}.{suggest(name, known)}")
         return name
 
     return AfterValidator(check)
 
 
-CalibratorName = Annotated[str, _one_of("calibrator", list(NAMES))]
+CalibratorName = Annotated[str, _one_of("calibrator", names)]
 Chain = Annotated[tuple[CalibratorName, ...], BeforeValidator(_listed), Field(min_length=1)]
 Layers = tuple[Annotated[StrictInt | str, AfterValidator(_layer)], ...]
 
@@ -70,7 +71,7 @@ class Rule(Schema):
     names: Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
     layers: Annotated[Layers, BeforeValidator(_listed), Field(min_length=1)] | None = None
     part: Part = "text"
-    scheme: Annotated[str, _one_of("scheme", [*SCHEMES, "none"])]
+    scheme: Annotated[str, _one_of("scheme", lambda: [*SCHEMES, "none"])]
     bits: int | None = None
     group_size: int | None = None
     calibrator: Chain | None = None
@@ -132,7 +133,7 @@ class Recipe(Schema):
 
     def calibrator_options(self) -> dict[str, dict[str, Any]]:
         """A calibrator's options lie under its name."""
-        return self.model_dump(include=set(NAMES))
+        return self.model_dump(include=set(names()))
 
     def kv_range(self, amax: float) -> float:
         """What the KV scale covers. With headroom the scale is a power of two, which no model's dtype rounds."""

@@ -1,4 +1,4 @@
-"""A checkpoint's logits, streamed."""
+"""A checkpoint's logits: a sweep with no method, and then the head."""
 
 import shutil
 import uuid
@@ -9,67 +9,79 @@ from pathlib import Path
 import torch
 
 from quantize.data import Batch
-from quantize.engine.seal import are_intact, read_sealed, write_sealed
-from quantize.engine.shelf import Shelf
-from quantize.engine.skeleton import Skeleton
-from quantize.engine.stream import Stream
-from quantize.engine.taps import Simulation
-from quantize.engine.trail import OffTrailError, Trail, files
+from quantize.engine.compute import Compute
+from quantize.engine.loop import sweep
+from quantize.engine.model.hooks import FakeQuantHooks, Switch
+from quantize.engine.model.meta_model import MetaModel
+from quantize.engine.replay.forwards import Forwards
+from quantize.engine.replay.pause import Pass, Stream
+from quantize.engine.replay.streams import PlainLayer
+from quantize.engine.store.activations import ActivationStore
+from quantize.engine.store.checkpoint import ActivationCheckpoint, CannotResumeError, files
+from quantize.engine.store.seal import are_intact, read_sealed, write_sealed
 from quantize.progress import log
 from quantize.source.weights import Weights
 
-_MARKS = "marks.json"
+_POSITIONS = "marks.json"
 
 
 def stream_logits(
     weights: Weights,
     batches: Sequence[Batch],
-    device: torch.device,
+    compute: Compute,
     trust_remote_code: bool = False,
     on_layer: Callable[[], None] = lambda: None,
-    shelf: Shelf | None = None,
+    store: ActivationStore | None = None,
     memo: Path | None = None,
 ) -> Iterator[torch.Tensor]:
     """Each batch's logits, with activations and the KV cache quantized as the checkpoint says.
 
     The folder `memo` gets the last layer's outputs. If it has them already, no layer is run.
     """
-    skeleton = Skeleton(weights, device, trust_remote_code)
-    taps = Simulation(weights.packed, weights.kv_scales)
-    skeleton.tap(taps, weights.packed, kv=bool(weights.kv_scales))
+    meta_model, switch = MetaModel(weights, compute, trust_remote_code), Switch()
+    meta_model.hook(switch, weights.packed, kv=bool(weights.kv_scales))
+    hooks = FakeQuantHooks(weights.packed, weights.kv_scales)
+    passes = {Pass(Stream.SOURCE, index): batch for index, batch in enumerate(batches)}
     try:
-        with closing(Stream(skeleton, dict(enumerate(batches)), taps, shelf or Shelf())) as stream:
-            _to_the_head(stream, on_layer, memo)
-            yield from stream.logits()
-    except OffTrailError as error:
+        with closing(Forwards(meta_model, passes, store or ActivationStore(), switch, lambda key: hooks)) as forwards:
+            sweep(_layers(forwards, on_layer, memo))
+            if memo and forwards.checkpoint:
+                _keep(forwards.checkpoint, memo)
+            yield from forwards.logits()
+    except CannotResumeError as error:
         log.info("The source's stored outputs could not be used (%s), so it is run again.", error)
-        yield from stream_logits(weights, batches, device, trust_remote_code, on_layer, shelf)
+        yield from stream_logits(weights, batches, compute, trust_remote_code, on_layer, store)
 
 
-def _to_the_head(stream: Stream, on_layer: Callable[[], None], memo: Path | None) -> None:
-    layers = stream.skeleton.layers
-    known = memo if memo and memo.is_dir() else None
-    for unit, calls in stream:
-        if known and unit in layers:
-            kept = read_sealed(known / _MARKS)
-            if not kept or not are_intact(known, kept["files"].items()):
-                shutil.rmtree(known, ignore_errors=True)
-                raise OffTrailError("their files are damaged")
-            stream.skip(Trail(known), kept["marks"])
-            known = memo = None
+def _layers(forwards: Forwards, on_layer: Callable[[], None], memo: Path | None) -> Iterator[PlainLayer]:
+    layers = forwards.meta_model.layers
+
+    def resume() -> None:
+        if memo and memo.is_dir():
+            forwards.skip_to(_kept(memo))
             for _ in layers:
                 on_layer()
-            continue
+
+    for unit, keys in forwards.units(resume):
         if memo and unit is layers[-1]:
-            stream.trail = Trail(memo.with_name(uuid.uuid4().hex))
-        with stream.loaded(unit, calls):
-            stream.run(unit, calls)
+            forwards.checkpoint = ActivationCheckpoint(memo.with_name(uuid.uuid4().hex))
+        yield PlainLayer(forwards, unit, keys)
         if unit in layers:
             on_layer()
-    if memo and stream.trail:
-        folder, marks = stream.trail.folder, stream.trail.marks
-        write_sealed(folder / _MARKS, {"marks": marks}, folder, files(marks))
-        try:
-            stream.trail.folder.rename(memo)
-        except OSError:  # another run was first
-            shutil.rmtree(stream.trail.folder)
+
+
+def _keep(checkpoint: ActivationCheckpoint, memo: Path) -> None:
+    folder, positions = checkpoint.folder, checkpoint.positions
+    write_sealed(folder / _POSITIONS, {"marks": positions}, folder, files(positions))
+    try:
+        folder.rename(memo)
+    except OSError:  # another run was first
+        shutil.rmtree(folder)
+
+
+def _kept(memo: Path) -> ActivationCheckpoint:
+    kept = read_sealed(memo / _POSITIONS)
+    if not kept or not are_intact(memo, kept["files"].items()):
+        shutil.rmtree(memo, ignore_errors=True)
+        raise CannotResumeError("their files are damaged")
+    return ActivationCheckpoint(memo, kept["marks"])

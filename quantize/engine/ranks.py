@@ -1,4 +1,4 @@
-"""The processes that share a run. One process is a team of one, so the engine has a single path.
+"""The processes that share a run. One process is a communicator of one rank, so the engine has a single path.
 
 Every method is collective: all ranks call it, in the same order.
 """
@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -24,21 +24,33 @@ R = TypeVar("R")
 _PATIENCE = timedelta(days=7)
 
 
-class Team:
+class Transfer(NamedTuple):
+    """`rows` are for each rank in turn. The counts are of rows, by rank."""
+
+    rows: Tensor
+    outgoing: list[int]
+    incoming: list[int]
+
+
+class Communicator:
     rank, size = 0, 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, by rank. Tensors in it must be on the CPU."""
         return [value]
 
-    def add(self, tensor: Tensor, at: int | None = None) -> None:
-        """Sum in place, on every rank or only `at` one."""
+    def reduce(self, tensor: Tensor) -> None:
+        """Sum in place, on every rank."""
 
-    def copy(self, tensor: Tensor, origin: int) -> None:
+    def exchange(self, transfers: Sequence[Transfer]) -> list[Tensor]:
+        """For each transfer, the rows that the ranks have sent to this one, by rank."""
+        return [transfer.rows for transfer in transfers]
+
+    def broadcast(self, tensor: Tensor, origin: int) -> None:
         """Give every rank's tensor the values that it has on `origin`."""
 
     @contextmanager
@@ -46,8 +58,8 @@ class Team:
         """An error on one rank is raised on all."""
         yield
 
-    def from_leader(self, compute: Callable[[], T]) -> T:
-        results: list[Any] = self.gather(compute() if self.leads else None)
+    def from_main(self, compute: Callable[[], T]) -> T:
+        results: list[Any] = self.gather(compute() if self.is_main else None)
         return results[0]
 
     def owners(self, costs: Sequence[float]) -> list[int]:
@@ -68,7 +80,7 @@ class Team:
         return [parts[index % self.size][index // self.size] for index in range(len(items))]
 
 
-ALONE = Team()
+ALONE = Communicator()
 
 
 @dataclass(frozen=True)
@@ -79,7 +91,7 @@ class _Failure:
     is_a_check: bool
 
 
-class _Ranks(Team):
+class _Distributed(Communicator):
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # Messages go by gloo on GPUs too: unlike NCCL, it fails at once when a peer is gone.
@@ -95,15 +107,20 @@ class _Ranks(Team):
             raise (CheckError if failure.is_a_check else QuantizeError)(failure.message)
         return values
 
-    def add(self, tensor: Tensor, at: int | None = None) -> None:
+    def reduce(self, tensor: Tensor) -> None:
         self.gather(None)  # where a rank that has failed can still say so
         with self._connected():
-            if at is None:
-                dist.all_reduce(tensor)
-            else:
-                dist.reduce(tensor, at)
+            dist.all_reduce(tensor)
 
-    def copy(self, tensor: Tensor, origin: int) -> None:
+    def exchange(self, transfers: Sequence[Transfer]) -> list[Tensor]:
+        received = [one.rows.new_empty(sum(one.incoming), one.rows.shape[1]) for one in transfers]
+        self.gather(None)
+        with self._connected():
+            for transfer, rows in zip(transfers, received, strict=True):
+                dist.all_to_all_single(rows, transfer.rows, transfer.incoming, transfer.outgoing)
+        return received
+
+    def broadcast(self, tensor: Tensor, origin: int) -> None:
         self.gather(None)
         with self._connected():
             dist.broadcast(tensor, origin)
@@ -156,13 +173,13 @@ def unseen_ranks() -> Iterator[None]:
         dist.group.WORLD, os.environ["WORLD_SIZE"] = world, size
 
 
-def join(device: torch.device) -> Team:
+def join(device: torch.device) -> Communicator:
     """The ranks that a launcher started beside this process. Each gets the GPU of its local rank."""
     return _join(device.type) if launched_ranks() > 1 else ALONE
 
 
 @cache
-def _join(device_type: str) -> Team:
+def _join(device_type: str) -> Communicator:
     from accelerate import PartialState
 
     if device_type == "cuda" and int(os.environ.get("LOCAL_RANK", 0)) >= torch.cuda.device_count():
@@ -170,4 +187,4 @@ def _join(device_type: str) -> Team:
     PartialState(cpu=device_type == "cpu", backend="gloo" if device_type == "cpu" else "nccl", timeout=_PATIENCE)
     if not dist.is_initialized():
         raise QuantizeError("WORLD_SIZE is set, but the ranks could not be joined. Start them with torchrun.")
-    return _Ranks()
+    return _Distributed()

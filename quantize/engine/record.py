@@ -1,4 +1,4 @@
-"""What the engine hands on: quantized matrices to a sink, and a record of what it measured."""
+"""What the engine hands on: quantized matrices to a writer, and a record of what it measured."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -11,7 +11,7 @@ from quantize.planning.plan import Choice
 from quantize.source.matrices import Matrix
 
 
-class Sink(Protocol):
+class TensorWriter(Protocol):
     def weight(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> None: ...
 
     def input_amax(self, matrix: Matrix, choice: Choice, amax: float) -> None: ...
@@ -22,7 +22,7 @@ class Sink(Protocol):
     def kv_amax(self, block: str, keys: float, values: float) -> None: ...
 
     def write_to(self, file: str) -> None:
-        """Where the tensors that follow go, within the sink's folder."""
+        """Where the tensors that follow go, within the writer's folder."""
 
     def take_index(self) -> Json:
         """Where the tensors that came since the last call lie."""

@@ -4,18 +4,18 @@ import copy
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import ClassVar
 
 from torch import Tensor
 
 from calibrators import Quantized
-from calibrators.schemes import Scheme, get_scheme
+from calibrators.formats import SCHEMES, Scheme, get_scheme
 from quantize.config.recipe import Recipe, Rule
 from quantize.config.settings import ExportSettings
 from quantize.engine.record import Record
-from quantize.export.shards import write_shards
+from quantize.export.containers import Container, Safetensors
 from quantize.jsonfile import Json, write_json
 from quantize.planning.plan import Choice, Draft, Fate, Plan
 from quantize.source.files import Files
@@ -56,7 +56,7 @@ class Native(ABC):
 
 class Export(ABC):
     name: ClassVar[str]
-    schemes: ClassVar[tuple[str, ...]]
+    container: ClassVar[Container] = Safetensors()
     default_serve: ClassVar[tuple[str, ...]] = ()
     quantizes_tied_head: ClassVar[bool] = True
     command: ClassVar[str] = ""  # runs the checkpoint at {}, where no serving engine does
@@ -68,6 +68,11 @@ class Export(ABC):
 
     # Limits, handed to the plan
 
+    @property
+    @abstractmethod
+    def schemes(self) -> tuple[str, ...]:
+        """The names of those that it stores."""
+
     def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
         if rule.scheme not in self.schemes:
             raise ValueError(f"the {self.name} export stores {', '.join(self.schemes)}, but not {rule.scheme}")
@@ -75,10 +80,8 @@ class Export(ABC):
         return get_scheme(rule.scheme, **options | self.scheme_options(rule, recipe))
 
     def scheme_options(self, rule: Rule, recipe: Recipe) -> Json:
-        """What this format adds to the options of a rule's scheme."""
-        if rule.scheme == "fp8_block":
-            return {"power_of_two_scales": recipe.power_of_two_scales}
-        return {"scale_floor": recipe.scale_floor} if rule.scheme.startswith("nvfp4") else {}
+        """What this format adds to a rule's options: by default, the recipe's keys that the weight format has."""
+        return recipe.model_dump(include={field.name for field in fields(SCHEMES[rule.scheme].weights)} - {"bits"})
 
     @abstractmethod
     def problems(self, draft: Draft) -> Iterable[str]: ...
@@ -90,7 +93,7 @@ class Export(ABC):
         return {}
 
     def nbytes(self, matrix: Matrix, choice: Choice) -> int:
-        return choice.scheme.nbytes(matrix.shape) + _INPUT_SCALE_BYTES * (choice.scheme.activations == "static")
+        return choice.scheme.weights.nbytes(matrix.shape) + _INPUT_SCALE_BYTES * (choice.scheme.activations == "static")
 
     # Writer
 
@@ -109,9 +112,13 @@ class Export(ABC):
     def configs(self, plan: Plan) -> Mapping[str, Json]:
         """config.json and the format's other JSON files, by name."""
 
+    def arrange(self, plan: Plan, tensors: Mapping[str, Lazy]) -> Mapping[str, Lazy]:
+        """The tensors as the files hold them, if the format renames, joins or adds some."""
+        return tensors
+
     def write(self, plan: Plan, tensors: Mapping[str, Lazy], folder: Path, shard_size: int) -> dict[str, str]:
         """Write the checkpoint, and return each shard's SHA-256."""
-        hashes = write_shards(tensors, folder, shard_size)
+        hashes = self.container.write_all(self.arrange(plan, tensors), folder, shard_size)
         self.write_configs(plan, folder)
         return hashes
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from quantize.errors import some
+from quantize.export.containers import Container
 from quantize.jsonfile import Json
 from quantize.planning.names import condense
 from quantize.source.files import Files
-from quantize.source.headers import read_headers
 from quantize.source.tensors import Lazy, Stored
 from quantize.source.weights import Packed, Weights
 
@@ -17,6 +17,7 @@ Own = dict[str, Stored]  # a quantized module's tensors, by the end of their nam
 
 
 def read_packed(
+    container: Container,
     files: Files,
     content: Json,
     leaves: Iterable[str],
@@ -28,7 +29,7 @@ def read_packed(
     A module is quantized if it has one of `leaves` or a one-byte weight. `packed` describes it, or raises ValueError.
     `kv_names` gives the names of an attention block's scales, if the cache is FP8.
     """
-    stored = read_headers(files)
+    stored = container.open(files)
     plain: dict[str, Lazy] = dict(stored)
     faults = defaultdict(list)
     for module, own in _by_module(stored, tuple(leaves)).items():
@@ -68,7 +69,7 @@ def unequal_tensor_scales(weights: Weights, leaf: str) -> Iterator[str]:
     """Engines keep one tensor scale for a fused matrix, and do not rescale the other parts."""
     scales = defaultdict(set)
     for name, module in weights.packed.items():
-        if module.scheme.shares_tensor_scale:
+        if module.scheme.weights.shares_tensor_scale:
             scales[weights.matrices[name].group].update(weights.stored[f"{name}.{leaf}"].read().flatten().tolist())
     if unequal := [group for group, values in scales.items() if len(values) > 1]:
         yield f"{some(condense(unequal))}: the parts of this fused matrix have unequal {leaf}"

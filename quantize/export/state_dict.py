@@ -10,21 +10,20 @@ import torch
 from torch import Tensor
 
 from calibrators import Quantized
-from calibrators.schemes import get_scheme
+from calibrators.formats import get_scheme
 from quantize.config.recipe import Recipe, Rule
 from quantize.engine.record import Record
 from quantize.errors import some
 from quantize.export.base import Checkpoint, Export, source_config
+from quantize.export.containers import OneSafetensorsFile
 from quantize.export.reading import Own, read_packed, require
-from quantize.export.shards import write_file
 from quantize.export.underflow import underflow_warnings
 from quantize.jsonfile import Json, read_json, write_json
 from quantize.planning.names import condense
 from quantize.planning.plan import Choice, Draft, Fate, Plan
-from quantize.progress import progress
 from quantize.source.files import Files
 from quantize.source.matrices import Matrix
-from quantize.source.tensors import Lazy, nbytes, same_bytes
+from quantize.source.tensors import Lazy, same_bytes
 from quantize.source.weights import Packed, Weights
 
 WEIGHTS = "nvfp4_state_dict.safetensors"
@@ -36,6 +35,7 @@ _SCHEME = get_scheme("nvfp4", variant="mlx")  # like MLX, the layout has no tens
 
 class StateDictExport(Export):
     name = "state_dict"
+    container = OneSafetensorsFile(WEIGHTS.removesuffix(".safetensors"))
     schemes = ("nvfp4", "nvfp4_w4a16")
 
     def scheme_options(self, rule: Rule, recipe: Recipe) -> Json:
@@ -73,10 +73,7 @@ class StateDictExport(Export):
         tensors, ties = _stored_once(plan, tensors)
         if ties:
             write_json(folder / TIES, ties)
-        with progress("Writing checkpoint", sum(map(nbytes, tensors.values()))) as advance:
-            sha = write_file(tensors, folder / WEIGHTS, "pt", advance)
-        self.write_configs(plan, folder)
-        return {WEIGHTS: sha}
+        return super().write(plan, tensors, folder, shard_size)
 
     def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
         stored = _stored_modules(checkpoint.weights)
@@ -109,7 +106,7 @@ class StateDictExport(Export):
         return WEIGHTS in files.sizes
 
     def read(self, files: Files, content: Json) -> Checkpoint:
-        weights, problems = read_packed(files, content, _LEAVES, _describe, None)
+        weights, problems = read_packed(self.container, files, content, _LEAVES, _describe, None)
         ties = read_json(files.path(TIES)) if TIES in files.sizes else {}
         held = weights.tensors
         tied = {name: held[to] for name, to in ties.items() if isinstance(to, str) and to in held and name not in held}

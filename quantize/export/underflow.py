@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 
 from calibrators import Quantized
-from calibrators.schemes.mlx import SingleLevelNvfp4
+from calibrators.formats.mlx import SingleLevelNvfp4
 from quantize.engine.record import Record
 from quantize.errors import some
 from quantize.planning.names import condense
@@ -21,7 +21,7 @@ def underflow_warnings(plan: Plan, record: Record, load: Callable[[str], Quantiz
     errors = {
         name: record.modules[name].error
         for name, choice in plan.choices.items()
-        if isinstance(choice.scheme, SingleLevelNvfp4) and record.modules[name].error > _TOO_MUCH_ERROR
+        if isinstance(choice.scheme.weights, SingleLevelNvfp4) and record.modules[name].error > _TOO_MUCH_ERROR
     }
     hit = [name for name in errors if (load(name).scales.view(torch.uint8) <= 1).float().mean() >= _AT_THE_FLOOR]
     if not hit:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from calibrators import gpu
+from calibrators.kernels import gpu
 from quantize.errors import CheckError
 from quantize.export.registry import open_checkpoint
 from quantize.jsonfile import Json, read_json, write_json

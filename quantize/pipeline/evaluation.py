@@ -15,7 +15,7 @@ from quantize.check.fixtures import answer_fixtures, judge_fixtures
 from quantize.check.requantizing import requantizing_warnings
 from quantize.check.scores import score
 from quantize.config.settings import EvalSettings, ScoringSettings
-from quantize.engine.shelf import Shelf
+from quantize.engine.store.activations import ActivationStore
 from quantize.errors import CheckError, QuantizeError
 from quantize.export.registry import locate_checkpoint, open_checkpoint
 from quantize.jsonfile import Json, file_sha256
@@ -57,8 +57,8 @@ class Evaluation:
         warnings, generation = [*self.warnings, *requantizing_warnings(quantized)], {}
         model = [self.source.files.identity(), self.device.type]
         memo = self.shared.path("reference", [model, self.samples.record["sha256"], [*self.samples.record["tasks"]]])
-        shelf = partial(Shelf, self.activation_limit // 2, self.scratch)  # for each of the two models
-        scores = score(self.source, quantized, self.samples, self.device, self.trust_remote_code, shelf, memo)
+        store = partial(ActivationStore, self.activation_limit // 2, self.scratch)  # for each of the two models
+        scores = score(self.source, quantized, self.samples, self.device, self.trust_remote_code, store, memo)
         if scores["kl"] is None:
             warnings.append("The scores are not finite: the checkpoint or its source gives NaN or infinite logits.")
         needed = 1.5 * sum(map(nbytes, self.source.tensors.values()))

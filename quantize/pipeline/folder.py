@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from quantize.engine.journal import has_layers
+from quantize.engine.store.journal import has_layers
 from quantize.errors import CheckError, QuantizeError, some
 from quantize.jsonfile import Json, file_sha256, read_json, write_json
 from quantize.pipeline.manifest import FILE as MANIFEST

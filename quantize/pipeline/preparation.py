@@ -1,4 +1,4 @@
-"""All that comes before the expensive work: the plan, the run's identity, the model's skeleton and the text."""
+"""All that comes before the expensive work: the plan, the run's identity, the model's meta_model and the text."""
 
 import re
 import uuid
@@ -10,13 +10,14 @@ import torch
 
 from quantize import data
 from quantize.config.settings import Settings
-from quantize.engine.architecture import UnknownArchitectureError
-from quantize.engine.calibration import check_reach
-from quantize.engine.feeds import Feed, StreamedBatches
-from quantize.engine.loops import Loops
+from quantize.engine.compute import Compute
+from quantize.engine.methods.scales import check_reach
+from quantize.engine.model.architecture import UnknownArchitectureError
+from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.ranks import launched_ranks
-from quantize.engine.shelf import Shelf
-from quantize.engine.skeleton import Skeleton
+from quantize.engine.replay.loops import ForwardLoops
+from quantize.engine.replay.replays import LayerReplay, Replay
+from quantize.engine.store.activations import ActivationStore
 from quantize.errors import QuantizeError, some
 from quantize.export.base import Export
 from quantize.export.registry import get_export
@@ -45,6 +46,10 @@ class Job:
     export: Export
     custom: Custom | None
 
+    @property
+    def compute(self) -> Compute:
+        return Compute(torch.device(self.settings.device))
+
     @cached_property
     def activation_limit(self) -> int:
         return activation_limit(self.settings, torch.device(self.settings.device))
@@ -56,7 +61,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Inputs:
-    feed: Feed | None = None
+    replay: Replay | None = None
     samples: data.Samples | None = None
     evaluation: Evaluation | None = None
     calibration: Json | None = None  # for the manifest
@@ -112,28 +117,28 @@ def gather(job: Job, scratch: Path) -> Inputs:
     if not any(file.startswith(("tokenizer", "vocab", "tekken")) for file in source.files.side_files()):
         warnings.append("The source has no tokenizer files, so the checkpoint has none. Serving needs them.")
     try:
-        skeleton = Skeleton(source, torch.device(settings.device), settings.trust_remote_code)
+        meta_model = MetaModel(source, job.compute, settings.trust_remote_code)
     except UnknownArchitectureError as error:
         if plan.needs_data or settings.eval.enabled:
             raise QuantizeError(f"{error}\nA recipe that needs no data still works with eval=none.") from error
         return Inputs(warnings=tuple(warnings))
-    if unused := skeleton.unused_tensors():
+    if unused := meta_model.unused_tensors():
         warnings.append(
             f"Calibration and scores leave out what config.json's model has no place for: {some(condense(unused))}"
         )
     if not plan.needs_data and not settings.eval.enabled:
         return Inputs(warnings=tuple(warnings))
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
-    samples = feed = None
+    samples = replay = None
     if plan.needs_data:
         samples = data.calibration(settings.data, settings.calib, encoder, seed=settings.seed)
         check_fit(source, samples, "calib.seq_len")
-        check_reach(plan, skeleton, samples.batches)
+        check_reach(plan, meta_model, samples.batches)
         log.info("Calibration: %s samples of up to %s tokens", samples.record["samples"], settings.calib.seq_len)
-        feed = StreamedBatches(skeleton, samples.batches, Shelf(job.activation_limit, scratch))
+        replay = LayerReplay(meta_model, samples.batches, ActivationStore(job.activation_limit, scratch))
         warnings += samples.warnings
     evaluation = prepare_evaluation(settings, source, encoder, samples) if settings.eval.enabled else None
-    return Inputs(feed, samples, evaluation, samples.record if samples else None, tuple(warnings))
+    return Inputs(replay, samples, evaluation, samples.record if samples else None, tuple(warnings))
 
 
 def _gather_custom(job: Job, custom: Custom) -> Inputs:
@@ -144,4 +149,4 @@ def _gather_custom(job: Job, custom: Custom) -> Inputs:
     if not custom.tasks:
         raise QuantizeError("The recipe needs data. Give tasks={name: loop}, where loop(model) runs the model on some.")
     calibration = {"tasks": {name: {"source": "forward loop"} for name in custom.tasks}}
-    return Inputs(Loops(custom.module, custom.tasks), calibration=calibration, warnings=warnings)
+    return Inputs(ForwardLoops(custom.module, custom.tasks), calibration=calibration, warnings=warnings)

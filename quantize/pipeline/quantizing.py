@@ -3,19 +3,18 @@
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
-import torch
 import yaml
 
 from quantize.config.recipe import Recipe
 from quantize.engine.calibration import quantize_weights
-from quantize.engine.feeds import Recalled
-from quantize.engine.ranks import Team
+from quantize.engine.model.meta_model import MetaModel
+from quantize.engine.ranks import Communicator
 from quantize.engine.record import Record
+from quantize.engine.replay.replays import CachedStats
 from quantize.engine.sensitivity import measure
-from quantize.engine.skeleton import Skeleton
-from quantize.engine.trail import OffTrailError
+from quantize.engine.store.checkpoint import CannotResumeError
 from quantize.errors import QuantizeError
-from quantize.export.spool import Spool
+from quantize.export.staging import StagingWriter
 from quantize.jsonfile import Json, digest, file_sha256
 from quantize.pipeline.folder import RECIPE, RunFolder
 from quantize.pipeline.preparation import Inputs, Job
@@ -37,15 +36,15 @@ class Source:
     checked: dict[str, str]
 
     @staticmethod
-    def open(job: Job, folder: RunFolder, shared: Shared, team: Team) -> "Source":
+    def open(job: Job, folder: RunFolder, shared: Shared, ranks: Communicator) -> "Source":
         source, files = job.plan.source, job.plan.source.files
         if job.custom:
             return Source(job, None, {})
         if isinstance(files, HubFiles) and not job.settings.keep_source:
             rolling = files.window = Rolling(source, files, folder.kept / "source", job.plan.unquantized_tensors)
-            team.from_leader(lambda: check_ties(source))
+            ranks.from_main(lambda: check_ties(source))
             return Source(job, rolling, {})
-        checked = team.from_leader(lambda: shared.once("source", files.identity(), lambda: check_source(source)))
+        checked = ranks.from_main(lambda: shared.once("source", files.identity(), lambda: check_source(source)))
         return Source(job, None, checked)
 
     def hashes(self) -> dict[str, str]:
@@ -58,7 +57,7 @@ class Source:
         return self.rolling.in_order() if self.rolling else nullcontext()
 
 
-def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, team: Team) -> Job:
+def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ranks: Communicator) -> Job:
     """With `recipe.bits`: the job of the ordinary recipe that it comes to, which is saved in the run's folder."""
     settings, plan = job.settings, job.plan
     if plan.recipe.bits is None:
@@ -71,48 +70,50 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, te
 
         def measured() -> Json:
             assert inputs.samples
-            skeleton = Skeleton(plan.source, torch.device(settings.device), settings.trust_remote_code)
-            return measure(skeleton, inputs.samples.batches, schemes, folder.scratch / "sensitivity", settings.seed)
+            meta_model = MetaModel(plan.source, job.compute, settings.trust_remote_code)
+            return measure(meta_model, inputs.samples.batches, schemes, folder.scratch / "sensitivity", settings.seed)
 
         recipe = budget.spend(shared.once("sensitivity", [_pass_of(job, inputs), settings.seed, schemes], measured))
         content = recipe.model_dump(mode="json", exclude_defaults=True)
         (folder.stage / RECIPE).write_text(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), "utf-8")
         return recipe
 
-    recipe = team.from_leader(choose)
+    recipe = ranks.from_main(choose)
     chosen = make_plan(recipe, plan.source, job.export, settings.tp)
     counts = ", ".join(f"{len(rule.matrices):,} matrices {rule.scheme}" for rule in chosen.rules)
     log.info("recipe.bits chose: %s. The recipe will be in %s.", counts, folder.path / RECIPE)
     return replace(job, settings=settings.model_copy(update={"recipe": recipe}), plan=chosen)
 
 
-def quantize(job: Job, inputs: Inputs, folder: RunFolder, sweep: Shared, team: Team) -> tuple[Spool, Record]:
-    plan, feed, spool = job.plan, inputs.feed, Spool(job.export, folder.layers)
+def quantize(
+    job: Job, inputs: Inputs, folder: RunFolder, sweep: Shared, ranks: Communicator
+) -> tuple[StagingWriter, Record]:
+    plan, replay, staging = job.plan, inputs.replay, StagingWriter(job.export, folder.layers)
     basis = {
         "calibration tokens": inputs.samples and inputs.samples.record["sha256"],
         "chosen schemes": digest([(name, choice.scheme.label) for name, choice in plan.choices.items()]),
     }
-    if any(other != basis for other in team.gather(basis)):
+    if any(other != basis for other in ranks.gather(basis)):
         raise QuantizeError(
             "The ranks drew different calibration tokens. Give them the same data, at a pinned revision."
         )
-    team.from_leader(lambda: folder.pin(basis, job.settings.overwrite))
+    ranks.from_main(lambda: folder.pin(basis, job.settings.overwrite))
     # Ranges and token counts do not depend on the recipe. Moments are too large to keep, and AWQ changes the ranges.
     can_share = inputs.samples and not any(choice.chain.needs_data for choice in set(plan.choices.values()))
-    taps_kv = plan.recipe.kv_cache == "fp8"
-    roleless = [name for name in plan.choices if not plan.source.matrices[name].role]  # tapped only when chosen
-    if can_share and feed:
-        kept = (sweep.get("statistics", [_pass_of(job, inputs), roleless, kv]) for kv in (True, taps_kv))
-        if snapshot := team.from_leader(lambda: next(filter(None, kept), None)):
+    has_kv = plan.recipe.kv_cache == "fp8"
+    roleless = [name for name in plan.choices if not plan.source.matrices[name].role]  # hooked only when chosen
+    if can_share and replay:
+        kept = (sweep.get("statistics", [_pass_of(job, inputs), roleless, kv]) for kv in (True, has_kv))
+        if snapshot := ranks.from_main(lambda: next(filter(None, kept), None)):
             log.info("Using the calibration statistics of an earlier run of the sweep.")
-            feed, can_share = Recalled(list(feed.tasks), snapshot), False
+            replay, can_share = CachedStats(list(replay.tasks), snapshot), False
     try:
-        record = quantize_weights(plan, spool, torch.device(job.settings.device), feed, team, folder.layers)
-    except OffTrailError as error:
+        record = quantize_weights(plan, staging, job.compute, replay, ranks, folder.layers)
+    except CannotResumeError as error:
         raise QuantizeError(f"The run cannot be resumed ({error}). Delete {folder.work} to start again.") from error
     if can_share and record.statistics:
-        sweep.put("statistics", [_pass_of(job, inputs), roleless, taps_kv], record.statistics)
-    return spool, record
+        sweep.put("statistics", [_pass_of(job, inputs), roleless, has_kv], record.statistics)
+    return staging, record
 
 
 def _pass_of(job: Job, inputs: Inputs) -> object:

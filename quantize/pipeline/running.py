@@ -8,12 +8,12 @@ from pathlib import Path
 from quantize import data
 from quantize.check.verification import verify_checkpoint
 from quantize.config.settings import Settings
-from quantize.engine.ranks import Team, join, unseen_ranks
+from quantize.engine.ranks import Communicator, join, unseen_ranks
 from quantize.engine.record import Record
 from quantize.errors import CheckError, QuantizeError, is_full_disk
 from quantize.export.base import Checkpoint
 from quantize.export.registry import open_checkpoint
-from quantize.export.spool import Spool
+from quantize.export.staging import StagingWriter
 from quantize.jsonfile import Json, file_sha256, read_json, write_json
 from quantize.pipeline import manifest, sharing
 from quantize.pipeline.coverage import coverage_warnings
@@ -42,28 +42,28 @@ class Run:
 
 def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool = False) -> Run:
     """Under a launcher, every rank calls this. They calibrate together, and rank 0 does the rest."""
-    team = join(pick_device(settings.device))
+    ranks = join(pick_device(settings.device))
     if in_sweep:
         reset_peak_memory()
-    with team.together(), quiet(not team.leads):
+    with ranks.together(), quiet(not ranks.is_main):
         if settings.eval.max_kl and not settings.eval.enabled:
             raise QuantizeError("eval.max_kl needs scores, which eval=none skips. Use eval=quick.")
-        if team.size > 1 and (custom or settings.custom):
+        if ranks.size > 1 and (custom or settings.custom):
             raise QuantizeError("A custom model's own loops cannot be split among ranks. Run it as one process.")
         data.check(settings.data)
         job = prepare(settings, custom)
         folder = run_folder(job, in_sweep)
-        if len(set(team.gather(folder.key))) > 1:
+        if len(set(ranks.gather(folder.key))) > 1:
             raise QuantizeError("The ranks were given different settings, models or data. Give all the same command.")
         sweep = Shared(folder.path.parent / sharing.FOLDER if in_sweep and not job.custom else None)
-        with folder.claim(settings.overwrite) if team.leads else nullcontext(), _full_disk_explained(folder):
-            if not team.from_leader(lambda: is_made(folder, settings.overwrite)):
-                _make(job, folder, sweep, team)
-            elif team.leads:
+        with folder.claim(settings.overwrite) if ranks.is_main else nullcontext(), _full_disk_explained(folder):
+            if not ranks.from_main(lambda: is_made(folder, settings.overwrite)):
+                _make(job, folder, sweep, ranks)
+            elif ranks.is_main:
                 with unseen_ranks():
                     revisit(job, folder)
         checkpoint = folder.path / CHECKPOINT
-        return team.from_leader(
+        return ranks.from_main(
             lambda: Run(checkpoint, read_json(checkpoint / manifest.FILE), read_json(folder.path / METRICS))
         )
 
@@ -81,32 +81,32 @@ def _full_disk_explained(folder: RunFolder) -> Iterator[None]:
         ) from error
 
 
-def _make(job: Job, folder: RunFolder, sweep: Shared, team: Team) -> None:
+def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> None:
     clock, shared = Clock(), sweep if sweep.folder else Shared(folder.kept)
     log.info("Quantizing %s with %s into %s", job.plan.source.files.name, job.settings.recipe_name, folder.path)
     with clock("prepare"):
         inputs = gather(job, folder.scratch)
         for warning in (*job.plan.warnings, *inputs.warnings):
             log.info("Note: %s", warning)
-        team.from_leader(folder.start)
+        ranks.from_main(folder.start)
         if not folder.is_started:
             raise QuantizeError(f"{folder.path} is not the folder that rank 0 has there. Give an out that all share.")
-        team.from_leader(lambda: check_disk(job.needs, folder.path, folder.work))
-        source = Source.open(job, folder, shared, team)
+        ranks.from_main(lambda: check_disk(job.needs, folder.path, folder.work))
+        source = Source.open(job, folder, shared, ranks)
     with clock("quantize"):
-        job = spend_budget(job, inputs, folder, shared, team)
-        spool, record = quantize(job, inputs, folder, sweep, team)
-    peaks = team.gather(peak_memory())
-    if team.leads:
+        job = spend_budget(job, inputs, folder, shared, ranks)
+        staging, record = quantize(job, inputs, folder, sweep, ranks)
+    peaks = ranks.gather(peak_memory())
+    if ranks.is_main:
         with unseen_ranks():
-            _finish(job, inputs, source, spool, record, folder, sweep, clock, peaks)
+            _finish(job, inputs, source, staging, record, folder, sweep, clock, peaks)
 
 
 def _finish(
     job: Job,
     inputs: Inputs,
     source: Source,
-    spool: Spool,
+    staging: StagingWriter,
     record: Record,
     folder: RunFolder,
     sweep: Shared,
@@ -118,7 +118,7 @@ def _finish(
     warnings = [*plan.warnings, *inputs.warnings, *record.warnings, *coverage_warnings(plan, record)]
     with clock("write"), source.read_in_order():
         source_hashes = source.hashes()
-        hashes = export.write(plan, spool.tensors(plan), staged, settings.shard_size)
+        hashes = export.write(plan, staging.tensors(plan), staged, settings.shard_size)
         if inputs.samples:
             save_tokens(inputs.samples, folder.stage)
     with clock("extras"):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
-from calibrators.schemes import Scheme
+from calibrators.formats import Scheme
 from quantize.config.recipe import Recipe, Rule
 from quantize.planning.plan import Choice, Draft, Fate
 from quantize.source.matrices import Matrix

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from calibrators.formats import Scheme
 from calibrators.registry import Chain
-from calibrators.schemes import Scheme
 from quantize.config.recipe import Recipe
 from quantize.planning.serving import Verdict
 from quantize.source.matrices import Matrix

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from quantize.engine.architecture import UnknownArchitectureError
-from quantize.engine.skeleton import Skeleton
+from quantize.engine.model.architecture import UnknownArchitectureError
+from quantize.engine.model.meta_model import MetaModel
 from quantize.errors import QuantizeError, some
 from quantize.planning.names import condense
 from quantize.planning.plan import Plan
@@ -75,11 +75,11 @@ def _unplaced(description: Description, entries: Mapping[str, str]) -> list[str]
 def _names_in_memory(source: Weights, trust_remote_code: bool) -> dict[str, str]:
     """A dump has transformers' names, and transformers renames some modules as it loads them."""
     try:
-        skeleton = Skeleton(source, trust_remote_code=trust_remote_code)
+        meta_model = MetaModel(source, trust_remote_code=trust_remote_code)
     except UnknownArchitectureError:
         return {}
-    names = {name: skeleton.names[modules[0]] for name, modules in skeleton.modules.items()}
-    for module, block in skeleton.blocks.items():
+    names = {name: meta_model.names[modules[0]] for name, modules in meta_model.modules.items()}
+    for module, block in meta_model.blocks.items():
         for index, expert in enumerate(block.experts):
-            names |= {matrix.name: f"{skeleton.names[module]}.{index}.{leaf}_proj" for leaf, matrix in expert.items()}
+            names |= {matrix.name: f"{meta_model.names[module]}.{index}.{leaf}_proj" for leaf, matrix in expert.items()}
     return names

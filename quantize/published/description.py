@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from calibrators.schemes import SCHEMES, Scheme
+from calibrators.formats import SCHEMES, Scheme
 from quantize.jsonfile import Json
 from quantize.source.table import PROJECTIONS
 from quantize.source.tensors import Stored

@@ -16,7 +16,7 @@ from typing import Any
 from quantize.config.files import find_modelopt_recipe
 from quantize.config.settings import ScoringSettings
 from quantize.config.text import read_text
-from quantize.engine.architecture import build_on_meta
+from quantize.engine.model.architecture import build_on_meta
 from quantize.engine.ranks import unseen_ranks
 from quantize.errors import QuantizeError
 from quantize.jsonfile import Json

@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 
 from calibrators import Quantized
-from calibrators.schemes import Scheme
+from calibrators.formats import Scheme
 from quantize.errors import QuantizeError, some
 from quantize.jsonfile import Json, read_json
 from quantize.source.files import Files, locate

@@ -4,7 +4,7 @@ import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from calibrators.schemes import SCHEMES, get_scheme
+from calibrators.formats import SCHEMES, get_scheme
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 VARIANTS = [

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from calibrators import encode
-from calibrators.schemes import get_scheme
+from calibrators.formats import get_scheme
 from tests.calibrators.samples import DTYPES, assert_same_values, matrix
 
 
@@ -61,3 +61,11 @@ def test_input_scales_are_float32_quotients_and_always_positive(name, largest):
     for scale in (None, 0.0, torch.nan):
         with pytest.raises(ValueError, match="positive input scale"):
             scheme.simulate_input(torch.ones(16), scale)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "fp8", "fp8_block", "mxfp8"])
+def test_gradients_pass_straight_through(name):
+    scheme, x = get_scheme(name), matrix("normal", 2, 128).requires_grad_()
+    rounded = scheme.simulate_input(x, 0.01)
+    assert_same_values(rounded.detach(), scheme.simulate_input(x.detach(), 0.01))
+    assert torch.equal(torch.autograd.grad(rounded, x, x.detach())[0], x)

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calibrators import Quantized, encode
-from calibrators.elements import pack_bits, unpack_bits
-from calibrators.schemes import SCHEMES, get_scheme
+from calibrators.formats import SCHEMES, get_scheme
+from calibrators.formats.elements import pack_bits, unpack_bits
 from tests.calibrators.samples import (
     DTYPES,
     KINDS,
@@ -51,7 +51,7 @@ def test_n1_degenerate_weights_get_finite_positive_scales(scheme, calibrator, ca
         assert decoded.isfinite().all()
         assert (decoded[weight == 0] == 0).all()
         assert (decoded - weight).norm() <= 0.3 * weight.float().norm()
-        if getattr(scheme, "scale_floor", False):
+        if getattr(scheme.weights, "scale_floor", False):
             assert quantized.scales.float().min() >= 2**-6
 
 

@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calibrators import encode
-from calibrators.elements import E2M1, E4M3, Integer, Unsigned
-from calibrators.feedback import round_block
-from calibrators.gptq import Gptq
-from calibrators.moments import Moments
+from calibrators.formats import get_scheme
+from calibrators.formats.elements import E2M1, E4M3, Integer, Unsigned
 from calibrators.numerics import references_only
-from calibrators.schemes import get_scheme
+from calibrators.solvers.feedback import round_block
+from calibrators.solvers.gptq import Gptq
+from calibrators.solvers.moments import Moments
 
 SCHEMES = [
     {"scheme": "nvfp4", "scale_floor": True},

@@ -11,9 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calibrators import Quantized, encode
+from calibrators.formats import get_scheme
 from calibrators.kernels import launch
-from calibrators.numerics import largest_magnitude, references_only
-from calibrators.schemes import get_scheme
+from calibrators.kernels.magnitude import largest_magnitude
+from calibrators.numerics import references_only
 from tests.calibrators.samples import (
     DTYPES,
     KINDS,
@@ -111,8 +112,8 @@ def test_threads_and_slab_sizes_do_not_change_the_bytes(scheme, threads, monkeyp
     alone = encode(weight, scheme=scheme, calibrator="mse")
     decoded = alone.dequantize()
     threads(3)
-    monkeypatch.setattr("calibrators.schemes.base._LARGE_SLAB", 50_000)
-    monkeypatch.setattr("calibrators.schemes.base._CACHED_SLAB", 50_000)
+    monkeypatch.setattr("calibrators.formats.weights._LARGE_SLAB", 50_000)
+    monkeypatch.setattr("calibrators.formats.weights._CACHED_SLAB", 50_000)
     assert_same_encoding(alone, encode(weight, scheme=scheme, calibrator="mse"))
     assert_same_bytes(alone.dequantize(), decoded)
 
@@ -148,7 +149,7 @@ torch.save((q.codes, q.scales), sys.argv[2])
 def test_planning_imports_no_compiler():
     script = """
 import sys, calibrators.registry
-from calibrators.schemes import SCHEMES, get_scheme
+from calibrators.formats import SCHEMES, get_scheme
 [get_scheme(name).nbytes((128, 128)) for name in SCHEMES]
 sys.exit(bool({"numba", "quantize", "transformers", "hydra"} & sys.modules.keys()))
 """

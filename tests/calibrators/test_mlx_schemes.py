@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from calibrators import encode
+from calibrators.formats import get_scheme
 from calibrators.numerics import references_only
-from calibrators.schemes import get_scheme
 from tests.calibrators.samples import DTYPES, KINDS, assert_same_bytes, assert_same_values, matrix, raw, tile_errors
 
 FLOAT_MODES = [get_scheme(name, variant="mlx") for name in ("nvfp4", "mxfp4", "mxfp8")]

@@ -7,11 +7,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from calibrators import encode
-from calibrators.moments import Moments
+from calibrators import Quantized, encode
+from calibrators.formats import Scheme
+from calibrators.formats.sinq import WORDS, Rounded, SinqInt
 from calibrators.numerics import references_only
-from calibrators.schemes.sinq import WORDS, Rounded, SinqInt
-from calibrators.sinq import balance
+from calibrators.solvers.moments import Moments
+from calibrators.solvers.sinq import balance
 
 quick = settings(max_examples=40, deadline=None, derandomize=True)
 schemes = st.builds(
@@ -30,6 +31,10 @@ def uneven(rows=128, columns=256, seed=0):
     return (torch.rand(rows, columns, generator=noise) - 0.5) * sizes * 0.2
 
 
+def store(layout, rounded, columns):
+    return Quantized(Scheme("int", layout), rounded.codes.shape, **layout.store(rounded, columns))
+
+
 def fitting(scheme, rows, groups, seed):
     return uneven(rows if scheme.tiling == "1D" else (1 + rows % 2) * scheme.block, groups * scheme.block, seed)
 
@@ -44,7 +49,7 @@ def test_every_code_comes_back_from_its_word(scheme, rows, groups, seed):
     shape = fitting(scheme, rows, groups, seed).shape
     codes = torch.randint(2**scheme.bits, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
     ones = torch.ones(shape[0], groups)
-    stored = scheme.store(Rounded(codes, ones, 0 * ones), torch.ones(shape[0] // scheme.band(shape), shape[1]))
+    stored = store(scheme, Rounded(codes, ones, 0 * ones), torch.ones(shape[0] // scheme.band(shape), shape[1]))
     assert torch.equal(stored.dequantize(), codes.float())
     with references_only():
         assert torch.equal(stored.dequantize(), codes.float())
@@ -57,7 +62,7 @@ def test_given_the_factors_the_kernels_equal_their_references(scheme, rows, grou
     weight = fitting(scheme, rows, groups, seed) + shift
     factors = balance(weight, scheme)
     rounded = scheme.round(weight, *factors)
-    stored = scheme.store(rounded, factors[1])
+    stored = store(scheme, rounded, factors[1])
     decoded = [stored.dequantize(dtype) for dtype in (torch.float32, torch.bfloat16)]
     with references_only():
         assert all(map(torch.equal, rounded, scheme.round(weight, *factors)))
@@ -88,7 +93,7 @@ def test_the_bytes_do_not_depend_on_the_threads():
 def test_balancing_beats_plain_rounding():
     weight, scheme = uneven(), SinqInt(3)
     columns = torch.ones(1, 256)
-    plain = scheme.store(scheme.round(weight, torch.ones(128, 4), columns), columns)
+    plain = store(scheme, scheme.round(weight, torch.ones(128, 4), columns), columns)
     assert error(sinq(weight), weight) < 0.8 * error(plain, weight)
 
 

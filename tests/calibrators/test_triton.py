@@ -14,9 +14,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from calibrators import encode, gpu
+from calibrators import encode
+from calibrators.formats import get_scheme
+from calibrators.kernels import gpu
 from calibrators.numerics import references_only
-from calibrators.schemes import get_scheme
 from tests.calibrators.samples import assert_same_bytes, matrix
 from tests.gpu.pretend import pretend_gpu
 

@@ -5,9 +5,10 @@ import torch
 
 import quantize
 from quantize.data import Batch
-from quantize.engine.decoding import Decoder
+from quantize.engine.compute import Compute
 from quantize.engine.logits import stream_logits
-from quantize.engine.resident import load_resident
+from quantize.engine.model.decoding import Decoder
+from quantize.engine.model.resident import load_resident
 from quantize.export.registry import open_checkpoint
 from quantize.source.weights import open_source
 from tests import tiny
@@ -25,7 +26,7 @@ def batches(name):
 def test_streamed_and_resident_logits_are_those_of_the_whole_model(name, model):
     stock, source, samples = tiny.stock(model(name)), open_source(str(model(name))), batches(name)
     resident = load_resident(source, CPU)
-    for batch, streamed in zip(samples, stream_logits(source, samples, CPU), strict=True):
+    for batch, streamed in zip(samples, stream_logits(source, samples, Compute()), strict=True):
         expected = stock(**batch.inputs).logits
         torch.testing.assert_close(streamed, expected, atol=2e-5, rtol=1e-4)
         torch.testing.assert_close(resident(**batch.inputs).logits, expected, atol=2e-5, rtol=1e-4)
@@ -62,7 +63,7 @@ def test_activations_and_kv_are_calibrated_and_simulated_alike_when_streamed_and
     written = open_checkpoint(done.checkpoint).weights
     assert done.manifest["kv_amax"] and all(0 < kv["keys"] < 100 for kv in done.manifest["kv_amax"].values())
     ids = tiny.token_ids()
-    (streamed,) = stream_logits(written, [Batch("test", {"input_ids": ids})], CPU)
+    (streamed,) = stream_logits(written, [Batch("test", {"input_ids": ids})], Compute())
     loaded, exact = quantize.load(done.checkpoint)(ids).logits, tiny.stock(model(name))(ids).logits
     assert (streamed - loaded).norm() < 0.01 * exact.norm() < (loaded - exact).norm() < 0.5 * exact.norm()
 

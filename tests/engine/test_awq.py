@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 import calibrators
 import quantize
-from quantize.engine import encoding
+from quantize.engine.replay.layer import Stage
 from quantize.export.registry import open_checkpoint
 from quantize.source.weights import open_source
 from tests import tiny
@@ -34,13 +34,13 @@ def unrounded(monkeypatch, run, tmp_path):
     """Runs AWQ, and gives the stock model that holds the folded weights before any rounding."""
 
     def stock(source, *overrides):
-        weights, rescaled = {}, encoding.Smoother.rescaled
+        weights, rescaled = {}, Stage.weight
 
-        def keep(self, matrix, read):
-            weights[matrix] = rescaled(self, matrix, read)
+        def keep(self, matrix):
+            weights[matrix] = rescaled(self, matrix)
             return weights[matrix]
 
-        monkeypatch.setattr(encoding.Smoother, "rescaled", keep)
+        monkeypatch.setattr(Stage, "weight", keep)
         done = run("nvfp4_w4a16", source, *AWQ, *overrides)
         tensors = {name: tensor.clone() for name, tensor in tiny.tensors(source).items()}
         written = tiny.tensors(done.checkpoint)
@@ -84,7 +84,7 @@ def test_with_rounding_off_the_logits_are_unchanged(own_model, unrounded, monkey
     def at_random(consumers, inputs, last, storable):
         return storable(2 ** (4 * torch.rand(len(inputs.mean_abs), generator=noise) - 2))
 
-    monkeypatch.setattr("calibrators.awq.search", at_random)
+    monkeypatch.setattr("calibrators.solvers.awq.search", at_random)
     source = with_outliers(own_model(name, torch.float32))
     done, folded = unrounded(source)
     ids = tiny.token_ids()

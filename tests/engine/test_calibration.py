@@ -9,14 +9,14 @@ import torch
 import quantize
 from quantize.data import Batch
 from quantize.engine.calibration import quantize_weights
-from quantize.engine.feeds import StreamedBatches
-from quantize.engine.skeleton import Skeleton
+from quantize.engine.compute import CPU
+from quantize.engine.model.meta_model import MetaModel
+from quantize.engine.replay.replays import LayerReplay
 from quantize.export.registry import open_checkpoint
 from quantize.source.weights import Weights
 from tests import tiny
 from tests.conftest import NO_STATE, SMALL
 
-CPU = torch.device("cpu")
 CALIBRATORS = ["max", "mse", "awq", "hessian", "gptq"]
 
 
@@ -26,7 +26,7 @@ class Discard:
 
 
 def calibrate(plan, batches):
-    return quantize_weights(plan, Discard(), CPU, StreamedBatches(Skeleton(plan.source), batches))
+    return quantize_weights(plan, Discard(), CPU, LayerReplay(MetaModel(plan.source), batches))
 
 
 def assert_same_statistics(a, b):
@@ -137,7 +137,7 @@ def test_expert_counts_are_the_stock_routers(plan, model):
 
 def test_one_layer_one_expert_and_the_next_are_in_memory_at_a_time(plan, model, monkeypatch):
     planned = plan("nvfp4_moe", model("granitemoe", num_hidden_layers=4))
-    skeleton, alive, reads, read = Skeleton(planned.source), weakref.WeakValueDictionary(), [], Weights.read
+    meta_model, alive, reads, read = MetaModel(planned.source), weakref.WeakValueDictionary(), [], Weights.read
 
     def watched(self, matrix):
         values = read(self, matrix)
@@ -146,13 +146,13 @@ def test_one_layer_one_expert_and_the_next_are_in_memory_at_a_time(plan, model, 
             reads.append(matrix.name)
             previous = f"{matrix.expert.block}.{matrix.expert.index - 1}"
             assert {name.rpartition(".")[0] for name in list(alive)} <= {matrix.parent, previous}
-            loaded = [not layer.self_attn.q_proj.weight.isnan().any() for layer in skeleton.layers]
+            loaded = [not layer.self_attn.q_proj.weight.isnan().any() for layer in meta_model.layers]
             assert loaded == [index == matrix.layer for index in range(4)]
         return values
 
     monkeypatch.setattr(Weights, "read", watched)
     batches = [Batch("a", {"input_ids": tiny.token_ids(seed=seed)}) for seed in range(3)]
-    quantize_weights(planned, Discard(), CPU, StreamedBatches(skeleton, batches))
+    quantize_weights(planned, Discard(), CPU, LayerReplay(meta_model, batches))
     assert len(reads) == len(set(reads)) == 4 * 4 * 3
 
 

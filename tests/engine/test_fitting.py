@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import quantize
-from calibrators.gptq import Gptq
+from calibrators.solvers.gptq import Gptq
 from examples import two_tower
 from quantize import data
-from quantize.engine.encoding import GroupEncoder
+from quantize.engine.methods.rounding import Rounding
 from quantize.export.registry import open_checkpoint
 from tests import tiny
 
@@ -44,13 +44,13 @@ def test_fitting_brings_a_model_nearer_its_source_than_mse(model, run, name, rec
 
 
 def test_the_second_stream_is_the_checkpoint_and_the_first_is_counted_once(model, run, monkeypatch):
-    source, name, fitted_on, fit = model("granitemoe"), "model.layers.1.self_attn.o_proj", {}, GroupEncoder.fit
+    source, name, fitted_on, fit = model("granitemoe"), "model.layers.1.self_attn.o_proj", {}, Rounding._round
 
-    def keep(self, matrix, read, seen):
-        fitted_on[matrix.name] = seen.moments and seen.moments + seen.held_out
-        return fit(self, matrix, read, seen)
+    def keep(self, stage, group, stats):
+        fitted_on[group[0].name] = stats and stats.moments + stats.held_out
+        return fit(self, stage, group, stats)
 
-    monkeypatch.setattr(GroupEncoder, "fit", keep)
+    monkeypatch.setattr(Rounding, "_round", keep)
     done = run("nvfp4_w4a16", source, *ENOUGH, "recipe.calibrator=gptq")
     ids, inputs = torch.cat(list(tiny.tensors(done.checkpoint.parent).values())).long(), []
     for one in (tiny.stock(source), quantize.load(done.checkpoint)):

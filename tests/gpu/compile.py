@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from calibrators.elements import E2M1, Integer, Unsigned
+from calibrators.formats.elements import E2M1, Integer, Unsigned
 from calibrators.kernels.cuda import gptq, nvfp4
 
 

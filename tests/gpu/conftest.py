@@ -6,7 +6,8 @@ from contextvars import ContextVar
 import pytest
 import torch
 
-from calibrators import gpu, numerics
+from calibrators import numerics
+from calibrators.kernels import gpu
 from tests.gpu.pretend import pretend_gpu
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from calibrators import encode
+from calibrators.formats import get_scheme
 from calibrators.registry import CALIBRATORS
-from calibrators.schemes import get_scheme
 from tests.calibrators.samples import VARIANTS, assert_same_bytes, assert_same_values, matrix
 
 SCHEMES = [*VARIANTS, *(get_scheme(name, variant="mlx") for name in ("nvfp4", "mxfp4", "mxfp8", "int"))]

@@ -6,11 +6,12 @@ from importlib import import_module
 import pytest
 import torch
 
-from calibrators import encode, gpu
-from calibrators.elements import E2M1, E4M3, Integer, Unsigned
-from calibrators.feedback import round_block
+from calibrators import encode
+from calibrators.formats import get_scheme
+from calibrators.formats.elements import E2M1, E4M3, Integer, Unsigned
+from calibrators.kernels import gpu
 from calibrators.numerics import references_only
-from calibrators.schemes import get_scheme
+from calibrators.solvers.feedback import round_block
 from tests.calibrators.samples import DTYPES, KINDS, assert_same_bytes, assert_same_values, matrix
 
 INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))

@@ -8,11 +8,11 @@ import torch
 
 import quantize
 from calibrators import encode
-from calibrators.schemes import get_scheme
+from calibrators.formats import get_scheme
 from quantize import QuantizeError
 from quantize.data import Batch
+from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.sensitivity import measure
-from quantize.engine.skeleton import Skeleton
 from quantize.planning.budget import cheapest
 from quantize.source.weights import open_source
 from tests import tiny
@@ -48,8 +48,10 @@ def test_the_matrix_that_is_harmed_is_the_one_raised(own_model, run):
 @pytest.mark.parametrize(("name", "module"), [("llama", "mlp.down_proj"), ("qwen3_moe", "mlp.experts.1.down_proj")])
 def test_the_estimate_is_near_the_kl_that_a_stock_model_shows(name, module, model, own_model, tmp_path):
     module, ids, scheme = f"model.layers.1.{module}", tiny.token_ids(32, 64), get_scheme("nvfp4_w4a16")
-    skeleton = Skeleton(open_source(str(model(name, torch.float32))))
-    (estimate,) = measure(skeleton, [Batch("a", {"input_ids": ids})], {module: [scheme]}, tmp_path / "work", 0)[module]
+    meta_model = MetaModel(open_source(str(model(name, torch.float32))))
+    (estimate,) = measure(meta_model, [Batch("a", {"input_ids": ids})], {module: [scheme]}, tmp_path / "work", 0)[
+        module
+    ]
     changed, key = own_model(name, torch.float32), f"{module}.weight"
     tiny.edit(changed, lambda tensors: tensors[key].copy_(encode(tensors[key], scheme=scheme).dequantize()))
     p, q = (tiny.stock(one)(ids).logits.double().log_softmax(-1) for one in (model(name, torch.float32), changed))
@@ -86,7 +88,7 @@ def test_long_samples_and_small_tasks_are_measured_too(model, tmp_path):
         Batch(task, {"input_ids": tiny.token_ids(*size)}) for task, size in (("a", (20, 9000)), ("b", (1, 64)))
     )
     sums = [
-        measure(Skeleton(open_source(str(model("llama")))), batches, {name: schemes}, tmp_path, 0)[name][0]
+        measure(MetaModel(open_source(str(model("llama")))), batches, {name: schemes}, tmp_path, 0)[name][0]
         for batches in ([long], [long, short])
     ]
     assert min(sums) > 0 and sums[0] != sums[1]

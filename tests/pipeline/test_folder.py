@@ -69,7 +69,7 @@ def test_a_failed_overwrite_leaves_the_earlier_checkpoint(again):
 
 
 def test_a_checkpoint_that_fails_its_checks_never_appears(again, tmp_path, monkeypatch):
-    monkeypatch.setattr("quantize.export.spool.Spool.input_amax", lambda *args: None)
+    monkeypatch.setattr("quantize.export.staging.StagingWriter.input_amax", lambda *args: None)
     with pytest.raises(CheckError, match="needs input_scale"):
         again("recipe.rules.linear.scheme=nvfp4")
     assert not (tmp_path / "out/checkpoint").exists()

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import quantize
 from quantize import QuantizeError
 from quantize.cli import main
-from quantize.export.spool import Spool
+from quantize.export.staging import StagingWriter
 from tests.conftest import NO_STATE, SMALL
 from tests.pipeline.test_memory import hub  # noqa: F401
 
@@ -30,13 +30,13 @@ def stopped(tmp_path, monkeypatch):
         def again(out="out"):
             return quantize.run("nvfp4", source, out=tmp_path / out, overrides=[*SMALL, *NO_STATE, *overrides])
 
-        def fail(self, matrix, *rest, store=Spool.weight):
+        def fail(self, matrix, *rest, store=StagingWriter.weight):
             if matrix.layer == 1:
                 raise KeyboardInterrupt
             store(self, matrix, *rest)
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Spool, "weight", fail)
+            patch.setattr(StagingWriter, "weight", fail)
             again()
         return tmp_path / "out/.quantize-work", again
 

@@ -6,11 +6,9 @@ from concurrent.futures import Executor, Future
 
 import huggingface_hub
 import pytest
-import torch
 
 import quantize
 from quantize import QuantizeError
-from quantize.engine.shelf import Shelf
 from quantize.source.tensors import Stored
 from tests import tiny
 from tests.conftest import NO_STATE, SMALL
@@ -38,20 +36,6 @@ def test_activations_on_disk_give_the_same_checkpoint_and_scores(name, chain, mo
     assert spilled.metrics["eval"]["scores"] == held.metrics["eval"]["scores"]
 
 
-def test_the_shelf_empties_views_too_and_leaves_what_is_shared(tmp_path):
-    shelf, cached = Shelf(0, tmp_path), torch.ones(8)
-    shelf.serve(dict.fromkeys(range(4), 4), lambda: [cached])
-    own = [torch.arange(8.0) + job for job in range(4)]
-    for job, tensor in enumerate(own):
-        shelf.fetch(job)
-        shelf.hold(job, "frames", [{"view": (tensor[2:],)}, cached])
-    assert [tensor.untyped_storage().nbytes() for tensor in (*own, cached)] == [0, 0, 32, 32, 32]
-    shelf.fetch(1)
-    assert torch.equal(own[1], torch.arange(8.0) + 1)
-    shelf.close()
-    assert not any(tmp_path.iterdir())
-
-
 class AtOnce(Executor):
     """Does the work as it is handed over, so that no race decides what is held."""
 
@@ -75,7 +59,7 @@ def test_ten_times_the_layers_hold_no_more_of_what_is_read(chain, model, run, mo
 
     sources = [model("granitemoe", num_hidden_layers=layers) for layers in (2, 20)]
     monkeypatch.setattr(Stored, "read", counted)
-    for module in ("engine.experts", "source.hashing"):
+    for module in ("engine.model.experts", "source.hashing"):
         monkeypatch.setattr(f"quantize.{module}.ThreadPoolExecutor", lambda _: AtOnce())
     for source in sources:
         held.update(dict.fromkeys(held, 0))

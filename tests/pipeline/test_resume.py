@@ -10,9 +10,9 @@ import pytest
 
 import quantize
 from quantize import QuantizeError
-from quantize.engine.encoding import GroupEncoder
-from quantize.engine.stream import Stream
-from quantize.export.spool import Spool
+from quantize.engine.replay.layer import Layer
+from quantize.engine.replay.rerun import Rerunner
+from quantize.export.staging import StagingWriter
 from tests import tiny
 from tests.conftest import NO_STATE, SMALL
 
@@ -48,13 +48,13 @@ def stopped(tmp_path, monkeypatch):
         def again(*more, out="out"):
             return quantize.run(recipe, source, out=tmp_path / out, overrides=[*ENOUGH, *overrides, *more])
 
-        def fail(self, matrix, *rest, store=Spool.weight):
+        def fail(self, matrix, *rest, store=StagingWriter.weight):
             if (matrix.layer, matrix.part) == (layer, "text"):
                 raise error
             store(self, matrix, *rest)
 
         with monkeypatch.context() as patch, pytest.raises(raised) as caught:
-            patch.setattr(Spool, "weight", fail)
+            patch.setattr(StagingWriter, "weight", fail)
             again()
         assert not (tmp_path / "out/checkpoint").exists()
         again.message = str(caught.value)
@@ -66,13 +66,13 @@ def stopped(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", [*tiny.ARCHITECTURES, *tiny.UNLISTED])
 def test_every_architecture_resumes_without_running_its_finished_layers(name, model, stopped, monkeypatch):
     again = stopped("fp8", model(name), *NO_STATE)
-    whole, ran, run = again(out="whole"), [], Stream.run
+    whole, ran, run = again(out="whole"), [], Rerunner.run
 
-    def noted(self, unit, *rest):
-        ran.extend(index for index, layer in enumerate(self.skeleton.layers) if layer is unit)
-        run(self, unit, *rest)
+    def noted(self, *rest):
+        ran.extend(index for index, layer in enumerate(self._forwards.meta_model.layers) if layer is self._unit)
+        return run(self, *rest)
 
-    monkeypatch.setattr(Stream, "run", noted)
+    monkeypatch.setattr(Rerunner, "run", noted)
     done = again()
     assert ran[0] == done.manifest["resumed_layers"] == 1 and whole.manifest["resumed_layers"] == 0
     assert all(done.manifest[key] == whole.manifest[key] for key in ("files", "modules"))
@@ -82,12 +82,8 @@ def test_a_full_disk_is_named_and_loses_no_finished_layer(model, stopped, monkey
     full = OSError(errno.ENOSPC, "No space left on device")
     again, encoded = stopped("mlx_4bit", model("llama"), error=full, raised=QuantizeError), set()
     assert "make room, and run the same command" in again.message
-    whole, encode = again(out="whole"), GroupEncoder._encode_group
-    monkeypatch.setattr(
-        GroupEncoder,
-        "_encode_group",
-        lambda self, group, *rest: encoded.add(group[0].layer) or encode(self, group, *rest),
-    )
+    whole, encode = again(out="whole"), Layer.set
+    monkeypatch.setattr(Layer, "set", lambda self, one, *rest: encoded.add(one.layer) or encode(self, one, *rest))
     assert again().manifest["files"] == whole.manifest["files"] and encoded == {1, None}
 
 

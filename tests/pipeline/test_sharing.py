@@ -3,24 +3,24 @@
 from collections import Counter
 
 from quantize.config.compose import run_settings
-from quantize.engine.stream import Stream
+from quantize.engine.replay.forwards import Forwards
 from quantize.pipeline.running import execute
 from tests.conftest import NO_STATE, SMALL
 
 
 def test_the_source_is_run_once_wherever_that_gives_the_same(model, tmp_path, monkeypatch):
-    passes, run = Counter(), Stream.run
+    passes, run = Counter(), Forwards.loaded
 
     def counted(self, unit, *rest):
-        passes["checkpoint" if self.skeleton.weights.packed else "source"] += unit is self.skeleton.layers[0]
-        run(self, unit, *rest)
+        passes["checkpoint" if self.meta_model.weights.packed else "source"] += unit is self.meta_model.layers[0]
+        return run(self, unit, *rest)
 
     def made(out, *overrides, in_sweep):
         common = [f"model={model('granitemoe')}", *SMALL, *NO_STATE, "eval=quick", "eval.seq_len=16"]
         passes.clear()
         return execute(run_settings([*common, *overrides, f"out={tmp_path / out}"]), in_sweep=in_sweep)
 
-    monkeypatch.setattr(Stream, "run", counted)
+    monkeypatch.setattr(Forwards, "loaded", counted)
     for number, (overrides, source_passes) in enumerate(
         [
             (["recipe=nvfp4_moe"], 2),

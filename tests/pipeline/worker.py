@@ -8,9 +8,9 @@ from pathlib import Path
 
 import quantize
 from quantize.cli import main
-from quantize.export.spool import Spool
+from quantize.export.staging import StagingWriter
 
-RANK, store = int(os.environ["RANK"]), Spool.weight
+RANK, store = int(os.environ["RANK"]), StagingWriter.weight
 
 
 def failing(action):
@@ -30,11 +30,11 @@ if __name__ == "__main__":
     folder, *runs, last = Path(sys.argv[1]), *json.loads(sys.argv[2])
     errors = {}
     for name, arguments in runs:
-        Spool.weight = failing(refuse) if name == "refused" else store
+        StagingWriter.weight = failing(refuse) if name == "refused" else store
         try:
             quantize.run(arguments[0], arguments[1], out=folder / name, overrides=arguments[2:])
         except quantize.QuantizeError as error:
             errors[name] = str(error)
     (folder / f"errors-{RANK}.json").write_text(json.dumps(errors))
-    Spool.weight = failing(lambda: os.kill(os.getpid(), signal.SIGKILL))
+    StagingWriter.weight = failing(lambda: os.kill(os.getpid(), signal.SIGKILL))
     sys.exit(main(last))

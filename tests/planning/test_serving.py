@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from calibrators.schemes import get_scheme
+from calibrators.formats import get_scheme
 from quantize.config.settings import ExportSettings
 from quantize.errors import QuantizeError
 from quantize.export.registry import get_export

@@ -1,4 +1,4 @@
-"""The inner loop of GPTQ on a GPU. The reference is `feedback.py`.
+"""The inner loop of GPTQ on a GPU. The reference is `solvers/feedback.py`.
 
 A program holds a few rows of the weight under every candidate, as one `[size, choices, rows]` tile in registers.
 """
@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from calibrators.elements import Grid
 from calibrators.kernels.cuda.floats import EXACT, round_signed
+from calibrators.numerics import Grid
 
 _VALUES_A_WARP = 1024
 _WARPS, _MOST_WARPS = 4, 32

@@ -1,4 +1,4 @@
-"""NVFP4 on a GPU. The reference is `schemes/nvfp4.py`, and the search is bounded as in `kernels/nvfp4.py`."""
+"""NVFP4 on a GPU. The reference is `formats/nvfp4.py`, and the search is bounded as in `kernels/nvfp4.py`."""
 
 import torch
 import triton

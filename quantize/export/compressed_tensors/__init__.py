@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor
 
 from calibrators import Quantized
-from calibrators.schemes import Scheme, get_scheme
+from calibrators.formats import KV_CACHE, Scheme
 from quantize.config.recipe import Recipe, Rule
 from quantize.errors import some
 from quantize.export.base import Checkpoint, Export, source_config
-from quantize.export.compressed_tensors import config, tensors
+from quantize.export.compressed_tensors import config, spelling, tensors
 from quantize.export.reading import Own, read_packed, unequal_tensor_scales
 from quantize.jsonfile import Json
 from quantize.planning.names import condense
@@ -24,8 +24,11 @@ _PROJECTIONS = ("attention", "linear_attention", "indexer", "mlp", "routed_exper
 
 class CompressedTensorsExport(Export):
     name = "compressed_tensors"
-    schemes = config.SCHEMES
     default_serve = ("vllm",)
+
+    @property
+    def schemes(self) -> tuple[str, ...]:
+        return tuple(scheme.name for scheme in spelling.schemes())
 
     def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
         scheme = super().scheme(rule, recipe)
@@ -50,7 +53,7 @@ class CompressedTensorsExport(Export):
             )
 
     def nbytes(self, matrix: Matrix, choice: Choice) -> int:
-        return super().nbytes(matrix, choice) + _SHAPE_BYTES * (choice.scheme.name == "int")
+        return super().nbytes(matrix, choice) + _SHAPE_BYTES * (choice.scheme.weights.name == "int")
 
     def weight_tensors(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> Mapping[str, Tensor]:
         return {f"{matrix.name}.{leaf}": tensor for leaf, tensor in tensors.store(quantized).items()}
@@ -59,7 +62,7 @@ class CompressedTensorsExport(Export):
         return {f"{matrix.name}.{leaf}": tensor for leaf, tensor in tensors.store_input(choice.scheme, amax).items()}
 
     def kv_tensors(self, block: str, keys: float, values: float) -> Mapping[str, Tensor]:
-        scales = (get_scheme("fp8").input_scale(amax).reshape(1) for amax in (keys, values))
+        scales = (KV_CACHE.scale(amax).reshape(1) for amax in (keys, values))
         return dict(zip(tensors.kv_names(block), scales, strict=True))
 
     def configs(self, plan: Plan) -> Mapping[str, Json]:
@@ -78,7 +81,7 @@ class CompressedTensorsExport(Export):
             raise ValueError("it has quantized tensors, but the config ignores it or gives it no scheme")
 
         kv_names = tensors.kv_names if declared.kv_cache else None
-        return Checkpoint(self, *read_packed(files, content, tensors.LEAVES, packed, kv_names))
+        return Checkpoint(self, *read_packed(self.container, files, content, tensors.LEAVES, packed, kv_names))
 
     def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
         weights = checkpoint.weights

@@ -7,41 +7,18 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from calibrators.schemes import Scheme, get_scheme
-from quantize.engine.architecture import UnknownArchitectureError
-from quantize.engine.skeleton import Skeleton
+from calibrators.formats import Scheme
+from quantize.engine.model.architecture import UnknownArchitectureError
+from quantize.engine.model.meta_model import MetaModel
 from quantize.errors import QuantizeError
+from quantize.export.compressed_tensors import spelling
 from quantize.export.exclusions import unquantized
 from quantize.jsonfile import Json
 from quantize.planning.plan import Plan
 
 METHOD = "compressed-tensors"
 _VERSION = "0.20.1"  # of the library whose layout this is
-_FORMATS = {
-    "nvfp4": "nvfp4-pack-quantized",
-    "nvfp4_w4a16": "nvfp4-pack-quantized",
-    "fp8": "float-quantized",
-    "mxfp4": "mxfp4-pack-quantized",
-    "int": "pack-quantized",
-}
-SCHEMES = tuple(_FORMATS)
-_FP8 = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "tensor", "dynamic": False}
 _COMPARED = ("num_bits", "type", "symmetric", "strategy", "group_size", "dynamic")
-
-
-def _group(scheme: Scheme) -> Json:
-    weights = _FP8 | {"num_bits": scheme.bits, "strategy": "group", "group_size": scheme.block}
-    inputs = None
-    if scheme.name == "fp8":
-        weights = inputs = _FP8
-    elif scheme.name == "int":
-        weights |= {"type": "int"}
-    elif scheme.name == "mxfp4":
-        weights |= {"scale_dtype": "torch.uint8"}
-    else:
-        weights |= {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
-        inputs = weights | {"dynamic": "local"} if scheme.activations == "static" else None
-    return {"format": _FORMATS[scheme.name], "weights": weights, "input_activations": inputs}
 
 
 def write(plan: Plan) -> Json:
@@ -56,7 +33,9 @@ def write(plan: Plan) -> Json:
     is_uniform = len(targets) == 1 and not any(matrices[name].role == "lm_head" for name in plan.choices)
     ignored = [f"re:{re.escape(n)}(\\..*)?$" if n in plan.source.expert_blocks else n for n in unquantized(plan)]
     ignored += [alias for name in aliases if name not in plan.choices for alias in aliases[name]]
-    groups = [_group(scheme) | {"targets": ["Linear"] if is_uniform else names} for scheme, names in targets.items()]
+    groups = [
+        spelling.group(scheme) | {"targets": ["Linear"] if is_uniform else names} for scheme, names in targets.items()
+    ]
     formats = {group["format"] for group in groups}
     return {
         "quant_method": METHOD,
@@ -64,7 +43,7 @@ def write(plan: Plan) -> Json:
         "quantization_status": "compressed",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": ignored,
-        "kv_cache_scheme": None if plan.recipe.kv_cache == "none" else _FP8,
+        "kv_cache_scheme": None if plan.recipe.kv_cache == "none" else spelling.FP8,
         "version": _VERSION,
     }
 
@@ -72,12 +51,12 @@ def write(plan: Plan) -> Json:
 def _names_in_transformers(plan: Plan) -> dict[str, list[str]]:
     """Where they differ from the checkpoint's. It renames as it loads, and matches the config against its own names."""
     try:
-        skeleton = Skeleton(plan.source)
+        meta_model = MetaModel(plan.source)
     except UnknownArchitectureError:
         return {}
     found = {
-        name: [skeleton.names[m] for m in modules if isinstance(m, nn.Linear)]
-        for name, modules in skeleton.modules.items()
+        name: [meta_model.names[m] for m in modules if isinstance(m, nn.Linear)]
+        for name, modules in meta_model.modules.items()
     }
     return {name: others for name, others in found.items() if others != [name]}
 
@@ -120,11 +99,12 @@ def _scheme(name: str, group: Json, origin: str) -> Scheme:
         return [[side.get(key) for key in _COMPARED] if side else None for side in sides]
 
     weights = group["weights"]
-    candidates = [get_scheme(scheme) for scheme in SCHEMES]
+    candidates = spelling.schemes()
     if weights["type"] == "int" and weights.get("group_size") and weights["num_bits"] in (4, 8):
-        candidates.append(get_scheme("int", bits=weights["num_bits"], group_size=weights["group_size"]))
+        options = {"bits": weights["num_bits"], "group_size": weights["group_size"]}
+        candidates = [one.with_options(**options) for one in candidates if one.weights.name == "int"]
     for scheme in candidates:
-        if essence(_group(scheme)) == essence(group):
+        if essence(spelling.group(scheme)) == essence(group):
             return scheme
     raise QuantizeError(
         f"{name} in {origin} is a kind of quantization that cannot be read here. Those that can: NVFP4, "

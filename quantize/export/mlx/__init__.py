@@ -2,19 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from torch import Tensor
 
 from calibrators import Quantized
-from calibrators.schemes import Scheme
+from calibrators.formats import Scheme
 from quantize.config.recipe import Recipe, Rule
 from quantize.engine.record import Record
 from quantize.errors import QuantizeError, some
 from quantize.export.base import Checkpoint, Export, Native, source_config
+from quantize.export.containers import Safetensors
 from quantize.export.mlx import architecture, modes, reader, writer
 from quantize.export.mlx.families import FAMILIES, Family, family_of
-from quantize.export.shards import write_shards
 from quantize.export.underflow import underflow_warnings
 from quantize.jsonfile import Json
 from quantize.planning.names import condense
@@ -33,6 +32,7 @@ _REMEDY = "Give them a rule with scheme int (bits: 4, group_size: 32) or mxfp4, 
 
 class MlxExport(Export):
     name = "mlx"
+    container = Safetensors(file_format="mlx")
     schemes = ("nvfp4", "nvfp4_w4a16", "mxfp4", "mxfp8", "int")
     quantizes_tied_head = False
     command = "mlx_lm.generate --model {} --prompt Hello"
@@ -96,12 +96,8 @@ class MlxExport(Export):
         config = architecture.translate(family, source_config(plan), tied=tied)
         return {"config.json": config | {"quantization": section, "quantization_config": section}}
 
-    def write(self, plan: Plan, tensors: Mapping[str, Lazy], folder: Path, shard_size: int) -> dict[str, str]:
-        hashes = write_shards(
-            writer.arrange(_family(plan.source), plan, tensors), folder, shard_size, file_format="mlx"
-        )
-        self.write_configs(plan, folder)
-        return hashes
+    def arrange(self, plan: Plan, tensors: Mapping[str, Lazy]) -> Mapping[str, Lazy]:
+        return writer.arrange(_family(plan.source), plan, tensors)
 
     def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
         family, packed = _family(plan.source), checkpoint.weights.packed
@@ -119,7 +115,7 @@ class MlxExport(Export):
                 f"{files.name} is an MLX checkpoint of model_type {content.get('model_type')}. "
                 f"Only these can be read: {', '.join(FAMILIES)}."
             )
-        return Checkpoint(self, *reader.read(family, files, content))
+        return Checkpoint(self, *reader.read(self.container, family, files, content))
 
     def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
         weights, family = checkpoint.weights, _family(checkpoint.weights)

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from quantize.engine.architecture import decoder_settings
+from quantize.engine.model.architecture import decoder_settings
 from quantize.export.mlx.families import Family
 from quantize.jsonfile import Json
 from quantize.source.matrices import text_config

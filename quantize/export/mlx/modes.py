@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from calibrators.schemes import Scheme, get_scheme
+from calibrators.formats import Scheme, get_scheme
 from quantize.jsonfile import Json
 
 AFFINE = "affine"

@@ -13,8 +13,9 @@ from pathlib import Path
 import torch
 
 from calibrators import Quantized
-from calibrators.schemes import Scheme
+from calibrators.formats import Scheme
 from quantize.errors import some
+from quantize.export.containers import Container
 from quantize.export.mlx import modes
 from quantize.export.mlx.families import STACK, Family
 from quantize.export.mlx.writer import LEAVES, turned
@@ -22,15 +23,14 @@ from quantize.export.reading import Own, require
 from quantize.jsonfile import Json, write_json
 from quantize.planning.names import condense
 from quantize.source.files import Files
-from quantize.source.headers import read_headers
 from quantize.source.matrices import text_config
 from quantize.source.tensors import Computed, Lazy, Stored, dtype_name
 from quantize.source.weights import Packed, Weights
 
 
-def read(family: Family, files: Files, content: Json) -> tuple[Weights, tuple[str, ...]]:
+def read(container: Container, family: Family, files: Files, content: Json) -> tuple[Weights, tuple[str, ...]]:
     """The weights, and what is wrong with them."""
-    stored = read_headers(files)
+    stored = container.open(files)
     section: Json = content["quantization"]
     entries = modes.overrides(section)
     tensors: dict[str, Lazy] = {}
@@ -93,16 +93,16 @@ def _packed(scheme: Scheme, own: Own) -> Packed:
     if words.dtype != torch.uint32 or len(words.shape) != 2:
         raise ValueError(f"it has scales, but its weight is {dtype_name(words.dtype)} and no matrix of uint32")
     shape = (words.shape[0], words.shape[1] * 32 // scheme.bits)
-    slots = scheme.layout(shape)
+    slots = scheme.weights.layout(shape)
     fits = slots["codes"].shape[1] == 4 * words.shape[1] and own["scales"].shape == slots["scales"].shape
     if not fits or (own["scales"].dtype == torch.uint8) == ("biases" in own):
         raise ValueError(f"its tensors do not fit {scheme.label}, which config.json gives it")
-    scheme.check_shape(shape)
+    scheme.weights.check_shape(shape)
     return Packed(scheme, shape, partial(_load, scheme, shape, own))
 
 
 def _load(scheme: Scheme, shape: tuple[int, ...], own: Own) -> Quantized:
-    slots = scheme.layout(shape)
+    slots = scheme.weights.layout(shape)
     codes, scales = own["weight"].read().view(slots["codes"].dtypes[0]), own["scales"].read()
     if "biases" in own:
         return Quantized(scheme, shape, codes, scales, offsets=own["biases"].read())

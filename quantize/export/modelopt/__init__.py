@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from torch import Tensor
 
 from calibrators import Quantized
-from calibrators.schemes import get_scheme
+from calibrators.formats import KV_CACHE
 from quantize.engine.record import Record
 from quantize.errors import some
 from quantize.export.base import Checkpoint, Export
@@ -43,7 +43,7 @@ class ModelOptExport(Export):
         return {f"{matrix.name}.input_scale": choice.scheme.input_scale(amax)}
 
     def kv_tensors(self, block: str, keys: float, values: float) -> Mapping[str, Tensor]:
-        scales = map(get_scheme("fp8").input_scale, (keys, values))
+        scales = map(KV_CACHE.scale, (keys, values))
         return dict(zip(tensors.kv_names(block), scales, strict=True))
 
     def configs(self, plan: Plan) -> Mapping[str, Json]:
@@ -58,7 +58,7 @@ class ModelOptExport(Export):
         return method.startswith("modelopt") or (not method and config.FILE in files.sizes)
 
     def read(self, files: Files, content: Json) -> Checkpoint:
-        return Checkpoint(self, *reader.read(files, content))
+        return Checkpoint(self, *reader.read(self.container, files, content))
 
     def audit(self, checkpoint: Checkpoint) -> Iterable[str]:
         return audit.mistakes(checkpoint.weights)

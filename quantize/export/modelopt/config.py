@@ -106,7 +106,7 @@ def _entry(choice: Choice, flat: bool) -> Json:
     scheme = choice.scheme
     entry: Json = {"quant_algo": ALGORITHMS[scheme.name]}
     if flat and scheme.name in ("mxfp8", "fp8_block"):
-        entry["weight_block_size"] = [scheme.tile_rows, scheme.block]
+        entry["weight_block_size"] = [scheme.weights.tile_rows, scheme.block]
     elif scheme.block > 1:
         entry["group_size"] = scheme.block
     return entry | ({"weight_scale_encoding": choice.scale_encoding} if choice.scale_encoding else {})
@@ -120,7 +120,7 @@ def _groups(entries: dict[str, Choice], is_mixed: bool) -> Json:
     for index, (scheme, names) in enumerate(targets.items()):
         weights: Json = {"dynamic": False, "num_bits": scheme.bits, "type": "float"}
         if scheme.name == "fp8_block":
-            weights |= {"strategy": "block", "block_structure": [scheme.tile_rows, scheme.block]}
+            weights |= {"strategy": "block", "block_structure": [scheme.weights.tile_rows, scheme.block]}
         elif scheme.block > 1:
             weights |= {"group_size": scheme.block} | ({"strategy": "group"} if scheme.name == "mxfp8" else {})
         group: Json = {"weights": weights, "targets": sorted(names) if is_mixed else ["Linear"]}

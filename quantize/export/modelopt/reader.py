@@ -2,8 +2,9 @@
 
 from functools import partial
 
-from calibrators.schemes import get_scheme
+from calibrators.formats import get_scheme
 from quantize.errors import QuantizeError, some
+from quantize.export.containers import Container
 from quantize.export.modelopt import config, tensors
 from quantize.export.reading import Own, positive_scalar, read_packed, require
 from quantize.jsonfile import Json
@@ -14,13 +15,13 @@ from quantize.source.weights import Packed, Weights
 _SCHEMES = {algorithm: get_scheme(name) for name, algorithm in config.ALGORITHMS.items()}
 
 
-def read(files: Files, content: Json) -> tuple[Weights, tuple[str, ...]]:
+def read(container: Container, files: Files, content: Json) -> tuple[Weights, tuple[str, ...]]:
     declared = next(iter(config.declarations(files, content).values()))
     algorithms = {entry.get("quant_algo") for entry in declared.layers.values()} | {declared.algorithm}
     if foreign := sorted(map(str, algorithms - {*_SCHEMES, config.MIXED, None})):
         raise QuantizeError(f"{files.name} uses {some(foreign)}. Only {', '.join(_SCHEMES)} can be read.")
     kv_names = tensors.kv_names if declared.kv_cache else None
-    return read_packed(files, content, tensors.SCALE_NAMES, partial(_packed, declared), kv_names)
+    return read_packed(container, files, content, tensors.SCALE_NAMES, partial(_packed, declared), kv_names)
 
 
 def _packed(declared: config.Declared, module: str, own: Own) -> Packed:
@@ -32,8 +33,8 @@ def _packed(declared: config.Declared, module: str, own: Own) -> Packed:
     if codes is None or len(codes.shape) != 2:
         raise ValueError(f"it has scales, but no two-dimensional {algorithm} weight")
     shape = (codes.shape[0], codes.shape[1] * 8 // scheme.bits)
-    scheme.check_shape(shape)
-    layout = scheme.layout(shape)
+    scheme.weights.check_shape(shape)
+    layout = scheme.weights.layout(shape)
     if codes.dtype not in layout["codes"].dtypes:
         raise ValueError(f"the config says {algorithm}, but its weight is {dtype_name(codes.dtype)}")
     encoding = "csf_32x2_v1" if any(leaf in own for leaf in tensors.CSF_NAMES.values()) else None

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from calibrators.elements import E4M3_MAX
+from calibrators.formats.elements import E4M3_MAX
 from quantize.config.settings import ExportSettings
-from quantize.engine.architecture import UnknownArchitectureError, build_on_meta
+from quantize.engine.model.architecture import UnknownArchitectureError, build_on_meta
+from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.record import Record
-from quantize.engine.skeleton import Skeleton
 from quantize.errors import some
-from quantize.export.shards import write_shards
+from quantize.export.containers import Safetensors
 from quantize.planning.names import condense
 from quantize.planning.plan import Choice, Plan
 from quantize.progress import log
@@ -60,14 +60,14 @@ def write(plan: Plan, record: Record, written: Weights, options: ExportSettings,
         return []
     log.info("Building ModelOpt's quantizers")
     try:
-        skeleton = Skeleton(plan.source, trust_remote_code=trust_remote_code)
+        meta_model = MetaModel(plan.source, trust_remote_code=trust_remote_code)
         model = _with_quantizers(build_on_meta(plan.source, trust_remote_code))
     except (UnknownArchitectureError, NotImplementedError) as error:
         return [f"No {SUMMARY} and no {FOLDER}/, because ModelOpt needs the model: {error}"]
     import modelopt.torch.opt as mto
     from modelopt.torch.quantization.nn import TensorQuantizer
 
-    settings = dict(_settings(plan, record, written, skeleton))
+    settings = dict(_settings(plan, record, written, meta_model))
     lines = []
     values: dict[str, Lazy] = {}
     for name, quantizer in model.named_modules():
@@ -81,9 +81,9 @@ def write(plan: Plan, record: Record, written: Weights, options: ExportSettings,
     if options.summary:
         (folder / SUMMARY).write_text(f"{''.join(lines)}{len(lines)} TensorQuantizers found in model\n", "utf-8")
     if options.state:
-        write_shards(values, folder.parent / FOLDER, _SHARD_BYTES, stem="amax")
+        Safetensors("amax").write_all(values, folder.parent / FOLDER, _SHARD_BYTES)
         torch.save(mto.modelopt_state(model), folder.parent / FOLDER / "modelopt_state.pth")
-    built = skeleton.reachable()
+    built = meta_model.reachable()
     left = {name for setting in settings.values() for name in setting.covers} | (plan.choices.keys() - built)
     if not left:
         return []
@@ -116,7 +116,7 @@ def _configure(name: str, quantizer: Any, setting: _Setting) -> dict[str, Lazy]:
     return values
 
 
-def _settings(plan: Plan, record: Record, written: Weights, skeleton: Skeleton) -> Iterator[tuple[str, _Setting]]:
+def _settings(plan: Plan, record: Record, written: Weights, meta_model: MetaModel) -> Iterator[tuple[str, _Setting]]:
     def pair(weight: str, inputs: str, matrices: list[Matrix]) -> Iterator[tuple[str, _Setting]]:
         names = tuple(matrix.name for matrix in matrices)
         choices = {plan.choices.get(name) for name in names}
@@ -127,27 +127,27 @@ def _settings(plan: Plan, record: Record, written: Weights, skeleton: Skeleton) 
             if attributes := _ATTRIBUTES[choice.scheme.name][1]:
                 yield inputs, _Setting(names, attributes, _constant(record.modules[names[0]].input_amax))
 
-    for name, modules in skeleton.modules.items():
-        for prefix in (skeleton.names[module] for module in modules):
+    for name, modules in meta_model.modules.items():
+        for prefix in (meta_model.names[module] for module in modules):
             yield from pair(f"{prefix}.weight_quantizer", f"{prefix}.input_quantizer", [plan.source.matrices[name]])
             if name in plan.convolutions and plan.convolutions[name].scheme.name == "fp8":
                 largest = peak(plan.source.read(plan.source.matrices[name]))
                 yield f"{prefix}.weight_quantizer", _Setting((), _FP8, _constant(largest))
                 yield f"{prefix}.input_quantizer", _Setting((), _FP8)
-    for module, block in skeleton.blocks.items():
+    for module, block in meta_model.blocks.items():
         for index, expert in enumerate(block.experts):
             first = [expert[projection] for projection in ("gate", "up") if projection in expert]
             for stack, matrices in (
                 ("gate_up_proj" if len(first) == 2 else "up_proj", first),
                 ("down_proj", [expert["down"]]),
             ):
-                prefix = f"{skeleton.names[module]}.{stack}"
+                prefix = f"{meta_model.names[module]}.{stack}"
                 yield from pair(f"{prefix}_weight_quantizers.{index}", f"{prefix}_input_quantizer", matrices)
-    for name, attention in skeleton.attention_modules().items() if plan.recipe.kv_cache != "none" else ():
+    for name, attention in meta_model.attention_modules().items() if plan.recipe.kv_cache != "none" else ():
         ranges = [E4M3_MAX * scale for scale in written.kv_scales[name]] if name in record.kv_amax else [None, None]
         for side, amax in zip("kv", ranges, strict=True):
             attributes = _FP8 | {"use_constant_amax": amax is None}
-            yield f"{skeleton.names[attention]}.{side}_bmm_quantizer", _Setting((name,), attributes, _constant(amax))
+            yield f"{meta_model.names[attention]}.{side}_bmm_quantizer", _Setting((name,), attributes, _constant(amax))
 
 
 def _weight_setting(names: tuple[str, ...], choice: Choice, record: Record, written: Weights) -> _Setting:
@@ -157,7 +157,10 @@ def _weight_setting(names: tuple[str, ...], choice: Choice, record: Record, writ
 
     def amax(top_code: float, shape: Callable[[Tensor], Tensor]) -> Tensor:
         parts = (written.packed[name].load() for name in names)
-        return shape(torch.cat([torch.atleast_1d(q.scheme.steps(q.scales, q.tensor_scale)) for q in parts])) * top_code
+        return (
+            shape(torch.cat([torch.atleast_1d(q.scheme.weights.steps(q.scales, q.tensor_scale)) for q in parts]))
+            * top_code
+        )
 
     match choice.scheme.name:
         case "mxfp8":

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from calibrators import Quantized
-from calibrators.schemes import Scheme
+from calibrators.formats import Scheme
 from quantize.export import csf
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import Stored
@@ -47,7 +47,7 @@ def store(matrix: Matrix, quantized: Quantized, scale_encoding: str | None) -> d
 
 def load(scheme: Scheme, shape: tuple[int, ...], stored: Mapping[str, Stored]) -> Quantized:
     """`stored` is keyed by the end of each name. Tensors that do not fit the scheme raise ValueError."""
-    layout = scheme.layout(shape)
+    layout = scheme.weights.layout(shape)
     if CSF_NAMES["codes"] in stored:
         fields = {field: stored[leaf].read() for field, leaf in CSF_NAMES.items()}
         scales = csf.unpack(fields, *layout["scales"].shape).view(torch.float8_e4m3fn)

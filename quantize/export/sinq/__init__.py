@@ -2,18 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from calibrators import Quantized
-from calibrators.schemes import Scheme
-from calibrators.schemes.sinq import SinqInt
-from calibrators.sinq import Sinq
+from calibrators.formats import Scheme
+from calibrators.formats.sinq import SinqInt
+from calibrators.solvers.sinq import Sinq
 from quantize.config.recipe import Recipe, Rule
 from quantize.config.settings import ExportSettings
-from quantize.engine.architecture import UnknownArchitectureError
+from quantize.engine.model.architecture import UnknownArchitectureError
 from quantize.errors import some
 from quantize.export.base import Checkpoint, Export, source_config
 from quantize.export.reading import Own, read_packed
@@ -51,7 +50,7 @@ class SinqExport(Export):
         for name, choice in draft.choices.items():
             shape = draft.source.matrices[name].shape
             try:
-                choice.scheme.check_shape(shape)
+                choice.scheme.weights.check_shape(shape)
             except ValueError as error:
                 misfits[f"{error}. Set recipe.sinq.tiling=1D"].append(name)
             if shape == (1, choice.scheme.block):
@@ -73,14 +72,14 @@ class SinqExport(Export):
         # The loader picks the model's class by this name.
         config["architectures"] = [self._modules(plan.source).architecture]
         for name, choice in plan.choices.items():
-            assert isinstance(choice.scheme, SinqInt)
-            meta[name] = tensors.entry(choice.scheme, plan.source.matrices[name].shape, choice.chain.awq, dtype)
+            assert isinstance(choice.scheme.weights, SinqInt)
+            meta[name] = tensors.entry(choice.scheme.weights, plan.source.matrices[name].shape, choice.chain.awq, dtype)
         return {"config.json": config, META: meta}
 
-    def write(self, plan: Plan, tensors: Mapping[str, Lazy], folder: Path, shard_size: int) -> dict[str, str]:
+    def arrange(self, plan: Plan, tensors: Mapping[str, Lazy]) -> Mapping[str, Lazy]:
         found = self._modules(plan.source).buffers.items()
         buffers = {name: Computed(buffer.dtype, tuple(buffer.shape), buffer.clone) for name, buffer in found}
-        return super().write(plan, {**tensors, **buffers}, folder, shard_size)
+        return {**tensors, **buffers}
 
     @classmethod
     def recognises(cls, files: Files, content: Json) -> bool:
@@ -92,7 +91,7 @@ class SinqExport(Export):
         def packed(module: str, own: Own) -> Packed:
             return tensors.describe(entries.get(module), own)
 
-        return Checkpoint(self, *read_packed(files, content, tensors.LEAVES, packed, None))
+        return Checkpoint(self, *read_packed(self.container, files, content, tensors.LEAVES, packed, None))
 
     def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
         weights = checkpoint.weights

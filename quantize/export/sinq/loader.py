@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from quantize.engine.architecture import build_on_meta, make_buffers
-from quantize.engine.skeleton import CPU
+from quantize.engine.compute import CPU
+from quantize.engine.model.architecture import build_on_meta, make_buffers
 from quantize.errors import some
 from quantize.jsonfile import Json
 from quantize.planning.names import condense
@@ -33,7 +33,7 @@ class Modules:
     @staticmethod
     def of(weights: Weights) -> "Modules":
         model = build_on_meta(weights)
-        make_buffers(model, CPU)
+        make_buffers(model, CPU.device)
         filled = frozenset(name.rpartition(".")[0] for name in model.state_dict())
         found = model.named_non_persistent_buffers(remove_duplicate=False)
         buffers = {name: buffer for name, buffer in found if name.rpartition(".")[0] not in filled}

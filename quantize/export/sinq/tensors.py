@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from calibrators import Quantized
-from calibrators.schemes.sinq import WORDS, DualScaled, SinqInt
+from calibrators.formats import Scheme
+from calibrators.formats.sinq import WORDS, SinqInt
 from quantize.export.reading import Own, require
 from quantize.jsonfile import Json
 from quantize.source.weights import Packed
@@ -28,8 +29,8 @@ _OTHER_GRIDS = ("nf3", "nf4", "noz")
 
 def store(quantized: Quantized) -> dict[str, Tensor]:
     """By the end of each name."""
-    assert isinstance(quantized.scheme, SinqInt)
-    return {leaf: getattr(quantized, field) for field, leaf in _leaves(quantized.scheme).items()}
+    assert isinstance(quantized.scheme.weights, SinqInt)
+    return {leaf: getattr(quantized, field) for field, leaf in _leaves(quantized.scheme.weights).items()}
 
 
 def entry(scheme: SinqInt, shape: tuple[int, ...], awq: bool, compute_dtype: torch.dtype) -> Json:
@@ -83,11 +84,13 @@ def describe(content: object, own: Own) -> Packed:
         raise ValueError(f"its packing {meta.get('packing')} does not fit its {scheme.bits} bits")
     if aux and not meta.get("scale.shape") == meta.get("zero.shape") == list(scheme.scale_shape(tuple(shape))):
         raise ValueError("its scale.shape and zero.shape do not fit its shape")
-    return Packed(scheme, tuple(shape), partial(_load, scheme, tuple(shape), own))
+    return Packed(Scheme("int", scheme), tuple(shape), partial(_load, scheme, tuple(shape), own))
 
 
 def _load(scheme: SinqInt, shape: tuple[int, ...], own: Own) -> Quantized:
-    return DualScaled(scheme, shape, **{field: own[leaf].read() for field, leaf in _leaves(scheme).items()})
+    return Quantized(
+        Scheme("int", scheme), shape, **{field: own[leaf].read() for field, leaf in _leaves(scheme).items()}
+    )
 
 
 def _leaves(scheme: SinqInt) -> dict[str, str]:

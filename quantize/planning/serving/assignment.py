@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from calibrators.schemes import Scheme
+from calibrators.formats import Scheme
 from quantize.jsonfile import Json
 from quantize.source.matrices import Matrix
 from quantize.source.weights import Weights

@@ -9,6 +9,7 @@ from quantize.source.weights import Weights
 
 MARLIN_GROUPS = (32, 64, 128)
 NO_PACKED_SCALES = "it cannot read packed block scales (scale_encoding)"
+_JUDGED = ("nvfp4", "nvfp4_w4a16", "fp8", "fp8_block", "mxfp8", "mxfp4", "int")
 _PROJ = ("gate_proj", "up_proj", "down_proj")
 # By model_type: what the loaders call an expert's matrices. They skip other names without a word.
 EXPERT_NAMES = {
@@ -45,6 +46,12 @@ def misnamed_experts(weights: Weights) -> list[str]:
 def expert_names(assignment: Assignment) -> Findings:
     names = ", ".join(EXPERT_NAMES.get(assignment.model_type, ()))
     yield from no(f"it skips the matrices of {{}}, which are not called {names}", misnamed_experts(assignment.weights))
+
+
+def unheard_of(assignment: Assignment) -> Findings:
+    """A scheme that was registered later is never vouched for by rules that do not know it."""
+    for name in sorted({layer.scheme.name for layer in assignment.layers} - set(_JUDGED)):
+        yield from unknown(f"the scheme {name} was not checked")
 
 
 def mtp(assignment: Assignment) -> Findings:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from quantize.planning.serving import sglang, tensorrt_llm, vllm
+from quantize.planning.serving import common, sglang, tensorrt_llm, vllm
 from quantize.planning.serving.assignment import Assignment, Verdict
 from quantize.planning.serving.findings import argument, verdict
 from quantize.planning.serving.shares import Shares
@@ -22,7 +22,7 @@ def verdicts(assignment: Assignment, tp: int | None = None) -> dict[str, Verdict
     shares = Shares(assignment)
     divided, sizes, answers = list(shares.findings(tp or 1)), shares.sizes(), {}
     for engine, (findings, option) in _ENGINES.items():
-        whole = list(findings(assignment))
+        whole = [*findings(assignment), *common.unheard_of(assignment)]
         answer = verdict([*whole, *divided, *(argument(f"{option} {tp}") if (tp or 1) > 1 else ())])
         answers[engine] = replace(answer, tp=tp, tp_sizes=() if verdict(whole).status == "no" else sizes)
     return answers

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from calibrators.schemes import Scheme
+from calibrators.formats import Scheme
 from quantize.planning.serving.assignment import Assignment
 from quantize.planning.serving.findings import Findings, no, note, unknown
 from quantize.source.matrices import Matrix, is_latent, text_config
@@ -44,7 +44,7 @@ class _Axis(NamedTuple):
     def multiple(self) -> int:
         if self.scheme is None:
             return 1
-        return self.scheme.block if self.what == "inputs" else self.scheme.tile_rows
+        return self.scheme.block if self.what == "inputs" else self.scheme.weights.tile_rows
 
 
 class Shares:

@@ -13,8 +13,8 @@ from safetensors import safe_open
 
 import calibrators
 import quantize
+from calibrators.formats.sinq import WORDS
 from calibrators.numerics import references_only
-from calibrators.schemes.sinq import WORDS
 from quantize.config.compose import scoring_settings
 from quantize.export.sinq import META, loader, tensors
 from quantize.pipeline.evaluation import evaluate

@@ -1,0 +1,52 @@
+"""The number formats, and the table of schemes that pair them. Importing them compiles nothing."""
+
+from typing import Any
+
+from calibrators.formats.affine import Affine
+from calibrators.formats.fp8 import Fp8, Fp8Activations, Fp8Block, Fp8GroupActivations
+from calibrators.formats.integer import Int
+from calibrators.formats.mlx import MlxMxfp4, MlxMxfp8, SingleLevelNvfp4
+from calibrators.formats.mx import Mxfp4, Mxfp8, Mxfp8Activations
+from calibrators.formats.nvfp4 import Nvfp4, Nvfp4Activations
+from calibrators.formats.scheme import Scheme
+
+__all__ = ["KV_CACHE", "SCHEMES", "Scheme", "get_scheme", "register_scheme"]
+
+SCHEMES = {
+    row.name: row
+    for row in (
+        Scheme("nvfp4", Nvfp4(), Nvfp4Activations()),
+        Scheme("nvfp4_w4a16", Nvfp4()),
+        Scheme("fp8", Fp8(), Fp8Activations()),
+        Scheme("fp8_block", Fp8Block(), Fp8GroupActivations()),
+        Scheme("mxfp8", Mxfp8(), Mxfp8Activations()),
+        Scheme("mxfp4", Mxfp4()),
+        Scheme("int", Int()),
+    )
+}
+# MLX never rounds activations.
+_MLX = {
+    "nvfp4": Scheme("nvfp4", SingleLevelNvfp4()),
+    "nvfp4_w4a16": Scheme("nvfp4", SingleLevelNvfp4()),
+    "mxfp8": Scheme("mxfp8", MlxMxfp8()),
+    "mxfp4": Scheme("mxfp4", MlxMxfp4()),
+    "int": Scheme("int", Affine()),
+}
+# It belongs to an attention block, and not to a matrix.
+KV_CACHE = Fp8Activations()
+
+
+def register_scheme(scheme: Scheme) -> None:
+    if SCHEMES.setdefault(scheme.name, scheme) != scheme:
+        raise ValueError(f"there is already another scheme called {scheme.name}")
+
+
+def get_scheme(name: str, **options: Any) -> Scheme:
+    """The scheme called `name`, or with `variant="mlx"` MLX's form of it. A bad name or option raises ValueError."""
+    if not isinstance(name, str) or name not in SCHEMES:
+        raise ValueError(f"unknown scheme {name!r}; choose from {', '.join(SCHEMES)}")
+    if (variant := options.get("variant")) != "mlx" and "variant" in options:
+        raise ValueError(f"the only variant is 'mlx'; got {variant!r}")
+    if variant and name not in _MLX:
+        raise ValueError(f"MLX has no {name}; choose from {', '.join(_MLX)}")
+    return (_MLX if variant else SCHEMES)[name].with_options(**options)

@@ -1,0 +1,150 @@
+"""The grids that single values are rounded to, and the bit stream that holds their codes. Plain torch."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from calibrators.numerics import Grid, constant
+
+E2M1_MAX = 6.0
+E4M3_MAX = 448.0
+_E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+@dataclass(frozen=True)
+class Element(ABC):
+    """A grid of 2**bits values. Rounding is to nearest, ties to the even code, and saturates."""
+
+    bits: int
+
+    @property
+    @abstractmethod
+    def grid(self) -> Grid: ...
+
+    @abstractmethod
+    def round(self, x: Tensor) -> Tensor:
+        """float32 -> the nearest grid value, float32."""
+
+    @abstractmethod
+    def encode(self, x: Tensor) -> Tensor:
+        """float32 `[rows, n]` -> stored codes `[rows, n * bits / 8]`."""
+
+    @abstractmethod
+    def decode(self, codes: Tensor) -> Tensor:
+        """Stored codes `[rows, n * bits / 8]` -> float32 `[rows, n]`."""
+
+
+def _round_minifloat(x: Tensor, mantissa_bits: int, smallest_normal: float, largest: float) -> Tensor:
+    """Adding a power of two whose last place is the grid's spacing makes the float32 adder do the rounding."""
+    size = x.abs().clamp_(max=largest)
+    binade = (size.view(torch.int32) & 0x7F800000).view(torch.float32)
+    magic = binade.clamp_(min=smallest_normal).mul_(2.0 ** (23 - mantissa_bits))
+    return size.add_(magic).sub_(magic).copysign_(x)
+
+
+@dataclass(frozen=True)
+class E2M1(Element):
+    """Four-bit floats: 0, 0.5, 1, 1.5, 2, 3, 4, 6, and the sign in bit 3."""
+
+    bits: int = 4
+
+    @property
+    def grid(self) -> Grid:
+        return 1, 1.0, -E2M1_MAX, E2M1_MAX
+
+    def round(self, x: Tensor) -> Tensor:
+        return _round_minifloat(x, 1, 1.0, E2M1_MAX)
+
+    def encode(self, x: Tensor) -> Tensor:
+        size = self.round(x).abs_()
+        index = torch.minimum(torch.minimum(size * 2, size + 2), size / 2 + 4)
+        return pack_bits(index.add_(x < 0, alpha=8).to(torch.uint8), 4)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        # Code 8 decodes to +0, as in ModelOpt.
+        values = constant([*_E2M1_VALUES, *(0.0 - v for v in _E2M1_VALUES)], torch.float32, codes.device)
+        return values[unpack_bits(codes, 4).int()]
+
+
+@dataclass(frozen=True)
+class E4M3(Element):
+    """Eight-bit floats, `torch.float8_e4m3fn`."""
+
+    bits: int = 8
+
+    @property
+    def grid(self) -> Grid:
+        return 3, 2.0**-6, -E4M3_MAX, E4M3_MAX
+
+    def round(self, x: Tensor) -> Tensor:
+        return _round_minifloat(x, 3, 2.0**-6, E4M3_MAX)
+
+    def encode(self, x: Tensor) -> Tensor:
+        return x.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return codes.float()
+
+
+@dataclass(frozen=True)
+class Integer(Element):
+    """Signed integers, stored plus 2**(bits - 1)."""
+
+    @property
+    def bias(self) -> int:
+        return 1 << (self.bits - 1)
+
+    @property
+    def grid(self) -> Grid:
+        return 8, 256.0, -float(self.bias), self.bias - 1.0
+
+    def round(self, x: Tensor) -> Tensor:
+        return x.round().clamp_(-self.bias, self.bias - 1)
+
+    def encode(self, x: Tensor) -> Tensor:
+        return pack_bits(self.round(x).add_(self.bias).to(torch.uint8), self.bits)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return unpack_bits(codes, self.bits).float().sub_(self.bias)
+
+
+@dataclass(frozen=True)
+class Unsigned(Element):
+    """Integers from 0 up. NaN, which a step of zero can give, rounds to 0."""
+
+    @property
+    def grid(self) -> Grid:
+        return 8, 256.0, 0.0, 2.0**self.bits - 1
+
+    def round(self, x: Tensor) -> Tensor:
+        return torch.where(x > 0, x, 0.0).clamp_(max=(1 << self.bits) - 1).round_()
+
+    def encode(self, x: Tensor) -> Tensor:
+        return pack_bits(self.round(x).to(torch.uint8), self.bits)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return unpack_bits(codes, self.bits).float()
+
+
+def pack_bits(values: Tensor, bits: int) -> Tensor:
+    """uint8 `[rows, n]` -> `[rows, n * bits / 8]`: each row is a little-endian stream, value j at bit `j * bits`."""
+    if bits == 8:
+        return values
+    if bits == 4:
+        return values[:, 0::2] | (values[:, 1::2] << 4)
+    lanes = torch.arange(8, device=values.device)
+    words = (values.unflatten(1, (-1, 8)).long() << (lanes * bits)).sum(-1, keepdim=True)
+    return ((words >> (lanes[:bits] * 8)) & 0xFF).to(torch.uint8).flatten(1)
+
+
+def unpack_bits(stream: Tensor, bits: int) -> Tensor:
+    """The inverse of `pack_bits`."""
+    if bits == 8:
+        return stream
+    if bits == 4:
+        return torch.stack((stream & 15, stream >> 4), dim=-1).flatten(1)
+    lanes = torch.arange(8, device=stream.device)
+    words = (stream.unflatten(1, (-1, bits)).long() << (lanes[:bits] * 8)).sum(-1, keepdim=True)
+    return ((words >> (lanes * bits)) & ((1 << bits) - 1)).to(torch.uint8).flatten(1)

@@ -1,0 +1,89 @@
+"""The microscaling formats: a power of two, stored as its exponent plus 127, for each 32 codes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from calibrators.formats.activations import ActivationFormat
+from calibrators.formats.elements import E2M1, E4M3_MAX, Element
+from calibrators.formats.fp8 import E4M3Format
+from calibrators.formats.weights import Slot, WeightFormat
+from calibrators.numerics import divide, has_kernels
+
+
+def covering_exponents(peaks: Tensor, largest: float) -> Tensor:
+    """The stored powers of two under which no peak passes `largest`."""
+    # ceil(log2(x)) read from the bits: a library's log2 rounds differently from machine to machine.
+    bits = divide(peaks, largest).view(torch.int32)
+    return torch.where(bits <= 1 << 22, 0, ((bits - 1) >> 23) + 1).clamp_(max=255).to(torch.uint8)
+
+
+@dataclass(frozen=True)
+class Microscaled(WeightFormat):
+    """What the MX formats share."""
+
+    @property
+    def block(self) -> int:
+        return 32
+
+    def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        rows, cols = shape
+        dtype = torch.float8_e4m3fn if self.bits == 8 else torch.uint8
+        return {
+            "codes": Slot((rows, cols * self.bits // 8), (dtype,)),
+            "scales": Slot((rows, cols // 32), (torch.uint8,)),
+        }
+
+    def candidates(self, scales: Tensor) -> Iterator[Tensor]:
+        # A larger power of two offers no grid point that the block can use and does not have.
+        return (scales.clamp(min=down) - down for down in (1, 2))
+
+    def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
+        # Byte 0 is 2**-127, a subnormal float32. Byte 255, the format's NaN, gives infinity: nothing finite decodes.
+        return (scales.int() << 23).clamp_(min=1 << 22).view(torch.float32)
+
+
+@dataclass(frozen=True)
+class Mxfp8(Microscaled, E4M3Format):
+    """E4M3 codes under the smallest scale that does not clip."""
+
+    name: ClassVar[str] = "mxfp8"
+
+    def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return covering_exponents(peaks, E4M3_MAX)
+
+
+@dataclass(frozen=True)
+class Mxfp4(Microscaled):
+    """E2M1 codes. As in compressed-tensors, a block's peak lands in [3.5, 7)."""
+
+    name: ClassVar[str] = "mxfp4"
+
+    @property
+    def element(self) -> Element:
+        return E2M1()
+
+    def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        exponents = (peaks.view(torch.int32) + (1 << 21)) >> 23  # a mantissa of 1.75 or more carries
+        return (exponents - 2).clamp_(min=0).to(torch.uint8)
+
+
+@dataclass(frozen=True)
+class Mxfp8Activations(ActivationFormat):
+    """As `Mxfp8` rounds weights, on the fly."""
+
+    name: ClassVar[str] = "mxfp8"
+    block: ClassVar[int] = 32
+
+    def _round(self, x: Tensor, scale: float) -> Tensor:
+        if has_kernels(x):
+            from calibrators.kernels import tiled
+
+            return tiled.simulate_e4m3(x, self.block, tiled.POWER_OF_TWO)
+        like = Mxfp8()
+        blocks = like.tiles(x.float())
+        steps = like.steps(like.peak_scales(blocks.abs().amax(-1, keepdim=True), None, x.dtype), None)
+        return (like.element.round(blocks / steps) * steps).flatten(1).to(x.dtype)

@@ -1,0 +1,160 @@
+"""NVFP4: E2M1 codes, an E4M3 scale for each 16 of them, and a float32 scale for the tensor."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from calibrators.formats.activations import ActivationFormat
+from calibrators.formats.elements import E2M1, E2M1_MAX, E4M3, E4M3_MAX, Element
+from calibrators.formats.weights import Slot, Tensors, WeightFormat
+from calibrators.kernels import gpu
+from calibrators.numerics import constant, has_kernels, ordered_sum, scale_for
+
+_LARGEST_CODE = 126  # 448; 127 is NaN
+_FIRST_NORMAL_CODE = 8  # 2**-6
+
+
+def _or_one(tensor_scale: Tensor | None, device: torch.device) -> Tensor:
+    return torch.ones((), dtype=torch.float32, device=device) if tensor_scale is None else tensor_scale
+
+
+def _number(tensor_scale: Tensor | None) -> float:
+    return 1.0 if tensor_scale is None else tensor_scale.item()
+
+
+_NEARBY = (0, *range(1, 8), *range(-1, -7, -1))  # codes above and below that of a block's peak
+
+
+@dataclass(frozen=True)
+class Nvfp4(WeightFormat):
+    """`scale_floor` rules out subnormal block scales, which vLLM's Marlin kernel zeroes."""
+
+    scale_floor: bool = False
+
+    name: ClassVar[str] = "nvfp4"
+    shares_tensor_scale: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.scale_floor, bool):
+            raise ValueError(f"scale_floor must be true or false; got {self.scale_floor!r}")
+
+    @property
+    def block(self) -> int:
+        return 16
+
+    @property
+    def element(self) -> Element:
+        return E2M1()
+
+    @property
+    def lowest_code(self) -> int:
+        """The byte of the smallest block scale allowed."""
+        return _FIRST_NORMAL_CODE if self.scale_floor else 1
+
+    @property
+    def lowest_scale(self) -> float:
+        return self.lowest_code * 2.0**-9
+
+    def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        rows, cols = shape
+        return {
+            "codes": Slot((rows, cols // 2), (torch.uint8,)),
+            "scales": Slot((rows, cols // 16), (torch.float8_e4m3fn,)),
+            "tensor_scale": Slot((), (torch.float32,)),
+        }
+
+    def tensor_scale(self, amax: float, device: torch.device) -> Tensor | None:
+        return scale_for(amax, E2M1_MAX * E4M3_MAX).to(device)
+
+    def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        scales = peaks / (E2M1_MAX * _or_one(tensor_scale, peaks.device))
+        return E4M3().encode(torch.where(scales == 0, 1.0, scales).clamp_(min=self.lowest_scale))
+
+    def candidates(self, scales: Tensor) -> Iterator[Tensor]:
+        for code in range(self.lowest_code, _LARGEST_CODE + 1):
+            yield torch.full_like(scales, code, dtype=torch.uint8).view(torch.float8_e4m3fn)
+
+    def nearby(self, scales: Tensor) -> Tensor:
+        moves = constant(_NEARBY, torch.int16, scales.device).view(-1, *[1] * scales.ndim)
+        return (scales.view(torch.uint8) + moves).clamp_(self.lowest_code, _LARGEST_CODE).byte().view(scales.dtype)
+
+    def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
+        return scales.float() if tensor_scale is None else scales.float() * tensor_scale
+
+    def max_scales(self, weight: Tensor, amax: float) -> Tensor:
+        if has_kernels(weight):
+            return self._scales_by_kernel(weight, amax, search=False)
+        return super().max_scales(weight, amax)
+
+    def exact_scales(self, weight: Tensor, amax: float) -> Tensor:
+        if has_kernels(weight):
+            return self._scales_by_kernel(weight, amax, search=True)
+        tensor_scale = _or_one(self.tensor_scale(amax, weight.device), weight.device)
+        return gpu.search_nvfp4(self._sweep_slabs, weight, tensor_scale, lowest_code=self.lowest_code)
+
+    def _sweep_slabs(self, weight: Tensor, tensor_scale: Tensor) -> Tensor:
+        return torch.cat([self._sweep(weight[rows], tensor_scale) for rows, _ in self.slabs(weight)])
+
+    def _sweep(self, weight: Tensor, tensor_scale: Tensor) -> Tensor:
+        """Try every allowed scale on every block; the smallest wins a tie. The kernels do the same arithmetic."""
+        sizes = self.tiles(weight.float()).abs()
+        start = self.peak_scales(sizes.amax(-1), tensor_scale, weight.dtype).view(torch.uint8)
+        sizes = sizes / tensor_scale
+        values = torch.arange(_LARGEST_CODE + 1, device=weight.device).byte().view(torch.float8_e4m3fn).float()
+        inverses, squares = torch.ones_like(values) / values, values * values
+        best, least = start, torch.full_like(start, torch.inf, dtype=torch.float32)
+        for code in range(self.lowest_code, _LARGEST_CODE + 1):
+            miss = sizes * inverses[code]
+            miss -= self.element.round(miss)
+            error = ordered_sum(miss.mul_(miss)) * squares[code]
+            best, least = torch.where(error < least, code, best), torch.minimum(error, least)
+        # A block that every scale rounds to zero has nothing to choose.
+        vanishes = sizes.amax(-1) * inverses[self.lowest_code] <= 0.25
+        return torch.where(vanishes, start, best).view(torch.float8_e4m3fn)
+
+    def _scales_by_kernel(self, weight: Tensor, amax: float, *, search: bool) -> Tensor:
+        from calibrators.kernels import nvfp4
+
+        tensor_scale = _number(self.tensor_scale(amax, weight.device))
+        return nvfp4.choose_scales(weight, tensor_scale, self.lowest_code, search=search)
+
+    def _pack_by_kernel(self, weight: Tensor, into: Tensors) -> None:
+        from calibrators.kernels import nvfp4
+
+        nvfp4.pack(weight, into["scales"], _number(into.get("tensor_scale")), into["codes"])
+
+    def _decode_by_kernel(self, stored: Tensors, into: Tensor) -> None:
+        from calibrators.kernels import nvfp4
+
+        nvfp4.decode(stored["codes"], stored["scales"], _number(stored.get("tensor_scale")), into)
+
+
+@dataclass(frozen=True)
+class Nvfp4Activations(ActivationFormat):
+    """Block scales found on the fly, under a calibrated tensor scale."""
+
+    name: ClassVar[str] = "nvfp4"
+    is_static: ClassVar[bool] = True
+    block: ClassVar[int] = 16
+
+    def _scale(self, amax: float) -> Tensor:
+        # As ModelOpt does, an input that was always zero is given the element's range.
+        return scale_for(amax or E2M1_MAX, E2M1_MAX * E4M3_MAX)
+
+    def _round(self, x: Tensor, scale: float) -> Tensor:
+        if has_kernels(x):
+            from calibrators.kernels import nvfp4
+
+            return nvfp4.simulate(x, scale)
+        return gpu.simulate_nvfp4(self._round_blocks, x, scale)
+
+    def _round_blocks(self, x: Tensor, input_scale: float) -> Tensor:
+        scale = torch.full((), input_scale, dtype=torch.float32, device=x.device)
+        blocks = x.float().unflatten(1, (-1, self.block))
+        # Unlike a weight's, an activation's block scale has no floor: one that underflows zeroes its block.
+        steps = E4M3().round(blocks.abs().amax(-1, keepdim=True) / (E2M1_MAX * scale)) * scale
+        rounded = E2M1().round(blocks / torch.where(steps == 0, 1.0, steps)) * steps
+        return rounded.flatten(1).to(x.dtype)

@@ -1,0 +1,261 @@
+"""What every weight format provides, and the torch reference built from it.
+
+A weight is `element value * step`. One step serves a tile of the matrix, and comes from that tile's stored scale
+and, in some formats, a scale for the whole tensor. A format describes its element grid and its scales; packing,
+decoding and measuring follow from that, and a format overrides them only to call a kernel of its own.
+
+A format may add an offset to each tile. Its stored "scale" is then a pair, on a last axis, so a calibrator that is to
+work with every format treats scales as opaque: `tile_scales`, then `candidates`, then `nearest`, then `pack`.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+from types import EllipsisType
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from calibrators.formats.elements import Element
+from calibrators.numerics import has_kernels, ordered_sum, split_padded, straight_through
+
+Tensors = dict[str, Tensor]  # a stored matrix, by the names in its format's `layout`
+Slab = tuple[slice, slice | EllipsisType]
+
+# Weights handled at a time, which bounds temporaries: to stay in a CPU's cache, or to hide the cost of a launch.
+_CACHED_SLAB = 1 << 18
+_LARGE_SLAB = 1 << 24
+
+
+class Slot(NamedTuple):
+    """A stored tensor's shape, and the dtypes that it may have; the first is the usual one."""
+
+    shape: tuple[int, ...]
+    dtypes: tuple[torch.dtype, ...]
+
+
+@dataclass(frozen=True)
+class WeightFormat(ABC):
+    """Its dataclass fields are its options."""
+
+    name: ClassVar[str]
+    shares_tensor_scale: ClassVar[bool] = False  # the parts of a fused matrix need the same second-level scale
+    has_one_scale: ClassVar[bool] = False  # for the whole matrix, and no other
+    scales_in_weight_dtype: ClassVar[bool] = False
+    tile_rows: ClassVar[int] = 1
+
+    @property
+    def label(self) -> str:
+        """A short name for tables."""
+        return self.name
+
+    @property
+    def bits(self) -> int:
+        """Bits in a code."""
+        return self.element.bits
+
+    @property
+    @abstractmethod
+    def block(self) -> int:
+        """The number that must divide the input width."""
+
+    @property
+    @abstractmethod
+    def element(self) -> Element:
+        """The grid of the codes."""
+
+    @abstractmethod
+    def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        """The fields of `Quantized` that an `[out, in]` matrix has."""
+
+    def nbytes(self, shape: tuple[int, ...]) -> int:
+        """Bytes of the codes and all weight scales. Scales kept in the weight's dtype count as 16 bits."""
+        return sum(math.prod(slot.shape) * slot.dtypes[0].itemsize for slot in self.layout(shape).values())
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        """Raise ValueError unless a weight of this shape can be stored."""
+        if len(shape) != 2 or min(shape) < 1:
+            raise ValueError(f"a weight must be a non-empty [out, in] matrix; got shape {list(shape)}")
+        if self.tile_rows == 1 and shape[1] % self.block:
+            raise ValueError(
+                f"{self.label} needs an input width that is a multiple of {self.block}; got {shape[1]}. "
+                "Choose a scheme whose block divides it"
+            )
+
+    def check(self, shape: tuple[int, ...], tensors: Tensors) -> None:
+        """Raise ValueError unless the tensors fit the layout, so that a damaged file never reaches a kernel."""
+        self.check_shape(shape)
+        layout = self.layout(shape)
+        for field in tensors.keys() - layout.keys():
+            raise ValueError(f"{self.label} has no {field}")
+        for field, slot in layout.items():
+            tensor = tensors.get(field)
+            if tensor is None or tensor.shape != slot.shape or tensor.dtype not in slot.dtypes:
+                found = "none" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
+                wanted = f"{' or '.join(map(str, slot.dtypes))} {list(slot.shape)}"
+                raise ValueError(f"{self.label} {list(shape)} needs {field} of {wanted}; got {found}")
+
+    # Scales
+
+    def tensor_scale(self, amax: float, device: torch.device) -> Tensor | None:
+        """The second-level scale of a tensor whose largest magnitude is `amax`, if the format has one."""
+        return None
+
+    @abstractmethod
+    def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """Stored scales for tiles with these largest magnitudes (float32), in a weight of `dtype`."""
+
+    def tile_scales(self, tiles: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """Stored scales that cover float32 `[..., values that share a scale]`, in a weight of `dtype`."""
+        return self.peak_scales(tiles.abs().amax(-1), tensor_scale, dtype)
+
+    @abstractmethod
+    def candidates(self, scales: Tensor) -> Iterator[Tensor]:
+        """Other stored scales worth trying, given those of `peak_scales`."""
+
+    def nearby(self, scales: Tensor) -> Tensor:
+        """`[candidates, *scales]`, starting with `scales`: few enough for a costly search."""
+        return torch.stack([scales, *self.candidates(scales)])
+
+    def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
+        """Stored scales -> the float32 multipliers of the element values."""
+        return scales.float()
+
+    def offsets(self, scales: Tensor) -> Tensor | None:
+        """Stored scales -> what is added to `element value * step`, float32, if the format adds anything."""
+        return None
+
+    def nearest(self, tiles: Tensor, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
+        """float32 `[..., n]`, any number of each tile's values -> what `pack` and `decode` would make of them."""
+        steps, offsets = self.steps(scales, tensor_scale)[..., None], self.offsets(scales)
+        if offsets is None:
+            return self.element.round(tiles / steps) * steps
+        return self.element.round((tiles - offsets[..., None]) / steps) * steps + offsets[..., None]
+
+    def max_scales(self, weight: Tensor, amax: float) -> Tensor:
+        """The stored scales that follow from each tile's largest magnitude."""
+        tensor_scale = self.tensor_scale(amax, weight.device)
+        peaks = (self._peaks(weight[rows]) for rows, _ in self.slabs(weight, _LARGE_SLAB))
+        return torch.cat([self.peak_scales(part, tensor_scale, weight.dtype) for part in peaks])
+
+    def _peaks(self, weight: Tensor) -> Tensor:
+        if not has_kernels(weight):
+            return self.tiles(weight).abs().amax(-1).float()
+        from calibrators.kernels import tiled
+
+        rows, columns = self.tile(weight.shape)
+        peaks = tiled.peaks(weight, columns)
+        return peaks if rows == 1 else torch.stack([part.amax(0) for part in peaks.split(rows)])
+
+    def exact_scales(self, weight: Tensor, amax: float) -> Tensor | None:
+        """The scales of least squared error, if the format has a search of its own that beats `candidates`."""
+        return None
+
+    # Geometry
+
+    def tile(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """The rows and columns that share a scale in a matrix of this shape."""
+        return self.tile_rows, self.block
+
+    def tiles(self, x: Tensor) -> Tensor:
+        """`[rows, in]` -> `[*scales' shape, values that share a scale]`."""
+        return x.unflatten(1, (-1, self.block))
+
+    def untile(self, tiles: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """The inverse of `tiles`."""
+        return tiles.reshape(shape)
+
+    def slabs(self, weight: Tensor, size: int | None = None) -> Iterator[Slab]:
+        """Runs of rows of about `size` weights, as (index into the weight, index into its scales)."""
+        size = size or (_CACHED_SLAB if weight.is_cpu else _LARGE_SLAB)
+        count = max(1, size // (weight.shape[1] * self.tile_rows))
+        for first in range(0, -(-weight.shape[0] // self.tile_rows), count):
+            yield slice(first * self.tile_rows, (first + count) * self.tile_rows), slice(first, first + count)
+
+    def independent_slabs(self, weight: Tensor) -> Iterator[Slab]:
+        """Runs of rows that share no scale with each other."""
+        return self.slabs(weight, _LARGE_SLAB)
+
+    # Weights
+
+    def plain(self, weight: Tensor, amax: float) -> Tensors:
+        """What the format's own tool writes: calibrator `max`."""
+        return self.pack(weight, self.max_scales(weight, amax), self.tensor_scale(amax, weight.device))
+
+    def pack(self, weight: Tensor, scales: Tensor, tensor_scale: Tensor | None) -> Tensors:
+        """Round `weight` to the nearest codes under the given stored scales."""
+        slot = self.layout(weight.shape)["codes"]
+        codes = torch.empty(slot.shape, dtype=slot.dtypes[0], device=weight.device)
+        stored = {"codes": codes, "scales": scales} | ({} if tensor_scale is None else {"tensor_scale": tensor_scale})
+        self.check(tuple(weight.shape), stored)
+        if self._has_kernels(weight):
+            self._pack_by_kernel(weight, stored)
+            return stored
+        for rows, own in self.slabs(weight):
+            part = weight[rows].float()
+            scaled = self.tiles(part) / self.steps(scales[own], tensor_scale)[..., None]
+            codes[rows] = self.element.encode(self.untile(scaled, part.shape))
+        return stored
+
+    def fake_quantize(self, weight: Tensor, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
+        """What `pack` and `decode` make of the weight. Gradients pass straight through."""
+        exact = weight.detach()
+        return straight_through(weight, self.decode(self.pack(exact, scales, tensor_scale), exact.shape, exact.dtype))
+
+    def decode(self, stored: Tensors, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """The `[out, in]` weights, of tensors that have passed `check`."""
+        weight = torch.empty(shape, dtype=dtype, device=stored["codes"].device)
+        if self._has_kernels(weight):
+            self._decode_by_kernel(stored, weight)
+            return weight
+        for rows, own in self.slabs(weight):
+            values = self.element.decode(stored["codes"][rows])
+            steps = self.steps(stored["scales"][own], stored.get("tensor_scale"))
+            weight[rows] = self.untile(self.tiles(values) * steps[..., None], values.shape)
+        return weight
+
+    def _has_kernels(self, weight: Tensor) -> bool:
+        if not has_kernels(weight):
+            return False
+        from calibrators.kernels import tiled
+
+        return self.element.grid in tiled.GRIDS
+
+    def _pack_by_kernel(self, weight: Tensor, into: Tensors) -> None:
+        from calibrators.kernels import tiled
+
+        for rows, own in self.slabs(weight, _LARGE_SLAB):
+            steps = self.steps(into["scales"][own], into.get("tensor_scale"))
+            tiled.pack(weight[rows], steps, self.tile(weight.shape), self.element.grid, into["codes"][rows])
+
+    def _decode_by_kernel(self, stored: Tensors, into: Tensor) -> None:
+        from calibrators.kernels import tiled
+
+        for rows, own in self.slabs(into, _LARGE_SLAB):
+            steps = self.steps(stored["scales"][own], stored.get("tensor_scale"))
+            tiled.decode(stored["codes"][rows], steps, self.tile(into.shape), self.element.grid, into[rows])
+
+    def errors(self, weight: Tensor, steps: Tensor) -> Tensor:
+        """Each tile's squared rounding error, float64, in the shape of `steps`. The same bits on any device.
+
+        Only for formats without offsets.
+        """
+        # Measured in steps, where the squares neither overflow nor vanish.
+        if self._has_kernels(weight):
+            from calibrators.kernels import tiled
+
+            runs = tiled.errors(weight, steps, self.tile(weight.shape), self.element.grid)
+        else:
+            runs = torch.cat([self._run_errors(weight[rows], steps[own]) for rows, own in self.slabs(weight)])
+        if self.tile_rows > 1:
+            runs = ordered_sum(split_padded(runs.T, self.tile_rows)).T
+        return runs * steps.double().square()
+
+    def _run_errors(self, weight: Tensor, steps: Tensor) -> Tensor:
+        """`[rows, tiles across]`: the error of each row of each tile, added up as the kernel's 16 lanes do."""
+        scaled = self.untile(self.tiles(weight.float()) / steps[..., None], weight.shape)
+        squares = (scaled - self.element.round(scaled)).square_()
+        return ordered_sum(reduce(torch.add, split_padded(split_padded(squares, self.block), 16).unbind(-2)))

@@ -1,0 +1,103 @@
+"""Runs the Triton kernels in place of their torch references, once they have given the same results on this GPU."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from calibrators.numerics import Grid, has_gpu_kernels
+
+T = TypeVar("T")
+
+_LONGEST_CAUSE = 200  # a compiler's error quotes whole functions
+
+_checked: set[Hashable] = set()
+_given_up: dict[str, str] = {}
+
+
+def fallbacks() -> list[str]:
+    """A sentence for each kernel that has given way to torch in this process."""
+    return list(_given_up.values())
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    title: str
+    module: str  # in kernels/cuda/
+    function: str
+    probe: Callable[..., tuple[Any, ...]]  # (a generator, the dtype, **settings) -> arguments on the CPU
+
+    def __call__(self, reference: Callable[..., T], x: Tensor, *rest: Any, **settings: Hashable) -> T:
+        """`reference(x, *rest)`. Each device, dtype and choice of `settings` is a build, with a check of its own."""
+        if has_gpu_kernels(x) and self.title not in _given_up:
+            try:
+                kernel = getattr(import_module(f"calibrators.kernels.cuda.{self.module}"), self.function)
+                with torch.cuda.device_of(x):
+                    if self._is_sound(kernel, reference, x, settings):
+                        return kernel(x, *rest, **settings)
+                self._give_up(f"differs from its reference on {x.device}")
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # from Triton, a C compiler, ptxas or the driver: they share no class
+                cause = " ".join(str(error).split())[-_LONGEST_CAUSE:]
+                self._give_up(f"could not be built or started ({type(error).__name__}: {cause})")
+        return reference(x, *rest)
+
+    def _is_sound(self, kernel: Callable[..., T], reference: Callable[..., T], x: Tensor, settings: Any) -> bool:
+        build = (self.title, x.device, x.dtype, *settings.values())
+        if build not in _checked:
+            with torch.device("cpu"):
+                probe = self.probe(torch.Generator().manual_seed(0), x.dtype, **settings)
+            arguments = [part.to(x.device) if isinstance(part, Tensor) else part for part in probe]
+            if not _same(kernel(*arguments, **settings), reference(*arguments)):
+                return False
+            _checked.add(build)
+        return True
+
+    def _give_up(self, reason: str) -> None:
+        message = f"The Triton kernel for {self.title} {reason}. torch does its work instead, more slowly."
+        if _given_up.setdefault(self.title, message) is message:
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, tuple):
+        return all(map(_same, ours, theirs))
+    return torch.allclose(ours.float(), theirs.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def _blocks(generator: torch.Generator, dtype: torch.dtype) -> Tensor:
+    """More blocks than a program takes, with scales from nothing to the largest, and some values on ties."""
+    x = torch.randn(150, 16, generator=generator, dtype=torch.float32)
+    x[::5] = (x[::5] * 8).round() / 4
+    x *= 2.0 ** torch.randint(-14, 10, (150, 1), generator=generator)
+    x[1] = 0
+    return x.clamp_(-2688, 2688).view(30, 80).to(dtype)
+
+
+def _weights(generator: torch.Generator, dtype: torch.dtype, lowest_code: int) -> tuple[Tensor, Tensor]:
+    return _blocks(generator, dtype), torch.tensor(1.1, dtype=torch.float32)
+
+
+def _activations(generator: torch.Generator, dtype: torch.dtype) -> tuple[Tensor, float]:
+    x = _blocks(generator, dtype)
+    x[-1, -1], x[-2, -1] = torch.nan, -torch.inf
+    return x, 0.3
+
+
+def _columns(generator: torch.Generator, dtype: torch.dtype, grid: Grid, size: int, choices: int) -> tuple[Tensor, ...]:
+    def uniform(*shape: int) -> Tensor:
+        return torch.rand(shape, generator=generator, dtype=dtype)
+
+    rows = 18
+    factor = ((uniform(size, size) - 0.5) / size**0.5).triu(1) + (uniform(size) + 0.5).diag()
+    return uniform(size, rows) * 4 - 2, factor, (uniform(choices, rows) + 0.2) * 4 / grid[3], -uniform(choices, rows)
+
+
+search_nvfp4 = _Kernel("the NVFP4 scale search", "nvfp4", "search", _weights)
+simulate_nvfp4 = _Kernel("NVFP4 activations", "nvfp4", "simulate", _activations)
+round_block = _Kernel("the gptq block step", "gptq", "round_block", _columns)

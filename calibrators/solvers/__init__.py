@@ -1,0 +1,1 @@
+"""The calibrators: each chooses the scales and codes of one matrix, in any format that it supports."""

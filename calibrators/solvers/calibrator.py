@@ -1,0 +1,36 @@
+"""What every calibrator provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from calibrators.formats import Scheme
+from calibrators.formats.scheme import Quantized
+from calibrators.solvers.moments import Moments
+
+
+@dataclass(frozen=True)
+class Calibrator(ABC):
+    """A way to choose scales and codes, written against `WeightFormat`, not one format. Its fields are its options."""
+
+    name: ClassVar[str]
+    needs_data: ClassVar[bool] = False
+    # It can make up for the errors of earlier matrices, if its inputs' drift from the source model's is measured.
+    follows_source: ClassVar[bool] = False
+    # A tensor scale covers this many times the largest weight, so that the largest blocks can scale up too.
+    headroom: ClassVar[float] = 1.0
+    # It has a scale for each column, so after `awq` it takes the inputs and does the rescaling itself.
+    absorbs_awq: ClassVar[bool] = False
+
+    def supports(self, scheme: Scheme) -> bool:
+        return True
+
+    def adapt(self, scheme: Scheme) -> Scheme:
+        """The scheme in the layout that this calibrator fills."""
+        return scheme
+
+    @abstractmethod
+    def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
+        """Quantize a finite `[out, in]` weight that fits `scheme`, in a tensor or fused group that peaks at `amax`."""

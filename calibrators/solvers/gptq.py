@@ -1,0 +1,96 @@
+"""Calibrator `gptq`: round column by column, and let the columns still to come make up for each error.
+
+Three things set it apart from plain GPTQ (Frantar et al., 2022), none of which shows in the stored format. Each block's
+scale is picked inside the loop, by the loss that it leads to. Columns go in order of importance, within blocks that do
+too. And the target is the source model's output, so a matrix also makes up for the errors of those before it.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from calibrators.formats import Scheme
+from calibrators.formats.scheme import Quantized
+from calibrators.solvers.feedback import round_block
+from calibrators.solvers.hessian import Hessian, select
+from calibrators.solvers.moments import Moments
+
+_PANEL = 128  # columns whose errors are passed on in one matrix product
+_CORRECTION = 0.5  # the share of the inputs' drift that is made up for; all of it would overfit
+
+
+@dataclass(frozen=True)
+class _Solver:
+    """What follows from the inputs alone, with the columns in the order of rounding."""
+
+    order: Tensor  # [in]
+    factor: Tensor  # U, upper triangular, with UᵀU the inverse of the damped Hessian
+    scale: float  # the Hessian's mean diagonal, which was divided out
+
+
+# The matrices of a fused group read one input, and share its factorisation.
+_solvers: WeakKeyDictionary[Moments, dict[tuple[int, float], _Solver]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Gptq(Hessian):
+    damping: float = 0.1  # relative to the Hessian's mean diagonal
+
+    name = "gptq"
+    follows_source: ClassVar[bool] = True
+    headroom: ClassVar[float] = 1.5
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.damping, int | float) or not 1e-4 <= self.damping <= 100:
+            raise ValueError(f"damping must be a number from 0.0001 to 100; got {self.damping!r}")
+
+    def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
+        assert inputs is not None
+        size, tensor_scale = scheme.block, scheme.weights.tensor_scale(amax, weight.device)
+        known = _solvers.setdefault(inputs, {})
+        if (size, self.damping) not in known:
+            known[size, self.damping] = _solve(inputs, size, self.damping)
+        solver = known[size, self.damping]
+        factor, columns = solver.factor, weight.float().T[solver.order]  # [in, out]
+        if inputs.drift is not None:
+            pull = (weight.float() @ inputs.drift).T[solver.order]
+            columns.addmm_(factor.T, factor @ pull, alpha=_CORRECTION / solver.scale)
+
+        scales, panel = [], max(_PANEL // size, 1) * size
+        for start in range(0, len(columns), panel):
+            stop = min(start + panel, len(columns))
+            errors = torch.empty_like(columns[start:stop])
+            for first in range(start, stop, size):
+                last = first + size
+                block = columns[first:last].addmm_(factor[start:first, first:last].T, errors[: first - start], alpha=-1)
+                candidates = scheme.weights.nearby(scheme.weights.tile_scales(block.T, tensor_scale, weight.dtype))
+                grids = scheme.weights.steps(candidates, tensor_scale), scheme.weights.offsets(candidates)
+                best, block[:], errors[first - start : last - start] = round_block(
+                    block, factor[first:last, first:last], *grids, scheme.weights.element
+                )
+                scales.append(select(candidates, best))
+            columns[stop:].addmm_(factor[start:stop, stop:].T, errors, alpha=-1)
+
+        in_place = (solver.order[::size] // size).argsort().tolist()
+        stored = torch.stack([scales[position] for position in in_place], dim=1)
+        return scheme.pack(columns[solver.order.argsort()].T, stored, tensor_scale)
+
+
+def _solve(inputs: Moments, size: int, damping: float) -> _Solver:
+    energy = inputs.second.diagonal()
+    within = energy.view(-1, size).argsort(dim=-1, descending=True, stable=True)
+    blocks = energy.view(-1, size).amax(-1).argsort(descending=True, stable=True)
+    order = (within[blocks] + size * blocks[:, None]).flatten()
+    scale = energy.double().mean().item() or 1.0
+    # With the order reversed, the inverse of the Hessian's own Cholesky factor is the one wanted.
+    backward = order.flip(0)
+    hessian = inputs.second[backward][:, backward].div_(scale)
+    hessian.diagonal().add_(damping)
+    lower, failed = torch.linalg.cholesky_ex(hessian)
+    if failed:
+        raise ValueError("the inputs' Hessian is not positive definite, even with damping; raise the damping")
+    inverse = torch.linalg.solve_triangular(lower, torch.eye(len(lower), device=lower.device), upper=False)
+    return _Solver(order, inverse.flip(0, 1).contiguous(), scale)

@@ -1,0 +1,29 @@
+"""The methods, and which of them a plan needs."""
+
+from collections.abc import Callable
+
+from calibrators.registry import AWQ, CALIBRATORS, METHODS
+from quantize.engine.methods.awq import Awq
+from quantize.engine.methods.method import Method
+from quantize.engine.methods.rounding import Rounding
+from quantize.engine.methods.scales import RequireInputs
+from quantize.engine.methods.sequential import SequentialRounding
+from quantize.engine.replay.layer import Calibration, Layer
+
+# By the name that a recipe's chain gives it.
+_NAMED: dict[str, Callable[[Calibration], Method[Layer]]] = {AWQ: Awq}
+
+
+def register_method(name: str, method: Callable[[Calibration], Method[Layer]]) -> None:
+    """A recipe can then put `name` before a calibrator. A run with any such rule makes one `method(run)`."""
+    if name in CALIBRATORS or _NAMED.setdefault(name, method) is not method:
+        raise ValueError(f"there is already another calibrator or method called {name}")
+    if name not in METHODS:
+        METHODS.append(name)
+
+
+def methods_of(run: Calibration) -> list[Method[Layer]]:
+    chains = dict.fromkeys(choice.chain for choice in run.plan.choices.values())
+    named = dict.fromkeys(name for chain in chains for name in chain.methods if name not in chain.absorbed)
+    rounding = SequentialRounding if any(chain.last.follows_source for chain in chains) else Rounding
+    return [*(_NAMED[name](run) for name in named), rounding(run), RequireInputs()]

@@ -1,0 +1,228 @@
+"""AWQ in a model: picks the factors of each fold, and rescales the tensors that it touches."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from calibrators.registry import AWQ
+from calibrators.solvers import awq
+from quantize.engine.methods.method import Method
+from quantize.engine.model.experts import ExpertBlock, Read
+from quantize.engine.replay.input_stats import FEWEST_TOKENS, InputStats
+from quantize.engine.replay.layer import Calibration, Layer, Need, Stage, Traceable
+from quantize.engine.replay.loops import WholeModel
+from quantize.engine.replay.stages import ExpertStage
+from quantize.engine.transforms.folding import Fold, Probe, find_folds, possible_consumers, producer_factors
+from quantize.source.matrices import Matrix
+
+_EXPERTS_SCORED = 4
+_NO_FOLD = {"all": "nothing before it can absorb a rescaling", "norms": "no norm before it can absorb a rescaling"}
+_NO_DATA = f"it saw fewer than {FEWEST_TOKENS} tokens"
+_NOT_FINITE = "its inputs are too large to measure"
+_NO_GAIN = "no rescaling did better than none"
+
+
+@dataclass(frozen=True, eq=False)
+class _Site:
+    """A fold, in the checkpoint's names."""
+
+    fold: Fold
+    consumers: tuple[Matrix, ...]
+    watched: str  # the consumer whose inputs are recorded
+    weight: str | Matrix  # the producer's: a norm's tensor, or a matrix
+    bias: str | None = None
+
+    @property
+    def is_within_an_expert(self) -> bool:
+        return isinstance(self.weight, Matrix) and self.weight.expert is not None
+
+
+@dataclass(frozen=True)
+class _Found:
+    factors: Tensor
+    amax: float  # of the input, once it is divided by them
+
+
+class Awq(Method[Layer]):
+    needs = frozenset({Need.OBSERVATION, Need.PROBE})
+
+    def __init__(self, run: Calibration) -> None:
+        self._plan, self._observers, self._ranks, self._device = run.plan, run.observers, run.ranks, run.compute.device
+        self._folds_into_matrices = run.plan.recipe.awq.folds == "all"
+        self._by_tensor = {m.tensor: m for m in run.plan.source.matrices.values() if not m.stacked and not m.tied}
+        # The layer's, by the name of what is watched.
+        self._sites: dict[str, _Site] = {}
+        self._outcomes: dict[str, _Found | str] = {}  # or why there are no factors
+
+    def watch(self, layer: Layer) -> None:
+        if isinstance(layer, WholeModel):  # a fold has to hold on the path of every task, which is known only later
+            layer.on_first_call = self._watch_candidates
+        else:
+            self._trace(layer)
+
+    def observe(self, stage: Stage) -> None:
+        assert isinstance(stage, ExpertStage)
+        site = self._sites.get(stage.block.experts[stage.tokens.index]["down"].name)
+        if site and (stats := self._observers.take(site.watched)):
+            self._outcomes[site.watched] = self._search(site, stats, stage.read)
+
+    def prepare(self, layer: Layer) -> None:
+        if isinstance(layer, WholeModel):
+            self._trace(layer)
+        self._observers.pool()
+        taken = [(site, self._observers.take(site.watched) or InputStats()) for site in self._sites.values()]
+        shared = [(site, stats) for site, stats in taken if not site.is_within_an_expert]
+        for _, stats in shared:
+            stats.pool(self._ranks, self._device)
+        for site, stats in shared[self._ranks.rank :: self._ranks.size]:
+            self._outcomes[site.watched] = self._search(site, stats, self._plan.source.read)
+        outcomes = {name: outcome for part in self._ranks.gather(self._outcomes) for name, outcome in part.items()}
+        for matrix in self._wanting(layer):
+            layer.skip(matrix, AWQ, _NO_FOLD[self._plan.recipe.awq.folds])
+        for name, site in self._sites.items():
+            self._adopt(layer, site, outcomes.get(name, _NO_DATA))
+        self._sites, self._outcomes = {}, {}
+
+    def refine(self, layer: Layer) -> None:
+        """Write the unquantized matrices that the folds have changed."""
+        source, rescaling = self._plan.source, layer.rescaling
+        for name in sorted((rescaling.columns.keys() | rescaling.rows.keys()) - self._plan.choices.keys()):
+            matrix = source.matrices[name]
+            values = rescaling.apply(matrix, source.read(matrix), self._device)
+            layer.rewrite(matrix.tensor, values.T if matrix.transposed else values)
+
+    def _wants(self, matrix: Matrix) -> bool:
+        return matrix.name in self._plan.choices and self._plan.choices[matrix.name].chain.folds
+
+    def _wanting(self, layer: Layer) -> list[Matrix]:
+        return [matrix for group in layer.groups.values() for matrix in group if self._wants(matrix)]
+
+    def _watch_candidates(self, prefix: str, module: nn.Module, probe: Probe) -> None:
+        for name in possible_consumers(module, probe, self._folds_into_matrices):
+            self._observers.watch(prefix + name.removesuffix(".weight"))
+
+    def _trace(self, layer: Layer) -> None:
+        """Find the layer's folds, and have their inputs recorded."""
+        for traced in layer.traceables() if self._wanting(layer) else ():
+            found = (
+                find_folds(traced.module, traced.probes, traced.blocks, self._folds_into_matrices)
+                if traced.probes
+                else []
+            )
+            parts = self._ranks.gather([_moved(fold, "cpu") for fold in found])
+            sites = [self._translate(_moved(fold, self._device), traced) for part in parts for fold in part]
+            sites += self._within_experts(layer.block) if layer.block and self._folds_into_matrices else ()
+            for site in sites:
+                if site and any(map(self._wants, site.consumers)):
+                    self._observers.watch(site.watched)
+                    self._sites[site.watched] = site
+
+    def _translate(self, fold: Fold, traced: Traceable) -> _Site | None:
+        """None if a tensor of the fold cannot be rewritten."""
+        layer, tensors, blocks = traced.module, traced.tensors, traced.blocks
+        weight, bias = (tensors.get(f"{fold.producer}.{leaf}") for leaf in ("weight", "bias"))
+        dense = [self._by_tensor.get(tensors.get(name, "")) for name in fold.consumers]
+        experts = [expert for name in fold.experts for expert in blocks[layer.get_submodule(name)].experts]
+        routed = [matrix for expert in experts for projection, matrix in expert.items() if projection != "down"]
+        watched = next((matrix.name for matrix in dense if matrix and matrix.name in traced.hooked), None)
+        has_bias = getattr(layer.get_submodule(fold.producer), "bias", None) is not None
+        if not (weight and watched and all(dense)) or has_bias != bool(bias):
+            return None
+        if any(matrix.name not in self._plan.choices for matrix in routed):
+            return None
+        consumers = (*filter(None, dense), *routed)
+        if fold.rows is None:
+            return _Site(fold, consumers, watched, weight, bias)
+        producer = self._by_tensor.get(weight)
+        # Rescaled values would spoil the one scale of a quantized KV cache.
+        if not producer or (producer.role == "attention" and self._plan.recipe.kv_cache != "none"):
+            return None
+        return _Site(fold, consumers, watched, producer, bias)
+
+    def _within_experts(self, block: ExpertBlock) -> Iterator[_Site]:
+        """Each expert's up_proj can take its down_proj's factors, if the gating is linear in it."""
+        width = block.experts[0]["up"].shape[0]
+        gate, up = torch.randn(2, 8, width, generator=torch.Generator().manual_seed(0)).to(self._device)
+
+        def gated(scale: float) -> Tensor:
+            return block.hidden(0, up, lambda matrix, x: x * scale if matrix is block.experts[0]["up"] else gate)
+
+        if not torch.allclose(gated(1024.0), gated(1.0) * 1024.0):
+            return
+        fold = Fold("", (), rows=torch.arange(width, device=self._device))
+        whole = (expert for expert in block.experts if expert["up"].name in self._plan.choices)
+        yield from (_Site(fold, (expert["down"],), expert["down"].name, expert["up"]) for expert in whole)
+
+    def _search(self, site: _Site, stats: InputStats, read: Read) -> _Found | str:
+        if not stats.moments or stats.peaks is None or stats.moments.tokens < FEWEST_TOKENS:
+            return _NO_DATA
+        if not stats.moments.second.isfinite().all():
+            return _NOT_FINITE
+        last = next(self._plan.choices[matrix.name].chain.last for matrix in site.consumers if self._wants(matrix))
+        factors = awq.search(self._scored(site, read), stats.moments, last, self._storable(site))
+        return _NO_GAIN if factors is None else _Found(factors.cpu(), (stats.peaks / factors).max().item())
+
+    def _adopt(self, layer: Layer, site: _Site, outcome: _Found | str) -> None:
+        if isinstance(outcome, str):
+            for matrix in filter(self._wants, site.consumers):
+                layer.skip(matrix, AWQ, outcome)
+            return
+        divisors = factors = outcome.factors.to(self._device)
+        for matrix in site.consumers:
+            layer.rescaling.columns[matrix.name] = factors
+            layer.skipped.get(matrix.name, {}).pop(AWQ, None)
+            self._observers.set_amax(matrix.name, outcome.amax)
+        if isinstance(site.weight, Matrix):
+            divisors = layer.rescaling.rows[site.weight.name] = producer_factors(
+                site.fold, factors, site.weight.shape[0]
+            )
+        else:
+            layer.rewrite(site.weight, (self._read(site.weight) + site.fold.offset) / factors - site.fold.offset)
+        if site.bias:
+            layer.rewrite(site.bias, self._read(site.bias) / divisors)
+
+    def _scored(self, site: _Site, read: Read) -> list[awq.Consumer]:
+        """The quantized consumers. The busiest few experts stand for all."""
+        chosen = [matrix for matrix in site.consumers if matrix.name in self._plan.choices]
+        tokens = {m.parent: self._observers.tokens[m.name].total() for m in chosen if m.expert}
+        busiest = sorted(tokens, key=lambda expert: -tokens[expert])[:_EXPERTS_SCORED]
+        return [
+            awq.Consumer(
+                read(m).to(self._device), self._plan.choices[m.name].scheme, 1 / len(busiest) if m.expert else 1
+            )
+            for m in chosen
+            if not m.expert or m.parent in busiest
+        ]
+
+    def _storable(self, site: _Site) -> Callable[[Tensor], Tensor]:
+        if isinstance(site.weight, Matrix):
+            assert site.fold.rows is not None
+            return partial(_shared_by_row, site.fold.rows)
+        dtype = self._plan.source.tensors[site.weight].dtype
+        return partial(_exact_in_norm, self._read(site.weight), site.fold.offset, dtype)
+
+    def _read(self, name: str) -> Tensor:
+        return self._plan.source.tensors[name].read().to(self._device, torch.float32)
+
+
+def _moved(fold: Fold, device: torch.device | str) -> Fold:
+    return fold if fold.rows is None else replace(fold, rows=fold.rows.to(device))
+
+
+def _shared_by_row(rows: Tensor, factors: Tensor) -> Tensor:
+    """Channels that one row of the producer makes get the geometric mean of their factors."""
+    return (
+        factors.new_zeros(int(rows.max()) + 1)
+        .scatter_reduce_(0, rows, factors.log(), "mean", include_self=False)[rows]
+        .exp()
+    )
+
+
+def _exact_in_norm(weight: Tensor, offset: float, dtype: torch.dtype, factors: Tensor) -> Tensor:
+    """The nearest factors that the norm's own dtype can undo without rounding."""
+    gain = weight + offset
+    exact = gain / ((gain / factors - offset).to(dtype).float() + offset)
+    return torch.where(exact.isfinite() & (exact > 0), exact, 1.0)

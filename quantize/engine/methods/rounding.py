@@ -1,0 +1,161 @@
+"""Gives each fused group to the calibrator that its rule names, with the moments of its input if that reads them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from calibrators import Quantized
+from calibrators.api import pick
+from calibrators.registry import Chain
+from calibrators.solvers.calibrator import Calibrator
+from calibrators.solvers.moments import Moments
+from calibrators.solvers.mse import Mse
+from quantize.engine.methods.method import Method
+from quantize.engine.record import ModuleRecord
+from quantize.engine.replay.input_stats import FEWEST_TOKENS, InputStats
+from quantize.engine.replay.layer import Calibration, Group, Layer, Need, Stage
+from quantize.engine.replay.stages import ExpertStage
+from quantize.errors import QuantizeError
+from quantize.planning.plan import Choice
+from quantize.source.matrices import Matrix
+from quantize.source.tensors import peak
+
+_ROWS_MEASURED = 256
+_NO_MOMENTS = "it saw too few tokens, or inputs too large to measure"
+_ONE_SCALE = "it shares its one scale with the rest of its fused group"
+_NO_BETTER = "it did no better than mse on tokens kept out of the fit"
+
+
+class _Rounded(NamedTuple):
+    quantized: Quantized
+    calibrator: Calibrator
+    amax: float
+    refusal: str | None = None  # why that is not quite what the rule asked for
+
+
+class Rounding(Method[Layer]):
+    def __init__(self, run: Calibration) -> None:
+        self._run, self._choices = run, run.plan.choices
+        if any(choice.chain.reads_moments for choice in set(self._choices.values())):
+            self.needs |= {Need.INPUTS}
+
+    def watch(self, layer: Layer) -> None:
+        """Experts that come one at a time give their inputs in their stages: all their moments would not fit."""
+        for group in filter(self._reads_moments, layer.groups.values()):
+            if not (group[0].expert and layer.block):
+                self._run.observers.watch(group[0].name, holds_out=True)
+
+    def fit(self, stage: Stage) -> None:
+        work = [(group, self._stats(stage, group) if self._reads_moments(group) else None) for group in stage.groups]
+        for watched in (stats for _, stats in work if stats):
+            watched.pool(stage.ranks, self._run.compute.device)
+        for group, stats in stage.ranks.mine(work, lambda one: sum(math.prod(matrix.shape) for matrix in one[0])):
+            self._round(stage, group, stats)
+
+    def _reads_moments(self, group: Group) -> bool:
+        return any(self._choices[matrix.name].chain.reads_moments for matrix in group)
+
+    def _stats(self, stage: Stage, group: Group) -> InputStats | None:
+        if not isinstance(stage, ExpertStage):
+            return self._run.observers.take(group[0].name, holds_out=True)
+        stats = InputStats(holds_out=True, by_sample=self._run.observers.by_sample)
+        for x in stage.inputs(group):
+            stats.add(x)
+        return stats
+
+    def _round(self, stage: Stage, group: Group, stats: InputStats | None) -> None:
+        choices = {matrix: self._choices[matrix.name] for matrix in group}
+        weights = {matrix: self._as_stored(matrix, stage.weight(matrix)) for matrix in group}
+        peaks = {matrix: peak(weight) for matrix, weight in weights.items()}
+        # Engines keep one scale for a fused matrix. They do not rescale its parts to it, or else round them again.
+        sharing = [matrix for matrix in group if choices[matrix].scheme.weights.shares_tensor_scale]
+        shared = max((peaks[matrix] * choices[matrix].chain.last.headroom for matrix in sharing), default=0)
+        as_one = {m: weights[m] for m in group if choices[m].scheme.weights.has_one_scale}
+        moments = _usable(stats, stage.layer.rescaling.columns.get(group[0].name))
+        joined: dict[Matrix, _Rounded] = {}
+        for matrix, weight in weights.items():
+            try:
+                if matrix in as_one and len(as_one) > 1 and self._run.plan.recipe.share_fp8_scales:
+                    joined = joined or _round_as_one(as_one, choices, max(peaks[one] for one in as_one))
+                    rounded = joined[matrix]
+                else:
+                    rounded = _round_alone(
+                        weight, choices[matrix], shared if matrix in sharing else peaks[matrix], *moments
+                    )
+            except ValueError as error:
+                raise QuantizeError(f"{matrix.name}: {error}.") from error
+            record = _record(rounded, weight, choices[matrix].chain, stage.layer.skipped.get(matrix.name, {}))
+            stage.layer.set(matrix, rounded.quantized, record)
+
+    def _as_stored(self, matrix: Matrix, weight: Tensor) -> Tensor:
+        """Some scales take the weight's dtype, which for an FP8 source is that of the rest of the output."""
+        follows = self._choices[matrix.name].scheme.weights.scales_in_weight_dtype
+        dtype = self._run.plan.source.tensors[matrix.tensor].dtype if follows else weight.dtype
+        return weight.to(self._run.compute.device, torch.float32 if dtype == torch.float64 else dtype)
+
+
+def _record(rounded: _Rounded, weight: Tensor, chain: Chain, skipped: Mapping[str, str]) -> ModuleRecord:
+    left_out = {*skipped, *(chain.absorbed if rounded.refusal else ())}
+    label = Chain(tuple(name for name in chain.methods if name not in left_out), rounded.calibrator).label
+    fallback = "; ".join(filter(None, (*skipped.values(), rounded.refusal))) or None
+    return ModuleRecord(label, rounded.amax, relative_error(rounded.quantized, weight), fallback=fallback)
+
+
+def _usable(stats: InputStats | None, factors: Tensor | None) -> tuple[Moments | None, Moments | None]:
+    """The moments to fit on and those to check on, for the input as any rescaling leaves it."""
+    if not (stats and stats.moments and stats.held_out and stats.held_out.tokens):
+        return None, None
+    if stats.moments.tokens < FEWEST_TOKENS or not (stats.moments.is_finite and stats.held_out.is_finite):
+        return None, None
+    if factors is None:
+        return stats.moments, stats.held_out
+    return stats.moments.divided(factors), stats.held_out.divided(factors)
+
+
+def _round_alone(
+    weight: Tensor, choice: Choice, amax: float, moments: Moments | None, held_out: Moments | None
+) -> _Rounded:
+    last, scheme = choice.chain.last, choice.scheme
+    if not last.needs_data:
+        wanted = choice.chain.reads_moments
+        quantized = pick(weight, scheme, last, amax, moments if wanted else None)
+        return _Rounded(quantized, last, amax, _NO_MOMENTS if wanted and not moments else None)
+    plain = _Rounded(pick(weight, scheme, Mse(), amax, None), Mse(), amax)
+    if moments is None or held_out is None:
+        return plain._replace(refusal=_NO_MOMENTS)
+    try:
+        fitted = pick(weight, scheme, last, amax, moments)
+    except ValueError as error:
+        return plain._replace(refusal=str(error))
+    if held_out.prefers(fitted.dequantize(), plain.quantized.dequantize(), weight.float()):
+        return _Rounded(fitted, last, amax)
+    return plain._replace(refusal=_NO_BETTER)
+
+
+def _round_as_one(
+    weights: Mapping[Matrix, Tensor], choices: Mapping[Matrix, Choice], amax: float
+) -> dict[Matrix, _Rounded]:
+    """The parts of a fused matrix under one scale, which is searched for if any part's rule asks for that."""
+    asked = {matrix: choices[matrix].chain.last for matrix in weights}
+    last = next((one for one in asked.values() if isinstance(one, Mse)), next(iter(asked.values())))
+    whole = pick(torch.cat(list(weights.values())), choices[next(iter(weights))].scheme, last, amax, None)
+    parts = whole.codes.split([len(weight) for weight in weights.values()])
+    return {
+        matrix: _Rounded(
+            replace(whole, shape=codes.shape, codes=codes), last, amax, None if asked[matrix] == last else _ONE_SCALE
+        )
+        for matrix, codes in zip(weights, parts, strict=True)
+    }
+
+
+def relative_error(quantized: Quantized, weight: Tensor) -> float:
+    size = miss = 0.0
+    for ours, theirs in zip(quantized.dequantize().split(_ROWS_MEASURED), weight.split(_ROWS_MEASURED), strict=True):
+        exact = theirs.float()
+        size += torch.linalg.vector_norm(exact).item() ** 2
+        miss += torch.linalg.vector_norm(ours.sub_(exact)).item() ** 2
+    return round(math.sqrt(miss / size), 6) if size else 0.0

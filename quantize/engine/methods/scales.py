@@ -1,0 +1,94 @@
+"""The static scales of inputs and of the KV cache, from the ranges that the source's passes have shown."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from quantize.data import Batch
+from quantize.engine.methods.method import Method
+from quantize.engine.model.meta_model import MetaModel
+from quantize.engine.replay.layer import Calibration, Layer
+from quantize.errors import QuantizeError, some
+from quantize.planning.names import condense
+from quantize.planning.plan import Plan
+from quantize.source.matrices import is_latent
+
+_CAST_AMAX = 448.0  # gives a KV scale of 1, which is what engines assume when there is none
+
+
+def check_reach(plan: Plan, meta_model: MetaModel, batches: Sequence[Batch]) -> None:
+    """Refuse at the start what is sure to see no data."""
+    static = [name for name, choice in plan.choices.items() if choice.scheme.activations == "static"]
+    reachable = meta_model.reachable()
+    has_images = any("pixel_values" in batch.inputs for batch in batches)
+    if unbuilt := [name for name in static if name not in reachable]:
+        raise no_data(unbuilt, "the model that transformers builds does not use them")
+    if blind := [name for name in static if plan.source.matrices[name].part == "vision" and not has_images]:
+        raise no_data(blind, "the data has no images")
+
+
+class RequireInputs(Method[Layer]):
+    """Ends a run at the first layer with a matrix that needs an input scale, and that no data has reached."""
+
+    def refine(self, layer: Layer) -> None:
+        if layer.index is None or not layer.can_rerun:
+            return
+        choices, observers = layer.run.plan.choices, layer.run.observers
+        observers.pool()
+        dense = (matrix.name for group in layer.groups.values() for matrix in group if not matrix.expert)
+        static = (name for name in dense if choices[name].scheme.activations == "static")
+        if idle := [name for name in static if name not in observers.input_amax]:
+            raise no_data(
+                idle, "no calibration sample reached them, or the model uses their weights without calling them"
+            )
+
+
+def write_input_scales(run: Calibration) -> None:
+    """One input scale for each fused group. A block's experts share two: one before gate and up, one before down."""
+    plan, observers, record, sharing = run.plan, run.observers, run.record, defaultdict(list)
+    for matrix in map(plan.source.matrices.__getitem__, plan.choices):
+        record.modules[matrix.name].tokens = dict(observers.tokens[matrix.name])
+        if plan.choices[matrix.name].scheme.activations == "static":
+            expert = matrix.expert
+            sharing[(expert.block, expert.projection == "down") if expert else matrix.group].append(matrix)
+    for matrices in sharing.values():
+        seen = [observers.input_amax[matrix.name] for matrix in matrices if matrix.name in observers.input_amax]
+        if not seen:
+            raise no_data([matrix.name for matrix in matrices], "no calibration sample reached them")
+        amax = _finite(seen, f"The input of {matrices[0].name}")
+        for matrix in matrices:
+            module = record.modules[matrix.name]
+            module.input_amax = amax
+            if matrix.name not in observers.input_amax:
+                borrowed = "it saw no tokens, so its input scale is that of the other experts of its layer"
+                module.fallback = "; ".join(filter(None, (module.fallback, borrowed)))
+            run.writer.input_amax(matrix, plan.choices[matrix.name], amax)
+
+
+def write_kv_scales(run: Calibration) -> None:
+    plan, observers, record = run.plan, run.observers, run.record
+    if plan.recipe.kv_cache != "fp8":
+        return
+    for block, matrices in plan.source.attention_blocks.items():
+        seen = observers.kv_amax.get(block, (_CAST_AMAX, _CAST_AMAX))
+        largest = _finite(seen, f"The KV cache of {block}")
+        # Latent attention caches one vector, of which transformers calls one end keys and the other values.
+        record.kv_amax[block] = (largest, largest) if is_latent(matrices) else seen
+        is_seen = block in observers.kv_amax
+        run.writer.kv_amax(block, *(map(plan.recipe.kv_range, record.kv_amax[block]) if is_seen else seen))
+    if unseen := [block for block in plan.source.attention_blocks if block not in observers.kv_amax]:
+        record.warnings.append(f"KV scales of 1, because they cached nothing: {', '.join(condense(unseen))}")
+
+
+def _finite(values: Iterable[float], what: str) -> float:
+    values = list(values)
+    if not all(map(math.isfinite, values)):
+        raise QuantizeError(f"{what} is not finite on the calibration data. Check that the source model runs.")
+    return max(values)
+
+
+def no_data(names: list[str], why: str) -> QuantizeError:
+    return QuantizeError(
+        f"{some(condense(names))} need calibrated input scales, but {why}. "
+        "Add data that reaches them, or a rule that gives them scheme none, or one that needs no data, such as mxfp8."
+    )

@@ -1,0 +1,132 @@
+"""Builds the transformers model that a config.json describes, with no weights."""
+
+import copy
+import textwrap
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantize.errors import QuantizeError, some
+from quantize.jsonfile import Json
+from quantize.source.weights import Weights
+
+
+class UnknownArchitectureError(QuantizeError):
+    """transformers cannot build the model. Its weights can still be quantized, without data or scores."""
+
+
+def build_on_meta(weights: Weights, trust_remote_code: bool = False, dtype: torch.dtype = torch.float32) -> Any:
+    """A model whose parameters are on the meta device."""
+    if not weights.config:
+        raise UnknownArchitectureError("It is a custom model: only quantize.load(..., into=model) can put it together.")
+    import transformers
+    from accelerate import init_empty_weights
+
+    transformers.logging.set_verbosity_error()
+    folder = weights.files.folder()
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        for one in (config, config.get_text_config()):
+            one.__dict__.pop("quantization_config", None)
+        sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        # Remote code may compute its buffers only when it is constructed, so there they have to be real.
+        with init_empty_weights() if trust_remote_code and "auto_map" in weights.config else torch.device("meta"):
+            model = auto.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code)
+    except Exception as error:  # configs are validated with exceptions of many libraries
+        remote = " If you trust its code, set trust_remote_code=true." if "auto_map" in weights.config else ""
+        cause = textwrap.shorten(str(error).strip().partition("\n")[0], 240, placeholder=" ...")
+        raise UnknownArchitectureError(
+            f"transformers cannot build model_type {weights.config.get('model_type')} as a language model: "
+            f"{cause.replace(str(folder), 'its folder')}{remote}"
+        ) from error
+    if (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return model.eval().requires_grad_(False)
+
+
+def decoder_settings(config: Json) -> Any:
+    """The decoder's settings, with transformers' defaults."""
+    import transformers
+
+    try:
+        settings = {key: value for key, value in copy.deepcopy(config).items() if key != "quantization_config"}
+        return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(settings).get_text_config()
+    except Exception as error:  # configs are validated with exceptions of many libraries
+        raise QuantizeError(f"transformers rejects the source's config.json: {' '.join(str(error).split())}") from error
+
+
+def make_buffers(model: Any, device: torch.device) -> None:
+    """Compute the buffers that no checkpoint holds, such as rotary frequencies. Parameters must still be on meta."""
+    buffers = dict(model.named_non_persistent_buffers())
+    unmade = [name for name, buffer in buffers.items() if buffer.is_meta]
+    for name, buffer in buffers.items():
+        blank = torch.nan if buffer.is_floating_point() else 0
+        assign(model, name, torch.full_like(buffer, blank, device=device) if buffer.is_meta else buffer.to(device))
+    if unmade:
+        model.initialize_weights()
+    if blanks := [name for name in unmade if model.get_buffer(name).isnan().any()]:
+        raise UnknownArchitectureError(
+            f"transformers does not compute {some(blanks)} for a model that is loaded in parts."
+        )
+
+
+def assign(model: nn.Module, name: str, values: torch.Tensor) -> None:
+    """Replace a parameter or a buffer."""
+    owner, _, leaf = name.rpartition(".")
+    module = model.get_submodule(owner)
+    setattr(module, leaf, values if leaf in module._buffers else nn.Parameter(values, requires_grad=False))
+
+
+@contextmanager
+def model_errors() -> Iterator[None]:
+    """Turns an exception from a model's own code into a message that says where it came from."""
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        ours = [frame for frame in frames if Path(frame.filename).is_relative_to(Path(__file__).parents[2])]
+        theirs = [
+            frame for frame in frames[frames.index(ours[-1]) :] if Path(frame.filename).name.startswith("modeling")
+        ]
+        if not theirs:
+            raise
+        raise QuantizeError(
+            f"The model's own code failed, at {theirs[-1].filename}:{theirs[-1].lineno}: {error!r}. "
+            "Check that it runs with this version of transformers. A recipe that needs no data works with eval=none."
+        ) from error
+
+
+class _WithoutHooks(nn.Module):
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.inner.forward(*args, **kwargs)
+
+
+def call_again(module: nn.Module, weights: Mapping[str, torch.Tensor], args: Any, kwargs: Any) -> Any:
+    """A module's `forward`, whose own hooks have already run, with other values for the parameters named."""
+    if not weights:
+        return module.forward(*args, **kwargs)
+    named = {f"inner.{name}": values for name, values in weights.items()}
+    return torch.func.functional_call(_WithoutHooks(module), named, tuple(args), dict(kwargs))
+
+
+@contextmanager
+def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """The module's hooks still run."""
+    own = vars(module)
+    earlier = {key: own[key] for key in own.keys() & {"forward"}}
+    own["forward"] = forward
+    try:
+        yield
+    finally:
+        del own["forward"]
+        own.update(earlier)

@@ -1,0 +1,106 @@
+"""Runs an MoE block one expert at a time.
+
+The gating function, biases and norms are the transformers module's own; only the matrix products are done here.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantize.engine.model.kinds import Routing
+from quantize.source.matrices import Matrix
+from quantize.source.tensors import Stored
+from quantize.source.weights import Weights
+
+Projections = Mapping[str | None, Matrix]  # one expert's gate (if it has one), up and down
+Read = Callable[[Matrix], Tensor]
+Product = Callable[[Matrix, Tensor], Tensor]  # x [tokens, in] -> [tokens, out]
+
+
+@dataclass(frozen=True)
+class ExpertBlock:
+    name: str  # in the checkpoint
+    module: Any
+    experts: Sequence[Projections]
+
+    def hidden(self, index: int, x: Tensor, product: Product) -> Tensor:
+        """The input of an expert's down projection."""
+        module, expert = self.module, self.experts[index]
+        up = product(expert["up"], x)
+        if "gate" not in expert:
+            return module.act_fn(self._biased(up, "up_proj_bias", index))
+        gate = product(expert["gate"], x)
+        if not hasattr(module, "_apply_gate"):
+            return module.act_fn(gate) * up
+        joined = torch.cat([gate, up], -1) if module.is_concatenated else torch.stack([gate, up], -1).flatten(-2)
+        return module._apply_gate(self._biased(joined, "gate_up_proj_bias", index))
+
+    def output(self, index: int, hidden: Tensor, product: Product) -> Tensor:
+        y = self._biased(product(self.experts[index]["down"], hidden), "down_proj_bias", index)
+        return self.module.post_expert_norm(y) if getattr(self.module, "has_post_expert_norm", False) else y
+
+    def run(self, index: int, x: Tensor, product: Product) -> Tensor:
+        return self.output(index, self.hidden(index, x, product), product)
+
+    def forward(self, routing: Routing, product: Callable[[], Product]) -> Tensor:
+        """The whole block on one call, with a fresh `product` for each expert. Gradients pass through."""
+        total = torch.zeros_like(routing.x)
+        for index in routing.experts.unique().tolist():
+            picks = (routing.experts == index).nonzero()[:, 0]
+            rows, weights = routing.rows[picks], routing.weights[picks, None]
+            total.index_add_(0, rows, (self.run(index, routing.x[rows], product()) * weights).to(total.dtype))
+        return scattered(total, routing.positions, routing.shape)
+
+    def _biased(self, y: Tensor, bias: str, index: int) -> Tensor:
+        return y + getattr(self.module, bias)[index] if getattr(self.module, "has_bias", False) else y
+
+
+def scattered(rows: Tensor, positions: Tensor, shape: torch.Size) -> Tensor:
+    """A block's output, from the rows of a `Routing`."""
+    if len(rows) != (count := shape[:-1].numel()):
+        rows = rows.new_zeros(count, shape[-1]).index_copy(0, positions, rows)
+    return rows.view(shape)
+
+
+def linear(weight: Read, hook: Callable[[str, Tensor], Tensor] = lambda matrix, x: x) -> Product:
+    """It keeps each weight as it has converted it, so make one for each expert."""
+    converted: dict[str, Tensor] = {}
+
+    def product(matrix: Matrix, x: Tensor) -> Tensor:
+        if matrix.name not in converted:
+            converted[matrix.name] = weight(matrix).to(x)
+        return F.linear(hook(matrix.name, x), converted[matrix.name])
+
+    return product
+
+
+def read_ahead(weights: Weights, block: ExpertBlock, indices: Sequence[int]) -> Iterator[tuple[int, Read]]:
+    """Each expert with a reader that holds its weights, while a thread reads the next one's from the disk."""
+
+    def load(index: int) -> dict[Matrix, Tensor]:
+        # Decoding is left to the caller's thread: the kernels have threads of their own.
+        return {
+            one: weights.read(one)
+            for one in block.experts[index].values()
+            if isinstance(weights.tensors[one.tensor], Stored)
+        }
+
+    with ThreadPoolExecutor(1) as pool:
+        coming = [pool.submit(load, index) for index in indices[:1]]
+        for position, index in enumerate(indices):
+            held = coming.pop().result()
+            coming += [pool.submit(load, following) for following in indices[position + 1 : position + 2]]
+            yield index, partial(_held, weights, held)
+            held.clear()
+
+
+def _held(weights: Weights, held: dict[Matrix, Tensor], matrix: Matrix) -> Tensor:
+    if matrix not in held:
+        held[matrix] = weights.read(matrix)
+    return held[matrix]

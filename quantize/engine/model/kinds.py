@@ -1,0 +1,115 @@
+"""All that the engine knows of how architectures differ when they run. Their tensors' names are in source/table.py.
+
+`ModelKind` holds what most models do. A family that does otherwise overrides that, under its model_type in `KINDS`.
+"""
+
+import copy
+import inspect
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_STACKS = ("gate_up_proj", "up_proj", "down_proj")
+_CACHE_ARGUMENTS = ("past_key_values", "layer_past", "past_key_value")
+
+
+@dataclass(frozen=True)
+class Routing:
+    """One call to a block of experts. A *pick* sends one row of `x` to one expert."""
+
+    shape: torch.Size  # of the call's input and output
+    x: Tensor  # [rows, in]
+    positions: Tensor  # [rows], rising: where each lies in the flattened input. The output is zero elsewhere
+    rows: Tensor  # [picks]
+    experts: Tensor  # [picks]
+    weights: Tensor  # [picks]
+
+
+class ModelKind:
+    routing_arguments = 2  # the experts picked, and their weights
+
+    def layers(self, model: Any, count: int) -> list[nn.Module]:
+        """The decoder's layers; none, if there is no list of `count`."""
+        in_decoder = set(model.get_decoder().modules())
+        fitting = [layers for layers in layer_lists(model).values() if len(layers) == count]
+        return list(max(fitting, key=in_decoder.__contains__, default=()))
+
+    def expert_stacks(self, module: nn.Module) -> list[str]:
+        """The names of the module's own stacked weights, if it is a block of experts that can be run one by one."""
+        names = [name for name, weight in module.named_parameters(recurse=False) if weight.ndim == 3]
+        if len(names) != 2 or not set(names) < set(_STACKS):
+            return []
+        is_routed = len(inspect.signature(module.forward).parameters) > self.routing_arguments
+        return names if is_routed and (hasattr(module, "_apply_gate") or hasattr(module, "act_fn")) else []
+
+    def expert_shape(self, module: Any) -> tuple[int, int, int]:
+        """The number of experts, the model's width and an expert's."""
+        count, hidden, width = module.down_proj.shape
+        is_transposed = getattr(module, "is_transposed", not hasattr(module, "_apply_gate"))
+        return (count, width, hidden) if is_transposed else (count, hidden, width)
+
+    def routing(self, arguments: Sequence[Tensor], count: int) -> Routing:
+        """From the arguments of a call to a block of `count` experts."""
+        inputs, experts, weights = arguments[:3]
+        x, picks = inputs.flatten(0, -2), torch.arange(experts.numel(), device=inputs.device)
+        return Routing(
+            inputs.shape, x, picks[: len(x)], picks // experts.shape[-1], experts.flatten(), weights.flatten()
+        )
+
+    def cache_argument(self, attention: nn.Module) -> str | None:
+        parameters = inspect.signature(attention.forward).parameters
+        return next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
+
+    def side_state(self, arguments: Sequence[Any]) -> dict[int, Any]:
+        """By position, copies of the arguments that a layer may write to for later ones, as Gemma 4's share keys."""
+        containers = {i: copy.copy(one) for i, one in enumerate(arguments) if isinstance(one, MutableMapping | list)}
+        caches = {i: copy.deepcopy(one) for i, one in enumerate(arguments) if hasattr(one, "get_seq_length")}
+        return containers | caches
+
+    def restore_side_state(self, arguments: Sequence[Any], state: Mapping[int, Any]) -> None:
+        for position, written in state.items():
+            if isinstance(original := arguments[position], list):
+                original[:] = written
+            elif isinstance(original, MutableMapping):
+                original.clear()
+                original.update(written)
+            else:
+                vars(original).update(vars(written))
+
+
+class Llama4(ModelKind):
+    routing_arguments = 0
+
+    def routing(self, arguments: Sequence[Tensor], count: int) -> Routing:
+        """It gives every expert a scaled copy of every token, which is zero where it is not routed."""
+        (inputs,) = arguments
+        positions = inputs.any(dim=-1).nonzero()[:, 0]
+        rows = torch.arange(len(positions), device=inputs.device)
+        experts = positions // (len(inputs) // count)
+        return Routing(inputs.shape, inputs[positions], positions, rows, experts, inputs.new_ones(len(rows)))
+
+
+KINDS: dict[str, ModelKind] = {"llama4": Llama4(), "llama4_text": Llama4()}
+
+
+def kind_of(model: Any) -> ModelKind:
+    return KINDS.get(model.config.get_text_config().model_type, ModelKind())
+
+
+def layer_lists(module: nn.Module, prefix: str = "") -> dict[str, nn.ModuleList]:
+    """The outermost lists of modules: the decoder's layers, a vision tower's blocks."""
+    found = {}
+    for name, child in module.named_children():
+        if isinstance(child, nn.ModuleList):
+            found[prefix + name] = child
+        else:
+            found |= layer_lists(child, f"{prefix}{name}.")
+    return found
+
+
+def reads_in_out(module: nn.Module) -> bool:
+    """GPT-2's layers keep their weight as [in, out]."""
+    return type(module).__name__ == "Conv1D"

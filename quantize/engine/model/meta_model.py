@@ -1,0 +1,207 @@
+"""A model without weights, matched against a checkpoint's headers: a strict load, short of the values."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from quantize.engine.compute import CPU, Compute
+from quantize.engine.model.architecture import assign, build_on_meta, make_buffers
+from quantize.engine.model.binding import Binding, bind
+from quantize.engine.model.experts import ExpertBlock
+from quantize.engine.model.hooks import Hooks, hook_cache, hook_input, hook_queries
+from quantize.engine.model.kinds import kind_of, layer_lists, reads_in_out
+from quantize.errors import QuantizeError, some
+from quantize.source.matrices import Matrix, is_latent
+from quantize.source.tensors import Stored, read_as
+from quantize.source.weights import Packed, Weights
+
+_NEVER_LOADED = r"(^|\.)mtp\.|inv_freq$|position_ids$|\.attn\.(masked_)?bias$"
+
+
+class MetaModel:
+    def __init__(self, weights: Weights, compute: Compute = CPU, trust_remote_code: bool = False) -> None:
+        self.weights, self.compute, self.device = weights, compute, compute.device
+        self.model = build_on_meta(weights, trust_remote_code, compute.dtype)
+        self.kind = kind_of(self.model)
+        make_buffers(self.model, self.device)
+        self.names: dict[nn.Module, str] = {module: name for name, module in self.model.named_modules()}
+        lists, self.layers = layer_lists(self.model), self.kind.layers(self.model, weights.layers)
+        if not self.layers:
+            raise self._mismatch(f"the model has no list of {weights.layers} layers")
+        self.towers: list[nn.Module] = [one for each in lists.values() for one in each if one not in set(self.layers)]
+        self.blocks = self._take_experts()
+        taken = {matrix.tensor for block in self.blocks.values() for one in block.experts for matrix in one.values()}
+        self.bindings = bind(self.model, (name for name in weights.tensors if name not in taken))
+        self._bind_tied()
+        self._slots = {name: (slot.shape, slot.dtype) for name, slot in self.model.state_dict().items()}
+        self.modules = self._find_modules()
+        self._check()
+        self.clear(self.bindings)
+
+    def fill(self, bindings: Iterable[Binding], rows: torch.Tensor | None = None) -> None:
+        """`rows` are all that will be looked up in an embedding table. The rest, never touched, takes no memory."""
+        for binding in bindings:
+            tensor = self.weights.tensors[next(iter(binding.sources))]
+            if binding.converter is None and isinstance(tensor, Stored) and len(tensor.shape) == 2:
+                (name,) = binding.targets
+                assign(self.model, name, read_as(tensor, self._slots[name][1], self.device, rows))
+                continue
+            for name, values in binding.read(self.weights, self.model).items():
+                shape, dtype = self._slots[name]
+                if self.is_transposed(binding):
+                    values = values.T
+                if values.shape != shape:
+                    raise self._mismatch(f"{name} should be {list(shape)}, but its tensors give {list(values.shape)}")
+                assign(self.model, name, values.to(self.device, dtype))
+
+    def clear(self, bindings: Iterable[Binding]) -> None:
+        """Leave one NaN in each place. A meta tensor would misreport the device, and some operations accept it."""
+        for name in (name for binding in bindings for name in binding.targets):
+            shape, dtype = self._slots[name]
+            value = torch.nan if dtype.is_floating_point else 0
+            assign(self.model, name, torch.full((), value, dtype=dtype, device=self.device).expand(shape))
+
+    def is_transposed(self, binding: Binding) -> bool:
+        """A quantized weight is [out, in], and GPT-2's layers want [in, out]."""
+        packed = isinstance(self.weights.tensors[next(iter(binding.sources))], Packed)
+        return packed and reads_in_out(self.owner(binding.targets[0]))
+
+    def owner(self, target: str) -> Any:
+        return self.model.get_submodule(target.rpartition(".")[0])
+
+    def hook(self, hooks: Hooks, matrices: Iterable[str], kv: bool) -> None:
+        """Hook the inputs of these matrices (an expert's are seen where they are run), and the KV cache."""
+        hooked = {module: name for name in matrices for module in self.modules.get(name, ())}
+        for module, name in hooked.items():
+            hook_input(module, name, hooks)
+        for block, attention in self.attention_modules().items() if kv else ():
+            if argument := self.kind.cache_argument(attention):
+                hook_cache(attention, argument, block, self.model.config, hooks)
+            if not is_latent(self.weights.attention_blocks[block]):  # engines attend with other queries there
+                hook_queries(attention, block, hooks)
+
+    def attention_modules(self) -> dict[str, nn.Module]:
+        return {
+            block: self.owner(self.names[self.modules[matrices[0].name][0]])
+            for block, matrices in self.weights.attention_blocks.items()
+            if matrices[0].name in self.modules
+        }
+
+    def unused_tensors(self) -> list[str]:
+        """Those that the model has no place for, and that transformers would not pass over in silence."""
+        experts = (matrix for block in self.blocks.values() for one in block.experts for matrix in one.values())
+        used = {source for one in self.bindings for source in one.sources} | {matrix.tensor for matrix in experts}
+        mtp = {
+            f"{m.name.partition(f'.{m.layer}.')[0]}.{m.layer}."
+            for m in self.weights.matrices.values()
+            if m.part == "mtp"
+        }
+        expected = [*(self.model._keys_to_ignore_on_load_unexpected or ()), *map(re.escape, mtp), _NEVER_LOADED]
+        return [name for name in self.weights.tensors if name not in used and not re.search("|".join(expected), name)]
+
+    def parameter_sources(self) -> dict[str, str]:
+        """The tensor of each parameter that is loaded just as it is stored."""
+        return {one.targets[0]: next(iter(one.sources)) for one in self.bindings if one.converter is None}
+
+    def as_parameters(self, unit: nn.Module, weights: Mapping[Matrix, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """[out, in] weights, as the parameters of `unit` that hold them. Experts that are run apart have none."""
+        found = {}
+        for matrix, weight in weights.items():
+            for module in self.modules.get(matrix.name, ())[:1]:
+                name = f"{self.names[module]}.weight".removeprefix(f"{self.names[unit]}.")
+                found[name] = (weight.T if reads_in_out(module) else weight).to(self.device, self.compute.dtype)
+        return found
+
+    def linear_layers(self) -> set[str]:
+        matrices = self.weights.matrices
+        return {name for name in self.modules if matrices[name].role and len(matrices[name].shape) == 2}
+
+    def reachable(self) -> set[str]:
+        """The matrices whose inputs can be seen."""
+        experts = (one for block in self.blocks.values() for one in block.experts)
+        return {*self.modules, *(matrix.name for one in experts for matrix in one.values())}
+
+    def _take_experts(self) -> dict[nn.Module, ExpertBlock]:
+        """Remove the stacked weights of each MoE block whose experts the checkpoint gives one by one."""
+        by_layer = defaultdict(list)
+        for name, matrices in self.weights.expert_blocks.items():
+            if matrices[0].part == "text":
+                by_layer[matrices[0].layer].append(name)
+        blocks = {}
+        for index, layer in enumerate(self.layers):
+            modules = [module for module in layer.modules() if self.kind.expert_stacks(module)]
+            if len(modules) == len(by_layer[index]) == 1:
+                blocks[modules[0]] = self._expert_block(by_layer[index][0], modules[0])
+        return blocks
+
+    def _expert_block(self, name: str, module: Any) -> ExpertBlock:
+        count, hidden, width = self.kind.expert_shape(module)
+        wanted = {"up": (width, hidden), "down": (hidden, width)}
+        wanted |= {"gate": (width, hidden)} if hasattr(module, "gate_up_proj") else {}
+        experts: dict[int, dict[str | None, Matrix]] = defaultdict(dict)
+        for matrix in self.weights.expert_blocks[name]:
+            assert matrix.expert
+            experts[matrix.expert.index][matrix.expert.projection] = matrix
+            is_halved = matrix.stacked and matrix.expert.projection == "gate" and matrix.stacked[2] == 1
+            if is_halved and not getattr(module, "is_concatenated", True):
+                raise self._mismatch(
+                    f"gate and up alternate in {matrix.tensor}, and the table of names does not say so"
+                )
+        for index in range(max(count, *(index + 1 for index in experts))):
+            found = {projection: matrix.shape for projection, matrix in experts[index].items()}
+            if found != (wanted if index < count else {}):
+                raise self._mismatch(f"{name} should be {count} experts of {wanted}, but expert {index} has {found}")
+        for stack in self.kind.expert_stacks(module):
+            delattr(module, stack)
+        return ExpertBlock(name, module, [experts[index] for index in range(count)])
+
+    def _bind_tied(self) -> None:
+        bound = {target: binding for binding in self.bindings for target in binding.targets}
+        for pair in getattr(self.model, "all_tied_weights_keys", {}).items():
+            for target, origin in (pair, pair[::-1]):
+                if target not in bound and origin in bound:
+                    self.bindings.append(Binding([target], None, bound[origin].sources))
+
+    def _find_modules(self) -> dict[str, list[nn.Module]]:
+        """By matrix name, the modules that multiply by it."""
+        targets: dict[str, list[nn.Module]] = defaultdict(list)
+        for binding in self.bindings:
+            for source in binding.sources:
+                targets[source] += [self.owner(name) for name in binding.targets if name.endswith(".weight")]
+        head = self.model.get_output_embeddings()
+        found = {
+            name: [head]
+            if matrix.tied
+            else [m for m in targets[matrix.tensor] if m is not head or matrix.role == "lm_head"]
+            for name, matrix in self.weights.matrices.items()
+        }
+        return {name: modules for name, modules in found.items() if modules and modules[0] is not None}
+
+    def _check(self) -> None:
+        bound = {target for binding in self.bindings for target in binding.targets}
+        optional = self.model._keys_to_ignore_on_load_missing or ()
+        missing = [name for name in self._slots if name not in bound and not any(re.search(p, name) for p in optional)]
+        if missing:
+            raise self._mismatch(f"no tensor fills {some(missing)}")
+        for binding in (binding for binding in self.bindings if binding.converter is None):
+            (target,), source = binding.targets, next(iter(binding.sources))
+            shape, wanted = self.weights.tensors[source].shape, tuple(self._slots[target][0])
+            if (shape[::-1] if self.is_transposed(binding) else shape) != wanted:
+                raise self._mismatch(f"{source} is {list(shape)}, and the model needs {list(wanted)}")
+        for name, modules in self.modules.items():
+            matrix = self.weights.matrices[name]
+            if matrix.role and name not in self.weights.packed and matrix.transposed != reads_in_out(modules[0]):
+                raise self._mismatch(f"{name} is stored in the other orientation than the table of names says")
+        reachable = self.reachable()
+        idle = [
+            name for name in self.weights.packed if self.weights.matrices[name].part != "mtp" and name not in reachable
+        ]
+        if idle and (unused := set(idle) - {s.removesuffix(".weight") for b in self.bindings for s in b.sources}):
+            raise self._mismatch(f"the model has no place for the quantized {some(sorted(unused))}")
+
+    def _mismatch(self, what: str) -> QuantizeError:
+        return QuantizeError(f"The tensors of {self.weights.files.name} do not fit its config.json: {what}.")

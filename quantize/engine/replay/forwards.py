@@ -1,0 +1,162 @@
+"""A rank's passes through one model, with one *unit* in memory at a time: a layer, the embeddings or the head."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantize.data import Batch
+from quantize.engine.model.architecture import model_errors
+from quantize.engine.model.binding import Binding
+from quantize.engine.model.hooks import Hooks, Switch
+from quantize.engine.model.meta_model import MetaModel
+from quantize.engine.ranks import ALONE, Communicator
+from quantize.engine.replay.pause import Pass, PausedForwards
+from quantize.engine.store.activations import ActivationStore
+from quantize.engine.store.checkpoint import ActivationCheckpoint, CannotResumeError
+from quantize.errors import is_full_disk
+from quantize.source.weights import Weights
+
+_SKIPPED = "the output that stands in for those of skipped layers"
+
+
+class Forwards:
+    def __init__(
+        self,
+        meta_model: MetaModel,
+        batches: Mapping[Pass, Batch],
+        store: ActivationStore,
+        switch: Switch,
+        hooks: Callable[[Pass | None], Hooks] = lambda key: Hooks(),
+        ranks: Communicator = ALONE,
+    ) -> None:
+        """`switch` is what the model is hooked with. `hooks` are a pass's, or with None those of experts' inputs."""
+        self.meta_model, self.batches, self.store, self.ranks = meta_model, batches, store, ranks
+        self.switch, self.hooks = switch, hooks
+        self.checkpoint: ActivationCheckpoint | None = None  # if set, each decoder layer's outputs are kept in it
+        model = meta_model.model
+        self._table, self._head = model.get_input_embeddings(), model.get_output_embeddings()
+        units = [self._table, *meta_model.towers, *meta_model.layers, self._head]
+        self._bindings, self._depths = _by_unit(meta_model, units), Counter[Pass]()
+        meta_model.fill(self._bindings[None])
+        store.shared = partial(_not_of_a_pass, model, batches)
+        forwards = {key: partial(_forward, model, batch, meta_model.device) for key, batch in batches.items()}
+        self.paused = PausedForwards(forwards, units, store, ranks, lambda key: switch.to(hooks(key)))
+
+    def units(self, resume: Callable[[], None] = lambda: None) -> Iterator[tuple[nn.Module, list[Pass]]]:
+        """Each unit before the head, loaded, with the passes that wait for it. `resume` precedes the first layer."""
+        has_resumed = False
+        for unit, keys in self.paused:
+            if unit is self._head:
+                return
+            if not has_resumed and unit in self.meta_model.layers:
+                has_resumed = True
+                resume()
+                continue
+            with self.loaded(unit, self._rows_looked_up(keys) if unit is self._table else None):
+                yield unit, keys
+
+    @contextmanager
+    def loaded(self, unit: nn.Module, rows: Tensor | None = None) -> Iterator[None]:
+        release_shards(self.meta_model.weights, self.ranks)
+        self.meta_model.fill(self._bindings[unit], rows)
+        try:
+            yield
+        finally:
+            self.meta_model.clear(self._bindings[unit])
+
+    def answer(self, key: Pass, output: Any, side_state: Mapping[int, Any]) -> None:
+        """Let a pass go on with what its unit has given, and with what the unit has written to its arguments."""
+        call = self.paused.waiting[key]
+        self.meta_model.kind.restore_side_state(call.arguments, side_state)
+        is_layer = call.module in self.meta_model.layers
+        self._depths[key] += is_layer
+        if self.checkpoint is None or not is_layer:
+            return self.paused.answer(key, output)
+        shared = {place: dict(one) for place, one in side_state.items() if isinstance(one, MutableMapping)}
+        self.checkpoint.save(key.name, self._depths[key], (output, shared))
+        self.paused.answer(key, output)
+        with self._next_arguments(key) as arguments:
+            self.checkpoint.mark(key.name, self._depths[key], arguments)
+        return None
+
+    def skip_to(self, checkpoint: ActivationCheckpoint) -> None:
+        """Once the passes wait at their first layer: take them to where earlier ones were."""
+        for key in [key for key in self.paused.waiting if key.name in checkpoint.positions]:
+            self._depths[key] = checkpoint.positions[key.name]["depth"]
+            try:
+                output, _ = checkpoint.load(key.name, self.meta_model.device)
+                self.store.put(_SKIPPED, output)
+                with self.store.borrow(_SKIPPED):
+                    for _ in range(self._depths[key] - 1):
+                        self.paused.answer(key, output)
+                self.store.drop(_SKIPPED)
+                # Afresh, because the model may have changed the first in place.
+                output, shared = checkpoint.load(key.name, self.meta_model.device)
+                self.meta_model.kind.restore_side_state(self.paused.waiting[key].arguments, shared)
+                self.paused.answer(key, output)
+            except Exception as error:  # from torch's reader, or from the model's code
+                if isinstance(error, MemoryError | torch.OutOfMemoryError) or is_full_disk(error):
+                    raise
+                raise CannotResumeError(f"{type(error).__name__} on skipping the finished layers") from error
+            with self._next_arguments(key) as arguments:
+                checkpoint.require(key.name, arguments)
+
+    def logits(self) -> Iterator[Tensor]:
+        """Once every pass waits at the head: each one's logits, computed as they are asked for."""
+        with self.loaded(self._head):
+            for _, keys in self.paused:
+                for key in keys:
+                    with self.paused.borrow(key) as call, call.modes.applied():
+                        output = call.module.forward(*call.args, **call.kwargs)
+                    self.paused.answer(key, output)
+                    del output
+                    yield self.paused.results.pop(key)
+
+    def close(self) -> None:
+        self.paused.close()
+        self.store.close()
+
+    @contextmanager
+    def _next_arguments(self, key: Pass) -> Iterator[tuple[Any, ...]]:
+        if key not in self.paused.waiting:
+            yield ()
+            return
+        with self.paused.borrow(key) as call:
+            yield call.arguments
+
+    def _rows_looked_up(self, keys: list[Pass]) -> Tensor | None:
+        if not keys or not isinstance(self._table, nn.Embedding):
+            return None
+        return torch.cat([self.paused.waiting[key].arguments[0].flatten() for key in keys]).unique().cpu()
+
+
+def release_shards(weights: Weights, ranks: Communicator) -> None:
+    """Between layers: of a source that is fetched shard by shard, keep only what the last layer read."""
+    used = {shard for part in ranks.gather(weights.files.take_used()) for shard in part}
+    ranks.from_main(lambda: weights.files.release(keep=used))
+
+
+def _forward(model: Any, batch: Batch, device: torch.device) -> Tensor:
+    with model_errors():
+        return model(**{key: value.to(device) for key, value in batch.inputs.items()}, use_cache=False).logits
+
+
+def _not_of_a_pass(model: nn.Module, batches: Mapping[Pass, Batch]) -> Iterator[Tensor]:
+    for module in model.modules():
+        held = (*vars(module).values(), *module._parameters.values(), *module._buffers.values())
+        yield from (value for value in held if isinstance(value, Tensor))
+    for batch in batches.values():
+        yield from batch.inputs.values()
+
+
+def _by_unit(meta_model: MetaModel, units: list[nn.Module]) -> Mapping[nn.Module | None, list[Binding]]:
+    homes = {module: unit for unit in units for module in unit.modules()}
+    bindings = defaultdict(list)
+    for binding in meta_model.bindings:
+        bindings[homes.get(meta_model.owner(binding.targets[0]))].append(binding)
+    return bindings

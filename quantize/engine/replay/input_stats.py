@@ -1,0 +1,81 @@
+"""The moments of one matrix's inputs, summed over batches and ranks."""
+
+from dataclasses import dataclass
+
+import torch
+
+from calibrators.solvers.moments import Moments
+from quantize.engine.ranks import Communicator
+
+FEWEST_TOKENS = 32  # that anything is fitted to
+_RUNS, _HELD_OUT = 64, 8  # of each batch's runs of tokens, every eighth is kept out of the fit
+
+
+@dataclass
+class InputStats:
+    """The fields are None until a token comes."""
+
+    holds_out: bool = False
+    moments: Moments | None = None
+    held_out: Moments | None = None
+    peaks: torch.Tensor | None = None  # of each channel
+    by_sample: bool = False  # whole samples are held out, and not runs of each batch's tokens
+    samples: int = 0
+
+    def add(self, x: torch.Tensor, source: torch.Tensor | None = None) -> None:
+        """`[samples, ..., in]`, and the same tokens in the source model if those differ."""
+        rows, source = x.reshape(-1, x.shape[-1]), None if source is None else source.reshape(-1, x.shape[-1])
+        with torch.autocast(rows.device.type, enabled=False):  # a user's loop may have it on
+            if not self.holds_out:
+                peaks = rows.abs().amax(0).float()
+                self.peaks = peaks if self.peaks is None else torch.maximum(self.peaks, peaks)
+                self.moments = _plus(self.moments, Moments.of(rows, source))
+                return
+            kept_out = (self._samples_kept_out(x) if self.by_sample else runs_kept_out(len(rows))).to(rows.device)
+            parts = [Moments.of(rows[part], None if source is None else source[part]) for part in (~kept_out, kept_out)]
+            self.moments, self.held_out = _plus(self.moments, parts[0]), _plus(self.held_out, parts[1])
+
+    def _samples_kept_out(self, x: torch.Tensor) -> torch.Tensor:
+        """Every eighth sample. Until the first of those comes, a long sample lends some of its runs instead."""
+        count, length = (len(x), x.shape[1:-1].numel()) if x.ndim > 1 else (1, 1)
+        numbers = torch.arange(self.samples, self.samples + count)[:, None]
+        self.samples += count
+        lent = (numbers < _HELD_OUT - 2) & runs_kept_out(length) & (length >= _RUNS)
+        return (lent | (numbers % _HELD_OUT == _HELD_OUT - 2)).flatten()
+
+    def pool(self, ranks: Communicator, device: torch.device) -> None:
+        """Take in what the other ranks have seen."""
+        if ranks.size == 1:
+            return
+        self.moments, self.held_out = (_pooled(part, ranks, device) for part in (self.moments, self.held_out))
+        peaks = [one for one in ranks.gather(None if self.peaks is None else self.peaks.cpu()) if one is not None]
+        self.peaks = torch.stack(peaks).amax(0).to(device) if peaks else None
+
+
+def runs_kept_out(tokens: int) -> torch.Tensor:
+    """A mask over a batch's tokens. For some batches of under 32 it is empty."""
+    return torch.arange(tokens) * _RUNS // tokens % _HELD_OUT == _HELD_OUT - 2
+
+
+def _plus(total: Moments | None, more: Moments) -> Moments:
+    return more if total is None else total + more
+
+
+def _pooled(own: Moments | None, ranks: Communicator, device: torch.device) -> Moments | None:
+    sizes = [size for size in ranks.gather(own and (own.tokens, len(own.second), own.drift is not None)) if size]
+    if not sizes:
+        return None
+    tokens, width = sum(size[0] for size in sizes), sizes[0][1]
+
+    def mean(field: str, *shape: int) -> torch.Tensor:
+        values = getattr(own, field, None)
+        share = (
+            torch.zeros(shape, device=device)
+            if own is None or values is None
+            else values * (own.tokens / (tokens or 1))
+        )
+        ranks.reduce(share)
+        return share
+
+    drift = mean("drift", width, width) if any(size[2] for size in sizes) else None
+    return Moments(tokens, mean("second", width, width), mean("mean_abs", width), drift)

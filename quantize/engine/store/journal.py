@@ -1,0 +1,185 @@
+"""Finished layers on disk, so that a run that was stopped can go on from the last.
+
+Each rank writes an entry for each layer, with the hashes of the files that it names. A layer is finished when all its
+entries exist. What lies outside the decoder's layers (embeddings, vision towers, the head) is always redone.
+"""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict
+from itertools import count, islice
+from pathlib import Path
+from typing import Protocol
+
+from quantize.engine.ranks import Communicator
+from quantize.engine.record import ModuleRecord, Record, TensorWriter
+from quantize.engine.store.checkpoint import ActivationCheckpoint, files
+from quantize.engine.store.seal import are_intact, read_sealed, write_sealed
+from quantize.jsonfile import Json
+from quantize.progress import log
+
+_REST, _PASSES = "rest", "passes"
+_DAMAGED = "Some of an earlier attempt's work was damaged on the disk, and was redone."
+
+
+def has_layers(folder: Path) -> bool:
+    return bool(_read_step(folder, 0))
+
+
+class Observed(Protocol):
+    """What the passes have measured."""
+
+    def pool(self) -> None: ...
+
+    def changes(self) -> Json: ...
+
+    def restore(self, snapshot: Json) -> None: ...
+
+
+class Journal:
+    """`folder` is the writer's. Without one nothing is kept."""
+
+    def __init__(
+        self, folder: Path | None, writer: TensorWriter, observers: Observed, record: Record, ranks: Communicator
+    ) -> None:
+        self._folder, self._writer, self._observers, self._record, self._ranks = (
+            folder,
+            writer,
+            observers,
+            record,
+            ranks,
+        )
+        self._steps: list[list[Json]] = ranks.from_main(self._recover) if folder else []
+        self._next = len(self._steps)
+        self._thread = ThreadPoolExecutor(1)
+        self._written: Future[None] | None = None
+        positions: Json = next(filter(None, map(_positions, reversed(self._steps))), {})
+        self.checkpoint = ActivationCheckpoint(folder / _PASSES, positions) if folder else None
+        self._checkpoint_files = [set(), files(positions)]
+        record.resumed_layers = len({entries[0]["layer"] for entries in self._steps})
+        self._write_to(_REST)
+
+    def finished_matrices(self) -> list[str]:
+        return [name for entries in self._steps for entry in entries for name in entry["modules"]]
+
+    def restore(self, statistics: bool) -> None:
+        """Count in the finished layers. Their statistics replace what skipping them has brought."""
+        self._observers.pool()
+        for entries in self._steps:
+            for entry in entries:
+                self._adopt(entry)
+            if statistics:
+                self._observers.restore(entries[0]["statistics"])
+        self._steps = []
+
+    @contextmanager
+    def committing(self, layer: int | None) -> Iterator[None]:
+        """Around the work on a decoder layer, or with None on anything else. Afterwards all ranks know all of it."""
+        record, ranks = self._record, self._ranks
+        name = _REST if layer is None else _step_name(self._next)
+        modules, rescaled = len(record.modules), len(record.rescaled)
+        self._write_to(name)
+        yield
+        self._observers.pool()
+        entry = {
+            "layer": layer,
+            "ranks": ranks.size,
+            "tensors": self._writer.take_index(),
+            "modules": {key: asdict(one) for key, one in islice(record.modules.items(), modules, None)},
+            "rescaled": record.rescaled[rescaled:],
+            "marks": dict(self.checkpoint.positions) if self.checkpoint else {},
+        }
+        changes = self._observers.changes()
+        self._wait()
+        entries = ranks.gather(entry)
+        for other in (other for rank, other in enumerate(entries) if rank != ranks.rank):
+            self._adopt(other)
+        self._write_to(_REST)
+        if self._folder and layer is not None:
+            self._next += 1
+            self._drop_old_outputs(_positions(entries))
+            entry |= {"statistics": changes} if ranks.is_main else {}
+            self._written = self._thread.submit(_commit, self._folder, name, ranks.rank, entry)
+
+    def close(self) -> None:
+        try:
+            self._wait()
+        finally:
+            self._thread.shutdown()
+
+    def _wait(self) -> None:
+        written, self._written = self._written, None
+        if written:
+            written.result()
+
+    def _write_to(self, name: str) -> None:
+        if self._folder:
+            (self._folder / name).mkdir(exist_ok=True)
+            self._writer.write_to(f"{name}/{self._ranks.rank}.bin")
+
+    def _adopt(self, entry: Json) -> None:
+        self._writer.adopt(entry["tensors"])
+        self._record.modules |= {name: ModuleRecord(**fields) for name, fields in entry["modules"].items()}
+        self._record.rescaled += entry["rescaled"]
+
+    def _drop_old_outputs(self, positions: Json) -> None:
+        """The layer before this one is now safe on every rank, so the outputs of the one before that can go."""
+        if positions and self.checkpoint and self._ranks.is_main:
+            older, previous = self._checkpoint_files
+            self._checkpoint_files = [previous, files(positions)]
+            for file in older - previous:
+                (self.checkpoint.folder / file).unlink(missing_ok=True)
+
+    def _recover(self) -> list[list[Json]]:
+        """The entries of each finished layer. All else is removed."""
+        assert self._folder
+        steps = []
+        for number in count():
+            entries = _read_step(self._folder, number)
+            if not entries or not _is_intact(self._folder, entries, _step_name(number)):
+                break
+            steps.append(entries)
+        while steps and not _is_intact(self._folder, steps[-1], _PASSES):  # only the latest outputs are kept
+            steps.pop()
+        # A kill can leave only the next layer's entries incomplete, and what exists of those is whole.
+        later = [path for path in self._folder.glob("step-*/*.json") if path.parent.name >= _step_name(len(steps))]
+        if _read_step(self._folder, len(steps)) or any(
+            path.parent.name > _step_name(len(steps)) or not read_sealed(path) for path in later
+        ):
+            self._record.warnings.append(_DAMAGED)
+            log.warning(_DAMAGED)
+        kept = {_PASSES, *map(_step_name, range(len(steps)))}
+        for path in (path for path in self._folder.iterdir() if path.name not in kept):
+            shutil.rmtree(path)
+        needed = files(next(filter(None, map(_positions, reversed(steps))), {}))
+        for path in (path for path in (self._folder / _PASSES).glob("*") if path.name not in needed):
+            path.unlink()
+        return steps
+
+
+def _step_name(number: int) -> str:
+    return f"step-{number:04d}"
+
+
+def _positions(entries: Iterable[Json]) -> Json:
+    return {name: position for entry in entries for name, position in entry["marks"].items()}
+
+
+def _read_step(folder: Path, number: int) -> list[Json]:
+    """Nothing, unless every rank's entry is whole."""
+    step = folder / _step_name(number)
+    first = read_sealed(step / "0.json")
+    entries = [first, *(read_sealed(step / f"{rank}.json") for rank in range(1, first["ranks"] if first else 0))]
+    return list(filter(None, entries)) if all(entries) else []
+
+
+def _is_intact(folder: Path, entries: list[Json], within: str) -> bool:
+    return are_intact(folder, (pair for one in entries for pair in one["files"].items() if pair[0].startswith(within)))
+
+
+def _commit(folder: Path, name: str, rank: int, entry: Json) -> None:
+    """In a thread, while the next layer is being worked on."""
+    named = [f"{name}/{rank}.bin"] * bool(entry["tensors"]) + [f"{_PASSES}/{f}" for f in files(entry["marks"])]
+    write_sealed(folder / name / f"{rank}.json", entry, folder, named)
