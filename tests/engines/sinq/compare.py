@@ -87,7 +87,7 @@ def test_the_reference_gives_stock_bytes_and_the_kernel_its_error(encoded, matri
         assert torch.equal(ours[leaf].view(torch.uint8), tensor.contiguous().view(torch.uint8)), leaf
     assert torch.equal(reference.dequantize(), decoded)
     fast = calibrators.encode(weight, scheme="int", calibrator="sinq", **options).dequantize()
-    assert (fast - weight).norm().item() == pytest.approx((decoded - weight).norm().item(), rel=5e-3)
+    assert (fast - weight).norm().item() == pytest.approx((decoded - weight).norm().item(), rel=2e-3)
 
 
 # Stock SINQ loads what we write
