@@ -10,6 +10,8 @@ from quantize.jsonfile import Json
 from quantize.planning.plan import Choice
 from quantize.source.matrices import Matrix
 
+NO_DRIFT = "its rows lie behind a router, so it could not make up for the errors before it"
+
 
 class TensorWriter(Protocol):
     def weight(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> None: ...

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from quantize.engine.record import Record
+from quantize.engine.record import NO_DRIFT, Record
 from quantize.errors import some
 from quantize.jsonfile import Json
 from quantize.planning.names import condense
@@ -43,6 +43,8 @@ def coverage_warnings(plan: Plan, record: Record) -> Iterator[str]:
             fallbacks[plan.choices[name].chain.label, module.calibrator, module.fallback].append(name)
     for (wanted, used, why), names in fallbacks.items():
         yield f"{len(names):,} matrices got {used} in place of {wanted} ({why}): {some(condense(names), 3)}"
+    if unpaired := [name for name, module in record.modules.items() if NO_DRIFT in (module.fallback or "")]:
+        yield f"{some(condense(unpaired), 3)}: {NO_DRIFT}"
     experts = _expert_tokens(plan, record)
     if unrouted := [name for name, count in experts.items() if not count]:
         yield (

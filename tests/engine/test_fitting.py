@@ -1,5 +1,7 @@
 """`hessian` and `gptq` in a model."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from quantize import data
 from quantize.engine.methods.rounding import Rounding
 from quantize.export.registry import open_checkpoint
 from tests import tiny
+from tests.engine import expert_choice
 
 ENOUGH = ("calib.samples=16", "calib.seq_len=128", "recipe.serve=[]")
 
@@ -113,3 +116,24 @@ def test_a_model_is_fitted_to_batches_too_short_to_hold_runs_out_of(model, run, 
     short = ("calib.samples=100", "calib.seq_len=8", "calib.batch_size=1", f"recipe.calibrator={calibrator}")
     modules = run("nvfp4_w4a16", model("llama", num_hidden_layers=1), *short).manifest["modules"].values()
     assert sum(module["calibrator"] == calibrator for module in modules) > len(modules) / 2
+
+
+def save_expert_choice(folder):
+    torch.manual_seed(0)
+    auto_map = {"AutoConfig": "expert_choice.ChoiceConfig", "AutoModelForCausalLM": "expert_choice.ChoiceForCausalLM"}
+    source = expert_choice.ChoiceForCausalLM(expert_choice.ChoiceConfig(**tiny.BASE, auto_map=auto_map)).eval()
+    for weight in (weight for weight in source.parameters() if weight.ndim == 2):
+        weight.data.normal_(std=0.05)
+    source.save_pretrained(folder)
+    tiny.save_tokenizer(folder)
+    shutil.copy(expert_choice.__file__, folder)
+    return source
+
+
+def test_rows_behind_a_router_are_not_taken_for_the_same_tokens(run, tmp_path):
+    save_expert_choice(tmp_path)
+    done = run("nvfp4_w4a16", tmp_path, *ENOUGH, "recipe.calibrator=gptq", "trust_remote_code=true")
+    for name, module in done.manifest["modules"].items():
+        assert module["calibrator"] == "gptq" and module["error"] < 0.2, name
+        assert ("behind a router" in module.get("fallback", "")) == (".experts." in name)
+    assert any("behind a router" in warning for warning in done.metrics["warnings"])

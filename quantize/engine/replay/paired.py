@@ -14,7 +14,7 @@ from calibrators import Quantized
 from quantize.engine.model.experts import ExpertBlock, Product, Read, linear
 from quantize.engine.model.hooks import Hooks
 from quantize.engine.ranks import ALONE
-from quantize.engine.record import ModuleRecord
+from quantize.engine.record import NO_DRIFT, ModuleRecord
 from quantize.engine.replay.dispatch import ExpertBatch, TokenDispatch
 from quantize.engine.replay.forwards import Forwards
 from quantize.engine.replay.layer import Calibration, Group, Need, Stage
@@ -168,9 +168,20 @@ class PairedLayer(ReplayedLayer):
         for key in self._own:
             ours = self._quantized.run(key, self._unfitted)
             if isinstance(ours, Stopped) and ours.module in modules:
-                x, theirs = ours.arguments[0], self._source.run(Pass(Stream.SOURCE, key.batch), [ours.module])
-                exact = theirs.arguments[0] if isinstance(theirs, Stopped) else x
-                yield Pair(self._served(self._sites[ours.module], x), exact if exact.shape == x.shape else x)
+                x, matrix = ours.arguments[0], self._sites[ours.module]
+                if (exact := self._in_source(key, ours.module, x)) is None:
+                    for member in group:
+                        self.skip(member, "drift", NO_DRIFT)
+                yield Pair(self._served(matrix, x), x if exact is None else exact)
+
+    def _in_source(self, key: Pass, module: nn.Module, x: Tensor) -> Tensor | None:
+        """The source's input for the same tokens. Behind a router, equal shapes do not mean that."""
+        is_selection = x.shape[:-1].numel() != self._forwards.paused.waiting[key].shape[:-1].numel()
+        has_router = any(matrix.role == "router" for matrix in self.matrices)
+        if self._sites[module].role == "routed_expert" or (is_selection and has_router):
+            return None
+        theirs = self._source.run(Pass(Stream.SOURCE, key.batch), [module])
+        return theirs.arguments[0] if isinstance(theirs, Stopped) and theirs.arguments[0].shape == x.shape else None
 
     def _expert_stages(self, block: ExpertBlock) -> Iterator[Stage]:
         source, ranks, first = self._source.dispatches[0], self.run.ranks, block.experts[0]["up"]
