@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import MODELS, NO_EXTRAS, download, metrics, parser, print_table
+from benchmarks.common import MODELS, NO_EXTRAS, download, metrics, parser, print_table, python
 
 HERE = Path(__file__).resolve().parents[1]
 GPTQ = ("recipe=nvfp4", "recipe.calibrator=gptq")
@@ -41,25 +41,34 @@ def finish(process: subprocess.Popen[bytes], out: Path) -> tuple[float, int, int
     return usage.ru_utime + usage.ru_stime, found["spilled_bytes"], found["peak_memory_bytes"]
 
 
-def row(other: Path, case: str) -> list[str]:
+def kl(run: Path, text: Path) -> str:
+    """As this checkout scores it."""
+    settings = (f"eval.data={text}", "eval.samples=16", "eval.seq_len=256", "eval.fixtures=false")
+    scores = json.loads(python("-m", "quantize", "eval", run, *settings, "--json").stdout)["scores"]
+    return f"{scores['kl']:.4f} ± {scores['kl_stderr']:.4f}"
+
+
+def row(other: Path, case: str, text: Path | None) -> list[str]:
     download(CASES[case][0])
     with tempfile.TemporaryDirectory() as scratch:
         outs = [Path(scratch) / name for name in ("here", "other")]
         processes = [start(checkout, case, out) for checkout, out in zip((HERE, other), outs, strict=True)]
         ours, theirs = map(finish, processes, outs)
         files = [json.loads((out / "checkpoint/manifest.json").read_text())["files"] for out in outs]
+        kls = [kl(out, text) for out in outs] if text else []
     cells = [f"{ours[0]:.0f} against {theirs[0]:.0f}", f"{ours[0] / theirs[0]:.2f}"]
     cells += [f"{ours[index] / 1e9:.2f} against {theirs[index] / 1e9:.2f}" for index in (1, 2)]
-    return [case, *cells, "the same" if files[0] == files[1] else "differ"]
+    return [case, *cells, "the same" if files[0] == files[1] else "differ", " against ".join(kls)]
 
 
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("other", type=Path)
     arguments.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    arguments.add_argument("--score", type=Path, help="a text to score both checkpoints on")
     options = arguments.parse_args()
-    header = ("Case", "Seconds", "Ratio", "GB spilled", "Peak GB", "Shards")
-    print_table(header, (row(options.other.resolve(), case) for case in options.only))
+    header = ("Case", "Seconds", "Ratio", "GB spilled", "Peak GB", "Shards", "KL")
+    print_table(header, (row(options.other.resolve(), case, options.score) for case in options.only))
 
 
 if __name__ == "__main__":

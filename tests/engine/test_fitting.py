@@ -10,6 +10,7 @@ from calibrators.solvers.gptq import Gptq
 from examples import two_tower
 from quantize import data
 from quantize.engine.methods.rounding import Rounding
+from quantize.engine.replay.paired import PairedLayer
 from quantize.export.registry import open_checkpoint
 from tests import tiny
 from tests.engine import expert_choice
@@ -137,3 +138,17 @@ def test_rows_behind_a_router_are_not_taken_for_the_same_tokens(run, tmp_path):
         assert module["calibrator"] == "gptq" and module["error"] < 0.2, name
         assert ("behind a router" in module.get("fallback", "")) == (".experts." in name)
     assert any("behind a router" in warning for warning in done.metrics["warnings"])
+
+
+@pytest.mark.parametrize("chain", ["gptq", "[awq,gptq]"])
+def test_experts_are_fitted_under_the_input_scales_that_they_are_served_with(model, run, monkeypatch, chain):
+    used, served = {}, PairedLayer._served
+
+    def noted(self, matrix, x):
+        used[matrix.name] = self._amax(matrix)
+        return served(self, matrix, x)
+
+    monkeypatch.setattr(PairedLayer, "_served", noted)
+    modules = run("nvfp4", model("granitemoe"), *ENOUGH, f"recipe.calibrator={chain}").manifest["modules"]
+    assert sum(name.endswith("down_proj") for name in used) == 8
+    assert used == {name: modules[name]["input_amax"] for name in used}

@@ -24,7 +24,7 @@ from quantize.engine.replay.rerun import Changes, Stopped
 from quantize.engine.replay.stages import BlockStage, Pair, PairedExpertStage, PairedStage
 from quantize.engine.replay.streams import StreamInUnit, parts_of
 from quantize.source.matrices import Matrix
-from quantize.source.tensors import peak
+from quantize.source.tensors import larger
 
 
 class PairedLayer(ReplayedLayer):
@@ -48,7 +48,7 @@ class PairedLayer(ReplayedLayer):
         self._unfitted: set[nn.Module] = set()
         self._decoded: dict[Matrix, Tensor] = {}  # with the rescaling undone
         self._experts: dict[Matrix, Quantized] = {}
-        self._block_amax = 0.0
+        self._block_amax = {False: 0.0, True: 0.0}  # by whether it is down's
         self._is_refining = self._is_stale = False
 
     def stages(self) -> Iterator[Stage]:
@@ -150,8 +150,9 @@ class PairedLayer(ReplayedLayer):
         )
 
     def _amax(self, matrix: Matrix) -> float:
-        if self.block and matrix.expert and matrix.expert.projection != "down":
-            return self._block_amax
+        """A block's experts are served with two input scales: one before gate and up, and one before down."""
+        if self.block and matrix.expert:
+            return self._block_amax[matrix.expert.projection == "down"]
         return self.run.observers.input_amax.get(matrix.name, 0.0)
 
     def _dense_stage(self, group: Group) -> Iterator[Stage]:
@@ -187,8 +188,9 @@ class PairedLayer(ReplayedLayer):
         source, ranks, first = self._source.dispatches[0], self.run.ranks, block.experts[0]["up"]
         if (dispatch := self._quantized.dispatch(source)) is None:
             return
-        factors = self.rescaling.columns.get(first.name, 1.0)
-        self._block_amax = max(ranks.gather(max((peak(source.inputs(b) / factors) for b in source.calls), default=0)))
+        for side, matrix in (item for expert in block.experts for item in expert.items()):
+            amax = self.run.observers.input_amax.get(matrix.name, 0.0)
+            self._block_amax[side == "down"] = larger(amax, self._block_amax[side == "down"])
         yield BlockStage(self, [], ranks, self.run.plan.source.read, block, partial(self._block_pairs, first, dispatch))
         for tokens, read in self._quantized.experts(dispatch):
             yield from self._one_expert(block, tokens, read)
