@@ -18,7 +18,8 @@ from quantize.engine.replay.pause import Pass, Stream
 from quantize.engine.replay.streams import PlainLayer
 from quantize.engine.store.activations import ActivationStore
 from quantize.engine.store.checkpoint import ActivationCheckpoint, CannotResumeError, files
-from quantize.engine.store.seal import are_intact, read_sealed, write_sealed
+from quantize.engine.store.seal import are_intact, write_with_hashes
+from quantize.jsonfile import read_sealed
 from quantize.progress import log
 from quantize.source.weights import Weights
 
@@ -72,7 +73,7 @@ def _layers(forwards: Forwards, on_layer: Callable[[], None], memo: Path | None)
 
 def _keep(checkpoint: ActivationCheckpoint, memo: Path) -> None:
     folder, positions = checkpoint.folder, checkpoint.positions
-    write_sealed(folder / _POSITIONS, {"marks": positions}, folder, files(positions))
+    write_with_hashes(folder / _POSITIONS, {"marks": positions}, folder, files(positions))
     try:
         folder.rename(memo)
     except OSError:  # another run was first

@@ -16,8 +16,8 @@ from typing import Protocol
 from quantize.engine.ranks import Communicator
 from quantize.engine.record import ModuleRecord, Record, TensorWriter
 from quantize.engine.store.checkpoint import ActivationCheckpoint, files
-from quantize.engine.store.seal import are_intact, read_sealed, write_sealed
-from quantize.jsonfile import Json
+from quantize.engine.store.seal import are_intact, write_with_hashes
+from quantize.jsonfile import Json, read_sealed
 from quantize.progress import log
 
 _REST, _PASSES = "rest", "passes"
@@ -182,4 +182,4 @@ def _is_intact(folder: Path, entries: list[Json], within: str) -> bool:
 def _commit(folder: Path, name: str, rank: int, entry: Json) -> None:
     """In a thread, while the next layer is being worked on."""
     named = [f"{name}/{rank}.bin"] * bool(entry["tensors"]) + [f"{_PASSES}/{f}" for f in files(entry["marks"])]
-    write_sealed(folder / name / f"{rank}.json", entry, folder, named)
+    write_with_hashes(folder / name / f"{rank}.json", entry, folder, named)
