@@ -64,7 +64,7 @@ def cuda(monkeypatch):
 
 
 def sweep(weight, tensor_scale, lowest_code):
-    return get_scheme("nvfp4")._sweep(weight, tensor_scale)
+    return get_scheme("nvfp4").weights._sweep(weight, tensor_scale)
 
 
 def unbuildable(weight, tensor_scale, lowest_code):

@@ -21,6 +21,10 @@ _HOOKED_ATTENTION = "quantize_hooked"
 class Hooks:
     """Changes nothing. `matrix` and `block` are names in the checkpoint."""
 
+    def repeated(self) -> "Hooks":
+        """For the part of a layer that is run again: it must compute the same, and record nothing twice."""
+        return self
+
     def input(self, matrix: str, x: torch.Tensor) -> torch.Tensor:
         return x
 

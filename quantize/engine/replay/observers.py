@@ -93,6 +93,9 @@ class _Recorder(Hooks):
     def __init__(self, observers: Observers, task: str | None) -> None:
         self._observers, self._task = observers, task
 
+    def repeated(self) -> Hooks:
+        return Hooks()
+
     def input(self, matrix: str, x: torch.Tensor) -> torch.Tensor:
         if x.numel():
             self._observers.add_input(matrix, x.detach(), self._task)

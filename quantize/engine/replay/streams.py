@@ -34,19 +34,18 @@ class StreamInUnit:
         self.dispatches: list[TokenDispatch] = []  # one for each time that a batch calls the block
         self.is_finished = False
 
-    def run(self, key: Pass, stops: Collection[nn.Module] = (), hooks: Hooks | None = None) -> Finished | Stopped:
-        """It stops at the experts too, unless their sums are there. `hooks` see only what comes after those."""
-        changes = replace(self._changes(key), stops=stops)
+    def run(self, key: Pass, stops: Collection[nn.Module] = (), is_first: bool = False) -> Finished | Stopped:
+        """It stops at the experts too, unless their sums are there. `is_first`: nothing after those has run yet."""
         known = [dispatch for dispatch in self.dispatches if key.batch in dispatch.calls]
-        if hooks and not known:
-            changes = replace(changes, hooks=hooks)
+        hooks = self._forwards.hooks(key)
+        changes = replace(self._changes(key), stops=stops, hooks=hooks if is_first and not known else hooks.repeated())
         if (block := self._block) is None:
             return self._runs.run(key, changes)
 
         def experts(*args: Any, **kwargs: Any) -> Tensor:
             if not known:
                 stop(block.module, *args, **kwargs)
-            if hooks and len(known) == 1:
+            if is_first and len(known) == 1:
                 self._forwards.switch.current = hooks
             return known.pop(0).output(key.batch)
 
@@ -95,7 +94,7 @@ class StreamInUnit:
     def _calls(self) -> Iterator[tuple[int, Routing]]:
         forwards = self._forwards
         for key in list(self._unfinished):
-            result = self.run(key, hooks=forwards.hooks(key))
+            result = self.run(key, is_first=True)
             if isinstance(result, Finished):
                 self._unfinished.remove(key)
                 forwards.store.put((key, Finished), result)
