@@ -10,6 +10,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from tests.engines.vllm.environment import importable
+from tests.engines.vllm.stand_ins import DEQUANTIZED
 
 STAND_INS = ("machine", "runner", "attention", "linear_attention", "linear", "experts")
 
@@ -50,6 +51,7 @@ def serve(checkpoint, *, length=128, cache_bytes=2**25, **options):
             yield Engine(llm)
         finally:
             llm.llm_engine.engine_core.shutdown()
+            DEQUANTIZED.clear()  # vLLM's reference cycles would keep gigabytes of them alive
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,9 @@ class Engine:
 
     def answer(self, prompts, tokens, score_prompts=False):
         """Greedily, and all in one batch. A prompt is a tensor of token ids, or anything that vLLM takes."""
-        outputs = self._generate(prompts, tokens, logprobs=-1, prompt_logprobs=-1 if score_prompts else None)
+        outputs = self._generate(
+            prompts, tokens, logprobs=-1, prompt_logprobs=-1 if score_prompts else None, flat_logprobs=True
+        )
         return [self._answer(output, score_prompts) for output in outputs]
 
     def prompt_logits(self, ids):
@@ -103,4 +107,8 @@ class Engine:
 
 
 def _table(rows):
-    return torch.stack([torch.tensor([row[token].logprob for token in range(len(row))]) for row in rows])
+    """Each row lists the chosen token, and then every token by rank."""
+    tokens, logprobs = (
+        torch.tensor(column[:]).view(len(rows), -1)[:, 1:] for column in (rows.token_ids, rows.logprobs)
+    )
+    return torch.full_like(logprobs, torch.nan).scatter(1, tokens, logprobs)

@@ -50,8 +50,12 @@ class Source:
         samples = data.scoring(str(text), data.Encoder(folder), samples=SAMPLES, seq_len=SEQ_LEN)
         self.record = samples.record
         self.ids = torch.cat([batch.inputs["input_ids"] for batch in samples.batches])
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
-        self.logprobs = logprobs(self.model, self.ids)
+        self._folder = folder
+        self.logprobs = logprobs(self.load(), self.ids)
+
+    def load(self):
+        """Anew each time, so that it never shares the memory with an engine."""
+        return AutoModelForCausalLM.from_pretrained(self._folder, dtype=torch.float32).eval()
 
     def served_kl(self, engine):
         return kl(self.logprobs, (engine.prompt_logits(ids)[:-1].log_softmax(-1) for ids in self.ids))

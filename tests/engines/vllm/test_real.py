@@ -17,7 +17,8 @@ def assert_within_noise(label, served, ours, resolution):
     """Sample by sample, which takes out the text's own variance. The noise must be too small to hide `resolution`."""
     difference = real.Estimate.of(served - ours)
     print(f"{label}: served {real.Estimate.of(served)}, ours {real.Estimate.of(ours)}, paired {difference}")
-    assert abs(difference.mean) < 4 * difference.error < resolution * ours.mean()
+    noise = 4 * difference.error + 1e-6  # there is no error at all if float32 happens to tip no rounding
+    assert abs(difference.mean) < noise < resolution * ours.mean()
 
 
 @pytest.mark.parametrize("recipe", MODELS)
@@ -39,6 +40,6 @@ def test_it_generates_text_and_loses_what_our_own_model_loses(serve, shared, tmp
     assert_within_noise("Prompts", served, ours, resolution=0.15)
 
     ids = torch.stack([answer.ids for answer in answers])
-    expected, ours = (real.logprobs(one, ids)[:, -DECODED:] for one in (source.model, model))
+    expected, ours = (real.logprobs(one, ids)[:, -DECODED:] for one in (source.load(), model))
     served = [answer.logprobs[-DECODED:] for answer in answers]
     assert_within_noise("Decoding", real.kl(expected, served), real.kl(expected, ours), resolution=0.5)

@@ -3,3 +3,6 @@
 Loading, the merging of scales and requantizing stay vLLM's. Nothing here may import `quantize` or `calibrators`,
 which it is the judge of. Each module has `patches()`, and can be imported only inside `environment.importable`.
 """
+
+# The float32 weights of the engine that is open, by linear layer or by kernel of experts.
+DEQUANTIZED = {}

@@ -9,14 +9,13 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16, nvfp4, unquantized
 
-from tests.engines.vllm.stand_ins import formats
+from tests.engines.vllm.stand_ins import DEQUANTIZED, formats
 
 _COMPRESSED = "quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_"
 
 
 class Experts(TritonExperts):
     expects_unquantized_inputs = True
-    _dequantized = None
 
     @staticmethod
     def is_supported_config(*config):
@@ -26,9 +25,9 @@ class Experts(TritonExperts):
         assert activation == MoEActivation.SILU and options["expert_map"] is None
         config = self.quant_config
         assert config.w1_bias is config.w2_bias is config.w1_zp is config.w2_zp is None
-        if self._dequantized is None:
-            self._dequantized = _weights(w1, config._w1), _weights(w2, config._w2)
-        gates_and_ups, downs = self._dequantized
+        if self not in DEQUANTIZED:
+            DEQUANTIZED[self] = _weights(w1, config._w1), _weights(w2, config._w2)
+        gates_and_ups, downs = DEQUANTIZED[self]
         x = _input(hidden_states, config._a1)
         total = torch.zeros_like(x)
         for expert in topk_ids.unique().tolist():

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.quantization.compressed_tensors.schemes import c
 from vllm.platforms import PlatformEnum
 from vllm.scalar_type import scalar_types
 
-from tests.engines.vllm.stand_ins import formats
+from tests.engines.vllm.stand_ins import DEQUANTIZED, formats
 
 
 class Kernel:
@@ -34,10 +34,10 @@ class Kernel:
         """It takes no input that an earlier kernel has quantized."""
 
     def process_weights_after_loading(self, layer):
-        layer.dequantized = self.weight(layer)
+        DEQUANTIZED[layer] = self.weight(layer)
 
     def apply_weights(self, layer, x, bias=None):
-        return torch.nn.functional.linear(self.input(layer, x), layer.dequantized, bias)
+        return torch.nn.functional.linear(self.input(layer, x), DEQUANTIZED[layer], bias)
 
     def input(self, layer, x):
         return x
