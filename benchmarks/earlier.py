@@ -20,8 +20,8 @@ GPTQ = ("recipe=nvfp4", "recipe.calibrator=gptq")
 CASES = {
     "demo": ("granite", "recipe=nvfp4_moe"),
     "gptq": ("smollm2", *GPTQ),
-    "gptq-spilled": ("smollm2", *GPTQ, "memory_limit=0"),
-    "gptq-experts": ("granite", "recipe=nvfp4_moe", "recipe.calibrator=gptq"),
+    "gptq-spilled": ("smollm2", *GPTQ, "memory_limit=0", "calib.samples=5"),
+    "gptq-experts": ("granite", "recipe=nvfp4_moe", "recipe.calibrator=gptq", "calib.samples=16"),
 }
 
 

@@ -19,6 +19,7 @@ out: null
 overwrite: false
 keep_source: true
 device: auto
+compute_dtype: auto
 memory_limit: null
 shard_size: 5GB
 seed: 0

@@ -19,6 +19,8 @@ class Calibrator(ABC):
     needs_data: ClassVar[bool] = False
     # It can make up for the errors of earlier matrices, if its inputs' drift from the source model's is measured.
     follows_source: ClassVar[bool] = False
+    # No row's codes depend on another row, so ranks can each solve some.
+    rows_are_independent: ClassVar[bool] = False
     # A tensor scale covers this many times the largest weight, so that the largest blocks can scale up too.
     headroom: ClassVar[float] = 1.0
     # It has a scale for each column, so after `awq` it takes the inputs and does the rescaling itself.

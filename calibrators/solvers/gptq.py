@@ -90,7 +90,11 @@ def _solve(inputs: Moments, size: int, damping: float) -> _Solver:
     hessian = inputs.second[backward][:, backward].div_(scale)
     hessian.diagonal().add_(damping)
     lower, failed = torch.linalg.cholesky_ex(hessian)
+    del hessian  # each of these is as large as the moments, so no more than two are held at once
     if failed:
         raise ValueError("the inputs' Hessian is not positive definite, even with damping; raise the damping")
-    inverse = torch.linalg.solve_triangular(lower, torch.eye(len(lower), device=lower.device), upper=False)
-    return _Solver(order, inverse.flip(0, 1).contiguous(), scale)
+    inverse = torch.eye(len(lower), device=lower.device).T
+    torch.linalg.solve_triangular(lower, inverse, upper=False, out=inverse)
+    del lower
+    inverse = inverse.flip(0, 1)
+    return _Solver(order, inverse.contiguous(), scale)

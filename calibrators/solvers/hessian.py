@@ -16,6 +16,7 @@ _DAMPING = 0.01  # so that a block whose inputs were all zero is rounded by squa
 class Hessian(Calibrator):
     name = "hessian"
     needs_data: ClassVar[bool] = True
+    rows_are_independent: ClassVar[bool] = True
 
     def supports(self, scheme: Scheme) -> bool:
         return scheme.weights.tile_rows == 1 and scheme.block > 1

@@ -23,8 +23,19 @@ class Moments:
     def of(inputs: Tensor, source: Tensor | None = None) -> Moments:
         """From `[tokens, in]` inputs, and the same tokens' inputs in the source model."""
         seen, count = inputs.detach().float(), max(len(inputs), 1)
-        drift = None if source is None else ((source.float() - seen).T @ seen).div_(count)
+        drift = None if source is None else _drift(seen, source).div_(count)
         return Moments(len(inputs), _gram(seen).div_(count), seen.abs().sum(0).div_(count), drift)
+
+    def absorb(self, inputs: Tensor, source: Tensor | None = None) -> Moments:
+        """`self + Moments.of(inputs, source)` in the memory of `self`, which is used up, and of one matrix more."""
+        seen, count = inputs.detach().float(), max(len(inputs), 1)
+        share, drift = len(inputs) / ((self.tokens + len(inputs)) or 1), self.drift
+        self.second.lerp_(_gram(seen).div_(count), share)
+        if source is not None or drift is not None:
+            drift = torch.zeros_like(self.second) if drift is None else drift
+            drift.lerp_(seen.new_zeros(()) if source is None else _drift(seen, source).div_(count), share)
+        mean_abs = self.mean_abs.lerp(seen.abs().sum(0).div_(count), share)
+        return Moments(self.tokens + len(inputs), self.second, mean_abs, drift)
 
     def __add__(self, other: Moments) -> Moments:
         """The moments of both sets of tokens."""
@@ -38,26 +49,29 @@ class Moments:
 
     @property
     def is_finite(self) -> bool:
-        return all(
-            bool(part.sum(dtype=torch.float64).isfinite()) for part in (self.second, self.drift) if part is not None
-        )
+        parts = (part for part in (self.second, self.drift) if part is not None)
+        return all(bool(torch.stack(tuple(part.aminmax())).isfinite().all()) for part in parts)
 
     def divided(self, factors: Tensor) -> Moments:
-        """The moments of the inputs divided by `factors`, [in]."""
+        """The moments of the inputs divided by `factors`, [in], in the memory of `self`, which is used up."""
         square = factors[:, None] * factors
-        drift = None if self.drift is None else self.drift / square
-        return Moments(self.tokens, self.second / square, self.mean_abs / factors, drift)
+        drift = None if self.drift is None else self.drift.div_(square)
+        return Moments(self.tokens, self.second.div_(square), self.mean_abs / factors, drift)
 
     def output_error(self, miss: Tensor) -> float:
         """The mean squared length of the change in the output, when the weight changes by `miss`, [out, in]."""
         return (miss @ self.second).mul_(miss).sum().item()
 
-    def prefers(self, one: Tensor, other: Tensor, weight: Tensor) -> bool:
-        """Whether `one` gives outputs nearer than `other` does to those of `weight` in the source model."""
+    def excess_error(self, one: Tensor, other: Tensor, weight: Tensor) -> float:
+        """The squared error of `one`, less that of `other`, against `weight` in the source model. It adds over rows."""
         slope = (one + other - 2 * weight) @ self.second
         if self.drift is not None:
             slope.addmm_(weight, self.drift, alpha=-2)
-        return slope.mul_(one - other).sum().item() < 0
+        return slope.mul_(one - other).sum().item()
+
+
+def _drift(seen: Tensor, source: Tensor) -> Tensor:
+    return (source.float() - seen).T @ seen
 
 
 def _gram(x: Tensor) -> Tensor:

@@ -14,7 +14,9 @@ from quantize.engine.compute import Compute
 from quantize.engine.logits import stream_logits
 from quantize.engine.store.activations import ActivationStore
 from quantize.jsonfile import Json
+from quantize.planning.needs import LOGITS_AT_ONCE
 from quantize.progress import progress
+from quantize.source.matrices import text_config
 from quantize.source.weights import Weights
 
 # The columns of a sample's [positions, 4] table.
@@ -34,14 +36,20 @@ def score(
     """The figures over all tokens, and under "tasks" for each task. `memo` keeps the source's pass for other runs."""
     by_task: dict[str, list[Tensor]] = defaultdict(list)
     batches, placeholder = text.batches, source.config.get("image_token_id")
+    step = max(1, LOGITS_AT_ONCE // (text_config(source.config).get("vocab_size") or 1))
     with progress("Scoring", 2 * source.layers + len(batches)) as advance:
         streams = [
             stream_logits(weights, batches, Compute(device), trust_remote_code, partial(advance, 1), store(), kept)
             for weights, kept in ((source, memo), (quantized, None))
         ]
         for batch, reference, logits in zip(batches, *streams, strict=True):
-            for ids, *pair in zip(batch.inputs["input_ids"].to(device), reference, logits, strict=True):
-                by_task[batch.task].append(_compare(ids, _is_text(ids, placeholder, text.preamble), *pair))
+            for sample, ids in enumerate(batch.inputs["input_ids"].to(device)):
+                # Made first: small results between the large slices would keep the heap from shrinking.
+                table = torch.empty(len(ids) - 1, 4, dtype=torch.float64)
+                for start in range(0, len(table), step):
+                    part = slice(start, min(start + step, len(table)))
+                    table[part] = _compare(ids[1:][part], reference(sample, part), logits(sample, part))
+                by_task[batch.task].append(table[_is_text(ids, placeholder, text.preamble)[1:].cpu()])
             advance(1)
     everything = [sample for samples in by_task.values() for sample in samples]
     return _summarise(everything) | {"tasks": {task: _summarise(samples) for task, samples in by_task.items()}}
@@ -56,9 +64,10 @@ def _is_text(ids: Tensor, placeholder: int | None, preamble: Sequence[int]) -> T
     return is_text
 
 
-def _compare(ids: Tensor, is_text: Tensor, expected: Tensor, got: Tensor) -> Tensor:
-    p, q = (logits[:-1][is_text[1:]].float().log_softmax(-1) for logits in (expected, got))
-    targets = ids[1:][is_text[1:], None]
+def _compare(following: Tensor, expected: Tensor, got: Tensor) -> Tensor:
+    """Some positions' logits, with the tokens that follow them."""
+    p, q = (logits.float().log_softmax(-1) for logits in (expected, got))
+    targets = following[:, None]
     # A token that the source rules out (log p = -inf) adds nothing to the divergence.
     kl = (p - q).mul_(p.exp()).masked_fill_(p.isneginf(), 0.0).sum(-1)
     columns = (kl, p.argmax(-1) == q.argmax(-1), -p.gather(1, targets)[:, 0], -q.gather(1, targets)[:, 0])

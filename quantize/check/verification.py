@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from quantize.check.requantizing import requantizing_warnings
+from quantize.check.values import Values, read_values
 from quantize.engine.model.architecture import UnknownArchitectureError
 from quantize.engine.model.meta_model import MetaModel
 from quantize.errors import QuantizeError, some
@@ -14,9 +15,8 @@ from quantize.export.base import Checkpoint
 from quantize.jsonfile import Json, file_sha256
 from quantize.planning.names import condense
 from quantize.planning.serving import Assignment, verdicts
-from quantize.progress import track
-from quantize.source.scan import Scan, scan
-from quantize.source.tensors import dtype_name, peak
+from quantize.source.scan import Scan
+from quantize.source.tensors import dtype_name
 from quantize.source.weights import Weights
 
 FORMAT_VERSION = 1
@@ -36,14 +36,17 @@ class Validation:
         return not self.errors
 
 
-def verify_checkpoint(checkpoint: Checkpoint, manifest: Json | None, trust_remote_code: bool = False) -> Validation:
+def verify_checkpoint(
+    checkpoint: Checkpoint, manifest: Json | None, trust_remote_code: bool = False, values: Values | None = None
+) -> Validation:
     """With a manifest, the files must also be the ones that it lists, and its `serve` says whose rules are errors."""
     weights, export = checkpoint.weights, checkpoint.export
     errors, warnings = [*checkpoint.problems], []
-    found = scan(weights, "Hashing the checkpoint")
+    values = values or read_values(weights)
+    found = values.stored
     if damaged := found.damaged:
         errors.append(f"{some(condense(damaged))}: holds NaN or infinite values")
-    modules, undecodable = _decode(checkpoint)
+    modules, undecodable = _modules(checkpoint, values)
     errors += undecodable
     errors += _stray_files(weights)
     side_files = {file: file_sha256(weights.files.path(file)) for file in weights.files.side_files()}
@@ -128,20 +131,13 @@ def _tensor_check(weights: Weights, found: Scan, name: str) -> Json:
     return check | ({"all_stored_values_finite": math.isfinite(found.peaks[name])} if name in found.peaks else {})
 
 
-def _decode(checkpoint: Checkpoint) -> tuple[list[Json], list[str]]:
+def _modules(checkpoint: Checkpoint, values: Values) -> tuple[list[Json], list[str]]:
     """One entry for each module as it is stored, so a stack of experts has one."""
     weights, export = checkpoint.weights, checkpoint.export
     modules: dict[str, Json] = {}
     faults = defaultdict(list)
-    for name, module in track("Decoding every module", weights.packed.items()):
-        try:
-            quantized = module.load()
-            fault = None if math.isfinite(peak(quantized.dequantize())) else "it decodes to NaN or infinite values"
-            if quantized.tensor_scale is not None and not quantized.tensor_scale > 0:
-                fault = "its tensor scale is not positive"
-        except ValueError as error:
-            fault = f"it cannot be decoded: {error}"
-        if fault:
+    for name, module in weights.packed.items():
+        if fault := values.faults[name]:
             faults[fault].append(name)
         scheme, stored = module.scheme, export.stored_module(weights, name)
         entry = modules.setdefault(

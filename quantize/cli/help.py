@@ -42,6 +42,7 @@ Keys
   out, overwrite     the run's folder (default: under outputs/), and whether to replace a run there
   tp                 the GPUs that it will be served on: the verdicts check each rank's share of every matrix
   device             auto, cpu or cuda
+  compute_dtype      of calibration's forward passes: float32, tf32 or bfloat16 (default: bfloat16 on a GPU)
   memory_limit       for activations, which spill to disk beyond it (default: half of what is free)
   keep_source        false fetches a hub model shard by shard, and releases each
   shard_size, seed, trust_remote_code

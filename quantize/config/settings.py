@@ -47,6 +47,7 @@ class Settings(ScoringSettings):
     overwrite: bool = False
     shard_size: Annotated[ByteSize, Field(gt=0)] = ByteSize(5 * 10**9)
     seed: int = 0
+    compute_dtype: Literal["auto", "float32", "tf32", "bfloat16"] = "auto"  # of calibration's forward passes
     tp: Annotated[StrictInt, Field(ge=1, le=4096)] | None = None  # the ranks that it will be served on
     recipe_name: str = "recipe"  # for folder names and reports; set from `recipe=`
 

@@ -30,7 +30,7 @@ def quantize_weights(
 ) -> Record:
     """`folder` is the writer's. Given one, finished layers are recorded there, and those that it holds are not redone.
 
-    The writer and the record are complete on the main rank.
+    The writer is complete on every rank, and the record on the main one.
     """
     sizes = {name: math.prod(plan.source.matrices[name].shape) for name in plan.choices}
     observers, record = Observers(ranks), Record()
@@ -52,4 +52,6 @@ def quantize_weights(
         record.tasks, record.statistics = list(replay.tasks), observers.snapshot()
         write_input_scales(run)
         write_kv_scales(run)
+    for index in ranks.gather(writer.take_index()):
+        writer.adopt(index)
     return record

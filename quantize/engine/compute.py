@@ -1,5 +1,7 @@
-"""Where forward passes run, and in what precision."""
+"""Where forward passes run, and in what precision. Moments and solves are float32 whatever it is."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +11,22 @@ import torch
 class Compute:
     device: torch.device = torch.device("cpu")  # noqa: RUF009  # immutable
     dtype: torch.dtype = torch.float32
+    tf32: bool = False
+
+    @staticmethod
+    def named(device: str, name: str) -> "Compute":
+        return Compute(torch.device(device), torch.bfloat16 if name == "bfloat16" else torch.float32, name == "tf32")
 
 
 CPU = Compute()
+
+
+@contextmanager
+def tf32(is_allowed: bool) -> Iterator[None]:
+    """In CUDA's float32 matrix products."""
+    matmul = torch.backends.cuda.matmul
+    earlier, matmul.fp32_precision = matmul.fp32_precision, "tf32" if is_allowed else "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = earlier

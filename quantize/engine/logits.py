@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
-import torch
-
 from quantize.data import Batch
 from quantize.engine.compute import Compute
 from quantize.engine.loop import sweep
 from quantize.engine.model.hooks import FakeQuantHooks, Switch
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.replay.forwards import Forwards
+from quantize.engine.replay.head import Logits
 from quantize.engine.replay.pause import Pass, Stream
 from quantize.engine.replay.streams import PlainLayer
 from quantize.engine.store.activations import ActivationStore
 from quantize.engine.store.checkpoint import ActivationCheckpoint, CannotResumeError, files
 from quantize.engine.store.seal import are_intact, write_with_hashes
 from quantize.jsonfile import read_sealed
+from quantize.planning.needs import LOGITS_AT_ONCE
 from quantize.progress import log
 from quantize.source.weights import Weights
 
@@ -34,7 +34,7 @@ def stream_logits(
     on_layer: Callable[[], None] = lambda: None,
     store: ActivationStore | None = None,
     memo: Path | None = None,
-) -> Iterator[torch.Tensor]:
+) -> Iterator[Logits]:
     """Each batch's logits, with activations and the KV cache quantized as the checkpoint says.
 
     The folder `memo` gets the last layer's outputs. If it has them already, no layer is run.
@@ -48,7 +48,7 @@ def stream_logits(
             sweep(_layers(forwards, on_layer, memo))
             if memo and forwards.checkpoint:
                 _keep(forwards.checkpoint, memo)
-            yield from forwards.logits()
+            yield from forwards.logits(LOGITS_AT_ONCE)
     except CannotResumeError as error:
         log.info("The source's stored outputs could not be used (%s), so it is run again.", error)
         yield from stream_logits(weights, batches, compute, trust_remote_code, on_layer, store)

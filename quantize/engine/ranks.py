@@ -1,27 +1,26 @@
-"""The processes that share a run. One process is a communicator of one rank, so the engine has a single path.
-
-Every method is collective: all ranks call it, in the same order.
-"""
+"""The processes that share a run. One process is a communicator of one rank, so the engine has a single path."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from quantize.errors import CheckError, QuantizeError
+from quantize.workers import Workers
 
 T = TypeVar("T")
-R = TypeVar("R")
 
-# The others wait while rank 0 writes and scores. A rank that dies is noticed by its closed connection, not by this.
+# The others wait while rank 0 scores. A rank that dies is noticed by its closed connection, not by this.
 _PATIENCE = timedelta(days=7)
+_THREADS = "OMP_NUM_THREADS"
 
 
 class Transfer(NamedTuple):
@@ -32,17 +31,7 @@ class Transfer(NamedTuple):
     incoming: list[int]
 
 
-class Communicator:
-    rank, size = 0, 1
-
-    @property
-    def is_main(self) -> bool:
-        return self.rank == 0
-
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, by rank. Tensors in it must be on the CPU."""
-        return [value]
-
+class Communicator(Workers):
     def reduce(self, tensor: Tensor) -> None:
         """Sum in place, on every rank."""
 
@@ -57,27 +46,6 @@ class Communicator:
     def together(self) -> Iterator[None]:
         """An error on one rank is raised on all."""
         yield
-
-    def from_main(self, compute: Callable[[], T]) -> T:
-        results: list[Any] = self.gather(compute() if self.is_main else None)
-        return results[0]
-
-    def owners(self, costs: Sequence[float]) -> list[int]:
-        """A rank for each piece of work, so that the ranks' loads come out near equal. It needs no messages."""
-        loads, owners = [0.0] * self.size, [0] * len(costs)
-        for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-            owners[index] = loads.index(min(loads))
-            loads[owners[index]] += costs[index]
-        return owners
-
-    def mine(self, items: Sequence[T], cost: Callable[[T], float]) -> list[T]:
-        owners = self.owners([cost(item) for item in items])
-        return [item for item, owner in zip(items, owners, strict=True) if owner == self.rank]
-
-    def map(self, compute: Callable[[T], R], items: Sequence[T]) -> list[R]:
-        """Each rank computes some of the results, and gets all."""
-        parts = self.gather([compute(item) for item in items[self.rank :: self.size]])
-        return [parts[index % self.size][index // self.size] for index in range(len(items))]
 
 
 ALONE = Communicator()
@@ -187,4 +155,17 @@ def _join(device_type: str) -> Communicator:
     PartialState(cpu=device_type == "cpu", backend="gloo" if device_type == "cpu" else "nccl", timeout=_PATIENCE)
     if not dist.is_initialized():
         raise QuantizeError("WORLD_SIZE is set, but the ranks could not be joined. Start them with torchrun.")
+    if not _has_chosen_threads():
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", launched_ranks()))))
     return _Distributed()
+
+
+def _has_chosen_threads() -> bool:
+    """A launcher sets OMP_NUM_THREADS=1 if the user has not, so the launcher's own environment tells."""
+    if os.environ.get(_THREADS) != "1" or "TORCHELASTIC_RUN_ID" not in os.environ:
+        return _THREADS in os.environ
+    try:
+        return _THREADS in psutil.Process(os.getppid()).environ()
+    except psutil.Error:
+        return True

@@ -54,7 +54,7 @@ def _gradients(forwards: TapedForwards, seed: int) -> dict[Pass, Tensor]:
     """Of the log-likelihood of tokens that are drawn from the model's own predictions."""
     draws, gradients = torch.Generator().manual_seed(seed), {}
     for key, logits in zip(forwards.batches, forwards.logits(), strict=True):
-        flat = logits.flatten(0, -2).float()
+        flat = torch.cat([logits(sample, slice(None)) for sample in range(len(forwards.ends[key]))]).float()
         tokens = torch.multinomial(flat.detach().softmax(-1).nan_to_num().cpu() + 1e-30, 1, generator=draws)[:, 0]
         loss = F.cross_entropy(flat, tokens.to(flat.device), reduction="sum")
         (gradients[key],) = torch.autograd.grad(loss, forwards.ends.pop(key))

@@ -22,6 +22,7 @@ from quantize.source.files import Files
 from quantize.source.matrices import Matrix, text_config
 from quantize.source.tensors import Lazy
 from quantize.source.weights import Weights
+from quantize.workers import ONE_PROCESS, Workers
 
 _INPUT_SCALE_BYTES = 4
 
@@ -116,10 +117,12 @@ class Export(ABC):
         """The tensors as the files hold them, if the format renames, joins or adds some."""
         return tensors
 
-    def write(self, plan: Plan, tensors: Mapping[str, Lazy], folder: Path, shard_size: int) -> dict[str, str]:
+    def write(
+        self, plan: Plan, tensors: Mapping[str, Lazy], folder: Path, shard_size: int, workers: Workers = ONE_PROCESS
+    ) -> dict[str, str]:
         """Write the checkpoint, and return each shard's SHA-256."""
-        hashes = self.container.write_all(self.arrange(plan, tensors), folder, shard_size)
-        self.write_configs(plan, folder)
+        hashes = self.container.write_all(self.arrange(plan, tensors), folder, shard_size, workers)
+        workers.from_main(lambda: self.write_configs(plan, folder))
         return hashes
 
     def write_configs(self, plan: Plan, folder: Path) -> None:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantize.jsonfile import Json, write_json
-from quantize.progress import progress
 from quantize.source.files import Files
 from quantize.source.hashing import Hasher
 from quantize.source.headers import read_headers
 from quantize.source.tensors import DTYPE_CODES, Lazy, Stored, chunks, nbytes, raw
+from quantize.workers import ONE_PROCESS, Advance, Workers
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,18 @@ class Container(ABC):
     def open(self, files: Files) -> dict[str, Stored]:
         """Every tensor, from the headers."""
 
-    def write_all(self, tensors: Mapping[str, Lazy], folder: Path, shard_size: int) -> dict[str, str]:
+    def write_all(
+        self, tensors: Mapping[str, Lazy], folder: Path, shard_size: int, workers: Workers = ONE_PROCESS
+    ) -> dict[str, str]:
         """Returns each shard's SHA-256."""
         shards = self.layout(tensors, shard_size)
         folder.mkdir(parents=True, exist_ok=True)
-        with progress(f"Writing {folder.name}", sum(shard.nbytes for shard in shards)) as advance:
-            hashes = {shard.file: self.write(shard, folder, advance) for shard in shards}
-        self.write_index(shards, folder)
+
+        def written(shard: Shard, advance: Advance) -> tuple[str, str]:
+            return shard.file, self.write(shard, folder, advance)
+
+        hashes = dict(workers.map(f"Writing {folder.name}", written, shards, lambda shard: shard.nbytes))
+        workers.from_main(lambda: self.write_index(shards, folder))
         return hashes
 
 

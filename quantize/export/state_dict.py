@@ -25,6 +25,7 @@ from quantize.source.files import Files
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import Lazy, same_bytes
 from quantize.source.weights import Packed, Weights
+from quantize.workers import ONE_PROCESS, Workers
 
 WEIGHTS = "nvfp4_state_dict.safetensors"
 META = "nvfp4_meta.json"
@@ -69,11 +70,13 @@ class StateDictExport(Export):
     def configs(self, plan: Plan) -> Mapping[str, Json]:
         return {"config.json": source_config(plan)} if plan.source.config else {}
 
-    def write(self, plan: Plan, tensors: Mapping[str, Lazy], folder: Path, shard_size: int) -> dict[str, str]:
+    def write(
+        self, plan: Plan, tensors: Mapping[str, Lazy], folder: Path, shard_size: int, workers: Workers = ONE_PROCESS
+    ) -> dict[str, str]:
         tensors, ties = _stored_once(plan, tensors)
-        if ties:
+        if ties and workers.is_main:
             write_json(folder / TIES, ties)
-        return super().write(plan, tensors, folder, shard_size)
+        return super().write(plan, tensors, folder, shard_size, workers)
 
     def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
         stored = _stored_modules(checkpoint.weights)

@@ -60,6 +60,8 @@ def check_settings(settings: Settings) -> None:
         raise QuantizeError(
             f"A custom model has no config.json for export={settings.export.name}. Use export={EXPORT}."
         )
+    if settings.compute_dtype != "auto":
+        raise QuantizeError("A custom model's loops run it in its own dtype. Leave out compute_dtype.")
     if settings.recipe.bits:
         raise QuantizeError("recipe.bits measures a language model's KL, which a custom model has not. Give it rules.")
     if settings.eval.max_kl:

@@ -29,7 +29,7 @@ class Clock:
     def __call__(self, stage: str) -> Iterator[None]:
         started = time.monotonic()
         yield
-        self.seconds[stage] = round(time.monotonic() - started, 2)
+        self.seconds[stage] = round(self.seconds.get(stage, 0) + time.monotonic() - started, 2)
 
 
 def deliver(job: Job, evaluation: Evaluation | None, folder: RunFolder, clock: Clock) -> None:

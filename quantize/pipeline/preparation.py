@@ -27,7 +27,7 @@ from quantize.pipeline.custom import Custom
 from quantize.pipeline.evaluation import Evaluation, prepare_evaluation
 from quantize.pipeline.folder import RunFolder
 from quantize.pipeline.inputs import check_fit, context_length
-from quantize.pipeline.resources import activation_limit, pick_device
+from quantize.pipeline.resources import activation_limit, host_limit, pick_device
 from quantize.planning.build import make_plan
 from quantize.planning.names import condense
 from quantize.planning.needs import Needs, estimate
@@ -48,7 +48,7 @@ class Job:
 
     @property
     def compute(self) -> Compute:
-        return Compute(torch.device(self.settings.device))
+        return Compute.named(self.settings.device, self.settings.compute_dtype)
 
     @cached_property
     def activation_limit(self) -> int:
@@ -81,8 +81,15 @@ def prepare(settings: Settings, custom: Custom | None = None) -> Job:
         "samples": settings.calib.samples or samples,
         "seq_len": settings.calib.seq_len or min(seq_len, context_length(source) or seq_len),
     }
-    resolved = settings.model_copy(update={"device": str(device), "calib": settings.calib.model_copy(update=size)})
-    return Job(resolved, plan, export, custom)
+    resolved = {"device": str(device), "calib": settings.calib.model_copy(update=size)}
+    resolved |= {} if custom else {"compute_dtype": _compute_dtype(settings.compute_dtype, device)}
+    return Job(settings.model_copy(update=resolved), plan, export, custom)
+
+
+def _compute_dtype(name: str, device: torch.device) -> str:
+    if name == "tf32" and device.type != "cuda":
+        raise QuantizeError("compute_dtype=tf32 is a mode of NVIDIA GPUs, and this run is on the CPU. Use float32.")
+    return name if name != "auto" else "bfloat16" if device.type == "cuda" else "float32"
 
 
 def run_folder(job: Job, in_sweep: bool) -> RunFolder:
@@ -97,6 +104,7 @@ def run_folder(job: Job, in_sweep: bool) -> RunFolder:
     if plan.needs_data:
         calib = settings.calib.model_dump(exclude_defaults=True)
         deciding.append([data.fingerprint(settings.data), calib, settings.seed, settings.device.partition(":")[0]])
+        deciding += [settings.compute_dtype] * (settings.compute_dtype != "float32")
     key = digest(deciding)
     name = re.sub(r"[^\w.-]+", "_", f"{Path(files.name).name}-{settings.recipe_name}-{key[:8]}")
     out = Path(settings.out or "outputs").expanduser()
@@ -135,7 +143,7 @@ def gather(job: Job, scratch: Path) -> Inputs:
         check_fit(source, samples, "calib.seq_len")
         check_reach(plan, meta_model, samples.batches)
         log.info("Calibration: %s samples of up to %s tokens", samples.record["samples"], settings.calib.seq_len)
-        replay = LayerReplay(meta_model, samples.batches, ActivationStore(job.activation_limit, scratch))
+        replay = LayerReplay(meta_model, samples.batches, ActivationStore(job.activation_limit, scratch, host_limit()))
         warnings += samples.warnings
     evaluation = prepare_evaluation(settings, source, encoder, samples) if settings.eval.enabled else None
     return Inputs(replay, samples, evaluation, samples.record if samples else None, tuple(warnings))

@@ -44,7 +44,9 @@ class Source:
             rolling = files.window = Rolling(source, files, folder.kept / "source", job.plan.unquantized_tensors)
             ranks.from_main(lambda: check_ties(source))
             return Source(job, rolling, {})
-        checked = ranks.from_main(lambda: shared.once("source", files.identity(), lambda: check_source(source)))
+        if (checked := ranks.from_main(lambda: shared.get("source", files.identity()))) is None:
+            checked = check_source(source, ranks)
+            ranks.from_main(lambda: shared.put("source", files.identity(), checked))
         return Source(job, None, checked)
 
     def hashes(self) -> dict[str, str]:
@@ -120,4 +122,10 @@ def _pass_of(job: Job, inputs: Inputs) -> object:
     """All that a pass through the source depends on."""
     assert inputs.samples
     batches = [(batch.task, batch.tokens) for batch in inputs.samples.batches]
-    return [job.plan.source.files.identity(), inputs.samples.record["sha256"], batches, job.settings.device]
+    return [
+        job.plan.source.files.identity(),
+        inputs.samples.record["sha256"],
+        batches,
+        job.settings.device,
+        job.settings.compute_dtype,
+    ]

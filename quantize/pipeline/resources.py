@@ -36,7 +36,12 @@ def activation_limit(settings: ScoringSettings, device: torch.device) -> int:
         return int(settings.memory_limit)
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] // 2
-    return free_memory(device) // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return host_limit()
+
+
+def host_limit() -> int:
+    """The host memory that a rank's activations may take, beside a GPU's: its share of half of what is free."""
+    return psutil.virtual_memory().available // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def peak_memory() -> int:

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from quantize import data
+from quantize.check.values import Values, read_values
 from quantize.check.verification import verify_checkpoint
 from quantize.config.settings import Settings
 from quantize.engine.ranks import Communicator, join, unseen_ranks
@@ -27,6 +29,7 @@ from quantize.pipeline.reporting import VALIDATION
 from quantize.pipeline.resources import check_disk, peak_memory, pick_device, reset_peak_memory
 from quantize.pipeline.sharing import Shared
 from quantize.progress import log, quiet
+from quantize.workers import ONE_PROCESS, Workers
 
 _METRICS_VERSION = 1
 
@@ -40,8 +43,13 @@ class Run:
     metrics: Json
 
 
+class _Hashes(NamedTuple):
+    source: dict[str, str]
+    shards: dict[str, str]
+
+
 def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool = False) -> Run:
-    """Under a launcher, every rank calls this. They calibrate together, and rank 0 does the rest."""
+    """Under a launcher, every rank calls this. They calibrate, write and verify together, and rank 0 scores."""
     ranks = join(pick_device(settings.device))
     if in_sweep:
         reset_peak_memory()
@@ -96,17 +104,34 @@ def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> No
     with clock("quantize"):
         job = spend_budget(job, inputs, folder, shared, ranks)
         staging, record = quantize(job, inputs, folder, sweep, ranks)
+    with clock("write"):
+        written = _write(job, source, staging, folder, ranks)
+    with clock("verify"):
+        values = read_values(_read_back(folder).weights, ranks)
     peaks = ranks.gather(peak_memory())
     if ranks.is_main:
         with unseen_ranks():
-            _finish(job, inputs, source, staging, record, folder, sweep, clock, peaks)
+            _finish(job, inputs, written, values, record, folder, sweep, clock, peaks)
+
+
+def _write(job: Job, source: Source, staging: StagingWriter, folder: RunFolder, ranks: Communicator) -> _Hashes:
+    """Each rank writes its own shards, unless the source has to be fetched again in order."""
+
+    def write(workers: Workers) -> _Hashes:
+        with source.read_in_order():
+            read, tensors = source.hashes(), staging.tensors(job.plan)
+            return _Hashes(
+                read, job.export.write(job.plan, tensors, folder.stage / CHECKPOINT, job.settings.shard_size, workers)
+            )
+
+    return ranks.from_main(lambda: write(ONE_PROCESS)) if source.rolling else write(ranks)
 
 
 def _finish(
     job: Job,
     inputs: Inputs,
-    source: Source,
-    staging: StagingWriter,
+    written: _Hashes,
+    values: Values,
     record: Record,
     folder: RunFolder,
     sweep: Shared,
@@ -116,22 +141,19 @@ def _finish(
     """`peaks` are each rank's memory so far."""
     settings, plan, export, staged = job.settings, job.plan, job.export, folder.stage / CHECKPOINT
     warnings = [*plan.warnings, *inputs.warnings, *record.warnings, *coverage_warnings(plan, record)]
-    with clock("write"), source.read_in_order():
-        source_hashes = source.hashes()
-        hashes = export.write(plan, staging.tensors(plan), staged, settings.shard_size)
-        if inputs.samples:
-            save_tokens(inputs.samples, folder.stage)
+    if inputs.samples:
+        save_tokens(inputs.samples, folder.stage)
     with clock("extras"):
         warnings += export.write_extras(plan, record, _read_back(folder), settings.trust_remote_code)
     with clock("verify"):
         checkpoint = _read_back(folder)
         files = checkpoint.weights.files
-        hashes = {file: hashes.get(file) or file_sha256(files.path(file)) for file in files.sizes}
+        hashes = {file: written.shards.get(file) or file_sha256(files.path(file)) for file in files.sizes}
         content = manifest.build_manifest(
-            settings, plan, record, inputs.calibration, source_hashes, hashes, warnings, len(peaks)
+            settings, plan, record, inputs.calibration, written.source, hashes, warnings, len(peaks)
         )
         write_json(staged / manifest.FILE, content)
-        validation = verify_checkpoint(checkpoint, content, settings.trust_remote_code)
+        validation = verify_checkpoint(checkpoint, content, settings.trust_remote_code, values)
         write_json(staged / VALIDATION, validation.report)
         _require(validation.errors, folder)
         warnings += validation.warnings

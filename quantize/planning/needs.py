@@ -2,18 +2,25 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from quantize.config.settings import Settings
 from quantize.planning.plan import Plan
-from quantize.source.matrices import text_config
+from quantize.source.matrices import Matrix, text_config
+from quantize.source.table import COPIES_TOKENS, EAGER_ATTENTION
 from quantize.source.tensors import nbytes
 
 _LIBRARIES = 700 * 2**20
 _BYTES_PER_MODULE = 8_000  # its records, its lines in the reports, and its ModelOpt quantizers
 _FLOAT = 4
 _BATCH = 2048  # tokens
-_TRAIL_COPIES = 3  # the layer that is safe, the one that is being made safe, and the one being written
+_BATCH_COPIES = 6  # of a batch at the layer's widest, within a layer
+_SCORE_COPIES = 4  # of a batch's attention scores
+_ROUTED_COPIES = 3  # of a batch for each expert
+_LOGIT_COPIES = 8
+LOGITS_AT_ONCE = 2**23
+_CHECKPOINT_COPIES = 3  # the layer that is safe, the one that is being made safe, and the one being written
 
 
 @dataclass(frozen=True)
@@ -26,53 +33,95 @@ class Needs:
     download: int  # into the hub's cache
 
 
+class _Sizes:
+    """Of the largest layer, in values."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.config = text_config(plan.source.config)
+        matrices = [matrix for matrix in plan.source.matrices.values() if len(matrix.shape) == 2]
+        in_layers = [matrix for matrix in matrices if matrix.layer is not None]
+        tables = [matrix for matrix in matrices if matrix.role in ("embedding", "lm_head")]
+        self.width = self.config.get("hidden_size") or max((m.shape[1] for m in tables), default=0)
+        self.vocabulary = max((matrix.shape[0] for matrix in tables), default=0)
+        self.widest = max((max(matrix.shape) for matrix in in_layers), default=0)
+        self.widest_input = max((matrix.shape[1] for matrix in in_layers), default=0)
+        self.group = max(sum(math.prod(matrix.shape) for matrix in group) for group in plan.groups.values())
+
+        def largest(size: Callable[[Matrix], int], chosen: Iterable[Matrix]) -> int:
+            totals = Counter[int | None]()
+            for matrix in chosen:
+                totals[matrix.layer] += size(matrix)
+            return max(totals.values(), default=0)
+
+        dense = [matrix for matrix in in_layers if not matrix.expert]
+        # Two experts are held: the one that is run, and the one that is being read.
+        self.held = largest(lambda m: math.prod(m.shape), (m for m in in_layers if not m.expert or m.expert.index < 2))
+        self.whole = largest(lambda matrix: math.prod(matrix.shape), in_layers)
+        self.outputs = largest(lambda matrix: matrix.shape[0], dense)
+        self.moments = largest(lambda matrix: matrix.shape[1] ** 2, {matrix.group: matrix for matrix in dense}.values())
+
+    def forward(self, samples: int, length: int) -> int:
+        """What one batch makes on its way through a layer."""
+        family = self.config.get("model_type")
+        is_eager, copies = (
+            family in EAGER_ATTENTION,
+            self.config.get("num_local_experts", 0) * (family in COPIES_TOKENS),
+        )
+        scores = is_eager * _SCORE_COPIES * samples * (self.config.get("num_attention_heads") or 0) * length**2
+        return max(samples * length * max(_BATCH_COPIES * self.widest, _ROUTED_COPIES * copies * self.width), scores)
+
+
 def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1) -> Needs:
     """`limit` is the memory that activations may take."""
-    source, chains = plan.source, {choice.chain for choice in plan.choices.values()}
-    matrices = [matrix for matrix in source.matrices.values() if len(matrix.shape) == 2]
-    in_layers = [matrix for matrix in matrices if matrix.layer is not None]
-    tables = [matrix for matrix in matrices if matrix.role in ("embedding", "lm_head")]
-    width = text_config(source.config).get("hidden_size") or max((m.shape[1] for m in tables), default=0)
-    dense, whole, moments = Counter[int | None](), Counter[int | None](), Counter[int | None]()
-    for matrix in in_layers:
-        whole[matrix.layer] += math.prod(matrix.shape)
-        if not matrix.expert or matrix.expert.index < 2:  # the one that is run, and the one that is being read
-            dense[matrix.layer] += math.prod(matrix.shape)
-            moments[matrix.layer] += matrix.shape[1] ** 2
-    widest = max((max(matrix.shape) for matrix in in_layers), default=0)
-    forward = _FLOAT * (max(dense.values(), default=0) + 6 * _BATCH * widest)
-    # A matrix is held as it is stored and as it decodes. Those that a search is fitted to, several times more.
-    largest = max(sum(math.prod(matrix.shape) for matrix in group) for group in plan.groups.values())
-    is_fitted = any(chain.needs_data for chain in chains)
-    encoding = largest * (20 if is_fitted else 7) + is_fitted * _FLOAT * 3 * max(moments.values(), default=0)
-
-    streams = 1 + any(chain.last.follows_source for chain in chains)
-    tokens = (settings.calib.samples or 0) * (settings.calib.seq_len or 0)
-    copy = plan.needs_data * streams * tokens * width * _FLOAT
-    # The embeddings, and a layer's input and output; at an MoE block also two states between, and the sums in float64.
-    # Ranks split the batches, but each holds all of a block's inputs and sums.
-    activations = copy * (5 if source.expert_blocks or streams > 1 else 3) // ranks + 3 * copy * bool(
-        source.expert_blocks
+    source, chains, sizes = plan.source, {choice.chain for choice in plan.choices.values()}, _Sizes(plan)
+    element, is_paired = (
+        2 if settings.compute_dtype == "bfloat16" else _FLOAT,
+        any(c.last.follows_source for c in chains),
     )
-    passes = plan.needs_data * forward + min(activations, limit)
+    samples, length = settings.calib.samples or 0, settings.calib.seq_len or 1
+    tokens = plan.needs_data * (1 + is_paired) * samples * length
+    copy = tokens * sizes.width * element
+    # The embeddings, and a layer's input and output; at a block of experts also its inputs, and sums in float64.
+    activations = (3 * copy + bool(source.expert_blocks) * (copy + 8 * copy // element)) // ranks
+    cached = (
+        tokens * element * (sizes.outputs + 2 * sizes.width if is_paired else bool(source.expert_blocks) * sizes.width)
+    )
+    batch = min(samples, settings.calib.batch_size or max(1, _BATCH // length))
+    held = plan.needs_data * element * sizes.held + min(activations + cached // ranks, limit)
+
+    # A matrix is held as it is stored and as it decodes. Those that a search is fitted to, several times more.
+    is_fitted = any(chain.needs_data for chain in chains)
+    watched = sum((2 * any(c.reads_moments for c in chains) * (not is_paired), any(c.folds for c in chains)))
+    moments = watched * sizes.moments + (6 if is_paired else is_fitted) * sizes.widest_input**2
+    encoding, forward = sizes.group * (20 if is_fitted else 7), plan.needs_data * element * sizes.forward(batch, length)
     base = _LIBRARIES + _BYTES_PER_MODULE * len(plan.choices)
-    memory = base + (passes + encoding if is_fitted else max(passes, encoding + min(2 * copy, limit)))
-    vocabulary = max((matrix.shape[0] for matrix in tables), default=0)
-    scored = min(settings.eval.samples * settings.eval.seq_len, _BATCH)
-    scoring = base + max(forward, _FLOAT * vocabulary * (2 * width + 3 * scored))
+    memory = base + held + _FLOAT * moments + max(forward, encoding)
 
     # Quantized tensors lie on disk twice until the run ends. ModelOpt's state has a float for each NVFP4 block.
     quantized = [rule for rule in plan.rules if rule.scheme != "none"]
     has_state = plan.export == "modelopt" and settings.export.state
     state = has_state * sum(r.weights // 4 for r in quantized if r.scheme.startswith("nvfp4") and r.calibrator != "max")
-    disk = plan.output_bytes + sum(rule.nbytes for rule in quantized) + state + _TRAIL_COPIES * copy
+    disk = plan.output_bytes + sum(rule.nbytes for rule in quantized) + state + _CHECKPOINT_COPIES * copy
     if plan.recipe.bits:
         disk += 2 * int(sum(plan.recipe.bits * rule.weights / 8 - rule.nbytes for rule in quantized))
     disk += ranks * max(activations - limit, 0)
     download = source.files.missing_bytes(source.shards)
     if download and not settings.keep_source:
         shard = max(source.files.sizes[file] for file in source.shards)
-        window = 2 * max(whole.values(), default=0) * plan.source_bytes // plan.parameters + 3 * shard
+        window = 2 * sizes.whole * plan.source_bytes // plan.parameters + 3 * shard
         disk += min(window, download) + sum(nbytes(source.stored[name]) for name in plan.unquantized_tensors)
         download = 0
-    return Needs(memory, scoring * settings.eval.enabled, disk, download)
+    return Needs(memory, (base + _scoring(plan, settings, sizes, limit)) * settings.eval.enabled, disk, download)
+
+
+def _scoring(plan: Plan, settings: Settings, sizes: _Sizes, limit: int) -> int:
+    options = settings.eval
+    tokens, batch = options.samples * options.seq_len, min(options.samples, max(1, _BATCH // options.seq_len))
+    activations = min(2 * _FLOAT * tokens * sizes.width * (7 if plan.source.expert_blocks else 3), limit)
+    logits = _LOGIT_COPIES * min(batch * options.seq_len * sizes.vocabulary, LOGITS_AT_ONCE)
+    # The source's head is loaded while the checkpoint's layers run.
+    head = sizes.vocabulary * sizes.width
+    scores = activations + _FLOAT * (head + max(sizes.held + sizes.forward(batch, options.seq_len), head + logits))
+    # Fixtures hold the whole source, unless it does not fit.
+    whole = int(1.5 * plan.source_bytes)
+    return max(scores, whole * (options.fixtures and whole <= 2 * limit))

@@ -108,6 +108,7 @@ def _settings(manifest: Json, overrides: Sequence[str], origin: str) -> Settings
     base |= {"recipe": _as_made(manifest["recipe"]), "recipe_name": manifest["recipe_name"], "eval": {"enabled": False}}
     base["device"] = "cpu" if manifest["machine"]["device"] == "cpu" else "auto"
     is_custom = manifest["custom"] or not manifest["source"]["files"]
+    base.setdefault("compute_dtype", "auto" if is_custom else "float32")  # earlier releases had no other
     if is_custom and "custom" not in given:
         raise QuantizeError(
             f"{origin} was made from a torch module, by {manifest['custom'] or 'a Python program'}. A manifest never "
@@ -168,10 +169,12 @@ def _causes(old: Json, new: Json) -> Iterator[str]:
         yield "data: the calibration tokens differ" + (f", in {tasks}" if tasks else "")
     if not is_corrected(old["recipe"]) and _holds_out_samples(old, new):
         yield "correction: in a custom model, or where all batches are short, whole samples are now held out of the fit"
-    deciding = ("calib", "seed", "export", "shard_size")
+    deciding = ("calib", "seed", "compute_dtype", "export", "shard_size")
     sections = {
         "recipe": (_as_made(old["recipe"]), new["recipe"]),
-        "settings": tuple({key: one["settings"].get(key) for key in deciding} for one in (old, new)),
+        "settings": tuple(
+            {key: one["settings"][key] for key in deciding if key in one["settings"]} for one in (old, new)
+        ),
         "versions": (old["versions"], new["versions"]),
         "device": (old["machine"], new["machine"]),
     }

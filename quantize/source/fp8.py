@@ -1,8 +1,9 @@
 """Sources whose weights are already FP8, with a scale for each tensor, row or tile."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -41,13 +42,20 @@ class Fp8Tensor:
         return scales.float().reshape(-1, *self.grid)
 
     def read(self, rows: slice | None = None) -> torch.Tensor:
-        scales = self.read_scales()
-        down, across = (torch.arange(size) // tile for size, tile in zip(self.shape[-2:], self.tile, strict=True))
+        return self.fetch(rows)(torch.device("cpu"))
+
+    def fetch(self, rows: slice | None = None) -> Callable[[torch.device], torch.Tensor]:
+        """Reads the disk now. The result decodes on a device, to which it sends one byte a weight."""
+        return partial(self._decode, self.codes.read(rows), self.read_scales(), rows or slice(None))
+
+    def _decode(self, codes: torch.Tensor, scales: torch.Tensor, rows: slice, device: torch.device) -> torch.Tensor:
+        sizes = zip(self.shape[-2:], self.tile, strict=True)
+        down, across = (torch.arange(size, device=device) // tile for size, tile in sizes)
         if len(self.shape) == 2:
-            scales, down = scales[0], down[rows or slice(None)]
+            scales, down = scales[0], down[rows]
         elif len(scales) > 1:
-            scales = scales[rows or slice(None)]
-        return self.codes.read(rows).float().mul_(scales[..., across][..., down, :])
+            scales = scales[rows]
+        return codes.to(device).float().mul_(scales.to(device)[..., across][..., down, :])
 
 
 def decode_fp8(stored: Mapping[str, Stored], config: Json) -> tuple[dict[str, Lazy], dict[str, str]]:

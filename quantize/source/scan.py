@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from quantize.errors import QuantizeError, some
-from quantize.progress import progress
 from quantize.source.files import Files
 from quantize.source.fp8 import Fp8Tensor
 from quantize.source.hashing import Hasher
 from quantize.source.headers import read_header
 from quantize.source.tensors import chunks, is_open_bound, larger, nbytes, peak, raw
 from quantize.source.weights import Weights
+from quantize.workers import ONE_PROCESS, Advance, Workers
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,16 @@ class Scan:
         ]
 
 
-def scan(weights: Weights, label: str) -> Scan:
+def scan(weights: Weights, label: str, workers: Workers = ONE_PROCESS) -> Scan:
+    def scanned(shard: str, advance: Advance) -> Scan:
+        scan_shard(weights.files, shard, part := Scan(), advance)
+        return part
+
     found = Scan()
-    with progress(label, sum(map(nbytes, weights.stored.values()))) as advance:
-        for shard in weights.shards:
-            scan_shard(weights.files, shard, found, advance)
+    for part in workers.map(label, scanned, weights.shards, weights.files.sizes.__getitem__):
+        found.hashes.update(part.hashes)
+        found.peaks.update(part.peaks)
+        found.open_bounds.update(part.open_bounds)
     return found
 
 
@@ -52,11 +57,11 @@ def scan_shard(files: Files, shard: str, found: Scan, advance: Callable[[float],
     found.hashes[shard] = sha.hexdigest()
 
 
-def check_source(source: Weights) -> dict[str, str]:
+def check_source(source: Weights, workers: Workers = ONE_PROCESS) -> dict[str, str]:
     """Each shard's SHA-256. Raises if the values are damaged, before any work is spent on them."""
-    found = scan(source, "Checking the source")
-    require_sound(source, found, source.files)
-    check_ties(source)
+    found = scan(source, "Checking the source", workers)
+    workers.from_main(lambda: require_sound(source, found, source.files))
+    workers.from_main(lambda: check_ties(source))
     return found.hashes
 
 

@@ -80,6 +80,8 @@ FUSED = (
 # By config.json's model_type: what no name or shape reveals.
 STORED_AS_IN_OUT = frozenset({"gpt2", "openai-gpt", "imagegpt"})  # the layers' matrices are [in, out]
 GATE_UP_INTERLEAVED = frozenset({"gpt_oss"})  # gate and up alternate in a stack, instead of being its halves
+COPIES_TOKENS = frozenset({"llama4_text"})  # every expert is handed a copy of every token
+EAGER_ATTENTION = frozenset({"gpt_oss"})  # transformers forms all of its attention scores at once
 
 LAYER_COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 TEXT_CONFIG_KEYS = ("text_config", "llm_config", "language_config")

@@ -13,11 +13,14 @@ from calibrators.formats import Scheme
 from quantize.errors import QuantizeError, some
 from quantize.jsonfile import Json, read_json
 from quantize.source.files import Files, locate
-from quantize.source.fp8 import decode_fp8
+from quantize.source.fp8 import Fp8Tensor, decode_fp8
 from quantize.source.headers import read_headers
 from quantize.source.matrices import Matrix, find_matrices, layer_count
 from quantize.source.tensors import Lazy, Stored, dtype_name
 
+Fetched = Callable[[torch.device], torch.Tensor]
+
+_CPU = torch.device("cpu")
 _PACKED_SUFFIXES = (".qweight", ".weight_packed", ".W_q", "_blocks")
 # transformers builds a module or an entry of a table for each, whatever the shards hold.
 _MOST = {
@@ -97,13 +100,30 @@ class Weights:
     def shards(self) -> list[str]:
         return sorted({tensor.file for tensor in self.stored.values()})
 
-    def read(self, matrix: Matrix) -> torch.Tensor:
+    def read(self, matrix: Matrix, device: torch.device = _CPU) -> torch.Tensor:
         """[out, in], in the tensor's own precision."""
-        tensor = self.tensors[matrix.tensor]
-        if matrix.stacked and matrix.expert:
-            values = tensor.read(slice(matrix.expert.index, matrix.expert.index + 1))[0]
-            return (values.T if matrix.transposed else values)[slice(*matrix.stacked)]
-        return tensor.read().T if matrix.transposed and not isinstance(tensor, Packed) else tensor.read()
+        return self.fetch(matrix)(device)
+
+    def fetch(self, matrix: Matrix) -> Fetched:
+        """`read` in two steps, of which the first can run ahead in a thread."""
+        tensor, index = self.tensors[matrix.tensor], matrix.expert.index if matrix.expert else 0
+        fetched = fetch(tensor, slice(index, index + 1) if matrix.stacked else None)
+
+        def finish(device: torch.device) -> torch.Tensor:
+            values = fetched(device)[0] if matrix.stacked else fetched(device)
+            values = values.T if matrix.transposed and not isinstance(tensor, Packed) else values
+            return values[slice(*matrix.stacked)] if matrix.stacked else values
+
+        return finish
+
+
+def fetch(tensor: Lazy, rows: slice | None = None) -> Fetched:
+    """Only plain reading is done at once. Decoding waits, since the kernels have threads of their own."""
+    if isinstance(tensor, Fp8Tensor):
+        return tensor.fetch(rows)
+    if isinstance(tensor, Stored):
+        return tensor.read(rows).to
+    return lambda device: tensor.read(rows).to(device)
 
 
 def read_config(files: Files) -> Json:

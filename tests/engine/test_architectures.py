@@ -22,11 +22,21 @@ def batches(name):
     return [Batch("test", inputs) for inputs in [texts[0], *tiny.image_inputs(name), texts[1]]]
 
 
+def streamed_logits(weights, samples):
+    """Put together from two slices of each sample."""
+    for batch, logits in zip(samples, stream_logits(weights, samples, Compute()), strict=True):
+        rows = range(len(batch.inputs["input_ids"]))
+        yield torch.stack([torch.cat([logits(row, slice(5)), logits(row, slice(5, None))]) for row in rows])
+
+
 @pytest.mark.parametrize("name", NAMES)
-def test_streamed_and_resident_logits_are_those_of_the_whole_model(name, model):
+def test_streamed_and_resident_logits_are_those_of_the_whole_model(name, model, monkeypatch):
+    monkeypatch.setattr(
+        "quantize.engine.logits.LOGITS_AT_ONCE", 20 * tiny.VOCAB
+    )  # the first batch has more, and the last fewer
     stock, source, samples = tiny.stock(model(name)), open_source(str(model(name))), batches(name)
     resident = load_resident(source, CPU)
-    for batch, streamed in zip(samples, stream_logits(source, samples, Compute()), strict=True):
+    for batch, streamed in zip(samples, streamed_logits(source, samples), strict=True):
         expected = stock(**batch.inputs).logits
         torch.testing.assert_close(streamed, expected, atol=2e-5, rtol=1e-4)
         torch.testing.assert_close(resident(**batch.inputs).logits, expected, atol=2e-5, rtol=1e-4)
@@ -63,7 +73,7 @@ def test_activations_and_kv_are_calibrated_and_simulated_alike_when_streamed_and
     written = open_checkpoint(done.checkpoint).weights
     assert done.manifest["kv_amax"] and all(0 < kv["keys"] < 100 for kv in done.manifest["kv_amax"].values())
     ids = tiny.token_ids()
-    (streamed,) = stream_logits(written, [Batch("test", {"input_ids": ids})], Compute())
+    (streamed,) = streamed_logits(written, [Batch("test", {"input_ids": ids})])
     loaded, exact = quantize.load(done.checkpoint)(ids).logits, tiny.stock(model(name))(ids).logits
     assert (streamed - loaded).norm() < 0.01 * exact.norm() < (loaded - exact).norm() < 0.5 * exact.norm()
 
@@ -76,3 +86,14 @@ def test_prompts_decoded_together_get_the_logits_that_each_gets_alone(name, mode
     for row, prompt in enumerate(prompts):
         alone = stock(torch.tensor([[*prompt, 7 + row]])).logits[0, -2:]
         torch.testing.assert_close(torch.stack([logits[row] for logits in together]), alone, atol=1e-4, rtol=0)
+
+
+def test_scores_in_slices_are_those_of_whole_logits_that_the_model_caps(model, run, monkeypatch):
+    source = model("gemma3", final_logit_softcapping=0.5)
+    options = ("eval=quick", "eval.samples=5", "eval.seq_len=40", "eval.fixtures=false")
+    whole = run("int4", source, *options).metrics["eval"]["scores"]
+    for module in ("engine.logits", "check.scores"):
+        monkeypatch.setattr(f"quantize.{module}.LOGITS_AT_ONCE", 7 * tiny.VOCAB)
+    sliced = run("int4", source, *options).metrics["eval"]["scores"]
+    assert sliced["tokens"] == whole["tokens"]
+    assert [sliced[key] for key in ("kl", "perplexity")] == pytest.approx([whole["kl"], whole["perplexity"]], rel=1e-3)

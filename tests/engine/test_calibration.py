@@ -137,7 +137,7 @@ def test_expert_counts_are_the_stock_routers(plan, model):
 
 def test_one_layer_one_expert_and_the_next_are_in_memory_at_a_time(plan, model, monkeypatch):
     planned = plan("nvfp4_moe", model("granitemoe", num_hidden_layers=4))
-    meta_model, alive, reads, read = MetaModel(planned.source), weakref.WeakValueDictionary(), [], Weights.read
+    meta_model, alive, reads, read = MetaModel(planned.source), weakref.WeakValueDictionary(), [], Weights.fetch
 
     def watched(self, matrix):
         values = read(self, matrix)
@@ -150,7 +150,7 @@ def test_one_layer_one_expert_and_the_next_are_in_memory_at_a_time(plan, model, 
             assert loaded == [index == matrix.layer for index in range(4)]
         return values
 
-    monkeypatch.setattr(Weights, "read", watched)
+    monkeypatch.setattr(Weights, "fetch", watched)
     batches = [Batch("a", {"input_ids": tiny.token_ids(seed=seed)}) for seed in range(3)]
     quantize_weights(planned, Discard(), CPU, LayerReplay(meta_model, batches))
     assert len(reads) == len(set(reads)) == 4 * 4 * 3

@@ -50,9 +50,9 @@ def test_fitting_brings_a_model_nearer_its_source_than_mse(model, run, name, rec
 def test_the_second_stream_is_the_checkpoint_and_the_first_is_counted_once(model, run, monkeypatch):
     source, name, fitted_on, fit = model("granitemoe"), "model.layers.1.self_attn.o_proj", {}, Rounding._round
 
-    def keep(self, stage, group, stats):
+    def keep(self, stage, group, stats, ranks):
         fitted_on[group[0].name] = stats and stats.moments + stats.held_out
-        return fit(self, stage, group, stats)
+        return fit(self, stage, group, stats, ranks)
 
     monkeypatch.setattr(Rounding, "_round", keep)
     done = run("nvfp4_w4a16", source, *ENOUGH, "recipe.calibrator=gptq")

@@ -5,11 +5,13 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import quantize
+from quantize.engine.ranks import _has_chosen_threads
 from tests import tiny
 from tests.conftest import NO_STATE, SMALL
 
@@ -18,6 +20,9 @@ EXACT = {
     "mse": ("nvfp4_moe", "granitemoe", *NO_STATE, "recipe.kv_cache=fp8"),
     "max": ("nvfp4", "qwen3_5_moe_text", *NO_STATE, "memory_limit=0"),
     "one_batch": ("nvfp4", "granitemoe", *NO_STATE, "calib.samples=1"),
+    "many_batches": ("nvfp4_moe", "granitemoe", *NO_STATE, "recipe.kv_cache=fp8", "calib.batch_size=1"),
+    "shallow": ("nvfp4_moe", "granitemoe", *NO_STATE, "recipe.kv_cache=fp8"),
+    "many_shards": ("int4", "llama", "shard_size=40KB"),
     "no_data": ("mlx_nvfp4", "qwen3_moe"),
     "auto": ("auto", "llama", *NO_STATE),
     "dump_and_scores": ("nvfp4_moe", "granitemoe", "eval=quick", "eval.samples=2", "eval.seq_len=32"),
@@ -26,6 +31,7 @@ EXACT = {
 CLOSE = {
     "awq": ("int4_awq", "qwen3_moe"),
     "gptq": ("nvfp4_w4a16", "granitemoe", *NO_STATE, "recipe.calibrator=[awq,gptq]"),
+    "dense_gptq": ("nvfp4", "llama", *NO_STATE, "recipe.calibrator=gptq"),
     "hessian": ("nvfp4_w4a16", "llama", *NO_STATE, "recipe.calibrator=hessian"),
 }
 
@@ -34,7 +40,7 @@ CLOSE = {
 def arguments(model):
     def of(name):
         recipe, family, *more = (EXACT | CLOSE)[name]
-        return [recipe, str(model(family, num_hidden_layers=4)), *COMMON, *more]
+        return [recipe, str(model(family, num_hidden_layers=2 if name == "shallow" else 4)), *COMMON, *more]
 
     return of
 
@@ -102,6 +108,54 @@ def test_two_ranks_fit_as_well_as_one(name, ranks, arguments, alone, tmp_path):
     two = manifest(ranks[0] / name)["modules"]
     agreeing = [two[module]["calibrator"] == entry["calibrator"] for module, entry in one.manifest["modules"].items()]
     assert sum(agreeing) > 0.85 * len(agreeing)
+
+
+def counts(ranks, name, key):
+    return [json.loads((ranks[0] / f"counts-{rank}.json").read_text())[name].get(key, 0) for rank in "01"]
+
+
+def test_a_rank_holds_its_own_tokens_and_sends_each_pick_there_and_back(ranks):
+    tokens = 4 * manifest(ranks[0] / "many_batches")["calibration"]["tokens"]  # in each of four layers
+    held, sent = (counts(ranks, "many_batches", key) for key in ("rows held", "rows sent"))
+    assert sum(held) == tokens and max(held) < 0.55 * tokens
+    assert sum(sent) == 2 * tiny.TOP2["num_experts_per_tok"] * tokens
+
+
+def test_collectives_do_not_grow_with_the_batches(ranks):
+    assert counts(ranks, "many_batches", "collectives") == counts(ranks, "mse", "collectives")
+    deeper, shallower = (counts(ranks, name, "collectives")[0] for name in ("mse", "shallow"))
+    assert 0 < (deeper - shallower) / 2 <= 3 + 10  # for each layer, which has one wave
+
+
+@pytest.mark.parametrize("key", ["bytes written", "weights decoded"])
+def test_ranks_share_the_writing_and_verifying(ranks, key):
+    first, second = counts(ranks, "many_shards", key)
+    assert 0.4 < first / (first + second) < 0.6
+
+
+def test_ranks_share_the_hashing_but_for_one_shard(ranks, arguments):
+    source = Path(arguments("many_shards")[1], "model.safetensors").stat().st_size
+    first, second = counts(ranks, "many_shards", "bytes hashed")
+    assert 0.4 < (first - source) / (first - source + second) < 0.6
+
+
+def test_ranks_share_the_rows_of_a_dense_solve(ranks):
+    rows = sum(module["shape"][0] for module in manifest(ranks[0] / "dense_gptq")["modules"].values())
+    assert counts(ranks, "dense_gptq", "rows solved") == [rows / 2] * 2
+
+
+@pytest.mark.parametrize(
+    ("own", "launchers", "is_chosen"),
+    [
+        ({}, {}, False),
+        ({"OMP_NUM_THREADS": "1"}, {}, False),
+        ({"OMP_NUM_THREADS": "1"}, {"OMP_NUM_THREADS": "1"}, True),
+    ],
+)
+def test_the_one_thread_that_a_launcher_sets_is_not_the_users_choice(monkeypatch, own, launchers, is_chosen):
+    monkeypatch.setattr(os, "environ", own | {"TORCHELASTIC_RUN_ID": "none"})
+    monkeypatch.setattr("psutil.Process.environ", lambda self: launchers)
+    assert _has_chosen_threads() == is_chosen
 
 
 def test_one_ranks_error_is_raised_on_both(ranks):

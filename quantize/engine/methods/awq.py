@@ -78,7 +78,7 @@ class Awq(Method[Layer]):
         for _, stats in shared:
             stats.pool(self._ranks, self._device)
         for site, stats in shared[self._ranks.rank :: self._ranks.size]:
-            self._outcomes[site.watched] = self._search(site, stats, self._plan.source.read)
+            self._outcomes[site.watched] = self._search(site, stats, layer.run.read)
         outcomes = {name: outcome for part in self._ranks.gather(self._outcomes) for name, outcome in part.items()}
         for matrix in self._wanting(layer):
             layer.skip(matrix, AWQ, _NO_FOLD[self._plan.recipe.awq.folds])

@@ -15,10 +15,11 @@ from calibrators.solvers.calibrator import Calibrator
 from calibrators.solvers.moments import Moments
 from calibrators.solvers.mse import Mse
 from quantize.engine.methods.method import Method
+from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.record import ModuleRecord
 from quantize.engine.replay.input_stats import FEWEST_TOKENS, InputStats
 from quantize.engine.replay.layer import Calibration, Group, Layer, Need, Stage
-from quantize.engine.replay.stages import ExpertStage
+from quantize.engine.replay.stages import ExpertStage, PairedStage
 from quantize.errors import QuantizeError
 from quantize.planning.plan import Choice
 from quantize.source.matrices import Matrix
@@ -53,8 +54,11 @@ class Rounding(Method[Layer]):
         work = [(group, self._stats(stage, group) if self._reads_moments(group) else None) for group in stage.groups]
         for watched in (stats for _, stats in work if stats):
             watched.pool(stage.ranks, self._run.compute.device)
+        if isinstance(stage, PairedStage):  # the next stage waits for this one group, so all ranks solve it
+            self._round(stage, *work[0], stage.ranks)
+            return
         for group, stats in stage.ranks.mine(work, lambda one: sum(math.prod(matrix.shape) for matrix in one[0])):
-            self._round(stage, group, stats)
+            self._round(stage, group, stats, ALONE)
 
     def _reads_moments(self, group: Group) -> bool:
         return any(self._choices[matrix.name].chain.reads_moments for matrix in group)
@@ -67,7 +71,8 @@ class Rounding(Method[Layer]):
             stats.add(x)
         return stats
 
-    def _round(self, stage: Stage, group: Group, stats: InputStats | None) -> None:
+    def _round(self, stage: Stage, group: Group, stats: InputStats | None, ranks: Communicator) -> None:
+        """With `ranks`, which all have the moments."""
         choices = {matrix: self._choices[matrix.name] for matrix in group}
         weights = {matrix: self._as_stored(matrix, stage.weight(matrix)) for matrix in group}
         peaks = {matrix: peak(weight) for matrix, weight in weights.items()}
@@ -84,12 +89,13 @@ class Rounding(Method[Layer]):
                     rounded = joined[matrix]
                 else:
                     rounded = _round_alone(
-                        weight, choices[matrix], shared if matrix in sharing else peaks[matrix], *moments
+                        weight, choices[matrix], shared if matrix in sharing else peaks[matrix], *moments, ranks
                     )
             except ValueError as error:
                 raise QuantizeError(f"{matrix.name}: {error}.") from error
-            record = _record(rounded, weight, choices[matrix].chain, stage.layer.skipped.get(matrix.name, {}))
-            stage.layer.set(matrix, rounded.quantized, record)
+            if ranks.is_main:
+                record = _record(rounded, weight, choices[matrix].chain, stage.layer.skipped.get(matrix.name, {}))
+                stage.layer.set(matrix, rounded.quantized, record)
 
     def _as_stored(self, matrix: Matrix, weight: Tensor) -> Tensor:
         """Some scales take the weight's dtype, which for an FP8 source is that of the rest of the output."""
@@ -117,23 +123,36 @@ def _usable(stats: InputStats | None, factors: Tensor | None) -> tuple[Moments |
 
 
 def _round_alone(
-    weight: Tensor, choice: Choice, amax: float, moments: Moments | None, held_out: Moments | None
+    weight: Tensor, choice: Choice, amax: float, moments: Moments | None, held_out: Moments | None, ranks: Communicator
 ) -> _Rounded:
     last, scheme = choice.chain.last, choice.scheme
     if not last.needs_data:
         wanted = choice.chain.reads_moments
         quantized = pick(weight, scheme, last, amax, moments if wanted else None)
         return _Rounded(quantized, last, amax, _NO_MOMENTS if wanted and not moments else None)
-    plain = _Rounded(pick(weight, scheme, Mse(), amax, None), Mse(), amax)
     if moments is None or held_out is None:
-        return plain._replace(refusal=_NO_MOMENTS)
+        return _Rounded(pick(weight, scheme, Mse(), amax, None), Mse(), amax, _NO_MOMENTS)
+    if not last.rows_are_independent or len(weight) < ranks.size:
+        ranks = ALONE
+    rows = weight.tensor_split(ranks.size)[ranks.rank]
+    plain = fitted = pick(rows, scheme, Mse(), amax, None)
     try:
-        fitted = pick(weight, scheme, last, amax, moments)
+        fitted = pick(rows, scheme, last, amax, moments)
+        excess, refusal = held_out.excess_error(fitted.dequantize(), plain.dequantize(), rows.float()), _NO_BETTER
     except ValueError as error:
-        return plain._replace(refusal=str(error))
-    if held_out.prefers(fitted.dequantize(), plain.quantized.dequantize(), weight.float()):
-        return _Rounded(fitted, last, amax)
-    return plain._replace(refusal=_NO_BETTER)
+        excess, refusal = math.nan, str(error)
+    if sum(ranks.gather(excess)) < 0:
+        return _Rounded(_all_rows(fitted, ranks), last, amax)
+    return _Rounded(_all_rows(plain, ranks), Mse(), amax, refusal)
+
+
+def _all_rows(own: Quantized, ranks: Communicator) -> Quantized:
+    if ranks.size == 1:
+        return own
+    # As bytes: not every dtype can be pickled.
+    parts = ranks.gather({name: one.cpu().view(torch.uint8) for name, one in own.tensors.items() if one.ndim})
+    joined = {name: torch.cat([part[name] for part in parts]).view(own.tensors[name].dtype) for name in parts[0]}
+    return Quantized(own.scheme, (len(joined["codes"]), own.shape[1]), **own.tensors | joined).to(own.codes.device)
 
 
 def _round_as_one(

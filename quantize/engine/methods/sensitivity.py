@@ -28,6 +28,7 @@ class Sensitivity(Method[BackwardLayer]):
         layer.watch_gradients(dict.fromkeys(self._schemes, self._add))
 
     def _add(self, matrix: Matrix, weight: Tensor, x: Tensor, gradient: Tensor) -> None:
+        weight, x, gradient = weight.float(), x.float(), gradient.float()
         exact, amax = F.linear(x, weight), peak(x)
         if not amax < torch.inf:
             self.sums[matrix.name] += torch.nan

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from quantize.source.matrices import natural
-from quantize.source.weights import Weights
+from quantize.source.weights import Weights, fetch
 
 
 @dataclass
@@ -17,9 +17,9 @@ class Binding:
     converter: Any = None  # a WeightConverter, where the tensors are joined, split or permuted on the way
     sources: dict[str, str | None] = field(default_factory=dict)  # tensor name -> the converter's pattern for it
 
-    def read(self, weights: Weights, model: Any) -> dict[str, torch.Tensor]:
+    def read(self, weights: Weights, model: Any, device: torch.device) -> dict[str, torch.Tensor]:
         if self.converter is None:
-            return {self.targets[0]: weights.tensors[next(iter(self.sources))].read()}
+            return {self.targets[0]: fetch(weights.tensors[next(iter(self.sources))])(device)}
         converter = copy.deepcopy(self.converter)
         for name, pattern in self.sources.items():
             converter.add_tensor(self.targets[0], name, pattern, weights.tensors[name].read)

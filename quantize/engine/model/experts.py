@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from quantize.engine.compute import tf32
 from quantize.engine.model.kinds import Routing
 from quantize.source.matrices import Matrix
-from quantize.source.tensors import Stored
-from quantize.source.weights import Weights
+from quantize.source.weights import Fetched, Weights
 
 Projections = Mapping[str | None, Matrix]  # one expert's gate (if it has one), up and down
 Read = Callable[[Matrix], Tensor]
@@ -28,21 +28,22 @@ class ExpertBlock:
     name: str  # in the checkpoint
     module: Any
     experts: Sequence[Projections]
+    allows_tf32: bool = False
 
     def hidden(self, index: int, x: Tensor, product: Product) -> Tensor:
         """The input of an expert's down projection."""
         module, expert = self.module, self.experts[index]
-        up = product(expert["up"], x)
+        up = self._times(product, expert["up"], x)
         if "gate" not in expert:
             return module.act_fn(self._biased(up, "up_proj_bias", index))
-        gate = product(expert["gate"], x)
+        gate = self._times(product, expert["gate"], x)
         if not hasattr(module, "_apply_gate"):
             return module.act_fn(gate) * up
         joined = torch.cat([gate, up], -1) if module.is_concatenated else torch.stack([gate, up], -1).flatten(-2)
         return module._apply_gate(self._biased(joined, "gate_up_proj_bias", index))
 
     def output(self, index: int, hidden: Tensor, product: Product) -> Tensor:
-        y = self._biased(product(self.experts[index]["down"], hidden), "down_proj_bias", index)
+        y = self._biased(self._times(product, self.experts[index]["down"], hidden), "down_proj_bias", index)
         return self.module.post_expert_norm(y) if getattr(self.module, "has_post_expert_norm", False) else y
 
     def run(self, index: int, x: Tensor, product: Product) -> Tensor:
@@ -56,6 +57,10 @@ class ExpertBlock:
             rows, weights = routing.rows[picks], routing.weights[picks, None]
             total.index_add_(0, rows, (self.run(index, routing.x[rows], product()) * weights).to(total.dtype))
         return scattered(total, routing.positions, routing.shape)
+
+    def _times(self, product: Product, matrix: Matrix, x: Tensor) -> Tensor:
+        with tf32(self.allows_tf32):
+            return product(matrix, x)
 
     def _biased(self, y: Tensor, bias: str, index: int) -> Tensor:
         return y + getattr(self.module, bias)[index] if getattr(self.module, "has_bias", False) else y
@@ -80,27 +85,25 @@ def linear(weight: Read, hook: Callable[[str, Tensor], Tensor] = lambda matrix, 
     return product
 
 
-def read_ahead(weights: Weights, block: ExpertBlock, indices: Sequence[int]) -> Iterator[tuple[int, Read]]:
+def read_ahead(
+    weights: Weights, block: ExpertBlock, indices: Sequence[int], device: torch.device
+) -> Iterator[tuple[int, Read]]:
     """Each expert with a reader that holds its weights, while a thread reads the next one's from the disk."""
 
-    def load(index: int) -> dict[Matrix, Tensor]:
-        # Decoding is left to the caller's thread: the kernels have threads of their own.
-        return {
-            one: weights.read(one)
-            for one in block.experts[index].values()
-            if isinstance(weights.tensors[one.tensor], Stored)
-        }
+    def load(index: int) -> dict[Matrix, Fetched]:
+        return {matrix: weights.fetch(matrix) for matrix in block.experts[index].values()}
 
     with ThreadPoolExecutor(1) as pool:
         coming = [pool.submit(load, index) for index in indices[:1]]
         for position, index in enumerate(indices):
-            held = coming.pop().result()
+            fetched, held = coming.pop().result(), dict[Matrix, Tensor]()
             coming += [pool.submit(load, following) for following in indices[position + 1 : position + 2]]
-            yield index, partial(_held, weights, held)
+            yield index, partial(_held, fetched, held, device)
+            fetched.clear()
             held.clear()
 
 
-def _held(weights: Weights, held: dict[Matrix, Tensor], matrix: Matrix) -> Tensor:
+def _held(fetched: dict[Matrix, Fetched], held: dict[Matrix, Tensor], device: torch.device, matrix: Matrix) -> Tensor:
     if matrix not in held:
-        held[matrix] = weights.read(matrix)
+        held[matrix] = fetched.pop(matrix)(device)
     return held[matrix]

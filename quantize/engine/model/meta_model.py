@@ -38,6 +38,9 @@ class MetaModel:
         self.bindings = bind(self.model, (name for name in weights.tensors if name not in taken))
         self._bind_tied()
         self._slots = {name: (slot.shape, slot.dtype) for name, slot in self.model.state_dict().items()}
+        for pattern in getattr(self.model, "_keep_in_fp32_modules_strict", None) or ():  # such as a router's bias
+            kept = (name for name, (_, dtype) in self._slots.items() if pattern in name and dtype.is_floating_point)
+            self._slots |= {name: (self._slots[name][0], torch.float32) for name in kept}
         self.modules = self._find_modules()
         self._check()
         self.clear(self.bindings)
@@ -50,7 +53,7 @@ class MetaModel:
                 (name,) = binding.targets
                 assign(self.model, name, read_as(tensor, self._slots[name][1], self.device, rows))
                 continue
-            for name, values in binding.read(self.weights, self.model).items():
+            for name, values in binding.read(self.weights, self.model, self.device).items():
                 shape, dtype = self._slots[name]
                 if self.is_transposed(binding):
                     values = values.T
@@ -157,7 +160,7 @@ class MetaModel:
                 raise self._mismatch(f"{name} should be {count} experts of {wanted}, but expert {index} has {found}")
         for stack in self.kind.expert_stacks(module):
             delattr(module, stack)
-        return ExpertBlock(name, module, [experts[index] for index in range(count)])
+        return ExpertBlock(name, module, [experts[index] for index in range(count)], self.compute.tf32)
 
     def _bind_tied(self) -> None:
         bound = {target: binding for binding in self.bindings for target in binding.targets}

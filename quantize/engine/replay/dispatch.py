@@ -79,7 +79,7 @@ class TokenDispatch:
                 self.counts[batch] = torch.bincount(routing.experts, minlength=count).tolist()
                 picks.append((routing.rows + start, routing.experts, routing.weights.float()))
                 start += len(routing.x)
-                yield routing.x
+                yield routing.x.to(empty.dtype)
 
         self._inputs = store.concatenate(parts(), empty)
         self._sums = store.zeros((len(self._inputs), empty.shape[1]), torch.float64, empty.device)

@@ -1,5 +1,6 @@
 """A rank's passes through one model, with one *unit* in memory at a time: a layer, the embeddings or the head."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from quantize.engine.model.binding import Binding
 from quantize.engine.model.hooks import Hooks, Switch
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.ranks import ALONE, Communicator
+from quantize.engine.replay.head import Logits, sliced
 from quantize.engine.replay.pause import Pass, PausedForwards
 from quantize.engine.store.activations import ActivationStore
 from quantize.engine.store.checkpoint import ActivationCheckpoint, CannotResumeError
@@ -106,16 +108,23 @@ class Forwards:
             with self._next_arguments(key) as arguments:
                 checkpoint.require(key.name, arguments)
 
-    def logits(self) -> Iterator[Tensor]:
-        """Once every pass waits at the head: each one's logits, computed as they are asked for."""
+    def logits(self, most: float = math.inf) -> Iterator[Logits]:
+        """Once every pass waits at the head: each one's logits. More than `most` of them are computed in slices."""
         with self.loaded(self._head):
             for _, keys in self.paused:
                 for key in keys:
-                    with self.paused.borrow(key) as call, call.modes.applied():
-                        output = call.module.forward(*call.args, **call.kwargs)
-                    self.paused.answer(key, output)
-                    del output
-                    yield self.paused.results.pop(key)
+                    yield self._logits(key, most)
+
+    def _logits(self, key: Pass, most: float) -> Logits:
+        def finish(output: Tensor) -> Tensor:
+            self.paused.answer(key, output)
+            return self.paused.results.pop(key)
+
+        with self.paused.borrow(key) as call, call.modes.applied():
+            if len(call.shape) == 3 and math.prod(call.shape[:-1]) * len(self._head.weight) > most:
+                return sliced(self._head, call.arguments[0].clone(), finish)
+            whole = finish(self._head.forward(*call.args, **call.kwargs))
+        return lambda sample, positions: whole[sample, positions]
 
     def close(self) -> None:
         self.paused.close()

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from calibrators.solvers.moments import Moments
+from quantize.engine.compute import tf32
 from quantize.engine.ranks import Communicator
 
 FEWEST_TOKENS = 32  # that anything is fitted to
@@ -25,15 +26,15 @@ class InputStats:
     def add(self, x: torch.Tensor, source: torch.Tensor | None = None) -> None:
         """`[samples, ..., in]`, and the same tokens in the source model if those differ."""
         rows, source = x.reshape(-1, x.shape[-1]), None if source is None else source.reshape(-1, x.shape[-1])
-        with torch.autocast(rows.device.type, enabled=False):  # a user's loop may have it on
+        with torch.autocast(rows.device.type, enabled=False), tf32(False):  # a forward pass may have either on
             if not self.holds_out:
                 peaks = rows.abs().amax(0).float()
                 self.peaks = peaks if self.peaks is None else torch.maximum(self.peaks, peaks)
-                self.moments = _plus(self.moments, Moments.of(rows, source))
+                self.moments = _plus(self.moments, rows, source)
                 return
             kept_out = (self._samples_kept_out(x) if self.by_sample else runs_kept_out(len(rows))).to(rows.device)
-            parts = [Moments.of(rows[part], None if source is None else source[part]) for part in (~kept_out, kept_out)]
-            self.moments, self.held_out = _plus(self.moments, parts[0]), _plus(self.held_out, parts[1])
+            self.moments = _plus(self.moments, rows[~kept_out], None if source is None else source[~kept_out])
+            self.held_out = _plus(self.held_out, rows[kept_out], None if source is None else source[kept_out])
 
     def _samples_kept_out(self, x: torch.Tensor) -> torch.Tensor:
         """Every eighth sample. Until the first of those comes, a long sample lends some of its runs instead."""
@@ -57,8 +58,8 @@ def runs_kept_out(tokens: int) -> torch.Tensor:
     return torch.arange(tokens) * _RUNS // tokens % _HELD_OUT == _HELD_OUT - 2
 
 
-def _plus(total: Moments | None, more: Moments) -> Moments:
-    return more if total is None else total + more
+def _plus(total: Moments | None, rows: torch.Tensor, source: torch.Tensor | None) -> Moments:
+    return Moments.of(rows, source) if total is None else total.absorb(rows, source)
 
 
 def _pooled(own: Moments | None, ranks: Communicator, device: torch.device) -> Moments | None:
@@ -72,7 +73,7 @@ def _pooled(own: Moments | None, ranks: Communicator, device: torch.device) -> M
         share = (
             torch.zeros(shape, device=device)
             if own is None or values is None
-            else values * (own.tokens / (tokens or 1))
+            else values.mul_(own.tokens / (tokens or 1))
         )
         ranks.reduce(share)
         return share

@@ -46,6 +46,9 @@ class Calibration:
     record: Record
     advance: Callable[[float], None]  # progress, in weights
 
+    def read(self, matrix: Matrix) -> Tensor:
+        return self.plan.source.read(matrix, self.compute.device)
+
 
 @dataclass(frozen=True)
 class Traceable:
@@ -79,7 +82,7 @@ class Layer:
         return iter(())
 
     def stages(self) -> Iterator["Stage"]:
-        yield Stage(self, list(self.groups.values()), self.run.ranks, self.run.plan.source.read)
+        yield Stage(self, list(self.groups.values()), self.run.ranks, self.run.read)
 
     def advance(self) -> None:
         """Hand the outputs on to the next layer."""

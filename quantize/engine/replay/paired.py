@@ -67,7 +67,9 @@ class PairedLayer(ReplayedLayer):
         if matrix.expert and Need.GRADIENTS in self.needs:
             self._experts[matrix] = quantized
         if matrix in self._sites.values() or (matrix.expert and not self._is_refining):
-            self._decoded[matrix] = self.rescaling.undo(matrix, quantized.dequantize()).contiguous()
+            self._decoded[matrix] = (
+                self.rescaling.undo(matrix, quantized.dequantize()).to(self.run.compute.dtype).contiguous()
+            )
         if self._is_refining and not self._is_stale:
             self._is_stale = True
             self._runs.forget(lambda key: key.stream == Stream.QUANTIZED)
@@ -131,7 +133,7 @@ class PairedLayer(ReplayedLayer):
 
         def weight(matrix: Matrix) -> Tensor:
             if matrix in given or matrix not in self._experts:
-                return given[matrix] if matrix in given else source.read(matrix)
+                return given[matrix] if matrix in given else self.run.read(matrix)
             return self.rescaling.undo(matrix, self._experts[matrix].to(device).dequantize())
 
         return linear(weight, lambda name, x: self._served(source.matrices[name], x))
@@ -143,11 +145,9 @@ class PairedLayer(ReplayedLayer):
         if choice is None or (rounding := choice.scheme.inputs) is None or not 0 < amax < torch.inf:
             return x
         scale = rounding.scale(amax).item() if rounding.is_static else None
-        return (
-            rounding.fake_quantize(x, scale)
-            if factors is None
-            else rounding.fake_quantize(x / factors, scale) * factors
-        )
+        if factors is None:
+            return rounding.fake_quantize(x, scale)
+        return (rounding.fake_quantize(x / factors, scale) * factors).to(x.dtype)
 
     def _amax(self, matrix: Matrix) -> float:
         """A block's experts are served with two input scales: one before gate and up, and one before down."""
@@ -156,12 +156,14 @@ class PairedLayer(ReplayedLayer):
         return self.run.observers.input_amax.get(matrix.name, 0.0)
 
     def _dense_stage(self, group: Group) -> Iterator[Stage]:
-        ranks, read = self.run.ranks, self.run.plan.source.read
+        ranks, read = self.run.ranks, self.run.read
         yield PairedStage(self, [group], ranks, read, self._inputs, partial(self._pairs, group))
         self._unfitted.difference_update(self._modules_of(group))
         for matrix in map(self._sites.__getitem__, self._modules_of(group)):
             if not ranks.is_main:
-                self._decoded[matrix] = torch.empty(matrix.shape, device=self.run.compute.device)
+                self._decoded[matrix] = torch.empty(
+                    matrix.shape, dtype=self.run.compute.dtype, device=self.run.compute.device
+                )
             ranks.broadcast(self._decoded[matrix], 0)
 
     def _pairs(self, group: Group) -> Iterator[Pair]:
@@ -191,7 +193,7 @@ class PairedLayer(ReplayedLayer):
         for side, matrix in (item for expert in block.experts for item in expert.items()):
             amax = self.run.observers.input_amax.get(matrix.name, 0.0)
             self._block_amax[side == "down"] = larger(amax, self._block_amax[side == "down"])
-        yield BlockStage(self, [], ranks, self.run.plan.source.read, block, partial(self._block_pairs, first, dispatch))
+        yield BlockStage(self, [], ranks, self.run.read, block, partial(self._block_pairs, first, dispatch))
         for tokens, read in self._quantized.experts(dispatch):
             yield from self._one_expert(block, tokens, read)
         if Need.GRADIENTS in self.needs:

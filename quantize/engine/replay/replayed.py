@@ -93,7 +93,7 @@ class ReplayedLayer(Layer):
         return Changes(weights=self._meta_model.as_parameters(self.module, given))
 
     def _product(self, stream: Stream, given: Mapping[Matrix, Tensor]) -> Product:
-        return linear(lambda matrix: given[matrix] if matrix in given else self.run.plan.source.read(matrix))
+        return linear(lambda matrix: given[matrix] if matrix in given else self.run.read(matrix))
 
     def _with_experts(self, changes: Changes, stream: Stream, given: Mapping[Matrix, Tensor]) -> Changes:
         """They are run for this one batch, and each is read again."""
@@ -138,7 +138,7 @@ class ReplayedLayer(Layer):
         """Whatever is left, but for the experts that other ranks have had."""
         if self.block and self._source.dispatches:
             self._take(matrix for expert in self.block.experts for matrix in expert.values())
-        return DenseStage(self, list(self._pending.values()), self.run.ranks, self.run.plan.source.read, self._inputs)
+        return DenseStage(self, list(self._pending.values()), self.run.ranks, self.run.read, self._inputs)
 
     def _modules_of(self, group: Group) -> list[nn.Module]:
         return [module for module, matrix in self._sites.items() if matrix.group == group[0].group]

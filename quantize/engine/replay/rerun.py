@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from quantize.engine.compute import tf32
 from quantize.engine.model.architecture import call_again, forward_replaced
 from quantize.engine.model.hooks import Hooks
 from quantize.engine.replay.forwards import Forwards
@@ -79,7 +80,7 @@ class Rerunner:
             assert cache
             replaced[module] = partial(cache.call, module, replaced.get(module, module.forward))
         replaced |= {module: partial(stop, module) for module in changes.stops}
-        with ExitStack() as undo, self._forwards.switch.to(changes.hooks):
+        with ExitStack() as undo, self._forwards.switch.to(changes.hooks), tf32(self._forwards.meta_model.compute.tf32):
             for module, forward in replaced.items():
                 undo.enter_context(forward_replaced(module, forward))
             return call_again(self._unit, changes.weights, call.args, call.kwargs)

@@ -67,7 +67,8 @@ class StreamInUnit:
     def experts(self, dispatch: TokenDispatch) -> Iterator[tuple[ExpertBatch, Read]]:
         """Each of this rank's, with a reader that holds its weights. All ranks go through it to the end."""
         assert self._block
-        readers = read_ahead(self._forwards.meta_model.weights, self._block, dispatch.own_experts)
+        meta_model = self._forwards.meta_model
+        readers = read_ahead(meta_model.weights, self._block, dispatch.own_experts, meta_model.device)
         for tokens, (_, read) in zip(dispatch.experts(), readers, strict=True):
             yield tokens, read
 

@@ -33,14 +33,15 @@ class _Buffer:
     views: dict[int, Tensor] = field(default_factory=dict)
     keys: set[Hashable] = field(default_factory=set)
     borrowers: int = 0
-    file: Path | None = None
-    versions: list[int] | None = None  # of the views, when they last equalled the file
+    copy: Tensor | Path | None = None  # on the host, or on the disk
+    versions: list[int] | None = None  # of the views, when they last equalled the copy
     geometry: list[tuple[int, torch.Size, tuple[int, ...]]] | None = None  # while it is offloaded
 
 
 class ActivationStore:
-    def __init__(self, limit: float = math.inf, folder: Path | None = None) -> None:
-        self.limit, self._folder = limit, folder
+    def __init__(self, limit: float = math.inf, folder: Path | None = None, host_limit: float = 0) -> None:
+        """What a GPU has no room for goes to the host's memory, up to `host_limit`, and only then to `folder`."""
+        self.limit, self._folder, self._host_room = limit, folder, host_limit
         self.spilled = 0  # bytes written so far
         # Tensors that others may read at any time, such as the model's own. They are never offloaded.
         self.shared: Callable[[], Iterable[Tensor]] = tuple
@@ -105,28 +106,39 @@ class ActivationStore:
 
     def zeros(self, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Rows:
         size = math.prod(shape) * dtype.itemsize
-        if size and not self._make_room(size):
-            self.spilled += size
-            return Rows.in_file(self._file(), shape, dtype, device)
-        return self._counted(Rows(torch.zeros(shape, dtype=dtype, device=device), device), size)
+        if not size or self._make_room(size):
+            return self._counted(Rows(torch.zeros(shape, dtype=dtype, device=device), device), size)
+        if (on_host := self._on_host(shape, dtype, device)) is not None:
+            return Rows(on_host.zero_(), device)
+        self.spilled += size
+        return Rows.in_file(self._file(), shape, dtype, device)
 
     def concatenate(self, parts: Iterable[Tensor], empty: Tensor) -> Rows:
-        """`empty` is [0, width]. The parts are taken one at a time, and go to a file once there is no room."""
-        held, file, count = [empty], None, 0
+        """`empty` is [0, width]. The parts are taken one at a time, and all move down once one has no room."""
+        held, file, count, size, is_on_device = [empty], None, 0, 0, True
         try:
             for part in parts:
                 held.append(part)
-                self._used += part.nbytes
                 count += len(part)
-                file = file or (None if not part.numel() or self._make_room() else self._file())
+                if is_on_device:
+                    size, self._used = size + part.nbytes, self._used + part.nbytes
+                    if part.numel() and not self._make_room():
+                        is_on_device, size, self._used = False, 0, self._used - size
+                if not is_on_device:
+                    held = [one.cpu() for one in held]
+                    # Joining them takes their room twice.
+                    if not file and (empty.is_cpu or 2 * sum(one.nbytes for one in held) > self._host_room):
+                        file = self._file()
                 while file and held:
-                    self.spilled += file.write(raw(held[0].cpu()))
-                    self._used -= held.pop(0).nbytes
+                    self.spilled += file.write(raw(held.pop(0)))
         finally:
-            self._used -= (size := sum(part.nbytes for part in held))
+            self._used -= size
+        shape = (count, empty.shape[1])
         if file:
-            return Rows.in_file(file, (count, empty.shape[1]), empty.dtype, empty.device)
-        return self._counted(Rows(torch.cat(held), empty.device), size)
+            return Rows.in_file(file, shape, empty.dtype, empty.device)
+        if is_on_device:
+            return self._counted(Rows(torch.cat(held), empty.device), size)
+        return Rows(torch.cat(held, out=self._on_host(shape, empty.dtype, empty.device)), empty.device)
 
     def close(self) -> None:
         self.clear_cache()
@@ -155,7 +167,7 @@ class ActivationStore:
         if (buffer := self._by_view.get(id(tensor))) is None:
             storage = tensor.untyped_storage()
             if (buffer := self._resident.get(storage._cdata)) is None:
-                buffer = self._resident[storage._cdata] = _Buffer(storage.nbytes(), storage.device)
+                buffer = self._resident[storage._cdata] = _Buffer(storage.nbytes(), tensor.device)
                 self._used += buffer.nbytes
             for view in (tensor, tensor._base):  # a view keeps its base, and so the memory, alive
                 if view is not None and view.untyped_storage()._cdata == storage._cdata:
@@ -173,9 +185,9 @@ class ActivationStore:
             self._used -= self._resident.pop(_storage_of(buffer)).nbytes
         for view in buffer.views:
             del self._by_view[view]
-        if buffer.file:
-            buffer.file.unlink(missing_ok=True)
-        buffer.views, buffer.geometry, buffer.file = {}, None, None
+        if isinstance(buffer.copy, Path):
+            buffer.copy.unlink(missing_ok=True)
+        buffer.views, buffer.geometry, buffer.copy = {}, None, None
 
     def _make_room(self, wanted: int = 0) -> bool:
         """Batches take turns, so the one that was used last is needed latest, and goes first."""
@@ -183,7 +195,7 @@ class ActivationStore:
             self._uncache(next(reversed(self._cache)))
         if self._used + wanted > self.limit:
             idle = [buffer for buffer in self._resident.values() if not buffer.borrowers]
-            is_new = any(buffer.file is None for buffer in idle)
+            is_new = any(buffer.copy is None for buffer in idle)
             shared = {tensor.untyped_storage()._cdata for tensor in self.shared()} if is_new else set()
             while idle and self._used + wanted > self.limit:
                 (self._forget if _storage_of(idle[-1]) in shared else self._offload)(idle.pop())
@@ -192,19 +204,22 @@ class ActivationStore:
     def _offload(self, buffer: _Buffer) -> None:
         views = list(buffer.views.values())
         if buffer.versions != [view._version for view in views]:
-            buffer.file = self._scratch_folder() / str(id(buffer))
             whole = torch.empty(0, dtype=torch.uint8, device=buffer.device).set_(views[0].untyped_storage())
-            self.spilled += buffer.file.write_bytes(raw(whole.cpu()))
+            if buffer.copy is None:
+                on_host = self._on_host(whole.shape, whole.dtype, buffer.device)
+                buffer.copy = self._scratch_folder() / str(id(buffer)) if on_host is None else on_host
+            if isinstance(buffer.copy, Path):
+                self.spilled += buffer.copy.write_bytes(raw(whole.cpu()))
+            else:
+                buffer.copy.copy_(whole)
         self._used -= self._resident.pop(_storage_of(buffer)).nbytes
         buffer.geometry = [(int(view.storage_offset()), view.shape, view.stride()) for view in views]
         for view in views:
             view.set_()  # type: ignore[call-overload]
 
     def _load(self, buffer: _Buffer) -> None:
-        if buffer.geometry and buffer.file:
-            whole = torch.empty(buffer.nbytes, dtype=torch.uint8)
-            with buffer.file.open("rb") as file:
-                file.readinto(raw(whole))
+        if buffer.geometry and buffer.copy is not None:
+            whole = _read(buffer.copy, buffer.nbytes) if isinstance(buffer.copy, Path) else buffer.copy
             storage = whole.to(buffer.device).untyped_storage()
             for view, geometry in zip(buffer.views.values(), buffer.geometry, strict=True):
                 view.set_(storage, *geometry)
@@ -214,12 +229,31 @@ class ActivationStore:
             self._resident.pop(_storage_of(buffer), None)
             self._resident[_storage_of(buffer)] = buffer
 
+    def _on_host(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor | None:
+        size = math.prod(shape) * dtype.itemsize
+        if device.type == "cpu" or size > self._host_room:
+            return None
+        self._host_room -= size
+        values = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=torch.cuda.is_available())
+        weakref.finalize(values, self._give_back_on_host, size)
+        return values
+
+    def _give_back_on_host(self, size: int) -> None:
+        self._host_room += size
+
     def _file(self) -> IO[bytes]:
         return tempfile.TemporaryFile(dir=self._scratch_folder())
 
     def _scratch_folder(self) -> Path:
         self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="spill-", dir=self._folder)
         return Path(self._scratch.name)
+
+
+def _read(path: Path, size: int) -> Tensor:
+    values = torch.empty(size, dtype=torch.uint8)
+    with path.open("rb") as file:
+        file.readinto(raw(values))
+    return values
 
 
 def _storage_of(buffer: _Buffer) -> int:
