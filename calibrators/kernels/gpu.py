@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -52,8 +53,8 @@ class _Kernel:
         if build not in _checked:
             with torch.device("cpu"):
                 probe = self.probe(torch.Generator().manual_seed(0), x.dtype, **settings)
-            arguments = [part.to(x.device) if isinstance(part, Tensor) else part for part in probe]
-            if not _same(kernel(*arguments, **settings), reference(*arguments)):
+            ours, theirs = ([p.to(x.device, copy=True) if isinstance(p, Tensor) else p for p in probe] for _ in "ab")
+            if not _same(kernel(*ours, **settings), reference(*theirs)):
                 return False
             _checked.add(build)
         return True
@@ -90,14 +91,22 @@ def _activations(generator: torch.Generator, dtype: torch.dtype) -> tuple[Tensor
 
 
 def _columns(generator: torch.Generator, dtype: torch.dtype, grid: Grid, size: int, choices: int) -> tuple[Tensor, ...]:
-    def uniform(*shape: int) -> Tensor:
-        return torch.rand(shape, generator=generator, dtype=dtype)
+    rows, uniform = 18, partial(torch.rand, generator=generator, dtype=dtype)
+    steps = (uniform(choices, rows) + 0.2) * 4 / grid[3]
+    return uniform(size, rows) * 4 - 2, _factor(generator, size), steps, -uniform(choices, rows)
 
-    rows = 18
-    factor = ((uniform(size, size) - 0.5) / size**0.5).triu(1) + (uniform(size) + 0.5).diag()
-    return uniform(size, rows) * 4 - 2, factor, (uniform(choices, rows) + 0.2) * 4 / grid[3], -uniform(choices, rows)
+
+def _panel(generator: torch.Generator, dtype: torch.dtype, lowest_code: int) -> tuple[Tensor, ...]:
+    weight, tensor_scale = _weights(generator, dtype, lowest_code)
+    return weight[:18, :48].T.contiguous(), _factor(generator, 48), tensor_scale
+
+
+def _factor(generator: torch.Generator, size: int) -> Tensor:
+    uniform = partial(torch.rand, generator=generator, dtype=torch.float32)
+    return ((uniform(size, size) - 0.5) / size**0.5).triu(1) + (uniform(size) + 0.5).diag()
 
 
 search_nvfp4 = _Kernel("the NVFP4 scale search", "nvfp4", "search", _weights)
 simulate_nvfp4 = _Kernel("NVFP4 activations", "nvfp4", "simulate", _activations)
 round_block = _Kernel("the gptq block step", "gptq", "round_block", _columns)
+round_nvfp4_panel = _Kernel("the gptq panel step", "gptq", "round_nvfp4_panel", _panel)

@@ -1,13 +1,68 @@
-"""Rounds one block of columns with error feedback, under the best of several scales. Torch, beside its kernels."""
+"""Rounds columns with error feedback, each block under the best of several scales. Torch, beside its kernels.
 
+A *panel* is the blocks whose errors are then passed on to all later columns in one matrix product.
+"""
+
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from calibrators.formats.elements import Element
+from calibrators.formats.nvfp4 import Nvfp4
+from calibrators.formats.weights import WeightFormat
 from calibrators.kernels import gpu
 from calibrators.numerics import has_kernels
+from calibrators.solvers.hessian import select
+
+# In columns. They decide the order of sums, and so the bytes.
+_PANEL, _PANEL_IN_ONE_LAUNCH = 128, 512
+
+Feed = Callable[[Tensor, Tensor, Tensor, slice], object]  # the panel, its factor and errors, and the block that is next
+
+
+def panel_width(weights: WeightFormat, columns: Tensor) -> int:
+    width = _PANEL_IN_ONE_LAUNCH if _is_one_launch(weights, columns) else _PANEL
+    return max(width // weights.block, 1) * weights.block
+
+
+def round_panel(
+    panel: Tensor, factor: Tensor, weights: WeightFormat, tensor_scale: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Round float32 `[columns, out]` in place. Gives it, its scaled errors, and stored scales `[blocks, out]`."""
+    if not _is_one_launch(weights, panel):
+        return _by_blocks(weights, dtype, _feed_at_once, panel, factor, tensor_scale)
+    assert isinstance(weights, Nvfp4)
+    reference = partial(_by_blocks, weights, dtype, _feed_in_order)
+    return gpu.round_nvfp4_panel(reference, panel, factor, tensor_scale, lowest_code=weights.lowest_code)
+
+
+def _is_one_launch(weights: WeightFormat, columns: Tensor) -> bool:
+    return type(weights) is Nvfp4 and not columns.is_cpu
+
+
+def _by_blocks(
+    weights: WeightFormat, dtype: torch.dtype, feed: Feed, panel: Tensor, factor: Tensor, tensor_scale: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    errors, scales = torch.empty_like(panel), []
+    for first in range(0, len(panel), weights.block):
+        feed(panel, factor, errors, own := slice(first, first + weights.block))
+        candidates = weights.nearby(weights.tile_scales(panel[own].T, tensor_scale, dtype))
+        grids = weights.steps(candidates, tensor_scale), weights.offsets(candidates)
+        best, panel[own], errors[own] = round_block(panel[own], factor[own, own], *grids, weights.element)
+        scales.append(select(candidates, best))
+    return panel, errors, torch.stack(scales)
+
+
+def _feed_at_once(panel: Tensor, factor: Tensor, errors: Tensor, own: slice) -> None:
+    panel[own].addmm_(factor[: own.start, own].T, errors[: own.start], alpha=-1)
+
+
+def _feed_in_order(panel: Tensor, factor: Tensor, errors: Tensor, own: slice) -> None:
+    """A column at a time, which a kernel can do to the same bits."""
+    for column in range(max(2 * own.start - own.stop, 0), own.start):
+        panel[own.start :] -= factor[column, own.start :, None] * errors[column]
 
 
 def round_block(

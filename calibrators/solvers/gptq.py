@@ -14,11 +14,10 @@ from torch import Tensor
 
 from calibrators.formats import Scheme
 from calibrators.formats.scheme import Quantized
-from calibrators.solvers.feedback import round_block
-from calibrators.solvers.hessian import Hessian, select
+from calibrators.solvers.feedback import panel_width, round_panel
+from calibrators.solvers.hessian import Hessian
 from calibrators.solvers.moments import Moments
 
-_PANEL = 128  # columns whose errors are passed on in one matrix product
 _CORRECTION = 0.5  # the share of the inputs' drift that is made up for; all of it would overfit
 
 
@@ -54,29 +53,26 @@ class Gptq(Hessian):
         if (size, self.damping) not in known:
             known[size, self.damping] = _solve(inputs, size, self.damping)
         solver = known[size, self.damping]
-        factor, columns = solver.factor, weight.float().T[solver.order]  # [in, out]
+        factor, columns = solver.factor, _columns(weight.float(), solver.order)  # [in, out]
         if inputs.drift is not None:
-            pull = (weight.float() @ inputs.drift).T[solver.order]
+            pull = _columns(weight.float() @ inputs.drift, solver.order)
             columns.addmm_(factor.T, factor @ pull, alpha=_CORRECTION / solver.scale)
 
-        scales, panel = [], max(_PANEL // size, 1) * size
-        for start in range(0, len(columns), panel):
-            stop = min(start + panel, len(columns))
-            errors = torch.empty_like(columns[start:stop])
-            for first in range(start, stop, size):
-                last = first + size
-                block = columns[first:last].addmm_(factor[start:first, first:last].T, errors[: first - start], alpha=-1)
-                candidates = scheme.weights.nearby(scheme.weights.tile_scales(block.T, tensor_scale, weight.dtype))
-                grids = scheme.weights.steps(candidates, tensor_scale), scheme.weights.offsets(candidates)
-                best, block[:], errors[first - start : last - start] = round_block(
-                    block, factor[first:last, first:last], *grids, scheme.weights.element
-                )
-                scales.append(select(candidates, best))
-            columns[stop:].addmm_(factor[start:stop, stop:].T, errors, alpha=-1)
+        scales, width = [], panel_width(scheme.weights, columns)
+        for start in range(0, len(columns), width):
+            own = slice(start, start + width)
+            _, errors, chosen = round_panel(columns[own], factor[own, own], scheme.weights, tensor_scale, weight.dtype)
+            columns[own.stop :].addmm_(factor[own, own.stop :].T, errors, alpha=-1)
+            scales.append(chosen)
 
-        in_place = (solver.order[::size] // size).argsort().tolist()
-        stored = torch.stack([scales[position] for position in in_place], dim=1)
-        return scheme.pack(columns[solver.order.argsort()].T, stored, tensor_scale)
+        in_place = (solver.order[::size] // size).argsort()
+        stored = torch.cat(scales).view(torch.uint8).index_select(0, in_place).view(scales[0].dtype)
+        rounded = columns.index_select(0, solver.order.argsort()).T
+        return scheme.pack(rounded, stored.transpose(0, 1).contiguous(), tensor_scale)
+
+
+def _columns(matrix: Tensor, order: Tensor) -> Tensor:
+    return matrix.T.contiguous().index_select(0, order)
 
 
 def _solve(inputs: Moments, size: int, damping: float) -> _Solver:
@@ -87,7 +83,7 @@ def _solve(inputs: Moments, size: int, damping: float) -> _Solver:
     scale = energy.double().mean().item() or 1.0
     # With the order reversed, the inverse of the Hessian's own Cholesky factor is the one wanted.
     backward = order.flip(0)
-    hessian = inputs.second[backward][:, backward].div_(scale)
+    hessian = inputs.second.index_select(0, backward).gather(1, backward.expand(len(order), -1)).div_(scale)
     hessian.diagonal().add_(damping)
     lower, failed = torch.linalg.cholesky_ex(hessian)
     del hessian  # each of these is as large as the moments, so no more than two are held at once

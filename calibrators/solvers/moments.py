@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_PANEL = 256
+_PANEL, _GPU_PANEL = 256, 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,12 +62,12 @@ class Moments:
         """The mean squared length of the change in the output, when the weight changes by `miss`, [out, in]."""
         return (miss @ self.second).mul_(miss).sum().item()
 
-    def excess_error(self, one: Tensor, other: Tensor, weight: Tensor) -> float:
-        """The squared error of `one`, less that of `other`, against `weight` in the source model. It adds over rows."""
-        slope = (one + other - 2 * weight) @ self.second
+    def excess_error(self, one: Tensor, other: Tensor, weight: Tensor) -> Tensor:
+        """By row: the squared error of `one`, less that of `other`, against `weight` in the source model."""
+        slope = (one + other).sub_(weight, alpha=2) @ self.second
         if self.drift is not None:
             slope.addmm_(weight, self.drift, alpha=-2)
-        return slope.mul_(one - other).sum().item()
+        return slope.mul_(one - other).sum(1)
 
 
 def _drift(seen: Tensor, source: Tensor) -> Tensor:
@@ -76,10 +76,10 @@ def _drift(seen: Tensor, source: Tensor) -> Tensor:
 
 def _gram(x: Tensor) -> Tensor:
     """xᵀx. It is symmetric, so only the upper panels are multiplied."""
-    width = x.shape[1]
+    width, step = x.shape[1], _PANEL if x.is_cpu else _GPU_PANEL
     gram = x.new_empty(width, width)
-    for start in range(0, width, _PANEL):
-        panel = x[:, start : start + _PANEL].T @ x[:, start:]
-        gram[start:, start : start + _PANEL] = panel.T
-        gram[start : start + _PANEL, start:] = panel
+    for start in range(0, width, step):
+        panel = x[:, start : start + step].T @ x[:, start:]
+        gram[start:, start : start + step] = panel.T
+        gram[start : start + step, start:] = panel
     return gram

@@ -1,4 +1,4 @@
-# KL, top-1 agreement and perplexity on a little text, and the eight fixtures.
-samples: 10
+# KL, top-1 agreement and perplexity on over 4,096 tokens, and the eight fixtures.
+samples: 36
 seq_len: 128
 fixtures: true

@@ -5,6 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
@@ -26,7 +27,18 @@ _SLOW_BUDGET = 25e9
 _SLOW_BUDGET_FOR_ONE = 60e9
 _NEW_TOKENS = 24
 
-Steps = Callable[[Sequence[Sequence[int]]], torch.Tensor]  # new tokens by row -> the next logits by row
+
+@dataclass(frozen=True)
+class _Alone:
+    """A format's own loader, as a `Decoder` of one row."""
+
+    step: Step
+
+    def __call__(self, rows: Sequence[Sequence[int]]) -> torch.Tensor:
+        return self.step(rows[0])[None]
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """The row is never dropped while it is asked."""
 
 
 def answer_fixtures(
@@ -36,11 +48,12 @@ def answer_fixtures(
     gc.collect()  # hooks tie a model in cycles, and this one needs the memory of the last
     asked, native, answers = [(one, encoder.prompt(_messages(one))) for one in FIXTURES], _native(weights), []
     with progress(label, len(asked)) as advance:
-        model = load_resident(weights, device, trust_remote_code)
+        model = load_resident(weights, device, trust_remote_code, holds_experts=device.type != "cpu")
         ends = model.generation_config.eos_token_id
         stops = {*(ends if isinstance(ends, list) else [ends]), encoder.tokenizer.eos_token_id}
         share = _native_share(native, weights, [prompt for _, prompt in asked]) if native else 0
-        rounds = [(_alone(native.converse()), [one], native.name) for one in asked[:share] if native]
+        rounds: list[tuple[Decoder | _Alone, list[tuple[Fixture, list[int]]], str]] = []
+        rounds += [(_Alone(native.converse()), [one], native.name) for one in asked[:share] if native]
         rounds += [(Decoder(model), asked[share:], _READER)] if asked[share:] else []
         for step, some, backend in rounds:
             answers += [answer | {"backend": backend} for answer in _answer(step, encoder, some, stops, advance)]
@@ -87,29 +100,28 @@ def _native_share(native: Native, weights: Weights, prompts: Sequence[Sequence[i
     return sum(cost <= _SLOW_BUDGET for cost in costs) or int(costs[0] <= _SLOW_BUDGET_FOR_ONE)
 
 
-def _alone(step: Step) -> Steps:
-    return lambda rows: step(rows[0])[None]
-
-
 def _answer(
-    step: Steps,
+    step: Decoder | _Alone,
     encoder: Encoder,
     asked: Sequence[tuple[Fixture, Sequence[int]]],
     stops: set[int],
     advance: Callable[[float], None],
 ) -> list[Json]:
-    """Greedy answers to several prompts at once."""
+    """Greedy answers to several prompts at once. One that has ended leaves the batch."""
     started, rows = time.monotonic(), [prompt for _, prompt in asked]
     answers: list[list[int]] = [[] for _ in asked]
     finite, seconds = [0] * len(asked), [0.0] * len(asked)
+    going = list(range(len(asked)))
     for _ in range(_NEW_TOKENS):
-        if going := [row for row, tokens in enumerate(answers) if not stops.intersection(tokens[-1:])]:
-            logits = step(rows)
-            for row in going:
-                answers[row].append(int(logits[row].argmax()))
-                finite[row] += bool(logits[row].isfinite().all())
-                seconds[row] = round(time.monotonic() - started, 2)
-            rows = [tokens[-1:] for tokens in answers]
+        for row, logits in zip(going, step(rows) if going else (), strict=True):
+            answers[row].append(int(logits.argmax()))
+            finite[row] += bool(logits.isfinite().all())
+            seconds[row] = round(time.monotonic() - started, 2)
+        places = [place for place, row in enumerate(going) if answers[row][-1] not in stops]
+        if 0 < len(places) < len(going):
+            step.keep(places)
+        going = [going[place] for place in places]
+        rows = [answers[row][-1:] for row in going]
         advance(len(asked) / _NEW_TOKENS)
     contents = [encoder.tokenizer.decode(tokens, skip_special_tokens=True).strip() for tokens in answers]
     return [

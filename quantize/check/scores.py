@@ -11,7 +11,8 @@ from torch import Tensor
 
 from quantize.data import Samples
 from quantize.engine.compute import Compute
-from quantize.engine.logits import stream_logits
+from quantize.engine.logits import own_batches, stream_logits
+from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
 from quantize.jsonfile import Json
 from quantize.planning.needs import LOGITS_AT_ONCE
@@ -32,25 +33,31 @@ def score(
     trust_remote_code: bool = False,
     store: Callable[[], ActivationStore] = ActivationStore,
     memo: Path | None = None,
+    ranks: Communicator = ALONE,
 ) -> Json:
     """The figures over all tokens, and under "tasks" for each task. `memo` keeps the source's pass for other runs."""
-    by_task: dict[str, list[Tensor]] = defaultdict(list)
-    batches, placeholder = text.batches, source.config.get("image_token_id")
+    tables: dict[int, list[Tensor]] = defaultdict(list)
+    own, placeholder = own_batches(text.batches, ranks), source.config.get("image_token_id")
     step = max(1, LOGITS_AT_ONCE // (text_config(source.config).get("vocab_size") or 1))
-    with progress("Scoring", 2 * source.layers + len(batches)) as advance:
+    head = 2 + source.layers / 3  # in layers, roughly
+    with progress("Scoring", 2 * source.layers + head) as advance:
+        on_layer = partial(advance, 1)
         streams = [
-            stream_logits(weights, batches, Compute(device), trust_remote_code, partial(advance, 1), store(), kept)
-            for weights, kept in ((source, memo), (quantized, None))
+            stream_logits(weights, text.batches, Compute(device), trust_remote_code, on_layer, store(), kept, ranks)
+            for weights, kept in ((source, memo if ranks.size == 1 else None), (quantized, None))
         ]
-        for batch, reference, logits in zip(batches, *streams, strict=True):
+        for (index, batch), reference, logits in zip(own, *streams, strict=True):
             for sample, ids in enumerate(batch.inputs["input_ids"].to(device)):
                 # Made first: small results between the large slices would keep the heap from shrinking.
                 table = torch.empty(len(ids) - 1, 4, dtype=torch.float64)
                 for start in range(0, len(table), step):
                     part = slice(start, min(start + step, len(table)))
                     table[part] = _compare(ids[1:][part], reference(sample, part), logits(sample, part))
-                by_task[batch.task].append(table[_is_text(ids, placeholder, text.preamble)[1:].cpu()])
-            advance(1)
+                tables[index].append(table[_is_text(ids, placeholder, text.preamble)[1:].cpu()])
+            advance(head / len(own))
+    by_task: dict[str, list[Tensor]] = defaultdict(list)
+    for index, samples in sorted(item for part in ranks.gather(tables) for item in part.items()):
+        by_task[text.batches[index].task] += samples
     everything = [sample for samples in by_task.values() for sample in samples]
     return _summarise(everything) | {"tasks": {task: _summarise(samples) for task, samples in by_task.items()}}
 

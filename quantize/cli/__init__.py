@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from quantize import heap
 from quantize.errors import CheckError, QuantizeError
 
 _TERMINATED = "Stopped by SIGTERM, which a launcher sends when another rank has died or time is up."
@@ -28,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from quantize.cli.commands import dispatch
     from quantize.cli.output import log_to_stderr, print_error
 
+    heap.reuse_freed_memory()
     try:
         with log_to_stderr(), _sigterm_interrupts():
             return dispatch(arguments)

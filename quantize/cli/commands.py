@@ -9,6 +9,7 @@ from quantize.cli.launch import launch
 from quantize.cli.output import print_json
 from quantize.cli.published import inspect, reproduce
 from quantize.config.compose import run_settings, scoring_settings
+from quantize.engine.ranks import launched_rank
 from quantize.errors import QuantizeError, suggest
 from quantize.pipeline.evaluation import enforce_max_kl, evaluate
 from quantize.pipeline.preparation import prepare
@@ -68,6 +69,8 @@ def _eval(arguments: _Arguments) -> int:
     path, overrides = arguments.path_and_overrides()
     settings = scoring_settings(overrides)
     result = evaluate(path, settings)
+    if launched_rank():
+        return 0
     if arguments.as_json:
         print_json(result)
     else:

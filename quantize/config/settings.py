@@ -19,7 +19,7 @@ class ExportSettings(Schema):
 class EvalSettings(Schema):
     enabled: bool = True
     data: str | None = None  # None: the built-in scoring text
-    samples: PositiveInt = 10
+    samples: PositiveInt = 36
     seq_len: Annotated[int, Field(ge=2)] = 128
     fixtures: bool = True
     max_kl: PositiveFloat | None = None

@@ -11,6 +11,7 @@ from quantize.engine.compute import Compute
 from quantize.engine.loop import sweep
 from quantize.engine.model.hooks import FakeQuantHooks, Switch
 from quantize.engine.model.meta_model import MetaModel
+from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.replay.forwards import Forwards
 from quantize.engine.replay.head import Logits
 from quantize.engine.replay.pause import Pass, Stream
@@ -26,6 +27,10 @@ from quantize.source.weights import Weights
 _POSITIONS = "marks.json"
 
 
+def own_batches(batches: Sequence[Batch], ranks: Communicator) -> list[tuple[int, Batch]]:
+    return ranks.mine(list(enumerate(batches)), lambda one: one[1].tokens)
+
+
 def stream_logits(
     weights: Weights,
     batches: Sequence[Batch],
@@ -34,17 +39,19 @@ def stream_logits(
     on_layer: Callable[[], None] = lambda: None,
     store: ActivationStore | None = None,
     memo: Path | None = None,
+    ranks: Communicator = ALONE,
 ) -> Iterator[Logits]:
-    """Each batch's logits, with activations and the KV cache quantized as the checkpoint says.
+    """The logits of each of `own_batches`, with activations and the KV cache quantized as the checkpoint says.
 
-    The folder `memo` gets the last layer's outputs. If it has them already, no layer is run.
+    The folder `memo`, which is for one rank alone, gets the last layer's outputs. If it has them, no layer is run.
     """
     meta_model, switch = MetaModel(weights, compute, trust_remote_code), Switch()
     meta_model.hook(switch, weights.packed, kv=bool(weights.kv_scales))
     hooks = FakeQuantHooks(weights.packed, weights.kv_scales)
-    passes = {Pass(Stream.SOURCE, index): batch for index, batch in enumerate(batches)}
+    passes = {Pass(Stream.SOURCE, index): batch for index, batch in own_batches(batches, ranks)}
     try:
-        with closing(Forwards(meta_model, passes, store or ActivationStore(), switch, lambda key: hooks)) as forwards:
+        forwards = Forwards(meta_model, passes, store or ActivationStore(), switch, lambda key: hooks, ranks)
+        with closing(forwards):
             sweep(_layers(forwards, on_layer, memo))
             if memo and forwards.checkpoint:
                 _keep(forwards.checkpoint, memo)

@@ -18,7 +18,7 @@ from quantize.workers import Workers
 
 T = TypeVar("T")
 
-# The others wait while rank 0 scores. A rank that dies is noticed by its closed connection, not by this.
+# The others wait while rank 0 works alone. A rank that dies is noticed by its closed connection, not by this.
 _PATIENCE = timedelta(days=7)
 _THREADS = "OMP_NUM_THREADS"
 
@@ -68,6 +68,7 @@ class _Distributed(Communicator):
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
+        self._all_know = False
         with self._connected():
             dist.all_gather_object(values, value, self._messages)
         for failure in (value for value in values if isinstance(value, _Failure)):

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from calibrators.kernels import gpu
+from quantize.engine.ranks import Communicator
 from quantize.errors import CheckError
 from quantize.export.registry import open_checkpoint
 from quantize.jsonfile import Json, read_json, write_json
@@ -32,32 +33,45 @@ class Clock:
         self.seconds[stage] = round(self.seconds.get(stage, 0) + time.monotonic() - started, 2)
 
 
-def deliver(job: Job, evaluation: Evaluation | None, folder: RunFolder, clock: Clock) -> None:
-    """A verified checkpoint is published before it is scored, unless it has eval.max_kl to pass."""
+def deliver(job: Job, evaluation: Evaluation | None, folder: RunFolder, clock: Clock, ranks: Communicator) -> None:
+    """On rank 0. A verified checkpoint is published before it is scored, unless it has eval.max_kl to pass."""
     options, source = job.settings.eval, job.plan.source.files
     is_gated = options.max_kl is not None
-    if is_gated and not _passes(result := _score(evaluation, folder.stage, clock)):
+    if is_gated and not _passes(result := _score(evaluation, folder.stage, clock, ranks)):
         write_reports(folder.stage, source)
         where = f"The checkpoint is withheld, in {folder.stage / CHECKPOINT}. Its records are in {folder.withhold()}."
         enforce_max_kl(options, result, where)
     refresh_card(folder.stage, source)
     folder.publish()
     if not is_gated:
-        _score(evaluation, folder.path, clock)
+        _score(evaluation, folder.path, clock, ranks)
     write_reports(folder.path, source)
     folder.close()
+
+
+def help_to_score(evaluation: Evaluation | None, ranks: Communicator) -> None:
+    """The other ranks' part in `deliver`."""
+    run: Path = ranks.from_main(Path)
+    with suppress(Exception):  # rank 0 has been told, and reports it
+        _scores(evaluation, run, ranks)
+
+
+def _scores(evaluation: Evaluation | None, run: Path, ranks: Communicator) -> tuple[Json | None, Json]:
+    with ranks.together():
+        return evaluation.run(open_checkpoint(run / CHECKPOINT).weights, ranks) if evaluation else (None, {})
 
 
 def _passes(result: Json | None) -> bool:
     return bool(result and result["max_kl"]["passed"])
 
 
-def _score(evaluation: Evaluation | None, run: Path, clock: Clock) -> Json | None:
+def _score(evaluation: Evaluation | None, run: Path, clock: Clock, ranks: Communicator) -> Json | None:
     """Score the checkpoint in `run`, a run's folder or its stage, and bring its metrics up to date."""
     result, notes = None, []
+    ranks.from_main(lambda: run)
     with clock("eval"):
         try:
-            result, generation = evaluation.run(open_checkpoint(run / CHECKPOINT).weights) if evaluation else (None, {})
+            result, generation = _scores(evaluation, run, ranks)
         except Exception as error:  # only eval.max_kl withholds a checkpoint
             limit = evaluation and evaluation.settings.max_kl
             outcome = (
@@ -90,19 +104,23 @@ def is_made(folder: RunFolder, overwrite: bool) -> bool:
     return True
 
 
-def revisit(job: Job, folder: RunFolder) -> None:
+def revisit(job: Job, folder: RunFolder, ranks: Communicator) -> None:
     """Add whatever the folder lacks: the scores that are asked for, their verdict, and the report."""
     settings = job.settings
     if folder.was_cut_short:
         log.info("%s holds this run's checkpoint. Only its scores and report are left to do.", folder.path)
     else:
         log.info("%s already holds this run. overwrite=true would redo it.", folder.path)
-    folder.tidy()
-    saved = result = read_json(folder.path / METRICS)["eval"]
+    ranks.from_main(folder.tidy)
+    saved = result = ranks.from_main(lambda: read_json(folder.path / METRICS)["eval"])
     wanted = settings.eval.model_dump(mode="json", exclude={"max_kl"})
     # A file to score on may have changed under the same name.
-    if settings.eval.enabled and (not saved or saved["settings"] != wanted or settings.eval.data):
-        result, generation, source = rescore(str(folder.path), settings)
+    is_due = settings.eval.enabled and (not saved or saved["settings"] != wanted or settings.eval.data)
+    found = rescore(str(folder.path), settings, ranks) if is_due else None
+    if not ranks.is_main:
+        return
+    if found:
+        result, generation, source = found
         if source is None:
             raise CheckError(f"{result['warnings'][-1]} Set overwrite=true to quantize it as it is now.")
         save_scores(folder.path, result, generation)

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from quantize.check.fixtures import answer_fixtures, judge_fixtures
 from quantize.check.requantizing import requantizing_warnings
 from quantize.check.scores import score
 from quantize.config.settings import EvalSettings, ScoringSettings
+from quantize.engine.ranks import ALONE, Communicator, join
 from quantize.engine.store.activations import ActivationStore
 from quantize.errors import CheckError, QuantizeError
 from quantize.export.registry import locate_checkpoint, open_checkpoint
@@ -26,7 +27,7 @@ from quantize.pipeline.manifest import read_manifest
 from quantize.pipeline.reporting import save_scores, write_reports
 from quantize.pipeline.resources import activation_limit, free_memory, pick_device
 from quantize.pipeline.sharing import Shared
-from quantize.progress import log
+from quantize.progress import log, quiet
 from quantize.report.facts import kl_verdict, scoring_text
 from quantize.source.files import Files, HubFiles
 from quantize.source.matrices import text_config
@@ -52,13 +53,13 @@ class Evaluation:
     shared: Shared = field(default_factory=Shared)
     scratch: Path | None = None
 
-    def run(self, quantized: Weights) -> tuple[Json, Json]:
-        """What metrics.json gets under "eval", and what validation.json gets."""
+    def run(self, quantized: Weights, ranks: Communicator = ALONE) -> tuple[Json, Json]:
+        """What metrics.json gets under "eval", and what validation.json gets. Rank 0 answers the fixtures."""
         warnings, generation = [*self.warnings, *requantizing_warnings(quantized)], {}
         model = [self.source.files.identity(), self.device.type]
         memo = self.shared.path("reference", [model, self.samples.record["sha256"], [*self.samples.record["tasks"]]])
         store = partial(ActivationStore, self.activation_limit // 2, self.scratch)  # for each of the two models
-        scores = score(self.source, quantized, self.samples, self.device, self.trust_remote_code, store, memo)
+        scores = score(self.source, quantized, self.samples, self.device, self.trust_remote_code, store, memo, ranks)
         if scores["kl"] is None:
             warnings.append("The scores are not finite: the checkpoint or its source gives NaN or infinite logits.")
         needed = 1.5 * sum(map(nbytes, self.source.tensors.values()))
@@ -66,7 +67,7 @@ class Evaluation:
             warnings.append(
                 f"The fixtures were skipped: they hold the whole source in memory ({needed / 1e9:,.0f} GB)."
             )
-        elif self.settings.fixtures:
+        elif self.settings.fixtures and ranks.is_main:
             ask = partial(
                 answer_fixtures, encoder=self.encoder, device=self.device, trust_remote_code=self.trust_remote_code
             )
@@ -103,10 +104,16 @@ def evaluate(path: str, settings: ScoringSettings) -> Json:
     if not settings.eval.enabled:
         raise QuantizeError("eval=none leaves `quantize eval` nothing to do. Use eval=quick.")
     _require_data(settings.eval)
-    files = locate_checkpoint(path)
-    manifest = read_manifest(files)
-    require_unchanged(files, manifest)
-    result, generation, source = rescore(path, settings)
+    ranks = join(pick_device(settings.device))
+    with ranks.together(), quiet(not ranks.is_main):
+        files = locate_checkpoint(path)
+        manifest = read_manifest(files)
+        ranks.from_main(lambda: require_unchanged(files, manifest))
+        found = rescore(path, settings, ranks)
+        return ranks.from_main(lambda: _saved(files, manifest, *found))
+
+
+def _saved(files: Files, manifest: Json | None, result: Json, generation: Json, source: Files | None) -> Json:
     if source and (run := _run_around(files)):
         with held(run), logging_to(run):
             if read_manifest(files) != manifest:
@@ -117,7 +124,7 @@ def evaluate(path: str, settings: ScoringSettings) -> Json:
     return result
 
 
-def rescore(path: str, settings: ScoringSettings) -> tuple[Json, Json, Files | None]:
+def rescore(path: str, settings: ScoringSettings, ranks: Communicator = ALONE) -> tuple[Json, Json, Files | None]:
     """What `Evaluation.run` gives, and the source's files, unless the manifest records others."""
     checkpoint = open_checkpoint(path)
     if checkpoint.problems:
@@ -132,11 +139,13 @@ def rescore(path: str, settings: ScoringSettings) -> tuple[Json, Json, Files | N
     run = _run_around(checkpoint.weights.files)
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
     evaluation = prepare_evaluation(settings, source, encoder, load_tokens(run) if run else None)
-    with _scratch(run) as scratch:
+    with _scratch(run) if ranks.is_main else nullcontext() as own:
+        scratch: Path = ranks.gather(own)[0] or Path()
+        scratch.mkdir(parents=True, exist_ok=True)  # on another node
         if isinstance(source.files, HubFiles) and not settings.keep_source:
             source.files.window = Rolling(source, source.files, scratch, kept=())
-        result, generation = replace(evaluation, scratch=scratch).run(checkpoint.weights)
-    if manifest and not _is_recorded_source(source, manifest):
+        result, generation = replace(evaluation, scratch=scratch).run(checkpoint.weights, ranks)
+    if manifest and ranks.is_main and not _is_recorded_source(source, manifest):
         result["warnings"].append(
             f"{source.files.name} is not the source that the manifest records. Nothing was saved."
         )

@@ -20,7 +20,7 @@ from quantize.jsonfile import Json, file_sha256, read_json, write_json
 from quantize.pipeline import manifest, sharing
 from quantize.pipeline.coverage import coverage_warnings
 from quantize.pipeline.custom import Custom
-from quantize.pipeline.delivery import Clock, deliver, is_made, revisit
+from quantize.pipeline.delivery import Clock, deliver, help_to_score, is_made, revisit
 from quantize.pipeline.folder import CHECKPOINT, METRICS, RunFolder
 from quantize.pipeline.inputs import save_tokens
 from quantize.pipeline.preparation import Inputs, Job, gather, prepare, run_folder
@@ -49,7 +49,7 @@ class _Hashes(NamedTuple):
 
 
 def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool = False) -> Run:
-    """Under a launcher, every rank calls this. They calibrate, write and verify together, and rank 0 scores."""
+    """Under a launcher, every rank calls this. They calibrate, write, verify and score together."""
     ranks = join(pick_device(settings.device))
     if in_sweep:
         reset_peak_memory()
@@ -67,9 +67,8 @@ def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool 
         with folder.claim(settings.overwrite) if ranks.is_main else nullcontext(), _full_disk_explained(folder):
             if not ranks.from_main(lambda: is_made(folder, settings.overwrite)):
                 _make(job, folder, sweep, ranks)
-            elif ranks.is_main:
-                with unseen_ranks():
-                    revisit(job, folder)
+            else:
+                revisit(job, folder, ranks)
         checkpoint = folder.path / CHECKPOINT
         return ranks.from_main(
             lambda: Run(checkpoint, read_json(checkpoint / manifest.FILE), read_json(folder.path / METRICS))
@@ -109,9 +108,12 @@ def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> No
     with clock("verify"):
         values = read_values(_read_back(folder).weights, ranks)
     peaks = ranks.gather(peak_memory())
-    if ranks.is_main:
-        with unseen_ranks():
-            _finish(job, inputs, written, values, record, folder, sweep, clock, peaks)
+    evaluation = inputs.evaluation and replace(inputs.evaluation, shared=sweep, scratch=folder.scratch)
+    if not ranks.is_main:
+        return help_to_score(evaluation, ranks)
+    with unseen_ranks():
+        _finish(job, inputs, written, values, record, folder, clock, peaks)
+    return deliver(job, evaluation, folder, clock, ranks)
 
 
 def _write(job: Job, source: Source, staging: StagingWriter, folder: RunFolder, ranks: Communicator) -> _Hashes:
@@ -134,7 +136,6 @@ def _finish(
     values: Values,
     record: Record,
     folder: RunFolder,
-    sweep: Shared,
     clock: Clock,
     peaks: list[int],
 ) -> None:
@@ -171,7 +172,6 @@ def _finish(
         "earlier_evals": [],
     }
     write_json(folder.stage / METRICS, metrics)
-    deliver(job, inputs.evaluation and replace(inputs.evaluation, shared=sweep, scratch=folder.scratch), folder, clock)
 
 
 def _read_back(folder: RunFolder) -> Checkpoint:

@@ -84,8 +84,8 @@ def test_gptq_makes_up_for_inputs_that_have_drifted_from_the_sources():
     )
     assert (drifted @ aware.T - source @ weight.T).norm() < 0.7 * (drifted @ blind.T - source @ weight.T).norm()
     moments = Moments.of(drifted, source)
-    assert moments.excess_error(aware, blind, weight) < 0 < moments.excess_error(blind, aware, weight)
-    assert Moments.of(drifted).excess_error(blind, aware, weight) < 0
+    assert moments.excess_error(aware, blind, weight).sum() < 0 < moments.excess_error(blind, aware, weight).sum()
+    assert Moments.of(drifted).excess_error(blind, aware, weight).sum() < 0
 
 
 @pytest.mark.parametrize("calibrator", ["hessian", "gptq"])

@@ -27,6 +27,7 @@ def main():
         for element, size, choices in ((E2M1(), 16, 14), (Integer(4), 128, 21), (Unsigned(4), 64, 10)):
             tensors = torch.ones(size, 4), torch.ones(size, size), torch.ones(choices, 4), torch.ones(choices, 4)
             gptq.round_block(*tensors, grid=element.grid, size=size, choices=choices)
+        gptq.round_nvfp4_panel(torch.ones(32, 4), torch.ones(32, 32), torch.tensor(1.0), lowest_code=1)
     summaries = [
         {
             "name": kernel.name,

@@ -11,7 +11,7 @@ from calibrators.formats import get_scheme
 from calibrators.formats.elements import E2M1, E4M3, Integer, Unsigned
 from calibrators.kernels import gpu
 from calibrators.numerics import references_only
-from calibrators.solvers.feedback import round_block
+from calibrators.solvers.feedback import round_block, round_panel
 from tests.calibrators.samples import DTYPES, KINDS, assert_same_bytes, assert_same_values, matrix
 
 INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarnin
 def launches(cuda, monkeypatch):
     """Fails a test that the torch path served: a kernel must run, beyond its start-up check."""
     calls, checked = [], len(gpu._checked)
-    for kernel in (gpu.search_nvfp4, gpu.simulate_nvfp4, gpu.round_block):
+    for kernel in (gpu.search_nvfp4, gpu.simulate_nvfp4, gpu.round_block, gpu.round_nvfp4_panel):
         module = import_module(f"calibrators.kernels.cuda.{kernel.module}")
         run = getattr(module, kernel.function)
         monkeypatch.setattr(module, kernel.function, lambda *a, run=run, **k: calls.append(run) or run(*a, **k))
@@ -82,10 +82,26 @@ def test_the_gptq_step_equals_the_reference(element, size, choices):
         assert_same_values([part.cpu() for part in found], list(round_block(block, factor, steps, offsets, element)))
 
 
-def test_gptq_writes_the_same_bytes_with_its_kernel_and_without():
-    weight, inputs = matrix("heavy_tails", 9 * ROWS, 32).cuda(), matrix("normal", 100, 32, 1).cuda()
-    found = encode(weight, scheme="nvfp4", calibrator="gptq", inputs=inputs)
+@pytest.mark.parametrize("floor", [False, True])
+def test_the_gptq_panel_equals_the_reference(floor):
+    torch.manual_seed(2)
+    width, weights = 48 if INTERPRETED else 512, get_scheme("nvfp4", scale_floor=floor).weights
+    columns = torch.cat([matrix(kind, 2 * ROWS, width, 5) for kind in KINDS]).clamp(-50, 50).T.contiguous().cuda()
+    whole = (torch.randn(width + 16, width + 16).triu(1) / width + (torch.rand(width + 16) + 0.5).diag()).cuda()
+    rest = whole[16:, 16:], weights, weights.tensor_scale(75, columns.device), torch.float32
+    found = round_panel(columns.clone(), *rest)
     with references_only():
-        expected = encode(weight, scheme="nvfp4", calibrator="gptq", inputs=inputs)
+        expected = round_panel(columns.clone(), *rest)
+    assert_same_values([part.cpu() for part in found[:2]], [part.cpu() for part in expected[:2]])
+    assert_same_bytes(found[2].cpu(), expected[2].cpu())
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4"])
+def test_gptq_writes_the_same_bytes_with_its_kernel_and_without(scheme):
+    width = 32 if INTERPRETED else 1120
+    weight, inputs = matrix("heavy_tails", 9 * ROWS, width).cuda(), matrix("normal", 100, width, 1).cuda()
+    found = encode(weight, scheme=scheme, calibrator="gptq", inputs=inputs)
+    with references_only():
+        expected = encode(weight, scheme=scheme, calibrator="gptq", inputs=inputs)
     assert_same_bytes(found.scales, expected.scales)
     assert_same_bytes(found.codes, expected.codes)

@@ -1,7 +1,7 @@
 """Gives each fused group to the calibrator that its rule names, with the moments of its input if that reads them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from quantize.planning.plan import Choice
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import peak
 
-_ROWS_MEASURED = 256
+_ROWS_MEASURED, _GPU_ROWS_MEASURED = 256, 8192
 _NO_MOMENTS = "it saw too few tokens, or inputs too large to measure"
 _ONE_SCALE = "it shares its one scale with the rest of its fused group"
 _NO_BETTER = "it did no better than mse on tokens kept out of the fit"
@@ -81,18 +81,23 @@ class Rounding(Method[Layer]):
         shared = max((peaks[matrix] * choices[matrix].chain.last.headroom for matrix in sharing), default=0)
         as_one = {m: weights[m] for m in group if choices[m].scheme.weights.has_one_scale}
         moments = _usable(stats, stage.layer.rescaling.columns.get(group[0].name))
-        joined: dict[Matrix, _Rounded] = {}
+        done: dict[Matrix, _Rounded] = {}
         for matrix, weight in weights.items():
             try:
                 if matrix in as_one and len(as_one) > 1 and self._run.plan.recipe.share_fp8_scales:
-                    joined = joined or _round_as_one(as_one, choices, max(peaks[one] for one in as_one))
-                    rounded = joined[matrix]
-                else:
-                    rounded = _round_alone(
-                        weight, choices[matrix], shared if matrix in sharing else peaks[matrix], *moments, ranks
+                    done |= (
+                        {} if matrix in done else _round_as_one(as_one, choices, max(map(peaks.__getitem__, as_one)))
                     )
+                elif matrix not in done:
+                    amax = shared if matrix in sharing else peaks[matrix]
+                    stack = [m for m in sharing if choices[m] == choices[matrix]] if matrix in sharing else []
+                    # A GPU pays by the launch. On a CPU stacking gains little, and could change the last bits.
+                    stack = [matrix] if weight.is_cpu or not stack else stack
+                    found = _round_stack([weights[m] for m in stack], choices[matrix], amax, *moments, ranks)
+                    done |= zip(stack, found, strict=True)
             except ValueError as error:
                 raise QuantizeError(f"{matrix.name}: {error}.") from error
+            rounded = done.pop(matrix)
             if ranks.is_main:
                 record = _record(rounded, weight, choices[matrix].chain, stage.layer.skipped.get(matrix.name, {}))
                 stage.layer.set(matrix, rounded.quantized, record)
@@ -122,28 +127,52 @@ def _usable(stats: InputStats | None, factors: Tensor | None) -> tuple[Moments |
     return stats.moments.divided(factors), stats.held_out.divided(factors)
 
 
-def _round_alone(
-    weight: Tensor, choice: Choice, amax: float, moments: Moments | None, held_out: Moments | None, ranks: Communicator
-) -> _Rounded:
+def _round_stack(
+    weights: Sequence[Tensor],
+    choice: Choice,
+    amax: float,
+    moments: Moments | None,
+    held_out: Moments | None,
+    ranks: Communicator,
+) -> list[_Rounded]:
+    """Matrices with one input and one tensor scale. Each keeps its fit only if that beats `mse` on held-out tokens."""
     last, scheme = choice.chain.last, choice.scheme
     if not last.needs_data:
         wanted = choice.chain.reads_moments
-        quantized = pick(weight, scheme, last, amax, moments if wanted else None)
-        return _Rounded(quantized, last, amax, _NO_MOMENTS if wanted and not moments else None)
+        given, refusal = moments if wanted else None, _NO_MOMENTS if wanted and not moments else None
+        return [_Rounded(pick(weight, scheme, last, amax, given), last, amax, refusal) for weight in weights]
     if moments is None or held_out is None:
-        return _Rounded(pick(weight, scheme, Mse(), amax, None), Mse(), amax, _NO_MOMENTS)
-    if not last.rows_are_independent or len(weight) < ranks.size:
+        return [_Rounded(pick(weight, scheme, Mse(), amax, None), Mse(), amax, _NO_MOMENTS) for weight in weights]
+    if not last.rows_are_independent and len(weights) > 1:
+        return [_round_stack([weight], choice, amax, moments, held_out, ranks)[0] for weight in weights]
+    if not last.rows_are_independent or min(map(len, weights)) < ranks.size:
         ranks = ALONE
-    rows = weight.tensor_split(ranks.size)[ranks.rank]
+    own = [weight.tensor_split(ranks.size)[ranks.rank] for weight in weights]
+    rows, sizes = torch.cat(own) if len(own) > 1 else own[0], [len(part) for part in own]
     plain = fitted = pick(rows, scheme, Mse(), amax, None)
     try:
         fitted = pick(rows, scheme, last, amax, moments)
-        excess, refusal = held_out.excess_error(fitted.dequantize(), plain.dequantize(), rows.float()), _NO_BETTER
+        by_row = held_out.excess_error(fitted.dequantize(), plain.dequantize(), rows.float()).cpu()
+        excess, refusal = [part.sum().item() for part in by_row.split(sizes)], _NO_BETTER
     except ValueError as error:
-        excess, refusal = math.nan, str(error)
-    if sum(ranks.gather(excess)) < 0:
-        return _Rounded(_all_rows(fitted, ranks), last, amax)
-    return _Rounded(_all_rows(plain, ranks), Mse(), amax, refusal)
+        excess, refusal = [math.nan] * len(sizes), str(error)
+    totals = map(sum, zip(*ranks.gather(excess), strict=True))
+    return [
+        _Rounded(_all_rows(better, ranks), last, amax)
+        if total < 0
+        else _Rounded(_all_rows(fallback, ranks), Mse(), amax, refusal)
+        for total, better, fallback in zip(totals, _split(fitted, sizes), _split(plain, sizes), strict=True)
+    ]
+
+
+def _split(whole: Quantized, sizes: list[int]) -> list[Quantized]:
+    if len(sizes) == 1:
+        return [whole]
+    parts = {name: one.split(sizes) if one.ndim else [one] * len(sizes) for name, one in whole.tensors.items()}
+    return [
+        Quantized(whole.scheme, (size, whole.shape[1]), **{name: one[index].clone() for name, one in parts.items()})
+        for index, size in enumerate(sizes)
+    ]
 
 
 def _all_rows(own: Quantized, ranks: Communicator) -> Quantized:
@@ -173,7 +202,8 @@ def _round_as_one(
 
 def relative_error(quantized: Quantized, weight: Tensor) -> float:
     size = miss = 0.0
-    for ours, theirs in zip(quantized.dequantize().split(_ROWS_MEASURED), weight.split(_ROWS_MEASURED), strict=True):
+    rows = _ROWS_MEASURED if weight.is_cpu else _GPU_ROWS_MEASURED
+    for ours, theirs in zip(quantized.dequantize().split(rows), weight.split(rows), strict=True):
         exact = theirs.float()
         size += torch.linalg.vector_norm(exact).item() ** 2
         miss += torch.linalg.vector_norm(ours.sub_(exact)).item() ** 2

@@ -59,7 +59,7 @@ class SequentialRounding(Rounding):
         if len(weights) < _FEWEST_EXPERT_TOKENS or not (is_down or self._prior):
             return None
         emphasis = weights / weights.square().mean().sqrt().clamp(min=1e-30)
-        stats = _added(InputStats(holds_out=True), [Pair(*(x * emphasis for x in stage.pair()))])
+        stats = _added(InputStats(holds_out=True), [Pair(*(x * emphasis.to(x.dtype) for x in stage.pair()))])
         assert stats.moments is not None
         stats.moments += self._prior if self._prior and not is_down else _isotropic(stats.moments)
         return stats

@@ -15,9 +15,19 @@ class Decoder:
     """
 
     def __init__(self, model: Any) -> None:
-        self._model, self._cache = model, None
+        self._model = model
+        self._cache: Any = None
         self._ids = self._mask = torch.empty(0, dtype=torch.long, device=model.device)
         self._accepted = inspect.signature(model.forward).parameters
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Go on with these rows alone."""
+        kept = self._ids.new_tensor(rows)
+        self._ids, self._mask = self._ids[kept], self._mask[kept]
+        if hasattr(self._cache, "reorder_cache"):
+            self._cache.reorder_cache(kept)
+        else:
+            self._cache = None
 
     def __call__(self, rows: Sequence[Sequence[int]]) -> Tensor:
         width = max(map(len, rows))

@@ -6,7 +6,7 @@ The gating function, biases and norms are the transformers module's own; only th
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -30,6 +30,16 @@ class ExpertBlock:
     experts: Sequence[Projections]
     allows_tf32: bool = False
 
+    @cached_property
+    def _has_plain_gate(self) -> bool:
+        """transformers' default one would only part gate and up again."""
+        name = getattr(getattr(self.module, "_apply_gate", None), "__name__", None)
+        return name is None or (
+            name == "_default_apply_gate"
+            and self.module.is_concatenated
+            and not getattr(self.module, "has_bias", False)
+        )
+
     def hidden(self, index: int, x: Tensor, product: Product) -> Tensor:
         """The input of an expert's down projection."""
         module, expert = self.module, self.experts[index]
@@ -37,7 +47,7 @@ class ExpertBlock:
         if "gate" not in expert:
             return module.act_fn(self._biased(up, "up_proj_bias", index))
         gate = self._times(product, expert["gate"], x)
-        if not hasattr(module, "_apply_gate"):
+        if self._has_plain_gate:
             return module.act_fn(gate) * up
         joined = torch.cat([gate, up], -1) if module.is_concatenated else torch.stack([gate, up], -1).flatten(-2)
         return module._apply_gate(self._biased(joined, "gate_up_proj_bias", index))

@@ -43,10 +43,12 @@ class StoredWeight(nn.Module):
 
 
 class _ResidentExperts(nn.Module):
-    def __init__(self, block: ExpertBlock, meta_model: MetaModel, hooks: Hooks) -> None:
+    def __init__(self, block: ExpertBlock, meta_model: MetaModel, hooks: Hooks, holds_all: bool) -> None:
         super().__init__()
         self.block, self.kind, self.hooks = block, meta_model.kind, hooks
-        matrices = [matrix for expert in block.experts for matrix in expert.values()]
+        self.read = None if holds_all else meta_model.weights.read
+        packed = meta_model.weights.packed
+        matrices = [m for expert in block.experts for m in expert.values() if holds_all or m.name in packed]
         self.positions = {matrix.name: position for position, matrix in enumerate(matrices)}
         self.weights = nn.ModuleList(_hold(meta_model.weights, matrix) for matrix in matrices)
 
@@ -54,15 +56,24 @@ class _ResidentExperts(nn.Module):
         routing = self.kind.routing((*args, *kwargs.values()), len(self.block.experts))
 
         def weight(matrix: Matrix) -> Tensor:
+            if self.read and matrix.name not in self.positions:
+                return self.read(matrix)
             return self.weights[self.positions[matrix.name]](routing.x)
 
         return self.block.forward(routing, lambda: linear(weight, self.hooks.input))
 
 
 def load_resident(
-    weights: Weights, device: torch.device, trust_remote_code: bool = False, rounds_queries: bool = True
+    weights: Weights,
+    device: torch.device,
+    trust_remote_code: bool = False,
+    rounds_queries: bool = True,
+    holds_experts: bool = True,
 ) -> Any:
-    """A transformers model that computes in float32, with activations and KV quantized as the checkpoint says."""
+    """A transformers model that computes in float32, with activations and KV quantized as the checkpoint says.
+
+    Without `holds_experts`, unquantized experts are read when they are used, from the system's cache if it has room.
+    """
     meta_model = MetaModel(weights, trust_remote_code=trust_remote_code)
     hooks = FakeQuantHooks(weights.packed, weights.kv_scales, rounds_queries)
     meta_model.hook(hooks, weights.packed, kv=bool(weights.kv_scales))
@@ -87,7 +98,7 @@ def load_resident(
             if binding.converter is None and target.endswith(".weight"):
                 held[source] = owner
     for module, block in meta_model.blocks.items():
-        module.stored = _ResidentExperts(block, meta_model, hooks)
+        module.stored = _ResidentExperts(block, meta_model, hooks, holds_experts)
         module.forward = module.stored.forward
     meta_model.model.tie_weights = _already_tied
     return meta_model.model.to(device)

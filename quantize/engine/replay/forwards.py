@@ -10,17 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantize import heap
 from quantize.data import Batch
-from quantize.engine.model.architecture import model_errors
+from quantize.engine.model.architecture import forward_replaced, model_errors
 from quantize.engine.model.binding import Binding
 from quantize.engine.model.hooks import Hooks, Switch
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.ranks import ALONE, Communicator
-from quantize.engine.replay.head import Logits, sliced
+from quantize.engine.replay.head import Logits, in_pieces, sliced
 from quantize.engine.replay.pause import Pass, PausedForwards
 from quantize.engine.store.activations import ActivationStore
 from quantize.engine.store.checkpoint import ActivationCheckpoint, CannotResumeError
 from quantize.errors import is_full_disk
+from quantize.source.tensors import Stored, read_as
 from quantize.source.weights import Weights
 
 _SKIPPED = "the output that stands in for those of skipped layers"
@@ -70,6 +72,7 @@ class Forwards:
             yield
         finally:
             self.meta_model.clear(self._bindings[unit])
+            heap.trim()
 
     def answer(self, key: Pass, output: Any, side_state: Mapping[int, Any]) -> None:
         """Let a pass go on with what its unit has given, and with what the unit has written to its arguments."""
@@ -109,11 +112,27 @@ class Forwards:
                 checkpoint.require(key.name, arguments)
 
     def logits(self, most: float = math.inf) -> Iterator[Logits]:
-        """Once every pass waits at the head: each one's logits. More than `most` of them are computed in slices."""
-        with self.loaded(self._head):
-            for _, keys in self.paused:
-                for key in keys:
-                    yield self._logits(key, most)
+        """Once every pass waits at the head: each one's logits. More than `most` of them are computed in slices.
+
+        Ranks meet before the first, and not after it.
+        """
+        with self.loaded(self._head) if most == math.inf else self._head_as_stored():
+            for key in sorted(self.paused.waiting):
+                yield self._logits(key, most)
+
+    @contextmanager
+    def _head_as_stored(self) -> Iterator[None]:
+        """A 16-bit head is not converted whole, but a piece of the vocabulary at a time."""
+        meta_model, (binding, *others) = self.meta_model, self._bindings[self._head]
+        tensor = meta_model.weights.tensors[next(iter(binding.sources))]
+        is_plain = type(self._head) is nn.Linear and not others and not binding.converter
+        if not (is_plain and isinstance(tensor, Stored) and tensor.dtype.itemsize == 2):
+            with self.loaded(self._head):
+                yield
+            return
+        release_shards(meta_model.weights, self.ranks)
+        with forward_replaced(self._head, partial(in_pieces, read_as(tensor, tensor.dtype, meta_model.device))):
+            yield
 
     def _logits(self, key: Pass, most: float) -> Logits:
         def finish(output: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -15,6 +16,17 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from quantize.errors import QuantizeError
 
 Logits = Callable[[int, slice], Tensor]  # a sample and some of its positions -> [positions, vocabulary]
+
+_WEIGHTS_AT_ONCE, _GPU_WEIGHTS_AT_ONCE = 2**20, 2**26
+
+
+def in_pieces(weight: Tensor, x: Tensor) -> Tensor:
+    """`x` times `[vocabulary, width]`, in the dtype of `x`."""
+    rows = max(1, (_WEIGHTS_AT_ONCE if x.is_cpu else _GPU_WEIGHTS_AT_ONCE) // weight.shape[1])
+    logits = x.new_empty(*x.shape[:-1], len(weight))
+    for start in range(0, len(weight), rows):
+        logits[..., start : start + rows] = F.linear(x, weight[start : start + rows].to(x.dtype))
+    return logits
 
 
 class _Recording(TorchFunctionMode):

@@ -26,15 +26,16 @@ class InputStats:
     def add(self, x: torch.Tensor, source: torch.Tensor | None = None) -> None:
         """`[samples, ..., in]`, and the same tokens in the source model if those differ."""
         rows, source = x.reshape(-1, x.shape[-1]), None if source is None else source.reshape(-1, x.shape[-1])
-        with torch.autocast(rows.device.type, enabled=False), tf32(False):  # a forward pass may have either on
+        # A forward pass may have either on. TF32 holds every bfloat16 exactly, and adds up in float32.
+        with torch.autocast(rows.device.type, enabled=False), tf32(rows.dtype == torch.bfloat16):
             if not self.holds_out:
                 peaks = rows.abs().amax(0).float()
                 self.peaks = peaks if self.peaks is None else torch.maximum(self.peaks, peaks)
                 self.moments = _plus(self.moments, rows, source)
                 return
-            kept_out = (self._samples_kept_out(x) if self.by_sample else runs_kept_out(len(rows))).to(rows.device)
-            self.moments = _plus(self.moments, rows[~kept_out], None if source is None else source[~kept_out])
-            self.held_out = _plus(self.held_out, rows[kept_out], None if source is None else source[kept_out])
+            kept_out = self._samples_kept_out(x) if self.by_sample else runs_kept_out(len(rows))
+            self.moments = _plus(self.moments, *_chosen(~kept_out, rows, source))
+            self.held_out = _plus(self.held_out, *_chosen(kept_out, rows, source))
 
     def _samples_kept_out(self, x: torch.Tensor) -> torch.Tensor:
         """Every eighth sample. Until the first of those comes, a long sample lends some of its runs instead."""
@@ -56,6 +57,14 @@ class InputStats:
 def runs_kept_out(tokens: int) -> torch.Tensor:
     """A mask over a batch's tokens. For some batches of under 32 it is empty."""
     return torch.arange(tokens) * _RUNS // tokens % _HELD_OUT == _HELD_OUT - 2
+
+
+def _chosen(
+    mask: torch.Tensor, rows: torch.Tensor, source: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The mask is on the CPU, so that a GPU is not waited for."""
+    picks = mask.nonzero()[:, 0].to(rows.device, non_blocking=True)
+    return rows.index_select(0, picks), None if source is None else source.index_select(0, picks)
 
 
 def _plus(total: Moments | None, rows: torch.Tensor, source: torch.Tensor | None) -> Moments:

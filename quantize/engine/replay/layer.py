@@ -92,8 +92,12 @@ class Layer:
         run = self.run
         run.writer.weight(matrix, run.plan.choices[matrix.name], quantized)
         if matrix.name not in run.record.modules:
-            run.advance(math.prod(matrix.shape) * run.ranks.size)
+            run.advance(math.prod(matrix.shape) * self._sharers(matrix))
         run.record.modules[matrix.name] = record
+
+    def _sharers(self, matrix: Matrix) -> int:
+        """How many such matrices are done at once, by all the ranks."""
+        return self.run.ranks.size
 
     def skip(self, matrix: Matrix, method: str, reason: str) -> None:
         """For the manifest: a method that the matrix's rule names was not applied to it."""

@@ -84,6 +84,9 @@ class PairedLayer(ReplayedLayer):
         self._runs.forget()
         self._quantized.advance()
 
+    def _sharers(self, matrix: Matrix) -> int:
+        return 1 if matrix in self._sites.values() else self.run.ranks.size
+
     def _refined(self, key: Pass) -> Changes:
         return self._with_experts(self._changes(key), key.stream, {})
 
