@@ -61,4 +61,4 @@ $(VENV)/.bench: $(VENV)/.tests
 	$(PIP) --editable ".[test,mlx,sweep,bench]"
 	touch $@
 
-include tests/engines/vllm.mk tests/engines/sinq.mk tests/gpu/gpu.mk
+include tests/engines/vllm.mk tests/engines/sinq.mk tests/gpu/gpu.mk tests/versions/versions.mk

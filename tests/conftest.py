@@ -22,6 +22,13 @@ settings.register_profile("timeless", deadline=None, derandomize=True, suppress_
 settings.load_profile("timeless")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _remote_code_cache(tmp_path_factory):
+    """One for all tests: Python goes on looking in the first that it has imported from."""
+    with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules"))):
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Finds a reference file, or skips the test."""

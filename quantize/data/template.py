@@ -11,8 +11,15 @@ NO_TEMPLATE = "the model has no chat template, so conversations were written as 
 SYSTEM_FOLDED = "the chat template takes no system turn, so system prompts were put into the first user turn"
 REJECTED = "the chat template rejected some conversations, which were written as plain text"
 
-# Templates that print the date would otherwise give other tokens every day.
-_TODAY = datetime(2025, 1, 15, 12)
+# Templates that print the date would otherwise give other tokens every day. transformers hands a template no
+# function of ours, so a macro hides its own.
+_TODAY = {f"%{code}": f"{datetime(2025, 1, 15, 12):%{code}}" for code in "aAbBcdDeFHIjmMpRSTuUwWxXyYzZ"}
+_TODAY |= {f"%-{code}": _TODAY[f"%{code}"].removeprefix("0") for code in "dHImMS"}
+_FIXED_DATE = (
+    "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
+    "{% for code, value in fixed_date.items() %}{% set date.text = date.text.replace(code, value) %}{% endfor %}"
+    "{{ date.text }}{% endmacro %}\n"
+)
 _PROBE = "Qz7probe"
 
 
@@ -73,10 +80,10 @@ class Template:
             return self._tokenizer.apply_chat_template(
                 list(messages),
                 tools=list(tools) or None,
-                chat_template=self.source,
+                chat_template=f"{_FIXED_DATE}{self.source}",
                 tokenize=False,
                 add_generation_prompt=generation,
-                strftime_now=_TODAY.strftime,
+                fixed_date=_TODAY,
                 **({"enable_thinking": False, "thinking": False} if generation else {}),
             )
         except Exception:  # A template is a program: besides raise_exception, it can fail in any of Python's ways.

@@ -1,3 +1,5 @@
+from datetime import datetime
+
 import pytest
 
 from quantize.data import Encoder, overlap, scoring
@@ -78,6 +80,15 @@ def test_a_default_system_prompt_has_a_fixed_date_and_a_tenth_of_the_tokens(tmp_
     with_prompt = [text for text in texts(samples, encoder) if "Today is 2025-01-15." in text]
     assert 0.07 < len(with_prompt) * len(samples.preamble) / samples.record["tokens"] <= 0.1
     assert all(text.startswith("<s><t>user:") for text in set(texts(samples, encoder)) - set(with_prompt))
+
+
+@pytest.mark.parametrize("start", ["", "\n", "  {% if true %}{% endif %}"])
+@pytest.mark.parametrize("form", ["%d %b %Y", "%A, %B %-d, %Y", "%F %H:%M:%S"])
+def test_the_fixed_date_takes_any_form_and_leaves_white_space_alone(tmp_path, start, form):
+    dated = start + "{% set form = '" + form + "' %}{{ strftime_now(form) }}" + TURNS
+    encoder, written_out = byte_encoder(tmp_path, dated), f"{start}{datetime(2025, 1, 15, 12):{form}}{TURNS}"
+    options = {"chat_template": written_out, "tokenize": False, "add_generation_prompt": True}
+    assert prompt(encoder).removeprefix("<s>") == encoder.tokenizer.apply_chat_template(HI, **options)
 
 
 def test_a_default_system_prompt_is_not_overlap(tmp_path):

@@ -182,8 +182,7 @@ class OwnModel(LlamaForCausalLM):
 """
 
 
-def test_remote_code_runs_only_when_trusted_and_keeps_its_own_buffers(own_model, run, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+def test_remote_code_runs_only_when_trusted_and_keeps_its_own_buffers(own_model, run):
     source = own_model("llama")
     (source / "modeling_own.py").write_text(REMOTE_MODEL)
     (source / "gains.py").write_text("import torch\ndef make_gains():\n    return torch.linspace(1, 3, 128)\n")

@@ -19,6 +19,7 @@ class Decoder:
         self._cache: Any = None
         self._ids = self._mask = torch.empty(0, dtype=torch.long, device=model.device)
         self._accepted = inspect.signature(model.forward).parameters
+        self._cache_name = "cache" if "cache" in self._accepted else "past_key_values"  # transformers renamed it
 
     def keep(self, rows: Sequence[int]) -> None:
         """Go on with these rows alone."""
@@ -37,8 +38,7 @@ class Decoder:
         ids = self._ids if self._cache is None else ids  # some recurrent models give no cache back
         optional = {"position_ids": (self._mask.cumsum(-1) - 1).clamp_(min=0)[:, -ids.shape[1] :], "logits_to_keep": 1}
         options = {name: value for name, value in optional.items() if name in self._accepted}
-        output = self._model(
-            input_ids=ids, attention_mask=self._mask, past_key_values=self._cache, use_cache=True, **options
-        )
-        self._cache = getattr(output, "past_key_values", None)
+        options[self._cache_name] = self._cache
+        output = self._model(input_ids=ids, attention_mask=self._mask, use_cache=True, **options)
+        self._cache = getattr(output, self._cache_name, None)
         return output.logits[:, -1]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
-_CACHE_ARGUMENTS = ("past_key_values", "layer_past", "past_key_value")
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past", "past_key_value")
 
 
 @dataclass(frozen=True)

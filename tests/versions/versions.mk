@@ -1,0 +1,16 @@
+# The oldest and the newest torch and transformers that pyproject.toml allows. Each pair has an environment of its own,
+# which borrows all else from the project's.
+VERSION_SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+VERSION_TESTS ?= tests/engine
+
+.PHONY: test-versions test-oldest test-newest
+test-versions: test-oldest test-newest
+
+test-oldest test-newest: test-%: install .venv-%/installed
+	OMP_NUM_THREADS=1 .venv-$*/bin/python -m pytest -m "not real" $(VERSION_TESTS)
+
+.venv-%/installed: tests/versions/%.txt | install
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(VENV)/bin/python $(VERSION_SITE) > "$$($(@D)/bin/python $(VERSION_SITE))/project.pth"
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $<
+	touch $@
