@@ -1,4 +1,4 @@
-"""The plan's estimate of memory beside the measured peak of the whole process, on synthetic models.
+"""The plan's estimates of memory and time beside a run's peak and the sum of its stages, on synthetic models.
 
 python -m benchmarks.estimates [--only NAME ...]
 """
@@ -8,7 +8,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import MODELS, NO_EXTRAS, add_data_option, parser, print_table, python
+from benchmarks.common import MODELS, NO_EXTRAS, add_data_option, metrics, parser, print_table, python
 
 WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
 EXPERTS = WIDE | {"intermediate_size": 512, "num_local_experts": 16, "num_experts_per_tok": 2}
@@ -51,7 +51,8 @@ def measured(name: str, folder: Path, text: Path) -> tuple[str, ...]:
     estimates = json.loads(python("-m", "quantize", "plan", *settings, "--json").stdout)["estimates"]
     planned = max(estimates["memory_bytes"], estimates["scoring_memory_bytes"]) / 2**30
     peak = python("-m", "quantize", *settings).peak_gib
-    return name, f"{peak:.2f}", f"{planned:.2f}", f"{planned / peak:.2f}"
+    taken, expected = sum(metrics(folder / "runs" / name)["seconds"].values()), sum(estimates["seconds"].values())
+    return name, f"{peak:.2f}", f"{planned:.2f}", f"{planned / peak:.2f}", f"{taken:.0f}", f"{expected:.0f}"
 
 
 def main() -> None:
@@ -64,7 +65,7 @@ def main() -> None:
         return write_model(options.child[0], Path(options.child[1]))
     with tempfile.TemporaryDirectory() as scratch:
         rows = (measured(name, Path(scratch), options.data / "wikitext2.test.txt") for name in options.only)
-        print_table(("Case", "Peak GiB", "The plan's estimate", "Ratio"), rows)
+        print_table(("Case", "Peak GiB", "Planned", "Ratio", "Seconds", "Planned"), rows)
     return None
 
 

@@ -1,8 +1,9 @@
-"""Peak memory and time of whole processes on synthetic MoEs: few and many layers, and one layer at the largest width.
+"""Peak memory and time of whole processes on synthetic models: few and many layers, and one layer at the largest width.
 
     python -m benchmarks.memory [--only NAME ...]
 
-Each is `nvfp4_moe eval=none`, with random weights and SmolLM2's tokenizer. The wide one needs 16 GB of disk.
+The MoEs run `nvfp4_moe eval=none`, and the dense models `nvfp4 eval=none calib.samples=2`, with random weights and
+SmolLM2's tokenizer. The largest needs 20 GB of disk.
 """
 
 import json
@@ -13,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 
 from benchmarks.common import MODELS, metrics, parser, print_table, python
 from quantize.export.containers import Safetensors
@@ -23,6 +24,14 @@ from quantize.source.weights import open_source
 NARROW = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 16, "num_attention_heads": 4}
 WIDE = {"hidden_size": 8192, "moe_intermediate_size": 2048, "num_experts": 64, "num_attention_heads": 64}
 SHAPES = {"4-layers": (NARROW, 4), "40-layers": (NARROW, 40), "wide": (WIDE, 1)}
+SHAPES |= {
+    f"dense-{width}-{layers}": (
+        {"hidden_size": width, "intermediate_size": 2 * width, "num_attention_heads": width // 128},
+        layers,
+    )
+    for width in (1024, 4096)
+    for layers in (4, 40)
+}
 
 
 def values(shape: tuple[int, ...]) -> torch.Tensor:
@@ -31,14 +40,17 @@ def values(shape: tuple[int, ...]) -> torch.Tensor:
 
 def write_model(sizes: dict[str, int], layers: int, folder: Path) -> None:
     """Tensor by tensor, since the model need not fit in memory."""
-    common = {"vocab_size": 49152, "head_dim": 128, "num_key_value_heads": 4, "num_experts_per_tok": 4}
-    config = Qwen3MoeConfig(**sizes, **common, num_hidden_layers=layers, architectures=["Qwen3MoeForCausalLM"])
+    common = {"vocab_size": 49152, "head_dim": 128, "num_key_value_heads": 4, "num_hidden_layers": layers}
+    if experts := sizes.get("num_experts", 0):
+        config = Qwen3MoeConfig(**sizes, **common, num_experts_per_tok=4, architectures=["Qwen3MoeForCausalLM"])
+    else:
+        config = Qwen3Config(**sizes, **common, architectures=["Qwen3ForCausalLM"])
     with torch.device("meta"):
         slots = AutoModelForCausalLM.from_config(config).state_dict()
     shapes = {name: tuple(slot.shape) for name, slot in slots.items() if ".experts." not in name}
-    up = config.moe_intermediate_size, config.hidden_size
+    up = sizes.get("moe_intermediate_size"), config.hidden_size
     for layer in range(layers):
-        for expert in range(config.num_experts):
+        for expert in range(experts):
             for side, shape in (("gate", up), ("up", up), ("down", up[::-1])):
                 shapes[f"model.layers.{layer}.mlp.experts.{expert}.{side}_proj.weight"] = shape
     torch.manual_seed(0)
@@ -63,7 +75,8 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as scratch:
             source, out = Path(scratch) / "source", Path(scratch) / "out"
             python("-m", "benchmarks.memory", "--only", name, "--child", source)
-            settings = ("recipe=nvfp4_moe", "eval=none", f"model={source}", f"out={out}")
+            recipe = ("recipe=nvfp4", "calib.samples=2") if name.startswith("dense") else ("recipe=nvfp4_moe",)
+            settings = (*recipe, "eval=none", f"model={source}", f"out={out}")
             plan = json.loads(python("-m", "quantize", "plan", *settings, "--json").stdout)
             process = python("-m", "quantize", *settings)
             stages = ", ".join(f"{stage} {seconds:.0f}" for stage, seconds in metrics(out)["seconds"].items())

@@ -1,6 +1,6 @@
 """`nvfp4_moe eval=none` on Granite with 16,384 tokens, beside a plain forward pass, ModelOpt's `max`, and two ranks.
 
-    python -m benchmarks.pipeline_speed [--only ROW ...] [--folder DIR]
+    python -m benchmarks.pipeline_speed [--only ROW ...] [--folder DIR] [--calibrator NAME] [--samples N]
 
 Every process has one thread, and the same tokens. The work is calibrating and writing; the whole process adds imports,
 loading and, for ours, the check of the source, ModelOpt's dump and state, and the verification.
@@ -20,17 +20,17 @@ from benchmarks.common import MODELS, download, metrics, parser, print_table, py
 from quantize.jsonfile import Json
 from quantize.pipeline.sharing import Shared
 
-SETTINGS = ("recipe=nvfp4_moe", "eval=none", "calib.samples=64", "calib.seq_len=256")
+SETTINGS = ("recipe=nvfp4_moe", "eval=none", "calib.seq_len=256")
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
 
 
-def ours(name: str, folder: Path, launcher: tuple[str, ...] = ()) -> Json:
-    process = python(*launcher, "-m", "quantize", *SETTINGS, f"out={folder / name}", threads=1)
+def ours(name: str, folder: Path, settings: list[str], launcher: tuple[str, ...] = ()) -> Json:
+    process = python(*launcher, "-m", "quantize", *SETTINGS, *settings, f"out={folder / name}", threads=1)
     seconds, manifest = metrics(folder / name)["seconds"], (folder / name / "checkpoint/manifest.json").read_text()
     return vars(process) | {"work": seconds["quantize"] + seconds["write"], "files": json.loads(manifest)["files"]}
 
 
-def theirs(name: str, folder: Path) -> Json:
+def theirs(name: str, folder: Path, settings: list[str]) -> Json:
     process = python("-m", "benchmarks.pipeline_speed", "--child", name, "--folder", folder, threads=1)
     return vars(process) | {"work": float(process.stdout.split()[-1])}
 
@@ -50,7 +50,7 @@ def child(name: str, folder: Path) -> None:
 
 
 ROWS = {
-    "ours": ("Ours, `mse`", ours),
+    "ours": ("Ours", ours),
     "forward": ("One forward pass, without the head", theirs),
     "modelopt": ("ModelOpt, `max`", theirs),
     "ranks": ("Ours, two ranks", partial(ours, launcher=TORCHRUN)),
@@ -61,16 +61,19 @@ def main() -> int:
     arguments = parser(__doc__)
     arguments.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
     arguments.add_argument("--folder", type=Path)
+    arguments.add_argument("--calibrator", default="mse")
+    arguments.add_argument("--samples", type=int, default=64)
     arguments.add_argument("--child", help="internal: run one peer in this process")
     options = arguments.parse_args()
     if options.child:
         child(options.child, options.folder)
         return 0
     download("granite")
+    settings = [f"recipe.calibrator={options.calibrator}", f"calib.samples={options.samples}"]
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.folder or Path(scratch)).resolve()
         found = {
-            name: Shared(folder).once("row", name, partial(ROWS[name][1], name, folder))
+            name: Shared(folder).once("row", [name, settings], partial(ROWS[name][1], name, folder, settings))
             for name in dict.fromkeys(["ours", *options.only])
         }
     first = found["ours"]
@@ -85,7 +88,7 @@ def main() -> int:
             for name, row in found.items()
         ),
     )
-    if found.get("ranks", first)["files"] != first["files"]:
+    if options.calibrator in ("max", "mse") and found.get("ranks", first)["files"] != first["files"]:
         sys.exit("Two ranks wrote other bytes than one.")
     return 0
 

@@ -37,3 +37,32 @@ class Products(TorchDispatchMode):
         if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
             self.seen.append((args[-2].dtype, args[-2].shape, torch.backends.cuda.matmul.fp32_precision == "tf32"))
         return func(*args, **kwargs or {})
+
+
+class Launches(TorchDispatchMode):
+    """Operations that a GPU would launch: neither views nor allocations. `kernel` stands in for one of our kernels."""
+
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        self.count += not (func.is_view or "empty" in name or name in ("_unsafe_view", "_local_scalar_dense"))
+        return func(*args, **kwargs or {})
+
+    def kernel(self, reference, *arguments, **settings):
+        before, result = self.count, reference(*arguments)
+        self.count = before + 1
+        return result
+
+
+class Operations(TorchDispatchMode):
+    """Multiplications and additions in products of two matrices."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
+            self.count += 2 * args[-2].numel() * args[-1].shape[1]
+        return func(*args, **kwargs or {})

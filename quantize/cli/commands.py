@@ -1,7 +1,7 @@
 """The commands other than a run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantize import api
 from quantize.cli.comparing import compare
@@ -46,10 +46,15 @@ def dispatch(arguments: list[str]) -> int:
 
 def _plan(arguments: _Arguments) -> int:
     job = prepare(run_settings(arguments.words, translate))
+    try:
+        notes = job.check_memory()
+    except QuantizeError as error:  # the plan may be for another machine
+        notes = [f"On this machine the run would be refused. {error}"]
+    plan = replace(job.plan, warnings=(*job.plan.warnings, *notes))
     if arguments.as_json:
-        print_json(plan_json(job.plan, job.needs))
+        print_json(plan_json(plan, job.needs, job.estimate_seconds()))
     else:
-        print_plan(job.plan, job.needs)
+        print_plan(plan, job.needs, job.estimate_seconds())
     return 0
 
 

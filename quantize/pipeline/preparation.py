@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -27,11 +27,14 @@ from quantize.pipeline.custom import Custom
 from quantize.pipeline.evaluation import Evaluation, prepare_evaluation
 from quantize.pipeline.folder import RunFolder
 from quantize.pipeline.inputs import check_fit, context_length
-from quantize.pipeline.resources import activation_limit, host_limit, pick_device
+from quantize.pipeline.rates import estimate_seconds
+from quantize.pipeline.resources import activation_limit, free_for_rank, host_limit, pick_device
+from quantize.pipeline.room import check_memory, peak
 from quantize.planning.build import make_plan
 from quantize.planning.names import condense
 from quantize.planning.needs import Needs, estimate
 from quantize.planning.plan import Plan
+from quantize.planning.work import count_work
 from quantize.progress import log
 from quantize.source.module import open_module
 from quantize.source.weights import open_source
@@ -52,7 +55,27 @@ class Job:
 
     @cached_property
     def activation_limit(self) -> int:
-        return activation_limit(self.settings, torch.device(self.settings.device))
+        """The default leaves room for the rest of the run."""
+        limit = activation_limit(self.settings, self.compute.device)
+        if self.settings.memory_limit is not None:
+            return limit
+        return max(0, min(limit, self._free - peak(self.plan, self.settings, 0, launched_ranks())))
+
+    @cached_property
+    def _free(self) -> int:
+        return free_for_rank(self.compute.device)
+
+    def check_memory(self) -> list[str]:
+        """Raises if the run cannot fit, and gives a warning if it may not. A custom model is already in memory."""
+        return (
+            []
+            if self.custom
+            else check_memory(self.plan, self.settings, self.activation_limit, launched_ranks(), self._free)
+        )
+
+    def estimate_seconds(self) -> dict[str, float]:
+        """By stage. This times the device."""
+        return estimate_seconds(count_work(self.plan, self.settings), self.compute, launched_ranks())
 
     @property
     def needs(self) -> Needs:
@@ -122,6 +145,7 @@ def gather(job: Job, scratch: Path) -> Inputs:
     settings, plan, source = job.settings, job.plan, job.plan.source
     is_unused = not plan.needs_data and settings.data != type(settings.data)()
     warnings = ["The recipe needs no calibration data, so the data given was not used."] * is_unused
+    warnings += job.check_memory()
     if not any(file.startswith(("tokenizer", "vocab", "tekken")) for file in source.files.side_files()):
         warnings.append("The source has no tokenizer files, so the checkpoint has none. Serving needs them.")
     try:
@@ -145,7 +169,11 @@ def gather(job: Job, scratch: Path) -> Inputs:
         log.info("Calibration: %s samples of up to %s tokens", samples.record["samples"], settings.calib.seq_len)
         replay = LayerReplay(meta_model, samples.batches, ActivationStore(job.activation_limit, scratch, host_limit()))
         warnings += samples.warnings
-    evaluation = prepare_evaluation(settings, source, encoder, samples) if settings.eval.enabled else None
+    evaluation = None
+    if settings.eval.enabled:
+        evaluation = replace(
+            prepare_evaluation(settings, source, encoder, samples), activation_limit=job.activation_limit
+        )
     return Inputs(replay, samples, evaluation, samples.record if samples else None, tuple(warnings))
 
 

@@ -16,6 +16,7 @@ from quantize.errors import QuantizeError
 from quantize.planning.needs import Needs
 
 _STATUS = Path("/proc/self/status")
+_OWN_GROUP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def pick_device(name: str) -> torch.device:
@@ -26,22 +27,39 @@ def pick_device(name: str) -> torch.device:
 
 
 def free_memory(device: torch.device) -> int:
-    host = psutil.virtual_memory().available
-    return min(host, torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else host
+    return min(_free_on_host(), torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else _free_on_host()
+
+
+def free_for_rank(device: torch.device) -> int:
+    """A GPU is a rank's own, and the host is shared."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    return _free_on_host() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _free_on_host() -> int:
+    """A container or a scheduler's job may have less than the machine, by its control group or one above that."""
+    free = psutil.virtual_memory().available
+    own = re.search(r"^0::/(.*)", _OWN_GROUP.read_text(), re.MULTILINE) if _OWN_GROUP.exists() else None
+    for group in (Path(own[1]), *Path(own[1]).parents) if own else ():
+        with suppress(OSError, ValueError):  # no limit, or "max"
+            limit = int((_GROUPS / group / "memory.max").read_text())
+            held = dict(map(str.split, (_GROUPS / group / "memory.stat").read_text().splitlines()))
+            free = min(free, max(limit - int(held["anon"]), 0))
+    return free
 
 
 def activation_limit(settings: ScoringSettings, device: torch.device) -> int:
     """`memory_limit`, which by default is a rank's share of half of what is free."""
     if settings.memory_limit is not None:
         return int(settings.memory_limit)
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] // 2
-    return host_limit()
+    return free_for_rank(device) // 2
 
 
 def host_limit() -> int:
     """The host memory that a rank's activations may take, beside a GPU's: its share of half of what is free."""
-    return psutil.virtual_memory().available // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return free_for_rank(torch.device("cpu")) // 2
 
 
 def peak_memory() -> int:

@@ -11,7 +11,7 @@ from quantize.source.matrices import Matrix, text_config
 from quantize.source.table import COPIES_TOKENS, EAGER_ATTENTION
 from quantize.source.tensors import nbytes
 
-_LIBRARIES = 700 * 2**20
+LIBRARIES = 700 * 2**20
 _BYTES_PER_MODULE = 8_000  # its records, its lines in the reports, and its ModelOpt quantizers
 _FLOAT = 4
 _BATCH = 2048  # tokens
@@ -43,6 +43,7 @@ class _Sizes:
         tables = [matrix for matrix in matrices if matrix.role in ("embedding", "lm_head")]
         self.width = self.config.get("hidden_size") or max((m.shape[1] for m in tables), default=0)
         self.vocabulary = max((matrix.shape[0] for matrix in tables), default=0)
+        self.head_bytes = max((nbytes(plan.source.tensors[matrix.tensor]) for matrix in tables), default=0)
         self.widest = max((max(matrix.shape) for matrix in in_layers), default=0)
         self.widest_input = max((matrix.shape[1] for matrix in in_layers), default=0)
         self.group = max(sum(math.prod(matrix.shape) for matrix in group) for group in plan.groups.values())
@@ -71,7 +72,7 @@ class _Sizes:
         return max(samples * length * max(_BATCH_COPIES * self.widest, _ROUTED_COPIES * copies * self.width), scores)
 
 
-def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1) -> Needs:
+def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1, with_fixtures: bool = True) -> Needs:
     """`limit` is the memory that activations may take."""
     source, chains, sizes = plan.source, {choice.chain for choice in plan.choices.values()}, _Sizes(plan)
     element, is_paired = (
@@ -94,7 +95,7 @@ def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1) -> Need
     watched = sum((2 * any(c.reads_moments for c in chains) * (not is_paired), any(c.folds for c in chains)))
     moments = watched * sizes.moments + (6 if is_paired else is_fitted) * sizes.widest_input**2
     encoding, forward = sizes.group * (20 if is_fitted else 7), plan.needs_data * element * sizes.forward(batch, length)
-    base = _LIBRARIES + _BYTES_PER_MODULE * len(plan.choices)
+    base = LIBRARIES + _BYTES_PER_MODULE * len(plan.choices)
     memory = base + held + _FLOAT * moments + max(forward, encoding)
 
     # Quantized tensors lie on disk twice until the run ends. ModelOpt's state has a float for each NVFP4 block.
@@ -111,17 +112,24 @@ def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1) -> Need
         window = 2 * sizes.whole * plan.source_bytes // plan.parameters + 3 * shard
         disk += min(window, download) + sum(nbytes(source.stored[name]) for name in plan.unquantized_tensors)
         download = 0
-    return Needs(memory, (base + _scoring(plan, settings, sizes, limit)) * settings.eval.enabled, disk, download)
+    scoring = max(_scores(plan, settings, sizes, limit), with_fixtures * _fixtures(plan, settings, sizes, limit))
+    return Needs(memory, (base + scoring) * settings.eval.enabled, disk, download)
 
 
-def _scoring(plan: Plan, settings: Settings, sizes: _Sizes, limit: int) -> int:
+def _scores(plan: Plan, settings: Settings, sizes: _Sizes, limit: int) -> int:
     options = settings.eval
     tokens, batch = options.samples * options.seq_len, min(options.samples, max(1, _BATCH // options.seq_len))
     activations = min(2 * _FLOAT * tokens * sizes.width * (7 if plan.source.expert_blocks else 3), limit)
     logits = _LOGIT_COPIES * min(batch * options.seq_len * sizes.vocabulary, LOGITS_AT_ONCE)
     # The source's head is loaded while the checkpoint's layers run.
-    head = sizes.vocabulary * sizes.width
-    scores = activations + _FLOAT * (head + max(sizes.held + sizes.forward(batch, options.seq_len), head + logits))
-    # Fixtures hold the whole source, unless it does not fit.
-    whole = int(1.5 * plan.source_bytes)
-    return max(scores, whole * (options.fixtures and whole <= 2 * limit))
+    layer = _FLOAT * (sizes.held + sizes.forward(batch, options.seq_len))
+    return activations + sizes.head_bytes + max(layer, sizes.head_bytes + _FLOAT * logits)
+
+
+def _fixtures(plan: Plan, settings: Settings, sizes: _Sizes, limit: int) -> int:
+    """They hold a whole model, unless the source does not fit. On a CPU its experts are read as they are used."""
+    if not settings.eval.fixtures or 1.5 * plan.source_bytes > 2 * limit:
+        return 0
+    experts = sum(math.prod(matrix.shape) for block in plan.source.expert_blocks.values() for matrix in block)
+    source = plan.source_bytes * (1 - (settings.device == "cpu") * experts / plan.parameters)
+    return int(1.25 * max(source, plan.output_bytes)) + _FLOAT * (sizes.vocabulary * sizes.width + sizes.group)

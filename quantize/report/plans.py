@@ -1,6 +1,7 @@
 """A plan, as JSON and as a table."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict
 
 from quantize.jsonfile import Json
@@ -8,10 +9,11 @@ from quantize.planning.names import condense
 from quantize.planning.needs import Needs
 from quantize.planning.plan import Plan
 from quantize.report.summary import print_notes, print_serving
-from quantize.report.terminal import figure, say, size, table
+from quantize.report.terminal import duration, figure, say, size, table
 
 
-def plan_json(plan: Plan, needs: Needs) -> Json:
+def plan_json(plan: Plan, needs: Needs, seconds: Mapping[str, float] | None = None) -> Json:
+    """`seconds` are by stage."""
     return {
         "model": plan.source.files.name,
         "revision": plan.source.files.revision,
@@ -22,7 +24,8 @@ def plan_json(plan: Plan, needs: Needs) -> Json:
         "source_bytes": plan.source_bytes,
         "output_bytes": plan.output_bytes,
         "bits_per_weight": plan.bits_per_weight,
-        "estimates": {f"{name}_bytes": amount for name, amount in asdict(needs).items()},
+        "estimates": {f"{name}_bytes": amount for name, amount in asdict(needs).items()}
+        | ({"seconds": dict(seconds)} if seconds else {}),
         "rules": [
             {
                 "name": rule.name,
@@ -42,7 +45,7 @@ def plan_json(plan: Plan, needs: Needs) -> Json:
     }
 
 
-def print_plan(plan: Plan, needs: Needs) -> None:
+def print_plan(plan: Plan, needs: Needs, seconds: Mapping[str, float] | None = None) -> None:
     content = plan_json(plan, needs)
     say(f"{plan.source.files.name}: {plan.parameters:,} weights in {plan.source.layers} layers", "")
     table(
@@ -76,5 +79,8 @@ def print_plan(plan: Plan, needs: Needs) -> None:
         f"Disk      about {size(needs.disk)} in the run's folder at the peak"
         + (f", and {size(needs.download)} to download into the hub's cache" if needs.download else ""),
     )
+    if seconds:
+        stages = ", ".join(f"{duration(amount)} to {stage}" for stage, amount in seconds.items())
+        say(f"Time      about {duration(sum(seconds.values()))} on this device, downloads aside: {stages}")
     print_serving(content["serving"])
     print_notes(plan.warnings)

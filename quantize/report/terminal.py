@@ -46,5 +46,11 @@ def size(count: float) -> str:
     return f"{count / factor:,.{1 if unit == 'kB' else 2}f} {unit}"
 
 
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+
+
 def figure(value: float | None, spec: str) -> str:
     return "n/a" if value is None else format(value, spec)

@@ -12,6 +12,7 @@ from quantize.config.base import Schema, validate
 from quantize.config.compose import settings_over
 from quantize.config.recipe import UNCORRECTED, is_corrected
 from quantize.config.settings import Settings
+from quantize.engine.record import NO_DRIFT
 from quantize.errors import QuantizeError, some
 from quantize.jsonfile import Json, file_sha256
 from quantize.pipeline.manifest import FILE
@@ -169,6 +170,8 @@ def _causes(old: Json, new: Json) -> Iterator[str]:
         yield "data: the calibration tokens differ" + (f", in {tasks}" if tasks else "")
     if not is_corrected(old["recipe"]) and _holds_out_samples(old, new):
         yield "correction: in a custom model, or where all batches are short, whole samples are now held out of the fit"
+    if not is_corrected(old["recipe"]):
+        yield from _gptq_corrections(new)
     deciding = ("calib", "seed", "compute_dtype", "export", "shard_size")
     sections = {
         "recipe": (_as_made(old["recipe"]), new["recipe"]),
@@ -181,6 +184,14 @@ def _causes(old: Json, new: Json) -> Iterator[str]:
     for title, (first, second) in sections.items():
         if changes := [f"{key} was {a} and is {b}" for key, a, b in _changes(first, second)]:
             yield f"{title}: {some(changes)}"
+
+
+def _gptq_corrections(new: Json) -> Iterator[str]:
+    fitted = {name: entry for name, entry in new["modules"].items() if str(entry.get("calibrator")).endswith("gptq")}
+    if any(".experts." in name and entry.get("input_amax") for name, entry in fitted.items()):
+        yield "correction: gptq now fits an expert's down_proj under the input scale that it is served with"
+    if any(NO_DRIFT in (entry.get("fallback") or "") for entry in fitted.values()):
+        yield "correction: gptq no longer pairs the rows behind a model's own router with the source's"
 
 
 def _holds_out_samples(old: Json, new: Json) -> bool:

@@ -86,6 +86,9 @@ def test_prompts_decoded_together_get_the_logits_that_each_gets_alone(name, mode
     for row, prompt in enumerate(prompts):
         alone = stock(torch.tensor([[*prompt, 7 + row]])).logits[0, -2:]
         torch.testing.assert_close(torch.stack([logits[row] for logits in together]), alone, atol=1e-4, rtol=0)
+    decoder.keep([1])
+    last = stock(torch.tensor([[*prompts[1], 8, 9]])).logits[:, -1]
+    torch.testing.assert_close(decoder([[9]]), last, atol=1e-4, rtol=0)
 
 
 def test_scores_in_slices_are_those_of_whole_logits_that_the_model_caps(model, run, monkeypatch):
@@ -94,6 +97,7 @@ def test_scores_in_slices_are_those_of_whole_logits_that_the_model_caps(model, r
     whole = run("int4", source, *options).metrics["eval"]["scores"]
     for module in ("engine.logits", "check.scores"):
         monkeypatch.setattr(f"quantize.{module}.LOGITS_AT_ONCE", 7 * tiny.VOCAB)
+    monkeypatch.setattr("quantize.engine.replay.head._WEIGHTS_AT_ONCE", 50 * tiny.BASE["hidden_size"])
     sliced = run("int4", source, *options).metrics["eval"]["scores"]
     assert sliced["tokens"] == whole["tokens"]
     assert [sliced[key] for key in ("kl", "perplexity")] == pytest.approx([whole["kl"], whole["perplexity"]], rel=1e-3)

@@ -7,11 +7,12 @@ import torch
 
 import quantize
 from calibrators import numerics
+from calibrators.solvers.gptq import Gptq
 from quantize import QuantizeError
 from quantize.engine.replay.dispatch import TokenDispatch
 from quantize.source.weights import open_source
 from tests import tiny
-from tests.counts import Live, Products
+from tests.counts import Launches, Live, Products
 from tests.gpu.pretend import PretendGpu, pretend_gpu
 
 DATA = ("calib.samples=6", "calib.seq_len=96", "calib.batch_size=1", "recipe.serve=[]")
@@ -42,7 +43,7 @@ def test_a_layer_spills_one_copy_for_each_stream_and_four_in_an_moe(model, run, 
 @pytest.mark.parametrize("chain", ["gptq", "[awq,gptq]"])
 def test_at_most_six_matrices_of_the_widest_inputs_moments_are_held(model, run, chain):
     source = model("llama", num_hidden_layers=1, intermediate_size=272)
-    with Live(lambda tensor: tensor.shape == (272, 272)) as live:
+    with Live(lambda tensor: tensor.shape == (272, 272) and 0 not in tensor.stride()) as live:
         done = run("nvfp4", source, *DATA, f"recipe.calibrator={chain}")
     assert done.manifest["modules"]["model.layers.0.mlp.down_proj"]["calibrator"].endswith("gptq")
     assert 4 < live.peak <= 6
@@ -63,6 +64,24 @@ def test_beside_a_gpu_nothing_goes_to_the_disk_while_the_host_has_room(model, ru
     on_disk = run("fp8", *options)
     assert on_host.metrics["spilled_bytes"] == 0 < on_disk.metrics["spilled_bytes"]
     assert on_host.manifest["files"] == on_disk.manifest["files"]
+
+
+def test_a_layer_of_512_experts_is_solved_in_under_100000_launches(model, run, gpu, monkeypatch):
+    """Experts of 8192 x 2048. Their sides are a sixteenth here, as are those of the pieces that they are cut into."""
+
+    def encode(*arguments):
+        with launches:
+            return whole(*arguments)
+
+    launches, whole = Launches(), Gptq.encode
+    monkeypatch.setattr("calibrators.solvers.feedback._PANEL_IN_ONE_LAUNCH", 512 // 16)
+    monkeypatch.setattr("calibrators.formats.weights._LARGE_SLAB", 2**24 // 16**2)
+    monkeypatch.setattr("calibrators.kernels.gpu._Kernel.__call__", staticmethod(launches.kernel))
+    monkeypatch.setattr(Gptq, "encode", encode)
+    source = model("granitemoe", num_hidden_layers=1, hidden_size=512, intermediate_size=128, num_local_experts=2)
+    done = run("nvfp4_moe", source, *DATA, "device=cuda", "recipe.calibrator=gptq")
+    assert not any("few" in module.get("fallback", "") for module in done.manifest["modules"].values())
+    assert 512 * (16 + 4) < 512 * launches.count / 2 < 100_000
 
 
 def test_an_fp8_weight_crosses_to_the_gpu_as_one_byte(own_model, gpu, monkeypatch):

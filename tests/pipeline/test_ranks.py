@@ -26,6 +26,7 @@ EXACT = {
     "no_data": ("mlx_nvfp4", "qwen3_moe"),
     "auto": ("auto", "llama", *NO_STATE),
     "dump_and_scores": ("nvfp4_moe", "granitemoe", "eval=quick", "eval.samples=2", "eval.seq_len=32"),
+    "many_scored": ("int4", "llama", "eval=quick", "eval.samples=12", "eval.seq_len=512", "eval.fixtures=false"),
     "modelopt_recipe": ("modelopt:general/ptq/fp8_default-kv_fp8", "llama", *NO_STATE),
 }
 CLOSE = {

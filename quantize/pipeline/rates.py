@@ -1,0 +1,67 @@
+"""How fast this device does each kind of work, from a moment of it on random numbers."""
+
+import hashlib
+import time
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+
+import torch
+
+from calibrators.api import pick
+from calibrators.solvers.moments import Moments
+from quantize.engine.compute import Compute, tf32
+from quantize.planning.work import FLOAT32, FORWARD, Kind, Work, factor_operations, solve_operations
+
+_SIDE = {"cpu": 768, "cuda": 4096}  # of the matrices that are timed
+_ENOUGH = 0.05  # seconds
+
+
+def estimate_seconds(stages: Mapping[str, Work], compute: Compute, ranks: int = 1) -> dict[str, float]:
+    return {
+        stage: sum(amount / rate(kind, compute) for kind, amount in work.items()) / ranks
+        for stage, work in stages.items()
+    }
+
+
+@cache
+def rate(kind: Kind, compute: Compute) -> float:
+    """In the kind's units, for each second."""
+    side = _SIDE[compute.device.type]
+    weight = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(compute.device)
+    stored, timed = weight.bfloat16(), partial(_seconds, compute.device)
+    if kind in (FORWARD, FLOAT32):
+        operand = weight.to(compute.dtype) if kind == FORWARD else weight
+        with tf32(kind == FORWARD and compute.tf32):
+            return 2 * side**3 / timed(lambda: operand @ operand.T)
+    if kind.name == "hash":
+        content = bytes(2**23)
+        return len(content) / timed(lambda: hashlib.sha256(content))
+    if (scheme := kind.scheme) is None:
+        many = stored.repeat(8, 1)  # more than a cache holds
+        return many.numel() / timed(many.float)
+    if kind.name == "round_input":
+        scale = float(scheme.input_scale(5.0)) if scheme.activations == "static" else None
+        return side**2 / timed(lambda: scheme.simulate_input(weight, scale))
+    if (calibrator := kind.calibrator) is None:
+        return side**2 / timed(scheme.plain(stored, 6.0).dequantize)
+    seconds = timed(lambda: pick(stored, scheme, calibrator, None, _moments(weight) if calibrator.needs_data else None))
+    # Products grow faster than the weights, so they are counted apart.
+    products = calibrator.follows_source * (solve_operations(side, side, True) + factor_operations(side))
+    return side**2 / max(seconds - products / rate(FLOAT32, compute), seconds / 4)
+
+
+def _moments(weight: torch.Tensor) -> Moments:
+    energy = weight.square().mean(0)
+    return Moments(len(weight), energy.diag(), energy.sqrt(), torch.zeros_like(weight))
+
+
+def _seconds(device: torch.device, work: Callable[[], object]) -> float:
+    """The best of a few. The first may have to build a kernel."""
+    times: list[float] = []
+    while len(times) < 2 or (sum(times[1:]) < _ENOUGH and len(times) < 6):
+        started = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - started)
+    return max(min(times), 1e-9)
