@@ -10,7 +10,7 @@ import torch
 from calibrators.api import pick
 from calibrators.solvers.moments import Moments
 from quantize.engine.compute import Compute, tf32
-from quantize.planning.work import FLOAT32, FORWARD, Kind, Work, factor_operations, solve_operations
+from quantize.planning.work import FLOAT32, FORWARD, MOMENTS, Kind, Work, factor_operations, solve_operations
 
 _SIDE = {"cpu": 768, "cuda": 4096}  # of the matrices that are timed
 _ENOUGH = 0.05  # seconds
@@ -29,9 +29,9 @@ def rate(kind: Kind, compute: Compute) -> float:
     side = _SIDE[compute.device.type]
     weight = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(compute.device)
     stored, timed = weight.bfloat16(), partial(_seconds, compute.device)
-    if kind in (FORWARD, FLOAT32):
+    if kind in (FORWARD, MOMENTS, FLOAT32):
         operand = weight.to(compute.dtype) if kind == FORWARD else weight
-        with tf32(kind == FORWARD and compute.tf32):
+        with tf32(compute.tf32 if kind == FORWARD else kind == MOMENTS and compute.dtype == torch.bfloat16):
             return 2 * side**3 / timed(lambda: operand @ operand.T)
     if kind.name == "hash":
         content = bytes(2**23)

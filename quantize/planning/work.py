@@ -22,15 +22,16 @@ _FIXTURE_TOKENS, _FIXTURE_STEPS = 500, 16
 
 @dataclass(frozen=True)
 class Kind:
-    """`forward` and `float32` count operations in matrix products, `hash` bytes, and the rest values."""
+    """`forward`, `moments` and `float32` count operations in matrix products, `hash` bytes, and the rest values."""
 
-    name: Literal["forward", "float32", "hash", "convert", "encode", "decode", "round_input"]
+    name: Literal["forward", "moments", "float32", "hash", "convert", "encode", "decode", "round_input"]
     scheme: Scheme | None = None
     calibrator: Calibrator | None = None
 
 
 Work = dict[Kind, float]
-FORWARD, FLOAT32, HASH, CONVERT = Kind("forward"), Kind("float32"), Kind("hash"), Kind("convert")
+FORWARD, MOMENTS, FLOAT32 = Kind("forward"), Kind("moments"), Kind("float32")
+HASH, CONVERT = Kind("hash"), Kind("convert")
 
 
 def solve_operations(rows: int, width: int, follows_source: bool) -> float:
@@ -90,7 +91,7 @@ class _Counter:
         """The moments of a group's input."""
         chain, width = choice.chain, matrix.shape[-1]
         products = chain.reads_moments * (1 + 2 * chain.last.follows_source) + chain.folds
-        work[FLOAT32] += products * tokens * self._share(matrix) * width**2
+        work[MOMENTS] += products * tokens * self._share(matrix) * width**2
         work[FLOAT32] += chain.last.follows_source * factor_operations(width)
 
     def _fit(self, work: Work, matrix: Matrix, choice: Choice) -> None:

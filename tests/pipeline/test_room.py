@@ -12,7 +12,7 @@ from quantize.config.compose import run_settings
 from quantize.pipeline import resources
 from quantize.pipeline.preparation import prepare
 from quantize.pipeline.room import peak
-from quantize.planning.work import FLOAT32, FORWARD, count_work
+from quantize.planning.work import FLOAT32, FORWARD, MOMENTS, count_work
 from tests.conftest import NO_STATE
 from tests.counts import Operations
 
@@ -42,7 +42,7 @@ def test_the_counted_products_are_those_that_a_run_does(model, run, family, cali
     work = count_work(planned.plan, planned.settings)["calibrate"]
     with Operations() as done:
         run("nvfp4", source, *DATA, chosen)
-    assert 0.6 < (work[FORWARD] + work.get(FLOAT32, 0)) / done.count < 1.4
+    assert 0.6 < sum(work.get(kind, 0) for kind in (FORWARD, MOMENTS, FLOAT32)) / done.count < 1.4
 
 
 def test_the_time_is_the_work_over_the_rates(model, monkeypatch, capsys):
