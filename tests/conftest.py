@@ -1,3 +1,4 @@
+import gc
 import shutil
 from functools import cache
 from pathlib import Path
@@ -27,6 +28,13 @@ def _remote_code_cache(tmp_path_factory):
     """One for all tests: Python goes on looking in the first that it has imported from."""
     with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules"))):
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_collections():
+    """Every run collects garbage, and would walk all that pytest and the libraries hold each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

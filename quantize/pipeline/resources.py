@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from quantize import heap
 from quantize.config.settings import ScoringSettings
 from quantize.errors import QuantizeError
 from quantize.planning.needs import Needs
@@ -76,6 +77,7 @@ def peak_memory() -> int:
 def reset_peak_memory() -> None:
     """So that each run of a sweep reports its own. Only Linux can."""
     gc.collect()  # hooks tie the last run's model in cycles
+    heap.trim()
     with suppress(OSError):
         _STATUS.with_name("clear_refs").write_text("5")
 

@@ -43,7 +43,7 @@ def test_the_report_describes_the_files(scored):
 
 
 def test_scores_are_those_of_the_stock_source_and_the_loaded_checkpoint(scored, model):
-    samples = data.scoring(None, data.Encoder(model("llama")), samples=10, seq_len=32)
+    samples = data.scoring(None, data.Encoder(model("llama")), samples=36, seq_len=32)
     ids = torch.cat([batch.inputs["input_ids"] for batch in samples.batches])
     source, loaded = tiny.stock(model("llama"))(ids, labels=ids), quantize.load(scored.checkpoint)(ids, labels=ids)
     p, q = (output.logits[:, :-1].flatten(0, 1).log_softmax(-1) for output in (source, loaded))
