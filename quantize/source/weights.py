@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -107,6 +107,10 @@ class Weights:
     def fetch(self, matrix: Matrix) -> Fetched:
         """`read` in two steps, of which the first can run ahead in a thread."""
         tensor, index = self.tensors[matrix.tensor], matrix.expert.index if matrix.expert else 0
+        if isinstance(tensor, Stored) and matrix.stacked and matrix.stacked[2] == 1 and not matrix.transposed:
+            experts, rows, columns = tensor.shape  # gate and up each read their own half
+            start, stop = (index * rows + row for row in matrix.stacked[:2])
+            return fetch(replace(tensor, shape=(experts * rows, columns)), slice(start, stop))
         fetched = fetch(tensor, slice(index, index + 1) if matrix.stacked else None)
 
         def finish(device: torch.device) -> torch.Tensor:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from calibrators import Quantized, encode
 from calibrators.formats import get_scheme
-from calibrators.kernels import launch
+from calibrators.kernels import launch, product
 from calibrators.kernels.magnitude import largest_magnitude
 from calibrators.numerics import references_only
 from tests.calibrators.samples import (
@@ -154,3 +154,12 @@ from calibrators.formats import SCHEMES, get_scheme
 sys.exit(bool({"numba", "quantize", "transformers", "hydra"} & sys.modules.keys()))
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+@quick(100)
+@given(st.integers(0, 10), st.sampled_from([4, 6, 2048]), st.sampled_from([16, 24, 80]), st.sampled_from(DTYPES), SEEDS)
+def test_a_few_tokens_times_a_matrix_is_the_product(tokens, rows, columns, dtype, seed):
+    generator = torch.Generator().manual_seed(seed)
+    x, weight = (torch.randn(count, columns, generator=generator) for count in (tokens, rows))
+    expected = (x.double() @ weight.to(dtype).double().T).float()
+    torch.testing.assert_close(product.linear(x, weight.to(dtype)), expected, atol=1e-4, rtol=0)

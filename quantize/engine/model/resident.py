@@ -60,7 +60,12 @@ class _ResidentExperts(nn.Module):
                 return self.read(matrix)
             return self.weights[self.positions[matrix.name]](routing.x)
 
-        return self.block.forward(routing, lambda: linear(weight, self.hooks.input))
+        def few_tokens(matrix: Matrix, x: Tensor) -> Tensor:
+            from calibrators.kernels import product
+
+            return product.linear(self.hooks.input(matrix.name, x), weight(matrix))
+
+        return self.block.forward(routing, lambda: few_tokens if self.read else linear(weight, self.hooks.input))
 
 
 def load_resident(
@@ -72,7 +77,8 @@ def load_resident(
 ) -> Any:
     """A transformers model that computes in float32, with activations and KV quantized as the checkpoint says.
 
-    Without `holds_experts`, unquantized experts are read when they are used, from the system's cache if it has room.
+    Without `holds_experts` it is made for decoding on a CPU: unquantized experts are read when they are used, from the
+    system's cache if it has room, and no gradient passes through experts.
     """
     meta_model = MetaModel(weights, trust_remote_code=trust_remote_code)
     hooks = FakeQuantHooks(weights.packed, weights.kv_scales, rounds_queries)
