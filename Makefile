@@ -2,14 +2,18 @@ PYTHON ?= python3
 VENV := .venv
 PIP := $(VENV)/bin/pip install --constraint constraints.txt
 
-.PHONY: demo test lint test-engines bench install
+.PHONY: demo test test-slow lint test-engines bench install
 
 demo: $(VENV)/.runtime
 	$(VENV)/bin/python -m quantize recipe=nvfp4_moe
 
 # The models are tiny, so two workers of one thread each are faster than one of two.
+PYTEST := OMP_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
 test: install
-	OMP_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
 
 lint: install
 	$(VENV)/bin/ruff check
@@ -17,8 +21,8 @@ lint: install
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-# vLLM and SINQ's loader, each in an environment of its own.
-test-engines: test-vllm test-sinq
+# vLLM and SINQ's loader, each in an environment of its own, and the long sweeps.
+test-engines: test-vllm test-sinq test-slow
 
 # Every figure in docs/benchmarks.md. A benchmark that misses its target does not stop the rest.
 BENCH := -$(VENV)/bin/python -m benchmarks.
@@ -28,7 +32,12 @@ bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed
 	$(BENCH)encode_speed
 	$(BENCH)reproduce
 	$(BENCH)memory
+	$(BENCH)estimates
+	$(BENCH)large
 	$(BENCH)pipeline_speed
+	$(BENCH)pipeline_speed --only ranks --calibrator gptq --samples 16
+	mkdir -p outputs/first-release && git archive 9240fde | tar -x -C outputs/first-release
+	$(BENCH)earlier outputs/first-release --score ../shared/data/wikitext2.test.txt
 	$(ONE_THREAD)sweep
 	$(ONE_THREAD)accuracy weights
 	$(ONE_THREAD)accuracy activations

@@ -123,6 +123,7 @@ def peer(bench: Bench, name: str) -> Json:
 
 
 W4A16, W4A4, GPTQ = ("recipe=nvfp4_w4a16",), ("recipe=nvfp4",), "recipe.calibrator=gptq"
+BFLOAT16 = "compute_dtype=bfloat16"
 EXPERTS = (*W4A16, "recipe.rules.linear.roles=[routed_expert]")
 FLOOR = ("recipe=auto", "recipe.bits=null", "+recipe.rules.raised.scheme=fp8")
 PEERS = ("modelopt-local_hessian", "modelopt-gptq", "llmcompressor-gptq", "llmcompressor-awq")
@@ -141,13 +142,14 @@ TABLES = {
     "weights": (
         "smollm2",
         rows(W4A16, "max", "mse", "awq", "gptq")
-        | {"gptq-builtin": row(*W4A16, GPTQ, "data=builtin")}
+        | {"gptq-builtin": row(*W4A16, GPTQ, "data=builtin"), "gptq-bfloat16": row(*W4A16, GPTQ, BFLOAT16)}
         | {name: partial(peer, name=name) for name in PEERS},
     ),
     "activations": (
         "smollm2",
         rows(W4A4, "max", "gptq")
         | {
+            "max-bfloat16": row(*W4A4, "recipe.calibrator=max", BFLOAT16),
             "gptq-blind": partial(with_input_scales, weights_from=(*W4A16, GPTQ), factor=1),
             "gptq-clipped": partial(with_input_scales, weights_from=(*W4A4, GPTQ), factor=0.5),
             "gptq-headroom": partial(with_input_scales, weights_from=(*W4A4, GPTQ), factor=2),

@@ -87,6 +87,7 @@ def test_a_run_is_not_charged_with_an_earlier_peak(sweep, tmp_path):
     assert int(rows(tmp_path)["mxfp8"]["peak_memory_bytes"]) < earlier
 
 
+@pytest.mark.slow
 def test_joblib_runs_a_sweep_in_other_processes(sweep, tmp_path, monkeypatch):
     loky = pytest.importorskip("joblib.externals.loky")
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
@@ -100,6 +101,7 @@ def test_joblib_runs_a_sweep_in_other_processes(sweep, tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("all/*/report.html"))) == 1
 
 
+@pytest.mark.slow
 def test_submitit_runs_a_sweep_in_its_local_mode(sweep, tmp_path):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     status, _, _ = sweep("recipe=mxfp8", "hydra/launcher=submitit_local")

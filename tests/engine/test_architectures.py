@@ -68,6 +68,7 @@ def test_an_export_decodes_back_into_the_stock_model(name, model, own_model, run
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_activations_and_kv_are_calibrated_and_simulated_alike_when_streamed_and_loaded(name, model, run):
     done = run("fp8", model(name), "recipe.serve=[]", "recipe.kv_cache=fp8")
     written = open_checkpoint(done.checkpoint).weights
@@ -78,10 +79,11 @@ def test_activations_and_kv_are_calibrated_and_simulated_alike_when_streamed_and
     assert (streamed - loaded).norm() < 0.01 * exact.norm() < (loaded - exact).norm() < 0.5 * exact.norm()
 
 
+@pytest.mark.parametrize("holds_experts", [True, False])
 @pytest.mark.parametrize("name", NAMES)
-def test_prompts_decoded_together_get_the_logits_that_each_gets_alone(name, model):
+def test_prompts_decoded_together_get_the_logits_that_each_gets_alone(name, holds_experts, model):
     stock, prompts = tiny.stock(model(name)), [tiny.token_ids(1, length)[0].tolist() for length in (5, 12)]
-    decoder = Decoder(load_resident(open_source(str(model(name))), CPU))
+    decoder = Decoder(load_resident(open_source(str(model(name))), CPU, holds_experts=holds_experts))
     together = [decoder(prompts), decoder([[7], [8]])]
     for row, prompt in enumerate(prompts):
         alone = stock(torch.tensor([[*prompt, 7 + row]])).logits[0, -2:]

@@ -78,6 +78,7 @@ FOLDS = {
 
 
 @pytest.mark.parametrize("name", FOLDS)
+@pytest.mark.slow
 def test_with_rounding_off_the_logits_are_unchanged(own_model, unrounded, monkeypatch, name):
     noise = torch.Generator().manual_seed(0)
 

@@ -167,6 +167,7 @@ def test_a_vision_tower_runs_once_for_each_image_and_only_images_reach_it(plan, 
     assert modules["model.text_model.layers.1.mlp.up_proj"].tokens == {"text": 9, "pictures": 16}
 
 
+@pytest.mark.slow
 def test_fresh_processes_with_other_hash_seeds_write_the_same_shards(model, tmp_path):
     hashes = []
     for seed in "12":

@@ -97,6 +97,7 @@ def test_verify_finds_a_plain_layer_that_the_config_targets(model, run):
 
 @pytest.mark.real
 @pytest.mark.parametrize("recipe", ["int4", "nvfp4_w4a16"])
+@pytest.mark.slow
 def test_stock_transformers_loads_smollm2(run, recipe):
     source = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ids = transformers.AutoTokenizer.from_pretrained(source)(

@@ -68,6 +68,7 @@ def test_stock_mlx_lm_gives_our_logits(run, model, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.slow
 def test_stock_mlx_lm_gives_the_logits_of_the_source(run, tmp_path, family, fused):
     """Only the head is quantized, so a mistake that our writer and reader shared would show."""
     source = tiny.build(family)
@@ -190,5 +191,6 @@ def test_a_disagreement_with_mlx_about_values_is_an_error(run, model, monkeypatc
 
 @pytest.mark.real
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"])
+@pytest.mark.slow
 def test_stock_mlx_lm_gives_our_logits_on_a_real_model(run, name):
     assert_same_logits(run("mlx_nvfp4", name).checkpoint, torch.tensor([[504, 3575, 282, 4649]]), atol=2e-3)

@@ -80,6 +80,7 @@ def wording(dump):
     return [(name, re.sub(r"amax=(\[.*?\]\(\d+\)|[\d.e+-]+(?= ))", "amax=N", text)) for name, text in entries]
 
 
+@pytest.mark.slow
 def test_the_dump_of_92_layers_is_the_published_one_numbers_aside(model, run, shared):
     small = {"hidden_size": 32, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
     source = model("qwen3_5_moe_text", num_hidden_layers=92, num_experts=8, **small)

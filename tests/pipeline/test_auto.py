@@ -24,6 +24,7 @@ def bits(plan):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_moe", "granitemoe", "glm5_next", "gpt2", "llama4"])
+@pytest.mark.slow
 def test_the_budget_is_kept_and_the_saved_recipe_gives_the_same_checkpoint(name, model, run):
     serve = ["recipe.serve=[]"] * (name not in ("llama", "granitemoe"))
     done = run("auto", model(name), "recipe.bits=6.5", *serve)

@@ -42,6 +42,7 @@ def metrics(folder):
     return json.loads((folder / "metrics.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_time_after_verification_costs_only_the_scoring(model, tmp_path):
     case = {"recipe": "nvfp4_w4a16", "model": str(model("llama")), "overrides": [*SMALL, *NO_STATE, *SCORING]}
     command = [sys.executable, "-m", "tests.pipeline.late_killer", json.dumps(case), tmp_path]

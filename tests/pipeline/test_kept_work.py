@@ -125,6 +125,7 @@ def test_a_sweeps_damaged_statistics_are_measured_again(model, run, tmp_path, ca
 
 
 @pytest.mark.parametrize("pattern", ["*.pt", "*.json"])
+@pytest.mark.slow
 def test_so_are_the_sources_outputs_that_it_scores_against(model, run, tmp_path, pattern):
     scoring = [*SMALL, *NO_STATE, "eval=quick", "eval.seq_len=16", "eval.fixtures=false"]
     sweep = ["-m", f"model={model('llama')}", f"out={tmp_path}", *scoring]

@@ -28,6 +28,7 @@ SCORED = ("eval=quick", "eval.seq_len=16", "eval.fixtures=false", "recipe.serve=
         ("gemma3", "max"),
     ],
 )
+@pytest.mark.slow
 def test_activations_on_disk_give_the_same_checkpoint_and_scores(name, chain, model, run):
     options = (*SCORED, f"recipe.calibrator={chain}")
     held, spilled = (run("nvfp4", model(name), *options, f"memory_limit={limit}") for limit in ("1GB", 0))

@@ -19,6 +19,7 @@ from tests.conftest import NO_STATE, SMALL
 ENOUGH = (*SMALL, "calib.seq_len=64", "recipe.serve=[]")
 
 
+@pytest.mark.slow
 def test_runs_killed_at_twenty_points_end_as_unbroken_ones(model, tmp_path):
     moe, dense = (str(model(name, num_hidden_layers=3)) for name in ("granitemoe", "llama"))
     cases = [
@@ -64,6 +65,7 @@ def stopped(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", [*tiny.ARCHITECTURES, *tiny.UNLISTED])
+@pytest.mark.slow
 def test_every_architecture_resumes_without_running_its_finished_layers(name, model, stopped, monkeypatch):
     again = stopped("fp8", model(name), *NO_STATE)
     whole, ran, run = again(out="whole"), [], Rerunner.run

@@ -36,6 +36,7 @@ def free(monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe"])
 @pytest.mark.parametrize("calibrator", ["mse", "awq", "hessian", "gptq"])
+@pytest.mark.slow
 def test_the_counted_products_are_those_that_a_run_does(model, run, family, calibrator):
     source, chosen = model(family, hidden_size=256, intermediate_size=256), f"recipe.calibrator={calibrator}"
     planned = job(source, chosen)

@@ -2,12 +2,15 @@
 
 from collections import Counter
 
+import pytest
+
 from quantize.config.compose import run_settings
 from quantize.engine.replay.forwards import Forwards
 from quantize.pipeline.running import execute
 from tests.conftest import NO_STATE, SMALL
 
 
+@pytest.mark.slow
 def test_the_source_is_run_once_wherever_that_gives_the_same(model, tmp_path, monkeypatch):
     passes, run = Counter(), Forwards.loaded
 

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 import transformers
 
@@ -32,6 +33,7 @@ def test_full_size_headers_give_the_published_entries(shared, tmp_path):
     assert plan.verdicts["vllm"].status == "no" and "in_proj_qkvbfg_a" in " ".join(plan.verdicts["vllm"].reasons)
 
 
+@pytest.mark.slow
 def test_a_tiny_glm_with_an_mtp_layer_and_a_vision_tower_runs_end_to_end(own_model, run):
     source = own_model("glm5_next")
     shapes = {name: tensor.shape for name, tensor in tiny.tensors(source).items()}

@@ -52,6 +52,7 @@ def qwen3_8(folder):
         ("quant_summary.txt", qwen3_8, 2, 69 * 6 + 23 * 4 + 92 * 10 * 3),
     ],
 )
+@pytest.mark.slow
 def test_a_published_file_gives_a_short_recipe_that_plans_back(
     as_json, shared, tmp_path, file, source, rules, matrices
 ):
