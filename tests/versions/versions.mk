@@ -6,8 +6,9 @@ VERSION_TESTS ?= tests/engine
 .PHONY: test-versions test-oldest test-newest
 test-versions: test-oldest test-newest
 
+# The borrowed huggingface_hub announces a pytest plugin that the oldest one lacks.
 test-oldest test-newest: test-%: install .venv-%/installed
-	OMP_NUM_THREADS=1 .venv-$*/bin/python -m pytest -m "not real" $(VERSION_TESTS)
+	OMP_NUM_THREADS=1 .venv-$*/bin/python -m pytest -p no:huggingface_hub -m "not real" $(VERSION_TESTS)
 
 .venv-%/installed: tests/versions/%.txt | install
 	$(PYTHON) -m venv --clear --without-pip $(@D)
