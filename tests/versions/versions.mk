@@ -1,14 +1,14 @@
 # The oldest and the newest torch and transformers that pyproject.toml allows. Each pair has an environment of its own,
 # which borrows all else from the project's.
 VERSION_SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
-VERSION_TESTS ?= tests/engine
+VERSION_TESTS ?= tests/engine tests/calibrators/test_triton.py
 
 .PHONY: test-versions test-oldest test-newest
 test-versions: test-oldest test-newest
 
 # The borrowed huggingface_hub announces a pytest plugin that the oldest one lacks.
 test-oldest test-newest: test-%: install .venv-%/installed
-	OMP_NUM_THREADS=1 .venv-$*/bin/python -m pytest -p no:huggingface_hub -m "not real" $(VERSION_TESTS)
+	OMP_NUM_THREADS=1 PYTEST_ADDOPTS="-p no:huggingface_hub" .venv-$*/bin/python -m pytest -m "not real" $(VERSION_TESTS)
 
 .venv-%/installed: tests/versions/%.txt | install
 	$(PYTHON) -m venv --clear --without-pip $(@D)
