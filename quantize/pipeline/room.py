@@ -5,7 +5,7 @@ from typing import Any
 
 from quantize.config.settings import Settings
 from quantize.errors import QuantizeError
-from quantize.planning.needs import LIBRARIES, estimate
+from quantize.planning.needs import estimate, libraries
 from quantize.planning.plan import Plan
 
 _MARGIN = 1.3  # an estimate may be this many times the peak, so only what is beyond that surely does not fit
@@ -13,9 +13,9 @@ _SHORTEST = 256  # tokens
 
 
 def peak(plan: Plan, settings: Settings, limit: int, ranks: int) -> int:
-    """Beyond what a process holds before it starts."""
+    """Beyond what imported code takes."""
     needs = estimate(plan, settings, limit, ranks, with_fixtures=False)  # they give way by themselves
-    return max(needs.memory, needs.scoring_memory) - LIBRARIES
+    return max(needs.memory, needs.scoring_memory) - libraries(plan, settings)
 
 
 def check_memory(plan: Plan, settings: Settings, limit: int, ranks: int, free: int) -> list[str]:

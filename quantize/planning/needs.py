@@ -11,7 +11,8 @@ from quantize.source.matrices import Matrix, text_config
 from quantize.source.table import COPIES_TOKENS, EAGER_ATTENTION
 from quantize.source.tensors import nbytes
 
-LIBRARIES = 700 * 2**20
+_LIBRARIES = 700 * 2**20
+_MODELOPT = 200 * 2**20  # imported for its dump and its state
 _BYTES_PER_MODULE = 8_000  # its records, its lines in the reports, and its ModelOpt quantizers
 _FLOAT = 4
 _BATCH = 2048  # tokens
@@ -72,6 +73,11 @@ class _Sizes:
         return max(samples * length * max(_BATCH_COPIES * self.widest, _ROUTED_COPIES * copies * self.width), scores)
 
 
+def libraries(plan: Plan, settings: Settings) -> int:
+    """The host's memory that imported code takes."""
+    return _LIBRARIES + _MODELOPT * (plan.export == "modelopt" and (settings.export.state or settings.export.summary))
+
+
 def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1, with_fixtures: bool = True) -> Needs:
     """`limit` is the memory that activations may take."""
     source, chains, sizes = plan.source, {choice.chain for choice in plan.choices.values()}, _Sizes(plan)
@@ -95,7 +101,7 @@ def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1, with_fi
     watched = sum((2 * any(c.reads_moments for c in chains) * (not is_paired), any(c.folds for c in chains)))
     moments = watched * sizes.moments + (6 if is_paired else is_fitted) * sizes.widest_input**2
     encoding, forward = sizes.group * (20 if is_fitted else 7), plan.needs_data * element * sizes.forward(batch, length)
-    base = LIBRARIES + _BYTES_PER_MODULE * len(plan.choices)
+    base = libraries(plan, settings) + _BYTES_PER_MODULE * len(plan.choices)
     memory = base + held + _FLOAT * moments + max(forward, encoding)
 
     # Quantized tensors lie on disk twice until the run ends. ModelOpt's state has a float for each NVFP4 block.

@@ -12,6 +12,7 @@ from quantize.config.compose import run_settings
 from quantize.pipeline import resources
 from quantize.pipeline.preparation import prepare
 from quantize.pipeline.room import peak
+from quantize.planning.needs import estimate
 from quantize.planning.work import FLOAT32, FORWARD, MOMENTS, count_work
 from tests.conftest import NO_STATE
 from tests.counts import Operations
@@ -110,3 +111,11 @@ def test_a_jobs_limit_counts_where_it_is_less_than_the_machines(tmp_path, monkey
     monkeypatch.setattr(resources, "_OWN_GROUP", tmp_path / "own")
     monkeypatch.setattr(resources, "_GROUPS", tmp_path)
     assert resources.free_memory(torch.device("cpu")) == 3800
+
+
+@pytest.mark.parametrize("extra", ["export.state=true", "export.summary=true"])
+def test_modelopt_counts_in_the_process_but_not_against_the_device(model, extra):
+    jobs = job(model("llama")), job(model("llama"), extra)
+    without, with_it = (estimate(one.plan, one.settings, 0).memory for one in jobs)
+    assert with_it - without > 150e6  # importing it takes about 190 MB
+    assert need(model("llama"), extra) == need(model("llama"))
