@@ -1,5 +1,6 @@
 """Requests to the Hugging Face Hub. Each has a time-out, and is repeated while the hub is busy."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,7 @@ from quantize.errors import QuantizeError, brief, is_full_disk
 
 _SECONDS_TO_LIST = 30
 _LONGEST_EXPLANATION = 1_000
+_WAITS = (1, 2, 4, 8, 8)  # seconds, as in the hub's client
 
 
 def listing(model: str, revision: str | None) -> tuple[str, dict[str, int]]:
@@ -59,9 +61,17 @@ def head(model: str, file: str, revision: str | None, count: int) -> bytes:
 def download(model: str, file: str, revision: str | None, folder: Path | None = None) -> Path:
     """Into `folder`, or into the hub's cache."""
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import HfHubHTTPError
 
+    waits = list(_WAITS)
     with _explained(f"{file} of {model}"):
-        return Path(hf_hub_download(model, file, revision=revision, local_dir=folder))
+        while True:
+            try:
+                return Path(hf_hub_download(model, file, revision=revision, local_dir=folder))
+            except HfHubHTTPError as error:  # after a server error, the client asks again for metadata but not content
+                if (_status(error) or 0) < 500 or not waits:
+                    raise
+                time.sleep(waits.pop(0))
 
 
 def cached(model: str, file: str, revision: str | None) -> Path | None:

@@ -10,6 +10,7 @@ from huggingface_hub import close_session, constants
 import quantize
 from quantize import QuantizeError
 from quantize.source.files import locate
+from quantize.source.hub import download
 from tests.source.mock_hub import COMMIT, MODEL, STALL, Hub
 
 SHARD = "model.safetensors"
@@ -35,6 +36,7 @@ def hub(model, tmp_path, monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         clock = SimpleNamespace(**vars(time) | {"sleep": server.waits.append})
         monkeypatch.setattr("huggingface_hub.utils._http.time", clock)
+        monkeypatch.setattr("quantize.source.hub.time", clock)
         close_session()
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -60,6 +62,20 @@ def test_a_busy_hub_is_asked_again_after_the_wait_that_it_names(hub, request_, t
     hub.lists_sizes, hub.faults = False, {request_: [BUSY, then]}
     assert quantize.plan("fp8", MODEL).output_bytes == quantize.plan("fp8", hub.folder).output_bytes
     assert len(hub.waits) == 2 and hub.waits[0] >= 55
+
+
+def test_a_download_outlasts_a_server_error(hub):
+    hub.faults = {("GET", SHARD): [DOWN, (500, {})]}
+    assert download(MODEL, SHARD, None).read_bytes() == (hub.folder / SHARD).read_bytes()
+    assert hub.waits == [1, 2]
+
+
+@pytest.mark.parametrize(("method", "fault", "waits"), [("GET", DOWN, 5), ("HEAD", DOWN, 5), ("GET", GATED, 0)])
+def test_a_download_that_keeps_failing_is_given_up(hub, method, fault, waits):
+    hub.faults = {(method, SHARD): [fault] * 99}
+    with pytest.raises(QuantizeError, match=f"{SHARD} of {MODEL} .*{fault[0]}"):
+        download(MODEL, SHARD, None)
+    assert len(hub.waits) == waits
 
 
 def test_a_read_that_stalls_is_given_up(hub, monkeypatch):
