@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from quantize.config.data import CalibSettings, DataSettings
 from quantize.data import Encoder, calibration, sources
 from quantize.data.request import Request
+from quantize.source.files import locate
 
 TURNS = "{% for m in messages %}<t>{{ m.role }}:{{ m.content }}</t>{% endfor %}"
 TEMPLATE = "{{ bos_token }}" + TURNS + "{% if add_generation_prompt %}<t>assistant:{% endif %}"
@@ -28,9 +29,8 @@ def byte_encoder(folder, template=TEMPLATE, *, bos=True):
 
 
 def real_folder(name):
-    from huggingface_hub import snapshot_download
-
-    return snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.jinja"])
+    """File by file: snapshot_download needs a listing of the tree, which a mirror may lack."""
+    return locate(name).folder()
 
 
 def draw(encoder, samples, seq_len, *, batch_size=None, seed=0, **data):

@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM
 
 from quantize import data
+from quantize.source.files import locate
 
 # The first token of each sample is not predicted, which leaves 8,192.
 SAMPLES, SEQ_LEN = 32, 257
@@ -46,7 +45,10 @@ class Source:
     """As stock transformers runs it, in float32."""
 
     def __init__(self, name, text):
-        folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.jinja", "model*.safetensors"]))
+        files = locate(name)
+        for file in (file for file in files.sizes if file.startswith("model") and ".safetensors" in file):
+            files.path(file)
+        folder = files.folder()
         samples = data.scoring(str(text), data.Encoder(folder), samples=SAMPLES, seq_len=SEQ_LEN)
         self.record = samples.record
         self.ids = torch.cat([batch.inputs["input_ids"] for batch in samples.batches])
