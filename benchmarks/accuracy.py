@@ -28,7 +28,8 @@ from quantize.export.registry import open_checkpoint
 from quantize.jsonfile import Json
 from quantize.pipeline.running import Run, execute
 from quantize.pipeline.sharing import Shared
-from quantize.source.weights import Weights, open_source
+from quantize.source.opening import open_source
+from quantize.source.weights import Weights
 
 SEEN_MODULES = ("argparse", "calendar", "configparser", "csv", "difflib", "fractions", "gzip", "pathlib", "tarfile")
 UNSEEN_MODULES = ("heapq", "ipaddress", "mailbox", "pprint", "shlex", "statistics")

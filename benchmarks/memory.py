@@ -18,8 +18,8 @@ from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 
 from benchmarks.common import MODELS, metrics, parser, print_table, python
 from quantize.export.containers import Safetensors
+from quantize.source.opening import open_source
 from quantize.source.tensors import Computed
-from quantize.source.weights import open_source
 
 NARROW = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 16, "num_attention_heads": 4}
 WIDE = {"hidden_size": 8192, "moe_intermediate_size": 2048, "num_experts": 64, "num_attention_heads": 64}

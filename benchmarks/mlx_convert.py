@@ -27,7 +27,8 @@ from quantize.engine.calibration import quantize_weights
 from quantize.export.mlx import MlxExport
 from quantize.export.registry import open_checkpoint
 from quantize.export.staging import StagingWriter
-from quantize.source.weights import Weights, open_source
+from quantize.source.opening import open_source
+from quantize.source.weights import Weights
 
 KL_TARGET, SPEED_TARGET = 0.85, 3.0
 TEXT, SEQ_LEN = "wikitext2.test.txt", 256

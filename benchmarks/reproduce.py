@@ -17,7 +17,7 @@ import transformers
 
 from benchmarks.common import MODELS, NO_EXTRAS, parser, print_table
 from quantize.reproduction import reproduce
-from quantize.source.weights import open_source
+from quantize.source.opening import open_source
 
 
 def write_with_modelopt(source: Path, folder: Path, dump: bool = False) -> Path:

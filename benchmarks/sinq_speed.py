@@ -29,7 +29,8 @@ from quantize.engine.calibration import quantize_weights
 from quantize.export.registry import open_checkpoint
 from quantize.export.staging import StagingWriter
 from quantize.pipeline.preparation import prepare
-from quantize.source.weights import Weights, open_source
+from quantize.source.opening import open_source
+from quantize.source.weights import Weights
 
 TARGET = 10.0
 STOCK_PYTHON = Path(__file__).resolve().parents[1] / ".venv-sinq/bin/python"

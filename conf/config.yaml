@@ -10,6 +10,7 @@ defaults:
 
 model: null
 revision: null
+base_model: null
 custom: null
 calib:
   samples: null

@@ -28,6 +28,7 @@ Keys
   recipe             a name above, a YAML file's path (ours or ModelOpt's), or modelopt:general/ptq/NAME
   recipe.KEY         any key of the recipe: recipe.calibrator=mse, recipe.kv_cache=fp8, recipe.serve=[]
   model, revision    a hub id or a folder (default: the recipe's demo model)
+  base_model         if model is a LoRA folder: its base (default: the one that it names)
   data               a file or folder, or a preset: {data}
   custom._target_    a function that returns a torch module and its tasks' loops, in place of model and data
   calib.samples, calib.seq_len, calib.batch_size

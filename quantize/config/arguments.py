@@ -33,7 +33,7 @@ MODELOPT_KEY = "modelopt_recipe"
 WRITTEN_KEY = "recipe_as_written"
 _MOST_RUNS = 10_000
 _MOE_DEMO = "ibm-granite/granite-3.1-1b-a400m-instruct"
-_TEXT_KEY = re.compile(r"model|out|eval\.data|recipe\.(description|demo_model)|(.*\.)?(revision|path)")
+_TEXT_KEY = re.compile(r"(base_)?model|out|eval\.data|recipe\.(description|demo_model)|(.*\.)?(revision|path)")
 
 
 def normalise(arguments: Iterable[str], *, sweep: bool = False) -> list[str]:

@@ -65,7 +65,8 @@ def typed(config: DictConfig, translate: Translate | None = None) -> Settings:
         if translate is None or content.get("custom"):
             raise QuantizeError(f"{name} is a ModelOpt recipe, which needs a checkpoint as model=. Use one of ours.")
         demo = content["recipe"].get("demo_model") or Recipe.model_fields["demo_model"].default
-        model = {key: content[key] for key in ("revision", "trust_remote_code")} | {"model": content["model"] or demo}
+        model = {key: content[key] for key in ("revision", "base_model", "trust_remote_code")}
+        model["model"] = content["model"] or demo
         translated = translate(name, validate(ScoringSettings, model, "Settings"))
         written = fingerprint(validate(Recipe, translated, name))
         content["recipe"] = _merged(translated, content["recipe"])

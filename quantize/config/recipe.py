@@ -89,12 +89,13 @@ class Rule(Schema):
 
 # What other tools write, and so did the releases whose manifests lack these keys. Engines then serve other values
 # than those stored, so the defaults differ.
-UNCORRECTED = {"share_fp8_scales": False, "power_of_two_scales": False, "keep_kv_b_proj": False, "kv_headroom": None}
+_FOR_ENGINES = {"share_fp8_scales": False, "power_of_two_scales": False, "keep_kv_b_proj": False, "kv_headroom": None}
+UNCORRECTED = _FOR_ENGINES | {"keep_codes": False, "roleless": "copy"}
 
 
 def is_corrected(recorded: object) -> bool:
-    """Whether a manifest's recipe comes from a release that has these keys."""
-    return isinstance(recorded, dict) and UNCORRECTED.keys() <= recorded.keys()
+    """Whether a manifest's recipe comes from a release that has the corrections for engines."""
+    return isinstance(recorded, dict) and _FOR_ENGINES.keys() <= recorded.keys()
 
 
 class AwqOptions(Schema):
@@ -120,6 +121,8 @@ class Recipe(Schema):
     kv_cache: Literal["none", "fp8", "fp8_cast"] = "none"
     serve: Annotated[tuple[Engine, ...], BeforeValidator(_listed)] | None = None
     misfit: Literal["error", "copy"] = "error"
+    roleless: Literal["error", "copy"] = "error"  # if over a tenth of the decoder's matrices have no role and no rule
+    keep_codes: bool = True  # of matrices that the source has in their scheme, or as MXFP4 that is to be NVFP4
     scale_floor: bool = True
     share_fp8_scales: bool = True  # one weight scale for each fused group, which engines would otherwise requantize
     power_of_two_scales: bool = True  # in block FP8, which DeepGEMM would otherwise requantize

@@ -30,6 +30,7 @@ class ScoringSettings(Schema):
 
     model: str | None = None
     revision: str | None = None
+    base_model: str | None = None  # of a LoRA folder; None: the one that it names
     eval: EvalSettings = EvalSettings()
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     memory_limit: Annotated[ByteSize, Field(ge=0)] | None = None  # for activations; None: half of what is free

@@ -10,6 +10,8 @@ from quantize.jsonfile import Json
 from quantize.planning.plan import Choice
 from quantize.source.matrices import Matrix
 
+KEPT = "kept"  # in place of a calibrator's name: the matrix has the source's codes
+NOT_KEPT = "the source's codes are not kept, because "
 NO_DRIFT = "its rows lie behind a router, so it could not make up for the errors before it"
 
 
@@ -41,6 +43,7 @@ class ModuleRecord:
     input_amax: float | None = None
     tokens: dict[str, int] | None = None  # by task; None if no calibration ran
     fallback: str | None = None
+    rounded_blocks: int | None = None  # where the source's codes are kept: its blocks that had to be rounded again
 
 
 @dataclass

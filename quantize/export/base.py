@@ -18,6 +18,7 @@ from quantize.engine.record import Record
 from quantize.export.containers import Container, Safetensors
 from quantize.jsonfile import Json, write_json
 from quantize.planning.plan import Choice, Draft, Fate, Plan
+from quantize.source.decoding import CONFIG_KEYS
 from quantize.source.files import Files
 from quantize.source.matrices import Matrix, text_config
 from quantize.source.tensors import Lazy
@@ -174,7 +175,8 @@ def source_config(plan: Plan) -> Json:
     has_own_head = any(m.role == "lm_head" and m.name in plan.choices for m in plan.source.matrices.values())
     unties = plan.unties or (has_own_head and "tie_word_embeddings" not in config | text_config(config))
     for section in (config, text_config(config)):
-        section.pop("quantization_config", None)
+        for key in CONFIG_KEYS:
+            section.pop(key, None)
         if unties:
             section["tie_word_embeddings"] = False
     return config

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from quantize.engine.record import NO_DRIFT, Record
+from quantize.engine.record import KEPT, NO_DRIFT, NOT_KEPT, Record
 from quantize.errors import some
 from quantize.jsonfile import Json
 from quantize.planning.names import condense
@@ -39,7 +39,7 @@ def coverage_warnings(plan: Plan, record: Record) -> Iterator[str]:
         yield f"These tasks reached no quantized matrix: {some(unused)}"
     fallbacks = defaultdict(list)
     for name, module in record.modules.items():
-        if module.calibrator != plan.choices[name].chain.label and module.tokens != {}:
+        if module.calibrator not in (plan.choices[name].chain.label, KEPT) and module.tokens != {}:
             fallbacks[plan.choices[name].chain.label, module.calibrator, module.fallback].append(name)
     for (wanted, used, why), names in fallbacks.items():
         yield f"{len(names):,} matrices got {used} in place of {wanted} ({why}): {some(condense(names), 3)}"
@@ -50,6 +50,20 @@ def coverage_warnings(plan: Plan, record: Record) -> Iterator[str]:
         yield (
             f"{len(unrouted):,} of {len(experts):,} experts saw no tokens; the manifest says what stood in for "
             f"their statistics: {some(condense(unrouted), 3)}"
+        )
+
+
+def kept_code_warnings(record: Record) -> Iterator[str]:
+    refused = defaultdict(list)
+    for name, module in record.modules.items():
+        if NOT_KEPT in (module.fallback or ""):
+            refused[module.fallback].append(name)
+    for why, names in refused.items():
+        yield f"{len(names):,} matrices were rounded a second time ({why}): {some(condense(names), 3)}"
+    if rounded := {name: module.rounded_blocks for name, module in record.modules.items() if module.rounded_blocks}:
+        yield (
+            f"{sum(rounded.values()):,} blocks have scales too small for NVFP4 and were rounded again; the rest keep "
+            f"the source's codes: {some(condense(rounded), 3)}"
         )
 
 

@@ -31,9 +31,9 @@ from quantize.progress import log, quiet
 from quantize.report.facts import kl_verdict, scoring_text
 from quantize.source.files import Files, HubFiles
 from quantize.source.matrices import text_config
+from quantize.source.opening import open_source
 from quantize.source.rolling import Rolling
-from quantize.source.tensors import nbytes
-from quantize.source.weights import Weights, open_source
+from quantize.source.weights import Weights
 
 _TOO_MUCH_OVERLAP = 0.05
 
@@ -62,7 +62,7 @@ class Evaluation:
         scores = score(self.source, quantized, self.samples, self.device, self.trust_remote_code, store, memo, ranks)
         if scores["kl"] is None:
             warnings.append("The scores are not finite: the checkpoint or its source gives NaN or infinite logits.")
-        needed = 1.5 * sum(map(nbytes, self.source.tensors.values()))
+        needed = 1.5 * self.source.loaded_bytes
         if self.settings.fixtures and needed > free_memory(self.device):
             warnings.append(
                 f"The fixtures were skipped: they hold the whole source in memory ({needed / 1e9:,.0f} GB)."
@@ -142,8 +142,8 @@ def rescore(path: str, settings: ScoringSettings, ranks: Communicator = ALONE) -
     with _scratch(run) if ranks.is_main else nullcontext() as own:
         scratch: Path = ranks.gather(own)[0] or Path()
         scratch.mkdir(parents=True, exist_ok=True)  # on another node
-        if isinstance(source.files, HubFiles) and not settings.keep_source:
-            source.files.window = Rolling(source, source.files, scratch, kept=())
+        if isinstance(hub := source.files.origins[-1], HubFiles) and not settings.keep_source:
+            hub.window = Rolling(source, hub, scratch, kept=())
         result, generation = replace(evaluation, scratch=scratch).run(checkpoint.weights, ranks)
     if manifest and ranks.is_main and not _is_recorded_source(source, manifest):
         result["warnings"].append(
@@ -197,11 +197,12 @@ def enforce_max_kl(settings: EvalSettings, result: Json | None, consequence: str
 
 def _source(path: str, settings: ScoringSettings, manifest: Json | None) -> Weights:
     if settings.model:
-        return open_source(settings.model, settings.revision)
+        return open_source(settings.model, settings.revision, settings.base_model)
     if manifest is None:
         raise QuantizeError(f"{path} has no manifest that names its source. Add model=ID_OR_DIR.")
     try:
-        return open_source(manifest["source"]["model"], settings.revision or manifest["source"]["revision"])
+        recorded, base = manifest["source"], settings.base_model or manifest["settings"].get("base_model")
+        return open_source(recorded["model"], settings.revision or recorded["revision"], base)
     except QuantizeError as error:
         raise QuantizeError(
             f"{error} That is the source in the manifest; if it has moved, add model=ID_OR_DIR."
@@ -210,6 +211,14 @@ def _source(path: str, settings: ScoringSettings, manifest: Json | None) -> Weig
 
 def _is_recorded_source(source: Weights, manifest: Json) -> bool:
     files, recorded = source.files, manifest["source"]
-    if files.revision and files.revision == recorded["revision"]:
-        return True
-    return all(file in files.sizes and file_sha256(files.path(file)) == sha for file, sha in recorded["files"].items())
+    # A repository at its recorded commit needs no hashing.
+    records = (recorded, recorded.get("base") or {})
+    same = [
+        one.revision and one.revision == record.get("revision")
+        for one, record in zip(files.origins, records, strict=False)
+    ]
+    pinned = files.origins[-1].sizes if same[-1] else {}
+    return all(same) or all(
+        file in pinned or (file in files.sizes and file_sha256(files.path(file)) == sha)
+        for file, sha in recorded["files"].items()
+    )

@@ -33,7 +33,7 @@ def build_manifest(
     warnings: Sequence[str],
     ranks: int,
 ) -> Json:
-    files = plan.source.files
+    files, base = plan.source.files, plan.source.files.origins[-1]
     return {
         "format_version": FORMAT_VERSION,
         "recipe_name": settings.recipe_name,
@@ -46,7 +46,8 @@ def build_manifest(
             "model": files.name,
             "revision": files.revision,
             "files": source_hashes,
-        },
+        }
+        | ({} if base is files else {"base": {"model": base.name, "revision": base.revision}}),
         "calibration": coverage(plan, record, calibration) if calibration else None,
         "versions": versions(),
         "machine": {
@@ -95,7 +96,7 @@ def _version(package: str) -> str | None:
 
 def _tensors(plan: Plan, record: Record) -> Json:
     tensors = {}
-    for name, stored in plan.source.originals.items():
+    for name, stored in {**plan.source.tensors, **plan.source.originals}.items():
         fate = plan.fates[name]
         entry = {"fate": fate.kind, "shape": list(stored.shape), "dtype": dtype_name(stored.dtype)}
         tensors[name] = entry | ({"reason": fate.reason} if fate.reason else {})

@@ -37,7 +37,7 @@ from quantize.planning.plan import Plan
 from quantize.planning.work import count_work
 from quantize.progress import log
 from quantize.source.module import open_module
-from quantize.source.weights import open_source
+from quantize.source.opening import open_source
 
 _CALIBRATION_SIZES = {"cpu": (32, 256), "cuda": (512, 2048)}
 
@@ -96,7 +96,8 @@ def prepare(settings: Settings, custom: Custom | None = None) -> Job:
         customs.check_settings(settings)
         custom = custom or customs.instantiate(settings.custom or {})
     export = get_export(customs.EXPORT if custom else settings.export_name, settings.export)
-    source = open_module(custom.module) if custom else open_source(settings.source_name, settings.revision)
+    named = settings.source_name, settings.revision, settings.base_model
+    source = open_module(custom.module) if custom else open_source(*named)
     plan = make_plan(settings.recipe, source, export, settings.tp)
     device = customs.device_of(custom, settings.device) if custom else pick_device(settings.device)
     samples, seq_len = _CALIBRATION_SIZES[device.type]
@@ -106,6 +107,7 @@ def prepare(settings: Settings, custom: Custom | None = None) -> Job:
     }
     resolved = {"device": str(device), "calib": settings.calib.model_copy(update=size)}
     resolved |= {} if custom else {"compute_dtype": _compute_dtype(settings.compute_dtype, device)}
+    resolved |= {"base_model": source.files.origins[-1].name} if settings.base_model else {}
     return Job(settings.model_copy(update=resolved), plan, export, custom)
 
 
@@ -132,9 +134,9 @@ def run_folder(job: Job, in_sweep: bool) -> RunFolder:
     name = re.sub(r"[^\w.-]+", "_", f"{Path(files.name).name}-{settings.recipe_name}-{key[:8]}")
     out = Path(settings.out or "outputs").expanduser()
     path = out / name if in_sweep or not settings.out else out
-    ours, source = path.resolve(), Path(files.name)
-    if source.is_absolute() and (ours.is_relative_to(source) or source.is_relative_to(ours)):
-        raise QuantizeError(f"The run's folder {path} and the source {source} overlap. Choose an out elsewhere.")
+    for ours, source in ((path.resolve(), Path(origin.name)) for origin in files.origins):
+        if source.is_absolute() and (ours.is_relative_to(source) or source.is_relative_to(ours)):
+            raise QuantizeError(f"The run's folder {path} and the source {source} overlap. Choose an out elsewhere.")
     return RunFolder(path, key, saves_recipe=settings.recipe.bits is not None)
 
 

@@ -24,7 +24,7 @@ from quantize.planning.build import make_plan
 from quantize.progress import log
 from quantize.source.files import HubFiles
 from quantize.source.rolling import Rolling
-from quantize.source.scan import check_source, check_ties
+from quantize.source.scan import check_adapter, check_source, check_ties
 
 
 @dataclass(frozen=True)
@@ -40,19 +40,20 @@ class Source:
         source, files = job.plan.source, job.plan.source.files
         if job.custom:
             return Source(job, None, {})
-        if isinstance(files, HubFiles) and not job.settings.keep_source:
-            rolling = files.window = Rolling(source, files, folder.kept / "source", job.plan.unquantized_tensors)
+        adapter = ranks.from_main(lambda: check_adapter(files))
+        if isinstance(hub := files.origins[-1], HubFiles) and not job.settings.keep_source:
+            rolling = hub.window = Rolling(source, hub, folder.kept / "source", job.plan.unquantized_tensors)
             ranks.from_main(lambda: check_ties(source))
-            return Source(job, rolling, {})
+            return Source(job, rolling, adapter)
         if (checked := ranks.from_main(lambda: shared.get("source", files.identity()))) is None:
             checked = check_source(source, ranks)
             ranks.from_main(lambda: shared.put("source", files.identity(), checked))
-        return Source(job, None, checked)
+        return Source(job, None, checked | adapter)
 
     def hashes(self) -> dict[str, str]:
         if self.job.custom:
             return {}
-        shards = self.rolling.hashes() if self.rolling else self.checked
+        shards = (self.rolling.hashes() if self.rolling else {}) | self.checked
         return {"config.json": file_sha256(self.job.plan.source.files.path("config.json"))} | shards
 
     def read_in_order(self) -> AbstractContextManager[None]:

@@ -18,7 +18,7 @@ from quantize.export.registry import open_checkpoint
 from quantize.export.staging import StagingWriter
 from quantize.jsonfile import Json, file_sha256, read_json, write_json
 from quantize.pipeline import manifest, sharing
-from quantize.pipeline.coverage import coverage_warnings
+from quantize.pipeline.coverage import coverage_warnings, kept_code_warnings
 from quantize.pipeline.custom import Custom
 from quantize.pipeline.delivery import Clock, deliver, help_to_score, is_made, revisit
 from quantize.pipeline.folder import CHECKPOINT, METRICS, RunFolder
@@ -142,6 +142,7 @@ def _finish(
     """`peaks` are each rank's memory so far."""
     settings, plan, export, staged = job.settings, job.plan, job.export, folder.stage / CHECKPOINT
     warnings = [*plan.warnings, *inputs.warnings, *record.warnings, *coverage_warnings(plan, record)]
+    warnings += kept_code_warnings(record)
     if inputs.samples:
         save_tokens(inputs.samples, folder.stage)
     with clock("extras"):

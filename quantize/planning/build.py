@@ -13,12 +13,13 @@ from quantize.planning.names import condense
 from quantize.planning.plan import Choice, Draft, Fate, Plan, RuleSummary
 from quantize.planning.select import rule_of_each
 from quantize.planning.serving import Assignment, Verdict, verdicts
-from quantize.source.fp8 import Fp8Tensor
+from quantize.source.derived import Derived, Encoded
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import nbytes
 from quantize.source.weights import Weights
 
 _KV_SCALE_BYTES = 8
+_MOST_ROLELESS = 0.1
 
 
 def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = None) -> Plan:
@@ -61,7 +62,12 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = 
         rules=rules,
         serve=serve,
         verdicts=answers,
-        warnings=(*_warnings(draft, fates, serve, answers), *limits.warnings(draft), *_budget_note(draft, limits)),
+        warnings=(
+            *source.notes,
+            *_warnings(draft, fates, serve, answers),
+            *limits.warnings(draft),
+            *_budget_note(draft, limits),
+        ),
         parameters=sum(math.prod(source.tensors[name].shape) for name in fates if fates[name].kind != "dropped"),
         source_bytes=sum(map(nbytes, source.originals.values())),
         output_bytes=output_bytes,
@@ -150,8 +156,28 @@ def _problems(draft: Draft) -> Iterator[str]:
             f"{some(condense(blind))} would need calibration data, but transformers never runs MTP layers. "
             "Use a scheme and calibrator that need none there, such as nvfp4_w4a16 or mxfp8 with mse."
         )
+    if draft.recipe.roleless == "error" and (roleless := _too_many_roleless(draft)):
+        yield roleless
     if draft.recipe.kv_cache != "none" and not draft.source.attention_blocks:
         yield "The model has no attention layer, and so no KV cache. Set recipe.kv_cache=none."
+
+
+def _too_many_roleless(draft: Draft) -> str | None:
+    source = draft.source
+    sizes = {
+        matrix.name: math.prod(matrix.shape) * source.tensors[matrix.tensor].dtype.itemsize
+        for matrix in source.matrices.values()
+        if matrix.part == "text" and matrix.layer is not None
+    }
+    named = rule_of_each(draft.recipe.rules, source) if any(not source.matrices[name].role for name in sizes) else {}
+    left = [name for name in sizes if not source.matrices[name].role and name not in named]
+    share = sum(sizes[name] for name in left) / max(sum(sizes.values()), 1)
+    if share <= _MOST_ROLELESS or not source.config:
+        return None
+    return (
+        f"{share:.0%} of the bytes of the decoder's matrices would stay unquantized, because no role is known for "
+        f"{some(condense(left))}. Take them with a rule's names, or set recipe.roleless=copy."
+    )
 
 
 def _verdicts(draft: Draft, export: str, tp: int | None) -> dict[str, Verdict]:
@@ -164,8 +190,10 @@ def _verdicts(draft: Draft, export: str, tp: int | None) -> dict[str, Verdict]:
 def _fates(draft: Draft) -> dict[str, Fate]:
     source = draft.source
     fates = {
-        name: Fate("converted", "an FP8 tensor that no rule takes") if isinstance(tensor, Fp8Tensor) else Fate("copied")
-        for name, tensor in source.tensors.items()
+        name: Fate("converted", f"it is {one.origin}, and no rule takes it")
+        if isinstance(one, Derived)
+        else Fate("copied")
+        for name, one in source.tensors.items()
     }
     fates |= {name: Fate("dropped", reason) for name, reason in source.dropped.items()}
     for matrix in source.matrices.values():
@@ -203,8 +231,14 @@ def _warnings(
         if not matrix.role and matrix.name not in draft.choices and fates[matrix.tensor].kind != "dropped":
             listed["Copied, because no role is known for them"].append(matrix.name)
     for name, fate in fates.items():
-        if fate.kind == "converted":
-            listed["Written as bfloat16, because they are FP8 and no rule takes them"].append(name)
+        if fate.kind == "converted" and isinstance(tensor := draft.source.tensors[name], Encoded):
+            listed[f"Written as bfloat16, because they are {tensor.origin} and no rule takes them"].append(name)
+    for group in draft.groups.values():
+        for matrix in group:
+            coded, choice = draft.source.encoded(matrix), draft.choices[matrix.name]
+            if coded and coded.bits < 8 and (choice.chain.folds or not draft.may_keep_codes(group)):
+                why = f"Rounded a second time, from {coded.origin} to {choice.scheme.label}, which adds to their error"
+                listed[why].append(matrix.name)
     yield from (f"{why}: {', '.join(condense(names))}" for why, names in listed.items())
     if draft.unties:
         yield "lm_head is quantized, so it is no longer tied to the embeddings: tie_word_embeddings becomes false."

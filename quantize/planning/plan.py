@@ -1,12 +1,13 @@
 """What a run will do, known before any weight is read."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 from calibrators.formats import Scheme
+from calibrators.formats.carrying import can_carry
 from calibrators.registry import Chain
 from quantize.config.recipe import Recipe
 from quantize.planning.serving import Verdict
@@ -30,7 +31,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Fate:
-    """`converted` is an FP8 tensor written as bfloat16."""
+    """`converted` is not quantized, but decoded or merged on its way."""
 
     kind: Literal["quantized", "copied", "converted", "dropped"]
     reason: str | None = None
@@ -71,6 +72,18 @@ class Draft:
         touched = (block for block in blocks if any(matrix.name in self.choices for matrix in block))
         return [matrix for block in touched for matrix in block if matrix.stacked and matrix.name not in self.choices]
 
+    def may_keep_codes(self, group: Sequence[Matrix]) -> bool:
+        """Whether the source has the whole group in one format, whose codes its one scheme can take over."""
+        pairs = {(self._source_format(matrix), self.choices[matrix.name].scheme) for matrix in group}
+        if not self.recipe.keep_codes or len(pairs) > 1:
+            return False
+        source, target = pairs.pop()
+        return source is not None and can_carry(source.weights, target.weights)
+
+    def _source_format(self, matrix: Matrix) -> Scheme | None:
+        encoded = self.source.encoded(matrix)
+        return encoded.scheme if encoded else None
+
     @property
     def unties(self) -> bool:
         return any(self.source.matrices[name].tied for name in self.choices)
@@ -86,7 +99,7 @@ class Plan(Draft):
     """What `quantize.plan` returns. Its `source_bytes`, `output_bytes` and `bits_per_weight` are public."""
 
     export: str
-    fates: Mapping[str, Fate]  # by stored tensor name
+    fates: Mapping[str, Fate]  # by the name of a tensor, as it is stored or as it is decoded
     rules: tuple[RuleSummary, ...]
     serve: tuple[str, ...]
     verdicts: Mapping[str, Verdict]
@@ -97,7 +110,10 @@ class Plan(Draft):
 
     @property
     def unquantized_tensors(self) -> list[str]:
-        return [name for name, fate in self.fates.items() if fate.kind != "quantized"]
+        """The stored tensors that no quantized one is made from."""
+        quantized = (name for name, fate in self.fates.items() if fate.kind == "quantized")
+        used = {part for name in quantized for part in self.source.parts(name)}
+        return [name for name in self.source.originals if name not in used]
 
     @property
     def bits_per_weight(self) -> float:

@@ -24,7 +24,7 @@ from quantize.progress import log
 from quantize.published.assignment import assign, refuse_unsupported
 from quantize.published.dump import read_dump
 from quantize.published.inference import infer_recipe
-from quantize.source.weights import open_source
+from quantize.source.opening import open_source
 
 _CALIBRATORS = {None: "max", "max": "max", "mse": "mse", "local_hessian": "hessian", "gptq": "gptq"}
 # These say how ModelOpt goes about its work, or are read here.
@@ -41,7 +41,7 @@ def translate(name: str, settings: ScoringSettings) -> Json:
     if reasons := list(dict.fromkeys([*_algorithm_faults(algorithm), *_attribute_faults(recipe.quantize.quant_cfg)])):
         raise QuantizeError(f"{name} has what cannot be made here: {'; '.join(reasons)}. See docs/recipes.md.")
     assert settings.model
-    source = open_source(settings.model, settings.revision)
+    source = open_source(settings.model, settings.revision, settings.base_model)
     listing = _apply(name, recipe.quantize.quant_cfg, build_on_meta(source, settings.trust_remote_code))
     method = _CALIBRATORS[algorithm["method"]]
 

@@ -117,13 +117,14 @@ def _settings(manifest: Json, overrides: Sequence[str], origin: str) -> Settings
         )
     is_recorded = not is_custom and "model" not in given
     base |= {key: manifest["source"][key] if is_recorded else None for key in ("model", "revision")}
+    base |= {} if is_recorded else {"base_model": None}
     _pin_data(base, manifest)
     return settings_over(base, overrides, origin)
 
 
 def _as_made(recipe: Json) -> Json:
     """A recipe from before the corrections gets its own weights again, even where today's rules would refuse them."""
-    return recipe if is_corrected(recipe) else UNCORRECTED | recipe | {"serve": []}
+    return UNCORRECTED | recipe | ({} if is_corrected(recipe) else {"serve": []})
 
 
 def _require_source(model: str, revision: str | None) -> None:

@@ -19,7 +19,8 @@ from quantize.published.inference import infer_recipe
 from quantize.published.reading import describe, find
 from quantize.reproduction.workspace import Workspace
 from quantize.source.module import open_module
-from quantize.source.weights import Weights, open_source
+from quantize.source.opening import open_source
+from quantize.source.weights import Weights
 
 # Their checkpoint is what it is, whether or not an engine serves it or its scales stay above our floor.
 _AS_THEY_ARE = {"serve": [], "scale_floor": False} | UNCORRECTED
@@ -74,7 +75,7 @@ def _source(theirs: Description, overrides: Sequence[str]) -> tuple[Weights, Cus
         return open_module(custom.module), custom, settings.trust_remote_code
     if not settings.model:
         raise QuantizeError(f"{theirs.origin} does not say what it was made from. Add model=ID_OR_DIR.")
-    return open_source(settings.model, settings.revision), None, settings.trust_remote_code
+    return open_source(settings.model, settings.revision, settings.base_model), None, settings.trust_remote_code
 
 
 def _unknown(theirs: Description, wanted: Assignment, plan: Plan) -> Iterator[str]:

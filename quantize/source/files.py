@@ -48,6 +48,11 @@ class Files:
     sizes: dict[str, int]  # by path relative to the root
     revision: str | None = None
 
+    @property
+    def origins(self) -> tuple["Files", ...]:
+        """The folders and repositories that its files come from. The last holds the shards."""
+        return (self,)
+
     def path(self, file: str) -> Path:
         """The file on this machine."""
         return Path(self.name) / file

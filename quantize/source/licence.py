@@ -25,10 +25,11 @@ class Licence:
 
 def read_licence(files: Files) -> Licence:
     copied = tuple(file for file in files.side_files() if _LICENCE_FILE.match(file))
-    stated = _front_matter(files)
+    cards = [_front_matter(origin) for origin in files.origins]  # an adapter's and its base's both apply
+    stated = {key: value for card in reversed(cards) for key, value in card.items() if value}
     link = next(iter(_texts(stated.get("license_link"))), "")
     return Licence(
-        ids=_texts(stated.get("license")),
+        ids=tuple(dict.fromkeys(one for card in cards for one in _texts(card.get("license")))),
         name=next(iter(_texts(stated.get("license_name"))), None),
         link=link if link in copied or _WEB_ADDRESS.fullmatch(link) else None,
         files=copied,

@@ -1,17 +1,19 @@
 """One pass over a checkpoint's bytes: each shard's hash, and each tensor's largest magnitude."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from quantize.errors import QuantizeError, some
+from quantize.jsonfile import file_sha256
+from quantize.source.adapter_files import CONFIG, WEIGHTS, AdapterFiles
+from quantize.source.derived import NOT_FINITE, Derived
 from quantize.source.files import Files
-from quantize.source.fp8 import Fp8Tensor
 from quantize.source.hashing import Hasher
 from quantize.source.headers import read_header
-from quantize.source.tensors import chunks, is_open_bound, larger, nbytes, peak, raw
+from quantize.source.tensors import Stored, chunks, is_open_bound, larger, nbytes, peak, raw
 from quantize.source.weights import Weights
 from quantize.workers import ONE_PROCESS, Advance, Workers
 
@@ -65,22 +67,34 @@ def check_source(source: Weights, workers: Workers = ONE_PROCESS) -> dict[str, s
     return found.hashes
 
 
+def check_adapter(files: Files) -> dict[str, str]:
+    """Likewise for an adapter's two files, if there is one."""
+    if not isinstance(files, AdapterFiles):
+        return {}
+    scan_shard(files.adapter, WEIGHTS, found := Scan(), lambda amount: None)
+    if found.damaged:
+        raise QuantizeError(
+            f"{some(found.damaged)} in {WEIGHTS} of {files.name} {NOT_FINITE}. Use an earlier checkpoint."
+        )
+    return found.hashes | {CONFIG: file_sha256(files.path(CONFIG))}
+
+
 def require_sound(source: Weights, found: Scan, files: Files) -> None:
     """`files` holds the shards that were scanned."""
-    if damaged := found.damaged or list(_undecodable(source, found, files)):
+
+    def read(part: Stored) -> torch.Tensor | None:
+        return replace(part, files=files).read() if part.file in found.hashes else None
+
+    faults = dict.fromkeys(found.damaged, NOT_FINITE) or {
+        name: fault
+        for name, tensor in source.tensors.items()
+        if isinstance(tensor, Derived) and (fault := tensor.fault(read, found.peaks))
+    }
+    for first, fault in faults.items():
+        alike, shard = [name for name in faults if faults[name] == fault], source.stored[source.parts(first)[0]].file
         raise QuantizeError(
-            f"{some(damaged)} in {source.stored[damaged[0]].file} holds NaN or infinite values. "
-            "The source is damaged: download it again, or repair that tensor."
+            f"{some(alike)} in {shard} {fault}. The source is damaged: download it again, or repair that tensor."
         )
-
-
-def _undecodable(source: Weights, found: Scan, files: Files) -> Iterator[str]:
-    """FP8 tensors whose scales are NaN in a form that looks like integers, or take the values out of range."""
-    for name, tensor in source.tensors.items():
-        if isinstance(tensor, Fp8Tensor) and tensor.scales.file in found.hashes:
-            scales = replace(tensor, scales=replace(tensor.scales, files=files)).read_scales()
-            if not peak(scales) * found.peaks.get(name, 1.0) <= torch.finfo(tensor.dtype).max:
-                yield name
 
 
 def check_ties(source: Weights) -> None:

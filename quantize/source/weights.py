@@ -1,5 +1,6 @@
 """A checkpoint seen as plain weights, whether it is a source or one that an export wrote."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -10,18 +11,13 @@ import torch
 
 from calibrators import Quantized
 from calibrators.formats import Scheme
-from quantize.errors import QuantizeError, some
+from quantize.errors import QuantizeError
 from quantize.jsonfile import Json, read_json
-from quantize.source.files import Files, locate
-from quantize.source.fp8 import Fp8Tensor, decode_fp8
-from quantize.source.headers import read_headers
+from quantize.source.derived import CPU, Derived, Encoded, Fetched
+from quantize.source.files import Files
 from quantize.source.matrices import Matrix, find_matrices, layer_count
-from quantize.source.tensors import Lazy, Stored, dtype_name
+from quantize.source.tensors import Lazy, Stored, nbytes
 
-Fetched = Callable[[torch.device], torch.Tensor]
-
-_CPU = torch.device("cpu")
-_PACKED_SUFFIXES = (".qweight", ".weight_packed", ".W_q", "_blocks")
 # transformers builds a module or an entry of a table for each, whatever the shards hold.
 _MOST = {
     re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|\w+_layers|depth"): 4_096,
@@ -58,6 +54,7 @@ class Weights:
     kv_scales: Mapping[str, tuple[float, float]] = field(
         default_factory=dict
     )  # by attention block, if the cache is FP8
+    notes: tuple[str, ...] = ()  # for the plan's warnings
 
     @cached_property
     def matrices(self) -> dict[str, Matrix]:
@@ -96,11 +93,26 @@ class Weights:
         """The tensors before any decoding. A module in memory has no files, and nothing to decode."""
         return self.stored or self.tensors
 
+    def parts(self, name: str) -> tuple[str, ...]:
+        """The stored tensors that reading this one reads."""
+        tensor = self.tensors.get(name)
+        return tensor.parts if isinstance(tensor, Derived) else (name,)
+
+    def encoded(self, matrix: Matrix) -> Encoded | None:
+        """The tensor that holds the matrix, if the source has it quantized."""
+        tensor = self.tensors[matrix.tensor]
+        return tensor if isinstance(tensor, Encoded) else None
+
+    @cached_property
+    def loaded_bytes(self) -> int:
+        """With all of it in memory. What is decoded is held in float32."""
+        return sum(4 * math.prod(t.shape) if isinstance(t, Encoded) else nbytes(t) for t in self.tensors.values())
+
     @property
     def shards(self) -> list[str]:
         return sorted({tensor.file for tensor in self.stored.values()})
 
-    def read(self, matrix: Matrix, device: torch.device = _CPU) -> torch.Tensor:
+    def read(self, matrix: Matrix, device: torch.device = CPU) -> torch.Tensor:
         """[out, in], in the tensor's own precision."""
         return self.fetch(matrix)(device)
 
@@ -123,7 +135,7 @@ class Weights:
 
 def fetch(tensor: Lazy, rows: slice | None = None) -> Fetched:
     """Only plain reading is done at once. Decoding waits, since the kernels have threads of their own."""
-    if isinstance(tensor, Fp8Tensor):
+    if isinstance(tensor, Derived):
         return tensor.fetch(rows)
     if isinstance(tensor, Stored):
         return tensor.read(rows).to
@@ -131,6 +143,11 @@ def fetch(tensor: Lazy, rows: slice | None = None) -> Fetched:
 
 
 def read_config(files: Files) -> Json:
+    if "config.json" not in files.sizes and "params.json" in files.sizes:
+        raise QuantizeError(
+            f"{files.name} is in Mistral's native format (params.json and consolidated shards), which is not read. "
+            "Give the model's release in the Hugging Face format, with config.json."
+        )
     if "config.json" not in files.sizes:
         raise QuantizeError(f"{files.name} has no config.json. Give the folder or hub id of a Hugging Face checkpoint.")
     sections = [config := read_json(files.path("config.json"))]
@@ -142,21 +159,3 @@ def read_config(files: Files) -> Json:
             ):
                 raise QuantizeError(f"config.json in {files.name} gives {key} over the limit of {most:,}. Correct it.")
     return config
-
-
-def open_source(model: str, revision: str | None = None) -> Weights:
-    """A checkpoint to quantize. Only config.json and the headers are read."""
-    files = locate(model, revision)
-    config = read_config(files)
-    stored = read_headers(files)
-    packed = [
-        f"{name} ({dtype_name(tensor.dtype)})"
-        for name, tensor in stored.items()
-        if name.endswith(_PACKED_SUFFIXES) or (name.endswith(".weight") and not tensor.dtype.is_floating_point)
-    ]
-    if packed:
-        raise QuantizeError(
-            f"{files.name} is already quantized: {some(packed, 1)} hold packed integers. "
-            "Start from the model's bfloat16, float16, float32 or FP8 weights."
-        )
-    return Weights(files, config, stored, *decode_fp8(stored, config))

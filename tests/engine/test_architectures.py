@@ -10,7 +10,7 @@ from quantize.engine.logits import stream_logits
 from quantize.engine.model.decoding import Decoder
 from quantize.engine.model.resident import load_resident
 from quantize.export.registry import open_checkpoint
-from quantize.source.weights import open_source
+from quantize.source.opening import open_source
 from tests import tiny
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ import calibrators
 import quantize
 from quantize.engine.replay.layer import Stage
 from quantize.export.registry import open_checkpoint
-from quantize.source.weights import open_source
+from quantize.source.opening import open_source
 from tests import tiny
 
 AWQ = ("recipe.calibrator=awq", "recipe.serve=[]")

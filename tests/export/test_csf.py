@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from quantize.export import csf
+from calibrators.formats import csf
 
 VECTORS = Path(__file__).parents[3] / "shared/vectors/csf_32x2_v1.safetensors"
 

@@ -14,7 +14,7 @@ from quantize.data import Batch
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.sensitivity import measure
 from quantize.planning.budget import cheapest
-from quantize.source.weights import open_source
+from quantize.source.opening import open_source
 from tests import tiny
 from tests.conftest import NO_STATE, SMALL
 

@@ -10,7 +10,7 @@ from calibrators import numerics
 from calibrators.solvers.gptq import Gptq
 from quantize import QuantizeError
 from quantize.engine.replay.dispatch import TokenDispatch
-from quantize.source.weights import open_source
+from quantize.source.opening import open_source
 from tests import tiny
 from tests.counts import Launches, Live, Products
 from tests.gpu.pretend import PretendGpu, pretend_gpu

@@ -12,7 +12,7 @@ from quantize.errors import QuantizeError
 from quantize.export.registry import get_export
 from quantize.planning.budget import Budget
 from quantize.planning.serving import Assignment, verdicts
-from quantize.source.weights import open_source
+from quantize.source.opening import open_source
 from tests import headers, tiny
 
 LINEAR = ["attention", "linear_attention", "mlp", "routed_expert", "shared_expert"]

@@ -13,7 +13,7 @@ from quantize.config.recipe import Recipe
 from quantize.planning.select import rule_of_each
 from quantize.published.description import Description, Storage
 from quantize.published.inference import infer_recipe
-from quantize.source.weights import open_source
+from quantize.source.opening import open_source
 from tests import headers, tiny
 
 

@@ -12,6 +12,7 @@ from quantize import QuantizeError
 from quantize.source.files import locate
 from quantize.source.hub import download
 from tests.source.mock_hub import COMMIT, MODEL, STALL, Hub
+from tests.source.test_lora import train
 
 SHARD = "model.safetensors"
 BUSY = (429, {"RateLimit": '"resolvers";r=0;t=55', "RateLimit-Policy": '"fixed window";"resolvers";q=3000;w=300'})
@@ -122,3 +123,12 @@ def test_offline_a_model_that_is_not_cached_is_refused(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(QuantizeError, match="offline mode is enabled"):
         quantize.plan("fp8", MODEL)
+
+
+@pytest.mark.parametrize("keep_source", ["true", "false"])
+def test_an_adapter_on_a_hub_model_gives_the_shards_of_one_on_a_folder(hub, run, tmp_path, keep_source):
+    train(hub.folder, folder := tmp_path / "adapter", target_modules=["q_proj", "lm_head"])
+    local, remote = run("nvfp4", folder), run("nvfp4", folder, f"base_model={MODEL}", f"keep_source={keep_source}")
+    assert remote.manifest["files"] == local.manifest["files"]
+    assert remote.manifest["source"] == local.manifest["source"] | {"base": {"model": MODEL, "revision": COMMIT}}
+    assert bool(list((tmp_path / "cache").rglob(SHARD))) == (keep_source == "true")

@@ -10,13 +10,15 @@ from torch import Tensor
 
 from calibrators import Quantized
 from calibrators.api import pick
+from calibrators.formats.carrying import covered_range
 from calibrators.registry import Chain
 from calibrators.solvers.calibrator import Calibrator
 from calibrators.solvers.moments import Moments
 from calibrators.solvers.mse import Mse
+from quantize.engine.methods.keeping import kept_codes
 from quantize.engine.methods.method import Method
 from quantize.engine.ranks import ALONE, Communicator
-from quantize.engine.record import ModuleRecord
+from quantize.engine.record import KEPT, NOT_KEPT, ModuleRecord
 from quantize.engine.replay.input_stats import FEWEST_TOKENS, InputStats
 from quantize.engine.replay.layer import Calibration, Group, Layer, Need, Stage
 from quantize.engine.replay.stages import ExpertStage, PairedStage
@@ -73,6 +75,8 @@ class Rounding(Method[Layer]):
 
     def _round(self, stage: Stage, group: Group, stats: InputStats | None, ranks: Communicator) -> None:
         """With `ranks`, which all have the moments."""
+        if self._keep(stage, group, ranks):
+            return
         choices = {matrix: self._choices[matrix.name] for matrix in group}
         weights = {matrix: self._as_stored(matrix, stage.weight(matrix)) for matrix in group}
         peaks = {matrix: peak(weight) for matrix, weight in weights.items()}
@@ -102,8 +106,21 @@ class Rounding(Method[Layer]):
                 record = _record(rounded, weight, choices[matrix].chain, stage.layer.skipped.get(matrix.name, {}))
                 stage.layer.set(matrix, rounded.quantized, record)
 
+    def _keep(self, stage: Stage, group: Group, ranks: Communicator) -> bool:
+        try:
+            kept = kept_codes(stage.layer, group)
+        except ValueError as reason:
+            kept = []
+            for matrix in group:
+                stage.layer.skip(matrix, KEPT, f"{NOT_KEPT}{reason}")
+        for matrix, (quantized, rounded) in zip(group, kept if ranks.is_main else (), strict=False):
+            error = relative_error(quantized, stage.weight(matrix).to(self._run.compute.device)) if rounded else 0.0
+            amax = covered_range(quantized) or peak(quantized.dequantize())
+            stage.layer.set(matrix, quantized, ModuleRecord(KEPT, amax, error, rounded_blocks=rounded))
+        return bool(kept)
+
     def _as_stored(self, matrix: Matrix, weight: Tensor) -> Tensor:
-        """Some scales take the weight's dtype, which for an FP8 source is that of the rest of the output."""
+        """Some scales take the weight's dtype, which for a quantized source is that of the rest of the output."""
         follows = self._choices[matrix.name].scheme.weights.scales_in_weight_dtype
         dtype = self._run.plan.source.tensors[matrix.tensor].dtype if follows else weight.dtype
         return weight.to(self._run.compute.device, torch.float32 if dtype == torch.float64 else dtype)

@@ -15,8 +15,9 @@ from torch import Tensor
 
 from quantize.engine.compute import tf32
 from quantize.engine.model.kinds import Routing
+from quantize.source.derived import Fetched
 from quantize.source.matrices import Matrix
-from quantize.source.weights import Fetched, Weights
+from quantize.source.weights import Weights
 
 Projections = Mapping[str | None, Matrix]  # one expert's gate (if it has one), up and down
 Read = Callable[[Matrix], Tensor]

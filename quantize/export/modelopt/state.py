@@ -16,7 +16,7 @@ from calibrators.formats.elements import E4M3_MAX
 from quantize.config.settings import ExportSettings
 from quantize.engine.model.architecture import UnknownArchitectureError, build_on_meta
 from quantize.engine.model.meta_model import MetaModel
-from quantize.engine.record import Record
+from quantize.engine.record import KEPT, Record
 from quantize.errors import some
 from quantize.export.containers import Safetensors
 from quantize.planning.names import condense
@@ -167,7 +167,7 @@ def _weight_setting(names: tuple[str, ...], choice: Choice, record: Record, writ
             return _Setting(names, attributes)
         case "fp8_block":
             return _Setting(names, attributes, partial(amax, 448, lambda steps: steps[:, None, :, None]))
-        case _ if choice.chain.last.name == "max":
+        case _ if choice.chain.last.name == "max" and record.modules[names[0]].calibrator != KEPT:
             return _Setting(names, attributes, _constant(largest))
         case "fp8":
             return _Setting(names, attributes, partial(amax, 448, torch.max))

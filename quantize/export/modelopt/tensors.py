@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from calibrators import Quantized
-from calibrators.formats import Scheme
-from quantize.export import csf
+from calibrators.formats import Scheme, csf
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import Stored
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from quantize.export import csf
+from calibrators.formats import csf
 from tests import tiny
 from tests.engines.vllm.loader import POISON
 

@@ -1,0 +1,226 @@
+"""A PEFT LoRA adapter, merged into its base's tensors as they are read."""
+
+import copy
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Annotated, Any
+
+import torch
+from pydantic import ConfigDict, Field
+from torch import Tensor
+
+from quantize.config.base import Schema, validate
+from quantize.errors import QuantizeError, brief, some
+from quantize.jsonfile import Json, read_json
+from quantize.source.adapter_files import CONFIG, WEIGHTS, AdapterFiles
+from quantize.source.derived import Derived, Fetched, ReadPart
+from quantize.source.files import Files
+from quantize.source.headers import read_header
+from quantize.source.matrices import text_config
+from quantize.source.tensors import Lazy, Stored, same_bytes
+from quantize.source.weights import Weights, fetch
+
+_PREFIX = "base_model.model."
+_FACTOR = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
+# transformers adds and moves these between a checkpoint's names and a loaded model's, which are the adapter's.
+_WRAPPERS = {"model", "language_model", "transformer"}
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # other initialisations change the base too
+_UNMERGED = ("target_parameters", "trainable_token_indices", "layer_replication", "alora_invocation_tokens")
+_MERGE_IT = "Merge it with PEFT's merge_and_unload, and quantize the result."
+
+Alpha = Annotated[float, Field(allow_inf_nan=False)]
+
+
+class AdapterConfig(Schema):
+    """Each module's rank is read from its tensors."""
+
+    model_config = ConfigDict(extra="allow")
+
+    peft_type: str = "LORA"
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+    lora_alpha: Alpha = 8
+    alpha_pattern: dict[str, Alpha] | None = None
+    use_rslora: bool = False
+    use_dora: bool = False
+    init_lora_weights: bool | str = True
+
+    def scale(self, module: str, rank: int) -> float:
+        try:
+            fitting = (a for key, a in (self.alpha_pattern or {}).items() if re.match(rf"(.*\.)?({key})$", module))
+            return next(fitting, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+        except re.error as error:
+            raise QuantizeError(
+                f"alpha_pattern in {CONFIG} has a key that is no regular expression: {error}."
+            ) from error
+
+
+@dataclass(frozen=True, slots=True)
+class Merged(Derived):
+    """base + scale * B A, rounded once to the base's dtype, as in PEFT's own merge."""
+
+    base: Lazy  # the base's tensor, or the adapter's replacement for it
+    stored_as: torch.dtype
+    b: Stored | None = None  # [out, rank], or a bias
+    a: Stored | None = None  # [rank, in]
+    scale: float = 1.0
+    transposed: bool = False  # the base is [in, out]
+    magnitudes: Stored | None = None  # DoRA's, [out]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.stored_as
+
+    @property
+    def origin(self) -> str:
+        return "merged with the adapter"
+
+    def fetch(self, rows: slice | None = None) -> Fetched:
+        factors = [one.read() if one else None for one in (self.b, self.a, self.magnitudes)]
+        if self.magnitudes and self.transposed and rows:  # the norms run down the columns
+            whole = self.fetch()
+            return lambda device: whole(device)[rows]
+        return partial(self._merge, fetch(self.base, rows), factors, rows or slice(None))
+
+    def _merge(self, base: Fetched, factors: list[Tensor | None], rows: slice, device: torch.device) -> Tensor:
+        values = base(device)
+        precision = torch.float32 if isinstance(self.base, Derived) else self.dtype
+        b, a, magnitudes = (None if one is None else one.to(device, torch.float32) for one in factors)
+        if b is None:
+            return values.to(precision)
+        update = b[rows] if a is None else (b @ a[:, rows]).T if self.transposed else b[rows] @ a
+        merged = values.float() + update * self.scale
+        if magnitudes is not None:
+            norms = torch.linalg.vector_norm(merged, dim=int(not self.transposed), keepdim=True)
+            merged *= (magnitudes if self.transposed else magnitudes[rows]).view_as(norms) / norms
+        return merged.to(precision)
+
+    def fault(self, read: ReadPart, peaks: Mapping[str, float]) -> str | None:
+        return self.base.fault(read, peaks) if isinstance(self.base, Derived) else None
+
+
+def read_adapter_config(files: Files) -> AdapterConfig:
+    origin = f"{CONFIG} in {files.name}"
+    config = validate(AdapterConfig, read_json(files.path(CONFIG)), origin)
+    if config.peft_type != "LORA":
+        raise QuantizeError(f"{origin} has peft_type {brief(config.peft_type)}, and only LORA is read. {_MERGE_IT}")
+    variants = [
+        key
+        for key, value in (config.model_extra or {}).items()
+        if value and key != "runtime_config" and (key in _UNMERGED or key.startswith("use_") or key.endswith("_config"))
+    ]
+    variants += [f"init_lora_weights={config.init_lora_weights}"] * (config.init_lora_weights not in _PLAIN_STARTS)
+    if variants:
+        raise QuantizeError(f"{origin} has {some(variants)}, which is not merged here. {_MERGE_IT}")
+    if WEIGHTS not in files.sizes:
+        pickled = " Its adapter_model.bin is a pickle, which is never loaded." * ("adapter_model.bin" in files.sizes)
+        raise QuantizeError(f"{files.name} has no {WEIGHTS}.{pickled} Save the adapter with safe_serialization.")
+    return config
+
+
+def merge(adapter: Files, settings: AdapterConfig, base: Weights) -> Weights:
+    """Of the adapter's weights, only the header is read, unless it replaces both of two tied tables."""
+    merger = _Merger(adapter.name, settings, base)
+    factors: dict[str, dict[str, Stored]] = defaultdict(dict)
+    for name, tensor in read_header(adapter, WEIGHTS).items():
+        if match := _FACTOR.fullmatch(name := name.removeprefix(_PREFIX)):
+            factors[match[1]][match[2]] = tensor
+        elif ".original_module." not in name:  # what a saved module has replaced
+            merger.replace(re.sub(r"\.(base_layer|modules_to_save)\.", ".", name), tensor)
+    for module, own in factors.items():
+        merger.add(module, own)
+    tensors, config = merger.finish()
+    files = AdapterFiles.over(adapter, base.files, config if config != base.config else None)
+    return replace(base, files=files, config=config, tensors=tensors)
+
+
+class _Merger:
+    def __init__(self, origin: str, settings: AdapterConfig, base: Weights) -> None:
+        self._origin, self._settings, self._base = origin, settings, base
+        self._tensors, self._changed = dict(base.tensors), dict[str, Merged]()
+        self._tied = next((matrix for matrix in base.matrices.values() if matrix.tied), None)
+        if self._tied:  # an adapter acts on the head and the embeddings apart
+            table = self._tied.tensor
+            self._tensors[f"{self._tied.name}.weight"] = self._plain(table)
+        self._by_stem = defaultdict(list)
+        for name in self._tensors:
+            self._by_stem[_stem(name)].append(name)
+        matrices = base.matrices.values()
+        self._tables = {f"{m.name}.weight" for m in matrices if m.role in ("embedding", "lm_head") and m.part == "text"}
+        self._in_out = {matrix.tensor for matrix in matrices if matrix.transposed}
+
+    def _plain(self, name: str) -> Merged:
+        tensor = self._tensors[name]
+        if isinstance(tensor, Merged):
+            return tensor
+        return Merged(tensor.shape, self._base.parts(name), tensor, tensor.dtype)
+
+    def _find(self, name: str) -> str:
+        if name not in self._tensors and len(self._by_stem[_stem(name)]) != 1:
+            raise self._misfit(f"it has no tensor {name}")
+        return name if name in self._tensors else self._by_stem[_stem(name)][0]
+
+    def replace(self, name: str, tensor: Stored) -> None:
+        target = self._find(name)
+        old = self._tensors[target]
+        free = int(target in self._tables)  # the vocabulary may have grown
+        if tensor.shape[free:] != old.shape[free:] or not tensor.dtype.is_floating_point:
+            raise self._misfit(f"{target} is {list(old.shape)}, and the adapter's is {list(tensor.shape)}")
+        self._changed[target] = replace(self._plain(target), shape=tensor.shape, base=tensor)
+
+    def add(self, module: str, own: Mapping[str, Stored]) -> None:
+        target, is_table = self._find(f"{module}.weight"), "embedding_A" in own
+        plain, transposed = self._changed.get(target) or self._plain(target), is_table or target in self._in_out
+        a, b = (own.get(f"embedding_{side}" if is_table else f"{side}.weight") for side in "AB")
+        if not (a and b) or len(a.shape) != 2 or len(b.shape) != 2 or not a.shape[0]:
+            raise QuantizeError(f"{module} in {self._origin} has no two matrices lora_A and lora_B. {_MERGE_IT}")
+        rank, (rows, columns) = a.shape[0], (plain.shape[::-1] if transposed else plain.shape)[:2]
+        if len(plain.shape) != 2 or (b.shape, a.shape) != ((rows, rank), (rank, columns)):
+            raise self._misfit(f"{target} is {list(plain.shape)}, and its factors {list(b.shape)} and {list(a.shape)}")
+        magnitudes, scale = own.get("magnitude_vector"), self._settings.scale(module, rank)
+        if (magnitudes and magnitudes.shape) != ((rows,) if self._settings.use_dora else None):
+            raise QuantizeError(f"{module} in {self._origin} does not have the magnitudes that use_dora says it has.")
+        self._changed[target] = replace(plain, b=b, a=a, scale=scale, transposed=transposed, magnitudes=magnitudes)
+        if bias := own.get("B.bias"):
+            target = self._find(f"{module}.bias")
+            if bias.shape != self._tensors[target].shape:
+                raise self._misfit(f"{target} and its lora_B.bias differ in shape")
+            self._changed[target] = replace(self._changed.get(target) or self._plain(target), b=bias, scale=scale)
+
+    def finish(self) -> tuple[dict[str, Lazy], Json]:
+        """The tensors, and config.json."""
+        if not self._changed:
+            raise QuantizeError(f"{WEIGHTS} in {self._origin} holds no tensor. Save the adapter again.")
+        tensors, changes = self._tensors | self._changed, dict[str, Any]()
+        if len(sizes := {tensors[name].shape[0] for name in self._tables}) > 1 and self._tables & self._changed.keys():
+            raise QuantizeError(f"{self._origin} leaves the embeddings and the head with {sorted(sizes)} tokens.")
+        if sizes != {self._tensors[name].shape[0] for name in self._tables}:
+            changes["vocab_size"] = sizes.pop()
+        config = copy.deepcopy(self._base.config)
+        if self._tied and self._stays_tied(self._tied.tensor, head := f"{self._tied.name}.weight"):
+            del tensors[head]
+            tensors |= {head: tensors[self._tied.tensor]} if head in self._base.tensors else {}
+        elif self._tied:
+            config["tie_word_embeddings"] = changes["tie_word_embeddings"] = False
+        text_config(config).update(changes)
+        return tensors, config
+
+    def _stays_tied(self, *names: str) -> bool:
+        table, head = map(self._changed.get, names)
+        if table and head:
+            return not (table.b or head.b) and same_bytes(table.base, head.base)
+        return not (table or head)
+
+    def _misfit(self, what: str) -> QuantizeError:
+        return QuantizeError(
+            f"The adapter {self._origin} does not fit {self._base.files.name}: {what}. If it was trained on another "
+            f"model, name that with base_model=. If not: {_MERGE_IT}"
+        )
+
+
+def _stem(name: str) -> tuple[str, ...]:
+    return tuple(word for word in name.split(".") if word not in _WRAPPERS)

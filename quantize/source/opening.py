@@ -1,0 +1,57 @@
+"""Opens what `model=` names: a checkpoint, or a LoRA folder with its base. Only configs and headers are read."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from quantize.errors import QuantizeError
+from quantize.source import adapter_files, lora
+from quantize.source.decoding import decode
+from quantize.source.files import Files, locate
+from quantize.source.headers import read_headers
+from quantize.source.weights import Weights, read_config
+
+
+def open_source(model: str, revision: str | None = None, base_model: str | None = None) -> Weights:
+    """`base_model` stands in for the base that an adapter names."""
+    files = locate(model, revision)
+    if not _is_adapter(files):
+        if base_model:
+            raise QuantizeError(f"base_model applies to a LoRA folder, and {files.name} is none. Leave it out.")
+        return _open(files)
+    settings = lora.read_adapter_config(files)
+    base = locate(base_model) if base_model else _named_base(files, settings)
+    if _is_adapter(base):
+        raise QuantizeError(
+            f"The base of {files.name}, {base.name}, is an adapter too. Merge that one with PEFT first."
+        )
+    return lora.merge(files, settings, _open(base))
+
+
+def _is_adapter(files: Files) -> bool:
+    """Trainers also save config.json beside an adapter."""
+    shards = [file for file in files.sizes if file.endswith(".safetensors") and "adapter_model" not in file]
+    return adapter_files.CONFIG in files.sizes and not ("config.json" in files.sizes and shards)
+
+
+def _named_base(files: Files, settings: lora.AdapterConfig) -> Files:
+    origin, name = f"{adapter_files.CONFIG} in {files.name}", settings.base_model_name_or_path
+    if not name:
+        raise QuantizeError(f"{origin} names no base model. Add base_model=ID_OR_DIR.")
+    try:
+        return locate(name, None if Path(name).expanduser().is_dir() else settings.revision)
+    except QuantizeError as error:
+        raise QuantizeError(
+            f"{error} That is the base in {origin}; if it has moved, add base_model=ID_OR_DIR."
+        ) from error
+
+
+def _open(files: Files) -> Weights:
+    config, stored = read_config(files), read_headers(files)
+    weights = Weights(files, config, stored, *decode(files.name, stored, config))
+    if adapter_files.CONFIG not in files.sizes:
+        return weights
+    note = (
+        f"{files.name} holds a whole model and an adapter. The adapter is left out, since it may be merged already. "
+        "To apply it, give its files a folder of their own."
+    )
+    return replace(weights, notes=(note,))
