@@ -60,9 +60,9 @@ def test_an_index_may_name_only_shards_in_its_folder(tmp_path, shard, message):
         quantize.plan("fp8", source)
 
 
-def test_a_source_that_is_already_four_bit_is_refused(model, run):
-    with pytest.raises(QuantizeError, match=r"already quantized: model.layers.0.*Start from"):
-        quantize.plan("fp8", run("nvfp4_w4a16", model("llama")).checkpoint)
+def test_a_source_in_a_packed_form_that_is_not_read_is_refused(model, run):
+    with pytest.raises(QuantizeError, match=r"already quantized: .*weight .uint32..*Start from"):
+        quantize.plan("fp8", run("mlx_4bit", model("llama")).checkpoint)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,83 @@
+"""Quantizes a tiny model of a family, and holds the result against stock transformers."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import quantize
+from quantize.data import Batch
+from quantize.engine.compute import Compute
+from quantize.engine.logits import stream_logits
+from quantize.engine.model.resident import load_resident
+from quantize.export.registry import open_checkpoint
+from quantize.source.opening import open_source
+from tests import tiny
+from tests.families import configs
+
+RECIPES = ("nvfp4", "nvfp4_moe")
+SETTINGS = ("recipe.serve=[]", "recipe.misfit=copy", "calib.samples=5", "calib.seq_len=32")
+SCORED = ("eval=quick", "eval.samples=5", "eval.seq_len=16", "eval.fixtures=false")
+
+
+def save(folder, family, **changes):
+    """Matrices differ in range, so that parts of a fused group agree in their scales only if they are made to."""
+    torch.manual_seed(0)
+    model = configs.auto_class(family).from_config(configs.config(family, **changes)).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim > 1 and parameter.is_floating_point():
+                parameter.normal_(std=0.03 + 0.03 * torch.rand(()).item())
+            elif parameter.is_floating_point():
+                parameter.add_(torch.randn_like(parameter) * 0.05)
+    model.to(torch.bfloat16).save_pretrained(folder)
+    tiny.save_tokenizer(folder)
+    return Path(folder)
+
+
+def recipes(source):
+    """`nvfp4_moe` is for a model with experts, whether or not we have found them."""
+    names = tiny.tensors(source)
+    return RECIPES if any(".experts." in name or "moe." in name for name in names) else RECIPES[:1]
+
+
+def check_size(plan, done):
+    written = sum(tensor.nbytes for tensor in tiny.tensors(done.checkpoint).values())
+    assert written == plan.output_bytes, "the size is not as planned"
+    layers = [one for one in plan.source.matrices.values() if one.part == "text" and one.layer is not None]
+    taken = sum(torch.Size(one.shape).numel() for one in layers if one.name in plan.choices)
+    return taken / sum(torch.Size(one.shape).numel() for one in layers)
+
+
+@torch.no_grad()
+def check_logits(family, source, checkpoint, folder):
+    """Stock transformers runs the decoded weights. Then scoring has to compute what `quantize.load` does."""
+    written, ids = open_checkpoint(checkpoint).weights, tiny.token_ids(4, 24)
+    twin = shutil.copytree(source, folder)
+    tiny.edit(twin, lambda tensors: _round(tensors, open_source(str(source)), written))
+    stock = configs.auto_class(family).from_pretrained(twin, dtype=torch.float32).eval()
+    unrounded = {n: replace(one, scheme=replace(one.scheme, inputs=None)) for n, one in written.packed.items()}
+    tensors = {name: unrounded.get(name.removesuffix(".weight"), one) for name, one in written.tensors.items()}
+    ours = load_resident(replace(written, tensors=tensors, kv_scales={}), torch.device("cpu"))
+    torch.testing.assert_close(_logits(ours, ids), _logits(stock, ids), atol=1e-4, rtol=1e-4)
+
+    (streamed,) = stream_logits(written, [Batch("test", {"input_ids": ids})], Compute())
+    loaded = _logits(quantize.load(checkpoint), ids)
+    gaps = torch.stack([(streamed(row, slice(None)) - loaded[row]).abs().amax(-1) for row in range(len(ids))])
+    # Float32 noise now and then tips a rounding, which moves that position and those after it.
+    assert gaps.quantile(0.25) < 1e-4, "the scored logits are not those of quantize.load"
+
+
+def _logits(model, ids):
+    return model(input_ids=ids, use_cache=False).logits
+
+
+def _round(tensors, source, written):
+    tensors |= {name: tensor.float() for name, tensor in tensors.items() if tensor.is_floating_point()}
+    for module, packed in written.packed.items():
+        matrix = source.matrices[module]
+        view = tensors[matrix.tensor][matrix.expert.index] if matrix.stacked else tensors[matrix.tensor]
+        view = (view.T if matrix.transposed else view)[slice(*matrix.stacked or [None])]
+        assert (packed.read() - view).norm() < 0.12 * view.norm()
+        view.copy_(packed.read())
