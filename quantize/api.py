@@ -16,7 +16,7 @@ from quantize.export.registry import open_checkpoint
 from quantize.pipeline.custom import Custom
 from quantize.pipeline.integrity import model_files, require_unchanged
 from quantize.pipeline.manifest import read_manifest
-from quantize.pipeline.preparation import prepare
+from quantize.pipeline.preparation import prepare, rehearse
 from quantize.pipeline.running import Run, execute
 from quantize.planning.plan import Plan
 from quantize.published.modelopt_recipes import translate
@@ -47,10 +47,10 @@ def run(
 
 
 def plan(recipe: PathLike, model: PathLike | torch.nn.Module | None = None, *, overrides: Iterable[str] = ()) -> Plan:
-    """What `run` would write. Of a checkpoint, only config.json and the safetensors headers are read."""
+    """What `run` would write. Of a checkpoint's shards, only the headers are read."""
     if isinstance(model, torch.nn.Module):
         return prepare(_settings(overrides, recipe=recipe), Custom(model, {})).plan
-    return prepare(_settings(overrides, recipe=recipe, model=model)).plan
+    return rehearse(_settings(overrides, recipe=recipe, model=model)).plan
 
 
 def verify(checkpoint: PathLike, *, trust_remote_code: bool = False) -> Validation:

@@ -12,7 +12,7 @@ from quantize.config.compose import run_settings, scoring_settings
 from quantize.engine.ranks import launched_rank
 from quantize.errors import QuantizeError, suggest
 from quantize.pipeline.evaluation import enforce_max_kl, evaluate
-from quantize.pipeline.preparation import prepare
+from quantize.pipeline.preparation import rehearse
 from quantize.published.modelopt_recipes import translate
 from quantize.report.plans import plan_json, print_plan
 from quantize.report.summary import print_scores, print_validation
@@ -45,7 +45,7 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def _plan(arguments: _Arguments) -> int:
-    job = prepare(run_settings(arguments.words, translate))
+    job = rehearse(run_settings(arguments.words, translate))
     try:
         notes = job.check_memory()
     except QuantizeError as error:  # the plan may be for another machine

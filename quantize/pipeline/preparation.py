@@ -10,15 +10,13 @@ import torch
 
 from quantize import data
 from quantize.config.settings import Settings
-from quantize.engine.compute import Compute
-from quantize.engine.methods.scales import check_reach
-from quantize.engine.model.architecture import UnknownArchitectureError
-from quantize.engine.model.meta_model import MetaModel
+from quantize.engine.compute import CPU, Compute
+from quantize.engine.methods.scales import check_images
 from quantize.engine.ranks import launched_ranks
 from quantize.engine.replay.loops import ForwardLoops
 from quantize.engine.replay.replays import LayerReplay, Replay
 from quantize.engine.store.activations import ActivationStore
-from quantize.errors import QuantizeError, some
+from quantize.errors import QuantizeError
 from quantize.export.base import Export
 from quantize.export.registry import get_export
 from quantize.jsonfile import Json, digest
@@ -27,11 +25,11 @@ from quantize.pipeline.custom import Custom
 from quantize.pipeline.evaluation import Evaluation, prepare_evaluation
 from quantize.pipeline.folder import RunFolder
 from quantize.pipeline.inputs import check_fit, context_length
+from quantize.pipeline.preflight import check_model, require_decoder
 from quantize.pipeline.rates import estimate_seconds
 from quantize.pipeline.resources import activation_limit, free_for_rank, host_limit, pick_device
 from quantize.pipeline.room import check_memory, peak
 from quantize.planning.build import make_plan
-from quantize.planning.names import condense
 from quantize.planning.needs import Needs, estimate
 from quantize.planning.plan import Plan
 from quantize.planning.work import count_work
@@ -98,6 +96,7 @@ def prepare(settings: Settings, custom: Custom | None = None) -> Job:
     export = get_export(customs.EXPORT if custom else settings.export_name, settings.export)
     named = settings.source_name, settings.revision, settings.base_model
     source = open_module(custom.module) if custom else open_source(*named)
+    require_decoder(source)
     plan = make_plan(settings.recipe, source, export, settings.tp)
     device = customs.device_of(custom, settings.device) if custom else pick_device(settings.device)
     samples, seq_len = _CALIBRATION_SIZES[device.type]
@@ -109,6 +108,13 @@ def prepare(settings: Settings, custom: Custom | None = None) -> Job:
     resolved |= {} if custom else {"compute_dtype": _compute_dtype(settings.compute_dtype, device)}
     resolved |= {"base_model": source.files.origins[-1].name} if settings.base_model else {}
     return Job(settings.model_copy(update=resolved), plan, export, custom)
+
+
+def rehearse(settings: Settings) -> Job:
+    """For `plan`: the job, after the checks of the model that a run starts with."""
+    job = prepare(settings)
+    notes = () if job.custom else check_model(job.plan, job.settings, CPU)[1]
+    return replace(job, plan=replace(job.plan, warnings=(*job.plan.warnings, *notes)))
 
 
 def _compute_dtype(name: str, device: torch.device) -> str:
@@ -150,24 +156,16 @@ def gather(job: Job, scratch: Path) -> Inputs:
     warnings += job.check_memory()
     if not any(file.startswith(("tokenizer", "vocab", "tekken")) for file in source.files.side_files()):
         warnings.append("The source has no tokenizer files, so the checkpoint has none. Serving needs them.")
-    try:
-        meta_model = MetaModel(source, job.compute, settings.trust_remote_code)
-    except UnknownArchitectureError as error:
-        if plan.needs_data or settings.eval.enabled:
-            raise QuantizeError(f"{error}\nA recipe that needs no data still works with eval=none.") from error
-        return Inputs(warnings=tuple(warnings))
-    if unused := meta_model.unused_tensors():
-        warnings.append(
-            f"Calibration and scores leave out what config.json's model has no place for: {some(condense(unused))}"
-        )
-    if not plan.needs_data and not settings.eval.enabled:
+    meta_model, notes = check_model(plan, settings, job.compute)
+    warnings += notes
+    if meta_model is None or not (plan.needs_data or settings.eval.enabled):
         return Inputs(warnings=tuple(warnings))
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
     samples = replay = None
     if plan.needs_data:
         samples = data.calibration(settings.data, settings.calib, encoder, seed=settings.seed)
         check_fit(source, samples, "calib.seq_len")
-        check_reach(plan, meta_model, samples.batches)
+        check_images(plan, samples.batches)
         log.info("Calibration: %s samples of up to %s tokens", samples.record["samples"], settings.calib.seq_len)
         replay = LayerReplay(meta_model, samples.batches, ActivationStore(job.activation_limit, scratch, host_limit()))
         warnings += samples.warnings

@@ -15,6 +15,7 @@ from quantize.planning.select import rule_of_each
 from quantize.planning.serving import Assignment, Verdict, verdicts
 from quantize.source.derived import Derived, Encoded
 from quantize.source.matrices import Matrix
+from quantize.source.table import KeepRow
 from quantize.source.tensors import nbytes
 from quantize.source.weights import Weights
 
@@ -117,6 +118,8 @@ def _draft(recipe: Recipe, source: Weights, wanted: Mapping[str, Choice], limits
             kept[name] = "it is not the weight of a linear layer"
         elif matrix.tied and not limits.quantizes_tied_head:
             kept[name] = "it is tied to the embedding table and is stored with it"
+        elif matrix.keep and _is_kept(matrix.keep, choice, recipe, limits):
+            kept[name] = matrix.keep.reason
         elif _is_spared(matrix, choice, recipe):
             kept[name] = "engines absorb it into the attention when they decode, where its input cannot be rounded"
         elif matrix.shape[1] % choice.scheme.block:
@@ -137,6 +140,12 @@ def _draft(recipe: Recipe, source: Weights, wanted: Mapping[str, Choice], limits
                 kept.setdefault(matrix.name, "other matrices of its expert block do not fit the scheme")
     choices = {name: choice for name, choice in wanted.items() if name not in kept}
     return Draft(source, recipe, choices, kept, convolutions)
+
+
+def _is_kept(row: KeepRow, choice: Choice, recipe: Recipe, limits: Limits) -> bool:
+    if row.kind == "plain":
+        return "vllm" in limits.default_serve and not recipe.rules[choice.rule].names
+    return row.kind == "spare" or choice.scheme.activations != "none"
 
 
 def _is_spared(matrix: Matrix, choice: Choice, recipe: Recipe) -> bool:
@@ -167,7 +176,7 @@ def _too_many_roleless(draft: Draft) -> str | None:
     sizes = {
         matrix.name: math.prod(matrix.shape) * source.tensors[matrix.tensor].dtype.itemsize
         for matrix in source.matrices.values()
-        if matrix.part == "text" and matrix.layer is not None
+        if matrix.part == "text" and matrix.layer is not None and not matrix.keep and "_decay" not in matrix.leaf
     }
     named = rule_of_each(draft.recipe.rules, source) if any(not source.matrices[name].role for name in sizes) else {}
     left = [name for name in sizes if not source.matrices[name].role and name not in named]

@@ -35,6 +35,7 @@ class Matrix:
     transposed: bool = False  # stored as [in, out]
     stacked: tuple[int, int, int] | None = None  # its rows (start, stop, step) in its expert's slice of a 3-D tensor
     tied: bool = False  # an lm_head that is the embedding table
+    keep: table.KeepRow | None = None
 
     @property
     def parent(self) -> str:
@@ -60,12 +61,29 @@ def natural(name: str) -> list[int | str]:
     return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", name))]
 
 
+def family(config: Json) -> str:
+    """The model_type under which the model is built."""
+    declared = str(config.get("model_type"))
+    return table.BUILT_AS.get(declared, declared)
+
+
 def text_config(config: Json) -> Json:
+    config = config[table.THINKER] if isinstance(config.get(table.THINKER), dict) else config
     return next((config[key] for key in table.TEXT_CONFIG_KEYS if isinstance(config.get(key), dict)), config)
 
 
 def layer_count(config: Json) -> int | None:
     return next((text_config(config)[key] for key in table.LAYER_COUNT_KEYS if text_config(config).get(key)), None)
+
+
+def kv_owners(config: Json) -> dict[int, int]:
+    """For each layer that has no KV cache of its own, the last layer of its type that does."""
+    shared, types = (text_config(config).get(key) for key in ("num_kv_shared_layers", "layer_types"))
+    if not isinstance(shared, int) or not isinstance(types, list) or not 0 < shared < len(types):
+        return {}
+    last = {str(kind): layer for layer, kind in enumerate(types[:-shared])}
+    readers = range(len(types) - shared, len(types))
+    return {layer: last[str(types[layer])] for layer in readers if str(types[layer]) in last}
 
 
 def find_matrices(tensors: Mapping[str, Lazy], config: Json) -> dict[str, Matrix]:
@@ -86,6 +104,9 @@ class _Finder:
         self.tensors = tensors
         self.layers = layer_count(config)
         self.model_type = config.get("model_type")
+        self.decoder_type = family(text_config(config) if "model_type" in text_config(config) else config)
+        self.kv_owners = kv_owners(config)
+        self.fused = [row for row in table.FUSED if re.fullmatch(row.families, self.decoder_type)]
 
     def single(self, tensor: str, shape: tuple[int, ...]) -> Matrix:
         name = tensor.removesuffix(".weight")
@@ -100,32 +121,38 @@ class _Finder:
             expert = Expert(match[1], int(match[2]), table.PROJECTIONS.get(match[3]))
         transposed = self.model_type in table.STORED_AS_IN_OUT and role in ("attention", "mlp")
         shape = shape[::-1] if transposed else shape
-        return Matrix(name, tensor, shape, role, part, layer, self._group(name), expert, transposed)
+        in_decoder = part == "text" and layer is not None and not expert
+        reads_cache = in_decoder and layer in self.kv_owners and role == "attention"
+        keep = self._keep(name, reads_cache) if in_decoder else None
+        group = name if reads_cache else self._group(name)
+        return Matrix(name, tensor, shape, role, part, layer, group, expert, transposed, keep=keep)
 
     def unstacked(self, tensor: str) -> list[Matrix]:
-        """The matrices of each expert, if `tensor` is one of a pair of stacks."""
+        """The matrices of each expert, if `tensor` is one of a block's stacks."""
         for row in table.STACKS if len(self.tensors[tensor].shape) == 3 else ():
-            for suffix in (row.gate_up, row.down):
-                moe = tensor.removesuffix(suffix)
-                if moe.endswith(".") and moe + row.gate_up in self.tensors and moe + row.down in self.tensors:
-                    pair = self._experts(moe + "experts", moe + row.gate_up, moe + row.down)
-                    return [matrix for matrix in pair if matrix.tensor == tensor]
+            suffixes = list(filter(None, (row.gate_up, row.down, row.up)))
+            for moe in map(tensor.removesuffix, suffixes):
+                if moe.endswith(".") and all(moe + suffix in self.tensors for suffix in suffixes):
+                    return [matrix for matrix in self._experts(moe, row) if matrix.tensor == tensor]
         return []
 
-    def _experts(self, block: str, gate_up: str, down: str) -> Iterator[Matrix]:
-        first, second = self.tensors[gate_up].shape, self.tensors[down].shape
-        if len(second) != 3 or 0 in second:
+    def _experts(self, moe: str, row: table.StackRow) -> Iterator[Matrix]:
+        block, gate, up, down = moe + "experts", moe + row.gate_up, moe + (row.up or row.gate_up), moe + row.down
+        first, second = self.tensors[gate].shape, self.tensors[down].shape
+        if len(second) != 3 or 0 in second or self.tensors[up].shape != first:
             return
         count, hidden, width = second
-        transposed = first != (count, 2 * width, hidden)
+        transposed = first != (count, width if row.up else 2 * width, hidden)
         if transposed:
             hidden, width = width, hidden
-            if first != (count, hidden, 2 * width):
+            if row.up or first != (count, hidden, 2 * width):
                 return
-        interleaved = self.model_type in table.GATE_UP_INTERLEAVED
+        gate_rows, up_rows = (0, width, 1), (0, width, 1) if row.up else (width, 2 * width, 1)
+        if row.interleaved or self.model_type in table.GATE_UP_INTERLEAVED:
+            gate_rows, up_rows = (0, 2 * width, 2), (1, 2 * width, 2)
         pieces = (
-            ("gate", gate_up, (width, hidden), (0, 2 * width, 2) if interleaved else (0, width, 1)),
-            ("up", gate_up, (width, hidden), (1, 2 * width, 2) if interleaved else (width, 2 * width, 1)),
+            ("gate", gate, (width, hidden), gate_rows),
+            ("up", up, (width, hidden), up_rows),
             ("down", down, (hidden, width), (0, hidden, 1)),
         )
         part, layer = self._place(block)
@@ -137,8 +164,15 @@ class _Finder:
                     name, tensor, shape, "routed_expert", part, layer, self._group(name), expert, transposed, rows
                 )
 
+    def _keep(self, name: str, reads_cache: bool) -> table.KeepRow | None:
+        for row in (table.SHARED_KV,) * reads_cache + table.KEPT:
+            holds = re.search(row.pattern, f".{name}") and re.fullmatch(row.families, self.decoder_type)
+            if holds and self._has(name.rpartition(".")[0], row.sibling):
+                return row
+        return None
+
     def _place(self, name: str) -> tuple[Part | None, int | None]:
-        part = _part(_NUMBER.sub("0", name))
+        part = _part(_NUMBER.sub("0", name), table.VISION.get(str(self.model_type)))
         match = _LAYER.match(name)
         layer = int(match[2]) if match else None
         if part == "text" and layer is not None and self.layers is not None and layer >= self.layers:
@@ -154,7 +188,7 @@ class _Finder:
 
     def _group(self, name: str) -> str:
         parent, _, leaf = name.rpartition(".")
-        row = next((row for row in table.FUSED if leaf in row.members and self._has(parent, row.sibling)), None)
+        row = next((row for row in self.fused if leaf in row.members and self._has(parent, row.sibling)), None)
         return f"{parent}.{row.name}" if row else name
 
     def _has(self, parent: str, sibling: str | None) -> bool:
@@ -163,7 +197,9 @@ class _Finder:
 
 # A large model has a hundred thousand names but only dozens of patterns, once the numbers are zeroed.
 @cache
-def _part(name: str) -> Part | None:
+def _part(name: str, vision: str | None) -> Part | None:
+    if vision and re.search(vision, f".{name}."):
+        return "vision"
     return next((part for pattern, part in table.PARTS if re.search(pattern, f".{name}.")), "text")
 
 

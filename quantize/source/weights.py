@@ -15,7 +15,7 @@ from quantize.errors import QuantizeError
 from quantize.jsonfile import Json, read_json
 from quantize.source.derived import CPU, Derived, Encoded, Fetched
 from quantize.source.files import Files
-from quantize.source.matrices import Matrix, find_matrices, layer_count
+from quantize.source.matrices import Matrix, find_matrices, kv_owners, layer_count
 from quantize.source.tensors import Lazy, Stored, nbytes
 
 # transformers builds a module or an entry of a table for each, whatever the shards hold.
@@ -76,9 +76,17 @@ class Weights:
         """The decoder's modules that keep a KV cache."""
         blocks = defaultdict(list)
         for matrix in self.matrices.values():
-            if matrix.role == "attention" and matrix.part == "text":
+            if matrix.role == "attention" and matrix.part == "text" and not matrix.parent.endswith(".compressor"):
                 blocks[matrix.parent].append(matrix)
         return dict(blocks)
+
+    @cached_property
+    def kv_owners(self) -> dict[str, str]:
+        """For each attention block, the one whose cache it reads: itself, as a rule."""
+        owners, blocks = kv_owners(self.config), self.attention_blocks
+        by_layer = {matrices[0].layer: block for block, matrices in blocks.items()}
+        shared = {by_layer[one]: by_layer[owner] for one, owner in owners.items() if {one, owner} <= by_layer.keys()}
+        return {block: shared.get(block, block) for block in blocks}
 
     @cached_property
     def expert_blocks(self) -> dict[str, list[Matrix]]:

@@ -16,7 +16,7 @@ _LAYER_COUNT = r"(num|n)_(hidden_|decoder_|encoder_)?(layers?|blocks)|(decoder|e
 # The first pattern that matches a key gives its value. No MLP is square, which would hide a transposition.
 _SIZES = {
     r"(\w+_)?vocab_size(_per_layer_input)?": VOCAB,
-    r"(out_|text_|vision_|decoder_|output_|projector_)?hidden_size|d_model|n_embd|dim|embed_dim|emb_dim|hidden_dim": 128,
+    r"(out_|text_|vision_|decoder_|output_|projector_)?hidden_size|d_model|n_embd|dim|(embed|emb|hidden)_dim": 128,
     r"embedding_(size|dim)|word_embed_proj_dim|projection_dim|d_embed|lru_width|(input|output)_embedding_size": 128,
     r"moe_intermediate_size|(moe_)?shared_(experts?_)?intermediate_size|moe_shared_expert_intermediate_size": 192,
     r"share_expert_dim|expert_ffn_hidden_size": 192,
@@ -25,7 +25,8 @@ _SIZES = {
     r"(num|n)_(attention_|query_|decoder_attention_)?heads?|(decoder|encoder)_attention_heads|attention_heads": 4,
     r"(num|n)_(global_)?(key_value|kv)_heads|kv_n_heads": 2,
     r"(\w+_)?qk_rope_head_dim|rotary_dim": 16,
-    r"(global_|v_|qk_nope_|attention_|index_|linear_key_|linear_value_|linear_|swa_)?head_dim|kv_channels|d_kv|dim_head": 32,
+    r"(global_|v_|qk_nope_|attention_|index_|linear_key_|linear_value_|linear_|swa_)?head_dim": 32,
+    r"kv_channels|d_kv|dim_head": 32,
     r"(q|kv|o)_lora_rank": 64,
     r"(num|n)_(local_|routed_)?experts|moe_num_experts": 4,
     r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts": 2,
@@ -34,7 +35,7 @@ _SIZES = {
     r"hidden_size_per_layer_input|laurel_rank": 32,
     r"mamba_n_heads|mamba_num_heads": 8,
     r"mamba_d_head|mamba_head_dim": 32,
-    r"mamba_d_state|ssm_state_size|state_size|mamba_chunk_size|chunk_size": 16,
+    r"mamba_d_state|ssm_state_size|state_size|mamba_chunk_size|chunk_size|mamba_dt_rank|time_step_rank": 16,
 }
 _SPECIAL = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 

@@ -16,15 +16,21 @@ from quantize.source.matrices import is_latent
 _CAST_AMAX = 448.0  # gives a KV scale of 1, which is what engines assume when there is none
 
 
-def check_reach(plan: Plan, meta_model: MetaModel, batches: Sequence[Batch]) -> None:
-    """Refuse at the start what is sure to see no data."""
-    static = [name for name, choice in plan.choices.items() if choice.scheme.activations == "static"]
+def check_reach(plan: Plan, meta_model: MetaModel) -> None:
+    """Refuse at the start what no data can reach."""
     reachable = meta_model.reachable()
+    if unbuilt := [name for name in _static(plan) if name not in reachable]:
+        raise no_data(unbuilt, "the model that transformers builds does not use them one by one")
+
+
+def check_images(plan: Plan, batches: Sequence[Batch]) -> None:
     has_images = any("pixel_values" in batch.inputs for batch in batches)
-    if unbuilt := [name for name in static if name not in reachable]:
-        raise no_data(unbuilt, "the model that transformers builds does not use them")
-    if blind := [name for name in static if plan.source.matrices[name].part == "vision" and not has_images]:
+    if blind := [name for name in _static(plan) if plan.source.matrices[name].part == "vision" and not has_images]:
         raise no_data(blind, "the data has no images")
+
+
+def _static(plan: Plan) -> list[str]:
+    return [name for name, choice in plan.choices.items() if choice.scheme.activations == "static"]
 
 
 class RequireInputs(Method[Layer]):
@@ -69,14 +75,15 @@ def write_kv_scales(run: Calibration) -> None:
     plan, observers, record = run.plan, run.observers, run.record
     if plan.recipe.kv_cache != "fp8":
         return
+    owners = plan.source.kv_owners  # engines read a shared cache with the reader's own scales
     for block, matrices in plan.source.attention_blocks.items():
-        seen = observers.kv_amax.get(block, (_CAST_AMAX, _CAST_AMAX))
+        seen = observers.kv_amax.get(owners[block], (_CAST_AMAX, _CAST_AMAX))
         largest = _finite(seen, f"The KV cache of {block}")
         # Latent attention caches one vector, of which transformers calls one end keys and the other values.
         record.kv_amax[block] = (largest, largest) if is_latent(matrices) else seen
-        is_seen = block in observers.kv_amax
+        is_seen = owners[block] in observers.kv_amax
         run.writer.kv_amax(block, *(map(plan.recipe.kv_range, record.kv_amax[block]) if is_seen else seen))
-    if unseen := [block for block in plan.source.attention_blocks if block not in observers.kv_amax]:
+    if unseen := [block for block, owner in owners.items() if owner not in observers.kv_amax]:
         record.warnings.append(f"KV scales of 1, because they cached nothing: {', '.join(condense(unseen))}")
 
 

@@ -13,6 +13,8 @@ from torch import nn
 
 from quantize.errors import QuantizeError, some
 from quantize.jsonfile import Json
+from quantize.source import table
+from quantize.source.matrices import family
 from quantize.source.weights import Weights
 
 
@@ -30,7 +32,11 @@ def build_on_meta(weights: Weights, trust_remote_code: bool = False, dtype: torc
     transformers.logging.set_verbosity_error()
     folder = weights.files.folder()
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if str(weights.config.get("model_type")) not in table.BUILT_AS:
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        else:
+            config, trust_remote_code = _stock_config(weights.config), False
+        config = getattr(config, table.THINKER, config)
         for one in (config, config.get_text_config()):
             one.__dict__.pop("quantization_config", None)
         sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -50,15 +56,31 @@ def build_on_meta(weights: Weights, trust_remote_code: bool = False, dtype: torc
     return model.eval().requires_grad_(False)
 
 
+def writes_no_text(name: str, has_vocabulary: bool) -> bool:
+    """Whether transformers knows the family, and not as one that holds a decoder. One that hears may hold one."""
+    from transformers.models.auto import configuration_auto
+    from transformers.models.auto import modeling_auto as auto
+
+    writers = (auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+    if name not in configuration_auto.CONFIG_MAPPING_NAMES or any(name in names for names in writers):
+        return False
+    return name in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or not has_vocabulary
+
+
 def decoder_settings(config: Json) -> Any:
     """The decoder's settings, with transformers' defaults."""
-    import transformers
-
     try:
-        settings = {key: value for key, value in copy.deepcopy(config).items() if key != "quantization_config"}
-        return transformers.CONFIG_MAPPING[config["model_type"]].from_dict(settings).get_text_config()
+        return _stock_config(config).get_text_config()
     except Exception as error:  # configs are validated with exceptions of many libraries
         raise QuantizeError(f"transformers rejects the source's config.json: {' '.join(str(error).split())}") from error
+
+
+def _stock_config(config: Json) -> Any:
+    import transformers
+
+    settings = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
+    kind = transformers.CONFIG_MAPPING[family(config)]
+    return kind.from_dict(copy.deepcopy(settings) | {"model_type": kind.model_type})
 
 
 def make_buffers(model: Any, device: torch.device) -> None:

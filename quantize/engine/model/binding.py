@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 
 from quantize.source.matrices import natural
 from quantize.source.weights import Weights, fetch
@@ -49,3 +50,29 @@ def bind(model: Any, names: Iterable[str]) -> list[Binding]:
         targets = [target.replace(patterns[0], other) for other in patterns]
         bindings.setdefault(target, Binding(targets, converter)).sources[name] = pattern
     return list(bindings.values())
+
+
+class _SideBySide(nn.Module):
+    def __init__(self, shapes: Iterable[tuple[int, ...]]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(nn.Linear(columns, rows, bias=False, device="meta") for rows, columns in shapes)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.cat([part(x) for part in self.parts], -1)
+
+
+def unjoined(model: Any, binding: Binding, weights: Weights) -> list[Binding]:
+    """A linear layer that transformers joins from several matrices is parted again, so that each has a module."""
+    from transformers.core_model_loading import Concatenate
+
+    path, _, leaf = binding.targets[0].rpartition(".")
+    module, operations = model.get_submodule(path), binding.converter.operations if binding.converter else ()
+    joins_rows = len(operations) == 1 and isinstance(operations[0], Concatenate) and operations[0].dim == 0
+    if not (joins_rows and leaf == "weight" and type(module) is nn.Linear and module.bias is None):
+        return [binding]
+    sources = sorted(binding.sources, key=lambda name: binding.converter.source_patterns.index(binding.sources[name]))
+    shapes = [weights.tensors[name].shape for name in sources]
+    if {shape[1:] for shape in shapes} != {(module.in_features,)} or sum(s[0] for s in shapes) != module.out_features:
+        return [binding]  # filling it reports the mismatch
+    model.set_submodule(path, _SideBySide(shapes).to(module.weight.dtype).requires_grad_(False))
+    return [Binding([f"{path}.parts.{index}.weight"], None, {name: None}) for index, name in enumerate(sources)]

@@ -10,7 +10,7 @@ from torch import nn
 
 from quantize.engine.compute import CPU, Compute
 from quantize.engine.model.architecture import assign, build_on_meta, make_buffers
-from quantize.engine.model.binding import Binding, bind
+from quantize.engine.model.binding import Binding, bind, unjoined
 from quantize.engine.model.experts import ExpertBlock
 from quantize.engine.model.hooks import Hooks, hook_cache, hook_input, hook_queries
 from quantize.engine.model.kinds import kind_of, layer_lists, reads_in_out
@@ -28,7 +28,6 @@ class MetaModel:
         self.model = build_on_meta(weights, trust_remote_code, compute.dtype)
         self.kind = kind_of(self.model)
         make_buffers(self.model, self.device)
-        self.names: dict[nn.Module, str] = {module: name for name, module in self.model.named_modules()}
         lists, self.layers = layer_lists(self.model), self.kind.layers(self.model, weights.layers)
         if not self.layers:
             raise self._mismatch(f"the model has no list of {weights.layers} layers")
@@ -36,6 +35,8 @@ class MetaModel:
         self.blocks = self._take_experts()
         taken = {matrix.tensor for block in self.blocks.values() for one in block.experts for matrix in one.values()}
         self.bindings = bind(self.model, (name for name in weights.tensors if name not in taken))
+        self.bindings = [one for binding in self.bindings for one in unjoined(self.model, binding, weights)]
+        self.names: dict[nn.Module, str] = {module: name for name, module in self.model.named_modules()}
         self._bind_tied()
         self._slots = {name: (slot.shape, slot.dtype) for name, slot in self.model.state_dict().items()}
         for pattern in getattr(self.model, "_keep_in_fp32_modules_strict", None) or ():  # such as a router's bias
@@ -188,6 +189,11 @@ class MetaModel:
         bound = {target for binding in self.bindings for target in binding.targets}
         optional = self.model._keys_to_ignore_on_load_missing or ()
         missing = [name for name in self._slots if name not in bound and not any(re.search(p, name) for p in optional)]
+        if missing and (declared := self.model.config.architectures) and type(self.model).__name__ not in declared:
+            raise QuantizeError(
+                f"{self.weights.files.name} is a {declared[0]}, which is no decoder language model: "
+                f"no tensor fills {some(missing)}."
+            )
         if missing:
             raise self._mismatch(f"no tensor fills {some(missing)}")
         for binding in (binding for binding in self.bindings if binding.converter is None):

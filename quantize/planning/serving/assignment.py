@@ -8,7 +8,7 @@ from typing import Literal
 
 from calibrators.formats import Scheme
 from quantize.jsonfile import Json
-from quantize.source.matrices import Matrix
+from quantize.source.matrices import Matrix, family
 from quantize.source.weights import Weights
 
 # Outside a mixed checkpoint, vLLM never quantizes a module whose name contains one of these.
@@ -52,7 +52,7 @@ class Assignment:
 
     @property
     def model_type(self) -> str:
-        return str(self.weights.config.get("model_type"))
+        return family(self.weights.config)
 
     @cached_property
     def layers(self) -> list[Layer]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from quantize.planning.serving.assignment import Assignment, Layer
 from quantize.planning.serving.findings import Findings, no, unknown
-from quantize.source.matrices import text_config
+from quantize.source.matrices import family, text_config
 from quantize.source.weights import Weights
 
 MARLIN_GROUPS = (32, 64, 128)
@@ -36,7 +36,7 @@ def one_scheme_a_layer(layers: Iterable[Layer]) -> Findings:
 
 def misnamed_experts(weights: Weights) -> list[str]:
     """The blocks whose experts are stored one by one, under names that this family's loaders do not take."""
-    if not (names := EXPERT_NAMES.get(str(weights.config.get("model_type")))):
+    if not (names := EXPERT_NAMES.get(family(weights.config))):
         return []
     endings = tuple(f".{name}" for name in names)
     blocks = weights.expert_blocks.items()

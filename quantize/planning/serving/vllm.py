@@ -107,6 +107,10 @@ def _roles(assignment: Assignment) -> Findings:
         "it keeps an indexer's weights_proj unquantized, and takes its wk only in an 8-bit float scheme: {}",
         (layer.name for layer in named("indexer") if _is_plain_in_indexer(layer)),
     )
+    yield from no(
+        "it builds {} unquantized",
+        (one.name for one in assignment.layers if one.first.keep and one.first.keep.kind == "plain"),
+    )
     yield from unknown("a quantized embedding table was not checked: {}", (one.name for one in named("embedding")))
     yield from unknown(
         "it may not treat {} as a linear layer", (layer.name for layer in assignment.layers if not layer.first.role)

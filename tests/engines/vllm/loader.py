@@ -51,7 +51,7 @@ def _replace_kernel_choosers(stack):
             stack.enter_context(mock.patch.object(module, chooser, return_value=chosen))
 
 
-def load(checkpoint, rank=0, ranks=1):
+def load(checkpoint, rank=0, ranks=1, **options):
     """The model with its weights loaded over poison, before any kernel repacks them; and vLLM's config.
 
     With `ranks`, this process pretends to be one of them. Loading sends nothing to the others.
@@ -71,6 +71,7 @@ def load(checkpoint, rank=0, ranks=1):
         use_tqdm_on_load=False,
         tensor_parallel_size=ranks,
         distributed_executor_backend="mp",
+        **options,
     )
     config = arguments.create_engine_config()
     pretence = mock.patch.multiple(get_tp_group(), rank_in_group=rank, world_size=ranks)
