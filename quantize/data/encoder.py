@@ -1,6 +1,6 @@
 """A model's tokenizer, chat template and image processor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,9 @@ from quantize.config.text import read_text
 from quantize.data.rows import Message
 from quantize.data.template import Template
 from quantize.errors import QuantizeError
-from quantize.jsonfile import parse_json
+from quantize.jsonfile import parse_json, read_json
+
+_VIDEOS = "video_processor"
 
 
 class Encoder:
@@ -18,7 +20,7 @@ class Encoder:
     def __init__(self, folder: Path, *, trust_remote_code: bool = False) -> None:
         self._folder = Path(folder)
         self._trust_remote_code = trust_remote_code
-        self.tokenizer = self._load("AutoTokenizer", "tokenizer")
+        self.tokenizer = self._load(lambda library: library.AutoTokenizer, "tokenizer")
         # With no vocabulary file, transformers builds a tokenizer of special tokens alone.
         if not set(self.encode("The 3 cats.")) - set(self.tokenizer.all_special_ids):
             raise QuantizeError(f"{folder} has no usable tokenizer. Copy the model's tokenizer files into it.")
@@ -51,7 +53,7 @@ class Encoder:
     @cached_property
     def processor(self) -> Any:
         """The model's processor, loaded when the first image is met."""
-        processor = self._load("AutoProcessor", "image processor")
+        processor = self._load(self._processor_class, "image processor")
         if getattr(processor, "image_processor", None) is None:
             raise QuantizeError(
                 "The data has images, but the model has no image processor. "
@@ -72,11 +74,21 @@ class Encoder:
         except (ValueError, KeyError, TypeError):
             raise QuantizeError(f"{path} holds no chat template. Download the file again, or remove it.") from None
 
-    def _load(self, loader: str, what: str) -> Any:
+    def _processor_class(self, transformers: Any) -> Any:
+        """One for videos needs torchvision, and is never used here."""
+        config = read_json(path) if (path := self._folder / "config.json").is_file() else {}
+        name = str(config.get("model_type"))
+        if "auto_map" not in config and name in transformers.CONFIG_MAPPING:
+            kind = transformers.PROCESSOR_MAPPING.get(transformers.CONFIG_MAPPING[name], None)
+            if hasattr(kind, "get_attributes") and _VIDEOS in kind.get_attributes():
+                return _without_videos(kind)
+        return transformers.AutoProcessor
+
+    def _load(self, loader: Callable[[Any], Any], what: str) -> Any:
         import transformers
 
         try:
-            return getattr(transformers, loader).from_pretrained(
+            return loader(transformers).from_pretrained(
                 self._folder, trust_remote_code=self._trust_remote_code, local_files_only=True
             )
         except Exception as error:  # tokenizers raises plain Exception for a damaged file.
@@ -88,3 +100,24 @@ class Encoder:
             else:
                 remedy = f"Check that the folder holds the model's {what} files."
             raise QuantizeError(f"Cannot load the {what} in {self._folder} ({reason}). {remedy}") from error
+
+
+def _without_videos(kind: Any) -> Any:
+    attributes = kind.get_attributes()
+
+    class Others(kind):
+        @classmethod
+        def get_attributes(cls) -> list[str]:
+            return [name for name in attributes if name != _VIDEOS]
+
+    class ForImages(kind):
+        @classmethod
+        def _get_arguments_from_pretrained(cls, *args: Any, **kwargs: Any) -> list[Any]:
+            parts = Others._get_arguments_from_pretrained(*args, **kwargs)
+            parts.insert(attributes.index(_VIDEOS), None)
+            return parts
+
+        def check_argument_for_proper_class(self, name: str, part: Any) -> Any:
+            return None if name == _VIDEOS else super().check_argument_for_proper_class(name, part)
+
+    return ForImages

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from quantize.planning.plan import Draft
 from quantize.planning.serving.assignment import layer_of
-from quantize.source.matrices import Matrix
+from quantize.source.matrices import Matrix, text_config
 
 # In SGLang, an entry that ends in one of these excludes that module in every layer.
 _LATENT = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj")
@@ -77,8 +77,17 @@ def exclusions(draft: Draft) -> list[str]:
     for name in unquantized(draft):
         is_too_wide = any(packed.in_any_engine(name))
         entries.append(f"{name[:-1]}[{name[-1]}]" if is_too_wide else name)
-        entries += _other_names(draft, name, is_too_wide)
+        entries += filled_from(draft, name) + _other_names(draft, name, is_too_wide)
     return list(dict.fromkeys(entries))
+
+
+def filled_from(draft: Draft, name: str) -> list[str]:
+    """The parts of a fused layer that engines fill from this matrix, and look for in the config: Gemma 4's v_proj."""
+    matrix = draft.source.matrices.get(name)
+    if not (matrix and matrix.leaf == "k_proj" and matrix.group.endswith(".qkv_proj")):
+        return []
+    values, is_shared = f"{matrix.parent}.v_proj", text_config(draft.source.config).get("attention_k_eq_v")
+    return [values] if is_shared and values not in draft.source.matrices else []
 
 
 def _other_names(draft: Draft, name: str, is_bracketed: bool) -> list[str]:

@@ -34,8 +34,10 @@ from quantize.planning.needs import Needs, estimate
 from quantize.planning.plan import Plan
 from quantize.planning.work import count_work
 from quantize.progress import log
+from quantize.source.matrices import family
 from quantize.source.module import open_module
 from quantize.source.opening import open_source
+from quantize.source.table import NOT_RUN_ON_TEXT
 
 _CALIBRATION_SIZES = {"cpu": (32, 256), "cuda": (512, 2048)}
 
@@ -113,7 +115,12 @@ def prepare(settings: Settings, custom: Custom | None = None) -> Job:
 def rehearse(settings: Settings) -> Job:
     """For `plan`: the job, after the checks of the model that a run starts with."""
     job = prepare(settings)
-    notes = () if job.custom else check_model(job.plan, job.settings, CPU)[1]
+    if job.custom:
+        return job
+    unscored = job.settings.model_copy(update={"eval": job.settings.eval.model_copy(update={"enabled": False})})
+    meta_model, notes = check_model(job.plan, unscored, CPU)
+    if job.settings.eval.enabled and (meta_model is None or family(job.plan.source.config) in NOT_RUN_ON_TEXT):
+        notes += ("transformers cannot run this model on text, so it cannot be scored. The run needs eval=none.",)
     return replace(job, plan=replace(job.plan, warnings=(*job.plan.warnings, *notes)))
 
 

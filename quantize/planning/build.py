@@ -176,7 +176,7 @@ def _too_many_roleless(draft: Draft) -> str | None:
     sizes = {
         matrix.name: math.prod(matrix.shape) * source.tensors[matrix.tensor].dtype.itemsize
         for matrix in source.matrices.values()
-        if matrix.part == "text" and matrix.layer is not None and not matrix.keep and "_decay" not in matrix.leaf
+        if matrix.part == "text" and matrix.layer is not None and not matrix.keep and 1 not in matrix.shape
     }
     named = rule_of_each(draft.recipe.rules, source) if any(not source.matrices[name].role for name in sizes) else {}
     left = [name for name in sizes if not source.matrices[name].role and name not in named]

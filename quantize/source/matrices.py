@@ -67,8 +67,12 @@ def family(config: Json) -> str:
     return table.BUILT_AS.get(declared, declared)
 
 
+def _thinker(config: Json) -> Json:
+    return config[table.THINKER] if isinstance(config.get(table.THINKER), dict) else config
+
+
 def text_config(config: Json) -> Json:
-    config = config[table.THINKER] if isinstance(config.get(table.THINKER), dict) else config
+    config = _thinker(config)
     return next((config[key] for key in table.TEXT_CONFIG_KEYS if isinstance(config.get(key), dict)), config)
 
 
@@ -114,7 +118,7 @@ class _Finder:
         role: Role | None = None
         if len(shape) > 2:
             role = "conv" if re.search(r"conv|patch_embed|downsample", name) else None
-        elif part and name != tensor:
+        elif part and name != tensor and not name.endswith("norm"):
             role = self._role(name, layer is not None)
         expert = None
         if role == "routed_expert" and (match := _EXPERT.fullmatch(name)):
@@ -165,9 +169,10 @@ class _Finder:
                 )
 
     def _keep(self, name: str, reads_cache: bool) -> table.KeepRow | None:
+        parent, layer = name.rpartition(".")[0], ".".join(_LAYER.findall(name)[0])
         for row in (table.SHARED_KV,) * reads_cache + table.KEPT:
             holds = re.search(row.pattern, f".{name}") and re.fullmatch(row.families, self.decoder_type)
-            if holds and self._has(name.rpartition(".")[0], row.sibling):
+            if holds and self._has(parent, row.sibling) and self._has(layer, row.in_layer_with):
                 return row
         return None
 
@@ -211,7 +216,7 @@ def _role_rows(name: str) -> list[table.RoleRow]:
 def _tied_head(matrices: Mapping[str, Matrix], config: Json) -> list[Matrix]:
     text = {matrix.role: matrix for matrix in matrices.values() if matrix.part == "text"}
     embedding, head = text.get("embedding"), text.get("lm_head")
-    flag = config.get("tie_word_embeddings", text_config(config).get("tie_word_embeddings"))
+    flag = _thinker(config).get("tie_word_embeddings", text_config(config).get("tie_word_embeddings"))
     if embedding and head and flag and head.shape == embedding.shape:
         return [replace(head, tensor=embedding.tensor, tied=True)]
     if embedding and not head and (flag is not False or text_config(config).get("tie_word_embeddings")):

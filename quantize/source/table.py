@@ -41,6 +41,7 @@ class KeepRow:
     kind: Literal["spare", "uncalled", "plain"]
     families: str = ".*"  # a pattern of the decoder's model_type
     sibling: str | None = None
+    in_layer_with: str | None = None  # a tensor that must lie in the same numbered layer
 
     @property
     def reason(self) -> str:
@@ -88,7 +89,9 @@ SHARED_KV = KeepRow(r"\.self_attn\.[kv]_proj$", "spare")  # only in a layer that
 KEPT = (
     KeepRow(r"\.(encoder_attn|cross_attn|crossattention)\.", "uncalled"),
     KeepRow(r"\.dt_proj$", "uncalled", sibling="A_log"),
+    KeepRow(r"\.mlp\.", "uncalled", in_layer_with="cross_attn_mlp_gate"),  # the whole layer waits for an image
     KeepRow(r"\.compressor\.|\.indexer\.weights_proj$", "plain", "deepseek_v4"),
+    KeepRow(r"_hyper_connection\.", "plain", "qwen4_exp.*"),
 )
 
 # Searched in "." + a tensor's name. What matches none belongs to the text decoder; None is a part no rule can take.
@@ -113,9 +116,16 @@ STACKS = (
 # What an expert's matrices are called when each is a tensor of its own.
 PROJECTIONS = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
 
+_QKV = ("q_proj", "k_proj", "v_proj")
 FUSED = (
-    FusedRow("in_proj_qkvbfg_a", ("q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj", "g_a_proj"), "g_a_proj.weight"),
-    FusedRow("qkv_proj", ("q_proj", "k_proj", "v_proj")),
+    FusedRow("in_proj_qkvgfab", (*_QKV, "g_proj", "f_a_proj", "b_proj"), "f_a_proj.weight", "kimi_linear"),
+    FusedRow("in_proj_qkvbfg_a", (*_QKV, "b_proj", "f_a_proj", "g_a_proj"), "g_a_proj.weight", "(?!kimi_linear).*"),
+    FusedRow("in_proj_qkvz", (*_QKV, "g_proj"), "g_proj.weight", "olmo_hybrid"),
+    FusedRow("qkv_gate_proj", (*_QKV, "gate_proj"), "q_proj.weight", "beam"),
+    FusedRow("qkv_proj", _QKV),
+    FusedRow("qkv_proj", ("query", "key", "value"), "query.weight"),
+    FusedRow("qkvr", ("wq_du", "wk_dv", "wv_dv", "wr_du")),
+    FusedRow("kv_proj", ("key_proj", "value_proj"), families="qwen4_exp.*"),
     FusedRow("gate_up_proj", ("gate_proj", "up_proj")),
     FusedRow("w13", ("w1", "w3")),
     FusedRow("in_proj_qkvz", ("in_proj_qkv", "in_proj_z")),

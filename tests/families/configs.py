@@ -6,7 +6,7 @@ import re
 import transformers
 from transformers.models.auto import modeling_auto
 
-from tests.families.unusual import UNUSUAL
+from tests.families.unusual import RELEASED, UNUSUAL
 from tests.tiny import VOCAB
 
 SEEING = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -43,7 +43,7 @@ _SPECIAL = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 def config(family, **changes):
     kind = transformers.CONFIG_MAPPING[family]
     settings = _merged(_shrunk(kind()), copy.deepcopy(UNUSUAL.get(family, {})))
-    settings.get("text_config", settings).update(changes)
+    settings.get("text_config", settings).update(RELEASED.get(family, {}) | changes)
     return kind(**settings)
 
 

@@ -1,5 +1,6 @@
 """Quantizes a tiny model of a family, and holds the result against stock transformers."""
 
+import math
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,8 @@ from tests.families import configs
 RECIPES = ("nvfp4", "nvfp4_moe")
 SETTINGS = ("recipe.serve=[]", "recipe.misfit=copy", "calib.samples=5", "calib.seq_len=32")
 SCORED = ("eval=quick", "eval.samples=5", "eval.seq_len=16", "eval.fixtures=false")
+# Of the weights in the layers. A tiny model has few experts, and some have them in only one layer.
+_LEAST_TAKEN = {"nvfp4": 0.85, "nvfp4_moe": 0.3}
 
 
 def save(folder, family, **changes):
@@ -42,12 +45,28 @@ def recipes(source):
     return RECIPES if any(".experts." in name or "moe." in name for name in names) else RECIPES[:1]
 
 
-def check_size(plan, done):
-    written = sum(tensor.nbytes for tensor in tiny.tensors(done.checkpoint).values())
-    assert written == plan.output_bytes, "the size is not as planned"
-    layers = [one for one in plan.source.matrices.values() if one.part == "text" and one.layer is not None]
-    taken = sum(torch.Size(one.shape).numel() for one in layers if one.name in plan.choices)
-    return taken / sum(torch.Size(one.shape).numel() for one in layers)
+def refusal(source, recipe):
+    """What `plan` says against it, if anything."""
+    try:
+        quantize.plan(recipe, source, overrides=[*SETTINGS, *SCORED])
+    except quantize.QuantizeError as error:
+        return str(error)
+    return None
+
+
+def check(family, source, recipe, folder):
+    """The run, once it has finished, has shrunk as planned, and has the logits of stock transformers."""
+    plan = quantize.plan(recipe, source, overrides=SETTINGS)
+    done = quantize.run(recipe, source, out=folder / recipe, overrides=[*SETTINGS, *SCORED])
+    assert sum(tensor.nbytes for tensor in tiny.tensors(done.checkpoint).values()) == plan.output_bytes
+    layers = {m.name: math.prod(m.shape) for m in plan.source.matrices.values() if _is_in_decoder(m)}
+    assert sum(layers.get(name, 0) for name in plan.choices) > _LEAST_TAKEN[recipe] * sum(layers.values())
+    check_logits(family, source, done.checkpoint, folder / f"{recipe}-decoded")
+    return done
+
+
+def _is_in_decoder(matrix):
+    return matrix.part == "text" and matrix.layer is not None and not matrix.keep and 1 not in matrix.shape
 
 
 @torch.no_grad()

@@ -69,3 +69,20 @@ UNUSUAL = {
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
 }
+
+# What releases write in the decoder's config, transformers has no default for, and vLLM reads.
+_SIGMOID = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+RELEASED = {
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
+    "deepseek_v3": _SIGMOID,
+    "glm4_moe": {"head_dim": 32},
+    "glm4_moe_lite": _SIGMOID | {"first_k_dense_replace": 1},
+    "glm4v_moe": {"head_dim": 32},
+    "hy_v3": {"first_k_dense_replace": 1, "route_norm": True, "expert_hidden_dim": 192, "qk_norm": True},
+    "lfm2": {"conv_dim": 128, "block_dim": 128, "block_ff_dim": 256},
+    "lfm2_vl": {"conv_dim": 128, "block_dim": 128, "block_ff_dim": 256},
+    "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "qwen3_vl_moe": {"norm_topk_prob": True},
+    "qwen4_exp": {"output_gate_type": "silu"},
+    "qwen4_exp_text": {"output_gate_type": "silu"},
+}

@@ -137,7 +137,7 @@ def test_a_matrix_in_its_target_scheme_keeps_its_codes(own_model, run, form, sch
 def test_scales_that_an_engine_would_change_are_not_kept_and_the_run_says_so(
     own_model, run, encode, scheme, why, way_out
 ):
-    source = own_model("llama", num_key_value_heads=4, intermediate_size=256)
+    source = own_model("llama", num_key_value_heads=4, intermediate_size=256, head_dim=64)
     twin = release(source, encode)
     done = run(rule(scheme), source)
     assert done.manifest["modules"][Q]["calibrator"] == "max" and why in done.manifest["modules"][Q]["fallback"]

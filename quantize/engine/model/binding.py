@@ -66,7 +66,7 @@ def unjoined(model: Any, binding: Binding, weights: Weights) -> list[Binding]:
     from transformers.core_model_loading import Concatenate
 
     path, _, leaf = binding.targets[0].rpartition(".")
-    module, operations = model.get_submodule(path), binding.converter.operations if binding.converter else ()
+    module, operations = model.get_submodule(path), binding.converter.operations if binding.converter else []
     joins_rows = len(operations) == 1 and isinstance(operations[0], Concatenate) and operations[0].dim == 0
     if not (joins_rows and leaf == "weight" and type(module) is nn.Linear and module.bias is None):
         return [binding]

@@ -50,7 +50,8 @@ class ExpertBlock:
         gate = self._times(product, expert["gate"], x)
         if self._has_plain_gate:
             return module.act_fn(gate) * up
-        joined = torch.cat([gate, up], -1) if module.is_concatenated else torch.stack([gate, up], -1).flatten(-2)
+        in_halves = getattr(module, "is_concatenated", True)
+        joined = torch.cat([gate, up], -1) if in_halves else torch.stack([gate, up], -1).flatten(-2)
         return module._apply_gate(self._biased(joined, "gate_up_proj_bias", index))
 
     def output(self, index: int, hidden: Tensor, product: Product) -> Tensor:

@@ -37,6 +37,11 @@ class ModelKind:
         fitting = [layers for layers in layer_lists(model).values() if len(layers) == count]
         return list(max(fitting, key=in_decoder.__contains__, default=()))
 
+    def ends(self, model: Any) -> tuple[Any, Any]:
+        """The embedding table and the head. Some wrappers leave them to the language model within."""
+        whole = model if model.get_output_embeddings() is not None else getattr(model, "language_model", model)
+        return whole.get_input_embeddings(), whole.get_output_embeddings()
+
     def expert_stacks(self, module: nn.Module) -> list[str]:
         """The names of the module's own stacked weights, if it is a block of experts that can be run one by one."""
         names = [name for name, weight in module.named_parameters(recurse=False) if weight.ndim == 3]

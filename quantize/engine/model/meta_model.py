@@ -31,6 +31,7 @@ class MetaModel:
         lists, self.layers = layer_lists(self.model), self.kind.layers(self.model, weights.layers)
         if not self.layers:
             raise self._mismatch(f"the model has no list of {weights.layers} layers")
+        self.table, self.head = self.kind.ends(self.model)
         self.towers: list[nn.Module] = [one for each in lists.values() for one in each if one not in set(self.layers)]
         self.blocks = self._take_experts()
         taken = {matrix.tensor for block in self.blocks.values() for one in block.experts for matrix in one.values()}
@@ -176,7 +177,7 @@ class MetaModel:
         for binding in self.bindings:
             for source in binding.sources:
                 targets[source] += [self.owner(name) for name in binding.targets if name.endswith(".weight")]
-        head = self.model.get_output_embeddings()
+        head = self.head
         found = {
             name: [head]
             if matrix.tied

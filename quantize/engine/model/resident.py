@@ -87,11 +87,7 @@ def load_resident(
     for binding in meta_model.bindings:
         source, target = next(iter(binding.sources)), binding.targets[0]
         tensor, owner = weights.tensors[source], meta_model.owner(target)
-        in_layer = (
-            len(tensor.shape) == 2
-            and isinstance(owner, nn.Linear)
-            and owner is not meta_model.model.get_output_embeddings()
-        )
+        in_layer = len(tensor.shape) == 2 and isinstance(owner, nn.Linear) and owner is not meta_model.head
         if binding.converter is None and (isinstance(tensor, Packed) or in_layer):
             if source not in held:
                 stored = tensor.load() if isinstance(tensor, Packed) else tensor.read()

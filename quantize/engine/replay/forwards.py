@@ -43,7 +43,7 @@ class Forwards:
         self.switch, self.hooks = switch, hooks
         self.checkpoint: ActivationCheckpoint | None = None  # if set, each decoder layer's outputs are kept in it
         model = meta_model.model
-        self._table, self._head = model.get_input_embeddings(), model.get_output_embeddings()
+        self._table, self._head = meta_model.table, meta_model.head
         units = [self._table, *meta_model.towers, *meta_model.layers, self._head]
         self._bindings, self._depths = _by_unit(meta_model, units), Counter[Pass]()
         meta_model.fill(self._bindings[None])

@@ -103,7 +103,7 @@ class LayerReplay:
         meta_model.hook(switch, sorted(hooked), kv=plan.recipe.kv_cache == "fp8")
         for head in (m for m in plan.source.matrices.values() if m.tied and m.name not in plan.choices):
             # A table that is also the head is calibrated on the head's inputs: a lookup has none to go by.
-            hook_input(meta_model.model.get_output_embeddings(), head.tensor.removesuffix(".weight"), switch)
+            hook_input(meta_model.head, head.tensor.removesuffix(".weight"), switch)
         return switch
 
     def _matrices_by_unit(self) -> Mapping[nn.Module | None, list[Matrix]]:

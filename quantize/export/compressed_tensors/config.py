@@ -12,7 +12,7 @@ from quantize.engine.model.architecture import UnknownArchitectureError
 from quantize.engine.model.meta_model import MetaModel
 from quantize.errors import QuantizeError
 from quantize.export.compressed_tensors import spelling
-from quantize.export.exclusions import unquantized
+from quantize.export.exclusions import filled_from, unquantized
 from quantize.jsonfile import Json
 from quantize.planning.plan import Plan
 
@@ -28,11 +28,12 @@ def write(plan: Plan) -> Json:
     for name, choice in plan.choices.items():
         # In a multimodal model vLLM nests the head, and translates only the targets that hold a dot.
         targets[choice.scheme].append(r"re:(.*\.)?lm_head$" if name == "lm_head" else name)
-        targets[choice.scheme] += aliases.get(name, ())
+        targets[choice.scheme] += aliases.get(name, []) + filled_from(plan, name)
     # vLLM matches a head by its name alone, and asks about an untouched block of experts by the names of its first.
     is_uniform = len(targets) == 1 and not any(matrices[name].role == "lm_head" for name in plan.choices)
     ignored = [f"re:{re.escape(n)}(\\..*)?$" if n in plan.source.expert_blocks else n for n in unquantized(plan)]
     ignored += [alias for name in aliases if name not in plan.choices for alias in aliases[name]]
+    ignored += [other for name in unquantized(plan) for other in filled_from(plan, name)]
     groups = [
         spelling.group(scheme) | {"targets": ["Linear"] if is_uniform else names} for scheme, names in targets.items()
     ]

@@ -176,7 +176,8 @@ def _inner_rows(assignment: Assignment, layer: Layer) -> list[int]:
     """The heights of the parts of a fused layer that another part follows. The last may be ragged."""
     if not layer.is_fused:
         return []
-    order = next(row.members for row in table.FUSED if layer.name.endswith(f".{row.name}"))
+    leaves = {matrix.leaf for matrix in layer.members}
+    order = next(row.members for row in table.FUSED if layer.name.endswith(f".{row.name}") and leaves <= {*row.members})
     members = sorted(layer.members, key=lambda matrix: order.index(matrix.name.rpartition(".")[2]))
     rows = [matrix.shape[0] for matrix in members[:-1]]
     if layer.name.endswith(".in_proj_qkvz"):  # it splits in_proj_qkv into q, k and v

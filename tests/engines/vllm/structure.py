@@ -1,6 +1,5 @@
 """Which matrices vLLM's own model class fuses, and which it never quantizes, found by loading marked weights."""
 
-import json
 import shutil
 from dataclasses import dataclass
 
@@ -29,12 +28,15 @@ def layers(load, source, folder):
     marks = dict(enumerate(linear, _FIRST_MARK))
     shutil.copytree(source, folder)
     tiny.edit(folder, lambda tensors: [tensors[m.tensor].view(torch.int16).fill_(mark) for mark, m in marks.items()])
-    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": _NOTHING_QUANTIZED}
-    (folder / "config.json").write_text(json.dumps(config))
+    tiny.edit_json(folder / "config.json", lambda config: config.update(quantization_config=_NOTHING_QUANTIZED))
     model, _ = load(folder, language_model_only=True)
     found = []
     for module in model.modules():
-        if isinstance(weight := getattr(module, "weight", None), torch.Tensor) and weight.ndim == 2:
+        if (
+            isinstance(weight := getattr(module, "weight", None), torch.Tensor)
+            and weight.ndim == 2
+            and not weight.is_meta
+        ):
             held = marks.keys() & weight.bfloat16().view(torch.int16).unique().tolist()
             is_quantizable = isinstance(module, LinearBase) and module.quant_config is not None
             found += [Layer(frozenset(marks[mark].name for mark in held), is_quantizable)] * bool(held)
