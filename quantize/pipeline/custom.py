@@ -54,7 +54,7 @@ def device_of(custom: Custom, wanted: str) -> torch.device:
 
 
 def check_settings(settings: Settings) -> None:
-    if settings.model or settings.revision or settings.data != type(settings.data)():
+    if settings.model or settings.revision or settings.base_model or settings.data != type(settings.data)():
         raise QuantizeError("A custom model brings its own weights and data. Leave out model, revision and data.")
     if settings.export.name not in (None, EXPORT):
         raise QuantizeError(

@@ -28,7 +28,7 @@ class Workspace:
         self.origin, self.path = origin, Path(settings.out or Path("outputs") / name).expanduser()
         self.settings: Settings = settings.model_copy(update={"out": str(self.path / RUN)})
         self._recipe = _as_yaml(settings.recipe.model_copy(update={"export": job.plan.export}))
-        self._check(origin, source.name)
+        self._check(origin, *(one.name for one in source.origins))
         self.path.mkdir(parents=True, exist_ok=True)
         (self.path / RECIPE).write_text(self._recipe, "utf-8")
 

@@ -27,9 +27,8 @@ def engine(folder):
         # Its attention kernels take an FP8 cache only on some CPUs, and loading runs none of them.
         attention = AttentionBackendEnum.CPU_ATTN.get_class()
         stack.enter_context(mock.patch.object(attention, "supports_kv_cache_dtype", return_value=True))
-        stack.enter_context(
-            mock.patch.multiple(torch.ops._C, gelu_new=mock.DEFAULT, gelu_quick=mock.DEFAULT, create=True)
-        )
+        for activation in ("gelu_new", "gelu_quick"):
+            stack.enter_context(mock.patch.object(torch.ops._C, activation, create=True))
         with set_current_vllm_config(VllmConfig()):
             distributed.init_distributed_environment(1, 0, f"file://{folder}/rendezvous", 0, "gloo")
             distributed.initialize_model_parallel(1, 1)
