@@ -34,6 +34,7 @@ bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed
 	$(BENCH)memory
 	$(BENCH)estimates
 	$(BENCH)large
+	$(BENCH)releases
 	$(BENCH)pipeline_speed
 	$(BENCH)pipeline_speed --only ranks --calibrator gptq --samples 16
 	mkdir -p outputs/first-release && git archive 9240fde | tar -x -C outputs/first-release

@@ -20,8 +20,8 @@ def meta_shapes(config):
     return {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, state).items()}
 
 
-def save_headers(folder, shapes, config):
-    """Every tensor is bfloat16, and reads as zeros."""
+def save_headers(folder, shapes, config, dtypes=None):
+    """Every tensor reads as zeros, and is bfloat16 unless `dtypes` has its name."""
     folder.mkdir(parents=True, exist_ok=True)
     config.dtype = torch.bfloat16
     config.save_pretrained(folder)
@@ -29,8 +29,9 @@ def save_headers(folder, shapes, config):
     for name, shape in shapes.items():
         if end > SHARD_BYTES:
             shards, end = [*shards, {}], 0
-        start, end = end, end + 2 * math.prod(shape)
-        shards[-1][name] = {"dtype": "BF16", "shape": list(shape), "data_offsets": [start, end]}
+        dtype = (dtypes or {}).get(name, "BF16")
+        start, end = end, end + {"BF16": 2, "I32": 4}.get(dtype, 1) * math.prod(shape)
+        shards[-1][name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [start, end]}
     weight_map = {}
     for number, header in enumerate(shards):
         text, file = json.dumps(header).encode(), f"model-{number:05d}.safetensors"

@@ -91,7 +91,7 @@ KEPT = (
     KeepRow(r"\.dt_proj$", "uncalled", sibling="A_log"),
     KeepRow(r"\.mlp\.", "uncalled", in_layer_with="cross_attn_mlp_gate"),  # the whole layer waits for an image
     KeepRow(r"\.compressor\.|\.indexer\.weights_proj$", "plain", "deepseek_v4"),
-    KeepRow(r"_hyper_connection\.", "plain", "qwen4_exp.*"),
+    KeepRow(r"_hyper_connection\.|\.self_attn\.[qkv]_proj$|\.index_qk_proj$", "plain", "qwen4_exp.*"),
 )
 
 # Searched in "." + a tensor's name. What matches none belongs to the text decoder; None is a part no rule can take.

@@ -15,6 +15,7 @@ from quantize.export.registry import open_checkpoint
 from tests import tiny
 from tests.engines.vllm import pictures
 from tests.families import sweep
+from tests.source import releases
 
 ANYWHERE = "recipe.serve=[]"
 
@@ -22,6 +23,10 @@ ANYWHERE = "recipe.serve=[]"
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
     return cache(lambda name, **changes: sweep.save(tmp_path_factory.mktemp(name), name, **changes))
+
+
+def logits(checkpoint):
+    return quantize.load(checkpoint)(tiny.token_ids(), use_cache=False).logits
 
 
 def declared(done):
@@ -72,12 +77,29 @@ def test_three_square_stacks_are_read_as_out_by_in(family, tmp_path):
 def test_deepseek_v4_is_fused_and_spared_as_vllm_builds_it(family, plan):
     made = plan("nvfp4", family("deepseek_v4"))
     assert [matrix.leaf for matrix in made.groups["model.layers.0.attn.fused_wqa_wkv"]] == ["wkv", "wq_a"]
-    assert (
-        not [name for name in made.choices if "compressor" in name]
+    assert not [name for name in made.choices if "compressor" in name]
     assert made.source.matrices["head"].role == "lm_head"
-    )
     with pytest.raises(QuantizeError, match=r"vllm cannot serve this: it builds .*compressor.* unquantized"):
         plan("rules: {all: {names: ['*.attn.compressor.w*'], scheme: nvfp4}}", family("deepseek_v4"))
+
+
+def test_deepseek_v4_as_released_has_no_prefix_and_mixes_fp8_with_mxfp4(family, run, tmp_path):
+    source = shutil.copytree(family("deepseek_v4"), tmp_path / "source")
+    tiny.edit(source, lambda found: found.update({releases.deepseek_name(key): found.pop(key) for key in list(found)}))
+    plain = run("nvfp4_moe", source).checkpoint
+    assert torch.equal(logits(plain), logits(run("nvfp4_moe", family("deepseek_v4")).checkpoint))
+    releases.release(source, releases.fp8, word="attn.wo_b")
+    releases.release(source, releases.deepseek_mxfp4, word=".experts.")
+    modules = run("nvfp4_moe", source).manifest["modules"]
+    assert {module["calibrator"] for name, module in modules.items() if ".experts." in name} == {"kept"}
+
+
+def test_kimi_k25_names_kimi_k2_as_its_decoder(family, run, tmp_path):
+    source = shutil.copytree(family("kimi_k25"), tmp_path / "source")
+    remote = {"AutoConfig": "configuration_kimi_k25.KimiK25Config"}
+    tiny.edit_json(source / "config.json", lambda config: config["text_config"].update(model_type="kimi_k2"))
+    tiny.edit_json(source / "config.json", lambda config: config.update(auto_map=remote))
+    assert torch.equal(*(logits(run("nvfp4_moe", one).checkpoint) for one in (source, family("kimi_k25"))))
 
 
 def test_kimi_k2_is_built_as_deepseek_v3_and_keeps_its_label(model, own_model, run):
@@ -86,7 +108,7 @@ def test_kimi_k2_is_built_as_deepseek_v3_and_keeps_its_label(model, own_model, r
     tiny.edit_json(source / "config.json", lambda config: config.update(model_type="kimi_k2", auto_map=remote))
     kimi, deepseek = (run("nvfp4", one).checkpoint for one in (source, model("deepseek_v3")))
     assert json.loads((kimi / "config.json").read_text())["model_type"] == "kimi_k2"
-    assert torch.equal(*(quantize.load(one)(tiny.token_ids()).logits for one in (kimi, deepseek)))
+    assert torch.equal(logits(kimi), logits(deepseek))
 
 
 @pytest.mark.parametrize("name", ["qwen3_omni_moe", "qwen2_5_omni"])
@@ -104,7 +126,7 @@ def test_of_a_model_that_speaks_only_the_thinker_is_quantized(family, run, name,
     (source / "config.json").write_text(json.dumps(whole))
     speaking, silent = (run("nvfp4", one).checkpoint for one in (source, thinker))
     assert {tiny.tensors(speaking)[other].dtype for other in others} == {torch.bfloat16}
-    assert torch.equal(*(quantize.load(one)(tiny.token_ids()).logits for one in (speaking, silent)))
+    assert torch.equal(logits(speaking), logits(silent))
 
 
 def test_the_latent_projections_of_experts_are_no_attention(family, run):
@@ -153,9 +175,7 @@ def test_the_plan_refuses_to_calibrate_what_cannot_be_built_and_says_that_it_can
 def test_much_that_has_no_role_is_an_error_unless_the_recipe_allows_or_names_it(own_model, plan):
     source = own_model("llama")
     tiny.edit_json(source / "config.json", lambda config: config.update(model_type="unheard_of"))
-    tiny.edit(
-        source, lambda found: found.update({key.replace("mlp", "odd"): found.pop(key) for key in list(found)})
-    )
+    tiny.edit(source, lambda found: found.update({key.replace("mlp", "odd"): found.pop(key) for key in list(found)}))
     with pytest.raises(QuantizeError, match=r"50% of the bytes .*odd"):
         plan("nvfp4_w4a16", source)
     assert len(plan("nvfp4_w4a16", source, "recipe.roleless=copy").choices) == 8

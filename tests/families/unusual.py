@@ -29,6 +29,7 @@ UNUSUAL = {
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
     "emu3": {"vocabulary_map": VOCABULARY_MAP, "vq_config": _CODEBOOK | {"codebook_size": 64}},
     "ernie4_5_vl_moe_text": _rope(6, 6, 4) | {"moe_intermediate_size": [192, 64]},
+    "falcon": {"ffn_hidden_size": 512},
     "falcon_h1": {"mamba_d_ssm": 256},
     "florence_vision": {"depths": [1] * 4, "embed_dim": [32] * 4, "num_heads": [4] * 4, "num_groups": [4] * 4},
     "gemma3n_text": _GEMMA4,
@@ -72,17 +73,17 @@ UNUSUAL = {
 
 # What releases write in the decoder's config, transformers has no default for, and vLLM reads.
 _SIGMOID = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_ONE_DENSE = {"first_k_dense_replace": 1, "mlp_layer_types": ["dense", *["sparse"] * 3]}
 RELEASED = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "deepseek_v3": _SIGMOID,
     "glm4_moe": {"head_dim": 32},
-    "glm4_moe_lite": _SIGMOID | {"first_k_dense_replace": 1},
+    "glm4_moe_lite": _SIGMOID | _ONE_DENSE,
     "glm4v_moe": {"head_dim": 32},
-    "hy_v3": {"first_k_dense_replace": 1, "route_norm": True, "expert_hidden_dim": 192, "qk_norm": True},
+    "hy_v3": _ONE_DENSE | {"route_norm": True, "expert_hidden_dim": 192, "qk_norm": True},
     "lfm2": {"conv_dim": 128, "block_dim": 128, "block_ff_dim": 256},
     "lfm2_vl": {"conv_dim": 128, "block_dim": 128, "block_ff_dim": 256},
     "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
-    "qwen3_vl_moe": {"norm_topk_prob": True},
     "qwen4_exp": {"output_gate_type": "silu"},
     "qwen4_exp_text": {"output_gate_type": "silu"},
 }

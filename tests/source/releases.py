@@ -71,7 +71,7 @@ def integer_config(*widths):
 
 def release(source, encode, declared=None, word="_proj."):
     """Encodes the matrices that have `word` in their names. Gives a twin that holds their values in float32."""
-    twin, decoded = shutil.copytree(source, source.parent / "decoded"), {}
+    twin, decoded = shutil.copytree(source, source.parent / "decoded", dirs_exist_ok=True), {}
 
     def change(tensors):
         for name in [name for name in tensors if word in name and name.endswith(".weight")]:
@@ -87,7 +87,7 @@ def release(source, encode, declared=None, word="_proj."):
 
 def release_gpt_oss(source, before=lambda stacks: None):
     """`before(stacks)` may change the blocks and scales."""
-    twin, stacks = shutil.copytree(source, source.parent / "decoded"), {}
+    twin, stacks = shutil.copytree(source, source.parent / "decoded", dirs_exist_ok=True), {}
     names = [name for name in tiny.tensors(source) if name.endswith("_proj")]
 
     def change(tensors):
@@ -106,3 +106,8 @@ def release_gpt_oss(source, before=lambda stacks: None):
     tiny.edit(twin, lambda tensors: tensors.update({name: decoded(name) for name in names}))
     tiny.edit_json(source / "config.json", lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
     return twin
+
+
+def deepseek_name(name):
+    """From the name under which transformers saves a tensor of DeepSeek V4."""
+    return name.removeprefix("model.").replace("embed_tokens", "embed").replace("hc_head.hc_", "hc_head_")

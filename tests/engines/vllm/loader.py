@@ -27,6 +27,7 @@ def engine(folder):
         # Its attention kernels take an FP8 cache only on some CPUs, and loading runs none of them.
         attention = AttentionBackendEnum.CPU_ATTN.get_class()
         stack.enter_context(mock.patch.object(attention, "supports_kv_cache_dtype", return_value=True))
+        stack.enter_context(mock.patch.object(torch.cuda, "Event"))
         for activation in ("gelu_new", "gelu_quick"):
             stack.enter_context(mock.patch.object(torch.ops._C, activation, create=True))
         with set_current_vllm_config(VllmConfig()):
