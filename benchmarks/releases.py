@@ -21,6 +21,7 @@ TARGET_SECONDS = 60
 Stored = dict[str, tuple[str, tuple[int, ...]]]  # by name, a dtype and a shape
 
 _LARGE = {"num_hidden_layers": 61, "hidden_size": 7168, "n_routed_experts": 384}
+_KIMI = _LARGE | {"first_k_dense_replace": 1}
 
 
 def deepseek(name: str, shape: tuple[int, ...]) -> Stored:

@@ -76,7 +76,10 @@ def exclusions(draft: Draft) -> list[str]:
     entries = []
     for name in unquantized(draft):
         is_too_wide = any(packed.in_any_engine(name))
-        entries.append(f"{name[:-1]}[{name[-1]}]" if is_too_wide else name)
+        entry = f"{name[:-1]}[{name[-1]}]" if is_too_wide else name
+        if is_too_wide and "." not in name and any(packed.in_any_engine(entry)):
+            continue  # it has no exact spelling: `output` is also a part of quantized modules' names
+        entries.append(entry)
         entries += filled_from(draft, name) + _other_names(draft, name, is_too_wide)
     return list(dict.fromkeys(entries))
 

@@ -47,7 +47,7 @@ class KeepRow:
     def reason(self) -> str:
         return {
             "spare": "the model never uses it",
-            "uncalled": "the model does not call it on text, so its input cannot be calibrated or rounded",
+            "uncalled": "its layer does not call it on text, so its input cannot be calibrated or rounded",
             "plain": "vLLM builds it unquantized",
         }[self.kind]
 
@@ -68,7 +68,7 @@ _MLP = r"\.(mlp\w*|feed_forward|ffns?|mixer|block_sparse_moe)\."
 ROLES = (
     RoleRow(r"\.(merger|\w*merger_list|connector|\w*projector|vision_adapter)(\.|$)", "projector", in_layer=False),
     RoleRow(r"\.(lm_head|embed_out|shared_head\.head|unembed)$|^\.head$", "lm_head", in_layer=False),
-    RoleRow(r"^(\.model\.llm)?\.embed$", "embedding", in_layer=False),
+    RoleRow(r"^(\.model\.llm)?\.embed$|^\.transformer\.w$", "embedding", in_layer=False),
     RoleRow(r"\.(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings|embeddings)$", "embedding", in_layer=False),
     RoleRow(r"\.experts\.\d+\.\w+$", "routed_expert"),
     RoleRow(r"\.(shared_experts?|shared_mlp|share_expert)\.\w+$", "shared_expert"),
@@ -82,12 +82,13 @@ ROLES = (
     RoleRow(_ATTENTION + r"|\.temporal_block\.", "attention"),
     RoleRow(_MLP, "mlp"),
     RoleRow(r"\.fc[12]$|\.\d+\.(intermediate|output)\.dense$", "mlp"),
-    RoleRow(r"\.(per_layer_(input_gate|projection))$", "mlp"),
+    RoleRow(r"\.per_layer_(input_gate|projection)$|\.\d+\.linear$", "mlp"),
 )
 
 SHARED_KV = KeepRow(r"\.self_attn\.[kv]_proj$", "spare")  # only in a layer that reads another's cache
 KEPT = (
     KeepRow(r"\.(encoder_attn|cross_attn|crossattention)\.", "uncalled"),
+    KeepRow(r"_adapter_list\.", "uncalled"),  # Zamba2 stores every layer's adapters in the first
     KeepRow(r"\.dt_proj$", "uncalled", sibling="A_log"),
     KeepRow(r"\.mlp\.", "uncalled", in_layer_with="cross_attn_mlp_gate"),  # the whole layer waits for an image
     KeepRow(r"\.compressor\.|\.indexer\.weights_proj$", "plain", "deepseek_v4"),
@@ -96,7 +97,7 @@ KEPT = (
 
 # Searched in "." + a tensor's name. What matches none belongs to the text decoder; None is a part no rule can take.
 PARTS: tuple[tuple[str, Part | None], ...] = (
-    (r"\.(visual|vit|vit_model|vision_\w+|connector|\w*projector)\.", "vision"),
+    (r"\.(visual|vit|vit_model|vision_\w+|connector|\w*projectors?|(image|video)_tower|qformer)\.", "vision"),
     (r"\.(sam_model|qwen2_model|image_embed|resampler_model|patch_merge_mlp|embed_vision)\.", "vision"),
     (r"\.(mtp|mtp_\w+)\.", "mtp"),
     (r"\.(audio\w*|speech\w*|talker|token2wav|code2wav|vqmodel)\.", None),

@@ -66,7 +66,8 @@ def check(family, source, recipe, folder):
 
 
 def _is_in_decoder(matrix):
-    return matrix.part == "text" and matrix.layer is not None and not matrix.keep and 1 not in matrix.shape
+    is_spared = matrix.keep or matrix.role in ("router", "projector") or 1 in matrix.shape
+    return matrix.part == "text" and matrix.layer is not None and not is_spared
 
 
 @torch.no_grad()

@@ -85,7 +85,7 @@ def test_deepseek_v4_is_fused_and_spared_as_vllm_builds_it(family, plan):
 
 def test_deepseek_v4_as_released_has_no_prefix_and_mixes_fp8_with_mxfp4(family, run, tmp_path):
     source = shutil.copytree(family("deepseek_v4"), tmp_path / "source")
-    tiny.edit(source, lambda found: found.update({releases.deepseek_name(key): found.pop(key) for key in list(found)}))
+    releases.rename_deepseek(source)
     plain = run("nvfp4_moe", source).checkpoint
     assert torch.equal(logits(plain), logits(run("nvfp4_moe", family("deepseek_v4")).checkpoint))
     releases.release(source, releases.fp8, word="attn.wo_b")

@@ -14,6 +14,7 @@ _GEMMA4 = {"layer_types": ALTERNATING, "num_kv_shared_layers": 2, "sliding_windo
 
 UNUSUAL = {
     "bailing_hybrid": {"num_expert_group": 1, "layer_group_size": 2},
+    "bigbird_pegasus": {"tie_word_embeddings": False},
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "blt_local_decoder": {"hidden_size_global": 128},
     "blt_local_encoder": {"hidden_size_global": 128},
@@ -24,7 +25,7 @@ UNUSUAL = {
     "deepseek_ocr2_sam_vision_model": {"downsample_channels": [64, 128], "output_channels": 64, "image_size": 64},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", *["sparse"] * 3], "num_experts_per_tok": 2},
     "deepseek_v2": {"num_experts_per_tok": 2},
-    "deepseek_v4": {"o_groups": 2},
+    "deepseek_v4": {"o_groups": 2, "head_dim": 512, "index_head_dim": 128},
     "diffusion_gemma_text": MOE,
     "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
     "emu3": {"vocabulary_map": VOCABULARY_MAP, "vq_config": _CODEBOOK | {"codebook_size": 64}},
@@ -68,6 +69,7 @@ UNUSUAL = {
     "reformer": {"is_decoder": True, "axial_pos_embds": False, "attn_layers": ["local"] * 4},
     "step3p5": {"sliding_window": 8},
     "xmod": {"default_language": "en_XX"},
+    "zamba": {"mamba_dt_rank": 8, "mamba_d_state": 4},
     "zaya": {"num_experts_per_tok": 1},
 }
 

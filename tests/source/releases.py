@@ -108,6 +108,11 @@ def release_gpt_oss(source, before=lambda stacks: None):
     return twin
 
 
+def rename_deepseek(source):
+    tiny.edit(source, lambda found: found.update({deepseek_name(key): found.pop(key) for key in list(found)}))
+
+
 def deepseek_name(name):
     """From the name under which transformers saves a tensor of DeepSeek V4."""
-    return name.removeprefix("model.").replace("embed_tokens", "embed").replace("hc_head.hc_", "hc_head_")
+    name = name.removeprefix("model.").replace("embed_tokens", "embed")
+    return name.replace("hc_head.hc_", "hc_head_").replace(".attn.norm.", ".attn.kv_norm.")

@@ -31,6 +31,9 @@ class Routing:
 class ModelKind:
     routing_arguments = 2  # the experts picked, and their weights
 
+    def adjust(self, model: Any) -> None:
+        """Change what would keep the model from running in parts."""
+
     def layers(self, model: Any, count: int) -> list[nn.Module]:
         """The decoder's layers; none, if there is no list of `count`."""
         in_decoder = set(model.get_decoder().modules())
@@ -97,7 +100,13 @@ class Llama4(ModelKind):
         return Routing(inputs.shape, inputs[positions], positions, rows, experts, inputs.new_ones(len(rows)))
 
 
-KINDS: dict[str, ModelKind] = {"llama4": Llama4(), "llama4_text": Llama4()}
+class Rwkv(ModelKind):
+    def adjust(self, model: Any) -> None:
+        """Against float16's overflow it divides its weights in place, by factors that its norms take out again."""
+        model.config.rescale_every = 0
+
+
+KINDS: dict[str, ModelKind] = {"llama4": Llama4(), "llama4_text": Llama4(), "rwkv": Rwkv()}
 
 
 def kind_of(model: Any) -> ModelKind:

@@ -27,6 +27,7 @@ class MetaModel:
         self.weights, self.compute, self.device = weights, compute, compute.device
         self.model = build_on_meta(weights, trust_remote_code, compute.dtype)
         self.kind = kind_of(self.model)
+        self.kind.adjust(self.model)
         make_buffers(self.model, self.device)
         lists, self.layers = layer_lists(self.model), self.kind.layers(self.model, weights.layers)
         if not self.layers:

@@ -26,6 +26,8 @@ LOADED = (
 NO_MODEL = ("gpt_neo", "mpt", "openai-gpt")
 QUANTIZES_ROUTER = ("qwen3_moe",)
 _PLAIN_ROUTER = ("deepseek_v3", "glm5_next", "granitemoe", "mixtral", "qwen3_5_moe", "qwen3_5_moe_text")
+# It builds a head or a pooler of these under a name that no exclusion matches.
+_UNEXCLUDED = ("bert", "ernie", "exaone_moe", "modernbert-decoder", "roc_bert")
 _TILE = 128
 
 
@@ -133,6 +135,8 @@ def _modelopt(assignment: Assignment) -> Findings:
     if not assignment.is_mixed:
         passed_over = (layer.name for layer in assignment.layers if is_passed_over(layer.name))
         yield from no("it quantizes {} only in a MIXED_PRECISION checkpoint", passed_over)
+        if assignment.model_type in _UNEXCLUDED:
+            yield from no("outside a MIXED_PRECISION checkpoint it takes this family's head or pooler for quantized")
     if any(assignment.having("mxfp8")) and common.is_float16(assignment):
         if assignment.is_mixed:
             yield from unknown("its MXFP8 kernels are meant for bfloat16, and this model is float16")

@@ -47,3 +47,8 @@ def importable(folder):
         # It inspects each model class in a fresh process, which would lack the absent packages.
         with mock.patch.object(registry, "_run_in_subprocess", lambda inspect: inspect()):
             yield
+
+
+def stock_configs():
+    """vLLM registers config classes of its own over those of transformers. This takes them out again."""
+    return mock.patch.dict(transformers.CONFIG_MAPPING._extra_content)

@@ -7,6 +7,7 @@ import torch
 
 from quantize.source.opening import open_source
 from tests import tiny
+from tests.engines.vllm.environment import stock_configs
 
 _FIRST_MARK = 0x4200  # the bits of 32 in bfloat16: no other weight comes near
 # With everything excluded no weight is packed, but each layer that could be is still handed the config.
@@ -29,7 +30,8 @@ def layers(load, source, folder):
     shutil.copytree(source, folder)
     tiny.edit(folder, lambda tensors: [tensors[m.tensor].view(torch.int16).fill_(mark) for mark, m in marks.items()])
     tiny.edit_json(folder / "config.json", lambda config: config.update(quantization_config=_NOTHING_QUANTIZED))
-    model, _ = load(folder, language_model_only=True)
+    with stock_configs():
+        model, _ = load(folder, language_model_only=True)
     found = []
     for module in model.modules():
         if (

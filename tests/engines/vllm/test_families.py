@@ -5,10 +5,12 @@ import torch
 
 import quantize
 from tests import tiny
+from tests.engines.vllm.environment import stock_configs
 from tests.families import configs, sweep, table
 
 PROMPTS = list(tiny.token_ids(6, 12))
 EQUAL = 1e-3  # in log-probability, at the first quartile of positions: noise now and then tips a rounding
+SAME_SOURCE = 2e-5  # above float32's noise the two compute differently, and 4-bit inputs magnify that
 # By what `plan` says.
 REFUSALS = {
     "an encoder and a decoder": "Refused: it has an encoder",
@@ -29,8 +31,8 @@ def test_a_family_does_what_the_docs_say(serve, family, tmp_path):
 def outcome(serve, family, folder):
     try:
         source = sweep.save(folder / "source", family)
-    except ImportError:
-        return "Not tried: transformers needs timm for it"
+    except Exception:  # the table says which families this may happen to
+        return "Not tried: transformers needs timm for it, or cannot build it from its defaults"
     recipes = sweep.recipes(source)
     if refusal := next(filter(None, (sweep.refusal(source, recipe) for recipe in recipes)), None):
         return next((cell for words, cell in REFUSALS.items() if words in refusal), refusal)
@@ -41,7 +43,7 @@ def outcome(serve, family, folder):
         control = gap(serve, source, configs.auto_class(family).from_pretrained(source, dtype=torch.float32))
     except Exception:
         return "Works; CPU vLLM does not run the tiny source"
-    if not control < EQUAL:
+    if not control < SAME_SOURCE:
         return "Works; CPU vLLM differs from transformers on the tiny source"
     assert gap(serve, runs[0].checkpoint, quantize.load(runs[0].checkpoint)) < EQUAL
     return "Works, and vLLM serves the same logits"
@@ -49,7 +51,7 @@ def outcome(serve, family, folder):
 
 @torch.no_grad()
 def gap(serve, folder, model):
-    with serve(folder, language_model_only=True) as engine:
+    with stock_configs(), serve(folder, language_model_only=True) as engine:
         answers = engine.answer(PROMPTS, 2, score_prompts=True)
     ours = torch.cat([model(input_ids=answer.ids[None, :-1], use_cache=False).logits[0] for answer in answers])
     theirs = torch.cat([part for answer in answers for part in (answer.prompt_logprobs, answer.logprobs)])
