@@ -23,7 +23,7 @@ def require_decoder(source: Weights) -> None:
     has_vocabulary = any(matrix.role in ("embedding", "lm_head") for matrix in source.matrices.values())
     if source.config.get("is_encoder_decoder"):
         what = "an encoder and a decoder"
-    elif writes_no_text(name, has_vocabulary):
+    elif writes_no_text(source.config, has_vocabulary):
         what = "no head that predicts the next token"
     else:
         return

@@ -79,6 +79,7 @@ _ONE_DENSE = {"first_k_dense_replace": 1, "mlp_layer_types": ["dense", *["sparse
 RELEASED = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "deepseek_v3": _SIGMOID,
+    "deepseek_v4": {"topk_method": "noaux_tc", "num_hash_layers": 1, "mlp_layer_types": ["hash_moe", *["moe"] * 3]},
     "glm4_moe": {"head_dim": 32},
     "glm4_moe_lite": _SIGMOID | _ONE_DENSE,
     "glm4v_moe": {"head_dim": 32},

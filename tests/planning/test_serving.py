@@ -7,9 +7,11 @@ import torch
 import transformers
 
 from calibrators.formats import get_scheme
+from quantize.config.compose import run_settings
 from quantize.config.settings import ExportSettings
 from quantize.errors import QuantizeError
 from quantize.export.registry import get_export
+from quantize.pipeline.preparation import prepare
 from quantize.planning.budget import Budget
 from quantize.planning.serving import Assignment, verdicts
 from quantize.source.opening import open_source
@@ -60,10 +62,12 @@ def test_a_layer_in_two_schemes_is_refused_by_its_fused_name(plan, model, family
     assert plan(recipe(rule("nvfp4"), odd, export=export, serve=[]), model(family)).verdicts["vllm"].status == "no"
 
 
-def test_a_layer_with_no_v_proj_is_whole(plan, own_model):
+def test_a_layer_with_no_v_proj_is_whole_and_is_refused_only_if_the_model_needs_one(plan, own_model):
     source = own_model("llama")
     tiny.edit(source, lambda tensors: tensors.pop("model.layers.1.self_attn.v_proj.weight"))
-    assert plan("nvfp4", source).verdicts["vllm"].status == "yes"
+    assert prepare(run_settings(["recipe=nvfp4", f"model={source}"])).plan.verdicts["vllm"].status == "yes"
+    with pytest.raises(QuantizeError, match=r"no tensor fills .*v_proj"):
+        plan("nvfp4", source)
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe", "qwen3_moe", "qwen3_5_moe", "qwen3_5_moe_text"])

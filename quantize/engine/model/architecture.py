@@ -56,15 +56,19 @@ def build_on_meta(weights: Weights, trust_remote_code: bool = False, dtype: torc
     return model.eval().requires_grad_(False)
 
 
-def writes_no_text(name: str, has_vocabulary: bool) -> bool:
+def writes_no_text(config: Json, has_vocabulary: bool) -> bool:
     """Whether transformers knows the family, and not as one that holds a decoder. One that hears may hold one."""
     from transformers.models.auto import configuration_auto
     from transformers.models.auto import modeling_auto as auto
 
     writers = (auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
+    name = family(config)
+    is_encoder = name in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if is_encoder and config.get("architectures") == [auto.MODEL_MAPPING_NAMES.get(name)]:  # it has no head
+        return True
     if name not in configuration_auto.CONFIG_MAPPING_NAMES or any(name in names for names in writers):
         return False
-    return name in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or not has_vocabulary
+    return is_encoder or not has_vocabulary
 
 
 def decoder_settings(config: Json) -> Any:
