@@ -87,7 +87,10 @@ def test_the_reference_gives_stock_bytes_and_the_kernel_its_error(encoded, matri
         assert torch.equal(ours[leaf].view(torch.uint8), tensor.contiguous().view(torch.uint8)), leaf
     assert torch.equal(reference.dequantize(), decoded)
     fast = calibrators.encode(weight, scheme="int", calibrator="sinq", **options).dequantize()
-    assert (fast - weight).norm().item() == pytest.approx((decoded - weight).norm().item(), rel=2e-3)
+    # With a dead row, a tile's imbalance is its largest spread alone, so the order of a sum can decide which pass is
+    # kept. On a Xeon with AMX, two tiles of nine come out otherwise, and the kernel's error is 0.3% below stock's.
+    tolerance = 5e-3 if name == "dead" else 2e-3
+    assert (fast - weight).norm().item() == pytest.approx((decoded - weight).norm().item(), rel=tolerance)
 
 
 # Stock SINQ loads what we write
