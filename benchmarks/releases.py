@@ -14,8 +14,9 @@ from pathlib import Path
 import transformers
 
 from benchmarks.common import parser, print_table
+from tests.families.deepseek import released_name
 from tests.headers import meta_shapes, save_headers
-from tests.source.releases import deepseek_name, integer_config
+from tests.source.releases import integer_config
 
 TARGET_SECONDS = 60
 Stored = dict[str, tuple[str, tuple[int, ...]]]  # by name, a dtype and a shape
@@ -25,7 +26,7 @@ _KIMI = _LARGE | {"first_k_dense_replace": 1}
 
 
 def deepseek(name: str, shape: tuple[int, ...]) -> Stored:
-    name = deepseek_name(name)
+    name = released_name(name)
     scale = name.removesuffix("weight") + "scale"
     if ".experts." in name:
         return {name: ("I8", (shape[0], shape[1] // 2)), scale: ("F8_E8M0", (shape[0], shape[1] // 32))}

@@ -14,7 +14,7 @@ from quantize import QuantizeError
 from quantize.export.registry import open_checkpoint
 from tests import tiny
 from tests.engines.vllm import pictures
-from tests.families import sweep
+from tests.families import deepseek, sweep
 from tests.source import releases
 
 ANYWHERE = "recipe.serve=[]"
@@ -85,7 +85,7 @@ def test_deepseek_v4_is_fused_and_spared_as_vllm_builds_it(family, plan):
 
 def test_deepseek_v4_as_released_has_no_prefix_and_mixes_fp8_with_mxfp4(family, run, tmp_path):
     source = shutil.copytree(family("deepseek_v4"), tmp_path / "source")
-    releases.rename_deepseek(source)
+    deepseek.rename(source)
     plain = run("nvfp4_moe", source).checkpoint
     assert torch.equal(logits(plain), logits(run("nvfp4_moe", family("deepseek_v4")).checkpoint))
     releases.release(source, releases.fp8, word="attn.wo_b")
@@ -106,9 +106,9 @@ def test_kimi_k2_is_built_as_deepseek_v3_and_keeps_its_label(model, own_model, r
     source = own_model("deepseek_v3")
     remote = {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}
     tiny.edit_json(source / "config.json", lambda config: config.update(model_type="kimi_k2", auto_map=remote))
-    kimi, deepseek = (run("nvfp4", one).checkpoint for one in (source, model("deepseek_v3")))
+    kimi, stock = (run("nvfp4", one).checkpoint for one in (source, model("deepseek_v3")))
     assert json.loads((kimi / "config.json").read_text())["model_type"] == "kimi_k2"
-    assert torch.equal(logits(kimi), logits(deepseek))
+    assert torch.equal(logits(kimi), logits(stock))
 
 
 @pytest.mark.parametrize("name", ["qwen3_omni_moe", "qwen2_5_omni"])

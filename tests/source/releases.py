@@ -106,13 +106,3 @@ def release_gpt_oss(source, before=lambda stacks: None):
     tiny.edit(twin, lambda tensors: tensors.update({name: decoded(name) for name in names}))
     tiny.edit_json(source / "config.json", lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
     return twin
-
-
-def rename_deepseek(source):
-    tiny.edit(source, lambda found: found.update({deepseek_name(key): found.pop(key) for key in list(found)}))
-
-
-def deepseek_name(name):
-    """From the name under which transformers saves a tensor of DeepSeek V4."""
-    name = name.removeprefix("model.").replace("embed_tokens", "embed")
-    return name.replace("hc_head.hc_", "hc_head_").replace(".attn.norm.", ".attn.kv_norm.")

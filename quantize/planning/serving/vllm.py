@@ -56,9 +56,9 @@ def _architecture(assignment: Assignment) -> Findings:
             "it transposes the quantized Conv1D weights of {}, which only compressed_tensors' packed schemes escape",
             (layer.name for layer in turned if layer.first.transposed),
         )
-    if family == "gpt_oss":
+    if family in ("gpt_oss", "zaya"):
         yield from no(
-            "it takes gpt_oss experts only as stacks, and {} would be one matrix for each expert",
+            f"it takes {family} experts only as stacks, and {{}} would be one matrix for each expert",
             (layer.name for layer in assignment.layers if layer.first.expert),
         )
     if family == "deepseek_v3" and assignment.weights.expert_blocks:

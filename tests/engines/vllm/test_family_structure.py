@@ -5,8 +5,7 @@ import pytest
 from quantize.export.registry import open_checkpoint
 from quantize.source.opening import open_source
 from tests.engines.vllm import structure
-from tests.families import configs, sweep, table
-from tests.source import releases
+from tests.families import configs, deepseek, sweep, table
 
 
 @pytest.mark.parametrize("family", configs.FAMILIES)
@@ -14,7 +13,7 @@ def test_what_vllm_fuses_is_one_group_and_what_it_never_quantizes_is_kept(load, 
     try:
         source = sweep.save(tmp_path / "source", family)
         if family == "deepseek_v4":
-            releases.rename_deepseek(source)
+            deepseek.rename(source)
         layers = structure.layers(load, source, tmp_path / "marked")
     except Exception:  # the table says which families this may happen to
         layers = []
