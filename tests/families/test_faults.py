@@ -33,6 +33,7 @@ def declared(done):
     return json.loads((done.checkpoint / "config.json").read_text())["quantization_config"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["step3p7", "deepseek_v4", "lfm2", "aria_text", "minimax_m3_vl", "mamba", "mllama", "nemotron_h_omni"]
 )
