@@ -12,6 +12,7 @@ from quantize.engine.model.resident import load_resident
 from quantize.export.registry import open_checkpoint
 from quantize.source.opening import open_source
 from tests import tiny
+from tests.families.sweep import round_in_place
 
 CPU = torch.device("cpu")
 NAMES = [*tiny.ARCHITECTURES, *tiny.UNLISTED]
@@ -51,17 +52,8 @@ def test_an_export_decodes_back_into_the_stock_model(name, model, own_model, run
     layers = {name for name, m in source.matrices.items() if m.layer is not None and m.name != m.tensor}
     assert all(source.matrices[name].role for name in layers)
 
-    def round_in_place(tensors):
-        for module, packed in written.packed.items():
-            matrix = source.matrices[module]
-            view = tensors[matrix.tensor][matrix.expert.index] if matrix.stacked else tensors[matrix.tensor]
-            view = (view.T if matrix.transposed else view)[slice(*matrix.stacked or [None])]
-            assert (packed.read() - view).norm() < 0.1 * view.norm()
-            view.copy_(packed.read())
-
     twin = own_model(name)
-    tiny.edit(twin, lambda tensors: tensors.update({key: value.float() for key, value in tensors.items()}))
-    tiny.edit(twin, round_in_place)
+    tiny.edit(twin, lambda tensors: round_in_place(tensors, source, written, most_error=0.1))
     ids = tiny.token_ids()
     expected = tiny.stock(twin)(ids).logits
     torch.testing.assert_close(quantize.load(done.checkpoint)(ids).logits, expected, atol=2e-5, rtol=1e-4)

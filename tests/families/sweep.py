@@ -75,7 +75,7 @@ def check_logits(family, source, checkpoint, folder):
     """Stock transformers runs the decoded weights. Then scoring has to compute what `quantize.load` does."""
     written, ids = open_checkpoint(checkpoint).weights, tiny.token_ids(4, 24)
     twin = shutil.copytree(source, folder)
-    tiny.edit(twin, lambda tensors: _round(tensors, open_source(str(source)), written))
+    tiny.edit(twin, lambda tensors: round_in_place(tensors, open_source(str(source)), written, most_error=0.12))
     stock = configs.auto_class(family).from_pretrained(twin, dtype=torch.float32).eval()
     unrounded = {n: replace(one, scheme=replace(one.scheme, inputs=None)) for n, one in written.packed.items()}
     tensors = {name: unrounded.get(name.removesuffix(".weight"), one) for name, one in written.tensors.items()}
@@ -93,11 +93,12 @@ def _logits(model, ids):
     return model(input_ids=ids, use_cache=False).logits
 
 
-def _round(tensors, source, written):
+def round_in_place(tensors, source, written, most_error):
+    """Gives the source's tensors the checkpoint's decoded weights, in float32 and in their own layout."""
     tensors |= {name: tensor.float() for name, tensor in tensors.items() if tensor.is_floating_point()}
     for module, packed in written.packed.items():
         matrix = source.matrices[module]
         view = tensors[matrix.tensor][matrix.expert.index] if matrix.stacked else tensors[matrix.tensor]
         view = (view.T if matrix.transposed else view)[slice(*matrix.stacked or [None])]
-        assert (packed.read() - view).norm() < 0.12 * view.norm()
+        assert (packed.read() - view).norm() < most_error * view.norm()
         view.copy_(packed.read())

@@ -31,9 +31,10 @@ def write(plan: Plan) -> Json:
         targets[choice.scheme] += aliases.get(name, []) + filled_from(plan, name)
     # vLLM matches a head by its name alone, and asks about an untouched block of experts by the names of its first.
     is_uniform = len(targets) == 1 and not any(matrices[name].role == "lm_head" for name in plan.choices)
-    ignored = [f"re:{re.escape(n)}(\\..*)?$" if n in plan.source.expert_blocks else n for n in unquantized(plan)]
+    plain = unquantized(plan)
+    ignored = [f"re:{re.escape(n)}(\\..*)?$" if n in plan.source.expert_blocks else n for n in plain]
     ignored += [alias for name in aliases if name not in plan.choices for alias in aliases[name]]
-    ignored += [other for name in unquantized(plan) for other in filled_from(plan, name)]
+    ignored += [other for name in plain for other in filled_from(plan, name)]
     groups = [
         spelling.group(scheme) | {"targets": ["Linear"] if is_uniform else names} for scheme, names in targets.items()
     ]
