@@ -11,6 +11,7 @@ import shutil
 import sys
 import sysconfig
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -58,6 +59,8 @@ def write_mixes(texts: Path, folder: Path) -> None:
 class Bench:
     model: str
     folder: Path
+    samples: int = SAMPLES
+    scored: int = sum(SCORED.values())
 
     @cached_property
     def source(self) -> Weights:
@@ -70,31 +73,42 @@ class Bench:
     def arguments(self, *overrides: str) -> list[str]:
         common = [
             f"model={self.model}",
-            f"calib.samples={SAMPLES}",
+            f"calib.samples={self.samples}",
             f"calib.seq_len={SEQ_LEN}",
             "eval=none",
-            *NO_EXTRAS,
         ]
         mix = [] if "data=builtin" in overrides else [f"data={self.folder / 'valid.yaml'}"]
-        return [*common, *mix, *overrides, f"out={self.folder}"]
+        arguments = [*common, *mix, *overrides, f"out={self.folder}"]
+        return [*arguments, *NO_EXTRAS] if run_settings(arguments).export_name == "modelopt" else arguments
 
     def run(self, *overrides: str) -> Run:
         return execute(run_settings(self.arguments(*overrides)), in_sweep=True)
 
+    def calibration_ids(self) -> torch.Tensor:
+        settings = run_settings(self.arguments(*W4A4))
+        samples = data.calibration(settings.data, settings.calib, self.encoder, seed=settings.seed)
+        return torch.cat([batch.inputs["input_ids"] for batch in samples.batches])
+
     def score(self, weights: Weights) -> Json:
-        text = data.scoring(str(self.folder / "test.yaml"), self.encoder, samples=sum(SCORED.values()), seq_len=SEQ_LEN)
+        text = data.scoring(str(self.folder / "test.yaml"), self.encoder, samples=self.scored, seq_len=SEQ_LEN)
         memo = Shared(self.folder).path("reference", [self.model, text.record["sha256"]])
         return score(self.source, weights, text, torch.device("cpu"), memo=memo)
 
 
 def ours(bench: Bench, *overrides: str) -> Json:
+    started = time.process_time()
     done = bench.run(*overrides)
+    seconds = time.process_time() - started
     weights, modules = open_checkpoint(done.checkpoint).weights, done.manifest["modules"]
     layers = [m for m in bench.source.matrices.values() if m.layer is not None and m.role != "router"]
     sizes = [(m.shape[0] * m.shape[1], weights.packed.get(m.name), m.shape) for m in layers]
     stored = sum(packed.scheme.nbytes(shape) if packed else 2 * count for count, packed, shape in sizes)
-    return bench.score(weights) | {
+    shards = [sha for file, sha in done.manifest["files"].items() if not file.endswith((".json", ".txt", ".md"))]
+    schemes = sorted({module["scheme"] for module in modules.values()}), done.manifest["recipe"]["kv_cache"]
+    return Shared(bench.folder).once("scores", [shards, schemes], partial(bench.score, weights)) | {
         "seconds": done.metrics["seconds"]["quantize"],
+        "processor_seconds": seconds,
+        "whole_bits": done.metrics["bits_per_weight"],
         "fallbacks": f"{sum('fallback' in module for module in modules.values())} of {len(modules)}",
         "bits": f"{8 * stored / sum(size[0] for size in sizes):.2f}",
     }
@@ -111,9 +125,7 @@ def with_input_scales(bench: Bench, weights_from: tuple[str, ...], factor: float
 
 
 def peer(bench: Bench, name: str) -> Json:
-    settings, folder = run_settings(bench.arguments(*W4A4)), bench.source.files.folder()
-    samples = data.calibration(settings.data, settings.calib, bench.encoder, seed=settings.seed)
-    ids = torch.cat([batch.inputs["input_ids"] for batch in samples.batches])
+    ids, folder = bench.calibration_ids(), bench.source.files.folder()
     load = partial(AutoModelForCausalLM.from_pretrained, bench.model, dtype=torch.float32)
     METHODS[name](load(num_hidden_layers=1), ids[:1], folder)  # so that no import is timed
     model = load()

@@ -11,8 +11,8 @@ from calibrators.formats import Scheme, get_scheme
 from calibrators.formats.scheme import Quantized
 from calibrators.kernels.magnitude import largest_magnitude
 from calibrators.numerics import FLOATS
-from calibrators.registry import AWQ, CALIBRATORS, get_chain
-from calibrators.solvers import awq
+from calibrators.registry import AWQ, CALIBRATORS, SMOOTH, get_chain
+from calibrators.solvers import awq, smooth
 from calibrators.solvers.calibrator import Calibrator
 from calibrators.solvers.moments import Moments
 
@@ -37,7 +37,7 @@ def encode(
         scheme: the number format, such as "nvfp4".
         calibrator: how scales and codes are chosen, such as "mse"; a list such as ["awq", "mse"] is a chain.
         inputs: `[tokens, in]` activations, for calibrators that need data.
-        **options: the scheme's options (`scale_floor` for NVFP4; `bits` and `group_size` for "int"), the
+        **options: the scheme's options (`scale_floor` for NVFP4; `bits`, `group_size` and `symmetric` for "int"), the
             calibrator's, and `amax`, the largest magnitude in a fused group whose members must share a tensor scale.
     """
     shared_amax = options.pop("amax", None)
@@ -49,7 +49,7 @@ def encode(
     }
     scheme = scheme.with_options(**options) if isinstance(scheme, Scheme) else get_scheme(scheme, **options)
     chain = get_chain(calibrator, scheme, own)
-    if others := [name for name in chain.methods if name != AWQ]:
+    if others := [name for name in chain.methods if name not in (AWQ, SMOOTH)]:
         raise ValueError(f"{others[0]} works on a layer of a model, not on one matrix")
     scheme = chain.last.adapt(scheme)
     if not isinstance(weight, Tensor) or weight.dtype not in FLOATS:
@@ -70,11 +70,15 @@ def encode(
         raise ValueError("the inputs are so large that their squares overflow float32; scale them down")
     if not chain.folds:
         return pick(weight, scheme, chain.last, shared_amax, moments)
-    assert moments is not None
+    assert moments is not None and inputs is not None
     if shared_amax is not None:
-        raise ValueError("awq changes the weight's range, so it cannot keep a given amax")
+        raise ValueError(f"{chain.rescaler} changes the weight's range, so it cannot keep a given amax")
     _amax(weight, None)
-    factors = awq.search([awq.Consumer(weight, scheme)], moments, chain.last)
+    consumers = [awq.Consumer(weight, scheme)]
+    if chain.awq:
+        factors = awq.search(consumers, moments, chain.last)
+    else:
+        factors = smooth.search(consumers, inputs.to(weight.device), chain.last)
     if factors is None:
         return pick(weight, scheme, chain.last, None, moments)
     return awq.Rescaled(

@@ -15,6 +15,11 @@ SMALLEST_SCALE = 2.0**-100
 
 # For kernels: mantissa bits, then the smallest normal, lowest and highest values. Integers are a float's subnormals.
 Grid = tuple[int, float, float, float]
+# llama.cpp's IQ4 grid, which is no float's. Kernels know it by its negative mantissa bits.
+IQ4_VALUES = (-127.0, -104.0, -83.0, -65.0, -49.0, -35.0, -22.0, -10.0, 1.0, 13.0, 25.0, 38.0, 53.0, 69.0, 89.0, 113.0)
+IQ4_GRID: Grid = (-1, 0.0, IQ4_VALUES[0], IQ4_VALUES[-1])
+# Codes whose weighted variance is below this are all alike, and say nothing about their step.
+LEAST_SPREAD = 2.0**-10
 
 _references_only: ContextVar[bool] = ContextVar("references_only", default=False)
 

@@ -8,16 +8,17 @@ from calibrators.formats import Scheme
 from calibrators.solvers.calibrator import Calibrator
 from calibrators.solvers.gptq import Gptq
 from calibrators.solvers.hessian import Hessian
+from calibrators.solvers.imatrix import Imatrix
 from calibrators.solvers.max import Max
 from calibrators.solvers.mse import Mse
 from calibrators.solvers.sinq import Sinq
 
 CALIBRATORS: dict[str, type[Calibrator]] = {
-    calibrator.name: calibrator for calibrator in (Max, Mse, Hessian, Gptq, Sinq)
+    calibrator.name: calibrator for calibrator in (Max, Mse, Imatrix, Hessian, Gptq, Sinq)
 }
-AWQ = "awq"
+AWQ, SMOOTH = "awq", "smooth"
 # What may come before a calibrator in a chain. These work on a whole layer and its data, so the engine has their code.
-METHODS = [AWQ]
+METHODS = [AWQ, SMOOTH]
 
 
 def register_calibrator(calibrator: type[Calibrator]) -> None:
@@ -60,9 +61,13 @@ class Chain:
         return self.last.needs_data or bool(self.absorbed)
 
     @property
+    def rescaler(self) -> str | None:
+        """The method that rescales the input. The inverse has to go into whatever produces that."""
+        return next((name for name in (AWQ, SMOOTH) if name in self.methods and name not in self.absorbed), None)
+
+    @property
     def folds(self) -> bool:
-        """The inverse of AWQ's rescaling has to go into whatever produces the input."""
-        return self.awq and not self.absorbed
+        return self.rescaler is not None
 
 
 def get_chain(given: Any, scheme: Scheme, options: Mapping[str, Mapping[str, Any]] | None = None) -> Chain:
@@ -80,5 +85,10 @@ def get_chain(given: Any, scheme: Scheme, options: Mapping[str, Mapping[str, Any
     last = CALIBRATORS[name](**(options or {}).get(name, {}))
     if not last.supports(scheme):
         fitting = ", ".join(name for name, other in CALIBRATORS.items() if other().supports(scheme))
-        raise ValueError(f"calibrator {last.name} does not support {scheme.label}; {fitting} do")
+        why = f" The reason: {reason}" if (reason := last.refusal(scheme)) else ""
+        raise ValueError(f"calibrator {last.name} does not support {scheme.label}; {fitting} do{'.' * bool(why)}{why}")
+    if SMOOTH in methods and AWQ in methods:
+        raise ValueError("awq and smooth both rescale the input, so give only one of them")
+    if SMOOTH in methods and scheme.inputs is None:
+        raise ValueError(f"smooth is for rounded activations, which {scheme.label} does not have; awq is for weights")
     return Chain(tuple(methods), last)

@@ -25,6 +25,8 @@ memory_limit: null
 shard_size: 5GB
 seed: 0
 tp: null
+hardware: null
+context: null
 trust_remote_code: false
 
 # A run makes its own folder, so Hydra makes none.

@@ -1,4 +1,4 @@
-description: NVFP4, with FP8 or none where the model is most sensitive, within recipe.bits
+description: NVFP4, with FP8 or none where the model is most sensitive, within recipe.bits or recipe.size
 export: modelopt
 calibrator: mse
 bits: 5.0

@@ -1,5 +1,7 @@
 import gc
+import os
 import shutil
+import uuid
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -28,6 +30,17 @@ def _remote_code_cache(tmp_path_factory):
     """One for all tests: Python goes on looking in the first that it has imported from."""
     with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules"))):
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _not_the_users_cache(tmp_path_factory):
+    with mock.patch.dict(os.environ, QUANTIZE_CACHE=str(tmp_path_factory.mktemp("cache"))):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(_not_the_users_cache, monkeypatch):
+    monkeypatch.setenv("QUANTIZE_CACHE", str(Path(os.environ["QUANTIZE_CACHE"]) / uuid.uuid4().hex))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -5,12 +5,13 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from compressed_tensors.quantization import fake_quantize
+from compressed_tensors.quantization import fake_quantize, preset_name_to_scheme
 from datasets import Dataset
 from llmcompressor import logger, oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform.awq import AWQModifier
+from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 from transformers import AutoTokenizer
 
 from benchmarks.peers import BATCH_SIZE, grid
@@ -29,25 +30,42 @@ RECIPES = {
 
 
 @torch.no_grad()
-def quantize(recipe: str, model: torch.nn.Module, ids: torch.Tensor, folder: Path) -> None:
-    names, peer = list(grid.linears(model)), copy.deepcopy(model)
-    peer.config.name_or_path = str(folder)  # it reads config.json again
+def calibrate(model: torch.nn.Module, modifiers: list, ids: torch.Tensor, folder: Path) -> None:
+    model.config.name_or_path = str(folder)  # it reads config.json again
     # It means to skip the head, but its offloading undoes that here. The logits are never read.
-    head, peer.lm_head = peer.lm_head, torch.nn.Linear(peer.lm_head.in_features, 1)
+    head, model.lm_head = model.lm_head, torch.nn.Linear(model.lm_head.in_features, 1)
     dataset = Dataset.from_dict({"input_ids": ids.tolist(), "attention_mask": torch.ones_like(ids).tolist()})
     # It pins memory, which fails without a GPU.
     with mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor):
         oneshot(
-            model=peer,
+            model=model,
             processor=AutoTokenizer.from_pretrained(folder),
             dataset=dataset,
-            recipe=RECIPES[recipe](),
+            recipe=modifiers,
             num_calibration_samples=len(ids),
             max_seq_length=ids.shape[1],
             batch_size=BATCH_SIZE,
             shuffle_calibration_samples=False,
         )
-    peer.lm_head = head
+    model.lm_head = head
+
+
+def chain(steps: str, preset: str, ignore: list[str], **weights: object) -> list:
+    """`steps` such as "smooth+imatrix+gptq", for one of its preset schemes with other settings for the weights."""
+    scheme, asked = preset_name_to_scheme(preset, ["Linear"]), steps.split("+")
+    observer = {"observer": "imatrix_mse"} if "imatrix" in asked else {}
+    scheme.weights = scheme.weights.model_copy(update=weights | observer)
+    rounding = GPTQModifier if "gptq" in asked else QuantizationModifier
+    before = {"smooth": lambda: SmoothQuantModifier(smoothing_strength=0.5), "awq": lambda: AWQModifier(**AWQ)}
+    before["smooth0.8"] = lambda: SmoothQuantModifier(smoothing_strength=0.8)  # as in its W8A8 example
+    last = rounding(config_groups={"group_0": scheme}, ignore=["lm_head", "re:.*router.*", *ignore])
+    return [*(before[step]() for step in asked if step in before), last]
+
+
+@torch.no_grad()
+def quantize(recipe: str, model: torch.nn.Module, ids: torch.Tensor, folder: Path) -> None:
+    names, peer = list(grid.linears(model)), copy.deepcopy(model)
+    calibrate(peer, RECIPES[recipe](), ids, folder)
     values, scales = peer.state_dict(), {}
     for name in names:
         layer = peer.get_submodule(name)

@@ -4,13 +4,14 @@ from typing import Any
 
 from calibrators.formats.affine import Affine
 from calibrators.formats.fp8 import Fp8, Fp8Activations, Fp8Block, Fp8GroupActivations
-from calibrators.formats.integer import Int
+from calibrators.formats.integer import AsymmetricInt, Int, Int4UnderRows
 from calibrators.formats.mlx import MlxMxfp4, MlxMxfp8, SingleLevelNvfp4
-from calibrators.formats.mx import Mxfp4, Mxfp8, Mxfp8Activations
+from calibrators.formats.mx import Mxfp4, Mxfp4Activations, Mxfp8, Mxfp8Activations
 from calibrators.formats.nvfp4 import Nvfp4, Nvfp4Activations
+from calibrators.formats.rows import Fp8Rows, Fp8TokenActivations, Int8Rows, Int8TokenActivations
 from calibrators.formats.scheme import Scheme
 
-__all__ = ["KV_CACHE", "SCHEMES", "Scheme", "get_scheme", "register_scheme"]
+__all__ = ["KV_CACHE", "KV_CACHES", "SCHEMES", "Scheme", "get_scheme", "register_scheme"]
 
 SCHEMES = {
     row.name: row
@@ -22,6 +23,10 @@ SCHEMES = {
         Scheme("mxfp8", Mxfp8(), Mxfp8Activations()),
         Scheme("mxfp4", Mxfp4()),
         Scheme("int", Int()),
+        Scheme("fp8_dynamic", Fp8Rows(), Fp8TokenActivations()),
+        Scheme("int8", Int8Rows(), Int8TokenActivations()),
+        Scheme("w4a8", Int4UnderRows(), Fp8TokenActivations()),
+        Scheme("mxfp4_w4a4", Mxfp4(), Mxfp4Activations()),
     )
 }
 # MLX never rounds activations.
@@ -34,6 +39,8 @@ _MLX = {
 }
 # It belongs to an attention block, and not to a matrix.
 KV_CACHE = Fp8Activations()
+# Every format of the cache stores `KV_CACHE`'s scale, and an NVFP4 cache takes that as its tensor scale.
+KV_CACHES = {"fp8": KV_CACHE, "nvfp4": Nvfp4Activations()}
 
 
 def register_scheme(scheme: Scheme) -> None:
@@ -49,4 +56,8 @@ def get_scheme(name: str, **options: Any) -> Scheme:
         raise ValueError(f"the only variant is 'mlx'; got {variant!r}")
     if variant and name not in _MLX:
         raise ValueError(f"MLX has no {name}; choose from {', '.join(_MLX)}")
+    if name == "int" and not variant:
+        if not isinstance(symmetric := options.pop("symmetric", True), bool):
+            raise ValueError(f"symmetric must be true or false; got {symmetric!r}")
+        return (SCHEMES[name] if symmetric else Scheme(name, AsymmetricInt())).with_options(**options)
     return (_MLX if variant else SCHEMES)[name].with_options(**options)

@@ -27,6 +27,12 @@ class Element(ABC):
     def round(self, x: Tensor) -> Tensor:
         """float32 -> the nearest grid value, float32."""
 
+    def nearest(self, tiles: Tensor, steps: Tensor, offsets: Tensor | None) -> Tensor:
+        """float32 `[..., n]` -> the nearest `value * step + offset`, with one of each for the last axis."""
+        if offsets is None:
+            return self.round(tiles / steps[..., None]) * steps[..., None]
+        return self.round((tiles - offsets[..., None]) / steps[..., None]) * steps[..., None] + offsets[..., None]
+
     @abstractmethod
     def encode(self, x: Tensor) -> Tensor:
         """float32 `[rows, n]` -> stored codes `[rows, n * bits / 8]`."""

@@ -128,7 +128,7 @@ class Fp8Activations(ActivationFormat):
         if has_kernels(x):
             from calibrators.kernels import tiled
 
-            return tiled.simulate_e4m3(x, x.shape[1], tiled.STATIC, scale)
+            return tiled.simulate(x, E4M3().grid, x.shape[1], tiled.STATIC, scale)
         return (E4M3().round(divide(x.float(), scale)) * scale).to(x.dtype)
 
 
@@ -142,7 +142,7 @@ class Fp8GroupActivations(ActivationFormat):
         if has_kernels(x):
             from calibrators.kernels import tiled
 
-            return tiled.simulate_e4m3(x, _TILE, tiled.PEAK, _SMALLEST_GROUP_PEAK)
+            return tiled.simulate(x, E4M3().grid, _TILE, tiled.PEAK, _SMALLEST_GROUP_PEAK)
         groups = split_padded(x.float(), _TILE)
         steps = divide(groups.abs().amax(-1, keepdim=True).clamp_(min=_SMALLEST_GROUP_PEAK), E4M3_MAX)
         return (E4M3().round(groups / steps) * steps).flatten(1)[:, : x.shape[1]].to(x.dtype)

@@ -1,4 +1,4 @@
-"""Symmetric integers with a float scale for each group, as compressed-tensors stores them."""
+"""Integers with a float scale for each group, as compressed-tensors stores them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,11 +7,22 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from calibrators.formats.elements import Element, Integer
+from calibrators.formats.elements import E4M3, E4M3_MAX, Element, Integer
+from calibrators.formats.search import Search, Tensors, Where
 from calibrators.formats.weights import Slot, WeightFormat
-from calibrators.numerics import FLOATS, divide
+from calibrators.numerics import FLOATS, constant, divide
 
 _CANDIDATES = 20
+# What the search cuts off each end of a group's range, in steps.
+_TRIMS = (-0.2, 0.1, 0.4, 0.7, 1.1)
+_LEAST_ROW_SHARE, _TOP_CODE = 32, 126  # the E4M3 bytes of 1/8, below which vLLM's scales lose bits, and of 448
+_ROW_MOVES = (0, -1, 1, -2, 2, -3, -4, -5)
+
+
+def float_scales(steps: Tensor, dtype: torch.dtype) -> Tensor:
+    """As compressed-tensors has them, one that rounds to zero is the dtype's epsilon."""
+    scales = steps.to(dtype)
+    return torch.where(scales == 0, torch.finfo(dtype).eps, scales)
 
 
 @dataclass(frozen=True)
@@ -51,8 +62,7 @@ class Int(WeightFormat):
         }
 
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-        scales = divide(peaks, (2**self.bits - 1) / 2).to(dtype)
-        return torch.where(scales == 0, torch.finfo(dtype).eps, scales)
+        return float_scales(divide(peaks, (2**self.bits - 1) / 2), dtype)
 
     def candidates(self, scales: Tensor) -> Iterator[Tensor]:
         # Coarser grids gain from more clipping: down to 0.375 of the scale at 2 bits, 0.75 at 4, 0.98 at 8.
@@ -61,3 +71,123 @@ class Int(WeightFormat):
         for i in range(_CANDIDATES):
             moved = (scales.float() * (low + (high - low) * i / (_CANDIDATES - 1))).to(scales.dtype)
             yield torch.where((moved > 0) & moved.isfinite(), moved, scales)
+
+
+@dataclass(frozen=True)
+class AsymmetricInt(Int):
+    """A weight is `(code - zero point) * scale`. In `WeightFormat`'s methods a "scale" is that pair, on a last axis."""
+
+    needs_search: ClassVar[bool] = True
+
+    @property
+    def label(self) -> str:
+        return f"int{self.bits}_asym/g{self.group_size}"
+
+    def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:
+        plain = super().layout(shape)
+        return plain | {"zero_points": Slot(plain["scales"].shape, (torch.int8,))}
+
+    def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return self.tile_scales(torch.stack((-peaks, peaks), -1), None, dtype)
+
+    def tile_scales(self, tiles: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """compressed-tensors' rule: the range is widened to hold zero."""
+        low, high = tiles.amin(-1).clamp_(max=0), tiles.amax(-1).clamp_(min=0)
+        steps = divide(high - low, 2**self.bits - 1)
+        return self._pairs(steps, self.element.grid[2] - (low / steps).nan_to_num_(0.0), dtype)
+
+    def _pairs(self, steps: Tensor, zeros: Tensor, dtype: torch.dtype) -> Tensor:
+        return torch.stack((float_scales(steps, dtype), self.element.round(zeros).to(dtype)), -1)
+
+    def candidates(self, scales: Tensor) -> Iterator[Tensor]:
+        return iter(self.nearby(scales)[1:])
+
+    def nearby(self, scales: Tensor) -> Tensor:
+        (step, zero), top = scales.float().unbind(-1), 2**self.bits - 1
+        # The zero point is whole, so each step is tried with the three around the old one.
+        tried = [(top / (top + 2 * trim), move) for trim in _TRIMS for move in (0, -1, 1)]
+        tried += [(top / (top + 2 * trim + 0.3), 0) for trim in _TRIMS]
+        factors, moves = (
+            constant(row, torch.float32, step.device).view(-1, *[1] * step.ndim) for row in zip(*tried, strict=True)
+        )
+        steps = (step * factors).clamp_(max=torch.finfo(scales.dtype).max)
+        return torch.cat([scales[None], self._pairs(steps, zero + moves, scales.dtype)])
+
+    def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
+        return scales[..., 0].float()
+
+    def offsets(self, scales: Tensor) -> Tensor:
+        return scales[..., 0].float() * -scales[..., 1].float()
+
+    def max_scales(self, weight: Tensor, amax: float) -> Tensor:
+        parts = (self.tiles(weight[rows].float()) for rows, _ in self.slabs(weight))
+        return torch.cat([self.tile_scales(part, None, weight.dtype) for part in parts])
+
+    def pack(self, weight: Tensor, scales: Tensor, tensor_scale: Tensor | None) -> Tensors:
+        codes = weight.new_empty(self.layout(weight.shape)["codes"].shape, dtype=torch.uint8)
+        for rows, own in self.slabs(weight):
+            scaled = self.tiles(weight[rows].float()) / scales[own, :, :1].float() + scales[own, :, 1:].float()
+            codes[rows] = self.element.encode(scaled.flatten(1))
+        return {"codes": codes, "scales": scales[..., 0].contiguous(), "zero_points": scales[..., 1].to(torch.int8)}
+
+    def decode(self, stored: Tensors, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        weight = torch.empty(shape, dtype=dtype, device=stored["codes"].device)
+        for rows, own in self.slabs(weight):
+            values = self.tiles(self.element.decode(stored["codes"][rows])).sub_(stored["zero_points"][own, :, None])
+            weight[rows] = values.mul_(stored["scales"][own, :, None]).flatten(1)
+        return weight
+
+
+@dataclass(frozen=True)
+class Int4UnderRows(Int):
+    """Stored as `Int`. `decode` takes each scale as vLLM's W4A8 kernel does: as an E4M3 share of its row's largest."""
+
+    group_size: int = 128
+
+    name: ClassVar[str] = "int4_under_rows"
+    needs_search: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        if (self.bits, self.group_size) != (4, 128):
+            raise ValueError("w4a8 has 4 bits in groups of 128, and no other")
+
+    @property
+    def label(self) -> str:
+        return "w4a8"
+
+    def decode(self, stored: Tensors, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        scales = stored["scales"].float()
+        units = _row_units(scales.abs().amax(1, keepdim=True))
+        served = E4M3().round(E4M3().round(scales / units) / 8) * (units * 8)
+        return super().decode(stored | {"scales": served}, shape, dtype)
+
+    def search(self, weight: Tensor, amax: float, energy: Tensor | None = None) -> Search:
+        free = super().search(weight, amax).least_error(weight, energy).float()
+        top = free.amax(1, keepdim=True)
+        return _SharesOfRow(self.element, self.block, self, weight.dtype, _row_units(top), free == top)
+
+
+def _row_units(largest: Tensor) -> Tensor:
+    return divide(largest, E4M3_MAX).clamp_(min=1 / (E4M3_MAX * 512))
+
+
+@dataclass(frozen=True, eq=False)
+class _SharesOfRow(Search):
+    """Only steps that the kernel leaves as they are. The group that sets a row's unit has no choice."""
+
+    weights: Int4UnderRows
+    dtype: torch.dtype
+    units: Tensor  # [out, 1]
+    is_top: Tensor  # [out, groups]
+
+    def candidates(self, tiles: Tensor, where: Where) -> Tensor:
+        units, moves = self.units[where[0]], constant(_ROW_MOVES, torch.int16, tiles.device)[:, None, None]
+        start = E4M3().encode(self.weights.tile_scales(tiles, None, torch.float32) / units).view(torch.uint8)
+        shares = (start + moves).clamp_(_LEAST_ROW_SHARE, _TOP_CODE).masked_fill_(self.is_top[where], _TOP_CODE)
+        return shares.byte().view(torch.float8_e4m3fn).float() * units
+
+    def grids(self, scales: Tensor) -> tuple[Tensor, None]:
+        return scales, None
+
+    def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
+        return self.weights.pack(weight, scales, None) | {"scales": float_scales(scales, self.dtype)}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from calibrators.formats.activations import ActivationFormat
-from calibrators.formats.elements import E2M1, E4M3_MAX, Element
+from calibrators.formats.elements import E2M1, E4M3, E4M3_MAX, Element
 from calibrators.formats.fp8 import E4M3Format
 from calibrators.formats.weights import Slot, WeightFormat
 from calibrators.numerics import divide, has_kernels
@@ -72,18 +72,31 @@ class Mxfp4(Microscaled):
 
 
 @dataclass(frozen=True)
-class Mxfp8Activations(ActivationFormat):
-    """As `Mxfp8` rounds weights, on the fly."""
+class _MicroscaledActivations(ActivationFormat):
+    """Each block gets the smallest power of two that does not clip, on the fly."""
 
-    name: ClassVar[str] = "mxfp8"
     block: ClassVar[int] = 32
+    element: ClassVar[Element]
 
     def _round(self, x: Tensor, scale: float) -> Tensor:
         if has_kernels(x):
             from calibrators.kernels import tiled
 
-            return tiled.simulate_e4m3(x, self.block, tiled.POWER_OF_TWO)
-        like = Mxfp8()
-        blocks = like.tiles(x.float())
-        steps = like.steps(like.peak_scales(blocks.abs().amax(-1, keepdim=True), None, x.dtype), None)
-        return (like.element.round(blocks / steps) * steps).flatten(1).to(x.dtype)
+            return tiled.simulate(x, self.element.grid, self.block, tiled.POWER_OF_TWO)
+        blocks = x.float().unflatten(1, (-1, self.block))
+        steps = Mxfp8().steps(covering_exponents(blocks.abs().amax(-1, keepdim=True), self.element.grid[3]), None)
+        return (self.element.round(blocks / steps) * steps).flatten(1).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class Mxfp8Activations(_MicroscaledActivations):
+    name: ClassVar[str] = "mxfp8"
+    element: ClassVar[Element] = E4M3()
+
+
+@dataclass(frozen=True)
+class Mxfp4Activations(_MicroscaledActivations):
+    """FlashInfer's rule. compressed-tensors' own simulation lets a peak clip, as `Mxfp4` does."""
+
+    name: ClassVar[str] = "mxfp4"
+    element: ClassVar[Element] = E2M1()

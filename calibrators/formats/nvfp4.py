@@ -9,7 +9,7 @@ from torch import Tensor
 
 from calibrators.formats.activations import ActivationFormat
 from calibrators.formats.elements import E2M1, E2M1_MAX, E4M3, E4M3_MAX, Element
-from calibrators.formats.weights import Slot, Tensors, WeightFormat
+from calibrators.formats.weights import BlockSearch, Slot, Tensors, WeightFormat
 from calibrators.kernels import gpu
 from calibrators.numerics import constant, has_kernels, ordered_sum, scale_for
 
@@ -26,6 +26,7 @@ def _number(tensor_scale: Tensor | None) -> float:
 
 
 _NEARBY = (0, *range(1, 8), *range(-1, -7, -1))  # codes above and below that of a block's peak
+_WEIGHTED_MOVES = range(-3, 8)
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,36 @@ class Nvfp4(WeightFormat):
         tensor_scale = _or_one(self.tensor_scale(amax, weight.device), weight.device)
         return gpu.search_nvfp4(self._sweep_slabs, weight, tensor_scale, lowest_code=self.lowest_code)
 
+    def search(self, weight: Tensor, amax: float, energy: Tensor | None = None) -> BlockSearch:
+        return _Nvfp4Search(self.element, self.block, self, self.tensor_scale(amax, weight.device), weight.dtype)
+
+    def weighted_scales(self, weight: Tensor, energy: Tensor, tensor_scale: Tensor | None) -> Tensor:
+        """Near each block's peak, the scale of least squared error, with each column's times its `energy`."""
+        if has_kernels(weight):
+            from calibrators.kernels import nvfp4
+
+            return nvfp4.weighted_scales(weight, energy, _number(tensor_scale), self.lowest_code, _WEIGHTED_MOVES)
+        tensor_scale = _or_one(tensor_scale, weight.device)
+        settings = {"lowest_code": self.lowest_code, "moves": _WEIGHTED_MOVES}
+        return gpu.weighted_nvfp4(self._weighted_slabs, weight, energy, tensor_scale, **settings)
+
+    def _weighted_slabs(self, weight: Tensor, energy: Tensor, tensor_scale: Tensor) -> Tensor:
+        return torch.cat([self._weighted(weight[rows], energy, tensor_scale) for rows, _ in self.slabs(weight)])
+
+    def _weighted(self, weight: Tensor, energy: Tensor, tensor_scale: Tensor) -> Tensor:
+        """The kernels do the same arithmetic."""
+        sizes, shares = self.tiles(weight.float()).abs(), energy.view(-1, self.block)
+        start = best = self.peak_scales(sizes.amax(-1), tensor_scale, weight.dtype).view(torch.uint8)
+        sizes, least = sizes / tensor_scale, torch.full_like(start, torch.inf, dtype=torch.float32)
+        for move in _WEIGHTED_MOVES:
+            code = (start.int() + move).clamp_(self.lowest_code, _LARGEST_CODE).byte()
+            scale = code.view(torch.float8_e4m3fn).float()
+            miss = sizes * (torch.ones_like(scale) / scale)[..., None]
+            miss -= self.element.round(miss)
+            error = ordered_sum(miss * miss * shares) * (scale * scale)
+            best, least = torch.where(error < least, code, best), torch.minimum(error, least)
+        return best.view(torch.float8_e4m3fn)
+
     def _sweep_slabs(self, weight: Tensor, tensor_scale: Tensor) -> Tensor:
         return torch.cat([self._sweep(weight[rows], tensor_scale) for rows, _ in self.slabs(weight)])
 
@@ -130,6 +161,15 @@ class Nvfp4(WeightFormat):
         from calibrators.kernels import nvfp4
 
         nvfp4.decode(stored["codes"], stored["scales"], _number(stored.get("tensor_scale")), into)
+
+
+@dataclass(frozen=True, eq=False)
+class _Nvfp4Search(BlockSearch):
+    weights: Nvfp4
+
+    def least_error(self, weight: Tensor, energy: Tensor | None = None) -> Tensor:
+        energy = weight.new_ones(weight.shape[1], dtype=torch.float32) if energy is None else energy
+        return self.weights.weighted_scales(weight, energy, self.tensor_scale)
 
 
 @dataclass(frozen=True)

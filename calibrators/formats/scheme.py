@@ -83,6 +83,7 @@ class Quantized:
     scale_lows: Tensor | None = None
     offset_steps: Tensor | None = None
     offset_lows: Tensor | None = None
+    zero_points: Tensor | None = None  # of integers that are not symmetric
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))

@@ -4,8 +4,8 @@ A weight is `element value * step`. One step serves a tile of the matrix, and co
 and, in some formats, a scale for the whole tensor. A format describes its element grid and its scales; packing,
 decoding and measuring follow from that, and a format overrides them only to call a kernel of its own.
 
-A format may add an offset to each tile. Its stored "scale" is then a pair, on a last axis, so a calibrator that is to
-work with every format treats scales as opaque: `tile_scales`, then `candidates`, then `nearest`, then `pack`.
+A format may add an offset to each tile. Its stored "scale" is then a pair, on a last axis. A calibrator that is to work
+with every format asks it for a `Search`.
 """
 
 import math
@@ -20,14 +20,15 @@ import torch
 from torch import Tensor
 
 from calibrators.formats.elements import Element
+from calibrators.formats.search import Search, Tensors, Where
 from calibrators.numerics import has_kernels, ordered_sum, split_padded, straight_through
 
-Tensors = dict[str, Tensor]  # a stored matrix, by the names in its format's `layout`
 Slab = tuple[slice, slice | EllipsisType]
 
 # Weights handled at a time, which bounds temporaries: to stay in a CPU's cache, or to hide the cost of a launch.
 _CACHED_SLAB = 1 << 18
 _LARGE_SLAB = 1 << 24
+_SETTLED_RUN = 32  # columns that a solver takes together, where no block says how many
 
 
 class Slot(NamedTuple):
@@ -46,6 +47,7 @@ class WeightFormat(ABC):
     has_one_scale: ClassVar[bool] = False  # for the whole matrix, and no other
     scales_in_weight_dtype: ClassVar[bool] = False
     tile_rows: ClassVar[int] = 1
+    needs_search: ClassVar[bool] = False  # a tile's stored scale is not just its step, so `mse` goes through `search`
 
     @property
     def label(self) -> str:
@@ -66,6 +68,11 @@ class WeightFormat(ABC):
     @abstractmethod
     def element(self) -> Element:
         """The grid of the codes."""
+
+    @property
+    def has_short_blocks(self) -> bool:
+        """Each row has several scales of its own."""
+        return self.tile_rows == 1 and self.block > 1
 
     @abstractmethod
     def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:
@@ -130,10 +137,16 @@ class WeightFormat(ABC):
 
     def nearest(self, tiles: Tensor, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
         """float32 `[..., n]`, any number of each tile's values -> what `pack` and `decode` would make of them."""
-        steps, offsets = self.steps(scales, tensor_scale)[..., None], self.offsets(scales)
-        if offsets is None:
-            return self.element.round(tiles / steps) * steps
-        return self.element.round((tiles - offsets[..., None]) / steps) * steps + offsets[..., None]
+        return self.element.nearest(tiles, self.steps(scales, tensor_scale), self.offsets(scales))
+
+    def search(self, weight: Tensor, amax: float, energy: Tensor | None = None) -> Search:
+        """What several blocks share is settled here, with each column counting by its `energy`."""
+        if self.has_short_blocks:
+            return BlockSearch(self.element, self.block, self, self.tensor_scale(amax, weight.device), weight.dtype)
+        scales, (rows, columns) = self.max_scales(weight, amax), self.tile(weight.shape)
+        size = math.gcd(columns, weight.shape[1], _SETTLED_RUN)
+        steps = torch.atleast_2d(self.steps(scales, None)).repeat_interleave(rows, 0)[: len(weight)]
+        return _Settled(self.element, size, self, scales, steps.repeat_interleave(columns // size, 1))
 
     def max_scales(self, weight: Tensor, amax: float) -> Tensor:
         """The stored scales that follow from each tile's largest magnitude."""
@@ -258,4 +271,42 @@ class WeightFormat(ABC):
         """`[rows, tiles across]`: the error of each row of each tile, added up as the kernel's 16 lanes do."""
         scaled = self.untile(self.tiles(weight.float()) / steps[..., None], weight.shape)
         squares = (scaled - self.element.round(scaled)).square_()
-        return ordered_sum(reduce(torch.add, split_padded(split_padded(squares, self.block), 16).unbind(-2)))
+        return ordered_sum(
+            reduce(torch.add, split_padded(split_padded(squares, self.tile(weight.shape)[1]), 16).unbind(-2))
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class BlockSearch(Search):
+    """Each block has a stored scale of its own."""
+
+    weights: WeightFormat
+    tensor_scale: Tensor | None
+    dtype: torch.dtype
+
+    def candidates(self, tiles: Tensor, where: Where) -> Tensor:
+        return self.weights.nearby(self.weights.tile_scales(tiles, self.tensor_scale, self.dtype))
+
+    def grids(self, scales: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self.weights.steps(scales, self.tensor_scale), self.weights.offsets(scales)
+
+    def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
+        return self.weights.pack(weight, scales, self.tensor_scale)
+
+
+@dataclass(frozen=True, eq=False)
+class _Settled(Search):
+    """Scales cover whole rows or more, so only the codes are left to choose."""
+
+    weights: WeightFormat
+    scales: Tensor
+    steps: Tensor  # [out, blocks]
+
+    def candidates(self, tiles: Tensor, where: Where) -> Tensor:
+        return self.steps[where][None]
+
+    def grids(self, scales: Tensor) -> tuple[Tensor, None]:
+        return scales, None
+
+    def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
+        return self.weights.pack(weight, self.scales, None)

@@ -76,7 +76,7 @@ def _stored(x: Floats, kind: int, scratch: int) -> Floats:
 
 
 @inlined
-def _load_groups(source: int, kind: int, first: int, count: int, group: int, columns: int) -> tuple[Floats, Floats]:
+def load_groups(source: int, kind: int, first: int, count: int, group: int, columns: int) -> tuple[Floats, Floats]:
     """Fill `columns` with the values of `count` groups, a lane for each, and return their least and greatest."""
     for start in range(0, group, LANES):
         square = columns + start * VECTOR_BYTES
@@ -120,7 +120,7 @@ def _choose_scales(first: int, last: int, job: Any) -> None:
     groups, group, bits, kind, source, search, smallest, trims, cuts, refits, steps, offsets = arguments(job, 12)
     top, columns, scratch = (1 << bits) - 1, squares_on_stack(8), squares_on_stack(1)
     for at in range(first * LANES, last * LANES, LANES):
-        low, high = _load_groups(source, kind, at, groups - at, group, columns)
+        low, high = load_groups(source, kind, at, groups - at, group, columns)
         unit, anchor = _anchored(low, high, top, real(smallest))
         best_step, best_offset = unit, anchor
         if search:

@@ -1,5 +1,8 @@
 """Rounding to, encoding and decoding small float formats, 16 lanes at a time. The reference is `elements.py`."""
 
+import math
+from typing import Any
+
 import torch
 
 from calibrators.kernels.lanes import (
@@ -16,6 +19,7 @@ from calibrators.kernels.lanes import (
     where,
 )
 from calibrators.kernels.launch import inlined
+from calibrators.numerics import IQ4_VALUES
 
 # How kernels are told a tensor's dtype.
 _FLOAT32, _BFLOAT16, _FLOAT16 = range(3)
@@ -31,6 +35,11 @@ MAGNITUDE = 0x7FFFFFFF
 _SIGN = -0x80000000
 _EXPONENT = 0x7F800000
 _NAN = 0x7FC00000
+
+
+@inlined
+def floats_at(address: int, count: int) -> Floats:
+    return from_bits(load32(address, count))
 
 
 @inlined
@@ -72,6 +81,16 @@ def round_size(size: Floats, form: Format) -> Floats:
 @inlined
 def round_signed(x: Floats, form: Format) -> Floats:
     return from_bits(bits_of(round_size(size_of(x), form)) | (bits_of(x) & _SIGN))
+
+
+@inlined
+def round_to_grid(x: Floats, grid: Any) -> Floats:
+    if grid[0] >= 0:
+        return round_signed(at_most(at_least(x, grid[2]), grid[3]), (grid[0], grid[1], math.inf))
+    nearest = floats(IQ4_VALUES[0])
+    for i in range(1, len(IQ4_VALUES)):
+        nearest = where(x > (IQ4_VALUES[i - 1] + IQ4_VALUES[i]) / 2, IQ4_VALUES[i], nearest)
+    return nearest
 
 
 @inlined

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from calibrators.kernels.floats import at_least, at_most, round_signed
+from calibrators.kernels.floats import floats_at, round_to_grid
 from calibrators.kernels.lanes import (
     LANES,
     VECTOR_BYTES,
@@ -17,9 +17,7 @@ from calibrators.kernels.lanes import (
     bits_of,
     float_at,
     floats,
-    from_bits,
     ints,
-    load32,
     store32,
     where,
 )
@@ -43,14 +41,8 @@ def round_block(
 
 
 @inlined
-def _at(address: int, count: int) -> Floats:
-    return from_bits(load32(address, count))
-
-
-@inlined
 def _nearest(x: Floats, step: Floats, inverse: Floats, offset: Floats, grid: Any) -> Floats:
-    scaled = at_most(at_least((x - offset) * inverse, grid[2]), grid[3])
-    return round_signed(scaled, (grid[0], grid[1], math.inf)) * step + offset
+    return round_to_grid((x - offset) * inverse, grid) * step + offset
 
 
 @inlined
@@ -61,11 +53,11 @@ def _two_losses(shape: Any, grid: Any, block: int, factor: int, a: Any, b: Any, 
     inverse_a, inverse_b = 1.0 / a[0], 1.0 / b[0]
     loss_a = loss_b = floats(0.0)
     for i in range(size):
-        x_a = x_b = _at(block + 4 * i * rows, count)
+        x_a = x_b = floats_at(block + 4 * i * rows, count)
         for j in range(i):
             pull = float_at(factor + 4 * (i * size + j))
-            x_a = x_a - _at(scratch + j * VECTOR_BYTES, LANES) * pull
-            x_b = x_b - _at(other + j * VECTOR_BYTES, LANES) * pull
+            x_a = x_a - floats_at(scratch + j * VECTOR_BYTES, LANES) * pull
+            x_b = x_b - floats_at(other + j * VECTOR_BYTES, LANES) * pull
         weight = 1.0 / floats(float_at(factor + 4 * (i * size + i)))
         error_a = (x_a - _nearest(x_a, a[0], inverse_a, a[1], grid)) * weight
         error_b = (x_b - _nearest(x_b, b[0], inverse_b, b[1], grid)) * weight
@@ -85,11 +77,11 @@ def _round_block(first: int, last: int, job: Any) -> None:
         at, count, scratch = item * VECTOR_BYTES, rows - item * LANES, room + 2 * item * size * VECTOR_BYTES
         shape = (size, rows, count)
         winner, least = ints(0), floats(math.inf)
-        step, offset = _at(steps + at, count), _at(offsets + at, count)
+        step, offset = floats_at(steps + at, count), floats_at(offsets + at, count)
         for one in range(0, choices, 2):
             two = min(one + 1, choices - 1)
-            a = (_at(steps + 4 * one * rows + at, count), _at(offsets + 4 * one * rows + at, count))
-            b = (_at(steps + 4 * two * rows + at, count), _at(offsets + 4 * two * rows + at, count))
+            a = (floats_at(steps + 4 * one * rows + at, count), floats_at(offsets + 4 * one * rows + at, count))
+            b = (floats_at(steps + 4 * two * rows + at, count), floats_at(offsets + 4 * two * rows + at, count))
             loss_a, loss_b = _two_losses(shape, grid, block + at, factor, a, b, scratch)
             for index, candidate, loss in ((one, a, loss_a), (two, b, loss_b)):
                 wins = loss < least
@@ -99,9 +91,9 @@ def _round_block(first: int, last: int, job: Any) -> None:
 
         inverse = 1.0 / step
         for i in range(size):
-            x = _at(block + 4 * i * rows + at, count)
+            x = floats_at(block + 4 * i * rows + at, count)
             for j in range(i):
-                x = x - _at(scratch + j * VECTOR_BYTES, LANES) * float_at(factor + 4 * (i * size + j))
+                x = x - floats_at(scratch + j * VECTOR_BYTES, LANES) * float_at(factor + 4 * (i * size + j))
             nearest = _nearest(x, step, inverse, offset, grid)
             error = bits_of((x - nearest) * (1.0 / floats(float_at(factor + 4 * (i * size + i)))))
             store32(scratch + i * VECTOR_BYTES, LANES, error)

@@ -84,6 +84,11 @@ def _weights(generator: torch.Generator, dtype: torch.dtype, lowest_code: int) -
     return _blocks(generator, dtype), torch.tensor(1.1, dtype=torch.float32)
 
 
+def _weighted(generator: torch.Generator, dtype: torch.dtype, lowest_code: int, moves: range) -> tuple[Tensor, ...]:
+    weight, tensor_scale = _weights(generator, dtype, lowest_code)
+    return weight, torch.rand(weight.shape[1], generator=generator, dtype=torch.float32) * 4 + 0.1, tensor_scale
+
+
 def _activations(generator: torch.Generator, dtype: torch.dtype) -> tuple[Tensor, float]:
     x = _blocks(generator, dtype)
     x[-1, -1], x[-2, -1] = torch.nan, -torch.inf
@@ -107,6 +112,7 @@ def _factor(generator: torch.Generator, size: int) -> Tensor:
 
 
 search_nvfp4 = _Kernel("the NVFP4 scale search", "nvfp4", "search", _weights)
+weighted_nvfp4 = _Kernel("the weighted NVFP4 scale search", "nvfp4", "weighted_search", _weighted)
 simulate_nvfp4 = _Kernel("NVFP4 activations", "nvfp4", "simulate", _activations)
 round_block = _Kernel("the gptq block step", "gptq", "round_block", _columns)
 round_nvfp4_panel = _Kernel("the gptq panel step", "gptq", "round_nvfp4_panel", _panel)

@@ -21,6 +21,7 @@ from calibrators.kernels.floats import (
     decode_size,
     encode_e2m1,
     encode_size,
+    floats_at,
     larger,
     read,
     round_signed,
@@ -49,6 +50,7 @@ from calibrators.kernels.lanes import (
     where,
 )
 from calibrators.kernels.launch import Kernel, arguments, inlined, real
+from calibrators.kernels.search import by_lane
 
 _BLOCK = 16
 _LARGEST_CODE = 126
@@ -60,6 +62,14 @@ def choose_scales(weight: Tensor, tensor_scale: float, lowest_code: int, *, sear
     scales = weight.new_empty((len(weight), weight.shape[1] // _BLOCK), dtype=torch.float8_e4m3fn)
     source = weight.contiguous(), KINDS[weight.dtype]
     _over_blocks(_choose_scales, weight, *source, tensor_scale, lowest_code, search, scales)
+    return scales
+
+
+def weighted_scales(weight: Tensor, energy: Tensor, tensor_scale: float, lowest_code: int, moves: range) -> Tensor:
+    """Among the codes within `moves` of the peak's, those of least squared error, each column's times its `energy`."""
+    scales = weight.new_empty((len(weight), weight.shape[1] // _BLOCK), dtype=torch.float8_e4m3fn)
+    source = weight.contiguous(), KINDS[weight.dtype], by_lane(energy, _BLOCK), scales.shape[1]
+    _over_blocks(_weighted_scales, weight, *source, tensor_scale, lowest_code, moves.start, moves.stop, scales)
     return scales
 
 
@@ -109,6 +119,19 @@ def _miss(square: int, i: int, inverse: Floats) -> Floats:
 def _four_misses(square: int, i: int, inverse: Floats) -> Floats:
     return (_miss(square, i, inverse) + _miss(square, i + 8, inverse)) + (
         _miss(square, i + 4, inverse) + _miss(square, i + 12, inverse)
+    )
+
+
+@inlined
+def _weighted(square: int, energy: Any, i: int, inverse: Floats) -> Floats:
+    """`energy` is an address and a stride."""
+    return _miss(square, i, inverse) * floats_at(energy[0] + i * energy[1], LANES)
+
+
+@inlined
+def _four_weighted(square: int, energy: Any, i: int, inverse: Floats) -> Floats:
+    return (_weighted(square, energy, i, inverse) + _weighted(square, energy, i + 8, inverse)) + (
+        _weighted(square, energy, i + 4, inverse) + _weighted(square, energy, i + 12, inverse)
     )
 
 
@@ -172,6 +195,27 @@ def _choose_scales(first: int, last: int, job: Any) -> None:
                 store32(row, LANES, bits_of(from_bits(load32(row, LANES)) / tensor_scale))
             codes = _search(square, peaks / tensor_scale, codes, lowest_code)
         store8(scales + block, blocks - block, codes)
+
+
+@Kernel
+def _weighted_scales(first: int, last: int, job: Any) -> None:
+    blocks, source, kind, energies, across, scale_word, lowest_code, start, stop, scales = arguments(job, 10)
+    tensor_scale, square = floats(real(scale_word)), square_on_stack()
+    for block in range(first * LANES, last * LANES, LANES):
+        wanted = _load_sizes(source, kind, block, blocks - block, square) / (6.0 * tensor_scale)
+        peak_code = larger(encode_size(where(wanted == 0.0, 1.0, wanted), E4M3), ints(lowest_code))
+        for row in range(square, square + _BLOCK * VECTOR_BYTES, VECTOR_BYTES):
+            store32(row, LANES, bits_of(floats_at(row, LANES) / tensor_scale))
+        best, least, energy = peak_code, floats(math.inf), (energies + 4 * (block % across), 4 * (across + LANES))
+        for move in range(start, stop):
+            code = larger(where(peak_code + move > _LARGEST_CODE, _LARGEST_CODE, peak_code + move), ints(lowest_code))
+            scale = decode_size(code, E4M3)
+            inverse = 1.0 / scale
+            even = _four_weighted(square, energy, 0, inverse) + _four_weighted(square, energy, 2, inverse)
+            odd = _four_weighted(square, energy, 1, inverse) + _four_weighted(square, energy, 3, inverse)
+            error = (even + odd) * (scale * scale)
+            best, least = where(error < least, code, best), where(error < least, error, least)
+        store8(scales + block, blocks - block, best)
 
 
 @Kernel

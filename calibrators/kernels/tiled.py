@@ -94,11 +94,11 @@ def errors(weight: Tensor, steps: Tensor, tile: tuple[int, int], grid: Grid) -> 
     return result
 
 
-def simulate_e4m3(x: Tensor, group: int, rule: int, scale: float = 0.0) -> Tensor:
+def simulate(x: Tensor, grid: Grid, group: int, rule: int, scale: float = 0.0) -> Tensor:
     """`[tokens, in]` activations, quantized and decoded. Under `PEAK`, `scale` is the smallest peak allowed."""
     rows, width = x.shape
     result = x.new_empty(x.shape)
-    _simulate_e4m3(rows, width, x.contiguous(), KINDS[x.dtype], width, group, rule, scale, result)
+    _simulate(rows, width, x.contiguous(), KINDS[x.dtype], width, *grid[:2], grid[3], group, rule, scale, result)
     return result
 
 
@@ -187,19 +187,20 @@ def _errors(first: int, last: int, job: Any) -> None:
 
 
 @Kernel
-def _simulate_e4m3(first: int, last: int, job: Any) -> None:
-    source, kind, width, group, rule, scale_word, target = arguments(job, 7)
+def _simulate(first: int, last: int, job: Any) -> None:
+    source, kind, width, mantissa, normal, largest, group, rule, scale_word, target = arguments(job, 10)
+    form = mantissa, real(normal), real(largest)
     for row in range(first, last):
         start, end = row * width, (row + 1) * width
         while start < end:
             stop = min(start + group, end)
             step = floats(real(scale_word))
             if rule != STATIC:
-                step = at_least(_peak(source, kind, start, stop), real(scale_word)) / 448.0
+                step = at_least(_peak(source, kind, start, stop), real(scale_word)) / form[2]
             if rule == POWER_OF_TWO:
                 bits = bits_of(step)
                 power = where(bits <= 1 << 22, 1 << 22, (((bits - 1) >> 23) + 1) << 23)
                 step = where(step < math.inf, from_bits(power), math.inf)
             for i in range(start, stop, LANES):
-                write(target, kind, i, stop - i, round_signed(read(source, kind, i, stop - i) / step, E4M3) * step)
+                write(target, kind, i, stop - i, round_signed(read(source, kind, i, stop - i) / step, form) * step)
             start = stop

@@ -55,7 +55,7 @@ def search(
 
     `last` will pick the codes. `storable` moves a candidate to the nearest factors that the fold can hold exactly.
     """
-    few, many = ([_rows(one.weight, count) for one in consumers] for count in (_ROWS_SEARCHED, _ROWS_JUDGED))
+    few, many = ([some_rows(one.weight, count) for one in consumers] for count in (_ROWS_SEARCHED, _ROWS_JUDGED))
 
     def error(factors: Tensor | None, rounding: Calibrator, samples: list[Tensor]) -> float:
         total = 0.0
@@ -71,7 +71,7 @@ def search(
 
         @cache
         def tried(step: int, family: Callable[[float], Tensor] = family) -> tuple[float, Tensor]:
-            factors = _centred(family(step / _STEPS))
+            factors = centred(family(step / _STEPS))
             factors = storable(factors) if storable else factors
             return error(factors, Max(), few), factors
 
@@ -85,7 +85,7 @@ def search(
     return min(finalists, key=lambda factors: error(factors, Max() if isinstance(last, Max) else Mse(), many))
 
 
-def _rows(weight: Tensor, count: int) -> Tensor:
+def some_rows(weight: Tensor, count: int) -> Tensor:
     return weight[:: -(-len(weight) // count)].float()
 
 
@@ -93,16 +93,16 @@ def _families(inputs: Moments, weights: Sequence[Tensor], block: int) -> list[Ca
     """The published rule, and one that follows what the error really grows with: the input's and the weight's RMS."""
     stacked = torch.cat(list(weights))
     groups = stacked.abs().unflatten(1, (-1, block if block > 1 else stacked.shape[1]))
-    relative = _floored((groups / groups.amax(-1, keepdim=True).clamp_(min=1e-30)).flatten(1).mean(0))
-    mean_abs = _floored(inputs.mean_abs)
-    ratio = _floored(inputs.second.diagonal().sqrt()) / _floored(stacked.square().mean(0).sqrt())
+    relative = floored((groups / groups.amax(-1, keepdim=True).clamp_(min=1e-30)).flatten(1).mean(0))
+    mean_abs = floored(inputs.mean_abs)
+    ratio = floored(inputs.energy.sqrt()) / floored(stacked.square().mean(0).sqrt())
     return [lambda alpha: mean_abs**alpha / relative ** (1 - alpha), lambda alpha: ratio**alpha]
 
 
-def _floored(sizes: Tensor) -> Tensor:
+def floored(sizes: Tensor) -> Tensor:
     """Relative to their mean, with dead channels lifted off zero."""
     return (sizes / sizes.mean().clamp(min=1e-30)).clamp_(min=1e-4)
 
 
-def _centred(factors: Tensor) -> Tensor:
+def centred(factors: Tensor) -> Tensor:
     return (factors / factors.log().mean().exp()).clamp_(1 / _WIDEST, _WIDEST)

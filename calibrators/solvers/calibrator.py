@@ -17,6 +17,9 @@ class Calibrator(ABC):
 
     name: ClassVar[str]
     needs_data: ClassVar[bool] = False
+    reads_diagonal: ClassVar[bool] = False  # of the inputs' second moments, and nothing else of them
+    # About how much of plain rounding's output error remains, for methods that trade it against another error.
+    leaves: ClassVar[float] = 1.0
     # It can make up for the errors of earlier matrices, if its inputs' drift from the source model's is measured.
     follows_source: ClassVar[bool] = False
     # No row's codes depend on another row, so ranks can each solve some.
@@ -27,7 +30,11 @@ class Calibrator(ABC):
     absorbs_awq: ClassVar[bool] = False
 
     def supports(self, scheme: Scheme) -> bool:
-        return True
+        return self.refusal(scheme) is None
+
+    def refusal(self, scheme: Scheme) -> str | None:
+        """Why it cannot work on the scheme."""
+        return None
 
     def adapt(self, scheme: Scheme) -> Scheme:
         """The scheme in the layout that this calibrator fills."""

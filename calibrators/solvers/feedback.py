@@ -4,6 +4,7 @@ A *panel* is the blocks whose errors are then passed on to all later columns in 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,10 +12,10 @@ from torch import Tensor
 
 from calibrators.formats.elements import Element
 from calibrators.formats.nvfp4 import Nvfp4
-from calibrators.formats.weights import WeightFormat
+from calibrators.formats.search import Search, select
+from calibrators.formats.weights import BlockSearch
 from calibrators.kernels import gpu
-from calibrators.numerics import has_kernels
-from calibrators.solvers.hessian import select
+from calibrators.numerics import IQ4_GRID, has_kernels
 
 # In columns. They decide the order of sums, and so the bytes.
 _PANEL, _PANEL_IN_ONE_LAUNCH = 128, 512
@@ -22,35 +23,41 @@ _PANEL, _PANEL_IN_ONE_LAUNCH = 128, 512
 Feed = Callable[[Tensor, Tensor, Tensor, slice], object]  # the panel, its factor and errors, and the block that is next
 
 
-def panel_width(weights: WeightFormat, columns: Tensor) -> int:
-    width = _PANEL_IN_ONE_LAUNCH if _is_one_launch(weights, columns) else _PANEL
-    return max(width // weights.block, 1) * weights.block
+def panel_width(search: Search, columns: Tensor) -> int:
+    width = _PANEL_IN_ONE_LAUNCH if _is_one_launch(search, columns) else _PANEL
+    return max(width // search.size, 1) * search.size
 
 
-def round_panel(
-    panel: Tensor, factor: Tensor, weights: WeightFormat, tensor_scale: Tensor | None, dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Round float32 `[columns, out]` in place. Gives it, its scaled errors, and stored scales `[blocks, out]`."""
-    if not _is_one_launch(weights, panel):
-        return _by_blocks(weights, dtype, _feed_at_once, panel, factor, tensor_scale)
-    assert isinstance(weights, Nvfp4)
-    reference = partial(_by_blocks, weights, dtype, _feed_in_order)
-    return gpu.round_nvfp4_panel(reference, panel, factor, tensor_scale, lowest_code=weights.lowest_code)
+def round_panel(panel: Tensor, factor: Tensor, search: Search, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Round float32 `[columns, out]` in place. Gives it, its scaled errors, and scales `[blocks, out, ...]`.
+
+    `blocks` are the places of its blocks in a row of the weight.
+    """
+    if not _is_one_launch(search, panel):
+        return _by_blocks(search, blocks, _feed_at_once, panel, factor)
+    assert isinstance(search, BlockSearch) and isinstance(search.weights, Nvfp4)
+
+    def reference(panel: Tensor, factor: Tensor, tensor_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        anywhere = torch.arange(len(panel) // search.size)  # no NVFP4 block depends on its place
+        return _by_blocks(replace(search, tensor_scale=tensor_scale), anywhere, _feed_in_order, panel, factor)
+
+    return gpu.round_nvfp4_panel(reference, panel, factor, search.tensor_scale, lowest_code=search.weights.lowest_code)
 
 
-def _is_one_launch(weights: WeightFormat, columns: Tensor) -> bool:
-    return type(weights) is Nvfp4 and not columns.is_cpu
+def _is_one_launch(search: Search, columns: Tensor) -> bool:
+    return isinstance(search, BlockSearch) and type(search.weights) is Nvfp4 and not columns.is_cpu
 
 
 def _by_blocks(
-    weights: WeightFormat, dtype: torch.dtype, feed: Feed, panel: Tensor, factor: Tensor, tensor_scale: Tensor | None
+    search: Search, blocks: Tensor, feed: Feed, panel: Tensor, factor: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     errors, scales = torch.empty_like(panel), []
-    for first in range(0, len(panel), weights.block):
-        feed(panel, factor, errors, own := slice(first, first + weights.block))
-        candidates = weights.nearby(weights.tile_scales(panel[own].T, tensor_scale, dtype))
-        grids = weights.steps(candidates, tensor_scale), weights.offsets(candidates)
-        best, panel[own], errors[own] = round_block(panel[own], factor[own, own], *grids, weights.element)
+    for first, place in zip(range(0, len(panel), search.size), blocks.split(1), strict=True):
+        feed(panel, factor, errors, own := slice(first, first + search.size))
+        candidates = search.candidates(panel[own].T[:, None], (slice(None), place))[:, :, 0]
+        best, panel[own], errors[own] = round_block(
+            panel[own], factor[own, own], *search.grids(candidates), search.element
+        )
         scales.append(select(candidates, best))
     return panel, errors, torch.stack(scales)
 
@@ -83,6 +90,8 @@ def round_block(
         from calibrators.kernels import gptq
 
         return gptq.round_block(block, factor, steps, offsets, element.grid)
+    if element.grid == IQ4_GRID:  # Triton's kernel knows only the grids of floats and integers
+        return _by_torch(element, block, factor, steps, offsets)
     settings = {"grid": element.grid, "size": len(block), "choices": len(steps)}
     return gpu.round_block(partial(_by_torch, element), block, factor, steps, offsets, **settings)
 

@@ -41,15 +41,21 @@ class Gptq(Hessian):
     name = "gptq"
     follows_source: ClassVar[bool] = True
     headroom: ClassVar[float] = 1.5
+    leaves: ClassVar[float] = 0.3
 
     def __post_init__(self) -> None:
         if not isinstance(self.damping, int | float) or not 1e-4 <= self.damping <= 100:
             raise ValueError(f"damping must be a number from 0.0001 to 100; got {self.damping!r}")
 
+    def refusal(self, scheme: Scheme) -> str | None:
+        return (
+            "the parts of a fused matrix are rounded as one, under one scale" if scheme.weights.has_one_scale else None
+        )
+
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
         assert inputs is not None
-        size, tensor_scale = scheme.block, scheme.weights.tensor_scale(amax, weight.device)
-        known = _solvers.setdefault(inputs, {})
+        search = scheme.weights.search(weight, amax, inputs.importance)
+        size, known = search.size, _solvers.setdefault(inputs, {})
         if (size, self.damping) not in known:
             known[size, self.damping] = _solve(inputs, size, self.damping)
         solver = known[size, self.damping]
@@ -58,17 +64,17 @@ class Gptq(Hessian):
             pull = _columns(weight.float() @ inputs.drift, solver.order)
             columns.addmm_(factor.T, factor @ pull, alpha=_CORRECTION / solver.scale)
 
-        scales, width = [], panel_width(scheme.weights, columns)
+        scales, width, places = [], panel_width(search, columns), solver.order[::size] // size
         for start in range(0, len(columns), width):
             own = slice(start, start + width)
-            _, errors, chosen = round_panel(columns[own], factor[own, own], scheme.weights, tensor_scale, weight.dtype)
+            blocks = places[start // size : own.stop // size]
+            _, errors, chosen = round_panel(columns[own], factor[own, own], search, blocks)
             columns[own.stop :].addmm_(factor[own, own.stop :].T, errors, alpha=-1)
             scales.append(chosen)
 
-        in_place = (solver.order[::size] // size).argsort()
-        stored = torch.cat(scales).view(torch.uint8).index_select(0, in_place).view(scales[0].dtype)
+        stored = torch.cat(scales).view(torch.uint8).index_select(0, places.argsort()).view(scales[0].dtype)
         rounded = columns.index_select(0, solver.order.argsort()).T
-        return scheme.pack(rounded, stored.transpose(0, 1).contiguous(), tensor_scale)
+        return Quantized(scheme, weight.shape, **search.pack(rounded, stored.transpose(0, 1).contiguous()))
 
 
 def _columns(matrix: Tensor, order: Tensor) -> Tensor:

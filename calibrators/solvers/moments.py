@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _PANEL, _GPU_PANEL = 256, 2048
+_UNSEEN = 0.3
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,22 +16,22 @@ class Moments:
     """Means over tokens, in float32. x̃ is the input that the quantized matrix will get, and x the source model's."""
 
     tokens: float
-    second: Tensor  # x̃ᵀx̃, [in, in]
+    second: Tensor  # x̃ᵀx̃, [in, in]; or its diagonal alone, for what reads no more
     mean_abs: Tensor  # |x̃|, [in]
     drift: Tensor | None = None  # (x - x̃)ᵀx̃, [in, in]; None if x is x̃
 
     @staticmethod
-    def of(inputs: Tensor, source: Tensor | None = None) -> Moments:
+    def of(inputs: Tensor, source: Tensor | None = None, diagonal: bool = False) -> Moments:
         """From `[tokens, in]` inputs, and the same tokens' inputs in the source model."""
         seen, count = inputs.detach().float(), max(len(inputs), 1)
         drift = None if source is None else _drift(seen, source).div_(count)
-        return Moments(len(inputs), _gram(seen).div_(count), seen.abs().sum(0).div_(count), drift)
+        return Moments(len(inputs), _gram(seen, diagonal).div_(count), seen.abs().sum(0).div_(count), drift)
 
     def absorb(self, inputs: Tensor, source: Tensor | None = None) -> Moments:
         """`self + Moments.of(inputs, source)` in the memory of `self`, which is used up, and of one matrix more."""
         seen, count = inputs.detach().float(), max(len(inputs), 1)
         share, drift = len(inputs) / ((self.tokens + len(inputs)) or 1), self.drift
-        self.second.lerp_(_gram(seen).div_(count), share)
+        self.second.lerp_(_gram(seen, self.second.ndim == 1).div_(count), share)
         if source is not None or drift is not None:
             drift = torch.zeros_like(self.second) if drift is None else drift
             drift.lerp_(seen.new_zeros(()) if source is None else _drift(seen, source).div_(count), share)
@@ -48,13 +49,23 @@ class Moments:
         return Moments(self.tokens + other.tokens, second, mean_abs, drift)
 
     @property
+    def energy(self) -> Tensor:
+        """x̃², [in]."""
+        return self.second if self.second.ndim == 1 else self.second.diagonal()
+
+    @property
+    def importance(self) -> Tensor:
+        """How much each column's error counts: its energy over the mean, and something for what the data lacked."""
+        return self.energy / self.energy.mean().clamp(min=1e-30) + _UNSEEN
+
+    @property
     def is_finite(self) -> bool:
         parts = (part for part in (self.second, self.drift) if part is not None)
         return all(bool(torch.stack(tuple(part.aminmax())).isfinite().all()) for part in parts)
 
     def divided(self, factors: Tensor) -> Moments:
         """The moments of the inputs divided by `factors`, [in], in the memory of `self`, which is used up."""
-        square = factors[:, None] * factors
+        square = (factors[:, None] if self.second.ndim == 2 else factors) * factors
         drift = None if self.drift is None else self.drift.div_(square)
         return Moments(self.tokens, self.second.div_(square), self.mean_abs / factors, drift)
 
@@ -74,8 +85,10 @@ def _drift(seen: Tensor, source: Tensor) -> Tensor:
     return (source.float() - seen).T @ seen
 
 
-def _gram(x: Tensor) -> Tensor:
+def _gram(x: Tensor, diagonal: bool = False) -> Tensor:
     """xᵀx. It is symmetric, so only the upper panels are multiplied."""
+    if diagonal:
+        return (x * x).sum(0)
     width, step = x.shape[1], _PANEL if x.is_cpu else _GPU_PANEL
     gram = x.new_empty(width, width)
     for start in range(0, width, step):

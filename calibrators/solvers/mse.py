@@ -13,6 +13,9 @@ class Mse(Calibrator):
     name = "mse"
 
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
+        if scheme.weights.needs_search:
+            search = scheme.weights.search(weight, amax)
+            return Quantized(scheme, weight.shape, **search.pack(weight, search.least_error(weight)))
         tensor_scale = scheme.weights.tensor_scale(amax, weight.device)
         scales = scheme.weights.exact_scales(weight, amax)
         if scales is None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from calibrators.formats import Scheme
+from calibrators.formats.integer import AsymmetricInt
 from calibrators.formats.scheme import Quantized
 from calibrators.formats.sinq import WORDS, SinqInt, by_columns
 from calibrators.kernels.magnitude import largest_magnitude
@@ -40,8 +41,9 @@ class Sinq(Calibrator):
     name = "sinq"
     absorbs_awq = True
 
-    def supports(self, scheme: Scheme) -> bool:
-        return scheme.name == "int" and scheme.bits in WORDS
+    def refusal(self, scheme: Scheme) -> str | None:
+        fits = scheme.name == "int" and scheme.bits in WORDS and not isinstance(scheme.weights, AsymmetricInt)
+        return None if fits else f"it writes integers of {', '.join(map(str, WORDS))} bits, in a layout of its own"
 
     def adapt(self, scheme: Scheme) -> Scheme:
         return replace(scheme, weights=SinqInt(scheme.bits, scheme.block, self.tiling, self.aux))

@@ -73,7 +73,7 @@ def verify_checkpoint(
             backend = f"{native.name}: {native.checks}. Every row: {_READER}"
         elif export.native_package:
             backend = f"{_READER}; {export.native_package} is not installed, so it was not run"
-        serving = verdicts(_assignment(checkpoint), _tp(manifest))
+        serving = verdicts(assignment_in(checkpoint), _tp(manifest))
         warnings += requantizing_warnings(weights)
         for engine in manifest["serve"] if manifest else checkpoint.export.default_serve:
             if engine not in serving:
@@ -92,6 +92,7 @@ def verify_checkpoint(
         "mode": mode,
         "bits": bits,
         "group_size": group_size,
+        **({"kv_cache": weights.kv_format} if weights.kv_scales else {}),
         "scope": "Every stored tensor and decoded module is checked. The fixtures are a smoke test, no benchmark.",
         "backend": backend,
         "ok": not errors,
@@ -112,12 +113,14 @@ def verify_checkpoint(
     return Validation(tuple(errors), tuple(warnings), report)
 
 
-def _assignment(checkpoint: Checkpoint) -> Assignment:
+def assignment_in(checkpoint: Checkpoint) -> Assignment:
     weights = checkpoint.weights
     schemes = {name: module.scheme for name, module in weights.packed.items()}
     encoded = frozenset(name for name, module in weights.packed.items() if module.scale_encoding)
     is_scaled = any(scales != (1.0, 1.0) for scales in weights.kv_scales.values())
-    return Assignment(checkpoint.export.name, weights, schemes, encoded, bool(weights.kv_scales), is_scaled)
+    return Assignment(
+        checkpoint.export.name, weights, schemes, encoded, bool(weights.kv_scales), is_scaled, weights.kv_format
+    )
 
 
 def _tp(manifest: Json | None) -> int | None:

@@ -1,7 +1,7 @@
 """The commands other than a run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from quantize import api
 from quantize.cli.comparing import compare
@@ -11,9 +11,11 @@ from quantize.cli.published import inspect, reproduce
 from quantize.config.compose import run_settings, scoring_settings
 from quantize.engine.ranks import launched_rank
 from quantize.errors import QuantizeError, suggest
+from quantize.pipeline.advising import advise
 from quantize.pipeline.evaluation import enforce_max_kl, evaluate
 from quantize.pipeline.preparation import rehearse
 from quantize.published.modelopt_recipes import translate
+from quantize.report.hardware import print_advice
 from quantize.report.plans import plan_json, print_plan
 from quantize.report.summary import print_scores, print_validation
 
@@ -50,11 +52,16 @@ def _plan(arguments: _Arguments) -> int:
         notes = job.check_memory()
     except QuantizeError as error:  # the plan may be for another machine
         notes = [f"On this machine the run would be refused. {error}"]
-    plan = replace(job.plan, warnings=(*job.plan.warnings, *notes))
+    plan = job.plan.noting(*notes)
     if arguments.as_json:
-        print_json(plan_json(plan, job.needs, job.estimate_seconds()))
+        print_json(plan_json(plan, job.needs, job.estimate_seconds(), job.fit))
     else:
-        print_plan(plan, job.needs, job.estimate_seconds())
+        print_plan(plan, job.needs, job.estimate_seconds(), job.fit)
+    return 0
+
+
+def _advise(arguments: _Arguments) -> int:
+    (print_json if arguments.as_json else print_advice)(advise(arguments.words))
     return 0
 
 
@@ -86,6 +93,7 @@ def _eval(arguments: _Arguments) -> int:
 
 _COMMANDS: dict[str, Callable[[_Arguments], int]] = {
     "plan": _plan,
+    "advise": _advise,
     "verify": _verify,
     "eval": _eval,
     "inspect": lambda arguments: inspect(arguments.words, arguments.as_json),

@@ -1,7 +1,10 @@
 """`quantize --help`, made without importing torch."""
 
+import textwrap
+
 import yaml
 
+from quantize.config.hardware import DEVICES
 from quantize.config.locations import CONF, RECIPES, shipped
 
 _TEXT = """\
@@ -10,6 +13,7 @@ Quantize a language model, and check what was written.
 Commands
   quantize recipe=NAME [KEY=VALUE ...]       calibrate, quantize, write, verify and score
   quantize -m recipe=A,B [KEY=A,B ...]       sweep; Hydra's other flags work too (--hydra-help)
+  quantize advise model=ID hardware=h100:2   which recipes fit that machine, best first; reads headers only
   quantize plan recipe=NAME [KEY=VALUE ...]  what a run would do, and its size; reads headers only
   quantize verify DIR                        check a quantized checkpoint
   quantize eval DIR [model=SOURCE]           score a checkpoint that exists
@@ -27,6 +31,7 @@ Recipes
 Keys
   recipe             a name above, a YAML file's path (ours or ModelOpt's), or modelopt:general/ptq/NAME
   recipe.KEY         any key of the recipe: recipe.calibrator=mse, recipe.kv_cache=fp8, recipe.serve=[]
+  recipe.size        with auto: the least damage within that size, such as 20GB
   model, revision    a hub id or a folder (default: the recipe's demo model)
   base_model         if model is a LoRA folder: its base (default: the one that it names)
   data               a file or folder, or a preset: {data}
@@ -42,6 +47,9 @@ Keys
   eval.max_kl        withhold a checkpoint whose KL is higher
   out, overwrite     the run's folder (default: under outputs/), and whether to replace a run there
   tp                 the GPUs that it will be served on: the verdicts check each rank's share of every matrix
+  hardware           NAME, NAME:COUNT or NAME:MEMORY: says how it runs each scheme, and whether the result fits
+{devices}
+  context            with hardware: the longest sequence to be served (default: the model's, up to 32,768)
   device             auto, cpu or cuda
   compute_dtype      of calibration's forward passes: float32, tf32 or bfloat16 (default: bfloat16 on a GPU)
   memory_limit       for activations, which spill to disk beyond it (default: half of what is free)
@@ -55,4 +63,7 @@ Exit status: 0 done, 1 a check failed, 2 a mistake in the input."""
 def help_text() -> str:
     descriptions = {name: yaml.safe_load(path.read_bytes())["description"] for name, path in shipped(RECIPES).items()}
     groups = {group: ", ".join(shipped(CONF / group)) for group in ("data", "export", "eval")}
-    return _TEXT.format(recipes="\n".join(f"  {name:18} {text}" for name, text in descriptions.items()), **groups)
+    devices = textwrap.fill(", ".join(DEVICES), 120, initial_indent=" " * 21, subsequent_indent=" " * 21)
+    return _TEXT.format(
+        recipes="\n".join(f"  {name:18} {text}" for name, text in descriptions.items()), devices=devices, **groups
+    )

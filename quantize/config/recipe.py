@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, StrictBool, StrictInt, model_validator
 
-from calibrators.formats import SCHEMES
+from calibrators.formats import KV_CACHES, SCHEMES
 from calibrators.formats.elements import E4M3_MAX
 from calibrators.registry import names
 from quantize.config.base import Schema
@@ -74,6 +74,7 @@ class Rule(Schema):
     scheme: Annotated[str, _one_of("scheme", lambda: [*SCHEMES, "none"])]
     bits: int | None = None
     group_size: int | None = None
+    symmetric: StrictBool | None = None
     calibrator: Chain | None = None
     scale_encoding: Literal["csf_32x2_v1"] | None = None
     required: bool = False
@@ -82,6 +83,8 @@ class Rule(Schema):
     def _options_fit_the_scheme(self) -> "Rule":
         if self.scheme != "int" and (self.bits is not None or self.group_size is not None):
             raise ValueError(f"bits and group_size belong to scheme int, not {self.scheme}")
+        if self.scheme != "int" and self.symmetric is not None:
+            raise ValueError(f"symmetric belongs to scheme int, not {self.scheme}")
         if self.scale_encoding and not self.scheme.startswith("nvfp4"):
             raise ValueError(f"scale_encoding packs NVFP4 block scales, which scheme {self.scheme} does not have")
         return self
@@ -118,7 +121,14 @@ class Recipe(Schema):
     calibrator: Chain = ("max",)
     # A budget, in bits a weight of what the rules take. It goes on FP8, or on no quantization, where that helps most.
     bits: Annotated[float, Field(gt=0, le=32)] | None = None
-    kv_cache: Literal["none", "fp8", "fp8_cast"] = "none"
+    size: Annotated[ByteSize, Field(gt=0)] | None = None  # a budget for the whole checkpoint, in place of `bits`
+    # What a budget may raise matrices to, short of leaving them as they are.
+    ladder: Annotated[tuple[Annotated[str, _one_of("scheme", lambda: [*SCHEMES])], ...], BeforeValidator(_listed)] = (
+        "fp8",
+    )
+    # What every static input scale covers, in place of calibrating them.
+    input_amax: Annotated[float, Field(gt=0, le=1e30)] | None = None
+    kv_cache: Literal["none", "fp8", "fp8_cast", "nvfp4", "nvfp4_cast"] = "none"
     serve: Annotated[tuple[Engine, ...], BeforeValidator(_listed)] | None = None
     misfit: Literal["error", "copy"] = "error"
     roleless: Literal["error", "copy"] = "error"  # if over a tenth of the decoder's matrices have no role and no rule
@@ -137,6 +147,18 @@ class Recipe(Schema):
     def calibrator_options(self) -> dict[str, dict[str, Any]]:
         """A calibrator's options lie under its name."""
         return self.model_dump(include=set(names()))
+
+    @property
+    def has_budget(self) -> bool:
+        return self.bits is not None or self.size is not None
+
+    @property
+    def kv_format(self) -> str:
+        return self.kv_cache.removesuffix("_cast")
+
+    @property
+    def calibrates_kv(self) -> bool:
+        return self.kv_cache in KV_CACHES
 
     def kv_range(self, amax: float) -> float:
         """What the KV scale covers. With headroom the scale is a power of two, which no model's dtype rounds."""

@@ -2,11 +2,17 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ByteSize, Field, PositiveFloat, PositiveInt, StrictInt
+from pydantic import AfterValidator, ByteSize, Field, PositiveFloat, PositiveInt, StrictInt, model_validator
 
 from quantize.config.base import Schema
 from quantize.config.data import CalibSettings, DataSettings
+from quantize.config.hardware import Hardware
 from quantize.config.recipe import Recipe
+
+
+def _hardware(text: str) -> str:
+    Hardware.parse(text)
+    return text
 
 
 class ExportSettings(Schema):
@@ -50,7 +56,21 @@ class Settings(ScoringSettings):
     seed: int = 0
     compute_dtype: Literal["auto", "float32", "tf32", "bfloat16"] = "auto"  # of calibration's forward passes
     tp: Annotated[StrictInt, Field(ge=1, le=4096)] | None = None  # the ranks that it will be served on
+    hardware: Annotated[str, AfterValidator(_hardware)] | None = None  # what it will be served on
+    context: Annotated[StrictInt, Field(ge=1, le=10**9)] | None = None  # the longest sequence that will be served
     recipe_name: str = "recipe"  # for folder names and reports; set from `recipe=`
+
+    @model_validator(mode="after")
+    def _serving_keys_agree(self) -> "Settings":
+        if self.context and not self.served_on:
+            raise ValueError("context is for hardware, as in hardware=h100 context=32768")
+        if self.tp and self.served_on and self.served_on.count % self.tp:
+            raise ValueError(f"tp={self.tp} does not divide the {self.served_on.count} of hardware={self.hardware}")
+        return self
+
+    @property
+    def served_on(self) -> Hardware | None:
+        return Hardware.parse(self.hardware) if self.hardware else None
 
     @property
     def source_name(self) -> str:

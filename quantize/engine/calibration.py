@@ -8,7 +8,7 @@ from calibrators.kernels import gpu
 from quantize.engine.compute import CPU, Compute
 from quantize.engine.loop import sweep
 from quantize.engine.methods import methods_of
-from quantize.engine.methods.scales import write_input_scales, write_kv_scales
+from quantize.engine.methods.scales import write_given_input_scales, write_input_scales, write_kv_scales
 from quantize.engine.model.architecture import model_errors
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.record import Record, TensorWriter
@@ -52,6 +52,8 @@ def quantize_weights(
         record.tasks, record.statistics = list(replay.tasks), observers.snapshot()
         write_input_scales(run)
         write_kv_scales(run)
+    if ranks.is_main:
+        write_given_input_scales(run)
     for index in ranks.gather(writer.take_index()):
         writer.adopt(index)
     return record

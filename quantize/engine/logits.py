@@ -47,7 +47,7 @@ def stream_logits(
     """
     meta_model, switch = MetaModel(weights, compute, trust_remote_code), Switch()
     meta_model.hook(switch, weights.packed, kv=bool(weights.kv_scales))
-    hooks = FakeQuantHooks(weights.packed, weights.kv_scales)
+    hooks = FakeQuantHooks(weights.packed, weights.kv_scales, kv_format=weights.kv_format)
     passes = {Pass(Stream.SOURCE, index): batch for index, batch in own_batches(batches, ranks)}
     try:
         forwards = Forwards(meta_model, passes, store or ActivationStore(), switch, lambda key: hooks, ranks)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from calibrators import Quantized
 from calibrators.formats import SCHEMES, Scheme, get_scheme
+from quantize.config.hardware import Hardware
 from quantize.config.recipe import Recipe, Rule
 from quantize.config.settings import ExportSettings
 from quantize.engine.record import Record
@@ -61,12 +62,18 @@ class Export(ABC):
     container: ClassVar[Container] = Safetensors()
     default_serve: ClassVar[tuple[str, ...]] = ()
     quantizes_tied_head: ClassVar[bool] = True
+    stores_zero_points: ClassVar[bool] = False
     command: ClassVar[str] = ""  # runs the checkpoint at {}, where no serving engine does
     options: ClassVar[tuple[str, ...]] = ()  # the keys of ExportSettings that it reads
     native_package: ClassVar[str] = ""  # what `native` needs
 
     def __init__(self, settings: ExportSettings) -> None:
         self.settings = settings
+
+    @classmethod
+    def is_meant_for(cls, hardware: Hardware) -> bool:
+        """Whether `advise` offers it there."""
+        return hardware.is_gpu and bool(cls.default_serve)
 
     # Limits, handed to the plan
 
@@ -76,9 +83,13 @@ class Export(ABC):
         """The names of those that it stores."""
 
     def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
+        if rule.symmetric is False and not self.stores_zero_points:
+            raise ValueError(f"symmetric is for the compressed_tensors export, not {self.name}")
         if rule.scheme not in self.schemes:
             raise ValueError(f"the {self.name} export stores {', '.join(self.schemes)}, but not {rule.scheme}")
-        options = rule.model_dump(include={"bits", "group_size"}, exclude_none=True)
+        options = rule.model_dump(include={"bits", "group_size", "symmetric"}, exclude_none=True)
+        if options.get("symmetric"):
+            del options["symmetric"]
         return get_scheme(rule.scheme, **options | self.scheme_options(rule, recipe))
 
     def scheme_options(self, rule: Rule, recipe: Recipe) -> Json:

@@ -5,6 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
+from torch import nn
+
+from quantize.engine.model.architecture import UnknownArchitectureError
+from quantize.engine.model.meta_model import MetaModel
 from quantize.planning.plan import Draft
 from quantize.planning.serving.assignment import layer_of
 from quantize.source.matrices import Matrix, text_config
@@ -101,3 +105,16 @@ def _other_names(draft: Draft, name: str, is_bracketed: bool) -> list[str]:
     if is_bracketed and group.endswith(".fused_qkv_a_proj") and group not in draft.groups:
         return [group, f"{group}_with_mqa"]  # engines hold a glob against the fused name: vLLM's, then SGLang's
     return []
+
+
+def names_in_transformers(plan: Draft) -> dict[str, list[str]]:
+    """Where they differ from the checkpoint's. It renames as it loads, and matches the config against its own names."""
+    try:
+        meta_model = MetaModel(plan.source)
+    except UnknownArchitectureError:
+        return {}
+    found = {
+        name: [meta_model.names[m] for m in modules if isinstance(m, nn.Linear)]
+        for name, modules in meta_model.modules.items()
+    }
+    return {name: others for name, others in found.items() if others != [name]}

@@ -27,7 +27,7 @@ def read_packed(
     """The weights, and what is wrong with them.
 
     A module is quantized if it has one of `leaves` or a one-byte weight. `packed` describes it, or raises ValueError.
-    `kv_names` gives the names of an attention block's scales, if the cache is FP8.
+    `kv_names` gives the names of an attention block's scales, if the cache is quantized.
     """
     stored = container.open(files)
     plain: dict[str, Lazy] = dict(stored)

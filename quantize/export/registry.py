@@ -6,6 +6,7 @@ from quantize.config.settings import ExportSettings
 from quantize.errors import QuantizeError, suggest
 from quantize.export.base import Checkpoint, Export
 from quantize.export.compressed_tensors import CompressedTensorsExport
+from quantize.export.fp8 import Fp8Export
 from quantize.export.mlx import MlxExport
 from quantize.export.modelopt import ModelOptExport
 from quantize.export.sinq import SinqExport
@@ -14,7 +15,8 @@ from quantize.source.files import Files, locate
 from quantize.source.weights import read_config
 
 EXPORTS: dict[str, type[Export]] = {
-    export.name: export for export in (ModelOptExport, CompressedTensorsExport, MlxExport, SinqExport, StateDictExport)
+    export.name: export
+    for export in (ModelOptExport, CompressedTensorsExport, Fp8Export, MlxExport, SinqExport, StateDictExport)
 }
 
 

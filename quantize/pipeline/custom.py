@@ -55,14 +55,20 @@ def device_of(custom: Custom, wanted: str) -> torch.device:
 
 def check_settings(settings: Settings) -> None:
     if settings.model or settings.revision or settings.base_model or settings.data != type(settings.data)():
-        raise QuantizeError("A custom model brings its own weights and data. Leave out model, revision and data.")
+        raise QuantizeError(
+            "A custom model brings its own weights and data. Leave out model, base_model, revision and data."
+        )
+    if settings.hardware:
+        raise QuantizeError("No serving engine loads a custom model, so hardware cannot apply. Leave it out.")
     if settings.export.name not in (None, EXPORT):
         raise QuantizeError(
             f"A custom model has no config.json for export={settings.export.name}. Use export={EXPORT}."
         )
     if settings.compute_dtype != "auto":
         raise QuantizeError("A custom model's loops run it in its own dtype. Leave out compute_dtype.")
-    if settings.recipe.bits:
-        raise QuantizeError("recipe.bits measures a language model's KL, which a custom model has not. Give it rules.")
+    if settings.recipe.has_budget:
+        raise QuantizeError(
+            "recipe.bits or recipe.size measures a language model's KL, which a custom model has not. Give it rules."
+        )
     if settings.eval.max_kl:
         raise QuantizeError("A custom model is not scored, so eval.max_kl cannot apply. Leave it out.")

@@ -6,8 +6,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from calibrators.kernels import gpu
+from quantize.check.verification import assignment_in
+from quantize.config.settings import Settings
 from quantize.engine.ranks import Communicator
 from quantize.errors import CheckError
+from quantize.export.base import Checkpoint
 from quantize.export.registry import open_checkpoint
 from quantize.jsonfile import Json, read_json, write_json
 from quantize.pipeline import manifest
@@ -17,6 +20,7 @@ from quantize.pipeline.integrity import changed_files, require_unchanged
 from quantize.pipeline.preparation import Job
 from quantize.pipeline.reporting import SCORING_FAILED, refresh_card, save_scores, write_reports
 from quantize.pipeline.resources import peak_memory
+from quantize.planning.fit import fit
 from quantize.progress import log
 from quantize.report.pages import REPORT
 from quantize.source.files import locate
@@ -47,6 +51,13 @@ def deliver(job: Job, evaluation: Evaluation | None, folder: RunFolder, clock: C
         _score(evaluation, folder.path, clock, ranks)
     write_reports(folder.path, source)
     folder.close()
+
+
+def fit_of(checkpoint: Checkpoint, settings: Settings) -> Json | None:
+    """For metrics.json."""
+    weights = checkpoint.weights
+    found = fit(assignment_in(checkpoint), sum(weights.files.sizes[shard] for shard in weights.shards), settings)
+    return found and found.as_json()
 
 
 def help_to_score(evaluation: Evaluation | None, ranks: Communicator) -> None:
@@ -104,6 +115,14 @@ def is_made(folder: RunFolder, overwrite: bool) -> bool:
     return True
 
 
+def _record_hardware(job: Job, folder: RunFolder) -> bool:
+    """Whether it differs from what is recorded. The hardware has no say in the bytes, so a run can be asked again."""
+    metrics, found = read_json(folder.path / METRICS), fit_of(open_checkpoint(folder.path / CHECKPOINT), job.settings)
+    if is_new := metrics.get("hardware") != found:
+        write_json(folder.path / METRICS, metrics | {"hardware": found})
+    return is_new
+
+
 def revisit(job: Job, folder: RunFolder, ranks: Communicator) -> None:
     """Add whatever the folder lacks: the scores that are asked for, their verdict, and the report."""
     settings = job.settings
@@ -112,6 +131,7 @@ def revisit(job: Job, folder: RunFolder, ranks: Communicator) -> None:
     else:
         log.info("%s already holds this run. overwrite=true would redo it.", folder.path)
     ranks.from_main(folder.tidy)
+    is_moved = settings.hardware and ranks.from_main(lambda: _record_hardware(job, folder))
     saved = result = ranks.from_main(lambda: read_json(folder.path / METRICS)["eval"])
     wanted = settings.eval.model_dump(mode="json", exclude={"max_kl"})
     # A file to score on may have changed under the same name.
@@ -128,7 +148,7 @@ def revisit(job: Job, folder: RunFolder, ranks: Communicator) -> None:
     elif saved and (result := judged(saved, settings.eval)) != saved:
         save_scores(folder.path, result, {})
         log_scores(result)
-    if result is not saved or folder.was_cut_short or not (folder.path / REPORT).exists():
+    if result is not saved or is_moved or folder.was_cut_short or not (folder.path / REPORT).exists():
         write_reports(folder.path, job.plan.source.files)
     folder.close()
     enforce_max_kl(settings.eval, result)

@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from quantize.data import Batch, Samples
 from quantize.errors import QuantizeError
+from quantize.source import matrices
 from quantize.source.matrices import text_config
 from quantize.source.weights import Weights
 
@@ -14,8 +15,7 @@ TOKENS = "calibration_tokens.safetensors"
 
 
 def context_length(source: Weights) -> int | None:
-    config = text_config(source.config)
-    return config.get("max_position_embeddings") or config.get("n_positions")
+    return matrices.context_length(source.config)
 
 
 def check_fit(source: Weights, samples: Samples, length_key: str) -> None:

@@ -100,8 +100,9 @@ def _tensors(plan: Plan, record: Record) -> Json:
         fate = plan.fates[name]
         entry = {"fate": fate.kind, "shape": list(stored.shape), "dtype": dtype_name(stored.dtype)}
         tensors[name] = entry | ({"reason": fate.reason} if fate.reason else {})
+    rescaler = "smooth" if any(choice.chain.rescaler == "smooth" for choice in set(plan.choices.values())) else "AWQ"
     for name in record.rescaled:
-        tensors[name] |= {"fate": "rescaled", "reason": "AWQ's factors are folded into it"}
+        tensors[name] |= {"fate": "rescaled", "reason": f"{rescaler}'s factors are folded into it"}
     for name, choice in plan.choices.items():
         entry = tensors[plan.source.matrices[name].tensor]
         for key, value in (("scheme", choice.scheme.label), ("calibrator", record.modules[name].calibrator)):

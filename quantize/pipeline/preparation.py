@@ -29,7 +29,9 @@ from quantize.pipeline.preflight import check_model, require_decoder
 from quantize.pipeline.rates import estimate_seconds
 from quantize.pipeline.resources import activation_limit, free_for_rank, host_limit, pick_device
 from quantize.pipeline.room import check_memory, peak
-from quantize.planning.build import make_plan
+from quantize.planning.build import assignment_of, make_plan
+from quantize.planning.fit import Fit, fit
+from quantize.planning.ladder import for_hardware
 from quantize.planning.needs import Needs, estimate
 from quantize.planning.plan import Plan
 from quantize.planning.work import count_work
@@ -38,6 +40,7 @@ from quantize.source.matrices import family
 from quantize.source.module import open_module
 from quantize.source.opening import open_source
 from quantize.source.table import NOT_RUN_ON_TEXT
+from quantize.source.weights import Weights
 
 _CALIBRATION_SIZES = {"cpu": (32, 256), "cuda": (512, 2048)}
 
@@ -73,6 +76,28 @@ class Job:
             else check_memory(self.plan, self.settings, self.activation_limit, launched_ranks(), self._free)
         )
 
+    @cached_property
+    def fit(self) -> Fit | None:
+        """With a size to fill, the weights are taken to fill it."""
+        weight_bytes = self.plan.recipe.size or self.plan.output_bytes
+        return (
+            fit(assignment_of(self.plan, self.plan.export), weight_bytes, self.settings)
+            if self.settings.hardware
+            else None
+        )
+
+    def check_hardware(self, refuse: bool = True) -> list[str]:
+        """Raises if the hardware cannot serve the result, and gives a warning if it will not fit."""
+        if self.fit is None:
+            return []
+        if self.fit.refusal and self.plan.recipe.serve != ():
+            way_out = "`quantize advise` lists recipes that it does, and recipe.serve=[] writes this one all the same."
+            if refuse:
+                raise QuantizeError(f"{self.fit.refusal} {way_out}")
+            return [f"The run would be refused: {self.fit.refusal} {way_out}"]
+        too_large = f"With {self.fit.context:,} tokens it will not fit {self.settings.hardware}. See `quantize advise`."
+        return [too_large] * (not self.fit.fits)
+
     def estimate_seconds(self) -> dict[str, float]:
         """By stage. This times the device."""
         return estimate_seconds(count_work(self.plan, self.settings), self.compute, launched_ranks())
@@ -95,11 +120,17 @@ def prepare(settings: Settings, custom: Custom | None = None) -> Job:
     if custom or settings.custom:
         customs.check_settings(settings)
         custom = custom or customs.instantiate(settings.custom or {})
-    export = get_export(customs.EXPORT if custom else settings.export_name, settings.export)
+    get_export(customs.EXPORT if custom else settings.export_name, settings.export)  # before any download
     named = settings.source_name, settings.revision, settings.base_model
     source = open_module(custom.module) if custom else open_source(*named)
     require_decoder(source)
-    plan = make_plan(settings.recipe, source, export, settings.tp)
+    return prepare_for(settings, source, custom)
+
+
+def prepare_for(settings: Settings, source: Weights, custom: Custom | None = None) -> Job:
+    settings, changes = for_hardware(settings)
+    export = get_export(customs.EXPORT if custom else settings.export_name, settings.export)
+    plan = make_plan(settings.recipe, source, export, settings.tp).noting(*changes)
     device = customs.device_of(custom, settings.device) if custom else pick_device(settings.device)
     samples, seq_len = _CALIBRATION_SIZES[device.type]
     size = {
@@ -121,7 +152,7 @@ def rehearse(settings: Settings) -> Job:
     meta_model, notes = check_model(job.plan, unscored, CPU)
     if job.settings.eval.enabled and (meta_model is None or family(job.plan.source.config) in NOT_RUN_ON_TEXT):
         notes += ("transformers cannot run this model on text, so it cannot be scored. The run needs eval=none.",)
-    return replace(job, plan=replace(job.plan, warnings=(*job.plan.warnings, *notes)))
+    return replace(job, plan=job.plan.noting(*notes, *job.check_hardware(refuse=False)))
 
 
 def _compute_dtype(name: str, device: torch.device) -> str:
@@ -150,7 +181,7 @@ def run_folder(job: Job, in_sweep: bool) -> RunFolder:
     for ours, source in ((path.resolve(), Path(origin.name)) for origin in files.origins):
         if source.is_absolute() and (ours.is_relative_to(source) or source.is_relative_to(ours)):
             raise QuantizeError(f"The run's folder {path} and the source {source} overlap. Choose an out elsewhere.")
-    return RunFolder(path, key, saves_recipe=settings.recipe.bits is not None)
+    return RunFolder(path, key, saves_recipe=settings.recipe.has_budget)
 
 
 def gather(job: Job, scratch: Path) -> Inputs:
@@ -160,7 +191,7 @@ def gather(job: Job, scratch: Path) -> Inputs:
     settings, plan, source = job.settings, job.plan, job.plan.source
     is_unused = not plan.needs_data and settings.data != type(settings.data)()
     warnings = ["The recipe needs no calibration data, so the data given was not used."] * is_unused
-    warnings += job.check_memory()
+    warnings += job.check_hardware() + job.check_memory()
     if not any(file.startswith(("tokenizer", "vocab", "tekken")) for file in source.files.side_files()):
         warnings.append("The source has no tokenizer files, so the checkpoint has none. Serving needs them.")
     meta_model, notes = check_model(plan, settings, job.compute)

@@ -18,7 +18,7 @@ from quantize.export.staging import StagingWriter
 from quantize.jsonfile import Json, digest, file_sha256
 from quantize.pipeline.folder import RECIPE, RunFolder
 from quantize.pipeline.preparation import Inputs, Job
-from quantize.pipeline.sharing import Shared
+from quantize.pipeline.sharing import Shared, cached
 from quantize.planning.budget import Budget
 from quantize.planning.build import make_plan
 from quantize.progress import log
@@ -61,22 +61,23 @@ class Source:
 
 
 def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ranks: Communicator) -> Job:
-    """With `recipe.bits`: the job of the ordinary recipe that it comes to, which is saved in the run's folder."""
+    """With a budget: the job of the ordinary recipe that it comes to, which is saved in the run's folder."""
     settings, plan = job.settings, job.plan
-    if plan.recipe.bits is None:
+    if not plan.recipe.has_budget:
         return job
 
+    budget = Budget(plan, job.export)
+
     def choose() -> Recipe:
-        budget = Budget(plan, job.export)
-        members = (matrix.name for unit in budget.units.values() for matrix in unit)
-        schemes = {name: (plan.choices[name].scheme, budget.fp8.scheme) for name in members}
+        schemes = {matrix.name: budget.schemes(matrix) for unit in budget.units.values() for matrix in unit}
 
         def measured() -> Json:
             assert inputs.samples
             meta_model = MetaModel(plan.source, job.compute, settings.trust_remote_code)
             return measure(meta_model, inputs.samples.batches, schemes, folder.scratch / "sensitivity", settings.seed)
 
-        recipe = budget.spend(shared.once("sensitivity", [_pass_of(job, inputs), settings.seed, schemes], measured))
+        basis = [_pass_of(job, inputs), settings.seed, schemes]
+        recipe = budget.spend(shared.once("sensitivity", basis, lambda: cached("sensitivity", basis, measured)))
         content = recipe.model_dump(mode="json", exclude_defaults=True)
         (folder.stage / RECIPE).write_text(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), "utf-8")
         return recipe
@@ -84,7 +85,7 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ra
     recipe = ranks.from_main(choose)
     chosen = make_plan(recipe, plan.source, job.export, settings.tp)
     counts = ", ".join(f"{len(rule.matrices):,} matrices {rule.scheme}" for rule in chosen.rules)
-    log.info("recipe.bits chose: %s. The recipe will be in %s.", counts, folder.path / RECIPE)
+    log.info("%s chose: %s. The recipe will be in %s.", budget.asked, counts, folder.path / RECIPE)
     return replace(job, settings=settings.model_copy(update={"recipe": recipe}), plan=chosen)
 
 
@@ -103,7 +104,7 @@ def quantize(
     ranks.from_main(lambda: folder.pin(basis, job.settings.overwrite))
     # Ranges and token counts do not depend on the recipe. Moments are too large to keep, and AWQ changes the ranges.
     can_share = inputs.samples and not any(choice.chain.needs_data for choice in set(plan.choices.values()))
-    has_kv = plan.recipe.kv_cache == "fp8"
+    has_kv = plan.recipe.calibrates_kv
     roleless = [name for name in plan.choices if not plan.source.matrices[name].role]  # hooked only when chosen
     if can_share and replay:
         kept = (sweep.get("statistics", [_pass_of(job, inputs), roleless, kv]) for kv in (True, has_kv))

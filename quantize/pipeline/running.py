@@ -20,7 +20,7 @@ from quantize.jsonfile import Json, file_sha256, read_json, write_json
 from quantize.pipeline import manifest, sharing
 from quantize.pipeline.coverage import coverage_warnings, kept_code_warnings
 from quantize.pipeline.custom import Custom
-from quantize.pipeline.delivery import Clock, deliver, help_to_score, is_made, revisit
+from quantize.pipeline.delivery import Clock, deliver, fit_of, help_to_score, is_made, revisit
 from quantize.pipeline.folder import CHECKPOINT, METRICS, RunFolder
 from quantize.pipeline.inputs import save_tokens
 from quantize.pipeline.preparation import Inputs, Job, gather, prepare, run_folder
@@ -168,6 +168,7 @@ def _finish(
         "peak_memory_bytes": max(peak_memory(), *peaks),
         "spilled_bytes": record.spilled_bytes,
         "serving": validation.report["serving"],
+        "hardware": fit_of(checkpoint, settings),
         "warnings": warnings,
         "eval": None,
         "earlier_evals": [],

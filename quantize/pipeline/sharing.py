@@ -1,6 +1,8 @@
 """Results that several runs of a sweep, or several attempts at one run, would each compute alike."""
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,3 +44,20 @@ class Shared:
         if (result := self.get(kind, inputs)) is None:
             self.put(kind, inputs, result := compute())
         return result
+
+
+def cached(kind: str, inputs: object, compute: Callable[[], Json]) -> Json:
+    """`Shared.once` in the user's cache, which later runs find wherever they write."""
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    cache, result = Shared(Path(os.environ.get("QUANTIZE_CACHE") or Path(home) / "quantize")), None
+    with suppress(OSError):
+        result = cache.get(kind, inputs)
+    if result is not None:
+        log.info("Using the %s that an earlier run measured, from %s.", kind, cache.folder)
+        return result
+    result = compute()
+    try:
+        cache.put(kind, inputs, result)
+    except OSError as error:
+        log.warning("The %s could not be kept for later runs (%s). QUANTIZE_CACHE names another folder.", kind, error)
+    return result

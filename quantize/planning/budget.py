@@ -1,4 +1,4 @@
-"""`recipe.bits`: which fused groups get FP8, or stay as they are, within a budget of bits a weight."""
+"""`recipe.bits` and `recipe.size`: which fused groups are raised to a larger scheme, or stay as they are."""
 
 import math
 from collections import defaultdict
@@ -6,70 +6,113 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from calibrators.formats import Scheme
 from calibrators.registry import get_chain
 from quantize.config.recipe import Recipe, Rule
 from quantize.errors import QuantizeError
 from quantize.planning.limits import Limits
 from quantize.planning.names import condense
-from quantize.planning.plan import Choice, Draft
+from quantize.planning.plan import Choice, Draft, Plan
 from quantize.source.matrices import Matrix
 
 _CELLS = 100_000  # the spare bytes are counted in this many parts, and each cost is rounded up to whole ones
-_FP8, _NONE = "auto_fp8", "auto_none"
+_NONE = "auto_none"
+# Upper bounds on what headers, configs and records take in a checkpoint's folder.
+_BYTES_A_MODULE, _BYTES_A_TENSOR, _BYTES_BESIDE = 3_500, 1_000, 32_000
 
 
 class Budget:
-    """The recipe's rules are the floor. The budget is over all the matrices that they take."""
+    """The recipe's rules are the floor. `bits` is over the matrices that they take, and `size` over every file."""
 
-    def __init__(self, draft: Draft, limits: Limits) -> None:
-        self._draft, self._limits, recipe = draft, limits, draft.recipe
-        assert recipe.bits is not None
-        self._fp8_rule = Rule(scheme="fp8", calibrator=("max",) if recipe.calibrator == ("max",) else ("mse",))
-        try:
-            scheme = limits.scheme(self._fp8_rule, recipe)
-        except ValueError as error:
-            raise QuantizeError(f"recipe.bits raises matrices to FP8, and {error}. Set recipe.bits=null.") from None
-        self.fp8 = Choice(_FP8, scheme, get_chain(self._fp8_rule.calibrator, scheme))
-        chosen = [draft.source.matrices[name] for name in draft.choices]
+    def __init__(self, plan: Plan, limits: Limits) -> None:
+        self._plan, self._limits, recipe = plan, limits, plan.recipe
+        self.asked = f"recipe.size={recipe.size / 1e9:g}GB" if recipe.size else f"recipe.bits={recipe.bits}"
+        self._rungs = {
+            f"auto_{scheme}": _rung(scheme, plan, limits, self.asked.partition("=")[0]) for scheme in recipe.ladder
+        }
+        chosen = [plan.source.matrices[name] for name in plan.choices]
         self.weights = sum(math.prod(matrix.shape) for matrix in chosen)
-        self._floor = sum(self._sizes(matrix)[0] for matrix in chosen)
-        self.floor_bits = 8 * self._floor / self.weights
-        if recipe.bits < self.floor_bits:
-            raise QuantizeError(
-                f"recipe.bits={recipe.bits} is less than the {self.floor_bits:.4f} bits a weight that the rules need, "
-                "scales included. Raise it."
-            )
-        if recipe.bits >= (whole := 8 * sum(self._sizes(matrix)[2] for matrix in chosen) / self.weights):
-            raise QuantizeError(
-                f"recipe.bits={recipe.bits} would leave the source's {whole:g} bits as they are. Lower it."
-            )
-        self._spare = recipe.bits * self.weights / 8 - self._floor
+        floor = sum(limits.nbytes(matrix, plan.choices[matrix.name]) for matrix in chosen)
+        whole = sum(map(self._unquantized, chosen))
+        self.floor_bits = 8 * floor / self.weights
+        self.spare = self._within_size(whole - floor) if recipe.size else self._within_bits(floor, whole)
         # Engines run a block's experts as one layer, in one scheme.
         self.units: dict[str, list[Matrix]] = defaultdict(list)
         for matrix in (matrix for matrix in chosen if matrix.part == "text" and matrix.layer is not None):
             self.units[matrix.expert.block if matrix.expert else matrix.group].append(matrix)
 
+    def _within_bits(self, floor: int, whole: int) -> float:
+        bits = self._plan.recipe.bits or 0
+        if bits < self.floor_bits:
+            raise QuantizeError(
+                f"{self.asked} is less than the {self.floor_bits:.4f} bits a weight that the rules need, "
+                "scales included. Raise it."
+            )
+        if bits >= (most := 8 * whole / self.weights):
+            raise QuantizeError(f"{self.asked} would leave the source's {most:g} bits as they are. Lower it.")
+        return bits * self.weights / 8 - floor
+
+    def _within_size(self, most_spare: int) -> float:
+        plan, files = self._plan, self._plan.source.files
+        records = _BYTES_A_MODULE * len(plan.choices) + _BYTES_A_TENSOR * len(plan.fates) + _BYTES_BESIDE
+        least = plan.output_bytes + records + sum(files.sizes[file] for file in files.side_files())
+        if (spare := (plan.recipe.size or 0) - least) < 0:
+            raise QuantizeError(
+                f"{self.asked} is less than the {math.ceil(least / 1e5) / 1e4:g} GB that the checkpoint needs with "
+                "every matrix in the rules' own schemes. Raise it."
+            )
+        if spare >= most_spare:
+            raise QuantizeError(f"{self.asked} would hold the whole source as it is. Lower it.")
+        return spare
+
+    def schemes(self, matrix: Matrix) -> tuple[Scheme, ...]:
+        """Those whose damage `spend` has to be told: the rule's, and then the ladder's."""
+        return tuple(choice.scheme for choice in self._choices(matrix))
+
     def spend(self, damage: Mapping[str, Sequence[float]]) -> Recipe:
-        """An ordinary recipe. `damage` is by matrix: under its rule's scheme, and under FP8."""
-        costs, harms = [], []
+        """An ordinary recipe. `damage` is by matrix, for each of its `schemes`."""
+        recipe, costs, harms = self._plan.recipe, [], []
         for matrices in self.units.values():
             sizes = np.sum([self._sizes(matrix) for matrix in matrices], axis=0)
-            costs.append([math.ceil(max(size - sizes[0], 0) * _CELLS / max(self._spare, 1)) for size in sizes])
-            harms.append([*np.sum([damage.get(matrix.name, (0, 0)) for matrix in matrices], axis=0), 0.0])
-            if self._draft.recipe.keep_kv_b_proj and matrices[0].is_absorbed:
-                harms[-1][1] = math.inf  # vLLM would misread it in FP8
+            costs.append([math.ceil(max(size - sizes[0], 0) * _CELLS / max(self.spare, 1)) for size in sizes])
+            harms.append([*np.sum([damage.get(m.name, [0] * (len(sizes) - 1)) for m in matrices], axis=0), 0.0])
+            for option, scheme in list(enumerate(self.schemes(matrices[0])))[1:]:
+                is_misread = recipe.keep_kv_b_proj and matrices[0].is_absorbed and scheme.inputs  # by vLLM
+                if is_misread or any(matrix.shape[1] % scheme.block for matrix in matrices):
+                    harms[-1][option] = math.inf
         picks = dict(zip(self.units, cheapest(costs, harms, _CELLS), strict=True))
-        rules = dict(self._draft.recipe.rules)
-        for option, name, rule in ((1, _FP8, self._fp8_rule), (2, _NONE, Rule(scheme="none"))):
+        rules, raised = dict(recipe.rules), {name: rule for name, (rule, _) in self._rungs.items()}
+        for option, (name, rule) in enumerate((raised | {_NONE: Rule(scheme="none")}).items(), 1):
             taken = (matrix for unit, pick in picks.items() if pick == option for matrix in self.units[unit])
             if names := condense(dict.fromkeys(m.expert.block if m.expert else m.name for m in taken)):
                 rules[name + "_" * (name in rules)] = rule.model_copy(update={"names": tuple(names)})
-        description = f"What recipe.bits={self._draft.recipe.bits} chose for one model"
-        return self._draft.recipe.model_copy(update={"description": description, "bits": None, "rules": rules})
+        settled = {key: Recipe.model_fields[key].default for key in ("bits", "size", "ladder")}
+        return recipe.model_copy(
+            update=settled | {"description": f"What {self.asked} chose for one model", "rules": rules}
+        )
+
+    def _choices(self, matrix: Matrix) -> list[Choice]:
+        return [self._plan.choices[matrix.name], *(choice for _, choice in self._rungs.values())]
 
     def _sizes(self, matrix: Matrix) -> list[int]:
-        quantized = (self._limits.nbytes(matrix, one) for one in (self._draft.choices[matrix.name], self.fp8))
-        return [*quantized, math.prod(matrix.shape) * self._draft.source.tensors[matrix.tensor].dtype.itemsize]
+        return [*(self._limits.nbytes(matrix, choice) for choice in self._choices(matrix)), self._unquantized(matrix)]
+
+    def _unquantized(self, matrix: Matrix) -> int:
+        return math.prod(matrix.shape) * self._plan.source.tensors[matrix.tensor].dtype.itemsize
+
+
+def _rung(name: str, draft: Draft, limits: Limits, key: str) -> tuple[Rule, Choice]:
+    """Eight bits gain too little from a fit to be worth its time."""
+    recipe = draft.recipe
+    try:
+        scheme = limits.scheme(Rule(scheme=name), recipe)
+        calibrator = recipe.calibrator if scheme.bits < 8 or recipe.calibrator == ("max",) else ("mse",)
+        chain = get_chain(calibrator, scheme, recipe.calibrator_options())
+    except ValueError as error:
+        raise QuantizeError(
+            f"{key} raises matrices to {name.upper()}, and {error}. Set {key}=null, or change recipe.ladder."
+        ) from None
+    return Rule(scheme=name, calibrator=calibrator), Choice(f"auto_{name}", scheme, chain)
 
 
 def cheapest(costs: Sequence[Sequence[int]], harms: Sequence[Sequence[float]], budget: int) -> list[int]:

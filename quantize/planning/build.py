@@ -8,6 +8,7 @@ from calibrators.registry import get_chain
 from quantize.config.recipe import Recipe, Rule
 from quantize.errors import QuantizeError, some
 from quantize.planning.budget import Budget
+from quantize.planning.cache import nvfp4_fault
 from quantize.planning.limits import Limits
 from quantize.planning.names import condense
 from quantize.planning.plan import Choice, Draft, Fate, Plan, RuleSummary
@@ -32,7 +33,7 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = 
     _refuse(f"The {limits.name} export cannot store this: {problem}" for problem in limits.problems(draft))
 
     serve = limits.default_serve if recipe.serve is None else recipe.serve
-    answers = _verdicts(draft, limits.name, tp)
+    answers = verdicts(assignment_of(draft, limits.name), tp)
     if not answers and (serve or tp):
         key, way_out = ("recipe.serve", "set recipe.serve=[]") if serve else ("tp", "leave it out")
         raise QuantizeError(
@@ -55,8 +56,8 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = 
     loose = sum(math.prod(matrix.shape) * source.tensors[matrix.tensor].dtype.itemsize for matrix in draft.unstacked)
     output_bytes = sum(nbytes(source.tensors[name]) for name in kept) + loose
     output_bytes += sum(rule.nbytes for rule in rules if options[rule.name])
-    output_bytes += _KV_SCALE_BYTES * len(source.attention_blocks) if recipe.kv_cache == "fp8" else 0
-    return Plan(
+    output_bytes += _KV_SCALE_BYTES * len(source.attention_blocks) if recipe.calibrates_kv else 0
+    plan = Plan(
         *(source, recipe, draft.choices, draft.kept, draft.convolutions),
         export=limits.name,
         fates=fates,
@@ -67,12 +68,12 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = 
             *source.notes,
             *_warnings(draft, fates, serve, answers),
             *limits.warnings(draft),
-            *_budget_note(draft, limits),
         ),
         parameters=sum(math.prod(source.tensors[name].shape) for name in fates if fates[name].kind != "dropped"),
         source_bytes=sum(map(nbytes, source.originals.values())),
         output_bytes=output_bytes,
     )
+    return plan.noting(_budget_note(Budget(plan, limits))) if recipe.has_budget else plan
 
 
 def _way_out(verdict: Verdict) -> str:
@@ -80,14 +81,11 @@ def _way_out(verdict: Verdict) -> str:
     return f"{other}hange the rules, or set recipe.serve=[] to write it all the same."
 
 
-def _budget_note(draft: Draft, limits: Limits) -> Iterator[str]:
-    if draft.recipe.bits is not None:
-        budget = Budget(draft, limits)
-        spare = (draft.recipe.bits - budget.floor_bits) * budget.weights / 8
-        yield (
-            f"These rules are the floor, at {budget.floor_bits:.2f} bits a weight in what they take. The run measures "
-            f"the model, and spends up to {spare / 1e6:,.1f} MB more to reach recipe.bits={draft.recipe.bits}."
-        )
+def _budget_note(budget: Budget) -> str:
+    return (
+        f"These rules are the floor, at {budget.floor_bits:.2f} bits a weight in what they take. The run measures "
+        f"the model, and spends up to {budget.spare / 1e6:,.1f} MB more to reach {budget.asked}."
+    )
 
 
 def _refuse(problems: Iterable[str]) -> None:
@@ -105,7 +103,9 @@ def _choice(name: str, rule: Rule, recipe: Recipe, limits: Limits) -> Choice | N
         raise QuantizeError(f"Rule {name!r}: {error}.") from None
     if chain.last.adapt(scheme) != scheme:
         raise QuantizeError(f"Rule {name!r}: the {limits.name} export cannot store what {chain.last.name} makes.")
-    return Choice(name, scheme, chain, rule.scale_encoding)
+    return Choice(
+        name, scheme, chain, rule.scale_encoding, recipe.input_amax if scheme.activations == "static" else None
+    )
 
 
 def _draft(recipe: Recipe, source: Weights, wanted: Mapping[str, Choice], limits: Limits) -> Draft:
@@ -169,6 +169,10 @@ def _problems(draft: Draft) -> Iterator[str]:
         yield roleless
     if draft.recipe.kv_cache != "none" and not draft.source.attention_blocks:
         yield "The model has no attention layer, and so no KV cache. Set recipe.kv_cache=none."
+    elif draft.recipe.kv_format == "nvfp4" and (fault := nvfp4_fault(draft.source)):
+        yield f"An NVFP4 KV cache {fault}. Set recipe.kv_cache to fp8 or none."
+    if draft.recipe.input_amax and not any(choice.input_amax for choice in set(draft.choices.values())):
+        yield "recipe.input_amax is for static input scales, as in nvfp4 and fp8, and no rule has one. Leave it out."
 
 
 def _too_many_roleless(draft: Draft) -> str | None:
@@ -189,11 +193,11 @@ def _too_many_roleless(draft: Draft) -> str | None:
     )
 
 
-def _verdicts(draft: Draft, export: str, tp: int | None) -> dict[str, Verdict]:
+def assignment_of(draft: Draft, export: str) -> Assignment:
     schemes = {name: choice.scheme for name, choice in draft.choices.items()}
     encoded = frozenset(name for name, choice in draft.choices.items() if choice.scale_encoding)
-    kv_cache = draft.recipe.kv_cache
-    return verdicts(Assignment(export, draft.source, schemes, encoded, kv_cache != "none", kv_cache == "fp8"), tp)
+    kv_cache = draft.recipe.kv_cache != "none", draft.recipe.calibrates_kv, draft.recipe.kv_format
+    return Assignment(export, draft.source, schemes, encoded, *kv_cache)
 
 
 def _fates(draft: Draft) -> dict[str, Fate]:

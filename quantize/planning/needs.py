@@ -98,7 +98,12 @@ def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1, with_fi
 
     # A matrix is held as it is stored and as it decodes. Those that a search is fitted to, several times more.
     is_fitted = any(chain.needs_data for chain in chains)
-    watched = sum((2 * any(c.reads_moments for c in chains) * (not is_paired), any(c.folds for c in chains)))
+    watched = sum(
+        (
+            2 * any(c.reads_moments and not c.last.reads_diagonal for c in chains) * (not is_paired),
+            any(c.folds for c in chains),
+        )
+    )
     moments = watched * sizes.moments + (6 if is_paired else is_fitted) * sizes.widest_input**2
     encoding, forward = sizes.group * (20 if is_fitted else 7), plan.needs_data * element * sizes.forward(batch, length)
     base = libraries(plan, settings) + _BYTES_PER_MODULE * len(plan.choices)
@@ -109,7 +114,9 @@ def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1, with_fi
     has_state = plan.export == "modelopt" and settings.export.state
     state = has_state * sum(r.weights // 4 for r in quantized if r.scheme.startswith("nvfp4") and r.calibrator != "max")
     disk = plan.output_bytes + sum(rule.nbytes for rule in quantized) + state + _CHECKPOINT_COPIES * copy
-    if plan.recipe.bits:
+    if plan.recipe.size:
+        disk += 2 * (plan.recipe.size - plan.output_bytes)
+    elif plan.recipe.bits:
         disk += 2 * int(sum(plan.recipe.bits * rule.weights / 8 - rule.nbytes for rule in quantized))
     disk += ranks * max(activations - limit, 0)
     download = source.files.missing_bytes(source.shards)

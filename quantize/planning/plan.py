@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -23,10 +23,15 @@ class Choice:
     scheme: Scheme
     chain: Chain
     scale_encoding: str | None = None
+    input_amax: float | None = None  # what a static input scale covers, if that is given
+
+    @property
+    def calibrates_input(self) -> bool:
+        return self.scheme.activations == "static" and self.input_amax is None
 
     @property
     def needs_data(self) -> bool:
-        return self.scheme.activations == "static" or self.chain.needs_data
+        return self.calibrates_input or self.chain.needs_data
 
 
 @dataclass(frozen=True)
@@ -90,7 +95,7 @@ class Draft:
 
     @property
     def needs_data(self) -> bool:
-        measures = self.recipe.kv_cache == "fp8" or self.recipe.bits is not None
+        measures = self.recipe.calibrates_kv or self.recipe.has_budget
         return measures or any(choice.needs_data for choice in set(self.choices.values()))
 
 
@@ -107,6 +112,9 @@ class Plan(Draft):
     parameters: int
     source_bytes: int
     output_bytes: int
+
+    def noting(self, *warnings: str) -> "Plan":
+        return replace(self, warnings=(*self.warnings, *warnings)) if warnings else self
 
     @property
     def unquantized_tensors(self) -> list[str]:

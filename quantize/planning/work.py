@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from calibrators.formats import Scheme
+from calibrators.registry import AWQ
 from calibrators.solvers.calibrator import Calibrator
 from calibrators.solvers.max import Max
 from calibrators.solvers.mse import Mse
@@ -80,7 +81,7 @@ class _Counter:
             work[FORWARD] += self._forward(tokens, length)
             self._round_inputs(work, 2 * tokens)
             self._decode(work, 1)
-        if plan.recipe.bits:
+        if plan.recipe.has_budget:
             work[FORWARD] += _SENSITIVITY_PASSES * self._forward(min(tokens, _SENSITIVITY_TOKENS), 0)
         for group in plan.groups.values():
             self._measure(work, group[0], plan.choices[group[0].name], tokens)
@@ -90,7 +91,8 @@ class _Counter:
     def _measure(self, work: Work, matrix: Matrix, choice: Choice, tokens: int) -> None:
         """The moments of a group's input."""
         chain, width = choice.chain, matrix.shape[-1]
-        products = chain.reads_moments * (1 + 2 * chain.last.follows_source) + chain.folds
+        is_full = chain.reads_moments and not chain.last.reads_diagonal
+        products = is_full * (1 + 2 * chain.last.follows_source) + (chain.rescaler == AWQ)
         work[MOMENTS] += products * tokens * self._share(matrix) * width**2
         work[FLOAT32] += chain.last.follows_source * factor_operations(width)
 
@@ -98,9 +100,10 @@ class _Counter:
         last, scheme, width = choice.chain.last, choice.scheme, matrix.shape[-1]
         size = math.prod(matrix.shape)
         work[Kind("encode", scheme, last)] += size
-        work[Kind("decode", scheme)] += size * (1 + 2 * last.needs_data)
+        is_checked = last.needs_data and not last.reads_diagonal  # against mse
+        work[Kind("decode", scheme)] += size * (1 + 2 * is_checked)
         work[CONVERT] += 3 * size
-        if last.needs_data:  # and checked against mse
+        if is_checked:
             work[Kind("encode", scheme, Mse())] += size
             work[FLOAT32] += solve_operations(size // width, width, last.follows_source)
             work[FLOAT32] += 2 * size * width * (1 + last.follows_source)

@@ -52,7 +52,7 @@ def planned(plan: Plan) -> Assignment:
         name: replace(
             Storage.of(choice.scheme),
             scale_encoding=choice.scale_encoding,
-            calibrator=("awq",) * choice.chain.awq + (choice.chain.last.name,),
+            calibrator=(*choice.chain.methods, choice.chain.last.name),
         )
         for name, choice in {**plan.choices, **plan.convolutions}.items()
     }

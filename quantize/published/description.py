@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from calibrators.formats import SCHEMES, Scheme
+from calibrators.formats.integer import AsymmetricInt
 from quantize.jsonfile import Json
 from quantize.source.table import PROJECTIONS
 from quantize.source.tensors import Stored
 
 Shape = tuple[int, ...]
 NONE = "none"
+KV_CACHES = (NONE, "fp8", "fp8_cast", "nvfp4", "nvfp4_cast")  # those that a recipe can ask for
 
 _SPELLINGS = (
     ("language_model.", ""),
@@ -32,11 +34,12 @@ class Storage:
     group_size: int | None = None
     scale_encoding: str | None = None
     calibrator: tuple[str, ...] | None = None  # None if the file does not tell
+    symmetric: bool = True
 
     @classmethod
     def of(cls, scheme: Scheme) -> "Storage":
         if scheme.name == "int":
-            return cls("int", scheme.bits, scheme.block)
+            return cls("int", scheme.bits, scheme.block, symmetric=not isinstance(scheme.weights, AsymmetricInt))
         return cls("nvfp4_w4a16" if scheme.name == "nvfp4" and scheme.activations == "none" else scheme.name)
 
     @property
@@ -45,7 +48,11 @@ class Storage:
 
     @property
     def format(self) -> str:
-        name = f"int{self.bits}/g{self.group_size}" if self.scheme == "int" else self.scheme
+        name = (
+            f"int{self.bits}{'' if self.symmetric else '_asym'}/g{self.group_size}"
+            if self.scheme == "int"
+            else self.scheme
+        )
         return f"{name}+{self.scale_encoding}" if self.scale_encoding else name
 
     @property

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from quantize.errors import QuantizeError, some
 from quantize.planning.names import condense
-from quantize.published.description import NONE, Description, Storage
+from quantize.published.description import KV_CACHES, NONE, Description, Storage
 
 KIND = "ModelOpt quantizer dump"
 MARK = "Quantizer("
@@ -36,6 +36,7 @@ _SCHEMES = {
     ("mxfp8", "mxfp8"): "mxfp8",
     ("mxfp8", NONE): "mxfp8",  # ModelOpt's export declares dynamic activations either way
     ("mxfp4", NONE): "mxfp4",
+    ("mxfp4", "mxfp4"): "mxfp4_w4a4",
 }
 _OFF = "disabled"
 
@@ -57,7 +58,7 @@ def read_dump(text: str, origin: str, calibrator_of: CalibratorOf = _printed_cal
         unsupported.append(f"the quantizers {some(condense(others), 3)}")
     counts = {"quantizers": len(quantizers), "enabled quantizers": len(enabled)}
     # ModelOpt's own layout for integers and MXFP4 is not among our exports.
-    is_modelopt = not any(storage.scheme in ("int", "mxfp4") for storage in modules.values())
+    is_modelopt = not any(storage.scheme in ("int", "mxfp4", "mxfp4_w4a4") for storage in modules.values())
     return Description(
         *(origin, KIND, "modelopt" if is_modelopt else "compressed_tensors", modules, plain),
         kv_cache=kv_cache,
@@ -152,7 +153,7 @@ def _kv_cache(quantizers: Mapping[str, str]) -> tuple[str, list[str]]:
     own = (entry for name, entry in quantizers.items() if _is_kv(name) and not re.search(r"visual|vision", name))
     kinds = sorted({_format(entry) + "_cast" * ("(const)" in entry) for entry in own}) or [NONE]
     label = " and ".join(kinds)
-    return label, [] if label in (NONE, "fp8", "fp8_cast") else [f"a KV cache of {label}"]
+    return label, [] if label in KV_CACHES else [f"a KV cache of {label}"]
 
 
 def _incomplete(text: str, listed: int) -> Iterator[str]:

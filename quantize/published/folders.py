@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from quantize.errors import QuantizeError, some
-from quantize.export import sinq, state_dict
+from quantize.export import fp8, sinq, state_dict
 from quantize.export.compressed_tensors import config as compressed
 from quantize.export.modelopt import config as modelopt
 from quantize.export.modelopt.state import SUMMARY
@@ -44,7 +44,7 @@ def read_folder(files: Files) -> Description:
         dump = _dump(files)
     except QuantizeError as error:
         dump, suspects = None, [*suspects, str(error)]
-    is_cast = said.kv_cache == "fp8" and not any(name.endswith(".k_scale") for name in stored)
+    is_cast = said.kv_cache in ("fp8", "nvfp4") and not any(name.endswith(".k_scale") for name in stored)
     shards = {tensor.file for tensor in stored.values()}
     return replace(
         said,
@@ -54,7 +54,7 @@ def read_folder(files: Files) -> Description:
         plain=plain,
         default=None,
         excluded=(),
-        kv_cache="fp8_cast" if is_cast else said.kv_cache,
+        kv_cache=f"{said.kv_cache}_cast" if is_cast else said.kv_cache,
         counts={"tensors": len(stored), "shards": len(shards), "bytes": sum(files.sizes[shard] for shard in shards)},
         tensors={name: (tensor.shape, dtype_name(tensor.dtype)) for name, tensor in stored.items()},
         ranges=dump.ranges if dump else {},
@@ -92,6 +92,11 @@ def _declared(files: Files, config: Json, is_packed: bool) -> Declared:
         said = records.read_modelopt(next(iter(modelopt.declarations(files, config).values())).content, files.name)
         is_flat = modelopt.FILE in files.sizes and "quant_algo" in read_json(files.path(modelopt.FILE))
         said = replace(said, export_options={"config_style": "flat"} if is_flat else {})
+    elif export == "fp8" and (scheme := fp8.declared_scheme(config["quantization_config"])):
+        is_even = config["quantization_config"].get("scale_fmt") == "ue8m0"
+        said = Description(
+            files.name, "", export, {}, default=Storage.of(scheme), recipe={"power_of_two_scales": is_even}
+        )
     elif export == "sinq":
         said = records.read_sinq(read_json(files.path(sinq.META)), f"{sinq.META} in {files.name}")
     elif export == "state_dict":

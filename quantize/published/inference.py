@@ -135,4 +135,4 @@ def _rule(draft: _Draft, default: tuple[str, ...] | None = None) -> Json:
         "scale_encoding": storage.scale_encoding,
         "calibrator": list(storage.calibrator or ()) if storage.calibrator != default else None,
     }
-    return {key: value for key, value in rule.items() if value}
+    return {key: value for key, value in rule.items() if value} | ({} if storage.symmetric else {"symmetric": False})

@@ -56,7 +56,8 @@ def translate(name: str, settings: ScoringSettings) -> Json:
         raise QuantizeError(f"{name} quantizes nothing in {source.files.name}. Choose a recipe that suits this model.")
     if description.export != "modelopt":
         log.info("The modelopt export lacks the scheme of %s, so its export is %s.", name, description.export)
-    options = {"gptq": {"damping": algorithm.get("perc_damp", _GPTQ_DAMPING)}} if method == "gptq" else {}
+    options: Json = {"gptq": {"damping": algorithm.get("perc_damp", _GPTQ_DAMPING)}} if method == "gptq" else {}
+    options |= _constant_inputs(name, recipe.quantize.quant_cfg)
     summary = " ".join(str(recipe.metadata.description).split())
     return {"description": summary} | options | infer_recipe(description, wanted, source)
 
@@ -115,9 +116,21 @@ def _attribute_faults(entries: list[Any]) -> Iterator[str]:
             continue
         given = entry.cfg.model_dump(exclude_defaults=True)
         known = _ATTRIBUTES - ({"use_constant_amax"} if "bmm" not in entry.quantizer_name else set())
+        known |= {"constant_amax"} if _is_input(entry) else set()
         yield from (f"{key}={value} for {entry.quantizer_name}" for key, value in given.items() if key not in known)
         if isinstance(given.get("num_bits"), str):
             yield f"num_bits={given['num_bits']}"
+
+
+def _is_input(entry: Any) -> bool:
+    return entry.quantizer_name.endswith("input_quantizer")
+
+
+def _constant_inputs(name: str, entries: list[Any]) -> Json:
+    ranges = {one.cfg.constant_amax for one in entries if one.cfg is not None and one.enable and _is_input(one)}
+    if len(ranges) > 1:
+        raise QuantizeError(f"{name} has what cannot be made here: a constant_amax for only some inputs, or several.")
+    return {"input_amax": ranges.pop()} if ranges - {None} else {}
 
 
 def _apply(name: str, entries: list[Any], model: Any) -> str:

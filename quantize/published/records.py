@@ -9,10 +9,10 @@ from pydantic import ConfigDict, Field, PositiveInt
 
 from quantize.config.base import Schema, validate
 from quantize.errors import some
-from quantize.export.modelopt.config import ALGORITHMS, MIXED
+from quantize.export.modelopt.config import ALGORITHMS, MIXED, kv_format
 from quantize.jsonfile import Json
 from quantize.planning.names import condense
-from quantize.published.description import NONE, Description, Storage
+from quantize.published.description import KV_CACHES, NONE, Description, Storage
 
 _SCHEMES = {algorithm: scheme for scheme, algorithm in ALGORITHMS.items()}
 _BLOCKS = {"nvfp4": (1, 16), "nvfp4_w4a16": (1, 16), "mxfp8": (1, 32), "fp8_block": (128, 128)}
@@ -72,10 +72,7 @@ class _ModelOpt(_Algorithm):
 
     @property
     def kv_cache(self) -> str:
-        said = self.kv_cache_quant_algo or self.kv_cache_scheme or NONE
-        if isinstance(said, dict):
-            said = f"{'fp' if said.get('type') == 'float' else said.get('type')}{said.get('num_bits')}"
-        return said.lower()
+        return kv_format(self.model_dump(include={"kv_cache_quant_algo", "kv_cache_scheme"})) or NONE
 
 
 def read_modelopt(section: Json, origin: str) -> Description:
@@ -88,9 +85,9 @@ def read_modelopt(section: Json, origin: str) -> Description:
         excluded=excluded,
         kv_cache=config.kv_cache,
         counts={"exclusions": len(excluded)},
-        unsupported=() if config.kv_cache in (NONE, "fp8") else (f"a KV cache of {config.kv_cache}",),
-        untold=("Whether the KV scales were calibrated. recipe.kv_cache=fp8_cast leaves them at 1.",)
-        * (config.kv_cache == "fp8"),
+        unsupported=() if config.kv_cache in KV_CACHES else (f"a KV cache of {config.kv_cache}",),
+        untold=(f"Whether the KV scales were calibrated. recipe.kv_cache={config.kv_cache}_cast leaves them at 1.",)
+        * (config.kv_cache in ("fp8", "nvfp4")),
     )
     packed = (name for name, storage in modules.items() if storage.scale_encoding)
     suspects = (
@@ -216,6 +213,7 @@ class _Validation(_Record):
     tensor_checks: tuple[_Tensor, ...] = ()
     files: tuple[_File, ...] = ()
     export: str = "mlx"  # only our own reports say
+    kv_cache: str = "fp8"  # the format of any scales
     weight_bytes: int | None = None
     strict_stock_reload: bool | None = None
     functional_passed: int = 0
@@ -235,11 +233,12 @@ def weights_only(mode: str, bits: int | None, group_size: int | None) -> Storage
 def _read_validation(content: Json, origin: str) -> Description:
     report = validate(_Validation, content, origin)
     tensors = {one.name: (one.shape, one.dtype.rpartition(".")[2]) for one in report.tensor_checks}
-    has_inputs = report.export in ("modelopt", "compressed_tensors")
+    has_inputs = report.export in ("modelopt", "compressed_tensors", "fp8")
 
     def storage(one: _Module) -> Storage:
         if not has_inputs or one.mode == "int":
-            return weights_only(one.mode, one.bits, one.group_size)
+            found = weights_only(one.mode, one.bits, one.group_size)
+            return replace(found, symmetric=f"{one.module}.weight_zero_point" not in tensors)
         is_packed = f"{one.module}.weight_scale.csf32_codes" in tensors
         return Storage(one.mode, scale_encoding="csf_32x2_v1" if is_packed else None)
 
@@ -249,7 +248,7 @@ def _read_validation(content: Json, origin: str) -> Description:
     return Description(
         *(origin, f"validation report ({report.export})", report.export, modules),
         plain=tuple(module for name in matrices if (module := name.removesuffix(".weight")) not in modules),
-        kv_cache="fp8" if has_kv_scales else None if has_inputs else NONE,
+        kv_cache=report.kv_cache if has_kv_scales else None if has_inputs else NONE,
         counts={"tensors": len(tensors), "shards": len(report.files), "bytes": sum(f.bytes for f in report.files)},
         tensors=tensors,
         suspects=tuple(_failures(report)),

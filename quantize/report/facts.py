@@ -30,10 +30,23 @@ def model_name(manifest: Json) -> str:
 
 def serve_command(manifest: Json, metrics: Json, where: str) -> str:
     """Empty if nothing is known to serve it. `where` is already quoted for a shell."""
-    engine = next((name for name, verdict in metrics["serving"].items() if verdict["status"] == "yes"), None)
+    verdicts, fit = metrics["serving"], metrics.get("hardware")
+    if fit and fit["support"] == "no":
+        return ""
+    if fit and verdicts.get("vllm", {}).get("status") in ("yes", "unknown"):  # the kernels that were judged are vLLM's
+        stages = fit["count"] // fit["tp"]
+        sizes = [f"--tensor-parallel-size {fit['tp']}"] * (fit["tp"] > 1) + [f"--pipeline-parallel-size {stages}"] * (
+            stages > 1
+        )
+        is_amd = fit["name"].startswith("mi")
+        own = (one for one in verdicts["vllm"].get("arguments", ()) if not (is_amd and "marlin" in one))
+        return " ".join(
+            dict.fromkeys([ENGINES["vllm"][1].format(where), *own, *sizes, f"--max-model-len {fit['context']}"])
+        )
+    engine = next((name for name, verdict in verdicts.items() if verdict["status"] == "yes"), None)
     if engine is None:
         return EXPORTS[manifest["export"]].command.format(where)
-    return " ".join([ENGINES[engine][1].format(where), *metrics["serving"][engine].get("arguments", ())])
+    return " ".join([ENGINES[engine][1].format(where), *verdicts[engine].get("arguments", ())])
 
 
 def load_call(manifest: Json, where: str) -> str:
@@ -103,15 +116,20 @@ def recipe(manifest: Json) -> Json:
     """The recipe as it ran, without the keys that had no say. It is valid as a recipe file."""
     whole = manifest["recipe"] | {"export": manifest["export"]}
     rules = {
-        name: {key: value for key, value in rule.items() if value and (key, value) != ("part", "text")}
+        name: {key: value for key, value in rule.items() if _has_a_say(key, value)}
         for name, rule in whole["rules"].items()
     }
     used = {name for holder in (whole, *rules.values()) for name in holder.get("calibrator", ())}
     idle = {"demo_model", "rules", *(name for name in _CALIBRATOR_OPTIONS if name not in used)}
+    idle |= {"ladder"} if not (whole.get("bits") or whole.get("size")) else set()
     shown = {key: value for key, value in whole.items() if key not in {*idle, *UNCORRECTED} and value not in (None, "")}
     corrections = {key: whole.get(key, earlier) for key, earlier in UNCORRECTED.items()}
     unusual = {key: value for key, value in corrections.items() if value != Recipe.model_fields[key].default}
     return shown | unusual | {"rules": rules}
+
+
+def _has_a_say(key: str, value: object) -> bool:
+    return (key, value) == ("symmetric", False) or (bool(value) and (key, value) != ("part", "text"))
 
 
 class _Dumper(yaml.SafeDumper):

@@ -5,16 +5,19 @@ from collections.abc import Mapping
 from dataclasses import asdict
 
 from quantize.jsonfile import Json
+from quantize.planning.fit import Fit
 from quantize.planning.names import condense
 from quantize.planning.needs import Needs
 from quantize.planning.plan import Plan
+from quantize.report.facts import serve_command
+from quantize.report.hardware import print_fit
 from quantize.report.summary import print_notes, print_serving
 from quantize.report.terminal import duration, figure, say, size, table
 
 
-def plan_json(plan: Plan, needs: Needs, seconds: Mapping[str, float] | None = None) -> Json:
+def plan_json(plan: Plan, needs: Needs, seconds: Mapping[str, float] | None = None, fit: Fit | None = None) -> Json:
     """`seconds` are by stage."""
-    return {
+    content = {
         "model": plan.source.files.name,
         "revision": plan.source.files.revision,
         "export": plan.export,
@@ -41,12 +44,14 @@ def plan_json(plan: Plan, needs: Needs, seconds: Mapping[str, float] | None = No
         "tensors": {name: fate.kind for name, fate in plan.fates.items()},
         "serve": list(plan.serve),
         "serving": {engine: verdict.as_json() for engine, verdict in plan.verdicts.items()},
+        "hardware": fit and fit.as_json(),
         "warnings": list(plan.warnings),
     }
+    return content | {"serve_command": serve_command(content, content, "CHECKPOINT") or None}
 
 
-def print_plan(plan: Plan, needs: Needs, seconds: Mapping[str, float] | None = None) -> None:
-    content = plan_json(plan, needs)
+def print_plan(plan: Plan, needs: Needs, seconds: Mapping[str, float] | None = None, fit: Fit | None = None) -> None:
+    content = plan_json(plan, needs, fit=fit)
     say(f"{plan.source.files.name}: {plan.parameters:,} weights in {plan.source.layers} layers", "")
     table(
         ("rule", "scheme", "calibrator", "matrices", "weights", "bits a weight", "size"),
@@ -83,4 +88,7 @@ def print_plan(plan: Plan, needs: Needs, seconds: Mapping[str, float] | None = N
         stages = ", ".join(f"{duration(amount)} to {stage}" for stage, amount in seconds.items())
         say(f"Time      about {duration(sum(seconds.values()))} on this device, downloads aside: {stages}")
     print_serving(content["serving"])
+    if fit:
+        print_fit(content["hardware"])
+        say(*[f"  {'serve':18} {content['serve_command']}"] * bool(content["serve_command"]))
     print_notes(plan.warnings)

@@ -8,6 +8,7 @@ from pathlib import Path
 from quantize.check.verification import Validation
 from quantize.jsonfile import Json
 from quantize.report import facts
+from quantize.report.hardware import print_fit
 from quantize.report.pages import REPORT
 from quantize.report.terminal import figure, say, size, table
 
@@ -37,6 +38,8 @@ def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
     elif manifest["source"]["files"]:
         say("", f"Not scored. To score it: python -m quantize eval {where}")
     print_serving(metrics["serving"])
+    if metrics.get("hardware"):
+        print_fit(metrics["hardware"])
     print_notes(metrics["warnings"])
     say("", f"Files     {checkpoint}")
     if (checkpoint.parent / REPORT).is_file():

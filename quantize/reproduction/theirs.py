@@ -38,7 +38,7 @@ def reproduce(theirs: Description, overrides: Sequence[str], dry_run: bool) -> J
         raise QuantizeError(f"{theirs.origin} excludes all of {source.files.name}. Give the model it was made from.")
     about = {"description": f"Inferred from {Path(theirs.origin).name}"}
     base = {
-        "recipe": about | infer_recipe(theirs, wanted, source) | _AS_THEY_ARE,
+        "recipe": about | infer_recipe(theirs, wanted, source) | _AS_THEY_ARE | theirs.recipe,
         "recipe_name": "reproduced",
         "export": theirs.export_options,
         "eval": {"enabled": False},

@@ -80,6 +80,10 @@ def layer_count(config: Json) -> int | None:
     return next((text_config(config)[key] for key in table.LAYER_COUNT_KEYS if text_config(config).get(key)), None)
 
 
+def context_length(config: Json) -> int | None:
+    return text_config(config).get("max_position_embeddings") or text_config(config).get("n_positions")
+
+
 def kv_owners(config: Json) -> dict[int, int]:
     """For each layer that has no KV cache of its own, the last layer of its type that does."""
     shared, types = (text_config(config).get(key) for key in ("num_kv_shared_layers", "layer_types"))

@@ -165,7 +165,7 @@ class _Module:
                 f"{self._name}.weight_zero_point is {dtype_name(zeros.dtype)} {list(zeros.shape)}, which does not fit "
                 f"scales of {list(scales.shape)}. Download the model again."
             )
-        return Computed(torch.float32, scales.shape, partial(_unpack_zero_points, zeros, self._rows, bits))
+        return Computed(torch.float32, scales.shape, partial(unpack_zero_points, zeros, self._rows, bits))
 
 
 def _bytes(tensor: Stored, *shape: int) -> Stored:
@@ -187,7 +187,7 @@ def _unpack_scales(module: str, fields: Mapping[str, Stored], shape: tuple[int, 
         raise QuantizeError(f"{module}: {error}. The source is damaged: download it again.") from error
 
 
-def _unpack_zero_points(zeros: Stored, rows: int, bits: int) -> Tensor:
+def unpack_zero_points(zeros: Stored, rows: int, bits: int) -> Tensor:
     """They are packed down the columns."""
     stream = zeros.read().T.flatten().view(torch.uint8).view(zeros.shape[1], -1)
     whole = torch.nn.functional.pad(stream, (0, -stream.shape[1] % bits))

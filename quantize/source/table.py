@@ -150,3 +150,6 @@ NOT_RUN_ON_TEXT = frozenset(
 LAYER_COUNT_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 TEXT_CONFIG_KEYS = ("text_config", "llm_config", "language_config")
 THINKER = "thinker_config"  # of a model that also speaks: the part that reads and writes text
+
+# Ends of the names of modules that have attention's matrices, but keep no cache of their own: DeepSeek V4's.
+NO_KV_CACHE = (".compressor",)

@@ -16,6 +16,7 @@ from quantize.jsonfile import Json, read_json
 from quantize.source.derived import CPU, Derived, Encoded, Fetched
 from quantize.source.files import Files
 from quantize.source.matrices import Matrix, find_matrices, kv_owners, layer_count
+from quantize.source.table import NO_KV_CACHE
 from quantize.source.tensors import Lazy, Stored, nbytes
 
 # transformers builds a module or an entry of a table for each, whatever the shards hold.
@@ -51,10 +52,10 @@ class Weights:
     stored: Mapping[str, Stored]  # as in the files
     tensors: Mapping[str, Lazy]  # as a model sees them
     dropped: Mapping[str, str] = field(default_factory=dict)  # stored tensors that decoding uses up, and why
-    kv_scales: Mapping[str, tuple[float, float]] = field(
-        default_factory=dict
-    )  # by attention block, if the cache is FP8
+    # By attention block, if the cache is quantized.
+    kv_scales: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # for the plan's warnings
+    kv_format: str = "fp8"
 
     @cached_property
     def matrices(self) -> dict[str, Matrix]:
@@ -76,7 +77,7 @@ class Weights:
         """The decoder's modules that keep a KV cache."""
         blocks = defaultdict(list)
         for matrix in self.matrices.values():
-            if matrix.role == "attention" and matrix.part == "text" and not matrix.parent.endswith(".compressor"):
+            if matrix.role == "attention" and matrix.part == "text" and not matrix.parent.endswith(NO_KV_CACHE):
                 blocks[matrix.parent].append(matrix)
         return dict(blocks)
 

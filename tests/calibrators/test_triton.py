@@ -47,7 +47,13 @@ def test_the_kernels_and_calibrators_pass_their_gpu_tests_in_the_interpreter():
 @needs_triton
 def test_the_kernels_compile_for_sm_90_with_exact_arithmetic(tmp_path):
     built = json.loads(python("-m", "tests.gpu.compile", TRITON_CACHE_DIR=str(tmp_path), TRITON_INTERPRET="0"))
-    assert {kernel["name"] for kernel in built} == {"_search", "_simulate", "_round_block", "_round_nvfp4_panel"}
+    assert {kernel["name"] for kernel in built} == {
+        "_search",
+        "_weighted_search",
+        "_simulate",
+        "_round_block",
+        "_round_nvfp4_panel",
+    }
     for kernel in built:
         assert kernel["bytes"] and {"add.rn.f32", "mul.rn.f32", "div.rn.f32"} <= set(kernel["instructions"])
         # What the interpreter cannot show: fused, approximate or subnormal-flushing instructions.

@@ -22,6 +22,8 @@ def main():
     driver.set_active(mock.Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32)))
     with mock.patch.object(JITFunction, "__getitem__", build):
         nvfp4.search(torch.ones(4, 32, dtype=torch.bfloat16), torch.tensor(1.0), lowest_code=8)
+        weighted = torch.ones(4, 32, dtype=torch.bfloat16), torch.ones(32), torch.tensor(1.0)
+        nvfp4.weighted_search(*weighted, lowest_code=8, moves=range(-3, 8))
         for dtype in (torch.bfloat16, torch.float16, torch.float32):
             nvfp4.simulate(torch.ones(4, 32, dtype=dtype), 1.0)
         for element, size, choices in ((E2M1(), 16, 14), (Integer(4), 128, 21), (Unsigned(4), 64, 10)):

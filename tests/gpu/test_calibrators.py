@@ -19,7 +19,7 @@ def stored(quantized):
 @pytest.mark.parametrize("calibrator", ["max", "mse"])
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_max_and_mse_give_the_bytes_of_a_cpu(scheme, calibrator):
-    weight = matrix("wide_range", 33, 192, dtype=torch.bfloat16)
+    weight = matrix("wide_range", 33, 384 if scheme.block == 128 else 192, dtype=torch.bfloat16)
     here, there = (encode(weight.to(device), scheme=scheme, calibrator=calibrator) for device in ("cpu", "cuda"))
     for name, tensor in stored(there).items():
         assert tensor.is_cuda

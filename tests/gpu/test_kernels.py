@@ -88,7 +88,7 @@ def test_the_gptq_panel_equals_the_reference(floor):
     width, weights = 48 if INTERPRETED else 512, get_scheme("nvfp4", scale_floor=floor).weights
     columns = torch.cat([matrix(kind, 2 * ROWS, width, 5) for kind in KINDS]).clamp(-50, 50).T.contiguous().cuda()
     whole = (torch.randn(width + 16, width + 16).triu(1) / width + (torch.rand(width + 16) + 0.5).diag()).cuda()
-    rest = whole[16:, 16:], weights, weights.tensor_scale(75, columns.device), torch.float32
+    rest = whole[16:, 16:], weights.search(columns.T, 75), torch.arange(width // 16)
     found = round_panel(columns.clone(), *rest)
     with references_only():
         expected = round_panel(columns.clone(), *rest)

@@ -30,6 +30,18 @@ def search(weight: Tensor, tensor_scale: Tensor, *, lowest_code: int) -> Tensor:
     return codes.view(torch.float8_e4m3fn)
 
 
+def weighted_search(weight: Tensor, energy: Tensor, tensor_scale: Tensor, *, lowest_code: int, moves: range) -> Tensor:
+    """Among the codes within `moves` of the peak's, those of least squared error, each column's times its `energy`."""
+    codes = weight.new_empty((len(weight), weight.shape[1] // 16), dtype=torch.uint8)
+    tensors, programs = (
+        (weight.contiguous(), energy.contiguous(), tensor_scale, codes),
+        triton.cdiv(codes.numel(), _BLOCKS),
+    )
+    settings = lowest_code, moves.start, moves.stop, _BLOCKS
+    _weighted_search[(programs,)](*tensors, codes.numel(), codes.shape[1], *settings, **EXACT)
+    return codes.view(torch.float8_e4m3fn)
+
+
 def simulate(x: Tensor, input_scale: float) -> Tensor:
     """`[tokens, in]` activations, quantized and decoded."""
     result, count = x.new_empty(x.shape), x.numel() // 16
@@ -38,12 +50,12 @@ def simulate(x: Tensor, input_scale: float) -> Tensor:
 
 
 @triton.jit
-def _error(sizes: tl.tensor, code: tl.tensor, blocks: tl.constexpr) -> tl.tensor:
+def _error(sizes: tl.tensor, shares: tl.tensor, code: tl.tensor, blocks: tl.constexpr) -> tl.tensor:
     """The squared error of each column of `[16, blocks]`. Sums of two at a time keep the order of `ordered_sum`."""
     scale = decode_e4m3(code)
     x = sizes * tl.div_rn(1.0, scale)[None, :]
     miss = x - round_size(x, 1, 1.0, 6.0)
-    squares = tl.reshape(miss * miss, (2, 2, 2, 2, blocks))
+    squares = tl.reshape(miss * miss * shares, (2, 2, 2, 2, blocks))
     return tl.sum(tl.sum(tl.sum(tl.sum(squares, 0), 0), 0), 0) * (scale * scale)
 
 
@@ -76,7 +88,7 @@ def _search(
     top = tl.maximum(tl.maximum(encode_e4m3(peaks * (1 / 3.5)), _LAST_CODE_WITHOUT_A_HALF), start)
     for move in range(tl.max(tl.where(searched, top - start, 0), 0) + 1):
         code = tl.minimum(start + move, _LARGEST_CODE)
-        error = _error(sizes, code, blocks)
+        error = _error(sizes, 1.0, code, blocks)
         best = tl.where(error < least, code, best)
         least = tl.minimum(error, least)
 
@@ -84,10 +96,41 @@ def _search(
     bottom = tl.maximum(encode_e4m3(tl.maximum(peaks - tl.sqrt_rn(least), 0.0) * (1 / 6)), lowest_code)
     for move in range(tl.max(tl.where(searched, start - bottom, 0), 0)):
         code = tl.maximum(start - 1 - move, lowest_code)
-        error = _error(sizes, code, blocks)
+        error = _error(sizes, 1.0, code, blocks)
         best = tl.where(error <= least, code, best)
         least = tl.minimum(error, least)
     tl.store(target + block, tl.where(searched, best, start).to(tl.uint8), block < count)
+
+
+@triton.jit(do_not_specialize=["count", "across"])
+def _weighted_search(
+    source: tl.tensor,
+    energy: tl.tensor,
+    scale_at: tl.tensor,
+    target: tl.tensor,
+    count: tl.tensor,
+    across: tl.tensor,
+    lowest_code: tl.constexpr,
+    first: tl.constexpr,
+    stop: tl.constexpr,
+    blocks: tl.constexpr,
+) -> None:
+    block = tl.program_id(0).to(tl.int64) * blocks + tl.arange(0, blocks)
+    within = tl.max_contiguous(tl.arange(0, 16), 1)
+    sizes = tl.abs(read(source + (block[None, :] * 16 + within[:, None]), (block < count)[None, :]))
+    shares = tl.load(energy + ((block % across)[None, :] * 16 + within[:, None]))
+    tensor_scale = tl.load(scale_at)
+    wanted = tl.div_rn(peak(sizes, 0), 6.0 * tensor_scale)
+    start = tl.maximum(encode_e4m3(tl.where(wanted == 0.0, 1.0, wanted)), lowest_code)
+    sizes = tl.div_rn(sizes, tensor_scale)
+    best = start
+    least = tl.full((blocks,), float("inf"), tl.float32)
+    for move in range(first, stop):
+        code = tl.maximum(tl.minimum(start + move, _LARGEST_CODE), lowest_code)
+        error = _error(sizes, shares, code, blocks)
+        best = tl.where(error < least, code, best)
+        least = tl.minimum(error, least)
+    tl.store(target + block, best.to(tl.uint8), block < count)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 
-from calibrators.registry import AWQ, CALIBRATORS, METHODS
-from quantize.engine.methods.awq import Awq
+from calibrators.registry import AWQ, CALIBRATORS, METHODS, SMOOTH
 from quantize.engine.methods.method import Method
+from quantize.engine.methods.rescale import Rescale
 from quantize.engine.methods.rounding import Rounding
 from quantize.engine.methods.scales import RequireInputs
 from quantize.engine.methods.sequential import SequentialRounding
 from quantize.engine.replay.layer import Calibration, Layer
 
 # By the name that a recipe's chain gives it.
-_NAMED: dict[str, Callable[[Calibration], Method[Layer]]] = {AWQ: Awq}
+_NAMED: dict[str, Callable[[Calibration], Method[Layer]]] = {AWQ: Rescale, SMOOTH: Rescale}
 
 
 def register_method(name: str, method: Callable[[Calibration], Method[Layer]]) -> None:
@@ -24,6 +24,6 @@ def register_method(name: str, method: Callable[[Calibration], Method[Layer]]) -
 
 def methods_of(run: Calibration) -> list[Method[Layer]]:
     chains = dict.fromkeys(choice.chain for choice in run.plan.choices.values())
-    named = dict.fromkeys(name for chain in chains for name in chain.methods if name not in chain.absorbed)
+    named = dict.fromkeys(_NAMED[name] for chain in chains for name in chain.methods if name not in chain.absorbed)
     rounding = SequentialRounding if any(chain.last.follows_source for chain in chains) else Rounding
-    return [*(_NAMED[name](run) for name in named), rounding(run), RequireInputs()]
+    return [*(method(run) for method in named), rounding(run), RequireInputs()]

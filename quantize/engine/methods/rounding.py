@@ -43,14 +43,14 @@ class _Rounded(NamedTuple):
 class Rounding(Method[Layer]):
     def __init__(self, run: Calibration) -> None:
         self._run, self._choices = run, run.plan.choices
-        if any(choice.chain.reads_moments for choice in set(self._choices.values())):
+        if any(c.chain.reads_moments and not c.chain.last.reads_diagonal for c in set(self._choices.values())):
             self.needs |= {Need.INPUTS}
 
     def watch(self, layer: Layer) -> None:
-        """Experts that come one at a time give their inputs in their stages: all their moments would not fit."""
+        """Experts that come one at a time give their inputs in their stages: only their diagonals would fit."""
         for group in filter(self._reads_moments, layer.groups.values()):
-            if not (group[0].expert and layer.block):
-                self._run.observers.watch(group[0].name, holds_out=True)
+            if (is_diagonal := self._reads_diagonal(group)) or not (group[0].expert and layer.block):
+                self._run.observers.watch(self, group[0].name, InputStats(not is_diagonal, diagonal=is_diagonal))
 
     def fit(self, stage: Stage) -> None:
         work = [(group, self._stats(stage, group) if self._reads_moments(group) else None) for group in stage.groups]
@@ -65,9 +65,13 @@ class Rounding(Method[Layer]):
     def _reads_moments(self, group: Group) -> bool:
         return any(self._choices[matrix.name].chain.reads_moments for matrix in group)
 
+    def _reads_diagonal(self, group: Group) -> bool:
+        chains = (self._choices[matrix.name].chain for matrix in group)
+        return all(chain.last.reads_diagonal for chain in chains if chain.reads_moments)
+
     def _stats(self, stage: Stage, group: Group) -> InputStats | None:
-        if not isinstance(stage, ExpertStage):
-            return self._run.observers.take(group[0].name, holds_out=True)
+        if not isinstance(stage, ExpertStage) or self._reads_diagonal(group):
+            return self._run.observers.take(self, group[0].name)
         stats = InputStats(holds_out=True, by_sample=self._run.observers.by_sample)
         for x in stage.inputs(group):
             stats.add(x)
@@ -135,13 +139,13 @@ def _record(rounded: _Rounded, weight: Tensor, chain: Chain, skipped: Mapping[st
 
 def _usable(stats: InputStats | None, factors: Tensor | None) -> tuple[Moments | None, Moments | None]:
     """The moments to fit on and those to check on, for the input as any rescaling leaves it."""
-    if not (stats and stats.moments and stats.held_out and stats.held_out.tokens):
+    if not (stats and stats.moments) or (stats.holds_out and not (stats.held_out and stats.held_out.tokens)):
         return None, None
-    if stats.moments.tokens < FEWEST_TOKENS or not (stats.moments.is_finite and stats.held_out.is_finite):
+    if stats.moments.tokens < FEWEST_TOKENS or not all(one.is_finite for one in (stats.moments, stats.held_out) if one):
         return None, None
     if factors is None:
         return stats.moments, stats.held_out
-    return stats.moments.divided(factors), stats.held_out.divided(factors)
+    return stats.moments.divided(factors), stats.held_out and stats.held_out.divided(factors)
 
 
 def _round_stack(
@@ -154,23 +158,24 @@ def _round_stack(
 ) -> list[_Rounded]:
     """Matrices with one input and one tensor scale. Each keeps its fit only if that beats `mse` on held-out tokens."""
     last, scheme = choice.chain.last, choice.scheme
-    if not last.needs_data:
+    if not last.needs_data or (last.reads_diagonal and moments):  # a diagonal is too little to overfit
         wanted = choice.chain.reads_moments
         given, refusal = moments if wanted else None, _NO_MOMENTS if wanted and not moments else None
         return [_Rounded(pick(weight, scheme, last, amax, given), last, amax, refusal) for weight in weights]
     if moments is None or held_out is None:
         return [_Rounded(pick(weight, scheme, Mse(), amax, None), Mse(), amax, _NO_MOMENTS) for weight in weights]
-    if not last.rows_are_independent and len(weights) > 1:
+    by_row = last.rows_are_independent and scheme.weights.tile_rows == 1
+    if not by_row and len(weights) > 1:
         return [_round_stack([weight], choice, amax, moments, held_out, ranks)[0] for weight in weights]
-    if not last.rows_are_independent or min(map(len, weights)) < ranks.size:
+    if not by_row or min(map(len, weights)) < ranks.size:
         ranks = ALONE
     own = [weight.tensor_split(ranks.size)[ranks.rank] for weight in weights]
     rows, sizes = torch.cat(own) if len(own) > 1 else own[0], [len(part) for part in own]
     plain = fitted = pick(rows, scheme, Mse(), amax, None)
     try:
         fitted = pick(rows, scheme, last, amax, moments)
-        by_row = held_out.excess_error(fitted.dequantize(), plain.dequantize(), rows.float()).cpu()
-        excess, refusal = [part.sum().item() for part in by_row.split(sizes)], _NO_BETTER
+        losses = held_out.excess_error(fitted.dequantize(), plain.dequantize(), rows.float()).cpu()
+        excess, refusal = [part.sum().item() for part in losses.split(sizes)], _NO_BETTER
     except ValueError as error:
         excess, refusal = [math.nan] * len(sizes), str(error)
     totals = map(sum, zip(*ranks.gather(excess), strict=True))

@@ -30,7 +30,7 @@ def check_images(plan: Plan, batches: Sequence[Batch]) -> None:
 
 
 def _static(plan: Plan) -> list[str]:
-    return [name for name, choice in plan.choices.items() if choice.scheme.activations == "static"]
+    return [name for name, choice in plan.choices.items() if choice.calibrates_input]
 
 
 class RequireInputs(Method[Layer]):
@@ -42,7 +42,7 @@ class RequireInputs(Method[Layer]):
         choices, observers = layer.run.plan.choices, layer.run.observers
         observers.pool()
         dense = (matrix.name for group in layer.groups.values() for matrix in group if not matrix.expert)
-        static = (name for name in dense if choices[name].scheme.activations == "static")
+        static = (name for name in dense if choices[name].calibrates_input)
         if idle := [name for name in static if name not in observers.input_amax]:
             raise no_data(
                 idle, "no calibration sample reached them, or the model uses their weights without calling them"
@@ -54,7 +54,7 @@ def write_input_scales(run: Calibration) -> None:
     plan, observers, record, sharing = run.plan, run.observers, run.record, defaultdict(list)
     for matrix in map(plan.source.matrices.__getitem__, plan.choices):
         record.modules[matrix.name].tokens = dict(observers.tokens[matrix.name])
-        if plan.choices[matrix.name].scheme.activations == "static":
+        if plan.choices[matrix.name].calibrates_input:
             expert = matrix.expert
             sharing[(expert.block, expert.projection == "down") if expert else matrix.group].append(matrix)
     for matrices in sharing.values():
@@ -71,9 +71,16 @@ def write_input_scales(run: Calibration) -> None:
             run.writer.input_amax(matrix, plan.choices[matrix.name], amax)
 
 
+def write_given_input_scales(run: Calibration) -> None:
+    for name, choice in run.plan.choices.items():
+        if choice.input_amax is not None:
+            run.record.modules[name].input_amax = choice.input_amax
+            run.writer.input_amax(run.plan.source.matrices[name], choice, choice.input_amax)
+
+
 def write_kv_scales(run: Calibration) -> None:
     plan, observers, record = run.plan, run.observers, run.record
-    if plan.recipe.kv_cache != "fp8":
+    if not plan.recipe.calibrates_kv:
         return
     owners = plan.source.kv_owners  # engines read a shared cache with the reader's own scales
     for block, matrices in plan.source.attention_blocks.items():

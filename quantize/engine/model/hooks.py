@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from calibrators.formats import KV_CACHE
+from calibrators.formats import KV_CACHE, KV_CACHES
 from quantize.source.weights import Packed
 
 KeysValues = tuple[torch.Tensor, torch.Tensor]
@@ -23,6 +23,10 @@ class Hooks:
 
     def repeated(self) -> "Hooks":
         """For the part of a layer that is run again: it must compute the same, and record nothing twice."""
+        return self
+
+    def routed(self, weights: torch.Tensor) -> "Hooks":
+        """For an expert's tokens, which have these routing weights, [tokens, 1]."""
         return self
 
     def input(self, matrix: str, x: torch.Tensor) -> torch.Tensor:
@@ -63,10 +67,14 @@ class FakeQuantHooks(Hooks):
     """Rounds activations and the KV cache as a serving engine would."""
 
     def __init__(
-        self, packed: Mapping[str, Packed], kv_scales: Mapping[str, tuple[float, float]], rounds_queries: bool = True
+        self,
+        packed: Mapping[str, Packed],
+        kv_scales: Mapping[str, tuple[float, float]],
+        rounds_queries: bool = True,
+        kv_format: str = "fp8",
     ) -> None:
         self._inputs = {name: (module.scheme, module.input_scale) for name, module in packed.items()}
-        self._kv_scales, self._rounds_queries = kv_scales, rounds_queries
+        self._kv_scales, self._rounds_queries, self._cache = kv_scales, rounds_queries, KV_CACHES[kv_format]
 
     def input(self, matrix: str, x: torch.Tensor) -> torch.Tensor:
         if matrix not in self._inputs:
@@ -78,10 +86,10 @@ class FakeQuantHooks(Hooks):
         if block not in self._kv_scales:
             return keys, values
         key_scale, value_scale = self._kv_scales[block]
-        return KV_CACHE.fake_quantize(keys, key_scale), KV_CACHE.fake_quantize(values, value_scale)
+        return self._cache.fake_quantize(keys, key_scale), self._cache.fake_quantize(values, value_scale)
 
     def queries(self, block: str, queries: torch.Tensor) -> torch.Tensor:
-        """Beside an FP8 cache, vLLM's CUDA backends round these too, under a scale of 1."""
+        """Beside a quantized cache, vLLM's CUDA backends round these to FP8, under a scale of 1."""
         return KV_CACHE.fake_quantize(queries, 1.0) if self._rounds_queries and block in self._kv_scales else queries
 
 

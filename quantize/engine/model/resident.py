@@ -81,7 +81,7 @@ def load_resident(
     system's cache if it has room, and no gradient passes through experts.
     """
     meta_model = MetaModel(weights, trust_remote_code=trust_remote_code)
-    hooks = FakeQuantHooks(weights.packed, weights.kv_scales, rounds_queries)
+    hooks = FakeQuantHooks(weights.packed, weights.kv_scales, rounds_queries, weights.kv_format)
     meta_model.hook(hooks, weights.packed, kv=bool(weights.kv_scales))
     held: dict[str, nn.Module] = {}  # tied modules share what they hold
     for binding in meta_model.bindings:
@@ -124,7 +124,7 @@ def load_into(weights: Weights, model: nn.Module) -> nn.Module:
     if faults:
         raise QuantizeError(f"{weights.files.name} does not fit {type(model).__name__}: {some(faults)}.")
     if weights.kv_scales:
-        raise QuantizeError("into= cannot simulate this checkpoint's FP8 KV cache. Leave it out.")
+        raise QuantizeError("into= cannot simulate this checkpoint's quantized KV cache. Leave it out.")
     plain = {name: tensor for name, tensor in sources.items() if not isinstance(tensor, Packed)}
     keepers = {id(tensor): name for name, tensor in reversed(plain.items())}
     values = {name: plain[name].read() for name in keepers.values()}

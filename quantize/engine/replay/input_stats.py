@@ -10,6 +10,7 @@ from quantize.engine.ranks import Communicator
 
 FEWEST_TOKENS = 32  # that anything is fitted to
 _RUNS, _HELD_OUT = 64, 8  # of each batch's runs of tokens, every eighth is kept out of the fit
+_GOLDEN = 2_654_435_761  # 2**32 over the golden ratio: its multiples spread evenly, whatever the length of a sample
 
 
 @dataclass
@@ -22,6 +23,9 @@ class InputStats:
     peaks: torch.Tensor | None = None  # of each channel
     by_sample: bool = False  # whole samples are held out, and not runs of each batch's tokens
     samples: int = 0
+    diagonal: bool = False  # nothing else of the second moments is wanted
+    keeps: int = 0  # so many of the tokens, spread over all of them
+    kept: tuple[torch.Tensor, torch.Tensor] | None = None  # their lots, on the CPU, and the tokens
 
     def add(self, x: torch.Tensor, source: torch.Tensor | None = None) -> None:
         """`[samples, ..., in]`, and the same tokens in the source model if those differ."""
@@ -29,13 +33,23 @@ class InputStats:
         # A forward pass may have either on. TF32 holds every bfloat16 exactly, and adds up in float32.
         with torch.autocast(rows.device.type, enabled=False), tf32(rows.dtype == torch.bfloat16):
             if not self.holds_out:
-                peaks = rows.abs().amax(0).float()
-                self.peaks = peaks if self.peaks is None else torch.maximum(self.peaks, peaks)
-                self.moments = _plus(self.moments, rows, source)
+                if self.keeps:
+                    first = int(self.moments.tokens) if self.moments else 0
+                    self._keep([(torch.arange(first, first + len(rows)) * _GOLDEN % 2**32, rows)])
+                if self.keeps or not self.diagonal:
+                    peaks = rows.abs().amax(0).float()
+                    self.peaks = peaks if self.peaks is None else torch.maximum(self.peaks, peaks)
+                self.moments = _plus(self.moments, rows, source, self.diagonal)
                 return
             kept_out = self._samples_kept_out(x) if self.by_sample else runs_kept_out(len(rows))
             self.moments = _plus(self.moments, *_chosen(~kept_out, rows, source))
             self.held_out = _plus(self.held_out, *_chosen(kept_out, rows, source))
+
+    def _keep(self, parts: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """The tokens with the lowest lots stay."""
+        lots, rows = map(torch.cat, zip(*([self.kept] if self.kept else []), *parts, strict=True))
+        lowest = lots.argsort(stable=True)[: self.keeps]
+        self.kept = lots[lowest], rows.index_select(0, lowest.to(rows.device, non_blocking=True))
 
     def _samples_kept_out(self, x: torch.Tensor) -> torch.Tensor:
         """Every eighth sample. Until the first of those comes, a long sample lends some of its runs instead."""
@@ -52,6 +66,10 @@ class InputStats:
         self.moments, self.held_out = (_pooled(part, ranks, device) for part in (self.moments, self.held_out))
         peaks = [one for one in ranks.gather(None if self.peaks is None else self.peaks.cpu()) if one is not None]
         self.peaks = torch.stack(peaks).amax(0).to(device) if peaks else None
+        if self.keeps:
+            parts, self.kept = ranks.gather(self.kept and (self.kept[0], self.kept[1].float().cpu())), None
+            if any(parts):
+                self._keep([(lots, rows.to(device)) for lots, rows in filter(None, parts)])
 
 
 def runs_kept_out(tokens: int) -> torch.Tensor:
@@ -67,15 +85,17 @@ def _chosen(
     return rows.index_select(0, picks), None if source is None else source.index_select(0, picks)
 
 
-def _plus(total: Moments | None, rows: torch.Tensor, source: torch.Tensor | None) -> Moments:
-    return Moments.of(rows, source) if total is None else total.absorb(rows, source)
+def _plus(total: Moments | None, rows: torch.Tensor, source: torch.Tensor | None, diagonal: bool = False) -> Moments:
+    return Moments.of(rows, source, diagonal) if total is None else total.absorb(rows, source)
 
 
 def _pooled(own: Moments | None, ranks: Communicator, device: torch.device) -> Moments | None:
-    sizes = [size for size in ranks.gather(own and (own.tokens, len(own.second), own.drift is not None)) if size]
+    sizes = [
+        size for size in ranks.gather(own and (own.tokens, tuple(own.second.shape), own.drift is not None)) if size
+    ]
     if not sizes:
         return None
-    tokens, width = sum(size[0] for size in sizes), sizes[0][1]
+    tokens, square = sum(size[0] for size in sizes), sizes[0][1]
 
     def mean(field: str, *shape: int) -> torch.Tensor:
         values = getattr(own, field, None)
@@ -87,5 +107,5 @@ def _pooled(own: Moments | None, ranks: Communicator, device: torch.device) -> M
         ranks.reduce(share)
         return share
 
-    drift = mean("drift", width, width) if any(size[2] for size in sizes) else None
-    return Moments(tokens, mean("second", width, width), mean("mean_abs", width), drift)
+    drift = mean("drift", *square) if any(size[2] for size in sizes) else None
+    return Moments(tokens, mean("second", *square), mean("mean_abs", square[0]), drift)

@@ -17,7 +17,7 @@ class Observers:
     def __init__(self, ranks: Communicator, by_sample: bool = False) -> None:
         """With `by_sample`, whole samples are held out of a fit, and not runs of each batch's tokens."""
         self._ranks, self.by_sample = ranks, by_sample
-        self._watched: dict[tuple[str, bool], InputStats] = {}
+        self._watched: dict[str, dict[object, InputStats]] = defaultdict(dict)
         self.input_amax: dict[str, float] = {}
         self.kv_amax: dict[str, tuple[float, float]] = {}
         self.tokens: dict[str, Counter[str]] = defaultdict(Counter)  # as of the last `pool`
@@ -53,12 +53,13 @@ class Observers:
         self.kv_amax |= {block: (keys, values) for block, (keys, values) in snapshot["kv_amax"].items()}
         self.tokens.update({name: Counter(counts) for name, counts in snapshot["tokens"].items()})
 
-    def watch(self, matrix: str, holds_out: bool = False) -> None:
-        self._watched.setdefault((matrix, holds_out), InputStats(holds_out, by_sample=self.by_sample))
+    def watch(self, watcher: object, matrix: str, stats: InputStats) -> None:
+        stats.by_sample = self.by_sample
+        self._watched[matrix].setdefault(watcher, stats)
 
-    def take(self, matrix: str, holds_out: bool = False) -> InputStats | None:
+    def take(self, watcher: object, matrix: str) -> InputStats | None:
         """What a watched matrix has seen, once; its moments are large."""
-        return self._watched.pop((matrix, holds_out), None)
+        return self._watched.get(matrix, {}).pop(watcher, None)
 
     def set_amax(self, matrix: str, amax: float) -> None:
         """On every rank, once the ranges are pooled: for an input that will be rescaled, unlike the one observed."""
@@ -69,9 +70,10 @@ class Observers:
         """Records a batch of this task. An expert's rows are of no one task, and are counted by `count_routed`."""
         return _Recorder(self, task)
 
-    def add_input(self, matrix: str, x: torch.Tensor, task: str | None) -> None:
-        for stats in filter(None, (self._watched.get((matrix, holds_out)) for holds_out in (False, True))):
-            stats.add(x)
+    def add_input(self, matrix: str, x: torch.Tensor, task: str | None, routing: torch.Tensor | None = None) -> None:
+        """In a diagonal, an expert's token counts by its `routing` weight."""
+        for stats in self._watched.get(matrix, {}).values():
+            stats.add(x * routing.to(x.dtype) if routing is not None and stats.diagonal and not stats.keeps else x)
         self.input_amax[matrix] = larger(peak(x), self.input_amax.get(matrix, 0.0))
         self._unpooled[matrix].update({} if task is None else {task: x.shape[:-1].numel()})
 
@@ -92,13 +94,19 @@ class Observers:
 class _Recorder(Hooks):
     def __init__(self, observers: Observers, task: str | None) -> None:
         self._observers, self._task = observers, task
+        self._routing: torch.Tensor | None = None
+
+    def routed(self, weights: torch.Tensor) -> Hooks:
+        recorder = _Recorder(self._observers, self._task)
+        recorder._routing = weights
+        return recorder
 
     def repeated(self) -> Hooks:
         return Hooks()
 
     def input(self, matrix: str, x: torch.Tensor) -> torch.Tensor:
         if x.numel():
-            self._observers.add_input(matrix, x.detach(), self._task)
+            self._observers.add_input(matrix, x.detach(), self._task, self._routing)
         return x
 
     def kv(self, block: str, keys: torch.Tensor, values: torch.Tensor) -> KeysValues:

@@ -147,7 +147,7 @@ class PairedLayer(ReplayedLayer):
         amax = self._amax(matrix)
         if choice is None or (rounding := choice.scheme.inputs) is None or not 0 < amax < torch.inf:
             return x
-        scale = rounding.scale(amax).item() if rounding.is_static else None
+        scale = rounding.scale(choice.input_amax or amax).item() if rounding.is_static else None
         if factors is None:
             return rounding.fake_quantize(x, scale)
         return (rounding.fake_quantize(x / factors, scale) * factors).to(x.dtype)

@@ -100,7 +100,7 @@ class LayerReplay:
         """Every linear layer, whatever the recipe takes, so that other recipes can use the statistics."""
         meta_model, plan, switch = self.meta_model, run.plan, Switch()
         hooked = meta_model.linear_layers() | (plan.choices.keys() & meta_model.modules.keys())
-        meta_model.hook(switch, sorted(hooked), kv=plan.recipe.kv_cache == "fp8")
+        meta_model.hook(switch, sorted(hooked), kv=plan.recipe.calibrates_kv)
         for head in (m for m in plan.source.matrices.values() if m.tied and m.name not in plan.choices):
             # A table that is also the head is calibrated on the head's inputs: a lookup has none to go by.
             hook_input(meta_model.head, head.tensor.removesuffix(".weight"), switch)

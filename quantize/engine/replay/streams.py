@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from quantize.engine.model.experts import ExpertBlock, Read, linear, read_ahead
-from quantize.engine.model.hooks import Hooks
+from quantize.engine.model.hooks import Hooks, Switch
 from quantize.engine.model.kinds import Routing
 from quantize.engine.replay.dispatch import ExpertBatch, TokenDispatch
 from quantize.engine.replay.forwards import Forwards
@@ -77,8 +77,10 @@ class StreamInUnit:
         while not self.is_finished and (dispatch := self.dispatch()):
             assert self._block
             for tokens, read in self.experts(dispatch):
-                product = linear(read, hooks.input)
+                routed = Switch()
+                product = linear(read, routed.input)
                 for chunk in tokens.chunks():
+                    routed.current = hooks.routed(chunk.weights)
                     chunk.add(self._block.run(tokens.index, chunk.inputs(), product))
                 del product
                 yield tokens, read

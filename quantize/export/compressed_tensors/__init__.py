@@ -18,13 +18,13 @@ from quantize.source.files import Files
 from quantize.source.matrices import Matrix
 from quantize.source.weights import Packed
 
-_SHAPE_BYTES = 16
 _PROJECTIONS = ("attention", "linear_attention", "indexer", "mlp", "routed_expert", "shared_expert", "projector")
 
 
 class CompressedTensorsExport(Export):
     name = "compressed_tensors"
     default_serve = ("vllm",)
+    stores_zero_points = True
 
     @property
     def schemes(self) -> tuple[str, ...]:
@@ -41,6 +41,8 @@ class CompressedTensorsExport(Export):
     def problems(self, draft: Draft) -> Iterator[str]:
         if tables := [name for name in draft.choices if draft.source.matrices[name].role == "embedding"]:
             yield f"embeddings are not quantized in it, and a rule takes {some(tables)}. Narrow that rule with roles."
+        if draft.recipe.kv_format == "nvfp4":
+            yield "vLLM rejects a 4-bit KV cache in it. Use export=modelopt, or set recipe.kv_cache to fp8 or none."
         if draft.recipe.kv_cache == "fp8_cast":
             yield "its loaders expect KV scales, which fp8_cast has none of. Set recipe.kv_cache to fp8 or none."
 
@@ -53,7 +55,7 @@ class CompressedTensorsExport(Export):
             )
 
     def nbytes(self, matrix: Matrix, choice: Choice) -> int:
-        return super().nbytes(matrix, choice) + _SHAPE_BYTES * (choice.scheme.weights.name == "int")
+        return super().nbytes(matrix, choice) + tensors.extra_bytes(choice.scheme, matrix.shape)
 
     def weight_tensors(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> Mapping[str, Tensor]:
         return {f"{matrix.name}.{leaf}": tensor for leaf, tensor in tensors.store(quantized).items()}

@@ -5,26 +5,22 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from torch import nn
-
-from calibrators.formats import Scheme
-from quantize.engine.model.architecture import UnknownArchitectureError
-from quantize.engine.model.meta_model import MetaModel
+from calibrators.formats import Scheme, get_scheme
 from quantize.errors import QuantizeError
 from quantize.export.compressed_tensors import spelling
-from quantize.export.exclusions import filled_from, unquantized
+from quantize.export.exclusions import filled_from, names_in_transformers, unquantized
 from quantize.jsonfile import Json
 from quantize.planning.plan import Plan
 
 METHOD = "compressed-tensors"
 _VERSION = "0.20.1"  # of the library whose layout this is
-_COMPARED = ("num_bits", "type", "symmetric", "strategy", "group_size", "dynamic")
+_COMPARED = ("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic")
 
 
 def write(plan: Plan) -> Json:
     matrices = plan.source.matrices
     targets: dict[Scheme, list[str]] = defaultdict(list)
-    aliases = _names_in_transformers(plan)
+    aliases = names_in_transformers(plan)
     for name, choice in plan.choices.items():
         # In a multimodal model vLLM nests the head, and translates only the targets that hold a dot.
         targets[choice.scheme].append(r"re:(.*\.)?lm_head$" if name == "lm_head" else name)
@@ -48,19 +44,6 @@ def write(plan: Plan) -> Json:
         "kv_cache_scheme": None if plan.recipe.kv_cache == "none" else spelling.FP8,
         "version": _VERSION,
     }
-
-
-def _names_in_transformers(plan: Plan) -> dict[str, list[str]]:
-    """Where they differ from the checkpoint's. It renames as it loads, and matches the config against its own names."""
-    try:
-        meta_model = MetaModel(plan.source)
-    except UnknownArchitectureError:
-        return {}
-    found = {
-        name: [meta_model.names[m] for m in modules if isinstance(m, nn.Linear)]
-        for name, modules in meta_model.modules.items()
-    }
-    return {name: others for name, others in found.items() if others != [name]}
 
 
 class Targets:
@@ -104,11 +87,12 @@ def _scheme(name: str, group: Json, origin: str) -> Scheme:
     candidates = spelling.schemes()
     if weights["type"] == "int" and weights.get("group_size") and weights["num_bits"] in (4, 8):
         options = {"bits": weights["num_bits"], "group_size": weights["group_size"]}
-        candidates = [one.with_options(**options) for one in candidates if one.weights.name == "int"]
+        candidates = [one.with_options(**options) if one.weights.name == "int" else one for one in candidates]
+        candidates.append(get_scheme("int", symmetric=False, **options))
     for scheme in candidates:
         if essence(spelling.group(scheme)) == essence(group):
             return scheme
     raise QuantizeError(
-        f"{name} in {origin} is a kind of quantization that cannot be read here. Those that can: NVFP4, "
-        "static per-tensor FP8, and MXFP4 or symmetric 4- and 8-bit groups for weights only."
+        f"{name} in {origin} is a kind of quantization that cannot be read here. Those that can: NVFP4, MXFP4, "
+        "FP8 by tensor, row or block, W8A8 and W4A8 by token, and 4- and 8-bit groups for weights only."
     )

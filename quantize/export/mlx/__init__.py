@@ -7,6 +7,7 @@ from torch import Tensor
 
 from calibrators import Quantized
 from calibrators.formats import Scheme
+from quantize.config.hardware import Hardware
 from quantize.config.recipe import Recipe, Rule
 from quantize.engine.record import Record
 from quantize.errors import QuantizeError, some
@@ -37,6 +38,10 @@ class MlxExport(Export):
     quantizes_tied_head = False
     command = "mlx_lm.generate --model {} --prompt Hello"
     native_package = "mlx-lm"
+
+    @classmethod
+    def is_meant_for(cls, hardware: Hardware) -> bool:
+        return hardware.family == "mac"
 
     def scheme_options(self, rule: Rule, recipe: Recipe) -> Json:
         if rule.scale_encoding:

@@ -25,7 +25,7 @@ class Declared:
     algorithm: str | None
     layers: dict[str, Json]
     excluded: tuple[str, ...]
-    kv_cache: bool
+    kv_cache: str | None  # fp8, nvfp4, or the file's words for another format
     content: Json
 
     def entry_of(self, module: str) -> Json:
@@ -59,22 +59,29 @@ def declarations(files: Files, content: Json) -> dict[str, Declared]:
 def _declared(section: Json) -> Declared:
     layers = {name: dict(entry) for name, entry in (section.get("quantized_layers") or {}).items()}
     excluded = tuple(map(str, section.get("ignore") or section.get("exclude_modules") or ()))
-    kv_cache = bool(section.get("kv_cache_scheme") or section.get("kv_cache_quant_algo"))
-    return Declared(section.get("quant_algo"), layers, excluded, kv_cache, section)
+    return Declared(section.get("quant_algo"), layers, excluded, kv_format(section), section)
+
+
+def kv_format(section: Json) -> str | None:
+    said = section.get("kv_cache_quant_algo") or section.get("kv_cache_scheme")
+    if isinstance(said, dict):
+        kind = f"{said.get('type')}{said.get('num_bits')}"
+        return {"float8": "fp8", "float4": "nvfp4"}.get(kind, kind)
+    return str(said).lower() if said else None
 
 
 def write(plan: Plan, flat: bool) -> dict[str, Json]:
     first = next(iter(plan.choices.values()))
     schemes = {name: choice.scheme for name, choice in plan.choices.items()}
     encoded = frozenset(name for name, choice in plan.choices.items() if choice.scale_encoding)
-    has_kv = plan.recipe.kv_cache != "none"
+    has_kv, kv_algorithm = plan.recipe.kv_cache != "none", plan.recipe.kv_format.upper()
     is_mixed = Assignment(plan.export, plan.source, schemes, encoded, has_kv).is_mixed
     entries = _entries(plan)
     common: Json = {"quant_algo": MIXED} if is_mixed else _entry(first, flat=False)
     if is_mixed:
         common["quantized_layers"] = {name: _entry(choice, flat) for name, choice in entries.items()}
     excluded = exclusions(plan)
-    kv_scheme = {"kv_cache_scheme": _FLOAT8} if has_kv else {}
+    kv_scheme = {"kv_cache_scheme": _FLOAT8 if kv_algorithm == "FP8" else kv_algorithm} if has_kv else {}
     # Engines and ModelOpt's own loader go by this name.
     producer = {"name": "modelopt", "version": version("nvidia-modelopt")}
 
@@ -83,7 +90,7 @@ def write(plan: Plan, flat: bool) -> dict[str, Json]:
     if flat:
         side = {"quant_method": "modelopt", **common, "exclude_modules": excluded, **kv_scheme}
     else:
-        nested = {**common, "kv_cache_quant_algo": "FP8" if has_kv else None, "exclude_modules": excluded}
+        nested = {**common, "kv_cache_quant_algo": kv_algorithm if has_kv else None, "exclude_modules": excluded}
         side = {"producer": producer, "quantization": nested}
     return {"config.json": source_config(plan) | {"quantization_config": inline}, FILE: side}
 

@@ -1,8 +1,9 @@
 """Reads a ModelOpt-format checkpoint, ours or anyone's, from its configs and headers."""
 
+from dataclasses import replace
 from functools import partial
 
-from calibrators.formats import get_scheme
+from calibrators.formats import KV_CACHES, get_scheme
 from quantize.errors import QuantizeError, some
 from quantize.export.containers import Container
 from quantize.export.modelopt import config, tensors
@@ -20,8 +21,13 @@ def read(container: Container, files: Files, content: Json) -> tuple[Weights, tu
     algorithms = {entry.get("quant_algo") for entry in declared.layers.values()} | {declared.algorithm}
     if foreign := sorted(map(str, algorithms - {*_SCHEMES, config.MIXED, None})):
         raise QuantizeError(f"{files.name} uses {some(foreign)}. Only {', '.join(_SCHEMES)} can be read.")
+    if declared.kv_cache not in (None, *KV_CACHES):
+        raise QuantizeError(f"{files.name} has a KV cache of {declared.kv_cache}. Only FP8 and NVFP4 can be read.")
     kv_names = tensors.kv_names if declared.kv_cache else None
-    return read_packed(container, files, content, tensors.SCALE_NAMES, partial(_packed, declared), kv_names)
+    weights, problems = read_packed(
+        container, files, content, tensors.SCALE_NAMES, partial(_packed, declared), kv_names
+    )
+    return replace(weights, kv_format=declared.kv_cache or weights.kv_format), problems
 
 
 def _packed(declared: config.Declared, module: str, own: Own) -> Packed:

@@ -146,7 +146,7 @@ def _settings(plan: Plan, record: Record, written: Weights, meta_model: MetaMode
     for name, attention in meta_model.attention_modules().items() if plan.recipe.kv_cache != "none" else ():
         ranges = [E4M3_MAX * scale for scale in written.kv_scales[name]] if name in record.kv_amax else [None, None]
         for side, amax in zip("kv", ranges, strict=True):
-            attributes = _FP8 | {"use_constant_amax": amax is None}
+            attributes = (_FP8 if plan.recipe.kv_format == "fp8" else _NVFP4) | {"use_constant_amax": amax is None}
             yield f"{meta_model.names[attention]}.{side}_bmm_quantizer", _Setting((name,), attributes, _constant(amax))
 
 

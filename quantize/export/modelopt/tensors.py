@@ -53,6 +53,8 @@ def load(scheme: Scheme, shape: tuple[int, ...], stored: Mapping[str, Stored]) -
     else:
         scales = (stored.get("weight_scale") or stored["weight_scale_inv"]).read()
     wanted = layout["scales"].shape
+    if layout["scales"].dtypes == (torch.float32,) and scales.itemsize == 2:  # as Qwen's releases have them
+        scales = scales.float()
     if [size for size in scales.shape if size != 1] == [size for size in wanted if size != 1]:
         scales = scales.reshape(wanted)
     tensor_scale = stored["weight_scale_2"].read().squeeze() if "weight_scale_2" in stored else None

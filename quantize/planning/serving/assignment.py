@@ -49,6 +49,7 @@ class Assignment:
     encoded: frozenset[str]  # matrices whose block scales are packed
     kv_cache: bool
     kv_scales: bool = False  # the cache's scales are calibrated, and not 1
+    kv_format: str = "fp8"
 
     @property
     def model_type(self) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from calibrators.formats.integer import AsymmetricInt
 from quantize.planning.serving.assignment import Assignment, Layer
 from quantize.planning.serving.findings import Findings, no, unknown
 from quantize.source.matrices import family, text_config
@@ -9,7 +10,10 @@ from quantize.source.weights import Weights
 
 MARLIN_GROUPS = (32, 64, 128)
 NO_PACKED_SCALES = "it cannot read packed block scales (scale_encoding)"
-_JUDGED = ("nvfp4", "nvfp4_w4a16", "fp8", "fp8_block", "mxfp8", "mxfp4", "int")
+_JUDGED = (
+    *("nvfp4", "nvfp4_w4a16", "fp8", "fp8_block", "fp8_dynamic", "mxfp8"),
+    *("mxfp4", "mxfp4_w4a4", "int", "int8", "w4a8"),
+)
 _PROJ = ("gate_proj", "up_proj", "down_proj")
 # By model_type: what the loaders call an expert's matrices. They skip other names without a word.
 EXPERT_NAMES = {
@@ -59,6 +63,10 @@ def mtp(assignment: Assignment) -> Findings:
         "its loader for speculative decoding was not checked with quantized MTP layers: {}",
         (layer.name for layer in assignment.layers if layer.first.part == "mtp"),
     )
+
+
+def with_zero_points(assignment: Assignment) -> list[Layer]:
+    return [layer for layer in assignment.layers if isinstance(layer.scheme.weights, AsymmetricInt)]
 
 
 def is_float16(assignment: Assignment) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from quantize.planning.serving import common, sglang, tensorrt_llm, vllm
 from quantize.planning.serving.assignment import Assignment, Verdict
 from quantize.planning.serving.findings import argument, verdict
+from quantize.planning.serving.kernels import ENGINE_EXPORTS
 from quantize.planning.serving.shares import Shares
 
 # Each engine's rules, and its option for the tensor-parallel size.
@@ -17,7 +18,7 @@ _ENGINES = {
 
 def verdicts(assignment: Assignment, tp: int | None = None) -> dict[str, Verdict]:
     """By engine, on `tp` ranks or on one. Empty for an export that is not meant for these engines."""
-    if assignment.export not in ("modelopt", "compressed_tensors"):
+    if assignment.export not in ENGINE_EXPORTS:
         return {}
     shares = Shares(assignment)
     divided, sizes, answers = list(shares.findings(tp or 1)), shares.sizes(), {}

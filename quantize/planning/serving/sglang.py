@@ -2,7 +2,7 @@
 
 from quantize.planning.serving import common
 from quantize.planning.serving.assignment import Assignment
-from quantize.planning.serving.findings import Findings, no, unknown
+from quantize.planning.serving.findings import Findings, no, note, unknown
 
 # By model_type.
 _DENSE = ("llama", "qwen2", "qwen3")
@@ -25,7 +25,14 @@ def findings(assignment: Assignment) -> Findings:
         "it was not checked whether it quantizes {}",
         (layer.name for layer in layers if layer.first.part == "vision" or layer.first.role not in _ROLES),
     )
-    yield from _modelopt(assignment) if assignment.export == "modelopt" else _compressed_tensors(assignment)
+    if assignment.kv_cache and assignment.kv_format == "nvfp4":
+        yield from no("it reads the scales of an NVFP4 cache as six times smaller than ModelOpt writes them")
+    if assignment.export != "fp8":
+        yield from _modelopt(assignment) if assignment.export == "modelopt" else _compressed_tensors(assignment)
+
+
+def _named(assignment: Assignment, scheme: str, experts: bool) -> list[str]:
+    return [layer.name for layer in assignment.having(scheme) if bool(layer.first.expert) == experts]
 
 
 def _modelopt(assignment: Assignment) -> Findings:
@@ -65,6 +72,10 @@ def _compressed_tensors(assignment: Assignment) -> Findings:
         "it takes integers of only 4 and 8 bits, unlike those of {}",
         (layer.name for layer in assignment.having("int") if layer.scheme.bits not in (4, 8)),
     )
+    yield from no("it takes int8 only outside experts, unlike {}", _named(assignment, "int8", experts=True))
+    yield from no("it takes w4a8 only in experts, unlike {}", _named(assignment, "w4a8", experts=False))
+    if any(assignment.having("mxfp4_w4a4")):
+        yield from note("it serves the weights of mxfp4_w4a4, and leaves the inputs exact")
     is_plain = len({layer.scheme for layer in assignment.layers}) == 1 and not assignment.kv_cache
     if assignment.model_type not in _DENSE or not is_plain:
         yield from unknown("compressed-tensors was checked only for dense models in one scheme, with no KV scales")

@@ -44,6 +44,8 @@ class _Axis(NamedTuple):
     def multiple(self) -> int:
         if self.scheme is None:
             return 1
+        if self.scheme.name == "w4a8":
+            return self.scheme.block * (1 + self.is_expert)
         return self.scheme.block if self.what == "inputs" else self.scheme.weights.tile_rows
 
 

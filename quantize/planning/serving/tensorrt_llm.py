@@ -5,7 +5,13 @@ from quantize.planning.serving.assignment import Assignment
 from quantize.planning.serving.findings import Findings, no, unknown
 
 _FUSED = (".qkv_proj", ".gate_up_proj", ".experts")
-_REFUSED_COMPRESSED = {"int": "integers", "nvfp4_w4a16": "weight-only NVFP4", "fp8": "FP8 with one scale a tensor"}
+_REFUSED_COMPRESSED = {
+    "int": "integers",
+    "int8": "int8, which it mistakes for FP8,",
+    "w4a8": "w4a8",
+    "nvfp4_w4a16": "weight-only NVFP4",
+    "fp8": "FP8 with one scale a tensor",
+}
 
 
 def findings(assignment: Assignment) -> Findings:
@@ -23,5 +29,5 @@ def _compressed_tensors(assignment: Assignment) -> Findings:
             yield from no(f"it does not take {words} in the compressed-tensors format")
     if len({layer.scheme for layer in assignment.layers}) > 1:
         yield from unknown("its versions differ on a mix of schemes in the compressed-tensors format")
-    if any(not layer.first.expert for layer in assignment.having("mxfp4")):
+    if any(not layer.first.expert for layer in assignment.having("mxfp4", "mxfp4_w4a4")):
         yield from unknown("it was not confirmed to take mxfp4 outside experts")

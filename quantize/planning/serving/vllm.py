@@ -1,5 +1,6 @@
 """What vLLM 0.35.0 serves. `make test-engines` holds these rules to the engine itself."""
 
+from quantize.planning.cache import needs_b200
 from quantize.planning.serving import common
 from quantize.planning.serving.assignment import Assignment, Layer, is_passed_over
 from quantize.planning.serving.findings import Findings, argument, no, note, unknown
@@ -39,6 +40,8 @@ def findings(assignment: Assignment) -> Findings:
     yield from _parts(assignment)
     yield from _latent_attention(assignment)
     yield from _by_gpu(assignment)
+    yield from _block_fp8(assignment)
+    yield from _nvfp4_cache(assignment)
     yield from _modelopt(assignment) if assignment.export == "modelopt" else _compressed_tensors(assignment)
 
 
@@ -50,8 +53,10 @@ def _architecture(assignment: Assignment) -> Findings:
         yield from unknown(f"its loader for {family} was not checked")
     if family in table.STORED_AS_IN_OUT:
         # It transposes whatever ends in `.weight`, which spares compressed-tensors' `weight_packed`.
-        is_modelopt = assignment.export == "modelopt"
-        turned = (layer for layer in assignment.layers if is_modelopt or layer.scheme.name == "fp8")
+        can_pack = assignment.export == "compressed_tensors"
+        turned = (
+            one for one in assignment.layers if not can_pack or (one.scheme.bits == 8 and one.scheme.name != "int")
+        )
         yield from no(
             "it transposes the quantized Conv1D weights of {}, which only compressed_tensors' packed schemes escape",
             (layer.name for layer in turned if layer.first.transposed),
@@ -86,6 +91,14 @@ def _latent_attention(assignment: Assignment) -> Findings:
 def _by_gpu(assignment: Assignment) -> Findings:
     if any(not layer.first.expert for layer in assignment.having("nvfp4_w4a16")):
         yield from note("on AMD GPUs it has no kernel for dense nvfp4_w4a16")
+    if any(assignment.having("w4a8")):
+        yield from note("only Hopper GPUs, such as the H100, have a kernel for w4a8")
+    if any(assignment.having("int8")):
+        yield from note("its default int8 kernel fails on Blackwell GPUs")
+    if any(assignment.having("mxfp4_w4a4")):
+        yield from note(
+            "it rounds the inputs of mxfp4_w4a4 only on Blackwell and MI355X; elsewhere they are left exact"
+        )
     if any(not layer.first.expert for layer in assignment.having("mxfp4")):
         yield from argument("--linear-backend marlin")
         yield from note(
@@ -120,7 +133,7 @@ def _roles(assignment: Assignment) -> Findings:
 
 
 def _is_plain_in_indexer(layer: Layer) -> bool:
-    is_fp8 = layer.scheme.name in ("fp8", "fp8_block", "mxfp8")
+    is_fp8 = layer.scheme.name in ("fp8", "fp8_block", "fp8_dynamic", "mxfp8")
     return layer.name.endswith(".weights_proj") or (layer.name.endswith(".wk") and not is_fp8)
 
 
@@ -142,7 +155,25 @@ def _modelopt(assignment: Assignment) -> Findings:
             yield from unknown("its MXFP8 kernels are meant for bfloat16, and this model is float16")
         else:
             yield from no("it runs MXFP8 only in bfloat16, and this model is float16")
-    yield from _block_fp8(assignment)
+    weights, experts = assignment.weights, (layer for layer in assignment.having("fp8_block") if layer.first.expert)
+    yield from no(
+        "it takes the block-FP8 experts of {} only in a MIXED_PRECISION checkpoint, with a weight_scale_inv",
+        (
+            layer.name
+            for layer in experts
+            if not assignment.is_mixed or (weights.packed and f"{layer.first.name}.weight_scale" in weights.stored)
+        ),
+    )
+
+
+def _nvfp4_cache(assignment: Assignment) -> Findings:
+    if not assignment.kv_cache or assignment.kv_format != "nvfp4":
+        return
+    if assignment.kv_scales and assignment.is_mixed:
+        yield from no("in a MIXED_PRECISION checkpoint it drops the scales of an NVFP4 cache; nvfp4_cast has none")
+    yield from unknown("its NVFP4 KV cache needs FlashInfer on an NVIDIA GPU, and has not been run")
+    if needs_b200(assignment.weights):
+        yield from note("only B200 has an NVFP4 KV cache for heads of 64, or with attention sinks")
 
 
 def _block_fp8(assignment: Assignment) -> Findings:
@@ -164,16 +195,6 @@ def _block_fp8(assignment: Assignment) -> Findings:
             "it reorders the rows of {}, which it cannot do in block FP8",
             (layer.name for layer in layers if layer.name.endswith(".qkv_proj") and layer.first.part == "text"),
         )
-    experts = [layer for layer in layers if layer.first.expert]
-    weights = assignment.weights
-    yield from no(
-        "it takes the block-FP8 experts of {} only in a MIXED_PRECISION checkpoint, with a weight_scale_inv",
-        (
-            layer.name
-            for layer in experts
-            if not assignment.is_mixed or (weights.packed and f"{layer.first.name}.weight_scale" in weights.stored)
-        ),
-    )
 
 
 def _inner_rows(assignment: Assignment, layer: Layer) -> list[int]:
@@ -194,4 +215,19 @@ def _compressed_tensors(assignment: Assignment) -> Findings:
     yield from unknown(
         "its Marlin kernel takes integer groups of 32, 64 or 128, and no other kernel was checked for {}",
         (layer.name for layer in assignment.having("int") if layer.scheme.block not in common.MARLIN_GROUPS),
+    )
+    yield from unknown(
+        "its Marlin kernel takes zero points only at 4 bits, and no other kernel was checked for {}",
+        (layer.name for layer in common.with_zero_points(assignment) if layer.scheme.bits != 4),
+    )
+    layers = list(assignment.having("w4a8"))
+    if layers and common.is_float16(assignment):
+        yield from no("it runs w4a8 only in bfloat16, and this model is float16")
+    yield from no(
+        f"w4a8 needs a multiple of {_TILE} outputs, unlike those of {{}}",
+        (one.name for one in layers if not one.first.expert and sum(m.shape[0] for m in one.members) % _TILE),
+    )
+    yield from no(
+        f"w4a8 needs experts whose sides are multiples of {2 * _TILE}, unlike those of {{}}",
+        (one.name for one in layers if one.first.expert and any(side % (2 * _TILE) for side in one.first.shape)),
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 EXPORTS = ("modelopt", "compressed_tensors")
+PLAIN_FP8 = "fp8"  # it stores one scheme
 LINEAR = ["attention", "linear_attention", "mlp", "routed_expert", "shared_expert"]
 _RECIPES = Path(__file__).resolve().parents[3] / "recipes"
 
@@ -29,12 +30,12 @@ CHANGES = {
 
 def shipped_recipes():
     """Those that write one of the exports that vLLM reads."""
-    return [file.stem for file in sorted(_RECIPES.glob("*.yaml")) if _export(file.stem) in EXPORTS]
+    return [file.stem for file in sorted(_RECIPES.glob("*.yaml")) if export_of(file.stem) in (*EXPORTS, PLAIN_FP8)]
 
 
-def _export(name):
+def export_of(name):
     recipe = yaml.safe_load((_RECIPES / f"{name}.yaml").read_text())
-    return recipe.get("export") or _export(recipe["extends"])
+    return recipe.get("export") or export_of(recipe["extends"])
 
 
 def recipe(*rules, export="modelopt", kv_cache="none"):

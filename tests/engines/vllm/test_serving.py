@@ -14,7 +14,8 @@ import quantize
 from quantize.planning.serving.vllm import LOADED
 from tests import tiny
 from tests.engines.vllm import pictures
-from tests.engines.vllm.cases import CHANGES, EXPORTS, named, recipe, rule, shipped_recipes
+from tests.engines.vllm.cases import CHANGES, EXPORTS, PLAIN_FP8, export_of, named, recipe, rule, shipped_recipes
+from tests.engines.vllm.stand_ins import GPU
 
 # Dense, two kinds of experts, latent attention, linear attention, and two that see.
 FAMILIES = ("llama", "qwen3_moe", "granitemoe", "deepseek_v3", "qwen3_5_moe_text", *pictures.FAMILIES)
@@ -27,25 +28,37 @@ EQUAL, DIFFERENT = 1e-4, 1e-3
 
 # Every case that is not served, by "recipe-export-family", with the plan's own reason.
 NOT_SERVED = {
+    "int4_asym-modelopt-*": "symmetric is for the compressed_tensors export",
     "int4*-modelopt-*": "but not int",
-    "mxfp4-modelopt-*": "but not mxfp4",
+    "mxfp4*-modelopt-*": "but not mxfp4",
+    "fp8_dynamic-modelopt-*": "but not fp8_dynamic",
+    "int8-modelopt-*": "but not int8",
+    "w4a8-modelopt-*": "but not w4a8",
+    "w4a8-*-qwen3_5_*": "w4a8 needs a multiple of 128 outputs",
+    "w4a8-*-deepseek_v3": "w4a8 needs a multiple of 128 outputs",
     "mxfp8-compressed_tensors-*": "but not mxfp8",
-    "fp8_block-compressed_tensors-*": "but not fp8_block",
     "mixed_precision-compressed_tensors-*": "cannot store packed scales",
-    "fp8_block-modelopt-qwen3_5_*": "in_proj_ba, so in block FP8 each needs a multiple of 128 rows",
-    "nvfp4_moe-*-llama": "'experts' is required but selects nothing",
-    "nvfp4_moe-*-idefics3": "'experts' is required but selects nothing",
-    "nvfp4_moe-compressed_tensors-*": "its loaders expect KV scales",
+    "fp8_block*-qwen3_5_*": "in_proj_ba, so in block FP8 each needs a multiple of 128 rows",
+    "nvfp4_moe*-llama": "'experts' is required but selects nothing",
+    "nvfp4_moe*-idefics3": "'experts' is required but selects nothing",
+    "nvfp4_moe*-compressed_tensors-*": "its loaders expect KV scales",
     # vLLM's CPU platform refuses this too.
-    "nvfp4_moe-modelopt-deepseek_v3": "unknown: an FP8 KV cache was not checked with latent attention",
+    "nvfp4_moe*-modelopt-deepseek_v3": "unknown: an FP8 KV cache was not checked with latent attention",
+    "nvfp4_kv-*-deepseek_v3": "not known for latent attention",
+    "nvfp4_kv-modelopt-*": "unknown: its NVFP4 KV cache needs FlashInfer",
+    "nvfp4_kv-compressed_tensors-*": "rejects a 4-bit KV cache",
 }
 QUICK = (
-    "*-modelopt-qwen3_moe",
-    "*-compressed_tensors-llama",
+    *(f"{name}-modelopt-qwen3_moe" for name in ("auto", "fp8", "fp8_block", "mixed_precision", "mxfp8", "nvfp4_awq")),
+    *(f"{name}-compressed_tensors-llama" for name in ("fp8", "int4_awq", "mxfp4", "nvfp4", "nvfp4_w4a16")),
+    *(f"{name}-compressed_tensors-qwen3_moe" for name in ("fp8_dynamic", "int4_asym", "int8", "mxfp4_w4a4", "w4a8")),
+    "fp8_block_plain-fp8-qwen3_moe",
     "nvfp4_moe-modelopt-*",
     "nvfp4-*-deepseek_v3",
     "fp8-modelopt-idefics3",
 )
+WIDER = {"w4a8": {"hidden_size": 256}}  # for experts
+GPUS = {"w4a8": "hopper", "mxfp4_w4a4": "blackwell"}  # that the stand-ins stand for
 
 
 class Gaps(NamedTuple):
@@ -58,8 +71,9 @@ class Gaps(NamedTuple):
 @pytest.fixture(scope="module")
 def source(model, tmp_path_factory):
     @cache
-    def saved(family):
-        folder = model(family, **CHANGES.get(family, {}))
+    def saved(family, **changes):
+        changes = changes if family in ("qwen3_moe", "granitemoe") else {}
+        folder = model(family, **CHANGES.get(family, {}) | changes)
         if family in pictures.FAMILIES:
             folder = shutil.copytree(folder, tmp_path_factory.mktemp(family) / "source")
             pictures.add_processor(folder, family)
@@ -94,7 +108,8 @@ def is_equal(found):
 
 
 def shipped_cases(served):
-    for case in product(shipped_recipes(), EXPORTS, FAMILIES):
+    exports = {name: [PLAIN_FP8] if export_of(name) == PLAIN_FP8 else EXPORTS for name in shipped_recipes()}
+    for case in (case for name in exports for case in product([name], exports[name], FAMILIES)):
         name = "-".join(case)
         reason = next((reason for pattern, reason in NOT_SERVED.items() if fnmatch(name, pattern)), None)
         marks = [pytest.mark.quick] if any(fnmatch(name, pattern) for pattern in QUICK) else []
@@ -113,8 +128,10 @@ def obstacles(plan, *arguments):
 
 @pytest.mark.parametrize(("name", "export", "family"), list(shipped_cases(served=True)))
 def test_a_shipped_recipe_is_served_as_it_is_scored(gaps, plan, source, name, export, family):
-    assert not obstacles(plan, name, source(family), f"export={export}")
-    assert is_equal(gaps(family, name, f"export={export}"))
+    folder = source(family, **WIDER.get(name, {}))
+    assert not obstacles(plan, name, folder, f"export={export}")
+    with mock.patch.dict(GPU, family=GPUS.get(name, GPU["family"])):
+        assert is_equal(gaps(family, name, f"export={export}", folder=folder))
 
 
 @pytest.mark.parametrize(("name", "export", "family", "reason"), list(shipped_cases(served=False)))
@@ -148,6 +165,11 @@ def test_a_quantized_vision_tower_is_served_as_it_is_scored(gaps, family, export
 @pytest.mark.parametrize("scheme", ["nvfp4_w4a16", "int", "mxfp4"])
 def test_kv_b_proj_is_served_as_it_is_scored_when_only_its_weights_are_quantized(gaps, scheme):
     assert is_equal(gaps("deepseek_v3", recipe(named(scheme, "kv_b_proj"), export="compressed_tensors")))
+
+
+def test_w4a8_scales_that_the_kernel_rounds_are_served_as_they_are_scored(gaps):
+    with mock.patch.dict(GPU, family="hopper"):
+        assert is_equal(gaps("llama", "w4a8", "recipe.calibrator=max"))
 
 
 # The controls: each undoes one thing that makes the two agree.

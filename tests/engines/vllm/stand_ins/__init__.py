@@ -6,3 +6,5 @@ which it is the judge of. Each module has `patches()`, and can be imported only 
 
 # The float32 weights of the engine that is open, by linear layer or by kernel of experts.
 DEQUANTIZED = {}
+# Which GPU the kernels stand for, where they differ. Blackwell rounds the inputs of MXFP4, and only Hopper has W4A8.
+GPU = {"family": "ampere"}

@@ -7,15 +7,25 @@ import torch
 from torch.nn.functional import silu
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-from vllm.model_executor.layers.fused_moe.oracle import fp8, int_wna16, nvfp4, unquantized
+from vllm.model_executor.layers.fused_moe.oracle import fp8, int8, int_wna16, nvfp4, unquantized, w4a8
+from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
 
-from tests.engines.vllm.stand_ins import DEQUANTIZED, formats
+from tests.engines.vllm.stand_ins import DEQUANTIZED, GPU, formats
+from tests.engines.vllm.stand_ins.linear import split_w4a8_scales
 
 _COMPRESSED = "quantization.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_"
 
 
 class Experts(TritonExperts):
     expects_unquantized_inputs = True
+
+    def __init__(self, moe_config, quant_config, **layout):
+        super().__init__(moe_config, quant_config)
+
+    @staticmethod
+    def _supports_current_device():
+        """Asked of CUTLASS's MXFP4 kernel."""
+        return GPU["family"] == "blackwell"
 
     @staticmethod
     def is_supported_config(*config):
@@ -24,7 +34,7 @@ class Experts(TritonExperts):
     def apply(self, *, output, hidden_states, w1, w2, topk_weights, topk_ids, activation, **options):
         assert activation == MoEActivation.SILU and options["expert_map"] is None
         config = self.quant_config
-        assert config.w1_bias is config.w2_bias is config.w1_zp is config.w2_zp is None
+        assert config.w1_bias is config.w2_bias is None
         if self not in DEQUANTIZED:
             DEQUANTIZED[self] = _weights(w1, config._w1), _weights(w2, config._w2)
         gates_and_ups, downs = DEQUANTIZED[self]
@@ -47,10 +57,14 @@ def _weights(stored, described):
         case "nvfp4":
             return formats.nvfp4_weight(stored, described.scale, described.alpha_or_gscale)
         case torch.float8_e4m3fn:
-            return (formats.fp8_block_weight if described.scale.ndim == 3 else formats.fp8_weight)(
-                stored, described.scale
-            )
-    decode = {"mxfp8": formats.mxfp8_weight, "mxfp4": formats.mxfp4_weight, "int4": formats.int4_weight}
+            is_tiled = described.scale.ndim == 3 and described.scale.shape[1] < stored.shape[1]
+            return (formats.fp8_block_weight if is_tiled else formats.fp8_weight)(stored, described.scale)
+        case torch.int8:
+            return formats.int8_weight(stored, described.scale)
+        case "int4":
+            rows = 1 if described.alpha_or_gscale is None else described.alpha_or_gscale
+            return formats.int4_weight(stored, described.scale * rows, described.zp)
+    decode = {"mxfp8": formats.mxfp8_weight, "mxfp4": formats.mxfp4_weight}
     return decode[described.dtype](stored, described.scale)
 
 
@@ -62,6 +76,12 @@ def _input(x, described):
             return formats.nvfp4_input(x, described.alpha_or_gscale)
         case "mxfp8":
             return formats.mxfp8_input(x)
+        case "mxfp4":
+            return formats.mxfp4_input(x)
+        case torch.int8:
+            return formats.int8_token_input(x)
+        case torch.float8_e4m3fn if described.shape == GroupShape.PER_TOKEN:
+            return formats.fp8_token_input(x)
         case torch.float8_e4m3fn:
             return formats.fp8_block_input(x) if described.scale is None else formats.fp8_input(x, described.scale)
     raise NotImplementedError(described.dtype)
@@ -77,6 +97,11 @@ def _choose_nvfp4(config, weight_key, activation_key):
 
 def _not_repacked(layer, is_act_and_mul, **tensors):
     return (tensors[f"{stack}{part}"] for stack in ("w13", "w2") for part in ("", "_scale", "_scale_2"))
+
+
+def _w4a8_not_repacked(w13_weight, w2_weight, w13_weight_scale, w2_weight_scale, **settings):
+    (shares13, rows13), (shares2, rows2) = map(split_w4a8_scales, (w13_weight_scale.data, w2_weight_scale.data))
+    return w13_weight, w2_weight, shares13, shares2, rows13, rows2, (), ()
 
 
 def patches():
@@ -96,7 +121,20 @@ def patches():
         },
         f"{_COMPRESSED}w8a8_fp8": {"select_fp8_moe_backend": choose_fp8},
         f"{_COMPRESSED}w4a4_nvfp4": {"select_nvfp4_moe_backend": _choose_nvfp4},
-        f"{_COMPRESSED}w4a4_mxfp4": {"MarlinExperts": Experts, "prepare_moe_fp4_layer_for_marlin": lambda layer: None},
+        f"{_COMPRESSED}w4a4_mxfp4": {
+            "MarlinExperts": Experts,
+            "CutlassExpertsMxfp4": Experts,
+            "prepare_moe_fp4_layer_for_marlin": lambda layer: None,
+        },
+        "fused_moe.experts.cutlass_moe": {
+            "CutlassExpertsW4A8Fp8": Experts,
+            "swizzle_mxfp4_scales": lambda scales, *_: scales,
+        },
+        f"{_COMPRESSED}w8a8_int8": {"select_int8_moe_backend": _choosing(int8.Int8MoeBackend.TRITON)},
+        f"{_COMPRESSED}w4a8_fp8": {
+            "select_w4a8_moe_backend": _choosing(w4a8.W4A8MoeBackend.CUTLASS),
+            "convert_to_w4a8_moe_kernel_format": _w4a8_not_repacked,
+        },
         f"{_COMPRESSED}wna16": {"select_wna16_moe_backend": _choosing(int_wna16.WNA16MoEBackend.TRITON)},
     }
     for module, names in replaced.items():

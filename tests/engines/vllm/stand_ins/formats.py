@@ -53,7 +53,12 @@ def _from_e8m0(exponents):
 
 
 def fp8_weight(codes, scale):
-    return from_e4m3(codes) * scale.view(*codes.shape[:-2], 1, 1)
+    """There may also be a scale for each row."""
+    return from_e4m3(codes) * scale.view(*codes.shape[:-2], -1, 1)
+
+
+def int8_weight(codes, scales):
+    return codes.float() * scales.view(*codes.shape[:-1], 1)
 
 
 def fp8_block_weight(codes, scales):
@@ -72,8 +77,11 @@ def nvfp4_weight(packed, scales, global_scale):
     return _by_group(_nibbles(_E2M1, packed), fp8_weight(scales, global_scale))
 
 
-def int4_weight(packed, scales):
-    return _by_group(_nibbles(torch.arange(16.0) - 8, packed), scales.float())
+def int4_weight(packed, scales, zero_points=None):
+    """Zero points are packed down the columns."""
+    values = _nibbles(torch.arange(16.0), packed).unflatten(-1, (scales.shape[-1], -1))
+    zeros = 8 if zero_points is None else _nibbles(torch.arange(16.0), zero_points.mT).mT[..., None]
+    return _by_group((values - zeros).flatten(-2), scales.float())
 
 
 # Activations are [..., in].
@@ -81,6 +89,21 @@ def int4_weight(packed, scales):
 
 def fp8_input(x, scale):
     return nearest_e4m3(x / scale).mul_(scale)
+
+
+def fp8_token_input(x):
+    return fp8_input(x, (_peaks(x) / E4M3_MAX).clamp_(min=1 / (E4M3_MAX * 512)))
+
+
+def int8_token_input(x):
+    peaks = _peaks(x).clamp_(min=1e-10)
+    return (x * (127 / peaks)).round_().mul_(peaks / 127)
+
+
+def mxfp4_input(x):
+    groups = x.unflatten(-1, (-1, 32))
+    steps = (_peaks(groups) / E2M1_MAX).log2().ceil().clamp(min=-126).exp2()
+    return _nearest(groups / steps, 1, 1.0, E2M1_MAX).mul_(steps).flatten(-2)
 
 
 def fp8_block_input(x):

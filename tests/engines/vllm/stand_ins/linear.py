@@ -5,11 +5,14 @@ from unittest import mock
 import torch
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.quantization import modelopt
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import compressed_tensors_w4a4_nvfp4
+from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
+from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape, convert_bf16_scales_to_fp8
 from vllm.platforms import PlatformEnum
 from vllm.scalar_type import scalar_types
 
-from tests.engines.vllm.stand_ins import DEQUANTIZED, formats
+from tests.engines.vllm.stand_ins import DEQUANTIZED, GPU, formats
 
 
 class Kernel:
@@ -48,12 +51,26 @@ class Fp8(Kernel):
         return formats.fp8_weight(layer.weight.T, layer.weight_scale)
 
     def input(self, layer, x):
-        return formats.fp8_input(x, layer.input_scale)
+        scale = getattr(layer, "input_scale", None)
+        return formats.fp8_token_input(x) if scale is None else formats.fp8_input(x, scale)
+
+
+class Int8(Kernel):
+    def weight(self, layer):
+        return formats.int8_weight(layer.weight, layer.weight_scale)
+
+    def input(self, layer, x):
+        return formats.int8_token_input(x)
 
 
 class Fp8Block(Kernel):
     def weight(self, layer):
-        return formats.fp8_block_weight(layer.weight, layer.weight_scale)
+        return formats.fp8_block_weight(
+            layer.weight,
+            getattr(layer, "weight_scale_inv", None)
+            if getattr(layer, "weight_scale", None) is None
+            else layer.weight_scale,
+        )
 
     def input(self, layer, x):
         return formats.fp8_block_input(x)
@@ -68,10 +85,11 @@ class Mxfp8(Kernel):
 
 
 class Mxfp4(Kernel):
-    """Weights only, as Marlin runs it."""
-
     def weight(self, layer):
         return formats.mxfp4_weight(layer.weight, layer.weight_scale)
+
+    def input(self, layer, x):
+        return formats.mxfp4_input(x) if GPU["family"] == "blackwell" else x
 
 
 class Nvfp4Weights(Kernel):
@@ -87,10 +105,33 @@ class Nvfp4(Nvfp4Weights):
 class Int4(Kernel):
     @classmethod
     def can_implement(cls, config):
-        return config.weight_type == scalar_types.uint4b8, "only symmetric 4-bit integers have a stand-in"
+        return config.weight_type in (scalar_types.uint4b8, scalar_types.uint4), "only 4-bit integers have a stand-in"
 
     def weight(self, layer):
-        return formats.int4_weight(layer.weight_packed, layer.weight_scale)
+        return formats.int4_weight(layer.weight_packed, layer.weight_scale, getattr(layer, "weight_zero_point", None))
+
+
+class W4A8(Kernel):
+    @classmethod
+    def can_implement(cls, config):
+        return config.act_type == torch.float8_e4m3fn, "only for FP8 activations"
+
+    def weight(self, layer):
+        return formats.int4_weight(layer.weight_packed, torch.mul(*split_w4a8_scales(layer.weight_scale.data)))
+
+    def input(self, layer, x):
+        return formats.fp8_token_input(x)
+
+
+class _AsIfOnGpu(torch.Tensor):
+    is_cuda = True
+
+
+def split_w4a8_scales(scales):
+    """By vLLM's own functions: E4M3 shares, as float32, and a scale for each row."""
+    by_token = QuantFP8(static=False, group_shape=GroupShape.PER_TOKEN).forward_native
+    shares, rows = convert_bf16_scales_to_fp8(by_token, scales.contiguous().as_subclass(_AsIfOnGpu))
+    return shares.float().as_subclass(torch.Tensor), rows.as_subclass(torch.Tensor)
 
 
 def _choose_nvfp4(use_a16=False):
@@ -103,14 +144,20 @@ def _quantize_to_fp8(output, x, scale, group_shape):
 
 
 def patches():
-    for table, kernel in (
+    for table, *choices in (
+        (kernels._POSSIBLE_INT8_KERNELS, Int8),
         (kernels._POSSIBLE_FP8_KERNELS, Fp8),
         (kernels._POSSIBLE_FP8_BLOCK_KERNELS, Fp8Block),
         (kernels._POSSIBLE_MXFP8_KERNELS, Mxfp8),
         (kernels._POSSIBLE_MXFP4_KERNELS, Mxfp4),
-        (kernels._POSSIBLE_KERNELS, Int4),
+        (kernels._POSSIBLE_KERNELS, W4A8, Int4),
     ):
-        yield mock.patch.dict(table, {PlatformEnum.CPU: [kernel]})
+        yield mock.patch.dict(table, {PlatformEnum.CPU: choices})
+
+    def on_hopper(*arguments):
+        return GPU["family"] == "hopper" and CompressedTensorsConfig._is_fp8_w4a8(*arguments)
+
+    yield mock.patch.object(CompressedTensorsConfig, "_is_fp8_w4a8_sm90", staticmethod(on_hopper))
     # Its chooser for NVFP4 insists on Marlin for weights alone, whatever the table says.
     for module in (modelopt, compressed_tensors_w4a4_nvfp4):
         yield mock.patch.object(module, "init_nvfp4_linear_kernel", _choose_nvfp4)

@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 from vllm import triton_utils
 from vllm.model_executor.layers import utils
-from vllm.model_executor.layers.quantization import modelopt
+from vllm.model_executor.layers.quantization import fp8, modelopt
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.attention.backends import cpu_attn
 
@@ -20,5 +20,5 @@ def patches():
     yield mock.patch.object(utils, "check_cpu_sgl_kernel", lambda *_: False)
     yield mock.patch.object(cpu_attn, "_get_attn_isa", lambda *_: "vec")
     yield mock.patch.object(cpu_attn.CPUAttentionBackend, "supports_kv_cache_dtype", lambda *_: True)
-    for config in modelopt.ModelOptQuantConfigBase.__subclasses__():
+    for config in (*modelopt.ModelOptQuantConfigBase.__subclasses__(), fp8.Fp8Config):
         yield mock.patch.object(config, "get_supported_act_dtypes", lambda *_: [torch.float32])

@@ -1,4 +1,4 @@
-"""AWQ in a model: picks the factors of each fold, and rescales the tensors that it touches."""
+"""`awq` and `smooth` in a model: picks the factors of each fold, and rescales the tensors that it touches."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from calibrators.registry import AWQ
-from calibrators.solvers import awq
+from calibrators.registry import AWQ, SMOOTH, Chain
+from calibrators.solvers import awq, smooth
 from quantize.engine.methods.method import Method
 from quantize.engine.model.experts import ExpertBlock, Read
 from quantize.engine.replay.input_stats import FEWEST_TOKENS, InputStats
@@ -19,6 +19,7 @@ from quantize.engine.transforms.folding import Fold, Probe, find_folds, possible
 from quantize.source.matrices import Matrix
 
 _EXPERTS_SCORED = 4
+_TOKENS_SMOOTHED = 512  # that `smooth` scores its factors on
 _NO_FOLD = {"all": "nothing before it can absorb a rescaling", "norms": "no norm before it can absorb a rescaling"}
 _NO_DATA = f"it saw fewer than {FEWEST_TOKENS} tokens"
 _NOT_FINITE = "its inputs are too large to measure"
@@ -46,12 +47,14 @@ class _Found:
     amax: float  # of the input, once it is divided by them
 
 
-class Awq(Method[Layer]):
+class Rescale(Method[Layer]):
     needs = frozenset({Need.OBSERVATION, Need.PROBE})
 
     def __init__(self, run: Calibration) -> None:
         self._plan, self._observers, self._ranks, self._device = run.plan, run.observers, run.ranks, run.compute.device
         self._folds_into_matrices = run.plan.recipe.awq.folds == "all"
+        self._smooths = any(choice.chain.rescaler == SMOOTH for choice in set(run.plan.choices.values()))
+        self._smooths_only = self._smooths and not any(c.chain.rescaler == AWQ for c in set(run.plan.choices.values()))
         self._by_tensor = {m.tensor: m for m in run.plan.source.matrices.values() if not m.stacked and not m.tied}
         # The layer's, by the name of what is watched.
         self._sites: dict[str, _Site] = {}
@@ -66,14 +69,14 @@ class Awq(Method[Layer]):
     def observe(self, stage: Stage) -> None:
         assert isinstance(stage, ExpertStage)
         site = self._sites.get(stage.block.experts[stage.tokens.index]["down"].name)
-        if site and (stats := self._observers.take(site.watched)):
+        if site and (stats := self._observers.take(self, site.watched)):
             self._outcomes[site.watched] = self._search(site, stats, stage.read)
 
     def prepare(self, layer: Layer) -> None:
         if isinstance(layer, WholeModel):
             self._trace(layer)
         self._observers.pool()
-        taken = [(site, self._observers.take(site.watched) or InputStats()) for site in self._sites.values()]
+        taken = [(site, self._observers.take(self, site.watched) or self._stats()) for site in self._sites.values()]
         shared = [(site, stats) for site, stats in taken if not site.is_within_an_expert]
         for _, stats in shared:
             stats.pool(self._ranks, self._device)
@@ -81,7 +84,7 @@ class Awq(Method[Layer]):
             self._outcomes[site.watched] = self._search(site, stats, layer.run.read)
         outcomes = {name: outcome for part in self._ranks.gather(self._outcomes) for name, outcome in part.items()}
         for matrix in self._wanting(layer):
-            layer.skip(matrix, AWQ, _NO_FOLD[self._plan.recipe.awq.folds])
+            self._skip(layer, matrix, _NO_FOLD[self._plan.recipe.awq.folds])
         for name, site in self._sites.items():
             self._adopt(layer, site, outcomes.get(name, _NO_DATA))
         self._sites, self._outcomes = {}, {}
@@ -97,12 +100,22 @@ class Awq(Method[Layer]):
     def _wants(self, matrix: Matrix) -> bool:
         return matrix.name in self._plan.choices and self._plan.choices[matrix.name].chain.folds
 
+    def _chain(self, site: _Site) -> Chain:
+        """Where its consumers' rules differ, the first decides."""
+        return next(self._plan.choices[matrix.name].chain for matrix in site.consumers if self._wants(matrix))
+
+    def _stats(self) -> InputStats:
+        return InputStats(diagonal=self._smooths_only, keeps=_TOKENS_SMOOTHED * self._smooths)
+
+    def _skip(self, layer: Layer, matrix: Matrix, reason: str) -> None:
+        layer.skip(matrix, str(self._plan.choices[matrix.name].chain.rescaler), reason)
+
     def _wanting(self, layer: Layer) -> list[Matrix]:
         return [matrix for group in layer.groups.values() for matrix in group if self._wants(matrix)]
 
     def _watch_candidates(self, prefix: str, module: nn.Module, probe: Probe) -> None:
         for name in possible_consumers(module, probe, self._folds_into_matrices):
-            self._observers.watch(prefix + name.removesuffix(".weight"))
+            self._observers.watch(self, prefix + name.removesuffix(".weight"), self._stats())
 
     def _trace(self, layer: Layer) -> None:
         """Find the layer's folds, and have their inputs recorded."""
@@ -117,7 +130,7 @@ class Awq(Method[Layer]):
             sites += self._within_experts(layer.block) if layer.block and self._folds_into_matrices else ()
             for site in sites:
                 if site and any(map(self._wants, site.consumers)):
-                    self._observers.watch(site.watched)
+                    self._observers.watch(self, site.watched, self._stats())
                     self._sites[site.watched] = site
 
     def _translate(self, fold: Fold, traced: Traceable) -> _Site | None:
@@ -161,19 +174,26 @@ class Awq(Method[Layer]):
             return _NO_DATA
         if not stats.moments.second.isfinite().all():
             return _NOT_FINITE
-        last = next(self._plan.choices[matrix.name].chain.last for matrix in site.consumers if self._wants(matrix))
-        factors = awq.search(self._scored(site, read), stats.moments, last, self._storable(site))
+        chain, consumers = self._chain(site), self._scored(site, read)
+        if chain.rescaler == AWQ:
+            factors = awq.search(consumers, stats.moments, chain.last, self._storable(site))
+        else:
+            assert stats.kept
+            factors = smooth.search(consumers, stats.kept[1], chain.last, self._storable(site))
         return _NO_GAIN if factors is None else _Found(factors.cpu(), (stats.peaks / factors).max().item())
 
     def _adopt(self, layer: Layer, site: _Site, outcome: _Found | str) -> None:
         if isinstance(outcome, str):
             for matrix in filter(self._wants, site.consumers):
-                layer.skip(matrix, AWQ, outcome)
+                self._skip(layer, matrix, outcome)
             return
         divisors = factors = outcome.factors.to(self._device)
+        method = str(self._chain(site).rescaler)
+        for matrix in filter(self._wants, site.consumers):
+            self._skip(layer, matrix, f"it shares its input with matrices whose factors {method} chose")
         for matrix in site.consumers:
             layer.rescaling.columns[matrix.name] = factors
-            layer.skipped.get(matrix.name, {}).pop(AWQ, None)
+            layer.skipped.get(matrix.name, {}).pop(method, None)
             self._observers.set_amax(matrix.name, outcome.amax)
         if isinstance(site.weight, Matrix):
             divisors = layer.rescaling.rows[site.weight.name] = producer_factors(

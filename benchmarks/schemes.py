@@ -1,0 +1,121 @@
+"""Each scheme that llm-compressor also writes: its recipes beside ours, on the same tokens.
+
+    python -m benchmarks.schemes MODEL [--only SCHEME[:STEPS] ...] [--folder DIR]
+
+Both tools write compressed-tensors checkpoints, which are scored with activations rounded as vLLM rounds them. The
+texts are those of `accuracy`. STEPS may be `ours`. With --folder, what is done there is not done again.
+"""
+
+import argparse
+import contextlib
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.accuracy import Bench, mean_kl, ours, write_mixes
+from benchmarks.common import MODELS, add_data_option, parser, print_table, timed
+from quantize.export.registry import open_checkpoint
+from quantize.jsonfile import Json
+from quantize.pipeline.sharing import Shared
+
+CALIBRATION = {"smollm2": 32, "granite": 16}  # samples of 256 tokens
+SCORED = 28
+_NARROW = r"re:.*([qkvo]|gate|up)_proj"  # SmolLM2's other inputs are 576 wide, which 128 does not divide
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: tuple[str, ...]
+    calibrator: str
+    preset: str
+    theirs: tuple[str, ...]  # the last is the one to run on Granite
+    weights: Json = field(default_factory=dict)
+    is_wide: bool = False  # it needs inputs in multiples of 128
+
+
+CASES = {
+    "fp8_dynamic": Case(("recipe=fp8_dynamic",), "gptq", "FP8_DYNAMIC", ("plain", "gptq")),
+    "fp8_block": Case(("recipe=fp8_block", "export=fp8"), "gptq", "FP8_BLOCK", ("plain", "gptq"), is_wide=True),
+    "int8": Case(("recipe=int8",), "[smooth,gptq]", "W8A8", ("smooth0.8+gptq", "smooth+gptq")),
+    "int4_asym": Case(("recipe=int4_asym",), "gptq", "W4A16_ASYM", ("gptq", "imatrix+gptq"), {"group_size": 32}),
+    "w4a8": Case(("recipe=w4a8",), "gptq", "W4AFP8", ("gptq", "imatrix+gptq"), is_wide=True),
+    "mxfp4_w4a4": Case(("recipe=mxfp4_w4a4",), "[smooth,gptq]", "MXFP4", ("gptq", "smooth+gptq")),
+}
+
+
+def write_theirs(bench: Bench, case: Case, steps: str, narrow: bool, out: Path) -> Json:
+    from benchmarks.peers import llmcompressor
+
+    ids, folder = bench.calibration_ids().long(), bench.source.files.folder()
+    model = AutoModelForCausalLM.from_pretrained(bench.model, dtype=torch.float32)
+    modifiers = llmcompressor.chain(steps, case.preset, [_NARROW] * narrow, **case.weights)
+    with contextlib.redirect_stdout(sys.stderr):
+        _, seconds = timed(partial(llmcompressor.calibrate, model, modifiers, ids, folder))
+        layout = {"quantization_format": "pack-quantized"} if case.preset == "W4AFP8" else {}  # as vLLM wants it
+        model.save_pretrained(out, save_compressed=True, **layout)
+    return {"seconds": seconds}
+
+
+def options_of(description: str | None) -> argparse.ArgumentParser:
+    arguments = parser(description)
+    arguments.add_argument("model", choices=MODELS)
+    arguments.add_argument("--only", nargs="+")
+    arguments.add_argument("--folder", type=Path)
+    add_data_option(arguments)
+    return arguments
+
+
+def open_bench(options: argparse.Namespace, scratch: str) -> Bench:
+    folder = (options.folder or Path(scratch)).resolve()
+    if not (folder / "test.yaml").exists():
+        write_mixes(options.data, folder)
+    return Bench(MODELS[options.model], folder, CALIBRATION[options.model], SCORED)
+
+
+def main() -> int:
+    arguments = options_of(__doc__)
+    arguments.add_argument("--write-only", action="store_true", help="write the peer's checkpoints, and score nothing")
+    options = arguments.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = open_bench(options, scratch)
+        header = ("Scheme", "Tool", "Recipe", "Mean KL", "Of their best", "Seconds")
+        print_table(header, (row for one in options.only or CASES for row in rows(bench, one, options.write_only)))
+    return 0
+
+
+def rows(bench: Bench, asked: str, write_only: bool) -> list[tuple[str, ...]]:
+    name, _, only = asked.partition(":")
+    case, kept, is_small = CASES[name], Shared(bench.folder), bench.model == MODELS["smollm2"]
+    narrow, results = case.is_wide and is_small, {}
+    for steps in only.split(",") if only else (*case.theirs[0 if is_small else -1 :], "ours"):
+        if steps == "ours":
+            fit = ("recipe.misfit=copy", "recipe.serve=[]") * narrow
+            measure = partial(ours, bench, *case.recipe, *fit, f"recipe.calibrator={case.calibrator}")
+            found = kept.once("row", [name, case.calibrator], measure)
+            results["quantize", case.calibrator] = found | {"seconds": found["processor_seconds"]}
+            continue
+        out = bench.folder / f"llmcompressor-{name}-{steps}"
+        written = kept.once("peer", [name, steps], partial(write_theirs, bench, case, steps, narrow, out))
+        if not write_only:
+            scores = kept.once("row", [name, "peer", steps], lambda out=out: bench.score(open_checkpoint(out).weights))
+            results["llm-compressor", steps] = scores | written
+    best = min((mean_kl(one) for (tool, _), one in results.items() if tool != "quantize"), default=torch.nan)
+    return [
+        (
+            name,
+            *key,
+            f"{mean_kl(one):.4f} ± {one['kl_stderr']:.4f}",
+            f"{mean_kl(one) / best:.2f}",
+            f"{one['seconds']:.0f}",
+        )
+        for key, one in results.items()
+    ]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

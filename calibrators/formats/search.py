@@ -1,0 +1,104 @@
+"""What a solver may choose for each block of one matrix, whatever the format stores.
+
+A solver treats scales as opaque: `candidates`, then `grids` to round under them, then `pack` with those that it picked.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from calibrators.formats.elements import Element
+from calibrators.numerics import LEAST_SPREAD, has_kernels
+
+Tensors = dict[str, Tensor]  # a stored matrix, by the names in its format's `layout`
+Where = tuple[slice, slice | Tensor]  # rows and blocks
+
+_SLAB, _GPU_SLAB = 1 << 19, 1 << 22  # weights whose candidates are held at once
+
+
+@dataclass(frozen=True, eq=False)
+class Search(ABC):
+    element: Element
+    size: int  # the columns of a block
+
+    @abstractmethod
+    def candidates(self, tiles: Tensor, where: Where) -> Tensor:
+        """float32 `[rows, blocks, size]`, which lie at `where` -> scales `[candidates, rows, blocks, ...]`."""
+
+    @abstractmethod
+    def grids(self, scales: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The float32 steps that multiply the element's values, and any offsets that are then added."""
+
+    @abstractmethod
+    def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
+        """Round `weight` to the nearest codes under scales `[out, blocks, ...]`."""
+
+    def nearest(self, tiles: Tensor, scales: Tensor) -> Tensor:
+        """What `pack` and decoding would make of float32 `[..., size]`."""
+        return self.element.nearest(tiles, *self.grids(scales))
+
+    def least_error(self, weight: Tensor, energy: Tensor | None = None) -> Tensor:
+        """Each block's candidate of least squared error. A column's error counts by its `energy`, `[in]`."""
+        chosen = []
+        for rows in slabs(weight):
+            candidates = self.candidates(weight[rows].float().unflatten(1, (-1, self.size)), (rows, slice(None)))
+            chosen.append(select(candidates, best(weight[rows], energy, *self.grids(candidates), self.element)[0]))
+        return torch.cat(chosen)
+
+
+def slabs(weight: Tensor) -> list[slice]:
+    count = max(1, (_SLAB if weight.is_cpu else _GPU_SLAB) // weight.shape[1])
+    return [slice(first, first + count) for first in range(0, len(weight), count)]
+
+
+def select(candidates: Tensor, picks: Tensor) -> Tensor:
+    """`candidates[picks]`, elementwise. Scales may have a last axis of their own, or be 8-bit floats."""
+    source = candidates.view(torch.uint8) if candidates.itemsize == 1 else candidates
+    index = picks.reshape(1, *picks.shape, *[1] * (source.ndim - 1 - picks.ndim)).expand(1, *source.shape[1:])
+    return source.gather(0, index)[0].view(candidates.dtype)
+
+
+def best(
+    weight: Tensor, energy: Tensor | None, steps: Tensor, offsets: Tensor | None, element: Element, refits: int = 0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Of `[candidates, rows, blocks]`, the one of least weighted squared error, with its step and offset.
+
+    The first wins a tie. With `refits` of 1, each step is first fitted to its own codes by least squares, and with 2
+    the offset too.
+    """
+    energy = weight.new_ones(weight.shape[1], dtype=torch.float32) if energy is None else energy
+    if has_kernels(weight):
+        from calibrators.kernels import search
+
+        if weight.shape[1] // steps.shape[2] in search.SIZES:
+            return search.best(weight, energy, steps, offsets, element.grid, refits)
+    tiles, shares = weight.float().unflatten(1, (steps.shape[2], -1)), energy.view(steps.shape[2], -1)
+    offsets = torch.zeros_like(steps) if offsets is None else offsets
+    found = torch.zeros_like(steps[0], dtype=torch.long), steps[0], offsets[0], torch.full_like(steps[0], torch.inf)
+    for choice, (step, offset) in enumerate(zip(steps, offsets, strict=True)):
+        *pair, error = _measure(tiles, shares, step, offset, element, refits)
+        error = error * (step / steps[0]).square_()  # in the first's steps, where squares neither overflow nor vanish
+        wins, tried = error < found[3], (torch.full_like(found[0], choice), *pair, error)
+        found = tuple(torch.where(wins, new, old) for new, old in zip(tried, found, strict=True))  # type: ignore[assignment]
+    return found[:3]
+
+
+def _measure(
+    tiles: Tensor, shares: Tensor, step: Tensor, offset: Tensor, element: Element, refits: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The kernel does the same arithmetic, in the same order."""
+    scaled = (tiles - offset[..., None]) * (torch.ones_like(step) / step)[..., None]
+    codes = element.round(scaled)
+    miss = scaled - codes
+    if not refits:
+        return step, offset, reduce(torch.add, (shares * miss * miss).unbind(-1))
+    of_codes, of_miss = shares * codes, shares * miss
+    terms = shares.expand_as(codes), of_codes, of_codes * codes, of_miss, of_miss * codes, of_miss * miss
+    n, q, qq, m, mq, mm = reduce(torch.add, torch.stack(terms).unbind(-1))
+    mean_q, mean_m = (q / n, m / n) if refits == 2 else (torch.zeros_like(n),) * 2
+    covariance, spread = mq - m * mean_q, qq - q * mean_q
+    slope = torch.where(spread > n * LEAST_SPREAD, covariance / spread, 0.0)
+    return step + step * slope, offset + step * (mean_m - slope * mean_q), mm - m * mean_m - slope * covariance

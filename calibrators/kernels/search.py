@@ -1,0 +1,104 @@
+"""Tries given steps and offsets on every block. The reference is `formats/search.py`.
+
+A work item is 16 consecutive blocks, a lane for each, so that no sum crosses lanes.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from calibrators.kernels.affine import load_groups
+from calibrators.kernels.floats import KINDS, floats_at, round_to_grid
+from calibrators.kernels.lanes import (
+    LANES,
+    VECTOR_BYTES,
+    Floats,
+    bits_of,
+    floats,
+    ints,
+    squares_on_stack,
+    store32,
+    where,
+)
+from calibrators.kernels.launch import Kernel, arguments, inlined, real
+from calibrators.numerics import LEAST_SPREAD, Grid
+
+SIZES = range(LANES, 8 * LANES + 1, LANES)  # of the blocks that fit on the stack
+
+
+def by_lane(energy: Tensor, size: int) -> Tensor:
+    """`[in]` -> `[size, blocks + 16]`: a block's place down, and blocks across, running on into the next row's."""
+    blocks = energy.float().view(-1, size)
+    return blocks[torch.arange(len(blocks) + LANES) % len(blocks)].T.contiguous()
+
+
+def best(
+    weight: Tensor, energy: Tensor, steps: Tensor, offsets: Tensor | None, grid: Grid, refits: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    choices, rows, across = steps.shape
+    blocks, size = rows * across, weight.shape[1] // across
+    winners, found = steps.new_empty((rows, across), dtype=torch.int32), steps.new_empty(2, rows, across)
+    source = weight.contiguous(), KINDS[weight.dtype], by_lane(energy, size)
+    tried = choices, steps.contiguous(), 0 if offsets is None else offsets.contiguous()
+    results = winners, found[0], found[1]
+    _best(-(-blocks // LANES), LANES * size * choices, blocks, across, size, *source, *tried, *grid, refits, *results)
+    return winners.long(), found[0], found[1]
+
+
+@inlined
+def _error(columns: int, energy: Any, size: int, grid: Any, inverse: Floats, offset: Floats) -> Floats:
+    total = floats(0.0)
+    for i in range(size):
+        scaled = (floats_at(columns + i * VECTOR_BYTES, LANES) - offset) * inverse
+        miss = scaled - round_to_grid(scaled, grid)
+        total = total + floats_at(energy[0] + i * energy[1], LANES) * miss * miss
+    return total
+
+
+@inlined
+def _sums(columns: int, energy: Any, size: int, grid: Any, inverse: Floats, offset: Floats) -> tuple[Floats, ...]:
+    n = q = qq = m = mq = mm = floats(0.0)
+    for i in range(size):
+        scaled = (floats_at(columns + i * VECTOR_BYTES, LANES) - offset) * inverse
+        code, share = round_to_grid(scaled, grid), floats_at(energy[0] + i * energy[1], LANES)
+        miss = scaled - code
+        of_code, of_miss = share * code, share * miss
+        n, q, qq = n + share, q + of_code, qq + of_code * code
+        m, mq, mm = m + of_miss, mq + of_miss * code, mm + of_miss * miss
+    return n, q, qq, m, mq, mm
+
+
+@Kernel
+def _best(first: int, last: int, job: Any) -> None:
+    words = arguments(job, 17)
+    blocks, across, size, source, kind, energies, choices, steps, offsets = words[:9]
+    mantissa, normal, low, high, refits, winners, best_steps, best_offsets = words[9:]
+    grid, columns = (mantissa, real(normal), real(low), real(high)), squares_on_stack(8)
+    for at in range(first * LANES, last * LANES, LANES):
+        count, energy = blocks - at, (energies + 4 * (at % across), 4 * (across + LANES))
+        load_groups(source, kind, at, count, size, columns)
+        unit = best_step = floats_at(steps + 4 * at, count)
+        best_offset = floats_at(offsets + 4 * at, count) if offsets else floats(0.0)
+        winner, least = ints(0), floats(math.inf)
+        for choice in range(choices):
+            step = floats_at(steps + 4 * (choice * blocks + at), count)
+            offset = floats_at(offsets + 4 * (choice * blocks + at), count) if offsets else floats(0.0)
+            ratio = step / unit
+            if refits:
+                n, q, qq, m, mq, mm = _sums(columns, energy, size, grid, 1.0 / step, offset)
+                mean_q, mean_m = (q / n, m / n) if refits == 2 else (floats(0.0), floats(0.0))
+                covariance, spread = mq - m * mean_q, qq - q * mean_q
+                slope = where(spread > n * LEAST_SPREAD, covariance / spread, 0.0)
+                error = mm - m * mean_m - slope * covariance
+                step, offset = step + step * slope, offset + step * (mean_m - slope * mean_q)
+            else:
+                error = _error(columns, energy, size, grid, 1.0 / step, offset)
+            error = error * (ratio * ratio)
+            wins = error < least
+            winner, least = where(wins, choice, winner), where(wins, error, least)
+            best_step, best_offset = where(wins, step, best_step), where(wins, offset, best_offset)
+        store32(winners + 4 * at, count, winner)
+        store32(best_steps + 4 * at, count, bits_of(best_step))
+        store32(best_offsets + 4 * at, count, bits_of(best_offset))

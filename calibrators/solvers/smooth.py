@@ -1,0 +1,71 @@
+"""Smoothing: shrink the input channels that stand out, and let the weights carry them, so that inputs round better.
+
+The factors are SmoothQuant's (Xiao et al., 2022), or a ratio of RMS. Their exponent is scored on a sample of tokens
+that is rounded as the engine will round it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from calibrators.kernels.magnitude import largest_magnitude
+from calibrators.solvers.awq import Consumer, centred, floored, some_rows
+from calibrators.solvers.calibrator import Calibrator
+
+_STEPS = 10  # exponents 0.1, 0.2, ... 0.9
+_ROWS = 256
+_LOUDEST = 3.0  # times the median token's length. A few tokens, such as the first, would drown out all the others
+
+
+def search(
+    consumers: Sequence[Consumer],
+    tokens: Tensor,
+    last: Calibrator,
+    storable: Callable[[Tensor], Tensor] | None = None,
+) -> Tensor | None:
+    """The factors [in] that leave the least output error on `tokens`, [some, in]; None if no rescaling is best.
+
+    `last` will pick the codes. `storable` moves a candidate to the nearest factors that the fold can hold exactly.
+    """
+    x, weights = _levelled(tokens.float()), [some_rows(one.weight, _ROWS) for one in consumers]
+
+    def error(factors: Tensor) -> float:
+        total, smoothed, missed = 0.0, x / factors, {}
+        for consumer, weight in zip(consumers, weights, strict=True):
+            scheme, scaled = consumer.scheme, weight * factors
+            if scheme.inputs not in missed:
+                is_static = scheme.activations == "static"
+                scale = scheme.input_scale(largest_magnitude(smoothed)).item() if is_static else None
+                missed[scheme.inputs] = scheme.simulate_input(smoothed, scale) - smoothed
+            miss = scheme.plain(scaled, largest_magnitude(scaled)).dequantize().sub_(scaled)
+            of_inputs, of_weights = (
+                (a @ b.T).square_().sum() for a, b in ((missed[scheme.inputs], scaled), (smoothed, miss))
+            )
+            total += (
+                consumer.importance * len(consumer.weight) / len(weight) * (of_inputs + last.leaves * of_weights).item()
+            )
+        return total if math.isfinite(total) else math.inf
+
+    stacked = torch.cat(weights)
+    rms = [floored(side.square().mean(0).sqrt()) for side in (x, stacked)]
+    peaks = [floored(side.abs().amax(0)) for side in (x, stacked)]
+    found: list[tuple[float, Tensor | None]] = [(error(torch.ones_like(x[0])), None)]
+    for of_input, of_weight in (rms, peaks):
+
+        @cache
+        def tried(step: int, up: Tensor = of_input, down: Tensor = of_weight) -> tuple[float, Tensor]:
+            factors = centred(up ** (step / _STEPS) / down ** min(step / _STEPS, 1 - step / _STEPS))
+            factors = storable(factors) if storable else factors
+            return error(factors), factors
+
+        step = min((2, 5, 8), key=lambda step: tried(step)[0])
+        found += map(tried, (step, step - 1, step + 1))
+    return min(found, key=lambda one: one[0])[1]
+
+
+def _levelled(x: Tensor) -> Tensor:
+    lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True).clamp_(min=1e-30)
+    return x * (_LOUDEST * lengths.median() / lengths).clamp_(max=1)

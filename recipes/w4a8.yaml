@@ -1,0 +1,8 @@
+description: 4-bit integer weights with FP8 activations, for Hopper GPUs, fitted by gptq
+demo_model: ibm-granite/granite-3.1-1b-a400m-instruct  # SmolLM2's width of 576 is no multiple of 128
+export: compressed_tensors
+calibrator: gptq
+rules:
+  linear:
+    roles: [attention, linear_attention, mlp, routed_expert, shared_expert]
+    scheme: w4a8
