@@ -21,8 +21,8 @@ lint: install
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-# vLLM and SINQ's loader, each in an environment of its own, and the long sweeps.
-test-engines: test-vllm test-sinq test-slow
+# vLLM, SINQ's loader and llama.cpp, each in an environment of its own, and the long sweeps.
+test-engines: test-vllm test-sinq test-llama test-slow
 
 # Every figure in docs/benchmarks.md. A benchmark that misses its target does not stop the rest.
 BENCH := -$(VENV)/bin/python -m benchmarks.
@@ -71,4 +71,4 @@ $(VENV)/.bench: $(VENV)/.tests
 	$(PIP) --editable ".[test,mlx,sweep,bench]"
 	touch $@
 
-include tests/engines/vllm.mk tests/engines/sinq.mk tests/gpu/gpu.mk tests/versions/versions.mk
+include tests/engines/vllm.mk tests/engines/sinq.mk tests/engines/llama.mk tests/gpu/gpu.mk tests/versions/versions.mk

@@ -90,9 +90,7 @@ def pick(
     weight: Tensor, scheme: Scheme, calibrator: Calibrator, amax: float | None, moments: Moments | None
 ) -> Quantized:
     """A chain's last step. A given `amax` is kept; the weight's own gets the calibrator's headroom."""
-    return calibrator.encode(
-        weight, scheme, _amax(weight, amax) * (calibrator.headroom if amax is None else 1), moments
-    )
+    return calibrator.apply(weight, scheme, _amax(weight, amax) * (calibrator.headroom if amax is None else 1), moments)
 
 
 def _amax(weight: Tensor, shared: Any) -> float:

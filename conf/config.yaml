@@ -22,7 +22,6 @@ keep_source: true
 device: auto
 compute_dtype: auto
 memory_limit: null
-shard_size: 5GB
 seed: 0
 tp: null
 hardware: null

@@ -120,9 +120,20 @@ UNLISTED = {
 }
 
 
+# Near kin of the above, for the exports that treat each on its own.
+KIN = {
+    "mistral": ("mistral", BASE),
+    "granite": ("granite", BASE),
+    "qwen2_moe": ("qwen2_moe", BASE | TOP2 | {"num_experts": 4, "shared_expert_intermediate_size": 256}),
+    "qwen3_5_text": ("qwen3_5_text", {key: value for key, value in QWEN3_5.items() if "expert" not in key}),
+}
+
+
 def config(name, **changes):
-    model_type, settings = copy.deepcopy((ARCHITECTURES | UNLISTED)[name])
-    settings.get("text_config", settings).update(changes)
+    model_type, settings = copy.deepcopy((ARCHITECTURES | UNLISTED | KIN)[name])
+    settings.get("text_config", settings).update(copy.deepcopy(changes))
+    if "out_hidden_size" in settings.get("vision_config", ()):
+        settings["vision_config"]["out_hidden_size"] = settings["text_config"]["hidden_size"]
     return transformers.AutoConfig.for_model(model_type, **settings)
 
 

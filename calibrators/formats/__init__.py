@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from calibrators.formats import ggml
 from calibrators.formats.affine import Affine
 from calibrators.formats.fp8 import Fp8, Fp8Activations, Fp8Block, Fp8GroupActivations
 from calibrators.formats.integer import AsymmetricInt, Int, Int4UnderRows
@@ -27,6 +28,7 @@ SCHEMES = {
         Scheme("int8", Int8Rows(), Int8TokenActivations()),
         Scheme("w4a8", Int4UnderRows(), Fp8TokenActivations()),
         Scheme("mxfp4_w4a4", Mxfp4(), Mxfp4Activations()),
+        *(Scheme(name, weights()) for name, weights in ggml.FORMATS.items()),
     )
 }
 # MLX never rounds activations.

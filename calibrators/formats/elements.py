@@ -2,15 +2,17 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from calibrators.numerics import Grid, constant
+from calibrators.numerics import IQ4_GRID, IQ4_VALUES, Grid, constant
 
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 _E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_IQ4_LEVELS = [sum(half > a + b for a, b in pairwise(IQ4_VALUES)) for half in range(-256, 256)]
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,14 @@ class Element(ABC):
         if offsets is None:
             return self.round(tiles / steps[..., None]) * steps[..., None]
         return self.round((tiles - offsets[..., None]) / steps[..., None]) * steps[..., None] + offsets[..., None]
+
+    def levels(self, x: Tensor) -> Tensor:
+        """float32 -> the place of the nearest value on an even grid, uint8."""
+        return self.round(x).sub_(self.grid[2]).to(torch.uint8)
+
+    def values(self, levels: Tensor) -> Tensor:
+        """The inverse of `levels`."""
+        return levels.float().add_(self.grid[2])
 
     @abstractmethod
     def encode(self, x: Tensor) -> Tensor:
@@ -132,6 +142,38 @@ class Unsigned(Element):
 
     def decode(self, codes: Tensor) -> Tensor:
         return unpack_bits(codes, self.bits).float()
+
+
+@dataclass(frozen=True)
+class Nonlinear(Element):
+    """llama.cpp's IQ4 grid. A tie goes down."""
+
+    bits: int = 4
+
+    @property
+    def grid(self) -> Grid:
+        return IQ4_GRID
+
+    def round(self, x: Tensor) -> Tensor:
+        return self.values(self.levels(x))
+
+    def levels(self, x: Tensor) -> Tensor:
+        # The points midway between its values are all multiples of a half.
+        halves = (x * 2).ceil_().nan_to_num_(-256).clamp_(-256, 255).add_(256).int()
+        return _looked_up(constant(_IQ4_LEVELS, torch.uint8, x.device), halves)
+
+    def values(self, levels: Tensor) -> Tensor:
+        return _looked_up(constant(IQ4_VALUES, torch.float32, levels.device), levels.int())
+
+    def encode(self, x: Tensor) -> Tensor:
+        return pack_bits(self.levels(x), 4)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return self.values(unpack_bits(codes, 4))
+
+
+def _looked_up(table: Tensor, places: Tensor) -> Tensor:
+    return table.index_select(0, places.flatten()).view(places.shape)
 
 
 def pack_bits(values: Tensor, bits: int) -> Tensor:

@@ -47,6 +47,7 @@ class WeightFormat(ABC):
     has_one_scale: ClassVar[bool] = False  # for the whole matrix, and no other
     scales_in_weight_dtype: ClassVar[bool] = False
     tile_rows: ClassVar[int] = 1
+    has_scales: ClassVar[bool] = True
     needs_search: ClassVar[bool] = False  # a tile's stored scale is not just its step, so `mse` goes through `search`
 
     @property
@@ -168,6 +169,10 @@ class WeightFormat(ABC):
         return None
 
     # Geometry
+
+    def column_order(self, width: int) -> Tensor | None:
+        """The weight's columns in the order in which blocks run along them, if that is not their own."""
+        return None
 
     def tile(self, shape: tuple[int, ...]) -> tuple[int, int]:
         """The rows and columns that share a scale in a matrix of this shape."""

@@ -61,7 +61,7 @@ def search(
         total = 0.0
         for consumer, weight in zip(consumers, samples, strict=True):
             scaled = weight if factors is None else weight * factors
-            decoded = rounding.encode(scaled, consumer.scheme, largest_magnitude(scaled), None).dequantize()
+            decoded = rounding.apply(scaled, consumer.scheme, largest_magnitude(scaled), None).dequantize()
             miss = (decoded if factors is None else decoded.div_(factors)).sub_(weight)
             total += consumer.importance * inputs.output_error(miss) * len(consumer.weight) / len(weight)
         return total if math.isfinite(total) else math.inf

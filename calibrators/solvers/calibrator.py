@@ -1,7 +1,7 @@
 """What every calibrator provides."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from torch import Tensor
@@ -34,11 +34,18 @@ class Calibrator(ABC):
 
     def refusal(self, scheme: Scheme) -> str | None:
         """Why it cannot work on the scheme."""
-        return None
+        return None if scheme.weights.has_scales else "there are no scales to choose"
 
     def adapt(self, scheme: Scheme) -> Scheme:
         """The scheme in the layout that this calibrator fills."""
         return scheme
+
+    def apply(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
+        """`encode`, with the columns in the order that the scheme stores them in."""
+        if (order := scheme.weights.column_order(weight.shape[1])) is None:
+            return self.encode(weight, scheme, amax, inputs)
+        order, in_order = order.to(weight.device), scheme.with_options(heads=None)
+        return replace(self.encode(weight[:, order], in_order, amax, inputs and inputs.reordered(order)), scheme=scheme)
 
     @abstractmethod
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from calibrators.formats import Scheme
 from calibrators.formats.scheme import Quantized
+from calibrators.solvers.calibrator import Calibrator
 from calibrators.solvers.feedback import panel_width, round_panel
 from calibrators.solvers.hessian import Hessian
 from calibrators.solvers.moments import Moments
@@ -49,7 +50,9 @@ class Gptq(Hessian):
 
     def refusal(self, scheme: Scheme) -> str | None:
         return (
-            "the parts of a fused matrix are rounded as one, under one scale" if scheme.weights.has_one_scale else None
+            "the parts of a fused matrix are rounded as one, under one scale"
+            if scheme.weights.has_one_scale
+            else Calibrator.refusal(self, scheme)
         )
 
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:

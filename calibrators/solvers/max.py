@@ -11,5 +11,8 @@ from calibrators.solvers.moments import Moments
 class Max(Calibrator):
     name = "max"
 
+    def refusal(self, scheme: Scheme) -> None:
+        return None
+
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
         return scheme.plain(weight, amax)

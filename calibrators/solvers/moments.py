@@ -69,6 +69,14 @@ class Moments:
         drift = None if self.drift is None else self.drift.div_(square)
         return Moments(self.tokens, self.second.div_(square), self.mean_abs / factors, drift)
 
+    def reordered(self, order: Tensor) -> Moments:
+        second, drift = (
+            one if one is None else one[order][:, order] if one.ndim > 1 else one[order]
+            for one in (self.second, self.drift)
+        )
+        assert second is not None
+        return Moments(self.tokens, second, self.mean_abs[order], drift)
+
     def output_error(self, miss: Tensor) -> float:
         """The mean squared length of the change in the output, when the weight changes by `miss`, [out, in]."""
         return (miss @ self.second).mul_(miss).sum().item()

@@ -75,6 +75,7 @@ class Rule(Schema):
     bits: int | None = None
     group_size: int | None = None
     symmetric: StrictBool | None = None
+    mix: bool = False  # some tensors get larger types, as in llama.cpp's mix that is named after the scheme
     calibrator: Chain | None = None
     scale_encoding: Literal["csf_32x2_v1"] | None = None
     required: bool = False

@@ -20,6 +20,7 @@ class ExportSettings(Schema):
     config_style: Literal["nested", "flat"] = "nested"
     state: bool = True
     summary: bool = True
+    pre_tokenizer: Annotated[str, Field(pattern=r"^[\w.-]{1,40}$")] | None = None  # llama.cpp's name; None: found out
 
 
 class EvalSettings(Schema):

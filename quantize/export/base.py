@@ -19,10 +19,11 @@ from quantize.engine.record import Record
 from quantize.export.containers import Container, Safetensors
 from quantize.jsonfile import Json, write_json
 from quantize.planning.plan import Choice, Draft, Fate, Plan
+from quantize.planning.serving.assignment import layer_of
 from quantize.source.decoding import CONFIG_KEYS
 from quantize.source.files import Files
 from quantize.source.matrices import Matrix, text_config
-from quantize.source.tensors import Lazy
+from quantize.source.tensors import Lazy, nbytes
 from quantize.source.weights import Weights
 from quantize.workers import ONE_PROCESS, Workers
 
@@ -63,6 +64,8 @@ class Export(ABC):
     default_serve: ClassVar[tuple[str, ...]] = ()
     quantizes_tied_head: ClassVar[bool] = True
     stores_zero_points: ClassVar[bool] = False
+    stores_mixes: ClassVar[bool] = False
+    shard_size: ClassVar[int | None] = None  # its own default
     command: ClassVar[str] = ""  # runs the checkpoint at {}, where no serving engine does
     options: ClassVar[tuple[str, ...]] = ()  # the keys of ExportSettings that it reads
     native_package: ClassVar[str] = ""  # what `native` needs
@@ -75,6 +78,10 @@ class Export(ABC):
         """Whether `advise` offers it there."""
         return hardware.is_gpu and bool(cls.default_serve)
 
+    @classmethod
+    def run_command(cls, where: str, files: Iterable[str], context: int | None) -> str:
+        return cls.command.format(where)
+
     # Limits, handed to the plan
 
     @property
@@ -85,6 +92,8 @@ class Export(ABC):
     def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
         if rule.symmetric is False and not self.stores_zero_points:
             raise ValueError(f"symmetric is for the compressed_tensors export, not {self.name}")
+        if rule.mix and not self.stores_mixes:
+            raise ValueError(f"mix is for the gguf export, not {self.name}")
         if rule.scheme not in self.schemes:
             raise ValueError(f"the {self.name} export stores {', '.join(self.schemes)}, but not {rule.scheme}")
         options = rule.model_dump(include={"bits", "group_size", "symmetric"}, exclude_none=True)
@@ -95,6 +104,16 @@ class Export(ABC):
     def scheme_options(self, rule: Rule, recipe: Recipe) -> Json:
         """What this format adds to a rule's options: by default, the recipe's keys that the weight format has."""
         return recipe.model_dump(include={field.name for field in fields(SCHEMES[rule.scheme].weights)} - {"bits"})
+
+    def fitted(self, source: Weights, recipe: Recipe, matrix: Matrix, choice: Choice) -> Choice | str:
+        return choice
+
+    def unit_of(self, source: Weights, matrix: Matrix) -> str | None:
+        """Engines run a fused group, or a block's experts, as one layer in one scheme."""
+        return layer_of(matrix) if matrix.layer is not None else None
+
+    def plain_bytes(self, source: Weights, name: str) -> int:
+        return nbytes(source.tensors[name])
 
     @abstractmethod
     def problems(self, draft: Draft) -> Iterable[str]: ...

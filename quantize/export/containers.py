@@ -25,6 +25,19 @@ class Shard:
         return sum(map(nbytes, self.tensors.values()))
 
 
+def fill(tensors: Mapping[str, Lazy], shard_size: int) -> list[dict[str, Lazy]]:
+    """Greedily, in the given order."""
+    parts: list[dict[str, Lazy]] = [{}]
+    filled = 0
+    for name, tensor in tensors.items():
+        if parts[-1] and filled + nbytes(tensor) > shard_size:
+            parts.append({})
+            filled = 0
+        parts[-1][name] = tensor
+        filled += nbytes(tensor)
+    return parts
+
+
 class Container(ABC):
     @abstractmethod
     def layout(self, tensors: Mapping[str, Lazy], shard_size: int) -> list[Shard]:
@@ -64,15 +77,7 @@ class Safetensors(Container):
     file_format: str = "pt"
 
     def layout(self, tensors: Mapping[str, Lazy], shard_size: int) -> list[Shard]:
-        """Filled greedily, in the given order."""
-        parts: list[dict[str, Lazy]] = [{}]
-        filled = 0
-        for name, tensor in tensors.items():
-            if parts[-1] and filled + nbytes(tensor) > shard_size:
-                parts.append({})
-                filled = 0
-            parts[-1][name] = tensor
-            filled += nbytes(tensor)
+        parts = fill(tensors, shard_size)
         return [Shard(f"{self.stem}-{n:05d}-of-{len(parts):05d}.safetensors", part) for n, part in enumerate(parts, 1)]
 
     def write(self, shard: Shard, folder: Path, advance: Callable[[float], None]) -> str:

@@ -7,16 +7,27 @@ from quantize.errors import QuantizeError, suggest
 from quantize.export.base import Checkpoint, Export
 from quantize.export.compressed_tensors import CompressedTensorsExport
 from quantize.export.fp8 import Fp8Export
+from quantize.export.gguf import GgufExport
+from quantize.export.gguf.container import only
 from quantize.export.mlx import MlxExport
 from quantize.export.modelopt import ModelOptExport
 from quantize.export.sinq import SinqExport
 from quantize.export.state_dict import StateDictExport
 from quantize.source.files import Files, locate
+from quantize.source.gguf_header import SUFFIX
 from quantize.source.weights import read_config
 
 EXPORTS: dict[str, type[Export]] = {
     export.name: export
-    for export in (ModelOptExport, CompressedTensorsExport, Fp8Export, MlxExport, SinqExport, StateDictExport)
+    for export in (
+        ModelOptExport,
+        CompressedTensorsExport,
+        Fp8Export,
+        GgufExport,
+        MlxExport,
+        SinqExport,
+        StateDictExport,
+    )
 }
 
 
@@ -29,7 +40,14 @@ def get_export(name: str, settings: ExportSettings) -> Export:
 
 
 def locate_checkpoint(path: str | Path) -> Files:
-    """`path` is a quantized checkpoint's folder or hub id, or the folder of a run."""
+    """`path` is a quantized checkpoint's folder or hub id, the folder of a run, or a GGUF file in either."""
+    if str(path).endswith(SUFFIX) and not (file := Path(path).expanduser()).is_dir():
+        on_hub = len(file.parts) > 2 and not file.is_absolute() and not Path(file.parts[0]).exists()
+        home = Path(*file.parts[:2]) if on_hub else file.parent
+        return only(
+            locate(str(home) if on_hub else str(home.absolute()), depth=None if on_hub else 1),
+            file.relative_to(home).as_posix(),
+        )
     inner = Path(path).expanduser() / "checkpoint"
     return locate(str(inner if inner.is_dir() and not (inner.parent / "config.json").exists() else path))
 

@@ -9,7 +9,13 @@ from quantize.progress import progress
 from quantize.source.files import Files, is_side_file
 
 # Loaders find these by name, so one that was added changes the model as much as one that was edited.
-_FOUND_BY_NAME = ("model*.safetensors", "model.safetensors.index.json", "config.json", "tied_weights.json")
+_FOUND_BY_NAME = (
+    "model*.safetensors",
+    "model*.gguf",
+    "model.safetensors.index.json",
+    "config.json",
+    "tied_weights.json",
+)
 _RESTORE = "Restore it, or delete manifest.json if the change is meant."
 
 

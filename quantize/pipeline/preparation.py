@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
+from pydantic import ByteSize
 
 from quantize import data
 from quantize.config.settings import Settings
@@ -139,6 +140,11 @@ def prepare_for(settings: Settings, source: Weights, custom: Custom | None = Non
     }
     resolved = {"device": str(device), "calib": settings.calib.model_copy(update=size)}
     resolved |= {} if custom else {"compute_dtype": _compute_dtype(settings.compute_dtype, device)}
+    resolved |= (
+        {"shard_size": ByteSize(export.shard_size)}
+        if export.shard_size and "shard_size" not in settings.model_fields_set
+        else {}
+    )
     resolved |= {"base_model": source.files.origins[-1].name} if settings.base_model else {}
     return Job(settings.model_copy(update=resolved), plan, export, custom)
 

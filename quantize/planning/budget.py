@@ -36,10 +36,10 @@ class Budget:
         whole = sum(map(self._unquantized, chosen))
         self.floor_bits = 8 * floor / self.weights
         self.spare = self._within_size(whole - floor) if recipe.size else self._within_bits(floor, whole)
-        # Engines run a block's experts as one layer, in one scheme.
         self.units: dict[str, list[Matrix]] = defaultdict(list)
-        for matrix in (matrix for matrix in chosen if matrix.part == "text" and matrix.layer is not None):
-            self.units[matrix.expert.block if matrix.expert else matrix.group].append(matrix)
+        for matrix in chosen:
+            if matrix.part == "text" and (unit := limits.unit_of(plan.source, matrix)):
+                self.units[unit].append(matrix)
 
     def _within_bits(self, floor: int, whole: int) -> float:
         bits = self._plan.recipe.bits or 0
@@ -54,8 +54,12 @@ class Budget:
 
     def _within_size(self, most_spare: int) -> float:
         plan, files = self._plan, self._plan.source.files
+        # A GGUF file holds the tokenizer again.
+        beside = sum(files.sizes[file] for file in files.side_files()) + files.sizes.get("tokenizer.json", 0) * (
+            plan.export == "gguf"
+        )
         records = _BYTES_A_MODULE * len(plan.choices) + _BYTES_A_TENSOR * len(plan.fates) + _BYTES_BESIDE
-        least = plan.output_bytes + records + sum(files.sizes[file] for file in files.side_files())
+        least = plan.output_bytes + records + beside
         if (spare := (plan.recipe.size or 0) - least) < 0:
             raise QuantizeError(
                 f"{self.asked} is less than the {math.ceil(least / 1e5) / 1e4:g} GB that the checkpoint needs with "
@@ -83,16 +87,24 @@ class Budget:
         picks = dict(zip(self.units, cheapest(costs, harms, _CELLS), strict=True))
         rules, raised = dict(recipe.rules), {name: rule for name, (rule, _) in self._rungs.items()}
         for option, (name, rule) in enumerate((raised | {_NONE: Rule(scheme="none")}).items(), 1):
-            taken = (matrix for unit, pick in picks.items() if pick == option for matrix in self.units[unit])
-            if names := condense(dict.fromkeys(m.expert.block if m.expert else m.name for m in taken)):
+            if names := condense(one for unit, pick in picks.items() if pick == option for one in self._names(unit)):
                 rules[name + "_" * (name in rules)] = rule.model_copy(update={"names": tuple(names)})
         settled = {key: Recipe.model_fields[key].default for key in ("bits", "size", "ladder")}
         return recipe.model_copy(
             update=settled | {"description": f"What {self.asked} chose for one model", "rules": rules}
         )
 
+    def _names(self, unit: str) -> list[str]:
+        first = (matrices := self.units[unit])[0]
+        if not first.expert:
+            return [matrix.name for matrix in matrices]
+        is_whole = len(matrices) == len(self._plan.source.expert_blocks[first.expert.block])
+        return [first.expert.block if is_whole else f"{first.expert.block}.*.{first.leaf}"]
+
     def _choices(self, matrix: Matrix) -> list[Choice]:
-        return [self._plan.choices[matrix.name], *(choice for _, choice in self._rungs.values())]
+        plan, floor = self._plan, self._plan.choices[matrix.name]
+        fitted = (self._limits.fitted(plan.source, plan.recipe, matrix, choice) for _, choice in self._rungs.values())
+        return [floor, *(floor if isinstance(choice, str) else choice for choice in fitted)]
 
     def _sizes(self, matrix: Matrix) -> list[int]:
         return [*(self._limits.nbytes(matrix, choice) for choice in self._choices(matrix)), self._unquantized(matrix)]

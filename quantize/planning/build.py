@@ -51,10 +51,10 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = 
     taken = defaultdict(list)
     for matrix in (matrix for matrix in source.matrices.values() if matrix.name not in draft.kept):
         taken[owners.get(matrix.name)].append(matrix)
-    rules = tuple(_summary(name, options[name], tuple(taken[name]), source, limits) for name in recipe.rules)
+    rules = tuple(one for name in recipe.rules for one in _summaries(name, options[name], taken[name], draft, limits))
     kept = [name for name, fate in fates.items() if fate.kind in ("copied", "converted")]
     loose = sum(math.prod(matrix.shape) * source.tensors[matrix.tensor].dtype.itemsize for matrix in draft.unstacked)
-    output_bytes = sum(nbytes(source.tensors[name]) for name in kept) + loose
+    output_bytes = sum(limits.plain_bytes(source, name) for name in kept) + loose
     output_bytes += sum(rule.nbytes for rule in rules if options[rule.name])
     output_bytes += _KV_SCALE_BYTES * len(source.attention_blocks) if recipe.calibrates_kv else 0
     plan = Plan(
@@ -110,9 +110,12 @@ def _choice(name: str, rule: Rule, recipe: Recipe, limits: Limits) -> Choice | N
 
 def _draft(recipe: Recipe, source: Weights, wanted: Mapping[str, Choice], limits: Limits) -> Draft:
     kept, convolutions, misfits = {}, {}, defaultdict(list)
-    for name, choice in wanted.items():
+    fitted = {name: limits.fitted(source, recipe, source.matrices[name], choice) for name, choice in wanted.items()}
+    for name, choice in fitted.items():
         matrix = source.matrices[name]
-        if matrix.role == "conv":
+        if isinstance(choice, str):
+            kept[name] = choice
+        elif matrix.role == "conv":
             kept[name], convolutions[name] = "no engine reads a quantized convolution", choice
         elif len(matrix.shape) != 2 or matrix.tensor == name:
             kept[name] = "it is not the weight of a linear layer"
@@ -138,7 +141,7 @@ def _draft(recipe: Recipe, source: Weights, wanted: Mapping[str, Choice], limits
         if any(matrix.name in kept for matrix in block):
             for matrix in (matrix for matrix in block if matrix.name in wanted):
                 kept.setdefault(matrix.name, "other matrices of its expert block do not fit the scheme")
-    choices = {name: choice for name, choice in wanted.items() if name not in kept}
+    choices = {name: choice for name, choice in fitted.items() if name not in kept and not isinstance(choice, str)}
     return Draft(source, recipe, choices, kept, convolutions)
 
 
@@ -221,13 +224,22 @@ def _fates(draft: Draft) -> dict[str, Fate]:
     return fates | {matrix.tensor: split for matrix in draft.unstacked}
 
 
-def _summary(
-    name: str, choice: Choice | None, taken: tuple[Matrix, ...], source: Weights, limits: Limits
-) -> RuleSummary:
+def _summaries(
+    name: str, choice: Choice | None, taken: list[Matrix], draft: Draft, limits: Limits
+) -> list[RuleSummary]:
+    """One for each scheme that the export has made of the rule's."""
+    by_scheme = defaultdict(list)
+    for matrix in taken:
+        by_scheme[draft.choices[matrix.name].scheme.label if choice else None].append(matrix)
+    parts = [(draft.choices[own[0].name] if choice else None, own) for own in by_scheme.values()] or [(choice, [])]
+    return [_summary(name, one, tuple(matrices), draft, limits) for one, matrices in parts]
+
+
+def _summary(name: str, choice: Choice | None, taken: tuple[Matrix, ...], draft: Draft, limits: Limits) -> RuleSummary:
     def size(matrix: Matrix) -> int:
         if choice:
-            return limits.nbytes(matrix, choice)
-        return math.prod(matrix.shape) * source.tensors[matrix.tensor].dtype.itemsize
+            return limits.nbytes(matrix, draft.choices[matrix.name])
+        return math.prod(matrix.shape) * draft.source.tensors[matrix.tensor].dtype.itemsize
 
     scheme, calibrator = (choice.scheme.label, choice.chain.label) if choice else ("none", "")
     return RuleSummary(name, scheme, calibrator, taken, sum(math.prod(m.shape) for m in taken), sum(map(size, taken)))

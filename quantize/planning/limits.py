@@ -7,6 +7,7 @@ from calibrators.formats import Scheme
 from quantize.config.recipe import Recipe, Rule
 from quantize.planning.plan import Choice, Draft, Fate
 from quantize.source.matrices import Matrix
+from quantize.source.weights import Weights
 
 
 class Limits(Protocol):
@@ -22,6 +23,15 @@ class Limits(Protocol):
 
     def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
         """The rule's scheme as this format stores it. Raises ValueError if it cannot."""
+
+    def fitted(self, source: Weights, recipe: Recipe, matrix: Matrix, choice: Choice) -> Choice | str:
+        """What its rule's choice becomes for this matrix, or why it is not quantized."""
+
+    def unit_of(self, source: Weights, matrix: Matrix) -> str | None:
+        """The name of all that must share its scheme. None if a budget cannot raise it."""
+
+    def plain_bytes(self, source: Weights, name: str) -> int:
+        """What a tensor that is not quantized takes."""
 
     def problems(self, draft: Draft) -> Iterable[str]:
         """Why the assignment cannot be stored."""

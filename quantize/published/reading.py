@@ -3,12 +3,16 @@
 from pathlib import Path
 
 from quantize.errors import QuantizeError, suggest
+from quantize.export.gguf import GgufExport
+from quantize.export.registry import locate_checkpoint
 from quantize.published import dump
 from quantize.published.description import Description
 from quantize.published.folders import read_folder
+from quantize.published.gguf import describe_gguf
 from quantize.published.records import read_record
 from quantize.published.text import parse_json, read_published
 from quantize.source.files import Files, locate
+from quantize.source.gguf_header import SUFFIX
 
 _FILE_SUFFIXES = (".json", ".txt", ".gz")
 
@@ -16,6 +20,8 @@ _FILE_SUFFIXES = (".json", ".txt", ".gz")
 def find(name: str) -> Path | Files:
     """A lone file, or a checkpoint's files. A run's folder and a manifest stand for their checkpoint."""
     path = Path(name).expanduser()
+    if name.endswith(SUFFIX):
+        return locate_checkpoint(name)
     if path.is_file():
         return locate(str(path.absolute().parent)) if path.name == "manifest.json" else path
     if not path.exists() and path.suffix in _FILE_SUFFIXES:
@@ -27,7 +33,7 @@ def find(name: str) -> Path | Files:
 
 def describe(found: Path | Files) -> Description:
     if isinstance(found, Files):
-        return read_folder(found)
+        return describe_gguf(found) if GgufExport.recognises(found, {}) else read_folder(found)
     text, origin = read_published(found), str(found)
     if dump.MARK in text.partition("{")[0]:
         return dump.read_dump(text, origin)

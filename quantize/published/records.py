@@ -236,6 +236,8 @@ def _read_validation(content: Json, origin: str) -> Description:
     has_inputs = report.export in ("modelopt", "compressed_tensors", "fp8")
 
     def storage(one: _Module) -> Storage:
+        if report.export == "gguf":
+            return Storage("nvfp4_w4a16" if one.mode == "nvfp4" else one.mode)
         if not has_inputs or one.mode == "int":
             found = weights_only(one.mode, one.bits, one.group_size)
             return replace(found, symmetric=f"{one.module}.weight_zero_point" not in tensors)

@@ -45,7 +45,7 @@ def serve_command(manifest: Json, metrics: Json, where: str) -> str:
         )
     engine = next((name for name, verdict in verdicts.items() if verdict["status"] == "yes"), None)
     if engine is None:
-        return EXPORTS[manifest["export"]].command.format(where)
+        return EXPORTS[manifest["export"]].run_command(where, manifest.get("files", ()), fit and fit["context"])
     return " ".join([ENGINES[engine][1].format(where), *verdicts[engine].get("arguments", ())])
 
 

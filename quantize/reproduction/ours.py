@@ -155,7 +155,7 @@ def _threads(count: int) -> Iterator[None]:
 
 
 def _shards(manifest: Json) -> dict[str, str]:
-    return {file: sha for file, sha in manifest["files"].items() if file.endswith(".safetensors")}
+    return {file: sha for file, sha in manifest["files"].items() if file.endswith((".safetensors", ".gguf"))}
 
 
 def _causes(old: Json, new: Json) -> Iterator[str]:

@@ -158,12 +158,13 @@ class HubFiles(Files):
         return hub.cached(self.name, file, self.revision)
 
 
-def locate(model: str, revision: str | None = None) -> Files:
+def locate(model: str, revision: str | None = None, depth: int | None = None) -> Files:
+    """With a `depth` of 1, a folder's subfolders are not listed."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         if revision:
             raise QuantizeError(f"revision={revision} applies to a hub model, but {model} is a folder. Leave it out.")
-        return Files(str(folder.resolve()), _listing(folder))
+        return Files(str(folder.resolve()), _listing(folder, depth))
     if folder.exists():
         raise QuantizeError(f"{model} is a file. Give the folder that holds config.json and the safetensors files.")
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model, re.ASCII):
@@ -176,8 +177,12 @@ def locate(model: str, revision: str | None = None) -> Files:
         raise QuantizeError(f"There is no folder {model}.{near} {error}") from error
 
 
-def _listing(folder: Path) -> dict[str, int]:
-    files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
+def _listing(folder: Path, depth: int | None = None) -> dict[str, int]:
+    files = {
+        path.relative_to(folder).as_posix(): path
+        for path in sorted(folder.glob("*" if depth else "**/*"))
+        if path.is_file()
+    }
     return {name: path.stat().st_size for name, path in files.items() if "/." not in f"/{name}"}
 
 
@@ -194,7 +199,7 @@ def _on_hub(model: str, revision: str | None) -> HubFiles:
         # Only a download by a branch's name tells the cache its commit, which a later run without the hub needs.
         with suppress(QuantizeError):  # reading the file reports what is wrong
             hub.download(model, "config.json", revision)
-    unsized = [file for file, size in sizes.items() if not size and file.endswith(".safetensors")]
+    unsized = [file for file, size in sizes.items() if not size and file.endswith((".safetensors", ".gguf"))]
     with ThreadPoolExecutor(8) as pool:
         measured = pool.map(lambda file: hub.size(model, file, commit), unsized)
         return HubFiles(model, sizes | dict(zip(unsized, measured, strict=True)), commit)

@@ -11,6 +11,7 @@ from quantize.jsonfile import file_sha256
 from quantize.source.adapter_files import CONFIG, WEIGHTS, AdapterFiles
 from quantize.source.derived import NOT_FINITE, Derived
 from quantize.source.files import Files
+from quantize.source.gguf_header import SUFFIX, read_gguf
 from quantize.source.hashing import Hasher
 from quantize.source.headers import read_header
 from quantize.source.tensors import Stored, chunks, is_open_bound, larger, nbytes, peak, raw
@@ -45,10 +46,25 @@ def scan(weights: Weights, label: str, workers: Workers = ONE_PROCESS) -> Scan:
 
 
 def scan_shard(files: Files, shard: str, found: Scan, advance: Callable[[float], None]) -> None:
-    tensors = read_header(files, shard)
     files.path(shard)  # fetches it, if it is on the hub
-    sha = Hasher(files.head(shard, files.sizes[shard] - sum(map(nbytes, tensors.values()))))
-    for name, tensor in tensors.items():
+    if shard.endswith(SUFFIX):
+        tensors = {name: one.stored for name, one in read_gguf(files, shard).tensors.items()}
+    else:
+        tensors = read_header(files, shard)
+    sha, hashed = Hasher(b""), 0
+
+    def hash_up_to(offset: int) -> None:
+        """A header, or padding."""
+        if offset < hashed:
+            raise QuantizeError(f"{shard} in {files.name} has tensors that overlap. Download or copy it again.")
+        if offset > hashed:
+            with files.path(shard).open("rb") as stream:
+                stream.seek(hashed)
+                sha.update(stream.read(offset - hashed))
+
+    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, nbytes(item[1]))):
+        hash_up_to(tensor.offset)
+        hashed = tensor.offset + nbytes(tensor)
         for chunk in chunks(tensor):
             if tensor.dtype.is_floating_point:
                 found.peaks[name] = larger(peak(chunk), found.peaks.get(name, 0.0))
@@ -56,6 +72,7 @@ def scan_shard(files: Files, shard: str, found: Scan, advance: Callable[[float],
                     found.open_bounds.add(name)
             sha.update(raw(chunk))
             advance(chunk.nbytes)
+    hash_up_to(files.sizes[shard])
     found.hashes[shard] = sha.hexdigest()
 
 

@@ -159,12 +159,17 @@ def read_config(files: Files) -> Json:
         )
     if "config.json" not in files.sizes:
         raise QuantizeError(f"{files.name} has no config.json. Give the folder or hub id of a Hugging Face checkpoint.")
-    sections = [config := read_json(files.path("config.json"))]
+    config = read_json(files.path("config.json"))
+    check_counts(config, f"config.json in {files.name}")
+    return config
+
+
+def check_counts(config: Json, origin: str) -> None:
+    sections = [config]
     for section in sections:
         sections += [value for value in section.values() if isinstance(value, dict)]
         for key, count in ((key, value) for key, value in section.items() if isinstance(value, int)):
             if most := next(
                 (most for keys, most in _MOST.items() if count > most and keys.fullmatch(key[-100:])), None
             ):
-                raise QuantizeError(f"config.json in {files.name} gives {key} over the limit of {most:,}. Correct it.")
-    return config
+                raise QuantizeError(f"{origin} gives {key} over the limit of {most:,}. Correct it.")

@@ -5,10 +5,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from calibrators.formats import SCHEMES, get_scheme
+from calibrators.formats.ggml import FORMATS
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 VARIANTS = [
-    *map(get_scheme, SCHEMES),
+    *(get_scheme(name) for name in SCHEMES if name not in FORMATS),  # those have tests of their own
     get_scheme("nvfp4", scale_floor=True),
     get_scheme("int", bits=8, group_size=8),
     get_scheme("int", bits=4, group_size=24),

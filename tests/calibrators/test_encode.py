@@ -106,9 +106,9 @@ def test_a_fused_group_shares_its_tensor_scale(calibrator):
     assert (shared.dequantize() - gate).norm() < 0.11 * gate.norm()
 
 
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", [name for name in SCHEMES if name != "f16"])
 def test_a_strided_parameter_is_encoded_like_its_copy_and_left_alone(name):
-    source = torch.nn.Parameter(matrix("normal", 128, 40))
+    source = torch.nn.Parameter(matrix("normal", 256, 40))
     before = source.detach().clone()
     strided = encode(source.T, scheme=name, calibrator=["mse"])
     assert_same_encoding(strided, encode(before.T.contiguous(), scheme=name, calibrator="mse"))

@@ -30,9 +30,10 @@ def build_on_meta(weights: Weights, trust_remote_code: bool = False, dtype: torc
     from accelerate import init_empty_weights
 
     transformers.logging.set_verbosity_error()
-    folder = weights.files.folder()
+    has_config_file = "config.json" in weights.files.sizes  # a GGUF model has its settings inside
+    folder = weights.files.folder() if has_config_file else Path(weights.files.name)
     try:
-        if str(weights.config.get("model_type")) not in table.BUILT_AS:
+        if has_config_file and str(weights.config.get("model_type")) not in table.BUILT_AS:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         else:
             config, trust_remote_code = _stock_config(weights.config), False

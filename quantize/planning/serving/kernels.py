@@ -36,7 +36,7 @@ def support(scheme: Scheme, export: str, hardware: Hardware, in_experts: bool = 
     if export not in ENGINE_EXPORTS:
         if export == "mlx":
             return "native" if hardware.family == "mac" else "no"
-        return "unknown"
+        return "native" if export == "gguf" else "unknown"
     if not hardware.is_gpu:
         return "unknown" if hardware.family == "cpu" else "no"
     if scheme.name not in _KERNELS:

@@ -1,0 +1,159 @@
+"""The steps and offsets that a block type can store. A "scale" is a step, or with offsets the pair on a last axis."""
+
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from calibrators.formats.elements import Nonlinear
+from calibrators.formats.ggml.fields import Values
+from calibrators.formats.ggml.types import BlockType
+from calibrators.formats.search import Search, Tensors, Where, best, select, slabs
+from calibrators.numerics import constant, divide
+
+_LEAST_HALF, _LARGEST_HALF = 2.0**-24, 65504.0
+# Where a block's peak is put, in steps past the end of the grid. The first is where `max` puts it.
+_REACHES = (0.0, -0.9, -0.6, -0.3, 0.25, 0.5, 0.8, 1.15, 1.6)
+_FINE_REACHES = (0.0, -2.4, -1.9, -1.4, -1.0, -0.6, -0.3, 0.3, 0.6)  # a fine grid gains by luck, and not by clipping
+_IQ4_STEP = 14.0
+_TRIMS = (0.0, 0.3, 0.65)  # what is cut off each end of a range, in steps
+_MOVES = (0.0, -1.0, 1.0)
+
+
+@dataclass(frozen=True, eq=False)
+class BlockTypeSearch(Search):
+    kind: BlockType
+    units: Tensor | None = None  # of sub-block scales: `d` and `m` for each sub-block, [out, sub-blocks, 2]
+    fitted: tuple[Tensor, Tensor] | None = None  # the steps and offsets that those were settled for
+
+    @staticmethod
+    def of(kind: BlockType, weight: Tensor, energy: Tensor | None, searches: bool = True) -> "BlockTypeSearch":
+        free = BlockTypeSearch(kind.element, kind.run, kind)
+        if kind.sub_scales is None:
+            return free
+        steps, offsets = fitted = free._fit(weight, energy, searches)
+        _, _, lowest, highest = kind.sub_scales.grid
+        by_block = kind.size // kind.run
+        largest = _signed_peaks(steps.unflatten(1, (-1, by_block)))
+        d = _half(divide(largest, lowest or highest))
+        m = _half(divide(offsets.unflatten(1, (-1, by_block)).amin(-1).clamp_(max=0), -highest)).abs_()
+        return BlockTypeSearch(
+            kind.element, kind.run, kind, torch.stack((d, m), -1).repeat_interleave(by_block, 1), fitted
+        )
+
+    def candidates(self, tiles: Tensor, where: Where) -> Tensor:
+        return self._stored(*self._trials(tiles), where)
+
+    def grids(self, scales: Tensor) -> tuple[Tensor, Tensor | None]:
+        return (scales[..., 0], scales[..., 1]) if self.kind.has_offsets else (scales, None)
+
+    def plain(self, weight: Tensor) -> Tensor:
+        return self._stored(*(self.fitted or self._fit(weight, None, searches=False)), (slice(None), slice(None)))
+
+    def least_error(self, weight: Tensor, energy: Tensor | None = None) -> Tensor:
+        (steps, offsets), chosen = self.fitted or self._fit(weight, energy), []
+        if self.units is None:
+            return self._stored(steps, offsets, (slice(None), slice(None)))
+        pairs = product(_MOVES, _MOVES) if self.kind.has_offsets else ((move, 0.0) for move in (*_MOVES, -2.0, 2.0))
+        moves = [_column(row, weight.device) for row in zip(*pairs, strict=True)]
+        for rows in slabs(weight):
+            near = self._stored(steps[rows], offsets[rows], (rows, slice(None)), *moves)
+            chosen.append(select(near, best(weight[rows], energy, *self.grids(near), self.element)[0]))
+        return torch.cat(chosen)
+
+    def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
+        kind = self.kind
+        codes = weight.new_empty((len(weight), weight.shape[1] // kind.size * kind.nbytes), dtype=torch.uint8)
+        for rows in slabs(weight):
+            steps, offsets = self.grids(scales[rows])
+            tiles = weight[rows].float().unflatten(1, (-1, self.size))
+            levels = self.element.levels((tiles if offsets is None else tiles - offsets[..., None]) / steps[..., None])
+            if self.element.bits == 8:  # llama.cpp never writes -128, which its kernels cannot negate
+                levels.clamp_(min=1)
+            values = {"q": levels.reshape(-1, kind.size)} | self._scale_values(steps, offsets, rows)
+            codes[rows] = torch.cat([field.write(values) for field in kind.fields], -1).view(len(tiles), -1)
+        return {"codes": codes, "scales": codes.new_empty((len(weight), 0))}
+
+    def _scale_values(self, steps: Tensor, offsets: Tensor | None, rows: slice) -> Values:
+        offsets = torch.zeros_like(steps) if offsets is None else offsets
+        if self.units is None or self.kind.sub_scales is None:
+            return {"d": steps.half().reshape(-1, 1), "m": offsets.half().reshape(-1, 1)}
+        by_block, levels = self.kind.size // self.size, self.kind.sub_scales.levels
+        d, m = self.units[rows].reshape(-1, by_block, 2).unbind(-1)
+        s, o = levels(steps.reshape(-1, by_block) / d), levels(offsets.reshape(-1, by_block) / -m)
+        return {"d": d[:, :1].half(), "m": m[:, :1].half(), "s": s, "o": o}
+
+    def _trials(self, tiles: Tensor) -> tuple[Tensor, Tensor]:
+        """Steps and offsets `[trials, rows, blocks]`, before they are rounded to what can be stored."""
+        if not self.kind.has_offsets:
+            peaks = _signed_peaks(tiles)
+            steps = _nonzero(
+                (peaks.abs() if self.element.bits == 8 else peaks) / _column(_ends(self.kind), tiles.device)
+            )
+            return steps, steps.new_zeros(()).expand_as(steps)
+        low, high, top = tiles.amin(-1), tiles.amax(-1), self.element.grid[3]
+        low = low if self.kind.sub_scales is None else low.clamp(max=0)
+        below, above = (_column(row, tiles.device) for row in zip(*product(_TRIMS, _TRIMS), strict=True))
+        steps = _nonzero((high - low) / (below + above + top))
+        return steps, low + steps * below
+
+    def _fit(self, weight: Tensor, energy: Tensor | None, searches: bool = True) -> tuple[Tensor, Tensor]:
+        parts = []
+        for rows in slabs(weight):
+            part = weight[rows].float()
+            steps, offsets = self._trials(part.unflatten(1, (-1, self.size)))
+            if searches:
+                given = offsets if self.kind.has_offsets else None
+                parts.append(best(part, energy, steps, given, self.element, refits=1 + self.kind.has_offsets)[1:])
+            else:
+                parts.append((steps[0], offsets[0]))
+        return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
+
+    def _stored(
+        self,
+        steps: Tensor,
+        offsets: Tensor,
+        where: Where,
+        step_moves: Tensor | float = 0.0,
+        offset_moves: Tensor | float = 0.0,
+    ) -> Tensor:
+        """The nearest scales that can be stored, or those so many sub-block scales away."""
+        if self.units is None or (grid := self.kind.sub_scales) is None:
+            return torch.stack((_half(steps), _half(offsets)), -1) if self.kind.has_offsets else _half(steps)
+        d, m = self.units[where].unbind(-1)
+        s = grid.round(steps / d + step_moves)
+        rounded = torch.where(s == 0, 1.0, s) * d
+        if not self.kind.has_offsets:
+            return rounded
+        centred = offsets + (steps - rounded) * (self.element.grid[3] / 2)
+        return torch.stack((rounded, grid.round(centred / -m + offset_moves) * -m), -1)
+
+
+@cache
+def _ends(kind: BlockType) -> tuple[float, ...]:
+    """The values that a block's peak may be given. A step takes either sign, so it goes to the grid's longer side."""
+    _, _, lowest, highest = kind.element.grid
+    if isinstance(kind.element, Nonlinear):
+        return tuple(end + reach * _IQ4_STEP * end / abs(end) for end in (lowest, highest) for reach in _REACHES)
+    if kind.element.bits == 8:
+        return tuple(highest + 2 * reach for reach in _FINE_REACHES if reach <= 0)
+    return tuple(lowest - reach for reach in (_REACHES if kind.element.bits < 5 else _FINE_REACHES))
+
+
+def _column(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return constant(values, torch.float32, device)[:, None, None]
+
+
+def _signed_peaks(x: Tensor) -> Tensor:
+    low, high = x.amin(-1), x.amax(-1)
+    return torch.where(-low > high, low, high)
+
+
+def _nonzero(x: Tensor) -> Tensor:
+    return x.abs().clamp_(min=_LEAST_HALF).copysign_(x)
+
+
+def _half(x: Tensor) -> Tensor:
+    return _nonzero(x).clamp_(-_LARGEST_HALF, _LARGEST_HALF).half().float()

@@ -1,0 +1,2 @@
+# For llama.cpp, Ollama and LM Studio.
+name: gguf

@@ -1,0 +1,131 @@
+"""Shows a GGUF file, ours or anyone's, as the weights of a transformers model."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+import torch
+from gguf import GGMLQuantizationType, dequantize
+from torch import Tensor
+
+from calibrators import Quantized
+from calibrators.formats import Scheme
+from calibrators.formats.ggml import Ggml
+from quantize.engine.model.architecture import decoder_settings
+from quantize.errors import QuantizeError, some
+from quantize.export.gguf import blocks, settings
+from quantize.export.gguf.container import read_model
+from quantize.export.gguf.families import FAMILIES, Family, family_in, is_stack
+from quantize.export.gguf.transforms import Transforms, halves, whole
+from quantize.jsonfile import Json
+from quantize.planning.names import condense
+from quantize.source.files import Files
+from quantize.source.gguf_header import FLOAT_TYPES, GgufTensor, Header
+from quantize.source.tensors import Computed, Lazy, nbytes
+from quantize.source.weights import Packed, Weights, check_counts
+
+# The loader takes these, but transformers has no place for them. Ones change nothing.
+_UNUSED = (".input_scale",)
+
+
+def family_for(header: Header) -> Family | None:
+    return family_in(header.metadata.get("general.architecture"), any(map(is_stack, header.tensors)))
+
+
+def read(files: Files) -> tuple[Weights, tuple[str, ...]]:
+    header = read_model(files)
+    if (family := family_for(header)) is None:
+        known = ", ".join(dict.fromkeys(one.architecture for one in FAMILIES.values()))
+        raise QuantizeError(
+            f"{files.name} is a GGUF model of architecture {header.metadata.get('general.architecture')}. "
+            f"Only these can be read: {known}."
+        )
+    config = _config(family, header, files.name)
+    transforms, tensors, faults = Transforms(family, decoder_settings(config)), {}, defaultdict(list)
+    for name in header.tensors:
+        try:
+            tensors |= dict(_as_on_hub(transforms, name, header.tensors))
+        except (ValueError, RuntimeError, KeyError) as error:
+            faults[str(error) if isinstance(error, ValueError) else "its shape does not fit the file's keys"].append(
+                name
+            )
+    stored = {name: tensor.stored for name, tensor in header.tensors.items()}
+    problems = (*(f"{some(condense(names))}: {fault}" for fault, names in faults.items()), *_tokenizer(header, config))
+    return Weights(files, config, stored, tensors), problems
+
+
+def _config(family: Family, header: Header, origin: str) -> Json:
+    prefix, factors = f"{family.architecture}.", header.tensors.get(settings.ROPE_FACTORS)
+    keys = {key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)}
+    shapes = {name: tensor.shape for name, tensor in header.tensors.items()}
+    try:
+        config = settings.read(family, keys, shapes, factors.stored.read().float() if factors else None)
+    except (KeyError, ValueError, TypeError, ZeroDivisionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise QuantizeError(f"The GGUF model in {origin} cannot be read: {cause}.") from error
+    check_counts(config, f"The GGUF model in {origin}")
+    return config | {f"{end}_token_id": header.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("bos", "eos")}
+
+
+def _tokenizer(header: Header, config: Json) -> Iterator[str]:
+    keys = header.metadata
+    if (count := len(keys.get("tokenizer.ggml.tokens", ()))) != config["vocab_size"]:
+        yield f"It has {count:,} tokens, and an embedding table of {config['vocab_size']:,} rows"
+    if keys.get("tokenizer.ggml.model") == "gpt2" and "tokenizer.ggml.pre" not in keys:
+        yield "It names no pre-tokenizer, so llama.cpp would split its text wrongly"
+
+
+def _as_on_hub(transforms: Transforms, name: str, all_tensors: Mapping[str, GgufTensor]) -> Iterator[tuple[str, Lazy]]:
+    tensor, scale = all_tensors[name], all_tensors.get(name.removesuffix(".weight") + ".scale")
+    if name == settings.ROPE_FACTORS or name.endswith((".scale", *_UNUSED)):
+        return
+    joined = whole(name)
+    if (ours := transforms.family.to_hub(joined or name)) is None:
+        raise ValueError(f"{transforms.family.model_type} has no place for it")
+    if joined:
+        parts = [all_tensors[half] for half in halves(joined)]
+        shape = transforms.join(joined, *(torch.empty(part.shape, device="meta") for part in parts)).shape
+        yield ours, Computed(torch.float32, tuple(shape), lambda: transforms.join(joined, *map(_values, parts)))
+    elif is_stack(name):
+        for index in range(tensor.shape[0]):
+            yield ours.format(index), _tensor(transforms, name, _member(tensor, index), scale and _member(scale, index))
+    else:
+        yield ours, _tensor(transforms, name, tensor, scale if name.endswith(".weight") else None)
+
+
+def _member(stack: GgufTensor, index: int) -> GgufTensor:
+    one = replace(stack.stored, shape=stack.stored.shape[1:])
+    return GgufTensor(stack.kind, stack.shape[1:], replace(one, offset=one.offset + index * nbytes(one)))
+
+
+def _tensor(transforms: Transforms, name: str, tensor: GgufTensor, scale: GgufTensor | None) -> Lazy:
+    order, heads = transforms.row_order(name, tensor.shape[0]), transforms.heads(name)
+    scheme = blocks.scheme_of(tensor.kind, bool(scale), heads) if len(tensor.shape) == 2 else None
+    if scale and (tensor.kind != "nvfp4" or math.prod(scale.shape) != 1):
+        raise ValueError("it has a tensor scale, which is read only as one number beside NVFP4")
+    if scheme and (not heads or isinstance(scheme.weights, Ggml)) and "gate_inp" not in name:
+        return Packed(scheme, tensor.shape, partial(_load, scheme, tensor, scale, order))
+    shape = transforms.hub_shape(name, tensor.shape)
+    if tensor.kind in FLOAT_TYPES and transforms.is_plain(name, shape[0]):
+        return replace(tensor.stored, shape=shape)
+    factor = scale.stored.read if scale else lambda: 1
+    return Computed(torch.float32, shape, lambda: transforms.to_hub(name, _values(tensor) * factor()))
+
+
+def _load(scheme: Scheme, tensor: GgufTensor, scale: GgufTensor | None, order: Tensor | None) -> Quantized:
+    rows, tensor_scale = tensor.stored.read(), scale.stored.read().float().reshape(()) if scale else None
+    return blocks.from_rows(scheme, tensor.shape, rows if order is None else rows[order.argsort()], tensor_scale)
+
+
+def _values(tensor: GgufTensor) -> Tensor:
+    """By the `gguf` package, which knows the types that are not written here."""
+    if tensor.kind in FLOAT_TYPES:
+        return tensor.stored.read().float()
+    try:
+        return torch.from_numpy(dequantize(tensor.stored.read().numpy(), GGMLQuantizationType[tensor.kind.upper()]))
+    except NotImplementedError as error:
+        raise QuantizeError(
+            f"{tensor.stored.file} has tensors of type {tensor.kind}, which cannot be decoded."
+        ) from error

@@ -1,0 +1,141 @@
+"""A run's tensors and its source's settings, as a GGUF file has them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFValueType, GGUFWriter, LlamaFileType
+from torch import Tensor
+
+from quantize.export.gguf import settings
+from quantize.export.gguf.container import Blocks
+from quantize.export.gguf.mixes import MIXES
+from quantize.export.gguf.transforms import Transforms, halves
+from quantize.export.gguf.vocabulary import Vocabulary
+from quantize.planning.plan import Plan
+from quantize.source.licence import read_licence
+from quantize.source.matrices import Matrix, natural
+from quantize.source.tensors import Computed, Lazy
+
+TENSOR_SCALE = "scale"
+_VALUE_TYPES = {bool: "BOOL", int: "UINT32", float: "FLOAT32", str: "STRING", list: "ARRAY"}
+
+
+def stored_dtype(name: str, tensor: Lazy) -> torch.dtype:
+    """Of what is not quantized. llama.cpp computes with all but large matrices in float32."""
+    is_large = (
+        len(tensor.shape) > 1 and name.endswith(".weight") and not any(word in name for word in ("gate_inp", "conv1d"))
+    )
+    return tensor.dtype if is_large and tensor.dtype in (torch.float16, torch.bfloat16) else torch.float32
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """Read an expert at a time."""
+
+    members: Sequence[Lazy]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.members), *self.members[0].shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtype = self.members[0].dtype
+        return torch.float32 if dtype == torch.float64 else dtype
+
+    def read(self, rows: slice | None = None) -> Tensor:
+        return torch.stack([member.read() for member in self.members[rows or slice(None)]])
+
+
+@dataclass(frozen=True)
+class _Cast:
+    tensor: Lazy
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape
+
+    def read(self, rows: slice | None = None) -> Tensor:
+        return self.tensor.read(rows)
+
+
+def arrange(transforms: Transforms, plan: Plan, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    source, family, found = plan.source, transforms.family, dict[str, Lazy]()
+    stacks: dict[str, list[Matrix]] = defaultdict(list)
+    for matrix in (matrix for block in source.expert_blocks.values() for matrix in block if matrix.part == "text"):
+        stacks[str(family.to_gguf(f"{matrix.name}.weight"))].append(matrix)
+    for name, matrices in stacks.items():
+        members = [
+            tensors.get(f"{m.name}.weight")
+            or Computed(source.tensors[m.tensor].dtype, m.shape, partial(source.read, m))
+            for m in matrices
+        ]
+        choice = plan.choices.get(matrices[0].name)
+        found[name] = Blocks(choice.scheme.name, _Stack(members)) if choice else _Stack(members)
+    for ours, tensor in tensors.items():
+        module, _, leaf = ours.rpartition(".")
+        if leaf == TENSOR_SCALE:
+            found[str(family.to_gguf(f"{module}.weight")).replace(".weight", ".scale")] = tensor
+        elif (theirs := family.to_gguf(ours)) is None or theirs in stacks:
+            continue  # a stack of experts
+        elif leaf == "weight" and module in plan.choices:
+            order = transforms.row_order(theirs, tensor.shape[0])
+            rows = tensor if order is None else Computed(torch.uint8, tensor.shape, partial(_rows, tensor, order))
+            found[theirs] = Blocks(plan.choices[module].scheme.name, rows)
+        else:
+            found |= _unquantized(transforms, theirs, tensor)
+    if (factors := settings.rope_factors(transforms.config)) is not None:
+        found[settings.ROPE_FACTORS] = Computed(torch.float32, factors.shape, factors.clone)
+    return {name: found[name] for name in sorted(found, key=lambda name: (name.startswith("blk."), natural(name)))}
+
+
+def _rows(tensor: Lazy, order: Tensor) -> Tensor:
+    return tensor.read()[order]
+
+
+def _unquantized(transforms: Transforms, name: str, tensor: Lazy) -> Iterator[tuple[str, Lazy]]:
+    dtype = stored_dtype(name, tensor)
+    if both := halves(name):
+        shapes = (part.shape for part in transforms.split(name, torch.empty(tensor.shape, device="meta")))
+        for index, (half, shape) in enumerate(zip(both, shapes, strict=True)):
+            yield half, Computed(dtype, tuple(shape), lambda i=index: transforms.split(name, tensor.read())[i])  # type: ignore[misc]
+    elif transforms.is_plain(name, tensor.shape[0]):
+        yield name, _Cast(tensor, dtype)
+    else:
+        yield (
+            name,
+            Computed(
+                dtype, transforms.stored_shape(name, tensor.shape), lambda: transforms.to_gguf(name, tensor.read())
+            ),
+        )
+
+
+def metadata(transforms: Transforms, plan: Plan, vocabulary: Vocabulary) -> dict[str, GGUFValue]:
+    family, files = transforms.family, plan.source.files
+    writer = GGUFWriter(None, family.architecture)
+    writer.add_type("model")
+    writer.add_name(PurePath(files.name).name)
+    writer.add_license(",".join(read_licence(files).ids))
+    writer.add_file_type(_file_type(plan))
+    writer.add_quantization_version(GGML_QUANT_VERSION)
+    keys: dict[str, Any] = settings.write(family, transforms.config)
+    for key, value in keys.items():
+        writer.add_key_value(f"{family.architecture}.{key}", value, GGUFValueType[_VALUE_TYPES[type(value)]])
+    vocabulary.add_to(writer, transforms.config.vocab_size)
+    return writer.kv_data[0]
+
+
+def _file_type(plan: Plan) -> LlamaFileType:
+    """A label for people: the mix that was asked for, or else the type that most weights have."""
+    weights = Counter[str]()
+    for name, choice in plan.choices.items():
+        rule, (rows, columns) = plan.recipe.rules[choice.rule], plan.source.matrices[name].shape
+        weights[rule.scheme if rule.mix else choice.scheme.name] += rows * columns
+    ((kind, _),) = weights.most_common(1)
+    return LlamaFileType[f"MOSTLY_{(MIXES | {'mxfp4': 'MXFP4_MOE'}).get(kind, kind.upper())}"]

@@ -1,0 +1,109 @@
+"""A GGUF file's header.
+
+The `gguf` package's reader maps the whole file, which a hub's is not here, and spends seconds on a vocabulary.
+"""
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+
+from quantize.errors import QuantizeError
+from quantize.jsonfile import Json
+from quantize.source.files import Files
+from quantize.source.tensors import Stored, nbytes
+
+SUFFIX = ".gguf"
+FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_FIRST_READ, _LARGEST_HEADER, _MOST_ENTRIES, _MOST_STRINGS = 2**24, 2**28, 100_000, 4_000_000
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_LONGEST_KEPT = 4096  # of an array. Only the length of a longer one is kept
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    kind: str  # llama.cpp's type, in lower case
+    shape: tuple[int, ...]  # of its values, slowest axis first
+    stored: Stored  # floats as they are; blocks as bytes, with a last axis to suit
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: Json
+    tensors: dict[str, GgufTensor]
+
+
+class _Cursor:
+    def __init__(self, files: Files, file: str) -> None:
+        self._files, self._file, self.at = files, file, 0
+        self._data = files.head(file, min(_FIRST_READ, files.sizes[file]))
+
+    def skip(self, count: int) -> int:
+        start, self.at = self.at, self.at + count
+        if self.at > len(self._data):
+            if self.at > min(self._files.sizes[self._file], _LARGEST_HEADER):
+                raise ValueError(f"its header is cut off, or longer than {_LARGEST_HEADER >> 20} MiB")
+            self._data = self._files.head(self._file, min(2 * self.at, self._files.sizes[self._file]))
+        return start
+
+    def numbers(self, form: str) -> tuple[Any, ...]:
+        start = self.skip(struct.calcsize(f"<{form}"))
+        return struct.unpack_from(f"<{form}", self._data, start)
+
+    def string(self) -> str:
+        start = self.skip(self.numbers("Q")[0])
+        return self._data[start : self.at].decode("utf-8", "replace")
+
+    def value(self, kind: int) -> Any:
+        if kind != GGUFValueType.ARRAY:
+            return self.string() if kind == GGUFValueType.STRING else self.numbers(_NUMBERS[kind])[0]
+        kind, count = self.numbers("IQ")
+        if kind == GGUFValueType.ARRAY or count > _MOST_STRINGS:
+            raise ValueError(f"it has a nested array, or one of over {_MOST_STRINGS:,} values")
+        if count <= _LONGEST_KEPT:
+            return [self.value(kind) for _ in range(count)]
+        if kind != GGUFValueType.STRING:
+            self.skip(count * struct.calcsize(_NUMBERS[kind]))
+        for _ in range(count * (kind == GGUFValueType.STRING)):
+            self.skip(8)
+            self.skip(int.from_bytes(self._data[self.at - 8 : self.at], "little"))
+        return range(count)
+
+
+def read_gguf(files: Files, file: str) -> Header:
+    try:
+        return _read(files, file)
+    except (ValueError, KeyError, TypeError, ZeroDivisionError) as error:
+        cause = error if isinstance(error, ValueError) else f"its header is malformed ({error!r})"
+        raise QuantizeError(f"{file} in {files.name} cannot be read: {cause}. Download or copy it again.") from error
+
+
+def _read(files: Files, file: str) -> Header:
+    cursor = _Cursor(files, file)
+    magic, version, tensor_count, key_count = cursor.numbers("4sIQQ")
+    if magic != b"GGUF" or version not in (2, 3):
+        raise ValueError("it is no little-endian GGUF file of version 2 or 3")
+    if max(tensor_count, key_count) > _MOST_ENTRIES:
+        raise ValueError(f"it lists over {_MOST_ENTRIES:,} tensors or keys")
+    metadata = {cursor.string(): cursor.value(*cursor.numbers("I")) for _ in range(key_count)}
+    entries = []
+    for _ in range(tensor_count):
+        name, (axes,) = cursor.string(), cursor.numbers("I")
+        if not 1 <= axes <= 4:
+            raise ValueError(f"{name} has {axes} axes")
+        entries.append((name, cursor.numbers(f"{axes}Q")[::-1], *cursor.numbers("IQ")))
+    start, tensors = cursor.at + -cursor.at % metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT), {}
+    for name, shape, code, offset in entries:
+        kind = (known := GGMLQuantizationType(code)).name.lower()
+        block, block_bytes = GGML_QUANT_SIZES[known]
+        held = shape if kind in FLOAT_TYPES else (*shape[:-1], shape[-1] // block * block_bytes)
+        stored = Stored(files, file, start + offset, FLOAT_TYPES.get(kind, torch.uint8), held)
+        if shape[-1] % block or not math.prod(shape) or name in tensors:
+            raise ValueError(f"{name} is listed twice, or its shape {list(shape)} does not fit {kind}")
+        if stored.offset + nbytes(stored) > files.sizes[file]:
+            raise ValueError(f"it is cut off before the end of {name}")
+        tensors[name] = GgufTensor(kind, shape, stored)
+    return Header(metadata, tensors)

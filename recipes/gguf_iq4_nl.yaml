@@ -1,0 +1,8 @@
+description: GGUF, llama.cpp's IQ4_NL mix, fitted by gptq
+export: gguf
+calibrator: gptq
+rules:
+  all:
+    roles: [attention, linear_attention, mlp, routed_expert, shared_expert, embedding, lm_head]
+    scheme: iq4_nl
+    mix: true

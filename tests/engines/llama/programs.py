@@ -1,0 +1,59 @@
+"""llama.cpp's own programs."""
+
+import json
+import os
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import torch
+
+_HOME = os.environ.get("LLAMA_CPP") or str(Path(__file__).resolve().parents[3] / ".venv-llama/bin")
+
+
+def find(program):
+    return shutil.which(f"llama-{program}", path=f"{_HOME}{os.pathsep}{os.environ.get('PATH', '')}")
+
+
+def call(program, *arguments):
+    done = subprocess.run([find(program), *map(str, arguments)], capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout + done.stderr
+
+
+def first_file(checkpoint):
+    return min(Path(checkpoint).glob("*.gguf"))
+
+
+def tokens(checkpoint, text, folder):
+    (file := folder / "text.txt").write_bytes(text.encode())
+    output = call("tokenize", "-m", first_file(checkpoint), "-f", file, "--ids", "--no-escape", "--log-disable")
+    return json.loads(next(line for line in output.splitlines() if line.startswith("[")))
+
+
+def log_probabilities(checkpoint, text, folder, length=64):
+    """The first `length` tokens, and what follows each of the second half but the last. They are stored in 16 bits."""
+    (file := folder / "text.txt").write_bytes(text.encode())
+    exact = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--threads", 1, "--no-warmup")
+    scored = (
+        "-f",
+        file,
+        "-c",
+        length,
+        "-b",
+        length,
+        "--chunks",
+        1,
+        "--no-escape",
+        "--kl-divergence-base",
+        folder / "base",
+    )
+    call("perplexity", "-m", first_file(checkpoint), *scored, *exact)
+    content = (folder / "base").read_bytes()
+    _, _, words, _ = struct.unpack_from("<8siii", content)
+    ids = np.frombuffer(content, np.int32, length, 20)
+    rows = np.frombuffer(content, np.uint16, offset=20 + 4 * length).reshape(length // 2 - 1, -1)
+    step, least = np.ascontiguousarray(rows[:, :4]).view(np.float32).T[..., None]
+    return torch.tensor(ids).long(), torch.tensor(least + step * rows[:, 4 : 4 + words])

@@ -1,0 +1,125 @@
+"""What llama.cpp computes from a tiny GGUF model, against transformers and `quantize.load`."""
+
+from functools import cache
+
+import gguf
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+import quantize
+from quantize.cli import main
+from tests import tiny
+from tests.engines.llama import programs
+from tests.export import gguf_models
+from tests.export.gguf_models import CASES, SPLITTERS, TEXT
+
+QUICK = ("llama", "qwen3_5_moe", "granitemoe", "deepseek_v3")
+FAMILIES = [pytest.param(case, marks=[] if case in QUICK else [pytest.mark.slow]) for case in CASES]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return cache(lambda case, **changes: gguf_models.save(tmp_path_factory.mktemp(case), case, **changes))
+
+
+def gap(served, logits):
+    """The median over positions of the RMS difference, over the spread. Rounding now and then tips a router."""
+    expected = logits[0, -len(served) - 1 : -1].log_softmax(-1)
+    return ((served - expected).square().mean(-1).sqrt() / expected.std(-1)).median().item()
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+def test_in_16_bits_it_has_the_tokens_and_logits_of_transformers(source, run, case, tmp_path):
+    checkpoint = run("gguf_f16", source(case), "shard_size=1MB").checkpoint
+    ids, served = programs.log_probabilities(checkpoint, TEXT, tmp_path)
+    assert ids.tolist() == Tokenizer.from_file(str(source(case) / "tokenizer.json")).encode(TEXT).ids[:64]
+    with torch.no_grad():
+        stock, ours = tiny.stock(source(case))(ids[None]).logits, quantize.load(checkpoint)(ids[None]).logits
+    assert gap(served, stock) < 3e-3
+    torch.testing.assert_close(ours, stock, atol=2e-4, rtol=0)
+
+
+def assert_served_as_scored(checkpoint, source, folder):
+    """llama.cpp rounds the inputs of experts to 8 bits, which the scores leave out."""
+    ids, served = programs.log_probabilities(checkpoint, TEXT, folder)
+    with torch.no_grad():
+        ours, stock = quantize.load(checkpoint)(ids[None]).logits, tiny.stock(source)(ids[None]).logits
+    assert gap(served, ours) < 0.15 * gap(served, stock)
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+def test_a_fitted_mix_is_served_as_it_is_scored(source, run, case, tmp_path):
+    assert_served_as_scored(run("gguf_q3_k_m", source(case)).checkpoint, source(case), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "scheme"),
+    [(case, "nvfp4") for case in CASES if not case.startswith("qwen3_5")]
+    + [("qwen3_moe", scheme) for scheme in ("q2_k", "q4_0", "q4_1", "q4_k", "q5_0", "iq4_nl", "iq4_xs", "mxfp4")],
+)
+def test_every_type_is_served_as_it_is_scored(source, run, case, scheme, tmp_path):
+    made = run("gguf_f16", source(case), f"recipe.rules.all.scheme={scheme}", "recipe.calibrator=mse")
+    assert_served_as_scored(made.checkpoint, source(case), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "splitter", [pytest.param(one, marks=[pytest.mark.slow] * ("-" not in one)) for one in SPLITTERS]
+)
+def test_it_tokenizes_as_the_source_does(run, splitter, tmp_path):
+    folder = tiny.save(tmp_path / "source", "llama", vocab_size=2048, num_hidden_layers=1)
+    gguf_models.save_tokenizer(folder, own := gguf_models.tokenizer(splitter, 2000))
+    checkpoint, text = run("gguf_f16", folder).checkpoint, "\n".join(gguf_models.corpus())
+    assert (
+        gguf.GGUFReader(programs.first_file(checkpoint)).get_field("tokenizer.ggml.pre").contents()
+        == splitter.partition(",")[0]
+    )
+    assert programs.tokens(checkpoint, text, tmp_path) == own.encode(text).ids
+
+
+def types(file):
+    found = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
+    return {name: kind for name, kind in found.items() if "attn_k_b" not in name and "attn_v_b" not in name}
+
+
+MIXED = {
+    "deep": ("llama", {"num_hidden_layers": 16, "num_key_value_heads": 1, "intermediate_size": 288}),
+    "eight experts": ("mixtral", {"num_local_experts": 8}),
+    **{case: (case, {}) for case in ("qwen3_5_moe", "granitemoe", "deepseek_v3", "gpt_oss")},
+}
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        "q4_k_m",
+        *(
+            pytest.param(one, marks=pytest.mark.slow)
+            for one in ("q8_0", "q6_k", "q5_k_m", "q3_k_m", "iq4_nl", "iq4_xs")
+        ),
+    ],
+)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "deep")) for name in MIXED])
+def test_each_tensor_has_the_type_that_llama_quantize_gives_it(source, run, name, mix, tmp_path):
+    folder = source(MIXED[name][0], **MIXED[name][1])
+    programs.call("quantize", programs.first_file(run("gguf_f16", folder).checkpoint), tmp_path / "theirs.gguf", mix, 1)
+    ours = run(f"gguf_{mix}", folder, "recipe.calibrator=max").checkpoint
+    assert types(programs.first_file(ours)) == types(tmp_path / "theirs.gguf")
+
+
+@pytest.mark.parametrize(
+    ("case", "mix"), [("granitemoe", "q4_k_s"), pytest.param("qwen3_5_moe", "q3_k_l", marks=pytest.mark.slow)]
+)
+def test_llama_quantizes_own_file_is_verified_loaded_scored_and_reproduced(source, run, case, mix, tmp_path):
+    theirs = tmp_path / "theirs" / "made.gguf"
+    theirs.parent.mkdir()
+    programs.call("quantize", programs.first_file(run("gguf_f16", source(case)).checkpoint), theirs, mix, 1)
+    assert quantize.verify(theirs).ok
+    assert_served_as_scored(theirs.parent, source(case), tmp_path)
+    assert (
+        main(["eval", str(theirs), f"model={source(case)}", "eval.samples=2", "eval.seq_len=16", "eval.fixtures=false"])
+        == 0
+    )
+    assert main(["reproduce", str(theirs), f"model={source(case)}", f"out={tmp_path / 'again'}"]) == 0
+    assert types(programs.first_file(tmp_path / "again/run/checkpoint")) == types(theirs)
