@@ -1,6 +1,6 @@
 description: GGUF, with each tensor's type picked by its sensitivity, within recipe.size or recipe.bits
 demo_model: ibm-granite/granite-3.1-1b-a400m-instruct  # SmolLM2's width of 576 is no multiple of 256
-bits: 4.9
+bits: 4.89  # the size of Q4_K_M
 ladder: [q3_k, iq4_xs, q4_k, q5_k, q6_k, q8_0]
 export: gguf
 calibrator: gptq

@@ -2,20 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from calibrators.formats import Scheme
 from quantize.data import Batch
 from quantize.data.samples import batches as stack
 from quantize.engine.loop import Swept, sweep
 from quantize.engine.methods.sensitivity import Sensitivity
-from quantize.engine.model.architecture import model_errors
+from quantize.engine.model.architecture import forward_replaced, model_errors
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.replay.backward import TapedForwards
 from quantize.engine.replay.pause import Pass, Stream
@@ -23,6 +23,7 @@ from quantize.engine.replay.streams import PlainLayer
 from quantize.engine.store.activations import ActivationStore
 from quantize.errors import QuantizeError, some
 from quantize.progress import progress
+from quantize.source.matrices import Matrix
 
 L = TypeVar("L", bound=Swept)
 
@@ -43,11 +44,28 @@ def measure(
         model_errors(),
     ):
         sweep(_counted((PlainLayer(forwards, *unit) for unit in forwards.units()), advance, 1))
-        sweep(_counted(forwards.backward(_gradients(forwards, seed)), advance, 4), [method])
+        ends = {m.role: m for m in meta_model.weights.matrices.values() if m.name in schemes and m.layer is None}
+        is_tied = any(matrix.tied for matrix in meta_model.weights.matrices.values())
+        with _head_watched(meta_model.head, method, ends.get("embedding" if is_tied else "lm_head")):
+            gradients = _gradients(forwards, seed)
+        embedded = forwards.first_inputs() if "embedding" in ends else {}
+        sweep(_counted(forwards.backward(gradients), advance, 4), [method])
+        for key, x in embedded.items():
+            table = meta_model.weights.read(ends["embedding"])
+            method.add_lookups(ends["embedding"], table, passes[key].inputs["input_ids"], x, gradients[key])
     count = sum(batch.tokens for batch in passes.values())
     if unsound := [name for name, sums in method.sums.items() if not sums.isfinite().all()]:
         raise QuantizeError(f"The sensitivity of {some(unsound)} is not finite. Check that the source model runs.")
     return {name: (sums / (2 * count)).tolist() for name, sums in method.sums.items()}
+
+
+def _head_watched(head: nn.Module, method: Sensitivity, matrix: Matrix | None) -> AbstractContextManager[None]:
+    def forward(x: Tensor, plain: Callable[[Tensor], Tensor] = head.forward) -> Tensor:
+        assert matrix and isinstance(head.weight, Tensor)
+        method.watch_head(matrix, head.weight, x, logits := plain(x))
+        return logits
+
+    return forward_replaced(head, forward) if matrix else nullcontext()
 
 
 def _gradients(forwards: TapedForwards, seed: int) -> dict[Pass, Tensor]:

@@ -80,6 +80,9 @@ class Budget:
             sizes = np.sum([self._sizes(matrix) for matrix in matrices], axis=0)
             costs.append([math.ceil(max(size - sizes[0], 0) * _CELLS / max(self.spare, 1)) for size in sizes])
             harms.append([*np.sum([damage.get(m.name, [0] * (len(sizes) - 1)) for m in matrices], axis=0), 0.0])
+            if matrices[0].role == "embedding" and not any(one.tied for one in self._plan.source.matrices.values()):
+                # Damage is that of plain rounding. A fit lessens it in every matrix, but not in a table of lookups.
+                harms[-1] = [harm / self._plan.choices[matrices[0].name].chain.last.leaves for harm in harms[-1]]
             for option, scheme in list(enumerate(self.schemes(matrices[0])))[1:]:
                 is_misread = recipe.keep_kv_b_proj and matrices[0].is_absorbed and scheme.inputs  # by vLLM
                 if is_misread or any(matrix.shape[1] % scheme.block for matrix in matrices):

@@ -1,5 +1,7 @@
 """A GGUF model, described from its header."""
 
+from itertools import dropwhile
+
 from quantize.export.gguf.container import read_model
 from quantize.export.gguf.reader import family_for
 from quantize.export.gguf.transforms import whole
@@ -30,7 +32,10 @@ def describe_gguf(files: Files) -> Description:
             "shards": len(shards),
             "bytes": sum(map(files.sizes.__getitem__, shards)),
         },
-        tensors={name: (tensor.shape, tensor.kind) for name, tensor in header.tensors.items()},
+        # llama.cpp drops leading axes of one.
+        tensors={
+            name: (tuple(dropwhile((1).__eq__, tensor.shape)), tensor.kind) for name, tensor in header.tensors.items()
+        },
         unsupported=() if family else (f"the architecture {architecture}",),
         untold=(untold,) * any(".attn_k_b." in name for name in header.tensors),
         stored={name: tensor.stored for name, tensor in header.tensors.items()},

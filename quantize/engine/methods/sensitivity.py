@@ -5,6 +5,7 @@ matrix's output, the KL is about half the mean of (g·d)².
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +27,19 @@ class Sensitivity(Method[BackwardLayer]):
 
     def watch(self, layer: BackwardLayer) -> None:
         layer.watch_gradients(dict.fromkeys(self._schemes, self._add))
+
+    def watch_head(self, matrix: Matrix, weight: Tensor, x: Tensor, logits: Tensor) -> None:
+        if matrix.name in self._schemes:
+            logits.register_hook(partial(self._add, matrix, weight, x.detach()))
+
+    def add_lookups(self, matrix: Matrix, table: Tensor, ids: Tensor, embedded: Tensor, gradient: Tensor) -> None:
+        """`embedded` is what the first layer gets for `ids`, which some models have scaled, and `gradient` is at that."""
+        used, places = ids.to(table.device).unique(return_inverse=True)
+        rows = table[used].to(gradient.device, torch.float32)
+        gradient = gradient.float() * (embedded.float().norm() / rows[places].norm())
+        for index, scheme in enumerate(self._schemes[matrix.name]):
+            miss = scheme.plain(rows, peak(rows)).dequantize().sub_(rows)[places]
+            self.sums[matrix.name][index] += miss.mul_(gradient).square_().sum().item()
 
     def _add(self, matrix: Matrix, weight: Tensor, x: Tensor, gradient: Tensor) -> None:
         weight, x, gradient = weight.float(), x.float(), gradient.float()

@@ -45,6 +45,14 @@ class TapedForwards(Forwards):
             output = self.ends[key].clone() if isinstance(output, Tensor) else (self.ends[key].clone(), *output[1:])
         super().answer(key, output, side_state)
 
+    def first_inputs(self) -> dict[Pass, Tensor]:
+        """What the first layer got. The way back uses them up."""
+        first, found = self.meta_model.layers[0], {}
+        for position, (key, _) in enumerate(self.calls[first]):
+            with self.tape.borrow((key, first, position)) as taped:
+                found.setdefault(key, taped.clone())
+        return found
+
     def backward(self, gradients: dict[Pass, Tensor]) -> Iterator["BackwardLayer"]:
         """From the gradients at `ends`."""
         for unit in reversed(self.meta_model.layers):

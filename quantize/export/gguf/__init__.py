@@ -87,15 +87,17 @@ class GgufExport(Export):
                 else "llama.cpp stores it as two, one transposed"
             )
         kind, width, rule = choice.scheme.name, matrix.shape[1], recipe.rules.get(choice.rule)
-        encoded = source.encoded(matrix)
+        encoded, is_tied = source.encoded(matrix), matrix.role == "embedding" and _is_tied(source)
+        is_head = is_tied or matrix.role == "lm_head"
         if rule and rule.mix and recipe.keep_codes and encoded and encoded.origin == "MXFP4":
             kind = "mxfp4"
         elif rule and rule.mix:
             experts = len(next(iter(source.expert_blocks.values()), ())) // 3
-            is_head = matrix.role == "lm_head" or (matrix.role == "embedding" and _is_tied(source))
             kind = Mix(kind, choice.chain.needs_data, family.architecture, transforms.config, experts).kind(
                 name, width, is_head
             )
+        if kind == "nvfp4" and is_tied:  # llama.cpp stops at a tied table in it
+            kind = "q8_0"
         kind = fitted(kind, width) if kind in FORMATS else kind
         is_scaled = family.architecture in _SCALING and _SCALED.fullmatch(name)
         scheme = blocks.scheme_of(kind, bool(is_scaled), transforms.heads(name))

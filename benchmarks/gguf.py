@@ -1,0 +1,163 @@
+"""Our GGUF files beside llama-quantize's, by the KL that llama-perplexity measures from the 16-bit model.
+
+    python -m benchmarks.gguf MODEL [--only MIX[:ROW,...] ...] [--folder DIR] [--converter convert_hf_to_gguf.py]
+
+Both sides calibrate on the same text, and are scored on three others: those of `schemes`. LLAMA_CPP names the folder of
+llama.cpp's programs. With --folder, what is done there is not done again. `picture` draws what two folders hold.
+"""
+
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks.accuracy import SCORED, SEQ_LEN, Bench
+from benchmarks.common import print_table
+from benchmarks.schemes import open_bench, options_of
+from quantize import data
+from quantize.jsonfile import Json, write_json
+from quantize.pipeline.sharing import Shared
+from tests.engines.llama.programs import call, first_file
+
+LENGTH, CHUNKS = 256, 10  # the second half of each chunk is scored
+RESULTS = "gguf.json"
+ROWS = ("plain", "imatrix", "mse", "gptq")  # llama-quantize without data and with, and then ours
+CASES = {"smollm2": ("iq4_nl", "q4_0"), "granite": ("q4_k_m", "q3_k_m", "auto:gptq")}
+
+
+def processor_seconds(work: Callable[[], object]) -> float:
+    def spent() -> float:
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return time.process_time() + children.ru_utime + children.ru_stime
+
+    before = spent()
+    work()
+    return spent() - before
+
+
+class Engine:
+    def __init__(self, bench: Bench) -> None:
+        self.bench, self.folder, self.once = bench, bench.folder, Shared(bench.folder).once
+        self.threads = ("--threads", torch.get_num_threads())
+        self.exact = first_file(bench.run("recipe=gguf_f16").checkpoint)
+
+    def _text(self, name: str, ids: torch.Tensor) -> Path:
+        (file := self.folder / f"{name}.txt").write_text(self.bench.encoder.tokenizer.decode(ids.flatten()))
+        return file
+
+    def _reference(self, task: str) -> Path:
+        def measure() -> Json:
+            text = data.scoring(str(self.folder / "test.yaml"), self.bench.encoder, samples=57, seq_len=SEQ_LEN)
+            ids = torch.cat([batch.inputs["input_ids"].flatten() for batch in text.batches if batch.task == task])
+            words = self.bench.encoder.tokenizer.decode(ids, skip_special_tokens=True)
+            (file := self.folder / f"{task}.txt").write_text(words)
+            self._perplexity(self.exact, base, "-f", file, "--chunks", CHUNKS, "--no-escape")
+            return {}
+
+        base = self.folder / f"{task}.logits"
+        self.once("reference", task, measure)
+        return base
+
+    def _perplexity(self, model: Path, base: Path, *options: object) -> str:
+        return call(
+            "perplexity",
+            "-m",
+            model,
+            "-c",
+            LENGTH,
+            "--kl-divergence-base",
+            base,
+            "--no-warmup",
+            *self.threads,
+            *options,
+        )
+
+    def score(self, model: Path) -> Json:
+        outputs = {task: self._perplexity(model, self._reference(task), "--kl-divergence") for task in SCORED}
+        found = {task: re.search(r"Mean\s+KLD:\s+(\S+)\s+±\s+(\S+)", text).groups() for task, text in outputs.items()}
+        kl, stderr = ({task: float(pair[side]) for task, pair in found.items()} for side in (0, 1))
+        mean = {"kl": sum(kl.values()) / len(kl), "stderr": sum(one**2 for one in stderr.values()) ** 0.5 / len(kl)}
+        return mean | {"tasks": kl, "bytes": model.stat().st_size}
+
+    def theirs(self, mix: str, has_data: bool) -> Json:
+        matrix, out = self.folder / "imatrix.gguf", self.folder / "theirs.gguf"
+
+        def observe() -> Json:
+            text = self._text("calibration", self.bench.calibration_ids())
+            options = (
+                "-f",
+                text,
+                "-o",
+                matrix,
+                "-c",
+                SEQ_LEN,
+                "--no-ppl",
+                "--parse-special",
+                "--no-escape",
+                *self.threads,
+            )
+            return {"seconds": processor_seconds(partial(call, "imatrix", "-m", self.exact, *options))}
+
+        seconds = self.once("imatrix", [], observe)["seconds"] if has_data else 0
+        given = ("--imatrix", matrix) * has_data
+        seconds += processor_seconds(partial(call, "quantize", *given, self.exact, out, mix, self.threads[1]))
+        return self.score(out) | {"seconds": seconds}
+
+    def ours(self, mix: str, calibrator: str) -> Json:
+        recipe = ("recipe=gguf_iq4_nl", "recipe.rules.all.scheme=q4_0") if mix == "q4_0" else (f"recipe=gguf_{mix}",)
+        run = partial(self.bench.run, *recipe, f"recipe.calibrator={calibrator}")
+        seconds = processor_seconds(run)
+        return self.score(first_file(run().checkpoint)) | {"seconds": seconds}
+
+    def row(self, mix: str, name: str) -> Json:
+        is_theirs = name in ROWS[:2]
+        measure = (
+            partial(self.theirs, mix, name == "imatrix")
+            if is_theirs
+            else partial(self.ours, mix, name.removeprefix("our_"))
+        )
+        return self.once("gguf", [mix, name], measure)
+
+
+def main() -> int:
+    arguments = options_of(__doc__)
+    arguments.add_argument("--converter", type=Path, help="llama.cpp's script, to time")
+    options = arguments.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        engine, results = Engine(open_bench(options, scratch)), {}
+        for mix, _, names in (one.partition(":") for one in options.only or CASES[options.model]):
+            results[mix] = {name: engine.row(mix, name) for name in (names.split(",") if names else ROWS)}
+        write_json(engine.folder / RESULTS, results)
+        if options.converter:
+            command = [sys.executable, options.converter, engine.bench.source.files.folder(), "--outtype", "f16"]
+            convert = partial(
+                subprocess.run, [*command, "--outfile", f"{scratch}/f16.gguf"], check=True, capture_output=True
+            )
+            print(f"llama.cpp's converter takes {processor_seconds(convert):.0f} s more.")
+    print_table(
+        ("Mix", "Made by", "MB", *SCORED, "Mean KL", "Of imatrix's", "Seconds"),
+        (
+            (
+                *(mix, name, f"{one['bytes'] / 1e6:.1f}", *(f"{one['tasks'][task]:.4f}" for task in SCORED)),
+                f"{one['kl']:.4f} ± {one['stderr']:.4f}",
+                f"{one['kl'] / peer['kl']:.2f}"
+                if (peer := results.get("q4_k_m" if mix == "auto" else mix, {}).get("imatrix"))
+                else "",
+                f"{one['seconds']:.0f}",
+            )
+            for mix, rows in results.items()
+            for name, one in rows.items()
+        ),
+    )
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
