@@ -18,6 +18,11 @@ from tests import tiny
 RUNS = sorted(path.parent for path in (Path(__file__).parent / "stored").glob("v*/*/run.json"))
 
 
+def source_of(run):
+    """Its folder's name is the manifest's model."""
+    return run.parent / json.loads((run / "checkpoint/manifest.json").read_text())["source"]["model"]
+
+
 def test_each_export_has_a_stored_run():
     assert {run.name for run in RUNS} == set(EXPORTS)
 
@@ -35,17 +40,19 @@ def test_a_stored_run_verifies_loads_and_takes_new_scores(run, tmp_path):
         assert settings.recipe == load_recipe(str(run.parent / "recipe.yaml"))
 
     copy = shutil.copytree(run, tmp_path / "run")
-    assert main(["eval", str(copy), f"model={run.parent / 'source'}", "eval.seq_len=16", "eval.fixtures=false"]) == 0
+    assert main(["eval", str(copy), f"model={source_of(run)}", "eval.seq_len=16", "eval.fixtures=false"]) == 0
     assert json.loads((copy / "metrics.json").read_text())["eval"]["scores"]["kl"] > 0
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}/{run.name}")
 def test_a_stored_run_is_reproduced_without_the_later_corrections(run, tmp_path):
-    main(["reproduce", str(run), f"model={run.parent / 'source'}", f"out={tmp_path}"])
+    main(["reproduce", str(run), f"model={source_of(run)}", f"out={tmp_path}"])
     stored, made = (tiny.tensors(folder / "checkpoint") for folder in (run, tmp_path / "run"))
     assert stored.keys() == made.keys()
+    for file in (run / "checkpoint").glob("*.gguf"):
+        assert (tmp_path / "run/checkpoint" / file.name).read_bytes() == file.read_bytes()
     for name, tensor in stored.items():
         if name.endswith((".input_scale", ".k_scale", ".v_scale")):  # sums, whose last bits depend on the processor
             torch.testing.assert_close(made[name], tensor, atol=0, rtol=1e-4)
-        elif run.name in ("modelopt", "compressed_tensors"):  # the exports that a correction bears on
+        elif run.name in ("modelopt", "compressed_tensors", "fp8"):  # the exports that a correction bears on
             assert torch.equal(made[name].flatten().view(torch.uint8), tensor.flatten().view(torch.uint8)), name

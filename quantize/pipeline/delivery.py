@@ -57,7 +57,7 @@ def fit_of(checkpoint: Checkpoint, settings: Settings) -> Json | None:
     """For metrics.json."""
     weights = checkpoint.weights
     found = fit(assignment_in(checkpoint), sum(weights.files.sizes[shard] for shard in weights.shards), settings)
-    return found and found.as_json()
+    return found.as_json() if found else None
 
 
 def help_to_score(evaluation: Evaluation | None, ranks: Communicator) -> None:

@@ -94,7 +94,8 @@ def _read(files: Files, file: str) -> Header:
         name, (axes,) = cursor.string(), cursor.numbers("I")
         if not 1 <= axes <= 4:
             raise ValueError(f"{name} has {axes} axes")
-        entries.append((name, cursor.numbers(f"{axes}Q")[::-1], *cursor.numbers("IQ")))
+        sizes, (code, offset) = cursor.numbers(f"{axes}Q"), cursor.numbers("IQ")
+        entries.append((name, sizes[::-1], code, offset))
     start, tensors = cursor.at + -cursor.at % metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT), {}
     for name, shape, code, offset in entries:
         kind = (known := GGMLQuantizationType(code)).name.lower()

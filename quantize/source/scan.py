@@ -60,7 +60,7 @@ def scan_shard(files: Files, shard: str, found: Scan, advance: Callable[[float],
         if offset > hashed:
             with files.path(shard).open("rb") as stream:
                 stream.seek(hashed)
-                sha.update(stream.read(offset - hashed))
+                sha.update(memoryview(stream.read(offset - hashed)))
 
     for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, nbytes(item[1]))):
         hash_up_to(tensor.offset)

@@ -35,7 +35,7 @@ def test_an_nvfp4_block_whose_scale_underflows_becomes_zero():
     assert not get_scheme("nvfp4").simulate_input(torch.full((16,), 0.005), 1.0).any()
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "fp8", "fp8_block", "mxfp8"])
+@pytest.mark.parametrize("name", ["nvfp4", "fp8", "fp8_block", "mxfp8", "fp8_dynamic", "int8", "mxfp4_w4a4"])
 def test_zeros_stay_zero_nan_stays_nan_and_no_tokens_is_fine(name):
     scheme, x = get_scheme(name), torch.zeros(2, 128)
     x[1, 0] = torch.nan
@@ -63,7 +63,7 @@ def test_input_scales_are_float32_quotients_and_always_positive(name, largest):
             scheme.simulate_input(torch.ones(16), scale)
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "fp8", "fp8_block", "mxfp8"])
+@pytest.mark.parametrize("name", ["nvfp4", "fp8", "fp8_block", "mxfp8", "fp8_dynamic", "int8", "mxfp4_w4a4"])
 def test_gradients_pass_straight_through(name):
     scheme, x = get_scheme(name), matrix("normal", 2, 128).requires_grad_()
     rounded = scheme.simulate_input(x, 0.01)

@@ -1,5 +1,7 @@
 """The calibrators that fit a matrix to its inputs."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 from calibrators import encode
 from calibrators.formats import get_scheme
-from calibrators.formats.elements import E2M1, E4M3, Integer, Unsigned
+from calibrators.formats.elements import E2M1, E4M3, Integer, Nonlinear, Unsigned
 from calibrators.numerics import references_only
 from calibrators.solvers.feedback import round_block
 from calibrators.solvers.gptq import Gptq
@@ -17,6 +19,7 @@ SCHEMES = [
     {"scheme": "nvfp4", "scale_floor": True},
     {"scheme": "mxfp4"},
     {"scheme": "int", "bits": 3},
+    {"scheme": "int", "symmetric": False},
     {"scheme": "int", "variant": "mlx"},
     {"scheme": "nvfp4", "variant": "mlx"},
 ]
@@ -43,9 +46,35 @@ def test_each_calibrator_beats_the_one_before_on_other_tokens(scheme):
     assert hessian < 0.97 * mse and max(gptq, chained) < 0.8 * hessian
 
 
+@pytest.mark.parametrize("scheme", ["fp8_dynamic", "fp8_block", "int8", "w4a8"])
+def test_gptq_gains_under_scales_that_blocks_share(scheme):
+    weight, seen, unseen = problem(rows=140, width=256)
+    mse, gptq = (
+        error(weight, encode(weight, scheme=scheme, calibrator=c, inputs=seen), unseen) for c in ("mse", "gptq")
+    )
+    assert gptq < 0.8 * mse
+
+
+@pytest.mark.parametrize("calibrator", ["mse", "gptq"])
+def test_searched_w4a8_scales_are_those_that_the_kernel_keeps(calibrator):
+    weight, seen, _ = problem(width=512, tokens=600)
+    ours = encode(weight * torch.linspace(0.1, 3, 512), scheme="w4a8", calibrator=calibrator, inputs=seen)
+    as_stored = replace(ours, scheme=get_scheme("int", group_size=128))
+    torch.testing.assert_close(ours.dequantize(), as_stored.dequantize(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_imatrix_beats_mse_and_its_kernels_give_the_references_bytes(scheme):
+    weight, seen, unseen = problem(rows=19, tokens=500)
+    ours = encode(weight, **scheme, calibrator="imatrix", inputs=seen)
+    assert error(weight, ours, unseen) < error(weight, encode(weight, **scheme, calibrator="mse"), unseen)
+    with references_only():
+        assert torch.equal(ours.dequantize(), encode(weight, **scheme, calibrator="imatrix", inputs=seen).dequantize())
+
+
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(
-    st.sampled_from([E2M1(), E4M3(), Integer(3), Integer(8), Unsigned(4)]),
+    st.sampled_from([E2M1(), E4M3(), Nonlinear(), Integer(3), Integer(8), Unsigned(4)]),
     st.sampled_from([16, 32]),
     st.integers(1, 40),
     st.integers(1, 6),

@@ -11,6 +11,8 @@ from modelopt.torch.quantization.qtensor import MXFP8QTensor, NVFP4QTensor
 from modelopt.torch.quantization.utils import reduce_block_amax, reduce_block_padding
 
 from calibrators import encode
+from quantize.export.compressed_tensors.spelling import group
+from quantize.export.compressed_tensors.tensors import store
 from tests.calibrators.samples import DTYPES, KINDS, assert_same_bytes, assert_same_values, matrix, raw, tile_errors
 
 ORDINARY = [kind for kind in KINDS if kind != "tiny"]
@@ -71,6 +73,36 @@ def test_nvfp4_mse_has_the_error_of_modelopts_sweep(kind):
     theirs = (rounded(blocks, sweep.compute_amax()).double() - blocks).square().sum(1)
     ours = tile_errors(encode(weight, scheme="nvfp4", calibrator="mse"), weight).flatten()
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("kind", ORDINARY)
+@pytest.mark.parametrize(
+    ("options", "layout", "preset"),
+    [
+        ({"scheme": "fp8_dynamic"}, "float-quantized", "FP8_DYNAMIC"),
+        ({"scheme": "int8"}, "int-quantized", "W8A8"),
+        ({"scheme": "w4a8"}, "pack-quantized", "W4AFP8"),
+        ({"scheme": "int", "group_size": 128, "symmetric": False}, "pack-quantized", "W4A16_ASYM"),
+        ({"scheme": "mxfp4_w4a4"}, "mxfp4-pack-quantized", "MXFP4"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_max_gives_the_tensors_of_compressed_tensors_presets(options, layout, preset, kind):
+    weight, scheme = matrix(kind, 20, 256) + 0.0, preset_name_to_scheme(preset, ["Linear"])
+    weight[:, ::32] += 1e-6
+    groups = weight.view(20, -1, scheme.weights.group_size or 256)
+    scales, zeros = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights)
+    given = {"weight": weight, "weight_scale": scales} | (
+        {} if scheme.weights.symmetric else {"weight_zero_point": zeros}
+    )
+    theirs = BaseCompressor.get_value_from_registry(layout).compress(given, scheme)
+    ours = encode(weight, **options)
+    assert (stored := store(ours)).keys() == theirs.keys()
+    for name, tensor in stored.items():
+        assert_same_bytes(tensor, theirs[name].contiguous())
+    written, spelled = group(ours.scheme), scheme.model_dump(mode="json")
+    for side in ("weights", "input_activations"):
+        assert (written[side] or {}).items() <= (spelled[side] or {}).items()
 
 
 def integer_scheme(bits):

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarnin
 def launches(cuda, monkeypatch):
     """Fails a test that the torch path served: a kernel must run, beyond its start-up check."""
     calls, checked = [], len(gpu._checked)
-    for kernel in (gpu.search_nvfp4, gpu.simulate_nvfp4, gpu.round_block, gpu.round_nvfp4_panel):
+    for kernel in (gpu.search_nvfp4, gpu.weighted_nvfp4, gpu.simulate_nvfp4, gpu.round_block, gpu.round_nvfp4_panel):
         module = import_module(f"calibrators.kernels.cuda.{kernel.module}")
         run = getattr(module, kernel.function)
         monkeypatch.setattr(module, kernel.function, lambda *a, run=run, **k: calls.append(run) or run(*a, **k))
@@ -44,6 +44,16 @@ def assert_same_search(weight, **options):
 @pytest.mark.parametrize(("dtype", "floor"), [(torch.bfloat16, False), (torch.float32, True)], ids=str)
 def test_the_search_picks_the_scales_of_the_full_sweep(kind, dtype, floor):
     assert_same_search(matrix(kind, 3 * ROWS, 41 * 16, 33, dtype), scheme="nvfp4", scale_floor=floor)
+
+
+@pytest.mark.parametrize("kind", ["heavy_tails", "wide_range"])
+def test_the_weighted_search_equals_the_reference(kind):
+    weight, inputs = matrix(kind, 3 * ROWS, 5 * 16, 33, torch.bfloat16), matrix("ties", 1, 5 * 16)
+    found = encode(weight.cuda(), scheme="nvfp4", calibrator="imatrix", inputs=inputs)
+    with references_only():
+        assert_same_bytes(
+            found.scales.cpu(), encode(weight.cuda(), scheme="nvfp4", calibrator="imatrix", inputs=inputs).scales.cpu()
+        )
 
 
 def test_the_search_takes_float16_a_transposed_weight_and_no_tensor_scale():

@@ -62,7 +62,8 @@ def made_by_modelopt(model, name):
             names = [f"{parent}.{expert}.{part}_proj" for part in stack.split("_")] if stack else [parent]
             schemes |= dict.fromkeys(names, scheme)
     keys = modules["model.layers.1.self_attn.k_bmm_quantizer"]
-    return schemes, "none" if not keys.is_enabled else "fp8_cast" if keys._use_constant_amax else "fp8"
+    kv_cache = {(4, 3): "fp8", (2, 1): "nvfp4"}.get(keys.num_bits, "") + "_cast" * keys._use_constant_amax
+    return schemes, kv_cache if keys.is_enabled else "none"
 
 
 @pytest.mark.parametrize("name", RUN)

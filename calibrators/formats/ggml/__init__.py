@@ -1,4 +1,4 @@
-"""llama.cpp's formats. `codes` holds each row's blocks as a GGUF file has them, scales included, and `scales` is empty."""
+"""llama.cpp's formats. `codes` holds each row's blocks as GGUF has them, scales included. `scales` is empty."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

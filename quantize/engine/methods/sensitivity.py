@@ -33,7 +33,7 @@ class Sensitivity(Method[BackwardLayer]):
             logits.register_hook(partial(self._add, matrix, weight, x.detach()))
 
     def add_lookups(self, matrix: Matrix, table: Tensor, ids: Tensor, embedded: Tensor, gradient: Tensor) -> None:
-        """`embedded` is what the first layer gets for `ids`, which some models have scaled, and `gradient` is at that."""
+        """`embedded` is what the first layer gets for `ids`, which some models scale. `gradient` is at that."""
         used, places = ids.to(table.device).unique(return_inverse=True)
         rows = table[used].to(gradient.device, torch.float32)
         gradient = gradient.float() * (embedded.float().norm() / rows[places].norm())

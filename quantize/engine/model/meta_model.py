@@ -16,6 +16,7 @@ from quantize.engine.model.hooks import Hooks, hook_cache, hook_input, hook_quer
 from quantize.engine.model.kinds import kind_of, layer_lists, reads_in_out
 from quantize.errors import QuantizeError, some
 from quantize.source.matrices import Matrix, is_latent
+from quantize.source.table import THINKER
 from quantize.source.tensors import Stored, read_as
 from quantize.source.weights import Packed, Weights
 
@@ -191,7 +192,8 @@ class MetaModel:
         bound = {target for binding in self.bindings for target in binding.targets}
         optional = self.model._keys_to_ignore_on_load_missing or ()
         missing = [name for name in self._slots if name not in bound and not any(re.search(p, name) for p in optional)]
-        if missing and (declared := self.model.config.architectures) and type(self.model).__name__ not in declared:
+        declared = None if THINKER in self.weights.config else self.model.config.architectures  # built as its thinker
+        if missing and declared and type(self.model).__name__ not in declared:
             raise QuantizeError(
                 f"{self.weights.files.name} is a {declared[0]}, which is no decoder language model: "
                 f"no tensor fills {some(missing)}."

@@ -47,7 +47,7 @@ class TapedForwards(Forwards):
 
     def first_inputs(self) -> dict[Pass, Tensor]:
         """What the first layer got. The way back uses them up."""
-        first, found = self.meta_model.layers[0], {}
+        first, found = self.meta_model.layers[0], dict[Pass, Tensor]()
         for position, (key, _) in enumerate(self.calls[first]):
             with self.tape.borrow((key, first, position)) as taped:
                 found.setdefault(key, taped.clone())

@@ -127,7 +127,7 @@ class GgufExport(Export):
         stacked = {matrix.tensor for matrix in source.matrices.values() if matrix.stacked}
         wanted = source.tensors.keys() - stacked - _dropped(source).keys() - source.dropped.keys()
         if strangers := sorted(name for name in wanted if not family.to_gguf(name)):
-            yield f"llama.cpp's {family.architecture} has no place for {some(condense(strangers))}. Choose another export."
+            yield f"llama.cpp's {family.architecture} has no place for {some(condense(strangers))}."
         stacks = defaultdict(set)
         for matrix in (matrix for block in source.expert_blocks.values() for matrix in block if matrix.part == "text"):
             choice = draft.choices.get(matrix.name)
@@ -148,9 +148,11 @@ class GgufExport(Export):
             yield f"The {count:,} tensors of the vision tower and MTP layers are left out: {_TEXT_ONLY}."
         if window := settings.ignored_window(_family(source), _transforms(source).config):
             yield f"llama.cpp ignores this model's sliding window, so beyond {window:,} tokens it computes otherwise."
+        if (splitter := _vocabulary(_Same(source), self.settings.pre_tokenizer).pre_tokenizer) in ("gpt-4o", "tekken"):
+            yield f"llama.cpp's {splitter} splits words at combining marks, as in Hindi, where the source does not."
         asked = ((name, SCHEMES[draft.recipe.rules[choice.rule].scheme]) for name, choice in draft.choices.items())
         if narrow := [name for name, scheme in asked if source.matrices[name].shape[1] % scheme.block]:
-            yield f"Given llama.cpp's fallback type, because the blocks do not divide their width: {some(condense(narrow))}"
+            yield f"In llama.cpp's fallback type, since the blocks do not divide their width: {some(condense(narrow))}"
 
     def fates(self, draft: Draft) -> Mapping[str, Fate]:
         return {name: Fate("dropped", reason) for name, reason in _dropped(draft.source).items()}

@@ -56,7 +56,7 @@ class Gguf(Container):
         with path.open("ab") as file:
 
             def put(data: bytes | memoryview) -> None:
-                sha.update(data)
+                sha.update(memoryview(data))
                 file.write(data)
 
             for tensor in shard.tensors.values():

@@ -43,7 +43,7 @@ def read(files: Files) -> tuple[Weights, tuple[str, ...]]:
             f"Only these can be read: {known}."
         )
     config = _config(family, header, files.name)
-    transforms, tensors, faults = Transforms(family, decoder_settings(config)), {}, defaultdict(list)
+    transforms, tensors, faults = Transforms(family, decoder_settings(config)), dict[str, Lazy](), defaultdict(list)
     for name in header.tensors:
         try:
             tensors |= dict(_as_on_hub(transforms, name, header.tensors))
