@@ -14,6 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
+from quantize.config.data import require_tasks
 from quantize.config.descriptions import fingerprint
 from quantize.config.expansion import check_argument
 from quantize.config.files import (
@@ -99,14 +100,15 @@ def _hydra_reads(value: str, sweep: bool) -> bool:
 def _choice(group: str, value: str) -> str:
     """The name under which Hydra finds `value` in `group`."""
     if group == "recipe":
-        name = Path(value).stem if Path(value).suffix in YAML_SUFFIXES else Path(value).name
+        name = Path(value).stem if Path(value).suffix.lower() in YAML_SUFFIXES else Path(value).name
         return _store(group, name, _recipe(value) | {"recipe_name": literal(name)})
     known = shipped(CONF / group)
     if value in known:
         return value
     path = Path(value).expanduser()
     if group == "data" and value and path.exists():
-        data = read_yaml(path) if path.suffix in YAML_SUFFIXES else {"path": literal(str(path))}
+        is_mix = path.suffix.lower() in YAML_SUFFIXES and not path.is_dir()
+        data = require_tasks(read_yaml(path), path) if is_mix else {"path": literal(str(path))}
         return _store(group, path.stem, {"data": data})
     options = (
         "the path of a file or folder that exists, or " if group == "data" else ""

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, JsonValue, PositiveInt, field_validator, model_validator
 
 from quantize.config.base import Schema
-from quantize.errors import suggest
+from quantize.errors import QuantizeError, suggest
 
 BUILTIN_WEIGHTS = {"prose": 7, "code": 3, "maths": 3, "chat": 4, "languages": 3}
 SOLE_TASK = "data"
@@ -123,6 +123,13 @@ class CalibSettings(Schema):
     samples: PositiveInt | None = None
     seq_len: Annotated[int, Field(ge=2)] | None = None
     batch_size: PositiveInt | None = None
+
+
+def require_tasks(mix: Any, path: object) -> Any:
+    """The content of a mix's file. One that says nothing would otherwise stand for the built-in text."""
+    if not mix or (isinstance(mix, Mapping) and not any(value for key, value in mix.items() if key != "weight")):
+        raise QuantizeError(f"{path} names no data, so it is not a data config. Give it `tasks:`, `path:` or `hub:`.")
+    return mix
 
 
 def _builtin_tasks() -> dict[str, Any]:

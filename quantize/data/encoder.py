@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,18 @@ class Encoder:
     def encode(self, text: str) -> list[int]:
         """The tokens of `text`, with none added."""
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def encode_roles(self, text: str, roles: bytes) -> tuple[list[int], bytes]:
+        """As `encode`, with each token's role: that of its last character, since a token may begin with a space."""
+        if getattr(self.tokenizer, "is_fast", False):
+            found = self.tokenizer(text, add_special_tokens=False, verbose=False, return_offsets_mapping=True)
+            lasts = (min(max(start, end - 1), len(roles) - 1) for start, end in found["offset_mapping"])
+            return found["input_ids"], bytes(roles[at] for at in lasts)
+        tokens, own, end = self.encode(text), b"", 0
+        for role, run in groupby(roles):
+            end += len(list(run))
+            own += bytes([role]) * (len(self.encode(text[:end])) - len(own))
+        return tokens, own[: len(tokens)]
 
     def words(self, tokens: Sequence[int]) -> str:
         """The text of `tokens` without the special ones."""

@@ -2,12 +2,14 @@
 
 import io
 from collections.abc import Mapping
+from difflib import SequenceMatcher
 from typing import Any
 
 import torch
 from PIL import Image, ImageOps
 
 from quantize.data.encoder import Encoder
+from quantize.data.roles import Role, run_of
 from quantize.data.rows import Picture, Row
 from quantize.data.samples import Inputs
 from quantize.errors import QuantizeError, suggest
@@ -46,6 +48,14 @@ def shorten(inputs: Inputs, encoder: Encoder, seq_len: int) -> Inputs:
         name: value[:, :length].clone() if _runs_along_tokens(name, value, tokens) else value
         for name, value in inputs.items()
     }
+
+
+def roles_among_images(bare: list[int], roles: bytes, expanded: list[int]) -> bytes:
+    """`roles` are those of `bare`, the text's tokens before the processor put each image's in."""
+    found = bytearray(run_of(Role.IMAGE, len(expanded)))
+    for own, at, length in SequenceMatcher(None, bare, expanded, autojunk=False).get_matching_blocks():
+        found[at : at + length] = roles[own : own + length]
+    return bytes(found)
 
 
 def _runs_along_tokens(name: str, value: torch.Tensor, tokens: torch.Tensor) -> bool:

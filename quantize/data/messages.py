@@ -1,18 +1,19 @@
-"""Conversations in the OpenAI and ShareGPT spellings, brought to the one that chat templates take."""
+"""Turns as OpenAI, Anthropic, Gemini, Bedrock and ShareGPT spell them, brought to one spelling."""
 
-import base64
-import binascii
-import hashlib
-import re
-import unicodedata
-from pathlib import Path
 from typing import Any
 
-from quantize.data.rows import Message, Picture
-from quantize.jsonfile import parse_json
+from quantize.data import streams
+from quantize.data.rows import BadRow, Message, clean
+from quantize.data.tools import as_text, first, tool_call
+from quantize.data.unused import Leftovers
+from quantize.jsonfile import Json
 
-_ROLE_KEYS = ("role", "from", "speaker")
-_CONTENT_KEYS = ("content", "value", "text")
+_ROLE_KEYS = ("role", "from", "speaker", "type")
+_CONTENT_KEYS = ("content", "value", "text", "parts")
+_CALL_KEYS = ("tool_calls", "function_call")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_SAYING_KEYS = (*_CONTENT_KEYS, *_CALL_KEYS, *_REASONING_KEYS, "refusal")
+_KEPT_KEYS = ("name", "tool_call_id")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -21,124 +22,254 @@ _ROLES = {
     ),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
-_KEPT_KEYS = ("name", "tool_call_id", "reasoning_content")
-_IMAGE_MARK = re.compile(r"\n?<image>\n?")
 
-
-class BadRow(ValueError):
-    """What is wrong with a row and the way out; whoever catches it knows where the row is."""
+# The types of part. Gemini and Bedrock give no type, and have it as the part's only key.
+_TEXT = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
+_IMAGE = ("image", "image_url", "input_image")
+_THOUGHT = ("thinking", "reasoning")
+_CALL = ("tool_use", "server_tool_use", "function_call", "custom_tool_call", "functionCall", "toolUse")
+_RESULT = ("tool_result", "function_call_output", "custom_tool_call_output", "functionResponse", "toolResult")
+_UNTYPED = ("text", *_CALL, *_RESULT, "function_response", "json", "image", "inlineData", "inline_data")
+_NOT_READ = ("audio", "input_audio", "audio_url", "video", "input_video", "video_url")
 
 
 def is_turn(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
     turn = _lower_keys(value)
-    return str(_first(turn, _ROLE_KEYS)).lower() in _ROLES and any(
-        key in turn for key in (*_CONTENT_KEYS, "tool_calls")
-    )
+    return _role(turn) is not None and any(key in turn for key in _SAYING_KEYS)
 
 
-def clean(text: str) -> str:
-    """Text without what depends on the system that saved it: line ends, decomposed accents, space around it."""
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n").strip())
+def is_structured(value: Any) -> bool:
+    """Whether this is what an API sends or returns, and not some other mapping or list."""
+    if not isinstance(value, list):
+        return is_turn(value)
+    if not value or not isinstance(head := value[0], dict):
+        return False
+    is_part = head.get("type") in (*_TEXT, *_IMAGE, *_THOUGHT, *_CALL, *_RESULT, "redacted_thinking")
+    return is_part or "parts" in head or _is_choice(head) or streams.is_stream(value) or any(map(is_turn, value))
 
 
-def conversation(turns: list[Any], images: list[Any], folder: Path | None) -> tuple[list[Message], list[Picture]]:
-    """Messages, and one picture for each of their image parts.
+class TurnReader:
+    """Reads one column. Whatever it passes over goes to `left`.
 
-    `images` fill the parts that name none and the `<image>` marks, in order; with neither, they open the first
-    user turn. A bare list of strings is taken as turns that alternate, the user's first.
+    A message's parts are `{"type": "text", "text": ...}` and `{"type": "image", "source": ...}`.
     """
-    if all(isinstance(turn, str) for turn in turns):
-        turns = [{"role": ("user", "assistant")[at % 2], "content": turn} for at, turn in enumerate(turns)]
-    messages = [_message(turn, split_marks=bool(images)) for turn in turns]
-    slots = [part for message in messages for part in message["content"] if part["type"] == "image"]
-    empty = [part for part in slots if part["source"] is None]
-    if images and not slots:
-        empty = slots = [{"type": "image"} for _ in images]
-        first = next((message for message in messages if message["role"] == "user"), None)
-        if first is None:
-            messages.insert(0, first := {"role": "user", "content": []})
-        first["content"] = [*slots, *first["content"]]
-    if len(empty) != len(images):
-        raise BadRow(f"the turns have places for {len(empty)} images, but the row has {len(images)}. Make them agree")
-    for part, image in zip(empty, images, strict=True):
-        part["source"] = image
-    pictures = [_picture(part.pop("source"), folder) for part in slots]
-    return [message for message in messages if message["content"] or "tool_calls" in message], pictures
 
+    def __init__(self, column: str, left: Leftovers) -> None:
+        self._column, self._left = column, left
 
-def _message(turn: Any, *, split_marks: bool) -> Message:
-    if not isinstance(turn, dict):
-        raise BadRow('a turn is not a mapping. Write each as {"role": ..., "content": ...}')
-    turn = _lower_keys(turn)
-    role = _first(turn, _ROLE_KEYS)
-    if str(role).strip().lower() not in _ROLES:
-        found = "no role" if role is None else f"the role {str(role)[:40]!r}"
-        raise BadRow(f"a turn has {found}. Use system, user, assistant or tool")
-    if not any(key in turn for key in (*_CONTENT_KEYS, "tool_calls")):
-        raise BadRow('a turn has no content. Write each as {"role": ..., "content": ...}')
-    content = _first(turn, _CONTENT_KEYS)
-    items = content if isinstance(content, list) else [] if content is None else [content]
-    message = {
-        "role": _ROLES[str(role).strip().lower()],
-        "content": [part for item in items for part in _parts(item, split_marks)],
-        **{key: turn[key] for key in _KEPT_KEYS if turn.get(key)},
-    }
-    if calls := turn.get("tool_calls"):
-        message["tool_calls"] = [_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    return message
+    def read(self, value: Any, role: str) -> list[Message]:
+        """`value` is turns, a response, or the content of one turn of `role`."""
+        items = value if isinstance(value, list) else [value]
+        if streams.is_stream(items):
+            try:
+                items = streams.assemble(items)
+            except ValueError as error:
+                raise BadRow(f"the column {self._column!r} cannot be read: {error}") from None
+        if items and _is_choice(items[0]):
+            self._leave("1+", items[1:])
+            items = [_chosen(items[0])]
+        messages: list[Message] = []
+        loose: list[Any] = []
+        for item in items:
+            if not _is_whole_turn(item):
+                loose.append(item)
+                continue
+            turn = _lower_keys(item)
+            if "parts" in turn and first(turn, _ROLE_KEYS) is None:
+                turn["role"] = role
+            is_assistant = _role(turn) == "assistant"
+            _join(messages, self._loose(loose, role), to_assistant=True)
+            # The Responses API makes an item each of a turn's reasoning, its text and its calls.
+            _join(messages, self._turn(turn), to_assistant=is_assistant and bool(loose))
+            loose = []
+        _join(messages, self._loose(loose, role), to_assistant=True)
+        return [
+            message for message in messages if message["content"] or message.keys() - {"role", "content", *_KEPT_KEYS}
+        ]
 
+    def _loose(self, items: list[Any], role: str) -> list[Message]:
+        """Parts with no turn around them. Calls and reasoning can only be the assistant's."""
+        runs: list[tuple[str, list[Any]]] = []
+        for item in items:
+            kind = _kind(item) if isinstance(item, dict) else "text"
+            if kind is None:
+                raise BadRow("a turn has no role. Use system, user, assistant or tool")
+            owner = "assistant" if kind in (*_CALL, *_THOUGHT) else "tool" if kind in _RESULT else role
+            if not runs or runs[-1][0] != owner:
+                runs.append((owner, []))
+            runs[-1][1].append(item)
+        return [message for owner, parts in runs for message in self._turn({"role": owner, "content": parts})]
 
-def _parts(item: Any, split_marks: bool) -> list[dict[str, Any]]:
-    if isinstance(item, dict):
-        kind = item.get("type") or ("text" if "text" in item else None)
-        if kind in ("image", "image_url", "input_image"):
-            return [{"type": "image", "source": _first(item, ("image", "image_url", "url", "path"))}]
-        if kind not in ("text", "input_text", "output_text"):
+    def _turn(self, turn: Json) -> list[Message]:
+        """The tool results that the turn holds, each a message, and then the turn itself."""
+        if (role := _role(turn)) is None:
+            given = first(turn, _ROLE_KEYS)
+            found = "no role" if given is None else f"the role {str(given)[:40]!r}"
+            raise BadRow(f"a turn has {found}. Use system, user, assistant or tool")
+        if not any(key in turn for key in _SAYING_KEYS):
+            raise BadRow('a turn has no content. Write each as {"role": ..., "content": ...}')
+        message: Message = {"role": role, "content": [], **{key: turn[key] for key in _KEPT_KEYS if turn.get(key)}}
+        used = {*_ROLE_KEYS, *_KEPT_KEYS, *_CALL_KEYS, "refusal"}
+        if key := next((key for key in _REASONING_KEYS if turn.get(key) and isinstance(turn[key], str)), None):
+            _add_reasoning(message, turn[key])
+            used.add(key)
+        key = next((key for key in _CONTENT_KEYS if turn.get(key) is not None), "content")
+        content, results = turn.get(key), list[Message]()
+        if role == "tool" and not _is_content(content):
+            content = as_text(content)
+        for part in (*_listed(content), *_listed(turn.get("refusal") or None)):
+            self._part(part, message, results)
+        for call in (call for name in _CALL_KEYS for call in _listed(turn.get(name) or None)):
+            self._call(call, message)
+        for name in turn.keys() - used - {key}:
+            self._leave(name, turn[name])
+        message["content"] = _merged(message["content"])
+        return [*results, message] if message["content"] or "tool_calls" in message or not results else results
+
+    def _part(self, part: Any, message: Message, results: list[Message]) -> None:
+        if not isinstance(part, dict):
+            if not isinstance(part, str | int | float):
+                raise BadRow("a turn's content is not text. Give a string, or a list of text and image parts")
+            message["content"].append({"type": "text", "text": str(part)})
+            return
+        kind = _kind(part)
+        body = part[kind] if kind and isinstance(part.get(kind), dict) else part
+        if kind in _THOUGHT or (kind == "text" and part.get("thought")):
+            self._thought(part, message)
+        elif kind in _TEXT:
+            self._part(first(body, ("text", "refusal", "value")) or "", message, results)
+            self._leave("citations", first(part, ("citations", "annotations")))
+        elif kind in _CALL:
+            self._call(body, message)
+        elif kind in (*_RESULT, "function_response"):
+            identity = first(body, ("tool_use_id", "call_id", "toolUseId", "id"))
+            content = first(body, ("content", "output", "response"))
+            results += self._turn(
+                {"role": "tool", "name": body.get("name"), "tool_call_id": identity, "content": content}
+            )
+        elif kind == "json":
+            self._part(as_text(part["json"]), message, results)
+        elif kind in _IMAGE or str(first(body, ("mimeType", "mime_type"))).startswith("image/"):
+            message["content"].append({"type": "image", "source": _image_source(part, body)})
+        elif kind == "document" and isinstance(source := body.get("source"), dict) and source.get("type") == "text":
+            self._part(source.get("data") or "", message, results)
+            self._leave(kind, [body.get("title"), body.get("context")])
+        elif kind is None or kind in _NOT_READ:
             raise BadRow(f"a turn has a part of type {str(kind)[:40]!r}. Keep only text and images")
-        item = item.get("text") or ""
-    if not isinstance(item, str | int | float):
-        raise BadRow("a turn's content is not text. Give a string, or a list of text and image parts")
-    parts: list[dict[str, Any]] = []
-    for at, text in enumerate(_IMAGE_MARK.split(str(item)) if split_marks else [str(item)]):
-        parts += [{"type": "image", "source": None}] * bool(at)
-        parts += [{"type": "text", "text": clean(text)}] * bool(text.strip())
-    return parts
+        else:
+            self._left.add(self._name(kind), part, is_text=True)
+
+    def _thought(self, part: Json, message: Message) -> None:
+        texts = _listed(part.get("thinking") or part.get("text") or part.get("content") or part.get("summary") or None)
+        for text in texts:
+            _add_reasoning(message, as_text(text.get("text") or "" if isinstance(text, dict) else text))
+        if part.get("content"):
+            self._leave("summary", part.get("summary"))
+
+    def _call(self, given: Any, message: Message) -> None:
+        if call := tool_call(given):
+            message.setdefault("tool_calls", []).append(call)
+        else:
+            self._leave("tool_calls", given)
+
+    def _leave(self, key: str, value: Any) -> None:
+        self._left.add(self._name(key), value)
+
+    def _name(self, key: str) -> str:
+        return f"{self._column}.{key}" if self._column else key
 
 
-def _tool_call(call: Any) -> Any:
-    """OpenAI's logs hold the arguments as a JSON string; templates want a mapping."""
-    try:
-        return {**call, "function": {**call["function"], "arguments": parse_json(call["function"]["arguments"])}}
-    except (KeyError, TypeError, ValueError):
-        return call
+def _is_whole_turn(item: Any) -> bool:
+    if not isinstance(item, dict):
+        return False
+    return "parts" in item or is_turn(item) or first(_lower_keys(item), _ROLE_KEYS[:-1]) is not None
 
 
-def _picture(image: Any, folder: Path | None) -> Picture:
-    if isinstance(image, dict):
-        image = _first(image, ("bytes", "path", "url"))
-    if isinstance(image, str) and image.startswith("data:"):
-        try:
-            image = base64.b64decode(image.partition(",")[2])
-        except (binascii.Error, ValueError):
-            raise BadRow("an image's data: URI is not valid base64. Correct the row, or remove it") from None
-    if isinstance(image, bytes):
-        return Picture(hashlib.sha256(image).hexdigest(), image)
-    if not isinstance(image, str):
-        raise BadRow("an image is neither a path nor bytes. Correct the row, or set image_column to false")
-    if "://" in image:
-        raise BadRow(
-            "an image is a URL, and none is ever fetched. Download it and give its path, or set image_column to false"
-        )
-    if folder is None:
-        raise BadRow("an image is a path, which a hub set may not name. Download the set and give its folder as path")
-    return Picture(image, folder / image.strip().replace("\\", "/"))
+def _is_choice(item: Any) -> bool:
+    if not isinstance(item, dict) or _is_whole_turn(item):
+        return False
+    is_completion = isinstance(item.get("text"), str) and ("finish_reason" in item or "index" in item)
+    is_candidate = isinstance(content := item.get("content"), dict) and "parts" in content
+    return is_completion or is_candidate or isinstance(first(item, ("message", "delta")), dict)
 
 
-def _lower_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
+def _chosen(choice: Json) -> Json:
+    turn = first(choice, ("message", "delta", "content"))
+    turn = turn if isinstance(turn, dict) else {"content": choice.get("text")}
+    return {"content": None, **turn, "role": turn.get("role") or "assistant"}
+
+
+def _kind(part: Json) -> str | None:
+    if isinstance(kind := part.get("type"), str) and kind:
+        return kind
+    present = [str(key) for key, value in part.items() if value is not None]
+    return next((key for key in _UNTYPED if key in present), None)
+
+
+def _is_content(value: Any) -> bool:
+    """False for the data that a tool returned as it is."""
+    if isinstance(value, dict | list):
+        known = (*_TEXT, *_IMAGE, *_RESULT, *_UNTYPED, "document")
+        return all(isinstance(part, dict) and _kind(part) in known and _is_bare(part) for part in _listed(value))
+    return True
+
+
+def _is_bare(part: Json) -> bool:
+    return bool(part.get("type")) or sum(value is not None for value in part.values()) == 1
+
+
+def _image_source(part: Json, body: Json) -> Any:
+    source = body.get("source") or body
+    if isinstance(source, dict) and isinstance(data := first(source, ("data", "bytes")), str):
+        return f"data:,{data}"
+    return first(part, ("image", "image_url", "url", "path", "source"))
+
+
+def _merged(parts: list[Json]) -> list[Json]:
+    """Neighbouring texts as one, with a line end between two that would otherwise run together."""
+    runs: list[Any] = []
+    for part in parts:
+        if part["type"] == "image":
+            runs.append(part)
+        elif not runs or isinstance(runs[-1], dict):
+            runs.append([part["text"]])
+        elif part["text"]:
+            is_spaced = runs[-1][-1][-1:].isspace() or part["text"][0] in " \t\r\n.,;:"
+            runs[-1] += [part["text"]] if is_spaced else ["\n", part["text"]]
+    merged = (run if isinstance(run, dict) else {"type": "text", "text": clean("".join(run))} for run in runs)
+    return [part for part in merged if part.get("text") != ""]
+
+
+def _join(messages: list[Message], more: list[Message], *, to_assistant: bool) -> None:
+    if to_assistant and more and messages and messages[-1]["role"] == more[0]["role"] == "assistant":
+        extend(messages[-1], more.pop(0))
+    messages += more
+
+
+def extend(message: Message, more: Message) -> None:
+    message["content"] = _merged([*message["content"], *more["content"]])
+    _add_reasoning(message, more.get("reasoning_content", ""))
+    if "tool_calls" in more:
+        message.setdefault("tool_calls", []).extend(more["tool_calls"])
+
+
+def _add_reasoning(message: Message, text: str) -> None:
+    if text := clean(text):
+        message["reasoning_content"] = f"{message.get('reasoning_content', '')}\n\n{text}".lstrip()
+
+
+def _role(turn: Json) -> str | None:
+    role = first(turn, _ROLE_KEYS[:-1])
+    if role is None and turn.get("type") in ("system", "human", "ai", "tool"):  # LangChain's
+        role = turn["type"]
+    return _ROLES.get(role.strip().lower()) if isinstance(role, str) else None
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _lower_keys(mapping: dict[Any, Any]) -> Json:
     return {str(key).strip().lower(): value for key, value in mapping.items()}
-
-
-def _first(mapping: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((mapping[key] for key in keys if mapping.get(key) is not None), None)

@@ -1,5 +1,6 @@
 """Samples drawn from several tasks in proportion to their weights."""
 
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from quantize.config.data import BUILTIN_WEIGHTS, CalibSettings, DataSettings
+from quantize.config.data import BUILTIN_WEIGHTS, CalibSettings, DataSettings, require_tasks
 from quantize.config.expansion import check_yaml
 from quantize.config.text import read_text
 from quantize.data import sources
 from quantize.data.encoder import Encoder
 from quantize.data.packing import Packer
 from quantize.data.request import Request
+from quantize.data.roles import Role
 from quantize.data.rows import Pool
-from quantize.data.samples import Inputs, Samples, batches, digest
+from quantize.data.samples import Sample, Samples, batches_with_roles, digest
+from quantize.data.transcript import UNUSED
 from quantize.errors import QuantizeError
 
 _MIN_EXCERPT = 128
@@ -38,10 +41,10 @@ def _scoring_settings(path: str | None) -> DataSettings:
     if path is None:
         return DataSettings.model_validate({"tasks": {name: {"builtin": f"v1/{name}"} for name in BUILTIN_WEIGHTS}})
     try:
-        if Path(path).suffix.lower() not in (".yaml", ".yml"):
+        if Path(path).suffix.lower() not in (".yaml", ".yml") or Path(path).expanduser().is_dir():
             return DataSettings.model_validate({"path": path})
         check_yaml(text := read_text(Path(path).expanduser()), path)
-        return DataSettings.model_validate(yaml.safe_load(text))
+        return DataSettings.model_validate(require_tasks(yaml.safe_load(text), path))
     except ValidationError as error:
         faults = "; ".join(
             f"{'.'.join(map(str, fault['loc'])) or 'top level'}: {fault['msg']}" for fault in error.errors()
@@ -67,7 +70,7 @@ def _draw(data: DataSettings, encoder: Encoder, request: Request, batch_size: in
         "seed": request.seed,
         "samples": sum(task["samples"] for task in tasks.values()),
         "tokens": sum(task["tokens"]["used"] for task in tasks.values()),
-        "sha256": digest(sample for samples in drawn.values() for sample in samples),
+        "sha256": digest(sample.inputs for samples in drawn.values() for sample in samples),
         "tasks": tasks,
     }
     if not record["samples"]:
@@ -77,7 +80,9 @@ def _draw(data: DataSettings, encoder: Encoder, request: Request, batch_size: in
         warnings += [f"Task {name}: {note} ({count:,} in all)." for note, count in packer.notes.items()]
     warnings += _shortfalls(data, request, record, ran_out)
     return Samples(
-        batches=tuple(batch for name, samples in drawn.items() for batch in batches(name, samples, batch_size)),
+        batches=tuple(
+            batch for name, samples in drawn.items() for batch in batches_with_roles(name, samples, batch_size)
+        ),
         record=record,
         warnings=tuple(warnings),
         preamble=tuple(encoder.encode(encoder.template.preamble)),
@@ -86,21 +91,21 @@ def _draw(data: DataSettings, encoder: Encoder, request: Request, batch_size: in
 
 def _interleave(
     packers: Mapping[str, Packer], shares: Mapping[str, float], request: Request
-) -> tuple[dict[str, list[Inputs]], list[str]]:
+) -> tuple[dict[str, list[Sample]], list[str]]:
     """Each task's samples, and the tasks that ran out and left their places to the others.
 
     Every task gets one sample; the rest are dealt by Webster's method, as seats are to parties. The short last
     sample of a task takes a place only if no other task has a full one for it.
     """
-    drawn: dict[str, list[Inputs]] = {name: [] for name in packers}
+    drawn: dict[str, list[Sample]] = {name: [] for name in packers}
     live, count = sorted(packers), request.samples
-    remnants: list[tuple[str, Inputs]] = []
+    remnants: list[tuple[str, Sample]] = []
     while count and live:
         name = max(live, key=lambda name: (not drawn[name], shares[name] / (len(drawn[name]) + 0.5)))
         sample = next(packers[name], None)
         if sample is None:
             live.remove(name)
-        elif drawn[name] and len(sample) == 1 and sample["input_ids"].shape[1] < request.seq_len:
+        elif drawn[name] and len(sample.inputs) == 1 and len(sample.roles) < request.seq_len:
             remnants.append((name, sample))
         else:
             drawn[name].append(sample)
@@ -112,16 +117,19 @@ def _interleave(
     return drawn, [name for name in packers if name not in live]
 
 
-def _describe(pool: Pool, packer: Packer, samples: list[Inputs], share: float) -> dict[str, Any]:
-    used = sum(sample["input_ids"].numel() for sample in samples)
+def _describe(pool: Pool, packer: Packer, samples: list[Sample], share: float) -> dict[str, Any]:
+    roles = Counter(b"".join(sample.roles for sample in samples))
+    left_out = {name: packer.notes[note] for note, name in UNUSED.items() if packer.notes[note]}
     return {
         "source": pool.source,
         "share": round(share, 6),
-        "sha256": digest(samples),
+        "sha256": digest(sample.inputs for sample in samples),
         "samples": len(samples),
         "images": packer.images,
         "rows": {**pool.counts, "used": packer.rows_used},
-        "tokens": {"used": used, "cut": packer.cut, "dropped": packer.dropped},
+        "tokens": {"used": roles.total(), "cut": packer.cut, "dropped": packer.dropped},
+        "roles": {role.name.lower(): roles[role] for role in Role if roles[role]},
+        "unused": {"columns": pool.unused, "by_template": left_out},
     }
 
 

@@ -9,8 +9,10 @@ import torch
 
 from quantize.data import images
 from quantize.data.encoder import Encoder
+from quantize.data.roles import Role, run_of
 from quantize.data.rows import Row
-from quantize.data.samples import Inputs
+from quantize.data.samples import Sample
+from quantize.data.transcript import transcribe
 
 _PREAMBLE_SHARE = 0.1
 """The most of a task's tokens that go to the template's default system prompt, after its first occurrence."""
@@ -33,11 +35,15 @@ class _Piece:
     """A row's tokens, and what goes before them at the start of a sample or after another piece."""
 
     tokens: list[int]
+    roles: bytes
     start: Sequence[int]
     gap: Sequence[int] = ()
     preamble: Sequence[int] = ()
     """Replaces `start` while there is room for it."""
     is_tail: bool = False
+
+    def after(self, count: int) -> "_Piece":
+        return replace(self, tokens=self.tokens[count:], roles=self.roles[count:])
 
 
 class Packer:
@@ -70,37 +76,39 @@ class Packer:
         """Tokens of the rows used that are in no sample."""
         return sum(len(piece.tokens) for piece in self._tails) + self._cut_for_good
 
-    def put_back(self, sample: Inputs) -> None:
+    def put_back(self, sample: Sample) -> None:
         """Count a sample that found no place as cut."""
-        self._cut_for_good += sample["input_ids"].numel()
+        self._cut_for_good += len(sample.roles)
 
-    def __iter__(self) -> Iterator[Inputs]:
+    def __iter__(self) -> Iterator[Sample]:
         return self
 
-    def __next__(self) -> Inputs:
+    def __next__(self) -> Sample:
         while self._rows or self._tails:
             if self._rows and self._rows[0].pictures:
                 return self._image_sample(self._rows.popleft())
-            tokens = tuple(self._fill())
+            tokens, roles = self._fill()
             if len(tokens) >= _MIN_TOKENS and tokens not in self._seen:
                 self._seen.add(tokens)
-                return {"input_ids": torch.tensor([tokens], dtype=torch.int64)}
+                return Sample({"input_ids": torch.tensor([tokens], dtype=torch.int64)}, roles)
             self.dropped += len(tokens)
             if tokens in self._seen:
                 self.notes[_SAME_START] += 1
         raise StopIteration
 
-    def _fill(self) -> list[int]:
+    def _fill(self) -> tuple[tuple[int, ...], bytes]:
         sample: list[int] = []
+        roles = b""
         while len(sample) < self._seq_len and (piece := self._next_piece()):
             sample += (piece.gap if sample else self._opening(piece))[: self._seq_len - len(sample) - 1]
             room = self._seq_len - len(sample)
             if piece.gap and not piece.is_tail:
                 room = min(room, self._excerpt)
+            roles += run_of(Role.TEMPLATE, len(sample) - len(roles)) + piece.roles[:room]
             sample += piece.tokens[:room]
             if len(piece.tokens) > room:
-                self._tails.append(_Piece(piece.tokens[room:], piece.start, self._gap, is_tail=True))
-        return sample
+                self._tails.append(replace(piece.after(room), gap=self._gap, preamble=(), is_tail=True))
+        return tuple(sample), roles
 
     def _opening(self, piece: _Piece) -> Sequence[int]:
         affordable = self._preamble_tokens + len(piece.preamble) <= _PREAMBLE_SHARE * self._seq_len * (
@@ -118,29 +126,30 @@ class Packer:
         row = self._rows[at]
         del self._rows[at]
         self.rows_used += 1
-        piece = (
-            self._conversation(row)
-            if row.messages
-            else _Piece(self._encoder.encode(row.text), self._encoder.bos, self._gap)
-        )
+        piece = self._conversation(row) if row.messages else self._document(row)
         # Templates, and text that was rendered beforehand, bring a BOS of their own.
         if piece.tokens[: len(piece.start)] == list(piece.start):
-            return replace(piece, tokens=piece.tokens[len(piece.start) :])
+            return piece.after(len(piece.start))
         return piece
+
+    def _document(self, row: Row) -> _Piece:
+        tokens = self._encoder.encode(row.text)
+        return _Piece(tokens, run_of(Role.TEXT, len(tokens)), self._encoder.bos, self._gap)
 
     def _conversation(self, row: Row) -> _Piece:
         encoder, template = self._encoder, self._encoder.template
-        text, degraded = template.render(row.messages, tools=row.tools)
-        if degraded:
-            self.notes[degraded] += 1
+        transcript = transcribe(template, row.messages, row.tools)
+        text, roles = transcript.text, transcript.roles
+        self.notes += transcript.notes
         if template.preamble and text.startswith(template.preamble):
             body = text.removeprefix(template.preamble)
             preamble = encoder.encode(template.preamble)
             # A preamble with no words in it is the model's start of sequence, which every sample needs.
             if not encoder.words(preamble):
-                return _Piece(encoder.encode(text)[len(preamble) :], preamble)
-            return _Piece(encoder.encode(body), self._start(preamble, body), preamble=preamble)
-        return _Piece(encoder.encode(text), encoder.bos)
+                return _Piece(*encoder.encode_roles(text, roles), preamble).after(len(preamble))
+            tokens, roles = encoder.encode_roles(body, roles[len(template.preamble) :])
+            return _Piece(tokens, roles, self._start(preamble, body), preamble=preamble)
+        return _Piece(*encoder.encode_roles(text, roles), encoder.bos)
 
     def _start(self, preamble: list[int], body: str) -> Sequence[int]:
         """What remains of a preamble without its system prompt: the BOS, unless that is how each turn begins."""
@@ -149,11 +158,10 @@ class Packer:
             return preamble[:1]
         return self._encoder.bos
 
-    def _image_sample(self, row: Row) -> Inputs:
-        text, degraded = self._encoder.image_template.render(row.messages, tools=row.tools)
-        if degraded:
-            self.notes[degraded] += 1
-        whole = images.process(row, text, self._encoder, self._options)
+    def _image_sample(self, row: Row) -> Sample:
+        transcript = transcribe(self._encoder.image_template, row.messages, row.tools)
+        self.notes += transcript.notes
+        whole = images.process(row, transcript.text, self._encoder, self._options)
         sample = images.shorten(whole, self._encoder, self._seq_len)
         length = sample["input_ids"].shape[1]
         if length > self._seq_len:
@@ -161,4 +169,5 @@ class Packer:
         self._cut_for_good += whole["input_ids"].shape[1] - length
         self.rows_used += 1
         self.images += len(row.pictures)
-        return sample
+        bare = self._encoder.encode_roles(transcript.text, transcript.roles)
+        return Sample(sample, images.roles_among_images(*bare, whole["input_ids"][0].tolist())[:length])

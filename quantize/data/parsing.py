@@ -1,21 +1,18 @@
 """Entries of any source, as rows."""
 
-import ast
-import json
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from typing import Any
 
-from quantize.data.columns import ColumnFinder, Layout, names_messages
-from quantize.data.messages import BadRow, clean, conversation, is_turn
+from quantize.data.cells import is_blank, unquote
+from quantize.data.columns import ColumnFinder, Layout
+from quantize.data.exchange import Exchange
 from quantize.data.readers.parts import ROW_LIMIT, Entry, Part, too_long
-from quantize.data.rows import Row
+from quantize.data.rows import BadRow, Row
+from quantize.data.unused import Leftovers
 from quantize.errors import QuantizeError
-from quantize.jsonfile import TOO_DEEP, is_too_deep
 
 _PASSAGE_CHARS_PER_TOKEN = 6
 """Enough that a passage of running text usually fills a sample."""
@@ -27,13 +24,12 @@ _MIN_ROW_COST = 128
 """A row takes time to parse however short it is, so it counts as at least this many characters."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_LIST_OF_MAPPINGS = re.compile(r"\s*\[\s*\{")
 
 
 def read(part: Part, finder: ColumnFinder, seq_len: int, counts: Counter[str]) -> Generator[Row | None, None, None]:
     """The rows of `part`, with a None after each entry so that the caller can stop even where none has text.
 
-    `counts` gains the "characters" read, and the entries that were "read" and "empty".
+    `counts` gains the "characters" read, and the entries that were "read", "empty" and "unasked".
     """
     passage_chars = _PASSAGE_CHARS_PER_TOKEN * seq_len
     passage: list[str] = []
@@ -76,18 +72,19 @@ def _pieces(row: Row, limit: int) -> Iterator[Row]:
 
 def _parse(entry: Entry, part: Part, finder: ColumnFinder, counts: Counter[str]) -> Row | None:
     value = entry.value
-    if all(map(_is_blank, value.values() if isinstance(value, dict) else [value])):
+    if all(map(is_blank, value.values() if isinstance(value, dict) else [value])):
         return None
     if isinstance(value, dict):
-        layout = finder.find(value, entry.where, part.path)
+        cells, layout = finder.find(value, entry.where, part.path)
     elif isinstance(value, str | list):
-        layout, value = Layout(main=""), {"": value}
+        cells, layout = {"": unquote("text", value) if isinstance(value, str) else value}, Layout(main="")
     else:
         raise QuantizeError(
             f'{entry.where}: this row is not text. Write it as {{"text": ...}} or {{"messages": [...]}}.'
         )
+    left, folder = Leftovers(), part.path and part.path.parent
     try:
-        row = _row(value, layout, entry.where, part)
+        row = Exchange(cells, layout, left).row(entry.where, folder, with_images=finder.task.image_column is not False)
     except BadRow as error:
         raise QuantizeError(f"{entry.where}: {error}.") from None
     content = row.content()
@@ -95,68 +92,8 @@ def _parse(entry: Entry, part: Part, finder: ColumnFinder, counts: Counter[str])
         raise too_long(entry.where)
     if not content.isascii() and _SURROGATE.search(content):
         raise QuantizeError(f"{entry.where}: this row has half of a character, such as \\ud83d alone. Remove it.")
+    left.count(row, finder.unused)
     counts["read" if content else "empty"] += 1
+    if row.messages:
+        counts["unasked"] += all(message["role"] != "user" for message in row.messages)
     return row if content else None
-
-
-def _row(cells: dict[str, Any], layout: Layout, where: object, part: Part) -> Row:
-    def cell(name: str | None) -> Any:
-        value = None if name is None or _is_blank(cells[name]) else _unquote(cells[name])
-        if isinstance(value, dict | list) and is_too_deep(value):
-            raise BadRow(f"this row {TOO_DEEP}. Correct the row, or remove it")
-        return value
-
-    main, image = cell(layout.main), cell(layout.image)
-    images = image if isinstance(image, list) else [] if image is None else [image]
-    if main is not None and not images and not isinstance(main, list):
-        return Row(where, _text(main, layout.main))
-    prompt, context = cell(layout.prompt), cell(layout.context)
-    if context is not None and not isinstance(prompt, list):
-        prompt = "\n\n".join(_text(text, layout.context) for text in (prompt, context) if text is not None)
-    if main is None and prompt is None and not images:
-        return Row(where)
-    turns = [
-        *_turns("user", main, layout.main),
-        *_turns("user", prompt, layout.prompt),
-        *_turns("assistant", cell(layout.response), layout.response),
-    ]
-    messages, pictures = conversation(turns, images, part.path and part.path.parent)
-    if messages and messages[0]["role"] != "system" and isinstance(system := cell(layout.system), str):
-        messages.insert(0, {"role": "system", "content": [{"type": "text", "text": clean(system)}]})
-    tools = cell(layout.tools)
-    return Row(where, "", tuple(messages), tuple(pictures), tuple(tools) if isinstance(tools, list) else ())
-
-
-def _turns(role: str, value: Any, column: str | None) -> list[Any]:
-    """A cell is either turns already, or the content of one."""
-    if value is None:
-        return []
-    if isinstance(value, list) and (isinstance(value[0], dict) or names_messages(column or "")):
-        return value
-    return [value] if is_turn(value) else [{"role": role, "content": _text(value, column)}]
-
-
-def _text(value: Any, column: str | None) -> str:
-    if not isinstance(value, str | int | float):
-        raise BadRow(f"the column {column!r} holds neither text nor messages. Correct the row, or pick another column")
-    return clean(str(value))
-
-
-def _is_blank(value: Any) -> bool:
-    """pandas writes a missing value as NaN, the one value that differs from itself."""
-    return not value.strip() if isinstance(value, str) else value is None or value == [] or value != value
-
-
-def _unquote(value: Any) -> Any:
-    """Messages or tools that a table holds as a string: JSON, or Python's spelling as pandas writes it."""
-    if not isinstance(value, str) or not _LIST_OF_MAPPINGS.match(value):
-        return value
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                parsed = parse(value.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        if isinstance(parsed, list) and isinstance(parsed[0], dict) and (is_turn(parsed[0]) or "function" in parsed[0]):
-            return parsed
-    return value

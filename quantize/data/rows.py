@@ -2,12 +2,22 @@
 
 import hashlib
 import json
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 Message = dict[str, Any]
 """`role` and `content`: a string, or a list of {"type": "text", "text": ...} and {"type": "image"} parts."""
+
+
+class BadRow(ValueError):
+    """What is wrong with a row and the way out; whoever catches it knows where the row is."""
+
+
+def clean(text: str) -> str:
+    """Text without what depends on the system that saved it: line ends, decomposed accents, space around it."""
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n").strip())
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,8 @@ class Pool:
     source: dict[str, Any]
     counts: dict[str, int] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    unused: dict[str, int] = field(default_factory=dict)
+    """For each column or key whose text no row took, the rows read that had some."""
 
 
 def rank(content: str, seed: int) -> int:

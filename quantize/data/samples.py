@@ -1,9 +1,9 @@
 """What the data stage hands on."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +13,21 @@ TOKENS_PER_BATCH = 2048
 Inputs = dict[str, Tensor]
 
 
+class Sample(NamedTuple):
+    """`input_ids` is [1, length], and `roles` has a `Role` for each token."""
+
+    inputs: Inputs
+    roles: bytes
+
+
 @dataclass(frozen=True)
 class Batch:
     """Samples of one task and one length, as keyword arguments for the model: `input_ids` is [batch, length]."""
 
     task: str
     inputs: dict[str, Tensor]
+    roles: Tensor | None = None
+    """A `Role` for each of `input_ids`, if they were drawn from rows."""
 
     @property
     def tokens(self) -> int:
@@ -48,6 +57,13 @@ def batches(task: str, samples: Iterable[Inputs], batch_size: int | None) -> Ite
         size = batch_size or max(1, TOKENS_PER_BATCH // length)
         for start in range(0, len(rows), size):
             yield Batch(task, {"input_ids": torch.cat(rows[start : start + size])})
+
+
+def batches_with_roles(task: str, samples: Sequence[Sample], batch_size: int | None) -> Iterator[Batch]:
+    roles = {tuple(one.inputs["input_ids"][0].tolist()): list(one.roles) for one in samples}
+    for batch in batches(task, (one.inputs for one in samples), batch_size):
+        rows = [roles[tuple(ids)] for ids in batch.inputs["input_ids"].tolist()]
+        yield replace(batch, roles=torch.tensor(rows, dtype=torch.uint8))
 
 
 def digest(samples: Iterable[Inputs]) -> str:

@@ -111,14 +111,28 @@ def _pool(data: DataSettings, name: str, request: Request) -> Pool:
         )
     if scan.counts["duplicate"]:
         warnings.append(f"skipped rows that repeat another (at least {scan.counts['duplicate']:,})")
+    if scan.counts["unasked"]:
+        warnings.append(f"conversations with no user's turn were read as they are ({scan.counts['unasked']:,} in all)")
+    if finder.unused:
+        warnings.append(_unused_text(finder, scan.counts["read"] + scan.counts["empty"]))
     source |= {"columns": sorted(finder.used), "read": "part" if scan.unfinished else "whole"}
     counts = {key: scan.counts[key] for key in ("read", "empty", "duplicate")}
-    return Pool(tuple(scan.rows), source, counts, tuple(f"Task {name}: {warning}." for warning in warnings))
+    notes = tuple(f"Task {name}: {warning}." for warning in warnings)
+    return Pool(tuple(scan.rows), source, counts, notes, dict(sorted(finder.unused.items())))
+
+
+def _unused_text(finder: ColumnFinder, rows: int) -> str:
+    places = (f"{name} ({count:,} of {rows:,} rows)" for name, count in sorted(finder.unused.items()))
+    return (
+        f"read {', '.join(sorted(finder.used)) or 'the turns'}, and did not use the text in {some(places, 8)}. "
+        f"To read other columns, set {finder.key('prompt_column')} and {finder.key('response_column')}"
+    )
 
 
 def _describe(found: local.Listing) -> dict[str, Any]:
     if found.root.is_dir():
-        return {"folder": found.root.resolve().name, "files": len(found.files), "skipped_files": len(found.skipped)}
+        counts = {"files": len(found.files), "skipped_files": len(found.skipped)}
+        return {"folder": found.root.resolve().name} | ({"split": "train"} if found.is_split else {}) | counts
     return {"file": found.root.name}
 
 

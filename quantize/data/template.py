@@ -21,6 +21,8 @@ _FIXED_DATE = (
     "{{ date.text }}{% endmacro %}\n"
 )
 _PROBE = "Qz7probe"
+_QUESTION = {"role": "user", "content": "a"}
+_CALL_ID = "a1b2c3d4e"  # Mistral's template insists on nine letters and digits.
 
 
 class Template:
@@ -60,6 +62,32 @@ class Template:
         return bos if alone.startswith(bos) and later.count(bos) == 1 else ""
 
     @cached_property
+    def shows(self) -> frozenset[str]:
+        """Which of "tool_calls", "reasoning_content" and "thinking" in a turn, and of "tool" as a role, it prints."""
+
+        def call(name: str) -> Message:
+            one = {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": {"x": 1}}}
+            return {"role": "assistant", "content": "", "tool_calls": [one]}
+
+        probes: dict[str, list[Message]] = {
+            "tool_calls": [call(_PROBE)],
+            "tool": [call("f"), {"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": _PROBE}],
+            **{key: [{"role": "assistant", "content": "b", key: _PROBE}] for key in ("reasoning_content", "thinking")},
+        }
+        rendered = {key: self.source and self._apply([_QUESTION, *turns]) for key, turns in probes.items()}
+        return frozenset(key for key, text in rendered.items() if _PROBE in (text or ""))
+
+    @cached_property
+    def assistant_frame(self) -> tuple[str, str]:
+        """What comes just before the assistant writes, and what it writes to end its turn. Either may be empty."""
+        asked, prompted = (self.render([_QUESTION], generation=generation)[0] for generation in (False, True))
+        answered = self.render([_QUESTION, {"role": "assistant", "content": _PROBE}])[0]
+        opening = prompted.removeprefix(asked) if prompted.startswith(asked) else ""
+        # With thinking switched off, a prompt goes on to an empty thought, which is the model's to write.
+        opening = opening.partition("<think>")[0]
+        return opening, answered.partition(_PROBE)[2].strip().partition("\n")[0]
+
+    @cached_property
     def _takes_system(self) -> bool:
         """False both for templates that raise and for those that drop the turn without a word."""
         return _PROBE in (self._apply([{"role": "system", "content": _PROBE}, {"role": "user", "content": "a"}]) or "")
@@ -70,7 +98,7 @@ class Template:
 
     def _apply(self, messages: Sequence[Message], tools: Sequence[dict] = (), generation: bool = False) -> str | None:
         if self._needs_parts or any(map(_has_image, messages)):
-            messages = [{**message, "content": _parts(message)} for message in messages]
+            messages = [{**message, "content": parts_of(message)} for message in messages]
         else:
             messages = [{**message, "content": self._text(message)} for message in messages]
         return self._jinja(messages, tools, generation)
@@ -90,27 +118,27 @@ class Template:
             return None
 
     def _text(self, message: Message) -> str:
-        return "".join(part["text"] if part["type"] == "text" else self._image_token for part in _parts(message))
+        return "".join(part["text"] if part["type"] == "text" else self._image_token for part in parts_of(message))
 
     def _plain(self, messages: Sequence[Message], generation: bool) -> str:
         turns = "".join(f"{message['role'].capitalize()}: {self._text(message)}\n\n" for message in messages)
         return turns + "Assistant:" * generation
 
 
-def _parts(message: Message) -> list[dict[str, str]]:
+def parts_of(message: Message) -> list[dict[str, str]]:
     content = message["content"]
     return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
 
 
 def _has_image(message: Message) -> bool:
-    return any(part["type"] == "image" for part in _parts(message))
+    return any(part["type"] == "image" for part in parts_of(message))
 
 
 def _fold_system(messages: Sequence[Message]) -> list[Message]:
     """The conversation with its system turns moved to the start of the first user turn."""
     gap = {"type": "text", "text": "\n\n"}
-    system = [part for message in messages if message["role"] == "system" for part in (*_parts(message), gap)]
+    system = [part for message in messages if message["role"] == "system" for part in (*parts_of(message), gap)]
     rest = [message for message in messages if message["role"] != "system"]
     if rest and rest[0]["role"] == "user":
-        return [{**rest[0], "content": system + _parts(rest[0])}, *rest[1:]]
+        return [{**rest[0], "content": system + parts_of(rest[0])}, *rest[1:]]
     return [{"role": "user", "content": system[:-1]}, *rest]

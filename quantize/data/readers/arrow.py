@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from quantize.data.columns import ColumnFinder
+from quantize.data.names import IMAGE, leaf
 from quantize.data.readers.compressed import check_expansion
 from quantize.data.readers.parts import Entries, Entry, Part, size_of
 from quantize.errors import QuantizeError
 
 _BATCH_ROWS = 32
 _MOST_ITEMS = 2**18
+_LOOKED_AT_PER_READ = 16
+"""Columns that are only looked at for unused text take this much less of a scan."""
 
 
 def parquet_parts(path: Path, name: str, finder: ColumnFinder) -> list[Part]:
@@ -38,10 +41,10 @@ def _row_group(path: Path, metadata: Any, group: int, first: int, finder: Column
 
     # With a buffer size, pages are read as they are needed and not the whole group at once.
     with _reading(path), pq.ParquetFile(path, metadata=metadata, buffer_size=2**20, pre_buffer=False) as file:
-        columns = finder.find(file.schema_arrow.names, path, path).names
+        columns = _columns(file.schema_arrow, finder)
         _check_group(path, metadata.row_group(group), columns)
-        batches = file.iter_batches(_BATCH_ROWS, row_groups=[group], columns=list(columns), use_threads=False)
-        yield from _entries(batches, path, first)
+        batches = file.iter_batches(_BATCH_ROWS, row_groups=[group], columns=columns, use_threads=False)
+        yield from _entries(batches, path, first, finder)
 
 
 def _check_group(path: Path, group: Any, columns: Iterable[str]) -> None:
@@ -64,8 +67,8 @@ def _arrow(path: Path, finder: ColumnFinder) -> Entries:
         stream.seek(0)
         file = pa.ipc.open_file(stream) if is_indexed else pa.ipc.open_stream(stream)
         batches = map(file.get_batch, range(file.num_record_batches)) if is_indexed else file
-        columns = list(finder.find(file.schema.names, path, path).names)
-        yield from _entries(_slices(batches, columns, path), path, 0)
+        columns = _columns(file.schema, finder)
+        yield from _entries(_slices(batches, columns, path), path, 0, finder)
 
 
 def _slices(batches: Iterable[Any], columns: list[str], path: Path) -> Iterator[Any]:
@@ -75,9 +78,21 @@ def _slices(batches: Iterable[Any], columns: list[str], path: Path) -> Iterator[
         yield from (batch.select(columns).slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS))
 
 
-def _entries(batches: Iterable[Any], path: Path, first: int) -> Entries:
+def _columns(schema: Any, finder: ColumnFinder) -> list[str]:
+    """Those that may be read or may hold text that is not. Bytes and numbers are otherwise left on the disk."""
+    wanted = [
+        field.name
+        for field in schema
+        if finder.may_read(field.name) or ("string" in str(field.type) and "binary" not in str(field.type))
+        if not (finder.task.image_column is False and leaf(field.name) in IMAGE)
+    ]
+    return wanted or schema.names
+
+
+def _entries(batches: Iterable[Any], path: Path, first: int, finder: ColumnFinder) -> Entries:
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), first + 1):
-        yield Entry(f"{path}, row {number}", row, size_of(row))
+        named = {name: value for name, value in row.items() if finder.may_read(name) or len(row) == 1}
+        yield Entry(f"{path}, row {number}", row, max(size_of(named), size_of(row) // _LOOKED_AT_PER_READ))
 
 
 @contextmanager

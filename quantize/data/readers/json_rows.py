@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import IO, Any
 
-from quantize.data.columns import names_messages
-from quantize.data.messages import is_turn
+from quantize.data.messages import is_structured, is_turn
+from quantize.data.names import KNOWN, leaf, names_messages
 from quantize.data.readers.lines import Lines, Place, TextFile
 from quantize.data.readers.parts import ROW_LIMIT, Entries, Entry, Part, size_of, too_long
 from quantize.errors import QuantizeError
@@ -71,6 +71,7 @@ class _Cursor:
         self._file, self._stream = file, stream
         self._text, self._at, self._line = "", 0, 1
         self._is_all_read = False
+        self.is_named_for_lines = not {".jsonl", ".ndjson"}.isdisjoint(map(str.lower, file.path.suffixes))
 
     @property
     def place(self) -> Place:
@@ -129,7 +130,7 @@ def _document(cursor: _Cursor) -> Entries:
             yield from _array(cursor)
         else:
             entry = cursor.value()
-            rows = _unwrap(entry.value) if is_first and not cursor.peek() else None
+            rows = _unwrap(entry.value, cursor.is_named_for_lines) if is_first and not cursor.peek() else None
             if rows is None:
                 yield entry
             for number, row in enumerate(rows or (), 1):
@@ -156,7 +157,7 @@ def _array(cursor: _Cursor) -> Entries:
         yield Entry(turns[0].where, [turn.value for turn in turns], size)
 
 
-def _unwrap(value: Any) -> list[Any] | None:
+def _unwrap(value: Any, is_named_for_lines: bool) -> list[Any] | None:
     """The rows in a file's only object: under a key, as in {"data": [...]}, or column by column as pandas writes."""
     if not isinstance(value, dict) or not value:
         return None
@@ -166,10 +167,16 @@ def _unwrap(value: Any) -> list[Any] | None:
         names_messages(key) and _is_flat(value[key]) for key in value
     ):
         return None
+    named = [column for key, column in zip(value, columns, strict=True) if leaf(key) in KNOWN]
     tables = [column for column in lists if isinstance(column[0], dict)]
-    if len(tables) == 1:
-        return tables[0]
-    if len(lists) == len(columns) and len(set(map(len, lists))) == 1:
+    # One exchange may hold a list of choices, of tools or of anything else.
+    if any(map(is_structured, named)) or (tables and is_named_for_lines and any(isinstance(c, str) for c in named)):
+        return None
+    if len(tables) == 1 and not any(isinstance(column, dict) for column in named):
+        is_part_of_row = len(named) > 1 and any(column is tables[0] for column in named)
+        return None if is_part_of_row and len(lists) < len(columns) else tables[0]
+    has_text = any(isinstance(cell, str | list | dict) for column in lists for cell in column)
+    if len(lists) == len(columns) and len(set(map(len, lists))) == 1 and has_text and (named or not is_named_for_lines):
         return [dict(zip(value, row, strict=True)) for row in zip(*lists, strict=True)]
     return None
 

@@ -18,9 +18,10 @@ _TABLES = (".csv", ".tsv")
 _ARROW = (".parquet", ".arrow")
 _IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 _FORMS = f"{', '.join(_PLAIN + _JSON + _TABLES)} (also as {', '.join(COMPRESSIONS)}), {', '.join(_ARROW)} and images"
+_SPLITS = "dataset_dict.json"
 _NOT_DATA = {
     *("readme.md", "readme.txt", "license", "license.md", "license.txt", "thumbs.db", "desktop.ini", "__macosx"),
-    *("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"),
+    *("state.json", "dataset_info.json", "dataset_infos.json", _SPLITS),
 }
 
 
@@ -32,6 +33,11 @@ class Listing:
     files: tuple[Path, ...]
     attached: tuple[Path, ...] = ()
     skipped: tuple[Path, ...] = ()
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the root is a saved `DatasetDict`, of which only `train` is read."""
+        return (self.root / _SPLITS).is_file()
 
     def name(self, path: Path) -> str:
         return path.name if path == self.root else path.relative_to(self.root).as_posix()
@@ -76,13 +82,27 @@ def parts(found: Listing, finder: ColumnFinder, scan: int) -> list[Part]:
     return result
 
 
+def _training_split(root: Path) -> Path:
+    """Of a saved `DatasetDict`; any other folder is read as it is."""
+    if not (root / _SPLITS).is_file():
+        return root
+    if not (root / "train").is_dir():
+        splits = sorted(path.name for path in root.iterdir() if path.is_dir() and _may_be_data(path.name))
+        raise QuantizeError(
+            f"{root} is a saved DatasetDict with no train split. It has {some(splits) or 'no splits'}. "
+            f"To read one, give its folder, as in {root / next(iter(splits), 'NAME')}."
+        )
+    return root / "train"
+
+
 def _folder(root: Path) -> Listing:
     def fail(error: OSError) -> None:
         raise error
 
     paths = []
     for folder, subfolders, names in os.walk(root, onerror=fail):
-        subfolders[:] = filter(_may_be_data, subfolders)
+        is_split = _SPLITS in names
+        subfolders[:] = [_training_split(Path(folder)).name] if is_split else filter(_may_be_data, subfolders)
         paths += [Path(folder, name) for name in names if _may_be_data(name)]
     paths.sort()
     known = [path for path in paths if _is_known(path) and path.is_file() and path.stat().st_size]

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from quantize.data.columns import ColumnFinder, plain_name
+from quantize.data.columns import ColumnFinder
+from quantize.data.names import plain_name, steps
 from quantize.data.readers.lines import Place, TextFile
 from quantize.data.readers.parts import ROW_LIMIT, Entries, Entry, Part, too_long
 from quantize.errors import QuantizeError
@@ -48,14 +49,12 @@ def _entries(file: TextFile, finder: ColumnFinder) -> Entries:
     if guess is None:
         return
     header_place, names = guess.header[0], _trim(guess.header[1])
-    # A lone cell with a space in it is more likely a first row or a title than a name.
-    layout = finder.find(names, header_place, file.path, take_only=len(names) == 1 and " " not in names[0].strip())
-    if twice := [name for name in layout.names if names.count(name) > 1]:
-        raise QuantizeError(f"{header_place}: two columns are named {twice[0]!r}. Rename one.")
-    needed = 1 + max(map(names.index, layout.names))
+    needed = None
     for place, cells in _records(file, guess.dialect):
         if place.line <= header_place.line or _trim(cells) == names:
             continue
+        row = dict(zip(names, [*cells, *[""] * len(names)], strict=False))
+        needed = needed or _width_read(row, place, names, header_place, finder)
         if len(_trim(cells)) > len(guess.header[1]) or len(cells) < needed:
             raise QuantizeError(
                 f"{place}: this row has {len(cells)} cells, but the header on line {header_place.line} has "
@@ -63,7 +62,18 @@ def _entries(file: TextFile, finder: ColumnFinder) -> Entries:
                 "or a line break, or remove the row."
             )
         size = sum(map(len, cells)) + max(len(cells), len(names) - _FREE_PADDING)
-        yield Entry(place, dict(zip(names, [*cells, *[""] * len(names)], strict=False)), size)
+        yield Entry(place, row, size)
+
+
+def _width_read(first: dict[str, str], place: Place, names: list[str], header: Place, finder: ColumnFinder) -> int:
+    """How many cells reach to the last column that is read."""
+    # A lone cell with a space in it is more likely a first row or a title than a name.
+    take_only = len(names) == 1 and " " not in names[0].strip()
+    _, layout = finder.find(first, place, header.file.path, take_only=take_only)
+    read = [name for name in names if any(steps(one)[: len(steps(name))] == steps(name) for one in layout.names)]
+    if twice := [name for name, count in Counter(read).items() if count > 1]:
+        raise QuantizeError(f"{header}: two columns are named {twice[0]!r}. Rename one.")
+    return 1 + max(map(names.index, read), default=0)
 
 
 def _records(file: TextFile, dialect: _Dialect) -> Generator[_Record, None, None]:
@@ -107,7 +117,13 @@ def _sniff(file: TextFile, finder: ColumnFinder) -> _Guess | None:
     # TSV as most programs write it has no quoting: a cell may simply begin with a quote.
     dialects.append(_Dialect("\t", csv.QUOTE_NONE))
     guesses = [guess for dialect in dialects if (guess := _guess(file, dialect, finder))]
-    return min(guesses, key=lambda guess: (not guess.is_named, len(guess.header[1]) == 1, guess.misfits), default=None)
+    return min(guesses, key=_doubt, default=None)
+
+
+def _doubt(guess: _Guess) -> tuple[int, ...]:
+    # Cells of JSON have commas of their own, so with no names to go by, a header below the top is suspect.
+    place, cells = guess.header
+    return not guess.is_named, len(cells) == 1, 0 if guess.is_named else place.line, guess.misfits
 
 
 def _guess(file: TextFile, dialect: _Dialect, finder: ColumnFinder) -> _Guess | None:

@@ -1,0 +1,58 @@
+"""Tool calls and tool definitions of any API, in the form that chat templates take."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from quantize.jsonfile import Json, parse_json
+
+_ARGUMENTS = ("arguments", "args", "input", "parameters")
+_SCHEMA = ("parameters", "input_schema", "inputSchema")
+
+
+def first(mapping: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    """Parquet gives every mapping of a column all the keys that any has, so None means absent."""
+    return next((mapping[key] for key in keys if mapping.get(key) is not None), None)
+
+
+def tool_call(call: Any) -> Json | None:
+    """None if `call` names no tool."""
+    if not isinstance(call, dict):
+        return None
+    if isinstance(function := call.get("function"), dict):
+        return {**call, "function": {**function, "arguments": _arguments(first(function, _ARGUMENTS))}}
+    inner = call["custom"] if isinstance(call.get("custom"), dict) else call
+    if not inner.get("name"):
+        return None
+    function = {"name": str(inner["name"]), "arguments": _arguments(first(inner, _ARGUMENTS))}
+    identity = first(call, ("call_id", "id", "toolUseId"))
+    return ({"id": identity} if identity else {}) | {"type": "function", "function": function}
+
+
+def _arguments(given: Any) -> Json:
+    """Always a mapping. Logs hold it as a JSON string, some of them twice over, and a model may write anything."""
+    for _ in range(2):
+        with suppress(ValueError):
+            given = parse_json(given, strict=False) if isinstance(given, str) else given
+    if isinstance(given, dict):
+        return given
+    return {} if given is None or given == [] or not str(given).strip() else {"input": given}
+
+
+def definitions(tools: list[Any]) -> list[Any]:
+    found: list[Any] = []
+    for tool in tools:
+        declared = isinstance(tool, dict) and first(tool, ("functionDeclarations", "function_declarations"))
+        found += map(_definition, declared if isinstance(declared, list) else [tool])
+    return found
+
+
+def _definition(tool: Any) -> Any:
+    if not isinstance(tool, dict) or tool.get("function") or not tool.get("name"):
+        return tool
+    function = {"name": tool["name"], "description": tool.get("description"), "parameters": first(tool, _SCHEMA)}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
