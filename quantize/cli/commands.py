@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from quantize import api
 from quantize.cli.comparing import compare
 from quantize.cli.launch import launch
+from quantize.cli.options import has_key, take_count
 from quantize.cli.output import print_json
 from quantize.cli.published import inspect, reproduce
 from quantize.config.compose import run_settings, scoring_settings
@@ -13,8 +14,10 @@ from quantize.engine.ranks import launched_rank
 from quantize.errors import QuantizeError, suggest
 from quantize.pipeline.evaluation import enforce_max_kl, evaluate
 from quantize.pipeline.preparation import rehearse
+from quantize.pipeline.preview import preview
 from quantize.published.modelopt_recipes import translate
 from quantize.report.plans import plan_json, print_plan
+from quantize.report.preview import print_preview
 from quantize.report.summary import print_scores, print_validation
 
 
@@ -58,6 +61,16 @@ def _plan(arguments: _Arguments) -> int:
     return 0
 
 
+def _data(arguments: _Arguments) -> int:
+    shown, words = take_count(arguments.words, "show", default=1, least=0)
+    if not has_key(words, "recipe"):
+        if not has_key(words, "model"):
+            raise QuantizeError("Name the model, whose tokenizer is needed: quantize data data=FILE model=ID_OR_DIR")
+        words = ["recipe=fp8", *words]  # The settings need one, and it has no say in the data.
+    (print_json if arguments.as_json else print_preview)(preview(run_settings(words, translate), shown))
+    return 0
+
+
 def _verify(arguments: _Arguments) -> int:
     path, overrides = arguments.path_and_overrides()
     if extra := [word for word in overrides if not word.startswith("trust_remote_code=")]:
@@ -86,6 +99,7 @@ def _eval(arguments: _Arguments) -> int:
 
 _COMMANDS: dict[str, Callable[[_Arguments], int]] = {
     "plan": _plan,
+    "data": _data,
     "verify": _verify,
     "eval": _eval,
     "inspect": lambda arguments: inspect(arguments.words, arguments.as_json),

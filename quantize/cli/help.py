@@ -11,6 +11,7 @@ Commands
   quantize recipe=NAME [KEY=VALUE ...]       calibrate, quantize, write, verify and score
   quantize -m recipe=A,B [KEY=A,B ...]       sweep; Hydra's other flags work too (--hydra-help)
   quantize plan recipe=NAME [KEY=VALUE ...]  what a run would do, and its size; reads headers only
+  quantize data data=FILE model=ID [show=N]  what calibration would see: samples, tokens by role, unused text
   quantize verify DIR                        check a quantized checkpoint
   quantize eval DIR [model=SOURCE]           score a checkpoint that exists
   quantize inspect FILE_OR_DIR [OTHER]       summarise a checkpoint or a published file, or show how two differ

@@ -53,6 +53,10 @@ class Encoder:
             own += bytes([role]) * (len(self.encode(text[:end])) - len(own))
         return tokens, own[: len(tokens)]
 
+    def spelling(self, tokens: Sequence[int]) -> str:
+        """The text of `tokens`, special ones included."""
+        return self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
     def words(self, tokens: Sequence[int]) -> str:
         """The text of `tokens` without the special ones."""
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()

@@ -2,20 +2,30 @@
 
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from quantize.config.data import CalibSettings
 from quantize.data import Batch, Samples
 from quantize.errors import QuantizeError
 from quantize.source.matrices import text_config
 from quantize.source.weights import Weights
 
 TOKENS = "calibration_tokens.safetensors"
+_CALIBRATION_SIZES = {"cpu": (32, 256), "cuda": (512, 2048)}
 
 
 def context_length(source: Weights) -> int | None:
     config = text_config(source.config)
     return config.get("max_position_embeddings") or config.get("n_positions")
+
+
+def calibration_size(calib: CalibSettings, source: Weights, device: torch.device) -> CalibSettings:
+    """With the defaults that depend on the machine and the model filled in."""
+    samples, seq_len = _CALIBRATION_SIZES[device.type]
+    seq_len = calib.seq_len or min(seq_len, context_length(source) or seq_len)
+    return calib.model_copy(update={"samples": calib.samples or samples, "seq_len": seq_len})
 
 
 def check_fit(source: Weights, samples: Samples, length_key: str) -> None:

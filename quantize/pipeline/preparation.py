@@ -24,7 +24,7 @@ from quantize.pipeline import custom as customs
 from quantize.pipeline.custom import Custom
 from quantize.pipeline.evaluation import Evaluation, prepare_evaluation
 from quantize.pipeline.folder import RunFolder
-from quantize.pipeline.inputs import check_fit, context_length
+from quantize.pipeline.inputs import calibration_size, check_fit
 from quantize.pipeline.preflight import check_model, require_decoder
 from quantize.pipeline.rates import estimate_seconds
 from quantize.pipeline.resources import activation_limit, free_for_rank, host_limit, pick_device
@@ -38,8 +38,6 @@ from quantize.source.matrices import family
 from quantize.source.module import open_module
 from quantize.source.opening import open_source
 from quantize.source.table import NOT_RUN_ON_TEXT
-
-_CALIBRATION_SIZES = {"cpu": (32, 256), "cuda": (512, 2048)}
 
 
 @dataclass(frozen=True)
@@ -101,12 +99,7 @@ def prepare(settings: Settings, custom: Custom | None = None) -> Job:
     require_decoder(source)
     plan = make_plan(settings.recipe, source, export, settings.tp)
     device = customs.device_of(custom, settings.device) if custom else pick_device(settings.device)
-    samples, seq_len = _CALIBRATION_SIZES[device.type]
-    size = {
-        "samples": settings.calib.samples or samples,
-        "seq_len": settings.calib.seq_len or min(seq_len, context_length(source) or seq_len),
-    }
-    resolved = {"device": str(device), "calib": settings.calib.model_copy(update=size)}
+    resolved = {"device": str(device), "calib": calibration_size(settings.calib, source, device)}
     resolved |= {} if custom else {"compute_dtype": _compute_dtype(settings.compute_dtype, device)}
     resolved |= {"base_model": source.files.origins[-1].name} if settings.base_model else {}
     return Job(settings.model_copy(update=resolved), plan, export, custom)

@@ -26,6 +26,11 @@ def say(*lines: str) -> None:
         print(plain(line))
 
 
+def quoted_lines(label: str, text: str) -> list[str]:
+    """Someone's text behind a bar, so that none of its lines can pass for ours."""
+    return [f"  {label * (not at):>10} | {line}".rstrip() for at, line in enumerate(text.split("\n"))]
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
     """The first `left` columns are words, and the rest figures."""
     grid = Table(box=None, pad_edge=False, header_style="bold")

@@ -5,20 +5,8 @@ from importlib.metadata import version
 
 import pytest
 
-from quantize.cli import main
 from quantize.config.locations import RECIPES, shipped
 from tests.conftest import NO_STATE, SMALL
-
-
-@pytest.fixture
-def cli(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        status = main([str(argument) for argument in arguments])
-        return status, *capsys.readouterr()
-
-    return call
 
 
 def test_help_lists_commands_recipes_and_keys(cli):
