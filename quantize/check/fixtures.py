@@ -1,19 +1,16 @@
 """The fixtures, answered greedily by a checkpoint and by its source: a smoke test."""
 
-import gc
 import math
-import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
 
 from quantize.check.prompts import FIXTURES, Fixture
+from quantize.check.speaking import Answer, Speaker
 from quantize.data import Encoder
-from quantize.engine.model.decoding import Decoder
-from quantize.engine.model.resident import load_resident
 from quantize.export.base import Native, Step
 from quantize.export.registry import EXPORTS
 from quantize.jsonfile import Json
@@ -45,19 +42,17 @@ def answer_fixtures(
     label: str, weights: Weights, encoder: Encoder, device: torch.device, trust_remote_code: bool = False
 ) -> Json:
     """By fixture: the answer, whether it passes, and what ran the model."""
-    gc.collect()  # hooks tie a model in cycles, and this one needs the memory of the last
-    asked, native, answers = [(one, encoder.prompt(_messages(one))) for one in FIXTURES], _native(weights), []
-    with progress(label, len(asked)) as advance:
-        model = load_resident(weights, device, trust_remote_code, holds_experts=device.type != "cpu")
-        ends = model.generation_config.eos_token_id
-        stops = {*(ends if isinstance(ends, list) else [ends]), encoder.tokenizer.eos_token_id}
-        share = _native_share(native, weights, [prompt for _, prompt in asked]) if native else 0
-        rounds: list[tuple[Decoder | _Alone, list[tuple[Fixture, list[int]]], str]] = []
-        rounds += [(_Alone(native.converse()), [one], native.name) for one in asked[:share] if native]
-        rounds += [(Decoder(model), asked[share:], _READER)] if asked[share:] else []
-        for step, some, backend in rounds:
-            answers += [answer | {"backend": backend} for answer in _answer(step, encoder, some, stops, advance)]
-    return {fixture.id: answer for fixture, answer in zip(FIXTURES, answers, strict=True)}
+    prompts, native = [encoder.prompt(_messages(one)) for one in FIXTURES], _native(weights)
+    with progress(label, len(prompts)) as advance:
+        speaker = Speaker(weights, encoder, device, trust_remote_code)
+        share = _native_share(native, weights, prompts) if native else 0
+        answers: list[tuple[Answer, str]] = [
+            (speaker.answer([prompt], _NEW_TOKENS, advance, _Alone(native.converse()))[0], native.name)
+            for prompt in prompts[:share]
+            if native
+        ]
+        answers += [(answer, _READER) for answer in speaker.answer(prompts[share:], _NEW_TOKENS, advance)]
+    return {one.id: _described(one, *answer, encoder) for one, answer in zip(FIXTURES, answers, strict=True)}
 
 
 def judge_fixtures(ours: Json, theirs: Json) -> Json:
@@ -100,40 +95,14 @@ def _native_share(native: Native, weights: Weights, prompts: Sequence[Sequence[i
     return sum(cost <= _SLOW_BUDGET for cost in costs) or int(costs[0] <= _SLOW_BUDGET_FOR_ONE)
 
 
-def _answer(
-    step: Decoder | _Alone,
-    encoder: Encoder,
-    asked: Sequence[tuple[Fixture, Sequence[int]]],
-    stops: set[int],
-    advance: Callable[[float], None],
-) -> list[Json]:
-    """Greedy answers to several prompts at once. One that has ended leaves the batch."""
-    started, rows = time.monotonic(), [prompt for _, prompt in asked]
-    answers: list[list[int]] = [[] for _ in asked]
-    finite, seconds = [0] * len(asked), [0.0] * len(asked)
-    going = list(range(len(asked)))
-    for _ in range(_NEW_TOKENS):
-        for row, logits in zip(going, step(rows) if going else (), strict=True):
-            answers[row].append(int(logits.argmax()))
-            finite[row] += bool(logits.isfinite().all())
-            seconds[row] = round(time.monotonic() - started, 2)
-        places = [place for place, row in enumerate(going) if answers[row][-1] not in stops]
-        if 0 < len(places) < len(going):
-            step.keep(places)
-        going = [going[place] for place in places]
-        rows = [answers[row][-1:] for row in going]
-        advance(len(asked) / _NEW_TOKENS)
-    contents = [encoder.tokenizer.decode(tokens, skip_special_tokens=True).strip() for tokens in answers]
-    return [
-        {
-            "content": content,
-            "passed": checks == len(tokens) and fixture.accepts(content),
-            "finish_reason": "stop" if tokens[-1] in stops else "length",
-            "tokens": len(tokens),
-            "full_vocab_finite_logit_checks": checks,
-            "seconds": elapsed,
-        }
-        for (fixture, _), content, tokens, checks, elapsed in zip(
-            asked, contents, answers, finite, seconds, strict=True
-        )
-    ]
+def _described(fixture: Fixture, answer: Answer, backend: str, encoder: Encoder) -> Json:
+    content = answer.text(encoder)
+    return {
+        "content": content,
+        "passed": answer.is_finite and fixture.accepts(content),
+        "finish_reason": answer.finish_reason,
+        "tokens": len(answer.tokens),
+        "full_vocab_finite_logit_checks": answer.finite_steps,
+        "seconds": answer.seconds,
+        "backend": backend,
+    }

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 _WORD = re.compile(r"[^\W\d_]+")
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0e-\x1f\ufffd]")
+UNPRINTABLE = re.compile(r"[\x00-\x08\x0e-\x1f\ufffd]")
 # Grammar's words, and those that frame an answer, in English and Spanish. Real sentences are full of them, and a
 # random draw from a vocabulary has next to none.
 _COMMON_TEXT = """
@@ -60,7 +60,7 @@ class Fixture:
         """False for gibberish, even if the expected answer turns up in it."""
         words, asked = _WORD.findall(answer.lower()), _WORD.findall(f"{self.prompt} {self.expected or ''}".lower())
         known = sum(word in _COMMON or word in asked or self.is_on_topic(word) for word in words)
-        return not _UNPRINTABLE.search(answer) and (len(words) < 2 or known >= _FEWEST_KNOWN * len(words))
+        return not UNPRINTABLE.search(answer) and (len(words) < 2 or known >= _FEWEST_KNOWN * len(words))
 
 
 FIXTURES = (

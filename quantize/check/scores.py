@@ -20,9 +20,12 @@ from quantize.progress import progress
 from quantize.source.matrices import text_config
 from quantize.source.weights import Weights
 
-# The columns of a sample's [positions, 4] table.
-_KL, _AGREES, _SOURCE_LOSS, _LOSS = range(4)
+# The columns of a sample's [positions, 5] table. A position is the number of tokens before the one that is predicted.
+_KL, _AGREES, _SOURCE_LOSS, _LOSS, _POSITION = range(5)
+_FIRST_SPAN = 64  # of positions; each later one is as long as all before it
 _SHORTEST_SYSTEM_PROMPT = 12  # tokens; a shorter preamble only opens the first turn
+
+Tables = dict[str, list[Tensor]]  # by task, one for each sample
 
 
 def score(
@@ -36,6 +39,20 @@ def score(
     ranks: Communicator = ALONE,
 ) -> Json:
     """The figures over all tokens, and under "tasks" for each task. `memo` keeps the source's pass for other runs."""
+    return summarise(measure(source, quantized, text, device, trust_remote_code, store, memo, ranks))
+
+
+def measure(
+    source: Weights,
+    quantized: Weights,
+    text: Samples,
+    device: torch.device,
+    trust_remote_code: bool = False,
+    store: Callable[[], ActivationStore] = ActivationStore,
+    memo: Path | None = None,
+    ranks: Communicator = ALONE,
+) -> Tables:
+    """The figures of each token that counts."""
     tables: dict[int, list[Tensor]] = defaultdict(list)
     own, placeholder = own_batches(text.batches, ranks), source.config.get("image_token_id")
     step = max(1, LOGITS_AT_ONCE // (text_config(source.config).get("vocab_size") or 1))
@@ -49,17 +66,50 @@ def score(
         for (index, batch), reference, logits in zip(own, *streams, strict=True):
             for sample, ids in enumerate(batch.inputs["input_ids"].to(device)):
                 # Made first: small results between the large slices would keep the heap from shrinking.
-                table = torch.empty(len(ids) - 1, 4, dtype=torch.float64)
+                table = torch.empty(len(ids) - 1, 5, dtype=torch.float64)
+                table[:, _POSITION] = torch.arange(1, len(ids))
                 for start in range(0, len(table), step):
                     part = slice(start, min(start + step, len(table)))
-                    table[part] = _compare(ids[1:][part], reference(sample, part), logits(sample, part))
-                tables[index].append(table[_is_text(ids, placeholder, text.preamble)[1:].cpu()])
+                    table[part, :_POSITION] = _compare(ids[1:][part], reference(sample, part), logits(sample, part))
+                counts = _is_text(ids, placeholder, text.preamble).cpu()
+                if batch.roles is not None and batch.task in text.counted:
+                    counts &= torch.isin(batch.roles[sample], batch.roles.new_tensor(text.counted[batch.task]))
+                if batch.task not in text.counted or counts[1:].any():
+                    tables[index].append(table[counts[1:]])
             advance(head / len(own))
     by_task: dict[str, list[Tensor]] = defaultdict(list)
     for index, samples in sorted(item for part in ranks.gather(tables) for item in part.items()):
         by_task[text.batches[index].task] += samples
-    everything = [sample for samples in by_task.values() for sample in samples]
-    return _summarise(everything) | {"tasks": {task: _summarise(samples) for task, samples in by_task.items()}}
+    return dict(by_task)
+
+
+def summarise(tables: Tables) -> Json:
+    tasks = {task: _summarise(samples) for task, samples in tables.items()}
+    return _summarise(_all(tables)) | {"tasks": tasks, "positions": _by_position(_all(tables))}
+
+
+def kl_by_sample(tables: Tables) -> tuple[list[float], list[int]]:
+    """Each sample's sum, and its tokens."""
+    return [sample[:, _KL].sum().item() for sample in _all(tables)], [len(sample) for sample in _all(tables)]
+
+
+def _all(tables: Tables) -> list[Tensor]:
+    return [sample for samples in tables.values() for sample in samples]
+
+
+def _by_position(samples: list[Tensor]) -> list[Json]:
+    spans, first, stop = [], 1, _FIRST_SPAN
+    last = max((int(sample[-1, _POSITION]) for sample in samples if len(sample)), default=0)
+    while first <= last:
+        parts = (one[(one[:, _POSITION] >= first) & (one[:, _POSITION] < stop)] for one in samples)
+        if inside := [part for part in parts if len(part)]:
+            figures = _summarise(inside)
+            spans.append(
+                {"first": first, "last": min(stop - 1, last)}
+                | {key: figures[key] for key in ("tokens", "kl", "kl_stderr")}
+            )
+        first, stop = stop, 2 * stop
+    return spans
 
 
 def _is_text(ids: Tensor, placeholder: int | None, preamble: Sequence[int]) -> Tensor:

@@ -10,15 +10,18 @@ from quantize.cli.options import has_key, take_count
 from quantize.cli.output import print_json
 from quantize.cli.published import inspect, reproduce
 from quantize.config.compose import run_settings, scoring_settings
+from quantize.config.settings import EvalSettings
 from quantize.engine.ranks import launched_rank
 from quantize.errors import QuantizeError, suggest
 from quantize.pipeline.evaluation import enforce_max_kl, evaluate
+from quantize.pipeline.generation import generate
 from quantize.pipeline.preparation import rehearse
 from quantize.pipeline.preview import preview
 from quantize.published.modelopt_recipes import translate
+from quantize.report.evidence import print_answers
 from quantize.report.plans import plan_json, print_plan
 from quantize.report.preview import print_preview
-from quantize.report.summary import print_scores, print_validation
+from quantize.report.summary import print_notes, print_scores, print_validation
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,8 @@ def dispatch(arguments: list[str]) -> int:
     first, *rest = arguments
     if first in _COMMANDS:
         words = [word for word in rest if word != "--json"]
-        if flag := next((word for word in words if word.startswith("-")), None):
+        options = [word for at, word in enumerate(words) if (first, at) != ("generate", 1)]  # a prompt is any text
+        if flag := next((word for word in options if word.startswith("-")), None):
             raise QuantizeError(f"`quantize {first}` has no option {flag}. See `quantize --help`.")
         return _COMMANDS[first](_Arguments(first, words, "--json" in rest))
     if "=" not in first and not first.startswith(("-", "~")):
@@ -97,11 +101,29 @@ def _eval(arguments: _Arguments) -> int:
     return 0
 
 
+def _generate(arguments: _Arguments) -> int:
+    if len(arguments.words) < 2 or arguments.words[1].startswith(("model=", "tokens=")):
+        raise QuantizeError('Name a checkpoint and then a prompt: quantize generate DIR "a prompt" [model=SOURCE]')
+    path, prompt, *rest = arguments.words
+    if stray := next((word for word in rest if "=" not in word or word.lstrip("+").startswith("eval")), None):
+        remedy = "tokens=N sets the answer's length." if "=" in stray else "Put quotes around the prompt."
+        raise QuantizeError(f"`quantize generate` does not take {stray!r}. {remedy}")
+    most, overrides = take_count(rest, "tokens", default=EvalSettings().new_tokens, least=1)
+    entry = generate(path, prompt, scoring_settings(overrides), most)
+    if arguments.as_json:
+        print_json(entry)
+    else:
+        print_answers(entry)
+        print_notes(entry["warnings"])
+    return 0
+
+
 _COMMANDS: dict[str, Callable[[_Arguments], int]] = {
     "plan": _plan,
     "data": _data,
     "verify": _verify,
     "eval": _eval,
+    "generate": _generate,
     "inspect": lambda arguments: inspect(arguments.words, arguments.as_json),
     "reproduce": lambda arguments: reproduce(arguments.words, arguments.as_json),
     "compare": lambda arguments: compare(arguments.words, arguments.as_json),

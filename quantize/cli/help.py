@@ -14,6 +14,8 @@ Commands
   quantize data data=FILE model=ID [show=N]  what calibration would see: samples, tokens by role, unused text
   quantize verify DIR                        check a quantized checkpoint
   quantize eval DIR [model=SOURCE]           score a checkpoint that exists
+  quantize generate DIR "PROMPT" [model=SOURCE] [tokens=N]
+                                             the checkpoint's answer beside the source's, and where they part
   quantize inspect FILE_OR_DIR [OTHER]       summarise a checkpoint or a published file, or show how two differ
   quantize reproduce FILE_OR_DIR [model=SOURCE] [out=DIR] [dry_run=true]
                                              make it again, and say how well the result matches
@@ -40,6 +42,11 @@ Keys
   eval               {eval} (default: quick)
   eval.data, eval.samples, eval.seq_len, eval.fixtures
                      the text to score on, how much of it, and whether to answer the fixtures
+  eval.tokens        which count: all, assistant, or auto (the assistant's, in your own conversations)
+  eval.prompts, eval.new_tokens
+                     a file of your own prompts for both models to answer, and the most tokens in an answer
+  eval.tasks, eval.limit
+                     lm-eval's tasks or task files, run on both models, and how many items of each
   eval.max_kl        withhold a checkpoint whose KL is higher
   out, overwrite     the run's folder (default: under outputs/), and whether to replace a run there
   tp                 the GPUs that it will be served on: the verdicts check each rank's share of every matrix

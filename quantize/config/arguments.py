@@ -34,7 +34,9 @@ MODELOPT_KEY = "modelopt_recipe"
 WRITTEN_KEY = "recipe_as_written"
 _MOST_RUNS = 10_000
 _MOE_DEMO = "ibm-granite/granite-3.1-1b-a400m-instruct"
-_TEXT_KEY = re.compile(r"(base_)?model|out|eval\.data|recipe\.(description|demo_model)|(.*\.)?(revision|path)")
+_TEXT_KEY = re.compile(
+    r"(base_)?model|out|eval\.(data|prompts)|recipe\.(description|demo_model)|(.*\.)?(revision|path)"
+)
 
 
 def normalise(arguments: Iterable[str], *, sweep: bool = False) -> list[str]:
@@ -65,6 +67,7 @@ def _normalise(argument: str, sweep: bool) -> str:
     if bare in GROUPS:
         return f"{bare}={','.join(_choice(bare, unquoted(one)) for one in values)}"
     is_text = _TEXT_KEY.fullmatch(bare) and value != "null"
+    is_text = is_text or (bare == "eval.tasks" and value != "null" and not value.startswith("["))
     if is_text and not value:
         raise QuantizeError(f"{bare}= is empty. Give it a value, or leave it out.")
     if is_text or not _hydra_reads(value, sweep):

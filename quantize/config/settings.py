@@ -1,8 +1,8 @@
 """Everything that the command line can set."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ByteSize, Field, PositiveFloat, PositiveInt, StrictInt
+from pydantic import ByteSize, Field, PositiveFloat, PositiveInt, StrictInt, field_validator, model_validator
 
 from quantize.config.base import Schema
 from quantize.config.data import CalibSettings, DataSettings
@@ -21,8 +21,26 @@ class EvalSettings(Schema):
     data: str | None = None  # None: the built-in scoring text
     samples: PositiveInt = 36
     seq_len: Annotated[int, Field(ge=2)] = 128
+    tokens: Literal["auto", "assistant", "all"] = "auto"  # auto: the assistant's, in the user's own conversations
     fixtures: bool = True
+    prompts: str | None = None  # a file of the user's own
+    new_tokens: PositiveInt = 64  # the most in an answer to one of those
+    tasks: tuple[Annotated[str, Field(min_length=1)], ...] = ()  # lm-eval's
+    limit: PositiveInt | None = None  # items of each task; None: all
     max_kl: PositiveFloat | None = None
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _split(cls, tasks: Any) -> Any:
+        return [name.strip() for name in tasks.split(",")] if isinstance(tasks, str) else tasks or ()
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if not self.enabled and (self.prompts or self.tasks):
+            raise ValueError("eval=none would skip eval.prompts and eval.tasks. Use eval=quick")
+        if self.limit and not self.tasks:
+            raise ValueError("eval.limit applies to eval.tasks. For the scoring text, set eval.samples")
+        return self
 
 
 class ScoringSettings(Schema):

@@ -14,7 +14,7 @@ from quantize.data.names import leaf, lies_in, plain_name, steps
 from quantize.data.rows import BadRow
 from quantize.errors import QuantizeError, some, suggest
 
-_NEVER_ALONE = (*usual.RESPONSE, *usual.SYSTEM, *usual.TOKEN_IDS, "rejected", "id", "idx", "index", "label")
+_NEVER_ALONE = (*usual.RESPONSE, *usual.SYSTEM, *usual.TOKEN_IDS, "rejected", "expected", "id", "idx", "index", "label")
 """A row with only one of these has lost its text."""
 
 _TOP_LEVEL = (*usual.MESSAGES, *usual.TEXT, *usual.PROMPT, *usual.RESPONSE, *usual.CONTEXT, *usual.IMAGE)
@@ -50,12 +50,13 @@ class _NoText(_Unclear):
 
 
 class ColumnFinder:
-    """Finds one task's layouts. `key_format` spells a task's `key` and `value` as the user would set them.
+    """Finds one task's layouts. `key_format` spells a task's `key` and `value` as the user would set them,
+    and is None where the user cannot.
 
     It keeps the names of the columns that were `used`, and counts the rows in which others held `unused` text.
     """
 
-    def __init__(self, task: TaskSettings, key_format: str) -> None:
+    def __init__(self, task: TaskSettings, key_format: str | None) -> None:
         self.task = task
         self.used: set[str] = set()
         self.unused: Counter[str] = Counter()
@@ -65,7 +66,11 @@ class ColumnFinder:
         self._layouts: dict[object, Layout] = {}
 
     def key(self, key: str, value: str = "NAME") -> str:
-        return self._key_format.replace("{key}", key).replace("{value}", value)
+        return (self._key_format or "").replace("{key}", key).replace("{value}", value)
+
+    @property
+    def has_keys(self) -> bool:
+        return self._key_format is not None
 
     def knows(self, cells: Sequence[str]) -> bool:
         """Whether a row of a table could be its header."""
@@ -200,10 +205,12 @@ class ColumnFinder:
             hint = " Token ids are not read, since they hold for one tokenizer only: give the text."
         else:
             hint = " A table needs a header row." * (len(cells) == 1)
-        return QuantizeError(
-            f"{where}: {why}. The columns are {some((repr(name[:60]) for name in cells), 30)}. Pick one with "
-            f"{self.key('column')}, or a pair with {self.key('prompt_column')} and {self.key('response_column')}.{hint}"
+        pair = f"{self.key('prompt_column')} and {self.key('response_column')}"
+        remedy = (
+            f"Pick one with {self.key('column')}, or a pair with {pair}." if self.has_keys else "Name one `prompt`."
         )
+        listed = some((repr(name[:60]) for name in cells), 30)
+        return QuantizeError(f"{where}: {why}. The columns are {listed}. {remedy}{hint}")
 
 
 def _looks_the_part(name: str, value: Any, cells: Cells) -> bool:

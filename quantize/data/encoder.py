@@ -31,9 +31,9 @@ class Encoder:
     def has_template(self) -> bool:
         return bool(self.template.source)
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
+    def prompt(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> list[int]:
         """The tokens after which the model writes the assistant's next turn, with thinking switched off."""
-        text, _ = self.template.render(messages, generation=True)
+        text, _ = self.template.render(messages, tools=tools, generation=True)
         tokens = self.encode(text)
         return tokens if self.has_template else [*self.bos, *tokens]
 

@@ -40,7 +40,7 @@ def read(part: Part, finder: ColumnFinder, seq_len: int, counts: Counter[str]) -
             if part.running_text:
                 text = unicodedata.normalize("NFC", entry.value.rstrip())
                 counts["read"] += bool(text)
-            elif (row := _parse(entry, part, finder, counts)) and row.text and finder.task.running_text:
+            elif (row := parse(entry, part, finder, counts)) and row.text and finder.task.running_text:
                 text = row.text
             else:
                 text = ""
@@ -70,7 +70,7 @@ def _pieces(row: Row, limit: int) -> Iterator[Row]:
     yield Row(row.where, text[start:]) if start else row
 
 
-def _parse(entry: Entry, part: Part, finder: ColumnFinder, counts: Counter[str]) -> Row | None:
+def parse(entry: Entry, part: Part, finder: ColumnFinder, counts: Counter[str]) -> Row | None:
     value = entry.value
     if all(map(is_blank, value.values() if isinstance(value, dict) else [value])):
         return None

@@ -1,12 +1,14 @@
 """What the data stage hands on."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from quantize.data.roles import Role
 
 TOKENS_PER_BATCH = 2048
 
@@ -43,6 +45,8 @@ class Samples:
     warnings: tuple[str, ...]
     preamble: tuple[int, ...] = ()
     """The tokens that the chat template puts before a conversation, which are no part of anyone's text."""
+    counted: Mapping[str, tuple[Role, ...]] = field(default_factory=dict)
+    """The roles that are scored, for the tasks in which not all are."""
 
 
 def batches(task: str, samples: Iterable[Inputs], batch_size: int | None) -> Iterator[Batch]:

@@ -41,11 +41,11 @@ class Transcript:
 
 def transcribe(template: Template, messages: Sequence[Message], tools: Sequence[Any] = ()) -> Transcript:
     notes: Counter[str] = Counter()
-    shown = _spell_out(messages, template.shows, notes)
+    shown = spell_out(messages, template.shows, notes)
     text, degraded = template.render(shown, tools=tools)
     if degraded == REJECTED and template.shows:
         notes.clear()
-        shown = _spell_out(messages, frozenset(), notes)
+        shown = spell_out(messages, frozenset(), notes)
         text, degraded = template.render(shown, tools=tools)
     notes.update([degraded] if degraded else [])
     if tools and text == template.render(shown)[0]:
@@ -67,7 +67,7 @@ def transcribe(template: Template, messages: Sequence[Message], tools: Sequence[
     return Transcript(text, _roles(text, shown, places, template), +notes)
 
 
-def _spell_out(messages: Sequence[Message], shows: frozenset[str], notes: Counter[str]) -> list[Message]:
+def spell_out(messages: Sequence[Message], shows: frozenset[str], notes: Counter[str]) -> list[Message]:
     """What the template has no place for goes into the text of the turn."""
     result: list[Message] = []
     for given in messages:

@@ -11,7 +11,7 @@ from quantize.errors import CheckError
 from quantize.export.registry import open_checkpoint
 from quantize.jsonfile import Json, read_json, write_json
 from quantize.pipeline import manifest
-from quantize.pipeline.evaluation import Evaluation, enforce_max_kl, judged, log_scores, rescore
+from quantize.pipeline.evaluation import Evaluation, enforce_max_kl, is_due, judged, log_scores, rescore
 from quantize.pipeline.folder import CHECKPOINT, METRICS, RunFolder
 from quantize.pipeline.integrity import changed_files, require_unchanged
 from quantize.pipeline.preparation import Job
@@ -113,10 +113,7 @@ def revisit(job: Job, folder: RunFolder, ranks: Communicator) -> None:
         log.info("%s already holds this run. overwrite=true would redo it.", folder.path)
     ranks.from_main(folder.tidy)
     saved = result = ranks.from_main(lambda: read_json(folder.path / METRICS)["eval"])
-    wanted = settings.eval.model_dump(mode="json", exclude={"max_kl"})
-    # A file to score on may have changed under the same name.
-    is_due = settings.eval.enabled and (not saved or saved["settings"] != wanted or settings.eval.data)
-    found = rescore(str(folder.path), settings, ranks) if is_due else None
+    found = rescore(str(folder.path), settings, ranks) if is_due(saved, settings.eval) else None
     if not ranks.is_main:
         return
     if found:

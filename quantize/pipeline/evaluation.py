@@ -12,26 +12,30 @@ import torch
 
 from quantize import data
 from quantize.check.fixtures import answer_fixtures, judge_fixtures
+from quantize.check.own_prompts import answer_prompts
 from quantize.check.requantizing import requantizing_warnings
 from quantize.check.scores import score
+from quantize.check.speaking import Speaker
+from quantize.check.tasks import Tasks
 from quantize.config.settings import EvalSettings, ScoringSettings
+from quantize.data.answers import choose_tokens, scored_tokens
+from quantize.data.prompts import Prompt, read_prompts
 from quantize.engine.ranks import ALONE, Communicator, join
 from quantize.engine.store.activations import ActivationStore
 from quantize.errors import CheckError, QuantizeError
 from quantize.export.registry import locate_checkpoint, open_checkpoint
-from quantize.jsonfile import Json, file_sha256
+from quantize.jsonfile import Json
 from quantize.pipeline.folder import CHECKPOINT, WORK, held, is_run_folder, logging_to
-from quantize.pipeline.inputs import check_fit, load_tokens
+from quantize.pipeline.inputs import check_fit, check_prompts, load_tokens
 from quantize.pipeline.integrity import require_unchanged
 from quantize.pipeline.manifest import read_manifest
+from quantize.pipeline.pairs import find_source, is_recorded_source, require_same_vocabulary
 from quantize.pipeline.reporting import save_scores, write_reports
-from quantize.pipeline.resources import activation_limit, free_memory, pick_device
+from quantize.pipeline.resources import activation_limit, bytes_to_hold, free_memory, pick_device, require_room_to_hold
 from quantize.pipeline.sharing import Shared
 from quantize.progress import log, quiet
 from quantize.report.facts import kl_verdict, scoring_text
 from quantize.source.files import Files, HubFiles
-from quantize.source.matrices import text_config
-from quantize.source.opening import open_source
 from quantize.source.rolling import Rolling
 from quantize.source.weights import Weights
 
@@ -52,6 +56,8 @@ class Evaluation:
     activation_limit: int
     shared: Shared = field(default_factory=Shared)
     scratch: Path | None = None
+    prompts: tuple[Prompt, ...] = ()
+    tasks: Tasks | None = None
 
     def run(self, quantized: Weights, ranks: Communicator = ALONE) -> tuple[Json, Json]:
         """What metrics.json gets under "eval", and what validation.json gets. Rank 0 answers the fixtures."""
@@ -62,7 +68,7 @@ class Evaluation:
         scores = score(self.source, quantized, self.samples, self.device, self.trust_remote_code, store, memo, ranks)
         if scores["kl"] is None:
             warnings.append("The scores are not finite: the checkpoint or its source gives NaN or infinite logits.")
-        needed = 1.5 * self.source.loaded_bytes
+        needed = bytes_to_hold(self.source)
         if self.settings.fixtures and needed > free_memory(self.device):
             warnings.append(
                 f"The fixtures were skipped: they hold the whole source in memory ({needed / 1e9:,.0f} GB)."
@@ -77,11 +83,25 @@ class Evaluation:
         result = {
             "settings": self.settings.model_dump(mode="json", exclude={"max_kl"}),
             "data": self.samples.record,
+            "scored": scored_tokens(self.samples),
             "scores": scores,
             "fixtures": verdicts,
             "warnings": warnings,
         }
-        return judged(result, self.settings), generation
+        return judged(result | (self._asked_for(quantized) if ranks.is_main else {}), self.settings), generation
+
+    def _asked_for(self, quantized: Weights) -> Json:
+        """The user's prompts go into the result alone, which stays outside the checkpoint."""
+        found: Json = {}
+        if self.prompts:
+            load = partial(Speaker, encoder=self.encoder, device=self.device, trust_remote_code=self.trust_remote_code)
+            most = self.settings.new_tokens
+            found["prompts"] = answer_prompts(self.source, quantized, self.prompts, self.encoder, most, load)
+        if self.tasks:
+            found["task_scores"] = self.tasks.run(
+                self.source, quantized, self.encoder, self.device, self.trust_remote_code
+            )
+        return found
 
 
 def prepare_evaluation(
@@ -90,13 +110,27 @@ def prepare_evaluation(
     options = settings.eval
     _require_data(options)
     samples = data.scoring(options.data, encoder, samples=options.samples, seq_len=options.seq_len)
+    samples = choose_tokens(samples, options.tokens)
     check_fit(source, samples, "eval.seq_len")
     warnings = [*samples.warnings]
     if calibration and (share := data.overlap(calibration, samples)) > _TOO_MUCH_OVERLAP:
         warnings.append(f"{share:.0%} of the scoring text is also calibration text, so the scores flatter the result.")
     device = pick_device(settings.device)
     limit = activation_limit(settings, device)
-    return Evaluation(options, source, encoder, samples, tuple(warnings), device, settings.trust_remote_code, limit)
+    prompts = tuple(read_prompts(options.prompts, encoder)) if options.prompts else ()
+    check_prompts(source, prompts, options.new_tokens, "eval.new_tokens")
+    if prompts or options.tasks:
+        require_room_to_hold(source, device, "eval.tasks" if options.tasks else "eval.prompts")
+    tasks = Tasks(options.tasks, options.limit) if options.tasks else None
+    whole = Evaluation(options, source, encoder, samples, tuple(warnings), device, settings.trust_remote_code, limit)
+    return replace(whole, prompts=prompts, tasks=tasks)
+
+
+def is_due(saved: Json | None, options: EvalSettings) -> bool:
+    """Whether a run that has the result `saved` must be scored again. A file may have changed under the same name."""
+    before = saved and EvalSettings().model_dump(mode="json", exclude={"max_kl"}) | saved["settings"]
+    is_other = before != options.model_dump(mode="json", exclude={"max_kl"})
+    return options.enabled and (is_other or bool(options.data or options.prompts))
 
 
 def evaluate(path: str, settings: ScoringSettings) -> Json:
@@ -130,12 +164,8 @@ def rescore(path: str, settings: ScoringSettings, ranks: Communicator = ALONE) -
     if checkpoint.problems:
         raise CheckError("\n".join(checkpoint.problems))
     manifest = read_manifest(checkpoint.weights.files)
-    source = _source(path, settings, manifest)
-    sizes = [text_config(weights.config).get("vocab_size") for weights in (source, checkpoint.weights)]
-    if sizes[0] != sizes[1]:
-        raise QuantizeError(
-            f"{source.files.name} has {sizes[0]} tokens and {path} has {sizes[1]}. Name its own source."
-        )
+    source = find_source(path, settings, manifest)
+    require_same_vocabulary(source, checkpoint.weights, path)
     run = _run_around(checkpoint.weights.files)
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
     evaluation = prepare_evaluation(settings, source, encoder, load_tokens(run) if run else None)
@@ -145,7 +175,7 @@ def rescore(path: str, settings: ScoringSettings, ranks: Communicator = ALONE) -
         if isinstance(hub := source.files.origins[-1], HubFiles) and not settings.keep_source:
             hub.window = Rolling(source, hub, scratch, kept=())
         result, generation = replace(evaluation, scratch=scratch).run(checkpoint.weights, ranks)
-    if manifest and ranks.is_main and not _is_recorded_source(source, manifest):
+    if manifest and ranks.is_main and not is_recorded_source(source, manifest):
         result["warnings"].append(
             f"{source.files.name} is not the source that the manifest records. Nothing was saved."
         )
@@ -156,6 +186,8 @@ def rescore(path: str, settings: ScoringSettings, ranks: Communicator = ALONE) -
 def _require_data(options: EvalSettings) -> None:
     if options.data and not Path(options.data).expanduser().exists():
         raise QuantizeError(f"eval.data={options.data} does not exist. Give a file, a folder or a data .yaml.")
+    if options.prompts and not Path(options.prompts).expanduser().exists():
+        raise QuantizeError(f"eval.prompts={options.prompts} does not exist. Give a file with a prompt in each row.")
 
 
 def _run_around(checkpoint: Files) -> Path | None:
@@ -193,32 +225,3 @@ def enforce_max_kl(settings: EvalSettings, result: Json | None, consequence: str
     if settings.max_kl is not None and not (result and result["max_kl"]["passed"]):
         verdict = kl_verdict(result or judged({"scores": {"kl": None}}, settings))
         raise CheckError(f"{verdict} {consequence}".strip())
-
-
-def _source(path: str, settings: ScoringSettings, manifest: Json | None) -> Weights:
-    if settings.model:
-        return open_source(settings.model, settings.revision, settings.base_model)
-    if manifest is None:
-        raise QuantizeError(f"{path} has no manifest that names its source. Add model=ID_OR_DIR.")
-    try:
-        recorded, base = manifest["source"], settings.base_model or manifest["settings"].get("base_model")
-        return open_source(recorded["model"], settings.revision or recorded["revision"], base)
-    except QuantizeError as error:
-        raise QuantizeError(
-            f"{error} That is the source in the manifest; if it has moved, add model=ID_OR_DIR."
-        ) from error
-
-
-def _is_recorded_source(source: Weights, manifest: Json) -> bool:
-    files, recorded = source.files, manifest["source"]
-    # A repository at its recorded commit needs no hashing.
-    records = (recorded, recorded.get("base") or {})
-    same = [
-        one.revision and one.revision == record.get("revision")
-        for one, record in zip(files.origins, records, strict=False)
-    ]
-    pinned = files.origins[-1].sizes if same[-1] else {}
-    return all(same) or all(
-        file in pinned or (file in files.sizes and file_sha256(files.path(file)) == sha)
-        for file, sha in recorded["files"].items()
-    )

@@ -1,5 +1,6 @@
 """Token batches beside a model: whether they fit it, and the copy that a run keeps."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -8,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from quantize.config.data import CalibSettings
 from quantize.data import Batch, Samples
+from quantize.data.prompts import Prompt
 from quantize.errors import QuantizeError
 from quantize.source.matrices import text_config
 from quantize.source.weights import Weights
@@ -39,6 +41,16 @@ def check_fit(source: Weights, samples: Samples, length_key: str) -> None:
             f"The tokenizer of {source.files.name} gives token {highest:,}, but its model knows only {vocabulary:,}. "
             "Put the model's own tokenizer files in its folder."
         )
+
+
+def check_prompts(source: Weights, prompts: Iterable[Prompt], new_tokens: int, key: str) -> None:
+    limit = context_length(source)
+    for prompt in prompts:
+        if limit and len(prompt.tokens) + new_tokens > limit:
+            raise QuantizeError(
+                f"{prompt.where} has {len(prompt.tokens):,} tokens and its answer up to {new_tokens:,}, and the model "
+                f"takes {limit:,}. Shorten it, or lower {key}."
+            )
 
 
 def save_tokens(samples: Samples, folder: Path) -> None:

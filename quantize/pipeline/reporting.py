@@ -20,11 +20,14 @@ SCORING_FAILED = "Scoring failed"
 def save_scores(folder: Path, result: Json, generation: Json) -> None:
     """`folder` is a run's, or its stage. Earlier scores stay, unless they are of the same tokens."""
     metrics = read_json(folder / METRICS)
-    earlier = filter(None, [*metrics.get("earlier_evals", ()), metrics["eval"]])
+    earlier = list(filter(None, [*metrics.get("earlier_evals", ()), metrics["eval"]]))
+    for one in earlier:  # Tasks and prompts are slow, and do not depend on the scoring text.
+        if _tokens(one) == _tokens(result):
+            result = {key: one[key] for key in ("prompts", "task_scores") if key in one} | result
     changes = {
         "warnings": [warning for warning in metrics["warnings"] if not warning.startswith(SCORING_FAILED)],
         "eval": result,
-        "earlier_evals": [one for one in earlier if one["data"]["sha256"] != result["data"]["sha256"]],
+        "earlier_evals": [one for one in earlier if _tokens(one) != _tokens(result)],
     }
     # A report that is missing is drawn by the next visit, and one that is out of date would not be.
     if (folder / REPORT).exists() and is_page(folder / REPORT, "run"):
@@ -32,6 +35,10 @@ def save_scores(folder: Path, result: Json, generation: Json) -> None:
     if generation:
         write_json(folder / CHECKPOINT / VALIDATION, read_json(folder / CHECKPOINT / VALIDATION) | generation)
     write_json(folder / METRICS, metrics | changes)
+
+
+def _tokens(result: Json) -> tuple[str, int]:
+    return result["data"]["sha256"], result["scores"]["tokens"]
 
 
 def refresh_card(folder: Path, source: Files) -> None:

@@ -15,6 +15,7 @@ from quantize import heap
 from quantize.config.settings import ScoringSettings
 from quantize.errors import QuantizeError
 from quantize.planning.needs import Needs
+from quantize.source.weights import Weights
 
 _STATUS = Path("/proc/self/status")
 _OWN_GROUP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -29,6 +30,19 @@ def pick_device(name: str) -> torch.device:
 
 def free_memory(device: torch.device) -> int:
     return min(_free_on_host(), torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else _free_on_host()
+
+
+def bytes_to_hold(model: Weights) -> float:
+    """To generate with it."""
+    return 1.5 * model.loaded_bytes
+
+
+def require_room_to_hold(model: Weights, device: torch.device, purpose: str) -> None:
+    if (needed := bytes_to_hold(model)) > (free := free_memory(device)):
+        raise QuantizeError(
+            f"{purpose} holds the whole of {model.files.name} in memory: {needed / 1e9:,.1f} GB, and "
+            f"{free / 1e9:,.1f} GB are free. Use a larger machine, or serve the checkpoint and ask it there."
+        )
 
 
 def free_for_rank(device: torch.device) -> int:

@@ -78,7 +78,9 @@ def score_rows(scores: Json) -> list[tuple[str, ...]]:
 def scoring_text(result: Json) -> str:
     data = result["settings"]["data"]
     where = (PurePath(data).name or data) if data else "the built-in scoring text"
-    return f"{result['scores']['tokens']:,} tokens of {where}"
+    kinds = set(result.get("scored", {}).values()) or {"all"}  # earlier releases scored all
+    whose = "" if kinds == {"all"} else ", the assistant's only" + " in conversations" * (kinds != {"assistant"})
+    return f"{result['scores']['tokens']:,} tokens of {where}{whose}"
 
 
 def kl_verdict(result: Json) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from quantize.report import facts
+from quantize.report import evidence, facts
 from quantize.report.terminal import figure, plain, size
 
 REPORT = "report.html"
@@ -34,4 +34,5 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"size": size, "figure": figure, "duration": facts.duration}
+    environment.globals["evidence"] = evidence
     return environment

@@ -8,8 +8,9 @@ from pathlib import Path
 from quantize.check.verification import Validation
 from quantize.jsonfile import Json
 from quantize.report import facts
+from quantize.report.evidence import print_evidence
 from quantize.report.pages import REPORT
-from quantize.report.terminal import figure, say, size, table
+from quantize.report.terminal import figure, one_line, say, size, table
 
 
 def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
@@ -47,8 +48,9 @@ def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
 
 
 def print_scores(result: Json) -> None:
-    say("")
+    say("", one_line(f"Scored on {facts.scoring_text(result)}."))
     table(facts.SCORE_HEADER, facts.score_rows(result["scores"]))
+    print_evidence(result)
     if result["fixtures"]:
         say("", f"Fixtures  {facts.fixture_tally(result['fixtures'])}")
     print_notes(result["warnings"])

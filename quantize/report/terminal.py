@@ -28,7 +28,7 @@ def say(*lines: str) -> None:
 
 def quoted_lines(label: str, text: str) -> list[str]:
     """Someone's text behind a bar, so that none of its lines can pass for ours."""
-    return [f"  {label * (not at):>10} | {line}".rstrip() for at, line in enumerate(text.split("\n"))]
+    return [f"  {label * (not at):>11} | {line}".rstrip() for at, line in enumerate(text.split("\n"))]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:

@@ -134,9 +134,8 @@ def _is_known(path: Path) -> bool:
 
 
 def _text_file(path: Path, finder: ColumnFinder) -> TextFile:
-    return TextFile(
-        path, finder.task.encoding or "utf-8", f"name its encoding, as in {finder.key('encoding', 'cp1252')}"
-    )
+    remedy = f"name its encoding, as in {finder.key('encoding', 'cp1252')}" if finder.has_keys else "as UTF-16"
+    return TextFile(path, finder.task.encoding or "utf-8", remedy)
 
 
 def _image(path: Path, caption: Path | None, finder: ColumnFinder) -> Entries:

@@ -30,6 +30,11 @@ class Decoder:
         else:
             self._cache = None
 
+    def last(self, tokens: Sequence[int], count: int) -> Tensor:
+        """The logits [count, vocabulary] after each of the last tokens of one sequence. The rows are left alone."""
+        options = {"logits_to_keep": count} if "logits_to_keep" in self._accepted else {}
+        return self._model(input_ids=self._ids.new_tensor([tokens]), use_cache=False, **options).logits[0, -count:]
+
     def __call__(self, rows: Sequence[Sequence[int]]) -> Tensor:
         width = max(map(len, rows))
         ids = self._ids.new_tensor([[row[0]] * (width - len(row)) + list(row) for row in rows])

@@ -1,0 +1,77 @@
+"""Greedy answers from a whole model in memory."""
+
+import gc
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+
+from quantize.data import Encoder
+from quantize.engine.model.decoding import Decoder
+from quantize.engine.model.resident import load_resident
+from quantize.source.weights import Weights
+
+
+class Steps(Protocol):
+    """What a `Decoder` offers."""
+
+    def __call__(self, rows: Sequence[Sequence[int]]) -> torch.Tensor: ...
+
+    def keep(self, rows: Sequence[int]) -> None: ...
+
+
+@dataclass
+class Answer:
+    tokens: list[int] = field(default_factory=list)
+    log_probabilities: list[float] = field(default_factory=list)
+    finite_steps: int = 0
+    seconds: float = 0.0
+    has_ended: bool = False
+
+    @property
+    def is_finite(self) -> bool:
+        return self.finite_steps == len(self.tokens)
+
+    @property
+    def finish_reason(self) -> str:
+        return "stop" if self.has_ended else "length"
+
+    def text(self, encoder: Encoder) -> str:
+        return encoder.tokenizer.decode(self.tokens, skip_special_tokens=True).strip()
+
+
+class Speaker:
+    def __init__(self, weights: Weights, encoder: Encoder, device: torch.device, trust_remote_code: bool) -> None:
+        gc.collect()  # hooks tie a model in cycles, and this one needs the memory of the last
+        self._model = load_resident(weights, device, trust_remote_code, holds_experts=device.type != "cpu")
+        ends = self._model.generation_config.eos_token_id
+        self._stops = {*(ends if isinstance(ends, list) else [ends]), encoder.tokenizer.eos_token_id}
+
+    def answer(
+        self, prompts: Sequence[Sequence[int]], most: int, advance: Callable[[float], None], step: Steps | None = None
+    ) -> list[Answer]:
+        """Several prompts at once; one that has ended leaves the batch. `step` stands in for the model."""
+        step, started, rows = step or Decoder(self._model), time.monotonic(), list(prompts)
+        answers = [Answer() for _ in prompts]
+        going = list(answers)
+        for _ in range(most):
+            for answer, logits in zip(going, step(rows) if going else (), strict=True):
+                answer.tokens.append(token := int(logits.argmax()))
+                answer.log_probabilities.append(logits.float().log_softmax(-1)[token].item())
+                answer.finite_steps += bool(logits.isfinite().all())
+                answer.seconds = round(time.monotonic() - started, 2)
+                answer.has_ended = token in self._stops
+            places = [place for place, answer in enumerate(going) if not answer.has_ended]
+            if 0 < len(places) < len(going):
+                step.keep(places)
+            going = [going[place] for place in places]
+            rows = [answer.tokens[-1:] for answer in going]
+            advance(len(prompts) / most)
+        return answers
+
+    def log_probabilities(self, prompt: Sequence[int], tokens: Sequence[int]) -> list[float]:
+        """Of each of `tokens`, had this model been made to write them."""
+        logits = Decoder(self._model).last([*prompt, *tokens[:-1]], len(tokens))
+        return logits.float().log_softmax(-1)[range(len(tokens)), list(tokens)].tolist()

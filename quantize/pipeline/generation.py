@@ -1,0 +1,33 @@
+"""`quantize generate`: one prompt, answered by a checkpoint and by its source."""
+
+from functools import partial
+
+from quantize import data
+from quantize.check.own_prompts import answer_prompts
+from quantize.check.speaking import Speaker
+from quantize.config.settings import ScoringSettings
+from quantize.data.prompts import typed_prompt
+from quantize.errors import QuantizeError
+from quantize.jsonfile import Json
+from quantize.pipeline.inputs import check_prompts
+from quantize.pipeline.pairs import find_source, open_intact, require_same_model, source_warnings
+from quantize.pipeline.resources import pick_device, require_room_to_hold
+
+
+def generate(path: str, text: str, settings: ScoringSettings, most: int) -> Json:
+    """With no `model` and no manifest to name one, the checkpoint answers alone. Nothing is written."""
+    if not text.strip():
+        raise QuantizeError('The prompt is empty. Give one: quantize generate DIR "a prompt"')
+    device, (quantized, manifest) = pick_device(settings.device), open_intact(path)
+    source = find_source(path, settings, manifest) if settings.model or manifest else None
+    if source:
+        require_same_model(source, quantized, path)
+    model = source or quantized
+    encoder = data.Encoder(model.files.folder(), trust_remote_code=settings.trust_remote_code)
+    prompts = [typed_prompt(text, encoder)]
+    check_prompts(model, prompts, most, "tokens")
+    require_room_to_hold(model, device, "`quantize generate`")
+    load = partial(Speaker, encoder=encoder, device=device, trust_remote_code=settings.trust_remote_code)
+    (entry,) = answer_prompts(source, quantized, prompts, encoder, most, load)
+    warnings = source_warnings(source, manifest, path) if source else ["Add model=SOURCE for the source's answer too."]
+    return entry | {"warnings": warnings}

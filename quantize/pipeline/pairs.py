@@ -1,0 +1,72 @@
+"""A checkpoint that exists, and the source that it is judged against."""
+
+from quantize.config.settings import ScoringSettings
+from quantize.errors import CheckError, QuantizeError
+from quantize.export.registry import open_checkpoint
+from quantize.jsonfile import Json, file_sha256
+from quantize.pipeline.integrity import model_files, require_unchanged
+from quantize.pipeline.manifest import read_manifest
+from quantize.source.matrices import text_config
+from quantize.source.opening import open_source
+from quantize.source.weights import Weights
+
+
+def open_intact(path: str) -> tuple[Weights, Json | None]:
+    """The checkpoint and its manifest, if it has one. Its weights and configs must be those that this lists."""
+    checkpoint = open_checkpoint(path)
+    if manifest := read_manifest(checkpoint.weights.files):
+        require_unchanged(checkpoint.weights.files, manifest, model_files(manifest))
+    if checkpoint.problems:
+        raise CheckError("\n".join([f"{path} cannot be read:", *checkpoint.problems]))
+    return checkpoint.weights, manifest
+
+
+def require_same_vocabulary(source: Weights, quantized: Weights, path: str) -> None:
+    sizes = [text_config(weights.config).get("vocab_size") for weights in (source, quantized)]
+    if sizes[0] != sizes[1]:
+        raise QuantizeError(
+            f"{source.files.name} has {sizes[0]} tokens and {path} has {sizes[1]}. Name its own source."
+        )
+
+
+def require_same_model(source: Weights, quantized: Weights, path: str) -> None:
+    """As far as configs tell. Another fine-tune of the same model shows only in its scores."""
+    require_same_vocabulary(source, quantized, path)
+    sizes = [(one.layers, text_config(one.config).get("hidden_size")) for one in (source, quantized)]
+    if sizes[0] != sizes[1]:
+        theirs, ours = (f"{layers} layers of width {width}" for layers, width in sizes)
+        raise QuantizeError(f"{source.files.name} has {theirs} and {path} has {ours}. Name its own source.")
+
+
+def source_warnings(source: Weights, manifest: Json | None, path: str) -> list[str]:
+    is_other = manifest is not None and not is_recorded_source(source, manifest)
+    return [f"{source.files.name} is not the source that the manifest of {path} records."] * is_other
+
+
+def find_source(path: str, settings: ScoringSettings, manifest: Json | None) -> Weights:
+    if settings.model:
+        return open_source(settings.model, settings.revision, settings.base_model)
+    if manifest is None:
+        raise QuantizeError(f"{path} has no manifest that names its source. Add model=ID_OR_DIR.")
+    try:
+        recorded, base = manifest["source"], settings.base_model or manifest["settings"].get("base_model")
+        return open_source(recorded["model"], settings.revision or recorded["revision"], base)
+    except QuantizeError as error:
+        raise QuantizeError(
+            f"{error} That is the source in the manifest; if it has moved, add model=ID_OR_DIR."
+        ) from error
+
+
+def is_recorded_source(source: Weights, manifest: Json) -> bool:
+    files, recorded = source.files, manifest["source"]
+    # A repository at its recorded commit needs no hashing.
+    records = (recorded, recorded.get("base") or {})
+    same = [
+        one.revision and one.revision == record.get("revision")
+        for one, record in zip(files.origins, records, strict=False)
+    ]
+    pinned = files.origins[-1].sizes if same[-1] else {}
+    return all(same) or all(
+        file in pinned or (file in files.sizes and file_sha256(files.path(file)) == sha)
+        for file, sha in recorded["files"].items()
+    )
