@@ -6,6 +6,7 @@ from quantize.config.settings import ExportSettings
 from quantize.errors import QuantizeError, suggest
 from quantize.export.base import Checkpoint, Export
 from quantize.export.compressed_tensors import CompressedTensorsExport
+from quantize.export.foreign import READERS
 from quantize.export.mlx import MlxExport
 from quantize.export.modelopt import ModelOptExport
 from quantize.export.sinq import SinqExport
@@ -36,7 +37,9 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
     """No weight is read until it is used."""
     files = locate_checkpoint(path)
     config = read_config(files) if "config.json" in files.sizes else {}
-    for export in EXPORTS.values():
+    formats = (*EXPORTS.values(), *READERS)
+    for export in formats:
         if export.recognises(files, config):
             return export(ExportSettings()).read(files, config)
-    raise QuantizeError(f"{path} is not a quantized checkpoint in a known format ({', '.join(EXPORTS)}).")
+    known = ", ".join(export.name for export in formats)
+    raise QuantizeError(f"{path} is not a quantized checkpoint in a known format ({known}).")
