@@ -28,7 +28,7 @@ def answer_prompts(
 ) -> list[Json]:
     """For each prompt both answers, where they part, and a verdict. One model is in memory at a time."""
     ours = _answers("Answering with the checkpoint", load(quantized), prompts, most)
-    entries = [
+    entries: list[Json] = [
         {"prompt": prompt.text, "expected": prompt.expected, "checkpoint": _described(answer, encoder)}
         for prompt, answer in zip(prompts, ours, strict=True)
     ]

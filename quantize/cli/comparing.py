@@ -1,32 +1,61 @@
-"""`quantize compare`: runs side by side."""
+"""`quantize compare`: runs side by side, or any checkpoints scored on the same tokens."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from quantize.cli.output import print_json
 from quantize.config.arguments import unquoted
+from quantize.config.compose import scoring_settings
 from quantize.errors import QuantizeError, some
 from quantize.jsonfile import read_json
+from quantize.pipeline.contest import contest
 from quantize.pipeline.folder import CHECKPOINT, METRICS, is_run_folder
 from quantize.pipeline.integrity import require_unchanged
 from quantize.pipeline.manifest import read_manifest
 from quantize.progress import log
 from quantize.report.comparison import Entry, entry, grouped
 from quantize.report.comparison_files import CSV, check_destination, print_comparison, records, write_comparison
+from quantize.report.contest import RESULTS, earlier_results, print_contest, save_contest
 from quantize.report.pages import REPORT
 from quantize.source.files import locate
 
 _DEFAULT_OUT = Path("outputs/comparison")
+_DEFAULT_SCORED_OUT = Path("outputs/scored")
+_SCORING_KEY = re.compile(r"(?!out=)\+*[a-z_][\w.]*=")
+_TO_SCORE = "To score any checkpoints together, add model=SOURCE."
 
 
 def compare(words: list[str], as_json: bool) -> int:
-    """`words` are folders, and perhaps out=DIR."""
+    """`words` are folders, perhaps out=DIR, and the keys of `eval` if the checkpoints are to be scored."""
     outs = [unquoted(word[4:]) for word in words if word.startswith("out=")]
-    folders = [Path(word).expanduser() for word in words if not word.startswith("out=")]
-    if not folders:
+    keys = [word for word in words if _SCORING_KEY.match(word) and not Path(word).is_dir()]
+    names = [word for word in words if not word.startswith("out=") and word not in keys]
+    if not names:
         raise QuantizeError("Name the runs, or the folder that holds them: quantize compare DIR...")
     if not all(outs):
         raise QuantizeError("out= is empty. Give it a folder, or leave it out.")
+    out = Path(outs[-1]).expanduser() if outs else None
+    if keys:
+        _score_together(names, keys, out or _DEFAULT_SCORED_OUT, as_json)
+    else:
+        _compare_records([Path(name).expanduser() for name in names], out, as_json)
+    return 0
+
+
+def _score_together(names: list[str], keys: list[str], out: Path, as_json: bool) -> None:
+    settings = scoring_settings(keys)
+    _require_no_run(out)
+    earlier_results(out)
+    result = contest(names, settings)
+    earlier = save_contest(out, result)
+    if as_json:
+        print_json(result | {"earlier": earlier, "file": str(out / RESULTS), "report": str(out / REPORT)})
+    else:
+        print_contest(out, result, earlier)
+
+
+def _compare_records(folders: list[Path], out: Path | None, as_json: bool) -> None:
     runs: dict[Path, Path] = {}
     left_out = []
     for folder in folders:
@@ -38,16 +67,19 @@ def compare(words: list[str], as_json: bool) -> int:
     if not runs:
         raise QuantizeError(f"No run in {', '.join(map(str, folders))} has finished. Their logs may say why.")
     is_sweep = len(folders) == 1 and all(run != folders[0] == run.parent for run in runs.values())
-    out = Path(outs[-1]).expanduser() if outs else folders[0] if is_sweep else _DEFAULT_OUT
+    out = out or (folders[0] if is_sweep else _DEFAULT_OUT)
     check_out(out)
     present(out, [_read(run) for run in runs.values()], left_out, as_json)
-    return 0
 
 
 def check_out(folder: Path) -> None:
+    _require_no_run(folder)
+    check_destination(folder)
+
+
+def _require_no_run(folder: Path) -> None:
     if _is_run(folder) or (folder.name == CHECKPOINT and _is_run(folder.parent)):
         raise QuantizeError(f"{folder} belongs to one run, so it cannot hold a comparison. Choose another out.")
-    check_destination(folder)
 
 
 def present(folder: Path, entries: Sequence[Entry], left_out: Sequence[str], as_json: bool = False) -> None:
@@ -69,7 +101,7 @@ def _is_run(folder: Path) -> bool:
 
 def _runs(folder: Path) -> list[Path]:
     if not folder.is_dir():
-        raise QuantizeError(f"{folder} is not a folder. Give runs' folders, or the folder that holds a sweep.")
+        raise QuantizeError(f"{folder} is not a folder. Give runs' folders, or a sweep's. {_TO_SCORE}")
     if _is_run(folder):
         return [folder]
     if (whole := folder.resolve()).name == CHECKPOINT and is_run_folder(whole.parent):
@@ -79,7 +111,7 @@ def _runs(folder: Path) -> list[Path]:
     if any(folder.glob("*.safetensors")):
         raise QuantizeError(
             f"{folder} is a checkpoint with no run around it, so it has no {METRICS} to compare. "
-            "Give the run's folder, or score it alone with `quantize eval`."
+            f"Give the run's folder. {_TO_SCORE}"
         )
     raise QuantizeError(f"{folder} is not a run's folder, and holds none. Give the out of a run or of a sweep.")
 

@@ -20,6 +20,8 @@ Commands
   quantize reproduce FILE_OR_DIR [model=SOURCE] [out=DIR] [dry_run=true]
                                              make it again, and say how well the result matches
   quantize compare DIR... [out=DIR]          runs, or a sweep's folder, side by side: table, CSV and report.html
+  quantize compare OURS THEIRS... model=SOURCE [eval.data=FILE]
+                                             score anyone's checkpoints on the same tokens: is the first closer?
   quantize --version                         the release
   All but a run and a sweep take --json. `python -m quantize` is the same program.
   A run that was stopped resumes. Under torchrun or `accelerate launch`, the ranks share it.

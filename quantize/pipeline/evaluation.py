@@ -25,11 +25,11 @@ from quantize.engine.store.activations import ActivationStore
 from quantize.errors import CheckError, QuantizeError
 from quantize.export.registry import locate_checkpoint, open_checkpoint
 from quantize.jsonfile import Json
-from quantize.pipeline.folder import CHECKPOINT, WORK, held, is_run_folder, logging_to
+from quantize.pipeline.folder import WORK, held, logging_to
 from quantize.pipeline.inputs import check_fit, check_prompts, load_tokens
 from quantize.pipeline.integrity import require_unchanged
 from quantize.pipeline.manifest import read_manifest
-from quantize.pipeline.pairs import find_source, is_recorded_source, require_same_vocabulary
+from quantize.pipeline.pairs import find_source, is_recorded_source, require_same_vocabulary, run_around
 from quantize.pipeline.reporting import save_scores, write_reports
 from quantize.pipeline.resources import activation_limit, bytes_to_hold, free_memory, pick_device, require_room_to_hold
 from quantize.pipeline.sharing import Shared
@@ -112,9 +112,7 @@ def prepare_evaluation(
     samples = data.scoring(options.data, encoder, samples=options.samples, seq_len=options.seq_len)
     samples = choose_tokens(samples, options.tokens)
     check_fit(source, samples, "eval.seq_len")
-    warnings = [*samples.warnings]
-    if calibration and (share := data.overlap(calibration, samples)) > _TOO_MUCH_OVERLAP:
-        warnings.append(f"{share:.0%} of the scoring text is also calibration text, so the scores flatter the result.")
+    warnings = [*samples.warnings, *overlap_warnings(calibration, samples)]
     device = pick_device(settings.device)
     limit = activation_limit(settings, device)
     prompts = tuple(read_prompts(options.prompts, encoder)) if options.prompts else ()
@@ -124,6 +122,11 @@ def prepare_evaluation(
     tasks = Tasks(options.tasks, options.limit) if options.tasks else None
     whole = Evaluation(options, source, encoder, samples, tuple(warnings), device, settings.trust_remote_code, limit)
     return replace(whole, prompts=prompts, tasks=tasks)
+
+
+def overlap_warnings(calibration: data.Samples | None, scoring: data.Samples) -> Iterator[str]:
+    if calibration and (share := data.overlap(calibration, scoring)) > _TOO_MUCH_OVERLAP:
+        yield f"{share:.0%} of the scoring text is also calibration text, so the scores flatter the result."
 
 
 def is_due(saved: Json | None, options: EvalSettings) -> bool:
@@ -148,7 +151,7 @@ def evaluate(path: str, settings: ScoringSettings) -> Json:
 
 
 def _saved(files: Files, manifest: Json | None, result: Json, generation: Json, source: Files | None) -> Json:
-    if source and (run := _run_around(files)):
+    if source and (run := run_around(files)):
         with held(run), logging_to(run):
             if read_manifest(files) != manifest:
                 raise CheckError(f"Another run replaced {files.name} while it was being scored. Nothing was saved.")
@@ -166,7 +169,7 @@ def rescore(path: str, settings: ScoringSettings, ranks: Communicator = ALONE) -
     manifest = read_manifest(checkpoint.weights.files)
     source = find_source(path, settings, manifest)
     require_same_vocabulary(source, checkpoint.weights, path)
-    run = _run_around(checkpoint.weights.files)
+    run = run_around(checkpoint.weights.files)
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
     evaluation = prepare_evaluation(settings, source, encoder, load_tokens(run) if run else None)
     with _scratch(run) if ranks.is_main else nullcontext() as own:
@@ -188,11 +191,6 @@ def _require_data(options: EvalSettings) -> None:
         raise QuantizeError(f"eval.data={options.data} does not exist. Give a file, a folder or a data .yaml.")
     if options.prompts and not Path(options.prompts).expanduser().exists():
         raise QuantizeError(f"eval.prompts={options.prompts} does not exist. Give a file with a prompt in each row.")
-
-
-def _run_around(checkpoint: Files) -> Path | None:
-    folder = Path(checkpoint.name)
-    return folder.parent if folder.name == CHECKPOINT and is_run_folder(folder.parent) else None
 
 
 @contextmanager

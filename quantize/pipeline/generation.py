@@ -18,7 +18,8 @@ def generate(path: str, text: str, settings: ScoringSettings, most: int) -> Json
     """With no `model` and no manifest to name one, the checkpoint answers alone. Nothing is written."""
     if not text.strip():
         raise QuantizeError('The prompt is empty. Give one: quantize generate DIR "a prompt"')
-    device, (quantized, manifest) = pick_device(settings.device), open_intact(path)
+    checkpoint, manifest = open_intact(path)
+    device, quantized = pick_device(settings.device), checkpoint.weights
     source = find_source(path, settings, manifest) if settings.model or manifest else None
     if source:
         require_same_model(source, quantized, path)

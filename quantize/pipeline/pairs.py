@@ -1,24 +1,34 @@
 """A checkpoint that exists, and the source that it is judged against."""
 
+from pathlib import Path
+
 from quantize.config.settings import ScoringSettings
 from quantize.errors import CheckError, QuantizeError
+from quantize.export.base import Checkpoint
 from quantize.export.registry import open_checkpoint
 from quantize.jsonfile import Json, file_sha256
+from quantize.pipeline.folder import CHECKPOINT, is_run_folder
 from quantize.pipeline.integrity import model_files, require_unchanged
 from quantize.pipeline.manifest import read_manifest
+from quantize.source.files import Files
 from quantize.source.matrices import text_config
 from quantize.source.opening import open_source
 from quantize.source.weights import Weights
 
 
-def open_intact(path: str) -> tuple[Weights, Json | None]:
+def open_intact(path: str) -> tuple[Checkpoint, Json | None]:
     """The checkpoint and its manifest, if it has one. Its weights and configs must be those that this lists."""
     checkpoint = open_checkpoint(path)
     if manifest := read_manifest(checkpoint.weights.files):
         require_unchanged(checkpoint.weights.files, manifest, model_files(manifest))
     if checkpoint.problems:
         raise CheckError("\n".join([f"{path} cannot be read:", *checkpoint.problems]))
-    return checkpoint.weights, manifest
+    return checkpoint, manifest
+
+
+def run_around(checkpoint: Files) -> Path | None:
+    folder = Path(checkpoint.name)
+    return folder.parent if folder.name == CHECKPOINT and is_run_folder(folder.parent) else None
 
 
 def require_same_vocabulary(source: Weights, quantized: Weights, path: str) -> None:

@@ -13,7 +13,7 @@ _MARK = '<meta name="generator" content="quantize {}">'
 
 
 def write_page(folder: Path, kind: str, **context: object) -> None:
-    """`kind` is `run` or `comparison`."""
+    """`kind` is `run`, `comparison` or `contest`."""
     facts.write_text(folder / REPORT, _templates().get_template(f"{kind}.html").render(kind=kind, **context))
 
 
