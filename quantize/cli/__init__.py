@@ -1,5 +1,6 @@
 """The command line."""
 
+import io
 import signal
 import sys
 import threading
@@ -29,6 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from quantize.cli.commands import dispatch
     from quantize.cli.output import log_to_stderr, print_error
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may hold what its encoding cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     heap.reuse_freed_memory()
     try:
         with log_to_stderr(), _sigterm_interrupts():

@@ -124,6 +124,8 @@ class ColumnFinder:
             is_usual = leaf(name) in usual.KNOWN and not lies_in(name, usual.ASIDE)
             if (is_usual and _looks_the_part(name, value, cells)) or any(_at([name], path) for path in self._named):
                 fit[name] = is_structured(value)
+        if "user" in fit and "user" not in self._named and any(map(_is_other_prompt, fit)):
+            del fit["user"]  # Beside a request, it says who sent it.
         if any(_is_other_response(name) for name in fit) and not self.task.response_column:
             return {name: fit[name] for name in fit if not (leaf(name) in usual.RESPONSE and is_blank(cells[name]))}
         return fit
@@ -233,6 +235,11 @@ def _looks_the_part(name: str, value: Any, cells: Cells) -> bool:
     if own == "instructions" and f"{parent}input" not in cells and not lies_in(name, usual.AROUND_RESPONSE):
         return False
     return isinstance(value, str | list) and own not in (*usual.OTHER_MESSAGES, "message", "result", "chunks")
+
+
+def _is_other_prompt(name: str) -> bool:
+    is_wrapped = len(steps(name)) > 1 and not lies_in(name, usual.AROUND_RESPONSE)
+    return leaf(name) in usual.OTHER_PROMPT or (is_wrapped and leaf(name) in ("prompt", "input"))
 
 
 def _is_other_response(name: str) -> bool:

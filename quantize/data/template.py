@@ -1,5 +1,6 @@
 """Conversations as text, through a model's chat template, whatever that template refuses."""
 
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
@@ -10,6 +11,7 @@ from quantize.data.rows import Message
 NO_TEMPLATE = "the model has no chat template, so conversations were written as plain text"
 SYSTEM_FOLDED = "the chat template takes no system turn, so system prompts were put into the first user turn"
 REJECTED = "the chat template rejected some conversations, which were written as plain text"
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 # Templates that print the date would otherwise give other tokens every day. transformers hands a template no
 # function of ours, so a macro hides its own.
@@ -21,6 +23,7 @@ _FIXED_DATE = (
     "{{ date.text }}{% endmacro %}\n"
 )
 _PROBE = "Qz7probe"
+_TAG = re.compile(r"<[^<>\s]+>")
 _QUESTION = {"role": "user", "content": "a"}
 _CALL_ID = "a1b2c3d4e"  # Mistral's template insists on nine letters and digits.
 
@@ -63,7 +66,7 @@ class Template:
 
     @cached_property
     def shows(self) -> frozenset[str]:
-        """Which of "tool_calls", "reasoning_content" and "thinking" in a turn, and of "tool" as a role, it prints."""
+        """Which of "tool_calls" and `REASONING_KEYS` in a turn, and of "tool" as a role, it prints."""
 
         def call(name: str) -> Message:
             one = {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": {"x": 1}}}
@@ -72,20 +75,24 @@ class Template:
         probes: dict[str, list[Message]] = {
             "tool_calls": [call(_PROBE)],
             "tool": [call("f"), {"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": _PROBE}],
-            **{key: [{"role": "assistant", "content": "b", key: _PROBE}] for key in ("reasoning_content", "thinking")},
+            **{key: [{"role": "assistant", "content": "b", key: _PROBE}] for key in REASONING_KEYS},
         }
         rendered = {key: self.source and self._apply([_QUESTION, *turns]) for key, turns in probes.items()}
         return frozenset(key for key, text in rendered.items() if _PROBE in (text or ""))
 
     @cached_property
-    def assistant_frame(self) -> tuple[str, str]:
-        """What comes just before the assistant writes, and what it writes to end its turn. Either may be empty."""
+    def assistant_frame(self) -> tuple[str, tuple[str, ...]]:
+        """What comes just before the assistant writes, and the ways in which its turn ends. Either may be empty."""
         asked, prompted = (self.render([_QUESTION], generation=generation)[0] for generation in (False, True))
-        answered = self.render([_QUESTION, {"role": "assistant", "content": _PROBE}])[0]
+        answer = {"role": "assistant", "content": _PROBE}
+        last, earlier = (self.render([_QUESTION, answer, *more])[0].partition(_PROBE)[2] for more in ([], [_QUESTION]))
         opening = prompted.removeprefix(asked) if prompted.startswith(asked) else ""
         # With thinking switched off, a prompt goes on to an empty thought, which is the model's to write.
         opening = opening.partition("<think>")[0]
-        return opening, answered.partition(_PROBE)[2].strip().partition("\n")[0]
+        closing = last.strip().partition("\n")[0]
+        # Some templates end the last turn with another token than the rest.
+        other = _TAG.match(earlier.lstrip()) if closing and closing not in earlier else None
+        return opening, tuple(filter(None, (closing, other and other[0])))
 
     @cached_property
     def _takes_system(self) -> bool:

@@ -12,9 +12,10 @@ from quantize.data.rows import Row, clean
 _MOST_NAMES = 30
 _OTHERS = "other columns"
 _LETTER = re.compile(r"[^\W\d_]")
-_PROSE = re.compile(r"[^\W\d_]\S{0,40}\s+\S{0,40}[^\W\d_]|[^\W\d_\x00-\x7f]{4}")
+_PROSE = re.compile(r"\s|[^\W\d_\x00-\x7f]{4}")
 _CODED = re.compile(r"://|^data:|^[^\d]{0,200}(\d[^\d]{0,200}){3}\d")
-_STAMP = re.compile(r"(.*_)?(time|timestamp|date|created|updated|at|agent)")
+_DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}[\d\s:.,+-]*[A-Z]{1,4}")
+_STAMP = re.compile(r"(.*_)?(ts|time|timestamp|date|created|updated|at|agent)")
 _BOOKKEEPING = re.compile(
     r"(.*_)?(u?u?ids?|role|from|type|object|model|status|reason|method|url|endpoint|fingerprint|tier|version|format"
     r"|signature|lang|language|split|source|name|user|provider|effort|truncation|tool_choice|verbosity|detail|stream"
@@ -48,7 +49,7 @@ class Leftovers:
                     if clean(text) not in used:
                         names.add(name)
                         break
-        for name in sorted({name if _NAME.fullmatch(name) else _OTHERS for name in names}):
+        for name in sorted({name if _NAME.fullmatch(name) else _OTHERS for name in map(str.strip, names)}):
             counts[name if name in counts or len(counts) < _MOST_NAMES else _OTHERS] += 1
 
 
@@ -70,6 +71,6 @@ def _strings(key: str, value: Any) -> Iterator[tuple[str, str]]:
 def _is_text(key: str, text: str) -> bool:
     """Several words always are. One is, unless it or its key looks like an id or a setting."""
     head = text[:2000].strip()
-    if not _LETTER.search(head) or _STAMP.fullmatch(key):
+    if not _LETTER.search(head) or _STAMP.fullmatch(key) or _DATE.fullmatch(head):
         return False
     return bool(_PROSE.search(head)) or not (_BOOKKEEPING.fullmatch(key) or _CODED.search(head))

@@ -1,4 +1,6 @@
+import io
 import json
+import sys
 
 import pytest
 
@@ -18,6 +20,12 @@ def test_it_shows_samples_roles_and_unused_text_and_reads_no_weight(cli, model, 
     roles = {"system": 9, "user": len(ROW["prompt"]), "assistant": 9, "template": len("system: user: assistant: ") + 2}
     assert found["tasks"]["data"]["roles"] == roles and sum(roles.values()) == found["tokens"]
     assert [path.name for path in tmp_path.iterdir()] == ["a.jsonl"]
+
+
+def test_text_that_the_terminal_cannot_encode_is_spelled_out(cli, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", narrow := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert cli("data", f"data={jsonl(tmp_path / 'a.jsonl', ['café'])}", f"model={model('llama')}")[0] == 0
+    assert rb"caf\xe9" in narrow.buffer.getvalue()
 
 
 def test_it_draws_what_a_run_does(cli, model, run):

@@ -34,6 +34,7 @@ LOGS = {
     "completions": {"system": "s", "prompt": "q", "choices": [{"text": "a", "index": 0}]},
     "responses": {"model": "m", "user": "u", "instructions": "s", "input": "q", "output": OUTPUT, "text": {"x": 1}},
     "responses wrapped": {
+        "user": "u-17",
         "request": {"instructions": "s", "input": [{"role": "user", "content": [{"type": "input_text", "text": "q"}]}]},
         "response": {"instructions": "s", "output": OUTPUT, "output_text": "a"},
     },
@@ -186,6 +187,20 @@ def test_a_template_that_drops_tool_turns_and_earlier_reasoning(tmp_path):
     assert "reasoning of earlier turns, so that was not used (1 in all)" in warnings
 
 
+def test_a_thought_inside_an_answer_is_the_assistants_or_is_counted(tmp_path):
+    encoder = byte_encoder(tmp_path / "model", TURNS.replace("m.content", "m.content.split('</think>')[-1].strip()"))
+    text, task, _ = drawn(encoder, tmp_path, {"prompt": "q", "response": "<think>t</think>\n\nab"})
+    assert text == "<s><t>user:q</t><t>assistant:ab</t>"
+    assert (task["roles"]["assistant"], task["unused"]["by_template"]) == (3, {"reasoning": 1})
+
+
+def test_calls_that_a_template_refuses_are_text_in_its_own_turns(tmp_path):
+    refusal = "{% if messages[1] and messages[1].tool_calls | length > 1 %}{{ raise_exception('one') }}{% endif %}"
+    encoder = byte_encoder(tmp_path / "model", refusal + TOOL_TEMPLATE, bos=False)
+    text = drawn(encoder, tmp_path, {"messages": [Q, {"role": "assistant", "tool_calls": [CALL, CALL]}]})[0]
+    assert text.startswith("<t>user:q</t><t>assistant:") and text.count('"name": "f"') == 2
+
+
 @pytest.mark.parametrize(
     ("row", "unused"),
     [
@@ -211,7 +226,8 @@ def test_text_that_is_not_used_is_named_in_the_record_and_a_warning(tmp_path, en
 
 @pytest.mark.parametrize("name", ["excel.csv", "table.parquet"])
 def test_a_tables_unused_text_is_reported(tmp_path, name):
-    assert pool(write(tmp_path / name, SAVED[name]({"text": "x", "summary": "y z", "n": 3}))).unused == {"summary": 1}
+    row = {"text": "x", " summary ": "70 ℃, 26 µm, 24 m", "n": 3, "when": "1/15/2025 9:30 AM"}
+    assert pool(write(tmp_path / name, SAVED[name](row))).unused == {"summary": 1}
 
 
 @pytest.mark.parametrize(
