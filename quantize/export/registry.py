@@ -37,7 +37,7 @@ def open_checkpoint(path: str | Path) -> Checkpoint:
     """No weight is read until it is used."""
     files = locate_checkpoint(path)
     config = read_config(files) if "config.json" in files.sizes else {}
-    formats = (*EXPORTS.values(), *READERS)
+    formats: tuple[type[Export], ...] = (*EXPORTS.values(), *READERS)
     for export in formats:
         if export.recognises(files, config):
             return export(ExportSettings()).read(files, config)
