@@ -15,12 +15,17 @@ Commands
   quantize -m recipe=A,B [KEY=A,B ...]       sweep; Hydra's other flags work too (--hydra-help)
   quantize advise model=ID hardware=h100:2   which recipes fit that machine, best first; reads headers only
   quantize plan recipe=NAME [KEY=VALUE ...]  what a run would do, and its size; reads headers only
+  quantize data data=FILE model=ID [show=N]  what calibration would see: samples, tokens by role, unused text
   quantize verify DIR                        check a quantized checkpoint
   quantize eval DIR [model=SOURCE]           score a checkpoint that exists
+  quantize generate DIR "PROMPT" [model=SOURCE] [tokens=N]
+                                             the checkpoint's answer beside the source's, and where they part
   quantize inspect FILE_OR_DIR [OTHER]       summarise a checkpoint or a published file, or show how two differ
   quantize reproduce FILE_OR_DIR [model=SOURCE] [out=DIR] [dry_run=true]
                                              make it again, and say how well the result matches
   quantize compare DIR... [out=DIR]          runs, or a sweep's folder, side by side: table, CSV and report.html
+  quantize compare OURS THEIRS... model=SOURCE [eval.data=FILE]
+                                             score anyone's checkpoints on the same tokens: is the first closer?
   quantize --version                         the release
   All but a run and a sweep take --json. `python -m quantize` is the same program.
   A run that was stopped resumes. Under torchrun or `accelerate launch`, the ranks share it.
@@ -46,6 +51,11 @@ Keys
   eval               {eval} (default: quick)
   eval.data, eval.samples, eval.seq_len, eval.fixtures
                      the text to score on, how much of it, and whether to answer the fixtures
+  eval.tokens        which count: all, assistant, or auto (the assistant's, in your own conversations)
+  eval.prompts, eval.new_tokens
+                     a file of your own prompts for both models to answer, and the most tokens in an answer
+  eval.tasks, eval.limit
+                     lm-eval's tasks or task files, run on both models, and how many items of each
   eval.max_kl        withhold a checkpoint whose KL is higher
   out, overwrite     the run's folder (default: under outputs/), and whether to replace a run there
   tp                 the GPUs that it will be served on: the verdicts check each rank's share of every matrix

@@ -14,6 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
+from quantize.config.data import require_tasks
 from quantize.config.descriptions import fingerprint
 from quantize.config.expansion import check_argument
 from quantize.config.files import (
@@ -33,7 +34,9 @@ MODELOPT_KEY = "modelopt_recipe"
 WRITTEN_KEY = "recipe_as_written"
 _MOST_RUNS = 10_000
 _MOE_DEMO = "ibm-granite/granite-3.1-1b-a400m-instruct"
-_TEXT_KEY = re.compile(r"(base_)?model|out|eval\.data|recipe\.(description|demo_model)|(.*\.)?(revision|path)")
+_TEXT_KEY = re.compile(
+    r"(base_)?model|out|eval\.(data|prompts)|recipe\.(description|demo_model)|(.*\.)?(revision|path)"
+)
 
 
 def normalise(arguments: Iterable[str], *, sweep: bool = False) -> list[str]:
@@ -64,6 +67,7 @@ def _normalise(argument: str, sweep: bool) -> str:
     if bare in GROUPS:
         return f"{bare}={','.join(_choice(bare, unquoted(one)) for one in values)}"
     is_text = _TEXT_KEY.fullmatch(bare) and value != "null"
+    is_text = is_text or (bare == "eval.tasks" and value != "null" and not value.startswith("["))
     if is_text and not value:
         raise QuantizeError(f"{bare}= is empty. Give it a value, or leave it out.")
     if is_text or not _hydra_reads(value, sweep):
@@ -99,14 +103,15 @@ def _hydra_reads(value: str, sweep: bool) -> bool:
 def _choice(group: str, value: str) -> str:
     """The name under which Hydra finds `value` in `group`."""
     if group == "recipe":
-        name = Path(value).stem if Path(value).suffix in YAML_SUFFIXES else Path(value).name
+        name = Path(value).stem if Path(value).suffix.lower() in YAML_SUFFIXES else Path(value).name
         return _store(group, name, _recipe(value) | {"recipe_name": literal(name)})
     known = shipped(CONF / group)
     if value in known:
         return value
     path = Path(value).expanduser()
     if group == "data" and value and path.exists():
-        data = read_yaml(path) if path.suffix in YAML_SUFFIXES else {"path": literal(str(path))}
+        is_mix = path.suffix.lower() in YAML_SUFFIXES and not path.is_dir()
+        data = require_tasks(read_yaml(path), path) if is_mix else {"path": literal(str(path))}
         return _store(group, path.stem, {"data": data})
     options = (
         "the path of a file or folder that exists, or " if group == "data" else ""

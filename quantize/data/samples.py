@@ -1,16 +1,25 @@
 """What the data stage hands on."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from quantize.data.roles import Role
+
 TOKENS_PER_BATCH = 2048
 
 Inputs = dict[str, Tensor]
+
+
+class Sample(NamedTuple):
+    """`input_ids` is [1, length], and `roles` has a `Role` for each token."""
+
+    inputs: Inputs
+    roles: bytes
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,8 @@ class Batch:
 
     task: str
     inputs: dict[str, Tensor]
+    roles: Tensor | None = None
+    """A `Role` for each of `input_ids`, if they were drawn from rows."""
 
     @property
     def tokens(self) -> int:
@@ -34,6 +45,8 @@ class Samples:
     warnings: tuple[str, ...]
     preamble: tuple[int, ...] = ()
     """The tokens that the chat template puts before a conversation, which are no part of anyone's text."""
+    counted: Mapping[str, tuple[Role, ...]] = field(default_factory=dict)
+    """The roles that are scored, for the tasks in which not all are."""
 
 
 def batches(task: str, samples: Iterable[Inputs], batch_size: int | None) -> Iterator[Batch]:
@@ -48,6 +61,13 @@ def batches(task: str, samples: Iterable[Inputs], batch_size: int | None) -> Ite
         size = batch_size or max(1, TOKENS_PER_BATCH // length)
         for start in range(0, len(rows), size):
             yield Batch(task, {"input_ids": torch.cat(rows[start : start + size])})
+
+
+def batches_with_roles(task: str, samples: Sequence[Sample], batch_size: int | None) -> Iterator[Batch]:
+    roles = {tuple(one.inputs["input_ids"][0].tolist()): list(one.roles) for one in samples}
+    for batch in batches(task, (one.inputs for one in samples), batch_size):
+        rows = [roles[tuple(ids)] for ids in batch.inputs["input_ids"].tolist()]
+        yield replace(batch, roles=torch.tensor(rows, dtype=torch.uint8))
 
 
 def digest(samples: Iterable[Inputs]) -> str:

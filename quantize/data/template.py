@@ -1,5 +1,6 @@
 """Conversations as text, through a model's chat template, whatever that template refuses."""
 
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
@@ -10,6 +11,7 @@ from quantize.data.rows import Message
 NO_TEMPLATE = "the model has no chat template, so conversations were written as plain text"
 SYSTEM_FOLDED = "the chat template takes no system turn, so system prompts were put into the first user turn"
 REJECTED = "the chat template rejected some conversations, which were written as plain text"
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 # Templates that print the date would otherwise give other tokens every day. transformers hands a template no
 # function of ours, so a macro hides its own.
@@ -21,6 +23,9 @@ _FIXED_DATE = (
     "{{ date.text }}{% endmacro %}\n"
 )
 _PROBE = "Qz7probe"
+_TAG = re.compile(r"<[^<>\s]+>")
+_QUESTION = {"role": "user", "content": "a"}
+_CALL_ID = "a1b2c3d4e"  # Mistral's template insists on nine letters and digits.
 
 
 class Template:
@@ -60,6 +65,36 @@ class Template:
         return bos if alone.startswith(bos) and later.count(bos) == 1 else ""
 
     @cached_property
+    def shows(self) -> frozenset[str]:
+        """Which of "tool_calls" and `REASONING_KEYS` in a turn, and of "tool" as a role, it prints."""
+
+        def call(name: str) -> Message:
+            one = {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": {"x": 1}}}
+            return {"role": "assistant", "content": "", "tool_calls": [one]}
+
+        probes: dict[str, list[Message]] = {
+            "tool_calls": [call(_PROBE)],
+            "tool": [call("f"), {"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": _PROBE}],
+            **{key: [{"role": "assistant", "content": "b", key: _PROBE}] for key in REASONING_KEYS},
+        }
+        rendered = {key: self.source and self._apply([_QUESTION, *turns]) for key, turns in probes.items()}
+        return frozenset(key for key, text in rendered.items() if _PROBE in (text or ""))
+
+    @cached_property
+    def assistant_frame(self) -> tuple[str, tuple[str, ...]]:
+        """What comes just before the assistant writes, and the ways in which its turn ends. Either may be empty."""
+        asked, prompted = (self.render([_QUESTION], generation=generation)[0] for generation in (False, True))
+        answer = {"role": "assistant", "content": _PROBE}
+        last, earlier = (self.render([_QUESTION, answer, *more])[0].partition(_PROBE)[2] for more in ([], [_QUESTION]))
+        opening = prompted.removeprefix(asked) if prompted.startswith(asked) else ""
+        # With thinking switched off, a prompt goes on to an empty thought, which is the model's to write.
+        opening = opening.partition("<think>")[0]
+        closing = last.strip().partition("\n")[0]
+        # Some templates end the last turn with another token than the rest.
+        other = _TAG.match(earlier.lstrip()) if closing and closing not in earlier else None
+        return opening, tuple(filter(None, (closing, other and other[0])))
+
+    @cached_property
     def _takes_system(self) -> bool:
         """False both for templates that raise and for those that drop the turn without a word."""
         return _PROBE in (self._apply([{"role": "system", "content": _PROBE}, {"role": "user", "content": "a"}]) or "")
@@ -70,7 +105,7 @@ class Template:
 
     def _apply(self, messages: Sequence[Message], tools: Sequence[dict] = (), generation: bool = False) -> str | None:
         if self._needs_parts or any(map(_has_image, messages)):
-            messages = [{**message, "content": _parts(message)} for message in messages]
+            messages = [{**message, "content": parts_of(message)} for message in messages]
         else:
             messages = [{**message, "content": self._text(message)} for message in messages]
         return self._jinja(messages, tools, generation)
@@ -90,27 +125,27 @@ class Template:
             return None
 
     def _text(self, message: Message) -> str:
-        return "".join(part["text"] if part["type"] == "text" else self._image_token for part in _parts(message))
+        return "".join(part["text"] if part["type"] == "text" else self._image_token for part in parts_of(message))
 
     def _plain(self, messages: Sequence[Message], generation: bool) -> str:
         turns = "".join(f"{message['role'].capitalize()}: {self._text(message)}\n\n" for message in messages)
         return turns + "Assistant:" * generation
 
 
-def _parts(message: Message) -> list[dict[str, str]]:
+def parts_of(message: Message) -> list[dict[str, str]]:
     content = message["content"]
     return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
 
 
 def _has_image(message: Message) -> bool:
-    return any(part["type"] == "image" for part in _parts(message))
+    return any(part["type"] == "image" for part in parts_of(message))
 
 
 def _fold_system(messages: Sequence[Message]) -> list[Message]:
     """The conversation with its system turns moved to the start of the first user turn."""
     gap = {"type": "text", "text": "\n\n"}
-    system = [part for message in messages if message["role"] == "system" for part in (*_parts(message), gap)]
+    system = [part for message in messages if message["role"] == "system" for part in (*parts_of(message), gap)]
     rest = [message for message in messages if message["role"] != "system"]
     if rest and rest[0]["role"] == "user":
-        return [{**rest[0], "content": system + _parts(rest[0])}, *rest[1:]]
+        return [{**rest[0], "content": system + parts_of(rest[0])}, *rest[1:]]
     return [{"role": "user", "content": system[:-1]}, *rest]

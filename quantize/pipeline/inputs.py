@@ -1,21 +1,33 @@
 """Token batches beside a model: whether they fit it, and the copy that a run keeps."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from quantize.config.data import CalibSettings
 from quantize.data import Batch, Samples
+from quantize.data.prompts import Prompt
 from quantize.errors import QuantizeError
 from quantize.source import matrices
 from quantize.source.matrices import text_config
 from quantize.source.weights import Weights
 
 TOKENS = "calibration_tokens.safetensors"
+_CALIBRATION_SIZES = {"cpu": (32, 256), "cuda": (512, 2048)}
 
 
 def context_length(source: Weights) -> int | None:
     return matrices.context_length(source.config)
+
+
+def calibration_size(calib: CalibSettings, source: Weights, device: torch.device) -> CalibSettings:
+    """With the defaults that depend on the machine and the model filled in."""
+    samples, seq_len = _CALIBRATION_SIZES[device.type]
+    seq_len = calib.seq_len or min(seq_len, context_length(source) or seq_len)
+    return calib.model_copy(update={"samples": calib.samples or samples, "seq_len": seq_len})
 
 
 def check_fit(source: Weights, samples: Samples, length_key: str) -> None:
@@ -29,6 +41,16 @@ def check_fit(source: Weights, samples: Samples, length_key: str) -> None:
             f"The tokenizer of {source.files.name} gives token {highest:,}, but its model knows only {vocabulary:,}. "
             "Put the model's own tokenizer files in its folder."
         )
+
+
+def check_prompts(source: Weights, prompts: Iterable[Prompt], new_tokens: int, key: str) -> None:
+    limit = context_length(source)
+    for prompt in prompts:
+        if limit and len(prompt.tokens) + new_tokens > limit:
+            raise QuantizeError(
+                f"{prompt.where} has {len(prompt.tokens):,} tokens and its answer up to {new_tokens:,}, and the model "
+                f"takes {limit:,}. Shorten it, or lower {key}."
+            )
 
 
 def save_tokens(samples: Samples, folder: Path) -> None:

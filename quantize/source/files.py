@@ -102,11 +102,13 @@ class Files:
             path = self.path(file)
             if file.endswith(_SETTINGS_FILES):
                 check_depth(path)
-        return self.path("config.json").parent
+        return self.path(
+            next((file for file in ("config.json", *self.side_files()) if file in self.sizes), "config.json")
+        ).parent
 
     def identity(self) -> object:
         """Changes when the files do, and costs no reading."""
-        files = [file for file in self.sizes if file.endswith((".safetensors", ".json"))] + self.side_files()
+        files = [file for file in self.sizes if file.endswith((".safetensors", ".gguf", ".json"))] + self.side_files()
         return [self.name, [(file, self.sizes[file], self.path(file).stat().st_mtime_ns) for file in files]]
 
 
