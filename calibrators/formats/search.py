@@ -62,20 +62,29 @@ def select(candidates: Tensor, picks: Tensor) -> Tensor:
 
 
 def best(
-    weight: Tensor, energy: Tensor | None, steps: Tensor, offsets: Tensor | None, element: Element, refits: int = 0
+    weight: Tensor,
+    energy: Tensor | None,
+    steps: Tensor,
+    offsets: Tensor | None,
+    element: Element,
+    refits: int = 0,
+    stress: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Of `[candidates, rows, blocks]`, the one of least weighted squared error, with its step and offset.
 
     The first wins a tie. With `refits` of 1, each step is first fitted to its own codes by least squares, and with 2
-    the offset too.
+    the offset too. A weight's share of the error is its column's `energy`, plus `stress` times its square in the first's
+    steps.
     """
     energy = weight.new_ones(weight.shape[1], dtype=torch.float32) if energy is None else energy
     if has_kernels(weight):
         from calibrators.kernels import search
 
         if weight.shape[1] // steps.shape[2] in search.SIZES:
-            return search.best(weight, energy, steps, offsets, element.grid, refits)
+            return search.best(weight, energy, steps, offsets, element.grid, refits, stress)
     tiles, shares = weight.float().unflatten(1, (steps.shape[2], -1)), energy.view(steps.shape[2], -1)
+    if stress:
+        shares = shares + (tiles / steps[0, ..., None]).square_() * stress
     offsets = torch.zeros_like(steps) if offsets is None else offsets
     found = torch.zeros_like(steps[0], dtype=torch.long), steps[0], offsets[0], torch.full_like(steps[0], torch.inf)
     for choice, (step, offset) in enumerate(zip(steps, offsets, strict=True)):

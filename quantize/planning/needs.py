@@ -141,7 +141,8 @@ def _scores(plan: Plan, settings: Settings, sizes: _Sizes, limit: int) -> int:
 
 def _fixtures(plan: Plan, settings: Settings, sizes: _Sizes, limit: int) -> int:
     """They hold a whole model, unless the source does not fit. On a CPU its experts are read as they are used."""
-    if not settings.eval.fixtures or 1.5 * plan.source.loaded_bytes > 2 * limit:
+    options = settings.eval
+    if not (options.fixtures or options.prompts or options.tasks) or 1.5 * plan.source.loaded_bytes > 2 * limit:
         return 0
     experts = sum(math.prod(matrix.shape) for block in plan.source.expert_blocks.values() for matrix in block)
     source = plan.source.loaded_bytes * (1 - (settings.device == "cpu") * experts / plan.parameters)

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import jinja2
 
 from quantize.jsonfile import Json
-from quantize.report import facts
+from quantize.report import evidence, facts
 from quantize.report.terminal import one_line, size
 from quantize.source.licence import Licence
 
@@ -26,7 +26,9 @@ def write_card(checkpoint: Path, manifest: Json, metrics: Json, licence: Licence
     if licence.link and licence.link not in licence.files:
         links.append((licence.link, _address(licence.link)))
     context = {"manifest": manifest, "metrics": metrics, "licence": licence, "links": links}
-    text = _sealed(_template().render(context, facts=facts, front_matter=_front_matter(manifest, licence)))
+    text = _sealed(
+        _template().render(context, facts=facts, evidence=evidence, front_matter=_front_matter(manifest, licence))
+    )
     if not (card := checkpoint / CARD).exists() or card.read_bytes() != text.encode():
         facts.write_text(card, text)
 

@@ -75,7 +75,7 @@ def test_each_calibrator_beats_the_one_before(name):
 
 
 @pytest.mark.parametrize("name", TYPES)
-@pytest.mark.parametrize("calibrator", ["imatrix", "gptq"])
+@pytest.mark.parametrize("calibrator", ["mse", "imatrix", "gptq"])
 def test_the_kernels_give_the_references_bytes(name, calibrator):
     weight, inputs = matrix("heavy_tails", 19, 256, 1), matrix("heavy_tails", 50, 256, 2)
     ours = encode(weight, scheme=name, calibrator=calibrator, inputs=inputs)

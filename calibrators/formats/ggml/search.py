@@ -19,6 +19,7 @@ _REACHES = (0.0, -0.9, -0.6, -0.3, 0.25, 0.5, 0.8, 1.15, 1.6)
 _FINE_REACHES = (0.0, -2.4, -1.9, -1.4, -1.0, -0.6, -0.3, 0.3, 0.6)  # a fine grid gains by luck, and not by clipping
 _IQ4_STEP = 14.0
 _TRIMS = (0.0, 0.3, 0.65)  # what is cut off each end of a range, in steps
+_STRESS = 3.0  # how much more a weight at the end of the grid counts than one at zero
 _MOVES = (0.0, -1.0, 1.0)
 
 
@@ -60,7 +61,7 @@ class BlockTypeSearch(Search):
         moves = [_column(row, weight.device) for row in zip(*pairs, strict=True)]
         for rows in slabs(weight):
             near = self._stored(steps[rows], offsets[rows], (rows, slice(None)), *moves)
-            chosen.append(select(near, best(weight[rows], energy, *self.grids(near), self.element)[0]))
+            chosen.append(select(near, self._best(weight[rows], energy, *self.grids(near))[0]))
         return torch.cat(chosen)
 
     def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
@@ -75,6 +76,13 @@ class BlockTypeSearch(Search):
             values = {"q": levels.reshape(-1, kind.size)} | self._scale_values(steps, offsets, rows)
             codes[rows] = torch.cat([field.write(values) for field in kind.fields], -1).view(len(tiles), -1)
         return {"codes": codes, "scales": codes.new_empty((len(weight), 0))}
+
+    def _best(
+        self, weight: Tensor, energy: Tensor | None, steps: Tensor, offsets: Tensor | None, refits: int = 0
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """With nothing known of the inputs, large weights count for more: they tend to meet large inputs."""
+        reach = (self.element.grid[3] - self.element.grid[2]) / 2
+        return best(weight, energy, steps, offsets, self.element, refits, _STRESS / reach**2 if energy is None else 0.0)
 
     def _scale_values(self, steps: Tensor, offsets: Tensor | None, rows: slice) -> Values:
         offsets = torch.zeros_like(steps) if offsets is None else offsets
@@ -106,7 +114,7 @@ class BlockTypeSearch(Search):
             steps, offsets = self._trials(part.unflatten(1, (-1, self.size)))
             if searches:
                 given = offsets if self.kind.has_offsets else None
-                parts.append(best(part, energy, steps, given, self.element, refits=1 + self.kind.has_offsets)[1:])
+                parts.append(self._best(part, energy, steps, given, refits=1 + self.kind.has_offsets)[1:])
             else:
                 parts.append((steps[0], offsets[0]))
         return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
