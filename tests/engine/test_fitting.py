@@ -5,13 +5,19 @@ import shutil
 import pytest
 import torch
 
+import calibrators
 import quantize
+from calibrators.formats import get_scheme
+from calibrators.registry import get_chain
 from calibrators.solvers.gptq import Gptq
 from examples import two_tower
 from quantize import data
-from quantize.engine.methods.rounding import Rounding
+from quantize.engine.methods.rounding import Rounding, _round_stack
+from quantize.engine.ranks import ALONE
+from quantize.engine.replay.input_stats import InputStats
 from quantize.engine.replay.paired import PairedLayer
 from quantize.export.registry import open_checkpoint
+from quantize.planning.plan import Choice
 from tests import tiny
 from tests.engine import expert_choice
 
@@ -55,6 +61,7 @@ def test_the_second_stream_is_the_checkpoint_and_the_first_is_counted_once(model
         return fit(self, stage, group, stats, ranks)
 
     monkeypatch.setattr(Rounding, "_round", keep)
+    monkeypatch.setattr("quantize.engine.replay.input_stats._MASSIVE_AMONG", 10**9)  # their places count as tokens
     done = run("nvfp4_w4a16", source, *ENOUGH, "recipe.calibrator=gptq")
     ids, inputs = torch.cat(list(tiny.tensors(done.checkpoint.parent).values())).long(), []
     for one in (tiny.stock(source), quantize.load(done.checkpoint)):
@@ -152,3 +159,17 @@ def test_experts_are_fitted_under_the_input_scales_that_they_are_served_with(mod
     modules = run("nvfp4", model("granitemoe"), *ENOUGH, f"recipe.calibrator={chain}").manifest["modules"]
     assert sum(name.endswith("down_proj") for name in used) == 8
     assert used == {name: modules[name]["input_amax"] for name in used}
+
+
+def test_a_fit_that_serves_each_samples_massive_first_token_is_kept():
+    """As at SmolLM2's layer 11. The fit gives up a little on all other tokens, and no held-out run has a first one."""
+    draws = torch.Generator().manual_seed(0)
+    weight, x = torch.randn(64, 256, generator=draws), torch.randn(8, 256, 256, generator=draws)
+    x[:, 0, :3] = 3000.0
+    stats = InputStats(holds_out=True)
+    stats.add(x)
+    choice = Choice("rule", scheme := get_scheme("int"), get_chain("gptq", scheme))
+    (rounded,) = _round_stack([weight], choice, weight.abs().max().item(), stats.moments, stats.held_out, ALONE)
+    plain = calibrators.encode(weight, scheme="int", calibrator="mse")
+    fitted, unfitted = ((x @ (one.dequantize() - weight).T).square().sum() for one in (rounded.quantized, plain))
+    assert rounded.refusal is None and fitted < 0.1 * unfitted

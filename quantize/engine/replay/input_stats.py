@@ -10,6 +10,7 @@ from quantize.engine.ranks import Communicator
 
 FEWEST_TOKENS = 32  # that anything is fitted to
 _RUNS, _HELD_OUT = 64, 8  # of each batch's runs of tokens, every eighth is kept out of the fit
+_MASSIVE, _MASSIVE_AMONG = 30, 64  # times the median length; at most one token in so many
 _GOLDEN = 2_654_435_761  # 2**32 over the golden ratio: its multiples spread evenly, whatever the length of a sample
 
 
@@ -43,7 +44,7 @@ class InputStats:
                 return
             kept_out = self._samples_kept_out(x) if self.by_sample else runs_kept_out(len(rows))
             self.moments = _plus(self.moments, *_chosen(~kept_out, rows, source))
-            self.held_out = _plus(self.held_out, *_chosen(kept_out, rows, source))
+            self.held_out = _plus(self.held_out, *_with_massive(*_chosen(kept_out, rows, source), rows, source))
 
     def _keep(self, parts: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         """The tokens with the lowest lots stay."""
@@ -83,6 +84,25 @@ def _chosen(
     """The mask is on the CPU, so that a GPU is not waited for."""
     picks = mask.nonzero()[:, 0].to(rows.device, non_blocking=True)
     return rows.index_select(0, picks), None if source is None else source.index_select(0, picks)
+
+
+def _with_massive(
+    held: torch.Tensor, held_source: torch.Tensor | None, rows: torch.Tensor, source: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """A few tokens, mostly a sample's first, can be hundreds of times as long as the rest, and are alike in all text.
+
+    A fit serves them first, and no run that is kept out holds one. So the check gets them too, at their usual share.
+    """
+    if not len(held) or len(rows) < _MASSIVE_AMONG:
+        return held, held_source
+    lengths = torch.linalg.vector_norm(rows, dim=1).float()
+    longest, picks = lengths.topk(len(rows) // _MASSIVE_AMONG)
+    shares = ((longest > _MASSIVE * lengths.median()) * _HELD_OUT**-0.5)[:, None]
+
+    def joined(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+        return torch.cat([part, whole.index_select(0, picks) * shares.to(whole.dtype)])
+
+    return joined(held, rows), None if held_source is None or source is None else joined(held_source, source)
 
 
 def _plus(total: Moments | None, rows: torch.Tensor, source: torch.Tensor | None, diagonal: bool = False) -> Moments:
