@@ -6,3 +6,7 @@ rules:
   linear:
     roles: [attention, linear_attention, mlp, routed_expert, shared_expert]
     scheme: w4a8
+  narrow:  # the kernel takes rows in multiples of 128
+    names: [in_proj_a, in_proj_b, in_proj_ba, q_a_proj, kv_a_proj_with_mqa]
+    optional: true
+    scheme: none

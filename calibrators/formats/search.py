@@ -73,8 +73,8 @@ def best(
     """Of `[candidates, rows, blocks]`, the one of least weighted squared error, with its step and offset.
 
     The first wins a tie. With `refits` of 1, each step is first fitted to its own codes by least squares, and with 2
-    the offset too. A weight's share of the error is its column's `energy`, plus `stress` times its square in the first's
-    steps.
+    the offset too. A weight's share of the error is its column's `energy`, plus `stress` times its square in the
+    first's steps.
     """
     energy = weight.new_ones(weight.shape[1], dtype=torch.float32) if energy is None else energy
     if has_kernels(weight):

@@ -79,6 +79,7 @@ class Rule(Schema):
     calibrator: Chain | None = None
     scale_encoding: Literal["csf_32x2_v1"] | None = None
     required: bool = False
+    optional: bool = False  # its names need not match
 
     @model_validator(mode="after")
     def _options_fit_the_scheme(self) -> "Rule":

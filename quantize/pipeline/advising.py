@@ -38,7 +38,7 @@ def advise(arguments: Sequence[str]) -> Json:
     room = usable - _SEQUENCES * cache_bytes(source, "none", context, options[0].fit.tp if options else 1)
     # A budget is of use where only the small recipes fit, and leave memory unused.
     if options and options[0].plan.bits_per_weight < 7 and room > 1.1 * options[0].fit.weight_bytes:
-        options = [*adviser.within(room), *options]
+        options = [*adviser.within(room, "gguf_auto" if options[0].plan.export == "gguf" else "auto"), *options]
     return {
         "model": source.files.name,
         "hardware": {"name": hardware.name, "count": hardware.count, "memory_bytes": hardware.memory},
@@ -70,8 +70,8 @@ class _Adviser:
             else:
                 yield from self._planned(name, self._settings.model_copy(update={"recipe": recipe}))
 
-    def within(self, size: int) -> Iterator[Option]:
-        rounded, name = int(size // 10**8 * 10**8), "auto"
+    def within(self, size: int, name: str) -> Iterator[Option]:
+        rounded = int(size // 10**8 * 10**8)
         recipe = load_recipe(name).model_copy(update={"size": rounded})
         for option in self._planned(name, self._settings.model_copy(update={"recipe": recipe})):
             fit = replace(option.fit, weight_bytes=rounded)

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from quantize.source.matrices import Matrix, is_latent, text_config
+from quantize.source.matrices import Matrix, family, is_latent, text_config
 from quantize.source.weights import Weights
 
 _BITS = {"none": 16.0, "fp8": 8.0, "nvfp4": 4.5}
+_FULL_EVERY = {"gemma2": 2, "gemma3": 6, "gemma3_text": 6, "cohere2": 4}  # their configs need not list the layers
 
 
 def head_size(weights: Weights) -> int | None:
@@ -32,9 +33,11 @@ def cache_bytes(weights: Weights, kv_format: str, tokens: int, tp: int = 1) -> i
     """Of one sequence, on all ranks together. The small, fixed state of linear attention is not counted."""
     config, values = text_config(weights.config), 0
     kinds, window = config.get("layer_types") or (), config.get("sliding_window")
+    period = None if kinds else config.get("sliding_window_pattern") or _FULL_EVERY.get(family(weights.config))
     for block, matrices in weights.attention_blocks.items():
         layer = matrices[0].layer or 0
-        is_sliding = window and layer < len(kinds) and kinds[layer] == "sliding_attention"
+        is_listed = layer < len(kinds) and kinds[layer] == "sliding_attention"
+        is_sliding = window and (is_listed or (isinstance(period, int) and (layer + 1) % period))
         if weights.kv_owners[block] == block:
             values += _values_a_token(weights, matrices, tp) * (min(tokens, window or 0) if is_sliding else tokens)
     return int(values * _BITS[kv_format] / 8)

@@ -10,7 +10,7 @@ from quantize.planning.cache import cache_bytes, needs_b200
 from quantize.planning.serving import Assignment
 from quantize.planning.serving.kernels import ENGINE_EXPORTS, Support, cache_support, support
 from quantize.planning.serving.shares import Shares
-from quantize.source.matrices import context_length
+from quantize.source.matrices import context_length, text_config
 from quantize.source.weights import Weights
 
 _CONTEXT = 32_768
@@ -75,8 +75,12 @@ def usable_bytes(hardware: Hardware) -> int:
 
 def context_of(settings: Settings, weights: Weights) -> int:
     longest = context_length(weights.config)
-    if settings.context and longest and settings.context > longest:
-        raise QuantizeError(f"context={settings.context} is more than the {longest:,} tokens that the model takes.")
+    config = text_config(weights.config)
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    is_yarn = "yarn" in (rope.get("rope_type"), rope.get("type"))
+    stretched = is_yarn and int(rope.get("factor", 1) * (rope.get("original_max_position_embeddings") or longest or 0))
+    if settings.context and longest and settings.context > (most := max(longest, stretched)):
+        raise QuantizeError(f"context={settings.context} is more than the {most:,} tokens that the model takes.")
     return settings.context or min(longest or _CONTEXT, _CONTEXT)
 
 

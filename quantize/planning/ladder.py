@@ -37,7 +37,8 @@ def for_hardware(settings: Settings) -> tuple[Settings, tuple[str, ...]]:
     for name in slow:
         if floor := next(filter(is_native, _FOUR_BITS[export]), None):
             rules[name] = Rule(
-                **rules[name].model_dump(include={"roles", "names", "layers", "part", "required"}), scheme=floor
+                **rules[name].model_dump(include={"roles", "names", "layers", "part", "required", "optional"}),
+                scheme=floor,
             )
             notes.append(
                 f"Rule {name!r} has {floor} for {recipe.rules[name].scheme}, which is not native on {hardware.name}."

@@ -63,7 +63,7 @@ class Selector:
             matched = self._names.matching(glob)
         except TooCostlyError as error:
             raise QuantizeError(f"{subject} {error}. Use roles, layers or * in place of long ranges.") from None
-        if in_part := [matrix for matrix in matched if matrix.part == rule.part]:
+        if (in_part := [matrix for matrix in matched if matrix.part == rule.part]) or rule.optional:
             return in_part
         parts = sorted({matrix.part for matrix in matched if matrix.part})
         everything = self._source.matrices.values()

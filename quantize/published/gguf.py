@@ -3,7 +3,7 @@
 from itertools import dropwhile
 
 from quantize.export.gguf.container import read_model
-from quantize.export.gguf.reader import family_for
+from quantize.export.gguf.reader import family_for, without_mtp
 from quantize.export.gguf.transforms import whole
 from quantize.published.description import Description, Storage
 from quantize.source.files import Files
@@ -11,7 +11,7 @@ from quantize.source.files import Files
 
 def describe_gguf(files: Files) -> Description:
     """Modules have their names on the hub, if the family is known."""
-    header = read_model(files)
+    header = without_mtp(whole_file := read_model(files))
     family, modules, plain = family_for(header), {}, []
     for name, tensor in header.tensors.items():
         if name.endswith(".weight") and len(tensor.shape) > 1 and not whole(name):
@@ -37,6 +37,7 @@ def describe_gguf(files: Files) -> Description:
             name: (tuple(dropwhile((1).__eq__, tensor.shape)), tensor.kind) for name, tensor in header.tensors.items()
         },
         unsupported=() if family else (f"the architecture {architecture}",),
-        untold=(untold,) * any(".attn_k_b." in name for name in header.tensors),
+        untold=(untold,) * any(".attn_k_b." in name for name in header.tensors)
+        + ("Its MTP layers, which are not written here.",) * (header is not whole_file),
         stored={name: tensor.stored for name, tensor in header.tensors.items()},
     )

@@ -97,7 +97,8 @@ def test_max_gives_the_tensors_of_compressed_tensors_presets(options, layout, pr
     )
     theirs = BaseCompressor.get_value_from_registry(layout).compress(given, scheme)
     ours = encode(weight, **options)
-    assert (stored := store(ours)).keys() == theirs.keys()
+    stored = store(ours)
+    assert stored.keys() == theirs.keys()
     for name, tensor in stored.items():
         assert_same_bytes(tensor, theirs[name].contiguous())
     written, spelled = group(ours.scheme), scheme.model_dump(mode="json")

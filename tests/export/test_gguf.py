@@ -150,3 +150,49 @@ def test_a_setting_that_llama_cpp_would_not_honour_is_refused(plan, tmp_path, ca
 def test_what_gguf_cannot_hold_is_refused(plan, model, family, overrides, message):
     with pytest.raises(QuantizeError, match=message):
         plan("gguf_q8_0", model(family), *overrides)
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def test_what_only_the_tokenizers_settings_say_reaches_the_file(source, run, tmp_path):
+    folder = shutil.copytree(source("qwen3"), tmp_path / "source")
+    last = json.loads((folder / "config.json").read_text())["vocab_size"] - 1
+    edit(folder / "tokenizer_config.json", add_bos_token=True, added_tokens_decoder={last: {"content": "<muse>"}})
+    edit(folder / "config.json", mlp_only_layers=[])  # a key that this family ignores
+    found = gguf.GGUFReader(run("gguf_f16", folder).checkpoint / "model.gguf").fields
+    assert found["tokenizer.ggml.tokens"].contents(last) == "<muse>"
+    assert found["tokenizer.ggml.token_type"].contents(last) == gguf.TokenType.USER_DEFINED
+    assert found["tokenizer.ggml.add_bos_token"].contents() is True
+
+
+def test_what_an_architecture_does_not_load_is_refused(source, plan, tmp_path):
+    with pytest.raises(QuantizeError, match=r"no place for .*o_proj\.bias"):
+        plan("gguf_f16", source("qwen3", attention_bias=True))
+    folder = shutil.copytree(source("qwen3"), tmp_path / "source")
+    edit(folder / "config.json", rope_parameters=gguf_models.CASES["llama"][1]["rope_parameters"])
+    with pytest.raises(QuantizeError, match="as Llama 3 does"):
+        plan("gguf_f16", folder)
+
+
+def test_the_converters_mtp_layer_is_passed_over(made, tmp_path):
+    ours, theirs = gguf.GGUFReader(made.checkpoint / "model.gguf"), gguf.GGUFWriter(tmp_path / "m.gguf", "granitemoe")
+    for key, field in list(ours.fields.items())[3:]:
+        if key != "general.architecture":
+            value = field.contents() + 1 if key.endswith("block_count") else field.contents()
+            theirs.add_key_value(key, value, field.types[0], field.types[-1])
+    theirs.add_nextn_predict_layers(1)
+    for tensor in ours.tensors:
+        theirs.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    last = ours.fields["granitemoe.block_count"].contents()
+    theirs.add_tensor(f"blk.{last}.nextn.eh_proj.weight", torch.ones(32, 32).numpy())
+    for write in (
+        theirs.write_header_to_file,
+        theirs.write_kv_data_to_file,
+        theirs.write_tensors_to_file,
+        theirs.close,
+    ):
+        write()
+    ids = tiny.token_ids()
+    assert torch.equal(quantize.load(tmp_path / "m.gguf")(ids).logits, quantize.load(made.checkpoint)(ids).logits)

@@ -22,6 +22,7 @@ from quantize.planning.cache import cache_bytes
 from quantize.source.opening import open_source
 from tests import headers, tiny
 from tests.conftest import NO_STATE, SMALL
+from tests.export import gguf_models
 
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
 LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 131072}
@@ -181,3 +182,29 @@ def test_every_shipped_recipe_is_measured_and_in_the_manual():
     assert measured().keys() == shipped(RECIPES).keys()
     for name, row in measured().items():
         assert re.search(rf"^\| `{name}` .*\| {row['bits']:.2f} \| {row['kl']:.3f}", manual, re.MULTILINE), name
+
+
+def test_a_config_that_lists_no_layer_types_has_its_familys_windows(own_model):
+    folder = own_model("gemma3")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"layer_types": None, "sliding_window_pattern": 2}))
+    source, window = open_source(str(folder)), config["sliding_window"]
+    assert cache_bytes(source, "none", 3 * window) == 2 * cache_bytes(source, "none", window)
+
+
+def test_yarn_stretches_the_context(own_model):
+    folder = own_model("llama")
+    config = json.loads((folder / "config.json").read_text())
+    longest, yarn = config["max_position_embeddings"], {"rope_type": "yarn", "factor": 4.0}
+    (folder / "config.json").write_text(json.dumps(config | {"rope_parameters": config["rope_parameters"] | yarn}))
+    assert fit(folder, "recipe=fp8", "hardware=h100", f"context={4 * longest}").context == 4 * longest
+    with pytest.raises(QuantizeError, match="is more than"):
+        fit(folder, "recipe=fp8", "hardware=h100", f"context={4 * longest + 1}")
+
+
+def test_a_laptop_is_offered_the_budget_in_gguf(large, capsys):
+    gguf_models.save_tokenizer(large, gguf_models.tokenizer("smollm"))
+    first, *_ = json.loads(printed(capsys, "advise", f"model={large}", "hardware=mac:64GB", "context=512", "--json"))[
+        "recipes"
+    ]
+    assert first["recipe"] == "gguf_auto" and "recipe.size=" in first["command"]

@@ -89,7 +89,8 @@ class GgufExport(Export):
         kind, width, rule = choice.scheme.name, matrix.shape[1], recipe.rules.get(choice.rule)
         encoded, is_tied = source.encoded(matrix), matrix.role == "embedding" and _is_tied(source)
         is_head = is_tied or matrix.role == "lm_head"
-        if rule and rule.mix and recipe.keep_codes and encoded and encoded.origin == "MXFP4":
+        is_no_smaller = kind in FORMATS and kind != "f16" and SCHEMES[fitted(kind, width)].bits >= 4
+        if recipe.keep_codes and encoded and encoded.origin == "MXFP4" and (is_no_smaller or (rule and rule.mix)):
             kind = "mxfp4"
         elif rule and rule.mix:
             experts = len(next(iter(source.expert_blocks.values()), ())) // 3

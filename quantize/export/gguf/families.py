@@ -46,6 +46,9 @@ _GPT_OSS = _POST_NORM | {
     "mlp.experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
     "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
 }
+# The architectures that load them.
+_RARE_BIASES = {"attn_output.bias": ("llama", "granite", "granitemoe", "gpt-oss")}
+_RARE_BIASES |= {f"ffn_{side}.bias": ("llama", "granite", "granitemoe") for side in _SIDES}
 _WRAPPERS = re.compile(r"^(model\.language_model\.|language_model\.model\.)|^language_model\.(?=lm_head)")
 _IN_LAYER, _IN_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.+)"), re.compile(r"blk\.(\d{1,4})\.(.+)")
 
@@ -78,7 +81,10 @@ class Family:
             1
         ] in self.projections:
             return f"blk.{match[1]}.ffn_{_SIDES[self.projections.index(expert[1])]}_exps.weight"
-        return (name := _renamed(match[2], self._theirs)) and f"blk.{match[1]}.{name}"
+        name = _renamed(match[2], self._theirs)
+        if name in _RARE_BIASES and self.architecture not in _RARE_BIASES[name]:
+            return None
+        return name and f"blk.{match[1]}.{name}"
 
     def to_hub(self, tensor: str) -> str | None:
         """A stack of experts has `{}` for the expert's number."""

@@ -34,8 +34,19 @@ def family_for(header: Header) -> Family | None:
     return family_in(header.metadata.get("general.architecture"), any(map(is_stack, header.tensors)))
 
 
+def without_mtp(header: Header) -> Header:
+    """llama.cpp's converter counts the layers that predict further tokens among the blocks. No score needs them."""
+    prefix = f"{header.metadata.get('general.architecture')}."
+    blocks, extra = (header.metadata.get(prefix + key) for key in ("block_count", "nextn_predict_layers"))
+    if not (isinstance(blocks, int) and isinstance(extra, int) and 0 < extra < blocks <= len(header.tensors)):
+        return header
+    late = tuple(f"blk.{index}." for index in range(blocks - extra, blocks))
+    tensors = {name: one for name, one in header.tensors.items() if not name.startswith(late)}
+    return replace(header, metadata={**header.metadata, f"{prefix}block_count": blocks - extra}, tensors=tensors)
+
+
 def read(files: Files) -> tuple[Weights, tuple[str, ...]]:
-    header = read_model(files)
+    header = without_mtp(whole_file := read_model(files))
     if (family := family_for(header)) is None:
         known = ", ".join(dict.fromkeys(one.architecture for one in FAMILIES.values()))
         raise QuantizeError(
@@ -51,9 +62,11 @@ def read(files: Files) -> tuple[Weights, tuple[str, ...]]:
             faults[str(error) if isinstance(error, ValueError) else "its shape does not fit the file's keys"].append(
                 name
             )
-    stored = {name: tensor.stored for name, tensor in header.tensors.items()}
+    stored = {name: tensor.stored for name, tensor in whole_file.tensors.items()}
     problems = (*(f"{some(condense(names))}: {fault}" for fault, names in faults.items()), *_tokenizer(header, config))
-    return Weights(files, config, stored, tensors), problems
+    return Weights(
+        files, config, stored, tensors, dict.fromkeys(stored.keys() - header.tensors.keys(), "an MTP layer")
+    ), problems
 
 
 def _config(family: Family, header: Header, origin: str) -> Json:

@@ -91,6 +91,7 @@ _ASSUMED = (
 _ROPE_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "partial_rotary_factor": 1}
 # Text has one position a token, so sections change nothing. YaRN's ramp always starts at a whole dimension.
 _ROPE_UNJUDGED = ("type", "mrope_section", "mrope_interleaved", "truncate")
+_SCALE_FREQUENCIES = ("llama", "granite", "granitemoe")
 _SIGMOID, _GEMMA_27B_LAYERS = 2, 62
 
 
@@ -209,13 +210,15 @@ def unhonoured(family: Family, config: Any) -> Iterator[str]:
     except (KeyError, ValueError) as error:
         yield str(error)
         return
+    if rope_factors(config) is not None and family.architecture not in _SCALE_FREQUENCIES:
+        yield f"its {family.architecture} does not scale rotary frequencies as Llama 3 does"
     for name in _ASSUMED:
         ours, assumed = (_plain(getattr(one, name, None)) for one in (config, theirs))
         if name == "sliding_window" and (
             family.architecture != "gemma3" and "sliding_attention" not in getattr(config, "layer_types", ())
         ):
             continue  # unused, or Mistral's, which `ignored_window` tells of
-        if hasattr(config, name) and ours != assumed and not (name == "layer_types" and not hasattr(theirs, name)):
+        if hasattr(config, name) and hasattr(theirs, name) and ours != assumed:  # the family may ignore a stray key
             yield f"it takes {name} to be {assumed}, and the model has {ours}"
 
 

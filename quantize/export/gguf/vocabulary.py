@@ -9,7 +9,7 @@ from tokenizers import Regex, Tokenizer, pre_tokenizers
 from quantize.jsonfile import Json, read_json
 from quantize.source.files import Files
 
-FILE = "tokenizer.json"
+FILE, _SETTINGS, _ADDED = "tokenizer.json", "tokenizer_config.json", "added_tokens.json"
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -68,7 +68,23 @@ class Vocabulary:
             self._content["decoder"]
         )
         self.pre_tokenizer = pre_tokenizer or ("default" if self.is_sentencepiece else self._splitter())
-        self.highest_id = max(self._tokenizer.get_vocab().values())
+        self._settings = read_json(files.path(_SETTINGS)) if _SETTINGS in files.sizes else {}
+        self._added = self._added_tokens()
+        self.highest_id = max([*self._tokenizer.get_vocab().values(), *self._added])
+
+    def _added_tokens(self) -> dict[int, tuple[str, bool]]:
+        """Each with whether it is special. transformers also takes those that only its own files name."""
+        listed = read_json(self._files.path(_ADDED)) if _ADDED in self._files.sizes else {}
+        try:
+            found = {int(index): (token, False) for token, index in listed.items()}
+            for index, one in self._settings.get("added_tokens_decoder", {}).items():
+                found[int(index)] = one["content"], bool(one.get("special"))
+        except (TypeError, KeyError, AttributeError) as error:
+            raise ValueError(f"the added tokens in its {_SETTINGS} or {_ADDED} are malformed") from error
+        found = {index: one for index, one in found.items() if self._tokenizer.id_to_token(index) is None}
+        return found | {
+            index: (one.content, one.special) for index, one in self._tokenizer.get_added_tokens_decoder().items()
+        }
 
     def _splitter(self) -> str:
         own, normalizer = self._tokenizer.pre_tokenizer, self._tokenizer.normalizer
@@ -107,13 +123,16 @@ class Vocabulary:
             writer.add_token_merges([" ".join(pair) for pair in self._merges])
         special = SpecialVocab(self._files.folder(), n_vocab=rows)
         bare, framed = (self._tokenizer.encode("a", add_special_tokens=adds).ids for adds in (False, True))
-        special.add_special_token = {"bos": framed[: len(bare)] != bare, "eos": framed[-len(bare) :] != bare}
+        special.add_special_token = {
+            "bos": framed[: len(bare)] != bare or self._settings.get("add_bos_token") is True,
+            "eos": framed[-len(bare) :] != bare,
+        }
         special.add_to_gguf(writer, quiet=True)
 
     def _tokens(self, rows: int) -> Iterator[tuple[str, TokenType]]:
-        added = self._tokenizer.get_added_tokens_decoder()
+        added = self._added
         for index in range(rows):
-            token = self._tokenizer.id_to_token(index)
+            token = added[index][0] if index in added else self._tokenizer.id_to_token(index)
             if token is None:
                 yield f"[PAD{index}]", TokenType.UNUSED
             elif self.is_sentencepiece and token == self._model.get("unk_token"):
@@ -122,7 +141,7 @@ class Vocabulary:
                 yield token, TokenType.BYTE
             elif index not in added:
                 yield token, TokenType.NORMAL
-            elif added[index].special:
+            elif added[index][1]:
                 yield token, TokenType.CONTROL
             else:
                 yield token.replace(_SPACE_MARK, " ") if self.is_sentencepiece else token, TokenType.USER_DEFINED
