@@ -41,7 +41,7 @@ class Case:
 CASES = {
     "fp8_dynamic": Case(("recipe=fp8_dynamic",), "gptq", "FP8_DYNAMIC", ("plain", "gptq")),
     "fp8_block": Case(("recipe=fp8_block", "export=fp8"), "gptq", "FP8_BLOCK", ("plain", "gptq"), is_wide=True),
-    "int8": Case(("recipe=int8",), "[smooth,gptq]", "W8A8", ("smooth0.8+gptq", "smooth+gptq")),
+    "int8": Case(("recipe=int8",), "smooth", "W8A8", ("smooth0.8+gptq", "smooth+gptq")),
     "int4_asym": Case(("recipe=int4_asym",), "gptq", "W4A16_ASYM", ("gptq", "imatrix+gptq"), {"group_size": 32}),
     "w4a8": Case(("recipe=w4a8",), "gptq", "W4AFP8", ("gptq", "imatrix+gptq"), is_wide=True),
     "mxfp4_w4a4": Case(("recipe=mxfp4_w4a4",), "[smooth,gptq]", "MXFP4", ("gptq", "smooth+gptq")),

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from quantize.data import Samples
+from quantize.data import Batch, Samples
 from quantize.engine.compute import Compute
 from quantize.engine.logits import own_batches, stream_logits
 from quantize.engine.ranks import ALONE, Communicator
@@ -54,7 +54,7 @@ def measure(
 ) -> Tables:
     """The figures of each token that counts."""
     tables: dict[int, list[Tensor]] = defaultdict(list)
-    own, placeholder = own_batches(text.batches, ranks), source.config.get("image_token_id")
+    own = own_batches(text.batches, ranks)
     step = max(1, LOGITS_AT_ONCE // (text_config(source.config).get("vocab_size") or 1))
     head = 2 + source.layers / 3  # in layers, roughly
     with progress("Scoring", 2 * source.layers + head) as advance:
@@ -71,9 +71,7 @@ def measure(
                 for start in range(0, len(table), step):
                     part = slice(start, min(start + step, len(table)))
                     table[part, :_POSITION] = _compare(ids[1:][part], reference(sample, part), logits(sample, part))
-                counts = _is_text(ids, placeholder, text.preamble).cpu()
-                if batch.roles is not None and batch.task in text.counted:
-                    counts &= torch.isin(batch.roles[sample], batch.roles.new_tensor(text.counted[batch.task]))
+                counts = counted_tokens(source, text, batch, sample)
                 if batch.task not in text.counted or counts[1:].any():
                     tables[index].append(table[counts[1:]])
             advance(head / len(own))
@@ -81,6 +79,14 @@ def measure(
     for index, samples in sorted(item for part in ranks.gather(tables) for item in part.items()):
         by_task[text.batches[index].task] += samples
     return dict(by_task)
+
+
+def counted_tokens(source: Weights, text: Samples, batch: Batch, sample: int) -> Tensor:
+    """A mask of the tokens whose prediction is scored."""
+    counts = _is_text(batch.inputs["input_ids"][sample], source.config.get("image_token_id"), text.preamble)
+    if batch.roles is not None and batch.task in text.counted:
+        counts &= torch.isin(batch.roles[sample], batch.roles.new_tensor(text.counted[batch.task]))
+    return counts
 
 
 def summarise(tables: Tables) -> Json:

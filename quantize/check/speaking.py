@@ -1,4 +1,4 @@
-"""Greedy answers from a whole model in memory."""
+"""Answers from a whole model in memory."""
 
 import gc
 import time
@@ -42,6 +42,10 @@ class Answer:
         return encoder.tokenizer.decode(self.tokens, skip_special_tokens=True).strip()
 
 
+def _likeliest(logits: torch.Tensor) -> int:
+    return int(logits.argmax())
+
+
 class Speaker:
     def __init__(self, weights: Weights, encoder: Encoder, device: torch.device, trust_remote_code: bool) -> None:
         gc.collect()  # hooks tie a model in cycles, and this one needs the memory of the last
@@ -50,7 +54,12 @@ class Speaker:
         self._stops = {*(ends if isinstance(ends, list) else [ends]), encoder.tokenizer.eos_token_id}
 
     def answer(
-        self, prompts: Sequence[Sequence[int]], most: int, advance: Callable[[float], None], step: Steps | None = None
+        self,
+        prompts: Sequence[Sequence[int]],
+        most: int,
+        advance: Callable[[float], None],
+        step: Steps | None = None,
+        choose: Callable[[torch.Tensor], int] = _likeliest,
     ) -> list[Answer]:
         """Several prompts at once; one that has ended leaves the batch. `step` stands in for the model."""
         step, started, rows = step or Decoder(self._model), time.monotonic(), list(prompts)
@@ -58,7 +67,7 @@ class Speaker:
         going = list(answers)
         for _ in range(most):
             for answer, logits in zip(going, step(rows) if going else (), strict=True):
-                answer.tokens.append(token := int(logits.argmax()))
+                answer.tokens.append(token := choose(logits))
                 answer.log_probabilities.append(logits.float().log_softmax(-1)[token].item())
                 answer.finite_steps += bool(logits.isfinite().all())
                 answer.seconds = round(time.monotonic() - started, 2)

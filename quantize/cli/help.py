@@ -51,6 +51,7 @@ Keys
   eval               {eval} (default: quick)
   eval.data, eval.samples, eval.seq_len, eval.fixtures
                      the text to score on, how much of it, and whether to answer the fixtures
+  eval.losses        whether to trace the KL to its layers, and suggest overrides (default: true)
   eval.tokens        which count: all, assistant, or auto (the assistant's, in your own conversations)
   eval.prompts, eval.new_tokens
                      a file of your own prompts for both models to answer, and the most tokens in an answer

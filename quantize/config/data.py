@@ -19,6 +19,7 @@ _KEYS_OF_SOURCE = {
     "path": _COLUMN_KEYS | {"encoding"},
     "hub": _COLUMN_KEYS | {"revision", "subset", "split", "files"},
     "builtin": set(),
+    "written_by": set(),
 }
 
 Name = Annotated[str, Field(min_length=1)]
@@ -32,6 +33,7 @@ class TaskSettings(Schema):
     path: Name | None = None
     hub: Name | None = None
     builtin: Literal["v1/prose", "v1/code", "v1/maths", "v1/chat", "v1/languages"] | None = None
+    written_by: Literal["source"] | None = None
     weight: float = Field(default=1.0, gt=0, allow_inf_nan=False)
 
     revision: Name | None = None
@@ -68,7 +70,7 @@ class TaskSettings(Schema):
         sources = [key for key in _KEYS_OF_SOURCE if getattr(self, key)]
         if len(sources) != 1:
             raise ValueError(
-                f"a task needs exactly one of path, hub and builtin; got {' and '.join(sources) or 'none'}"
+                f"a task needs exactly one of path, hub, builtin and written_by; got {' and '.join(sources) or 'none'}"
             )
         for key in sorted(set().union(*_KEYS_OF_SOURCE.values()) - _KEYS_OF_SOURCE[sources[0]]):
             if getattr(self, key):

@@ -39,6 +39,7 @@ class EvalSettings(Schema):
     seq_len: Annotated[int, Field(ge=2)] = 128
     tokens: Literal["auto", "assistant", "all"] = "auto"  # auto: the assistant's, in the user's own conversations
     fixtures: bool = True
+    losses: bool = True  # trace the KL to its groups
     prompts: str | None = None  # a file of the user's own
     new_tokens: PositiveInt = 64  # the most in an answer to one of those
     tasks: tuple[Annotated[str, Field(min_length=1)], ...] = ()  # lm-eval's

@@ -14,7 +14,7 @@ from quantize.config.text import read_text
 from quantize.data import sources
 from quantize.data.encoder import Encoder
 from quantize.data.packing import Packer
-from quantize.data.request import Request
+from quantize.data.request import Author, Request
 from quantize.data.roles import Role
 from quantize.data.rows import Pool
 from quantize.data.samples import Sample, Samples, batches_with_roles, digest
@@ -25,11 +25,13 @@ _MIN_EXCERPT = 128
 """The built-in documents are few, so a small request takes this many tokens from each of many."""
 
 
-def calibration(data: DataSettings, calib: CalibSettings, encoder: Encoder, *, seed: int) -> Samples:
+def calibration(
+    data: DataSettings, calib: CalibSettings, encoder: Encoder, *, seed: int, author: Author | None = None
+) -> Samples:
     """Up to `calib.samples` samples of `calib.seq_len` tokens. Which ones does not depend on the batch size."""
     if calib.samples is None or calib.seq_len is None:
         raise ValueError("calib.samples and calib.seq_len must be filled in before data is drawn")
-    return _draw(data, encoder, Request("calibration", calib.samples, calib.seq_len, seed), calib.batch_size)
+    return _draw(data, encoder, Request("calibration", calib.samples, calib.seq_len, seed, author), calib.batch_size)
 
 
 def scoring(path: str | None, encoder: Encoder, *, samples: int, seq_len: int) -> Samples:
@@ -149,7 +151,7 @@ def _shortfalls(data: DataSettings, request: Request, record: dict[str, Any], ra
         ]
     if record["tokens"] < request.tokens:
         if is_builtin and request.purpose == "calibration":
-            advice = "For a production run use data=production, or your own text with data=FILE."
+            advice = "For a production run use data=production, data=self, or your own text with data=FILE."
         elif record["samples"] == request.samples and any(task["images"] for task in tasks.values()):
             advice = "A row with images is one sample, however short."
         else:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections import Counter
 from contextlib import closing
 from itertools import islice
@@ -9,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from quantize.config.data import DataSettings, TaskSettings
-from quantize.data import builtin, parsing, sampling
+from quantize.data import builtin, parsing, sampling, seeds
 from quantize.data.columns import ColumnFinder
 from quantize.data.readers import hub, local
 from quantize.data.request import Request
-from quantize.data.rows import Pool
+from quantize.data.rows import Pool, Row
 from quantize.errors import QuantizeError, some
 
 _QUICK = Request("calibration", samples=1, seq_len=2, seed=0)
@@ -47,10 +48,29 @@ def pools(data: DataSettings, request: Request) -> dict[str, Pool]:
     """Each task's rows. Every task is checked before any is read at length."""
     for name, task in data.tasks.items():
         _check_task(task, _finder(data, name, request))
-    return {
+    if sum(bool(task.written_by) for task in data.tasks.values()) > 1:
+        raise QuantizeError("Two tasks that are written by the source would hold the same text. Keep one.")
+    found = {
         name: builtin.pool(task.builtin, request) if task.builtin else _pool(data, name, request)
         for name, task in data.tasks.items()
+        if not task.written_by
     }
+    return {name: found.get(name) or _written(data.shares[name], request) for name in data.tasks}
+
+
+def _written(share: float, request: Request) -> Pool:
+    if request.author is None:
+        raise QuantizeError(
+            "Text that the source writes exists only in a run's calibration: it cannot be shown before, or scored on."
+        )
+    rows = tuple(
+        Row(
+            "self",
+            messages=({"role": "user", "content": one["prompt"]}, {"role": "assistant", "content": one["answer"]}),
+        )
+        for one in request.author(math.ceil(share * request.samples) * request.seq_len)
+    )
+    return Pool(rows, {"written_by": "source", "prompts": seeds.VERSION}, {"read": len(rows)})
 
 
 def _finder(data: DataSettings, name: str, request: Request) -> ColumnFinder:

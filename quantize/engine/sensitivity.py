@@ -28,35 +28,50 @@ from quantize.source.matrices import Matrix
 L = TypeVar("L", bound=Swept)
 
 _TOKENS, _LONGEST = 4096, 256
+_IGNORED = -100
 
 
 def measure(
     meta_model: MetaModel, batches: Sequence[Batch], schemes: Mapping[str, Sequence[Scheme]], folder: Path, seed: int
 ) -> dict[str, list[float]]:
     """By matrix, the KL under each of its `schemes`. The model is used up, and `folder` gets scratch files."""
-    passes = {Pass(Stream.SOURCE, index): batch for index, batch in enumerate(_sample(batches))}
-    method = Sensitivity(schemes)
+    method, sample = Sensitivity(schemes), list(_sample(batches))
     folder.mkdir(parents=True, exist_ok=True)
+    sweep_back("Measuring sensitivity", meta_model, sample, method, ActivationStore(0, folder), seed)
+    count = sum(batch.tokens for batch in sample)
+    return {name: (sums / (2 * count)).tolist() for name, sums in method.sums.items()}
+
+
+def sweep_back(
+    title: str,
+    meta_model: MetaModel,
+    batches: Sequence[Batch],
+    method: Sensitivity,
+    tape: ActivationStore,
+    seed: int,
+    counted: Sequence[Tensor] = (),
+) -> None:
+    """Fills the method's sums. `counted` has a mask for each batch, of the positions whose predictions count."""
+    passes = {Pass(Stream.SOURCE, index): batch for index, batch in enumerate(batches)}
+    matrices = meta_model.weights.matrices
+    ends = {m.role: m for m in matrices.values() if m.name in method.sums and m.layer is None}
+    is_tied = any(matrix.tied for matrix in matrices.values())
     with (
-        progress("Measuring sensitivity", 5 * len(meta_model.layers)) as advance,
+        progress(title, 5 * len(meta_model.layers)) as advance,
         torch.enable_grad(),
-        closing(TapedForwards(meta_model, passes, ActivationStore(0, folder))) as forwards,
+        closing(TapedForwards(meta_model, passes, tape, method.reads_cache)) as forwards,
         model_errors(),
     ):
         sweep(_counted((PlainLayer(forwards, *unit) for unit in forwards.units()), advance, 1))
-        ends = {m.role: m for m in meta_model.weights.matrices.values() if m.name in schemes and m.layer is None}
-        is_tied = any(matrix.tied for matrix in meta_model.weights.matrices.values())
-        with _head_watched(meta_model.head, method, ends.get("embedding" if is_tied else "lm_head")):
-            gradients = _gradients(forwards, seed)
+        with _head_watched(meta_model.head, method, ends.get("lm_head", ends.get("embedding") if is_tied else None)):
+            gradients = _gradients(forwards, seed, counted)
         embedded = forwards.first_inputs() if "embedding" in ends else {}
         sweep(_counted(forwards.backward(gradients), advance, 4), [method])
         for key, x in embedded.items():
             table = meta_model.weights.read(ends["embedding"])
             method.add_lookups(ends["embedding"], table, passes[key].inputs["input_ids"], x, gradients[key])
-    count = sum(batch.tokens for batch in passes.values())
     if unsound := [name for name, sums in method.sums.items() if not sums.isfinite().all()]:
         raise QuantizeError(f"The sensitivity of {some(unsound)} is not finite. Check that the source model runs.")
-    return {name: (sums / (2 * count)).tolist() for name, sums in method.sums.items()}
 
 
 def _head_watched(head: nn.Module, method: Sensitivity, matrix: Matrix | None) -> AbstractContextManager[None]:
@@ -68,13 +83,15 @@ def _head_watched(head: nn.Module, method: Sensitivity, matrix: Matrix | None) -
     return forward_replaced(head, forward) if matrix else nullcontext()
 
 
-def _gradients(forwards: TapedForwards, seed: int) -> dict[Pass, Tensor]:
+def _gradients(forwards: TapedForwards, seed: int, counted: Sequence[Tensor]) -> dict[Pass, Tensor]:
     """Of the log-likelihood of tokens that are drawn from the model's own predictions."""
     draws, gradients = torch.Generator().manual_seed(seed), {}
     for key, logits in zip(forwards.batches, forwards.logits(), strict=True):
         flat = torch.cat([logits(sample, slice(None)) for sample in range(len(forwards.ends[key]))]).float()
         tokens = torch.multinomial(flat.detach().softmax(-1).nan_to_num().cpu() + 1e-30, 1, generator=draws)[:, 0]
-        loss = F.cross_entropy(flat, tokens.to(flat.device), reduction="sum")
+        if counted:
+            tokens.masked_fill_(~counted[key.batch].flatten(), _IGNORED)
+        loss = F.cross_entropy(flat, tokens.to(flat.device), ignore_index=_IGNORED, reduction="sum")
         (gradients[key],) = torch.autograd.grad(loss, forwards.ends.pop(key))
     return gradients
 

@@ -49,7 +49,7 @@ def contest(paths: Sequence[str], settings: ScoringSettings) -> Json:
     for one in entrants:
         require_same_model(source, one.weights, one.name)
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
-    evaluation = prepare_evaluation(settings, source, encoder, None)
+    evaluation = prepare_evaluation(settings, source, encoder)
     warnings = [*evaluation.warnings, *(warning for one in entrants for warning in _doubts(one, evaluation))]
     with tempfile.TemporaryDirectory(prefix="quantize-compare-") as scratch:
         tables = [_measure(one, evaluation, Path(scratch)) for one in entrants]

@@ -12,6 +12,7 @@ import torch
 
 from quantize import data
 from quantize.check.fixtures import answer_fixtures, judge_fixtures
+from quantize.check.losses import attribute
 from quantize.check.own_prompts import answer_prompts
 from quantize.check.requantizing import requantizing_warnings
 from quantize.check.scores import score
@@ -25,6 +26,7 @@ from quantize.engine.store.activations import ActivationStore
 from quantize.errors import CheckError, QuantizeError
 from quantize.export.registry import locate_checkpoint, open_checkpoint
 from quantize.jsonfile import Json
+from quantize.pipeline import tracing
 from quantize.pipeline.folder import WORK, held, logging_to
 from quantize.pipeline.inputs import check_fit, check_prompts, load_tokens
 from quantize.pipeline.integrity import require_unchanged
@@ -59,6 +61,9 @@ class Evaluation:
     prompts: tuple[Prompt, ...] = ()
     tasks: Tasks | None = None
 
+    def after(self, calibration: data.Samples | None) -> "Evaluation":
+        return replace(self, warnings=(*self.warnings, *overlap_warnings(calibration, self.samples)))
+
     def run(self, quantized: Weights, ranks: Communicator = ALONE) -> tuple[Json, Json]:
         """What metrics.json gets under "eval", and what validation.json gets. Rank 0 answers the fixtures."""
         warnings, generation = [*self.warnings, *requantizing_warnings(quantized)], {}
@@ -88,7 +93,22 @@ class Evaluation:
             "fixtures": verdicts,
             "warnings": warnings,
         }
+        if self.settings.losses and scores["kl"] and ranks.is_main:
+            try:
+                result |= self._losses(quantized, store())
+            except Exception as error:  # not every model's code has gradients, and the scores stand without
+                warnings.append(f"The KL was not traced to its groups ({type(error).__name__}: {error}).")
         return judged(result | (self._asked_for(quantized) if ranks.is_main else {}), self.settings), generation
+
+    def _losses(self, quantized: Weights, tape: ActivationStore) -> Json:
+        """Only of our own checkpoints, whose recipes are known."""
+        if (manifest := read_manifest(quantized.files)) is None:
+            return {}
+        if isinstance(hub := self.source.files.origins[-1], HubFiles) and hub.window:
+            raise QuantizeError("with keep_source=false it would fetch the source twice more")
+        rescaled = tracing.is_rescaled(manifest)
+        found = attribute(self.source, quantized, self.samples, rescaled, self.device, self.trust_remote_code, tape)
+        return {"losses": tracing.describe(found, self.source, manifest)}
 
     def _asked_for(self, quantized: Weights) -> Json:
         """The user's prompts go into the result alone, which stays outside the checkpoint."""
@@ -104,15 +124,12 @@ class Evaluation:
         return found
 
 
-def prepare_evaluation(
-    settings: ScoringSettings, source: Weights, encoder: data.Encoder, calibration: data.Samples | None
-) -> Evaluation:
+def prepare_evaluation(settings: ScoringSettings, source: Weights, encoder: data.Encoder) -> Evaluation:
     options = settings.eval
     _require_data(options)
     samples = data.scoring(options.data, encoder, samples=options.samples, seq_len=options.seq_len)
     samples = choose_tokens(samples, options.tokens)
     check_fit(source, samples, "eval.seq_len")
-    warnings = [*samples.warnings, *overlap_warnings(calibration, samples)]
     device = pick_device(settings.device)
     limit = activation_limit(settings, device)
     prompts = tuple(read_prompts(options.prompts, encoder)) if options.prompts else ()
@@ -120,7 +137,7 @@ def prepare_evaluation(
     if prompts or options.tasks:
         require_room_to_hold(source, device, "eval.tasks" if options.tasks else "eval.prompts")
     tasks = Tasks(options.tasks, options.limit) if options.tasks else None
-    whole = Evaluation(options, source, encoder, samples, tuple(warnings), device, settings.trust_remote_code, limit)
+    whole = Evaluation(options, source, encoder, samples, samples.warnings, device, settings.trust_remote_code, limit)
     return replace(whole, prompts=prompts, tasks=tasks)
 
 
@@ -171,7 +188,7 @@ def rescore(path: str, settings: ScoringSettings, ranks: Communicator = ALONE) -
     require_same_vocabulary(source, checkpoint.weights, path)
     run = run_around(checkpoint.weights.files)
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
-    evaluation = prepare_evaluation(settings, source, encoder, load_tokens(run) if run else None)
+    evaluation = prepare_evaluation(settings, source, encoder).after(load_tokens(run) if run else None)
     with _scratch(run) if ranks.is_main else nullcontext() as own:
         scratch: Path = ranks.gather(own)[0] or Path()
         scratch.mkdir(parents=True, exist_ok=True)  # on another node

@@ -3,7 +3,7 @@
 import re
 import uuid
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -11,9 +11,10 @@ from pydantic import ByteSize
 
 from quantize import data
 from quantize.config.settings import Settings
+from quantize.data.builtin import BUILTIN_TOKENS
 from quantize.engine.compute import CPU, Compute
 from quantize.engine.methods.scales import check_images
-from quantize.engine.ranks import launched_ranks
+from quantize.engine.ranks import ALONE, Communicator, launched_ranks
 from quantize.engine.replay.loops import ForwardLoops
 from quantize.engine.replay.replays import LayerReplay, Replay
 from quantize.engine.store.activations import ActivationStore
@@ -22,6 +23,7 @@ from quantize.export.base import Export
 from quantize.export.registry import get_export
 from quantize.jsonfile import Json, digest
 from quantize.pipeline import custom as customs
+from quantize.pipeline import own_text
 from quantize.pipeline.custom import Custom
 from quantize.pipeline.evaluation import Evaluation, prepare_evaluation
 from quantize.pipeline.folder import RunFolder
@@ -151,7 +153,21 @@ def rehearse(settings: Settings) -> Job:
     meta_model, notes = check_model(job.plan, unscored, CPU)
     if job.settings.eval.enabled and (meta_model is None or family(job.plan.source.config) in NOT_RUN_ON_TEXT):
         notes += ("transformers cannot run this model on text, so it cannot be scored. The run needs eval=none.",)
+    if job.plan.needs_data:
+        own_text.check(job.settings, job.plan.source)
+        notes += _builtin_shortfall(job.settings)
     return replace(job, plan=job.plan.noting(*notes, *job.check_hardware(refuse=False)))
+
+
+def _builtin_shortfall(settings: Settings) -> tuple[str, ...]:
+    """A run counts the tokens. This much is known without a tokenizer."""
+    asked = (settings.calib.samples or 0) * (settings.calib.seq_len or 0)
+    if asked <= BUILTIN_TOKENS or not all(task.builtin for task in settings.data.tasks.values()):
+        return ()
+    return (
+        f"The built-in text has about {BUILTIN_TOKENS:,} tokens, not the {asked:,} that calibration asks for. "
+        "Use data=production, data=self, or your own text with data=FILE.",
+    )
 
 
 def _compute_dtype(name: str, device: torch.device) -> str:
@@ -183,7 +199,7 @@ def run_folder(job: Job, in_sweep: bool) -> RunFolder:
     return RunFolder(path, key, saves_recipe=settings.recipe.has_budget)
 
 
-def gather(job: Job, scratch: Path) -> Inputs:
+def gather(job: Job, scratch: Path, ranks: Communicator = ALONE) -> Inputs:
     """Whatever is wrong with the model or the text is found here, before any weight is read."""
     if job.custom:
         return _gather_custom(job, job.custom)
@@ -199,18 +215,17 @@ def gather(job: Job, scratch: Path) -> Inputs:
         return Inputs(warnings=tuple(warnings))
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
     samples = replay = None
+    evaluation = prepare_evaluation(settings, source, encoder) if settings.eval.enabled else None
     if plan.needs_data:
-        samples = data.calibration(settings.data, settings.calib, encoder, seed=settings.seed)
+        own_text.check(settings, source)
+        author = partial(own_text.write, settings, source, encoder, ranks)
+        samples = data.calibration(settings.data, settings.calib, encoder, seed=settings.seed, author=author)
         check_fit(source, samples, "calib.seq_len")
         check_images(plan, samples.batches)
         log.info("Calibration: %s samples of up to %s tokens", samples.record["samples"], settings.calib.seq_len)
         replay = LayerReplay(meta_model, samples.batches, ActivationStore(job.activation_limit, scratch, host_limit()))
         warnings += samples.warnings
-    evaluation = None
-    if settings.eval.enabled:
-        evaluation = replace(
-            prepare_evaluation(settings, source, encoder, samples), activation_limit=job.activation_limit
-        )
+    evaluation = evaluation and replace(evaluation.after(samples), activation_limit=job.activation_limit)
     return Inputs(replay, samples, evaluation, samples.record if samples else None, tuple(warnings))
 
 

@@ -92,7 +92,7 @@ def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> No
     clock, shared = Clock(), sweep if sweep.folder else Shared(folder.kept)
     log.info("Quantizing %s with %s into %s", job.plan.source.files.name, job.settings.recipe_name, folder.path)
     with clock("prepare"):
-        inputs = gather(job, folder.scratch)
+        inputs = gather(job, folder.scratch, ranks)
         for warning in (*job.plan.warnings, *inputs.warnings):
             log.info("Note: %s", warning)
         ranks.from_main(folder.start)

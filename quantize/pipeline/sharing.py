@@ -8,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from quantize.engine.ranks import ALONE, Communicator
 from quantize.jsonfile import Json, digest, read_sealed, write_sealed
 from quantize.pipeline.manifest import versions
 from quantize.progress import log
@@ -46,18 +47,19 @@ class Shared:
         return result
 
 
-def cached(kind: str, inputs: object, compute: Callable[[], Json]) -> Json:
-    """`Shared.once` in the user's cache, which later runs find wherever they write."""
+def cached(kind: str, inputs: object, compute: Callable[[], Json], ranks: Communicator = ALONE) -> Json:
+    """`Shared.once` in the user's cache, which later runs find wherever they write. All `ranks` compute together."""
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     cache, result = Shared(Path(os.environ.get("QUANTIZE_CACHE") or Path(home) / "quantize")), None
     with suppress(OSError):
-        result = cache.get(kind, inputs)
-    if result is not None:
-        log.info("Using the %s that an earlier run measured, from %s.", kind, cache.folder)
+        result = cache.get(kind, inputs) if ranks.is_main else None
+    if (result := ranks.gather(result)[0]) is not None:
+        log.info("Using the %s that an earlier run left in %s.", kind, cache.folder)
         return result
     result = compute()
     try:
-        cache.put(kind, inputs, result)
+        if ranks.is_main:
+            cache.put(kind, inputs, result)
     except OSError as error:
         log.warning("The %s could not be kept for later runs (%s). QUANTIZE_CACHE names another folder.", kind, error)
     return result

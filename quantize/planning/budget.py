@@ -45,8 +45,8 @@ class Budget:
         bits = self._plan.recipe.bits or 0
         if bits < self.floor_bits:
             raise QuantizeError(
-                f"{self.asked} is less than the {self.floor_bits:.4f} bits a weight that the rules need, "
-                "scales included. Raise it."
+                f"{self.asked} is less than the {self.floor_bits:.4f} bits that the rules need for each weight "
+                "that they take, scales included. Raise it."
             )
         if bits >= (most := 8 * whole / self.weights):
             raise QuantizeError(f"{self.asked} would leave the source's {most:g} bits as they are. Lower it.")

@@ -83,7 +83,7 @@ def _way_out(verdict: Verdict) -> str:
 
 def _budget_note(budget: Budget) -> str:
     return (
-        f"These rules are the floor, at {budget.floor_bits:.2f} bits a weight in what they take. The run measures "
+        f"These rules are the floor, at {budget.floor_bits:.2f} bits for each weight that they take. The run measures "
         f"the model, and spends up to {budget.spare / 1e6:,.1f} MB more to reach {budget.asked}."
     )
 

@@ -16,8 +16,10 @@ from quantize.source.matrices import Matrix, text_config
 
 _AWQ_TRIALS = ((18, 128), (3, 1024))  # how many, each on so many rows
 _AWQ_EXPERTS = 4  # that a shared input's factors are scored on
-_SENSITIVITY_TOKENS = 4096
+_SENSITIVITY_TOKENS, _SENSITIVITY_BATCHES = 4096, 5
 _SENSITIVITY_PASSES = 5  # forth, forth again, back, and the gradients of the weights
+ATTRIBUTED_TOKENS = 1024
+PROMPTS_AT_ONCE, LONGEST_ANSWER = 32, 384  # with data=self
 _FIXTURE_TOKENS, _FIXTURE_STEPS = 500, 16
 
 
@@ -84,6 +86,10 @@ class _Counter:
         if plan.recipe.has_budget:
             work[FORWARD] += _SENSITIVITY_PASSES * self._forward(min(tokens, _SENSITIVITY_TOKENS), 0)
         for group in plan.groups.values():
+            for matrix in group if plan.recipe.has_budget else ():  # each batch rounds it in every scheme
+                tried = _SENSITIVITY_BATCHES * (1 + len(plan.recipe.ladder)) * math.prod(matrix.shape)
+                work[Kind("encode", plan.choices[matrix.name].scheme, Max())] += tried
+                work[Kind("decode", plan.choices[matrix.name].scheme)] += tried
             self._measure(work, group[0], plan.choices[group[0].name], tokens)
             for matrix in group:
                 self._fit(work, matrix, plan.choices[matrix.name])
@@ -114,6 +120,14 @@ class _Counter:
             work[Kind("decode", scheme)] += scored * tried
             work[FLOAT32] += scored * 2 * tried * width
 
+    def write_text(self, tokens: float) -> None:
+        work, head = (
+            self.stages["calibrate"],
+            (self._config.get("vocab_size") or 0) * (self._config.get("hidden_size") or 0),
+        )
+        work[FLOAT32] += self._forward(round(tokens), LONGEST_ANSWER) + 2 * tokens * head
+        work[CONVERT] += tokens / PROMPTS_AT_ONCE * (self._weights + head)
+
     def check_and_write(self) -> None:
         work = self.stages["write"]
         work[HASH] += self._plan.source_bytes + 4 * self._plan.output_bytes  # staged, read back, written and verified
@@ -131,12 +145,23 @@ class _Counter:
         work[CONVERT] += steps * (self._active + 2 * head)
         self._decode(work, 1 + has_fixtures + steps * self._active / max(self._weights, 1))
 
+    def trace(self, tokens: int, length: int) -> None:
+        work = self.stages["score"]
+        work[FLOAT32] += _SENSITIVITY_PASSES * self._forward(tokens, length)
+        work[CONVERT] += 4 * self._weights
+        self._round_inputs(work, tokens)
+        self._decode(work, 1)
+
 
 def count_work(plan: Plan, settings: Settings) -> dict[str, Work]:
     """By stage, for all ranks together."""
     counter, length, options = _Counter(plan), settings.calib.seq_len or 1, settings.eval
     counter.calibrate((settings.calib.samples or 0) * length, length)
+    written = sum(share for name, share in settings.data.shares.items() if settings.data.tasks[name].written_by)
+    counter.write_text(plan.needs_data * written * (settings.calib.samples or 0) * length)
     counter.check_and_write()
     if options.enabled:
         counter.score(options.samples * options.seq_len, options.seq_len, options.fixtures)
+    if options.enabled and options.losses:
+        counter.trace(min(options.samples * options.seq_len, ATTRIBUTED_TOKENS), options.seq_len)
     return {stage: {kind: amount for kind, amount in work.items() if amount} for stage, work in counter.stages.items()}

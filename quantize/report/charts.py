@@ -61,11 +61,21 @@ def _picture(draw: Callable[P, Figure]) -> Callable[P, str]:
 @_picture
 def error_map(schemes: Mapping[str, Grid]) -> Figure:
     """Each scheme has its own scale. On a common one, the gap between schemes would hide all else."""
+    return _heat_maps(schemes, lambda grid: (np.nanmin(grid.values), np.nanmax(grid.values)))
+
+
+@_picture
+def loss_map(sides: Mapping[str, Grid]) -> Figure:
+    most = max(np.nanmax(grid.values) for grid in sides.values())
+    return _heat_maps(sides, lambda grid: (0, most))
+
+
+def _heat_maps(schemes: Mapping[str, Grid], limits: Callable[[Grid], tuple[float, float]]) -> Figure:
     heights = [max(len(grid.rows), 2) for grid in schemes.values()]
     figure = Figure(figsize=(_WIDTH, 0.45 + 0.3 * len(heights) + 0.22 * sum(heights)))
     panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (scheme, grid) in zip(panels, schemes.items(), strict=True):
-        low, high = np.nanmin(grid.values), np.nanmax(grid.values)
+        low, high = limits(grid)
         # Errors that are all alike should look alike, so the scale has a least width.
         image = axes.imshow(grid.values, cmap=_WARM, vmin=low, vmax=max(high, 1.02 * low, 1e-4))
         axes.set(title=_short(scheme), xticks=[])

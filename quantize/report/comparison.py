@@ -121,7 +121,12 @@ def _settings(manifest: Json) -> dict[str, str]:
     chosen = recipe | {"export": manifest["export"]}
     if manifest["calibration"] and manifest["source"]["files"]:
         tasks = settings["data"]["tasks"].values()
-        sources = (PurePath(task["path"]).name if task["path"] else task["hub"] or "builtin" for task in tasks)
+        sources = (
+            PurePath(task["path"]).name
+            if task["path"]
+            else task["hub"] or ("self" if task.get("written_by") else "builtin")
+            for task in tasks
+        )
         chosen |= {"data": list(dict.fromkeys(sources)), "calib": settings["calib"], "seed": settings["seed"]}
     options = {key: value for key, value in settings["export"].items() if key != "name"}
     rest = {"export": options, "shard_size": settings["shard_size"], "device": settings["device"]}

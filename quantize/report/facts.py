@@ -19,6 +19,7 @@ ENGINES = {
     "tensorrt_llm": ("TensorRT-LLM", "trtllm-serve {}"),
 }
 SCORE_HEADER = ("scored on", "tokens", "KL", "std. error", "KL, 99th pct", "top-1 agreement", "perplexity", "source's")
+IMATRIX_TIP = "calibrates anyway, so recipe.calibrator=imatrix lowers its experts' error in about the same time."
 _CALIBRATOR_OPTIONS = ("awq", "gptq", "sinq")
 
 

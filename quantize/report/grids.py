@@ -47,6 +47,13 @@ def errors(manifest: Json) -> dict[str, Grid]:
     }
 
 
+def losses(found: Json) -> dict[str, Grid]:
+    """Each group's share of the KL, for weights and for activations. Both have the same layers."""
+    cells = {(one["kind"], (0, -1 if one["layer"] is None else one["layer"])): one for one in found["groups"]}
+    sides = {side: {cell: one[side] for cell, one in cells.items() if one[side]} for side in ("weights", "activations")}
+    return {side: _grid(shares, {place for _, place in cells}) for side, shares in sides.items() if shares}
+
+
 def ranges(manifest: Json) -> Grid | None:
     """The largest calibrated input of each kind of matrix, and the KV cache's. Matrices with one input share a row."""
     cells: dict[tuple[str, Place], float] = defaultdict(float)

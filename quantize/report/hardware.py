@@ -4,6 +4,7 @@ from pathlib import PurePath
 
 from quantize.jsonfile import Json
 from quantize.planning.serving.kernels import WORDS
+from quantize.report.facts import IMATRIX_TIP
 from quantize.report.terminal import duration, figure, say, size, table
 
 
@@ -40,6 +41,7 @@ def print_advice(advice: Json) -> None:
     header = ("recipe", "kernels", "needs data", "size", "room for cache", "sequences", "time here", "benchmark KL")
     table(header, map(_cells, rows), left=3)
     say("", f"Best first. {advice['order']}", "", *(row["command"] for row in rows))
+    say(*["", f"Tip: nvfp4_moe {IMATRIX_TIP}"] * any(row["recipe"] == "nvfp4_moe" for row in rows))
     doubts = dict.fromkeys(why for row in rows for why in row["doubts"])
     say(*["", *(f"Note: whether vLLM serves all of these is unknown: {why}" for why in doubts)] if doubts else [])
 

@@ -54,7 +54,7 @@ def print_plan(plan: Plan, needs: Needs, seconds: Mapping[str, float] | None = N
     content = plan_json(plan, needs, fit=fit)
     say(f"{plan.source.files.name}: {plan.parameters:,} weights in {plan.source.layers} layers", "")
     table(
-        ("rule", "scheme", "calibrator", "matrices", "weights", "bits a weight", "size"),
+        ("rule", "scheme", "calibrator", "matrices", "weights", "bits in these", "size"),
         (
             (
                 *(rule["name"], rule["scheme"], rule["calibrator"]),
@@ -77,8 +77,8 @@ def print_plan(plan: Plan, needs: Needs, seconds: Mapping[str, float] | None = N
         f"Tensors   {', '.join(f'{count:,} {kind}' for kind, count in fates.most_common())}",
         f"KV cache  {plan.recipe.kv_cache}",
         f"Data      {'needed, to calibrate' if plan.needs_data else 'none needed'}",
-        f"Size      {size(plan.source_bytes)} -> {size(plan.output_bytes)}, {plan.bits_per_weight:.2f} bits a weight, "
-        f"in the {plan.export} format",
+        f"Size      {size(plan.source_bytes)} -> {size(plan.output_bytes)}, {plan.bits_per_weight:.2f} bits a weight "
+        f"over all tensors, in the {plan.export} format",
         f"Memory    about {size(needs.memory)} at the peak"
         + (f", and {size(needs.scoring_memory)} to score" if needs.scoring_memory else ""),
         f"Disk      about {size(needs.disk)} in the run's folder at the peak"

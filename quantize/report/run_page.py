@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from quantize.jsonfile import Json
-from quantize.report import facts, grids
+from quantize.report import facts, grids, losses
 from quantize.report.pages import write_page
 from quantize.report.terminal import figure
 
@@ -22,6 +22,7 @@ def write_report(folder: Path, manifest: Json, metrics: Json, validation: Json) 
     scores = result["scores"] if result else None
     routing, ranges = grids.routing(manifest), grids.ranges(manifest)
     tasks = _scored_tasks(scores) if scores else []
+    shares = result and "losses" in result and grids.losses(result["losses"])
     sizes = metrics["source_bytes"], metrics["output_bytes"]
     write_page(
         folder,
@@ -33,6 +34,8 @@ def write_report(folder: Path, manifest: Json, metrics: Json, validation: Json) 
         scores=scores,
         verdict=_verdict(manifest, metrics, validation),
         notes=[*metrics["warnings"], *(result["warnings"] if result else ())],
+        losses=losses,
+        loss_map=shares and charts.loss_map(shares),
         error_map=charts.error_map(grids.errors(manifest)),
         rules=_rules(manifest),
         worst=_worst(manifest),

@@ -10,6 +10,7 @@ from quantize.jsonfile import Json
 from quantize.report import facts
 from quantize.report.evidence import print_evidence
 from quantize.report.hardware import print_fit
+from quantize.report.losses import print_losses
 from quantize.report.pages import REPORT
 from quantize.report.terminal import figure, one_line, say, size, table
 
@@ -24,7 +25,7 @@ def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
         f"{manifest['source']['model']}, recipe {manifest['recipe_name']}",
         "",
         f"Size      {size(before)} -> {size(after)} ({after / before:.0%}), "
-        f"{metrics['bits_per_weight']:.2f} bits a weight",
+        f"{metrics['bits_per_weight']:.2f} bits a weight over all tensors",
         f"Matrices  {', '.join(f'{count:,} {scheme}' for scheme, count in schemes.most_common())}; "
         f"KV cache {manifest['recipe']['kv_cache']}",
         "Checks    passed: every file hashed, every module decoded",
@@ -42,6 +43,8 @@ def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
     if metrics.get("hardware"):
         print_fit(metrics["hardware"])
     print_notes(metrics["warnings"])
+    if manifest["recipe_name"] == "nvfp4_moe" and manifest["recipe"]["calibrator"] == ["mse"]:
+        say("", f"Tip: nvfp4_moe {facts.IMATRIX_TIP}")
     say("", f"Files     {checkpoint}")
     if (checkpoint.parent / REPORT).is_file():
         say(f"Report    {checkpoint.parent / REPORT}")
@@ -53,6 +56,7 @@ def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
 def print_scores(result: Json) -> None:
     say("", one_line(f"Scored on {facts.scoring_text(result)}."))
     table(facts.SCORE_HEADER, facts.score_rows(result["scores"]))
+    print_losses(result)
     print_evidence(result)
     if result["fixtures"]:
         say("", f"Fixtures  {facts.fixture_tally(result['fixtures'])}")

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quantize.data import Batch
-from quantize.engine.model.hooks import Switch
+from quantize.engine.model.hooks import Hooks, Switch
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.replay.forwards import Forwards
 from quantize.engine.replay.pause import Call, Pass
@@ -29,8 +29,9 @@ OnGradient = Callable[[Matrix, Tensor, Tensor, Tensor], None]  # a matrix, its w
 class TapedForwards(Forwards):
     """Keeps every layer's calls, with their inputs on `tape`, and starts the graph at the last layer's output."""
 
-    def __init__(self, meta_model: MetaModel, batches: Mapping[Pass, Batch], tape: ActivationStore) -> None:
-        super().__init__(meta_model, batches, ActivationStore(), Switch())
+    def __init__(self, meta_model: MetaModel, batches: Mapping[Pass, Batch], tape: ActivationStore, kv: bool) -> None:
+        meta_model.hook(switch := Switch(), (), kv)
+        super().__init__(meta_model, batches, ActivationStore(), switch)
         self.tape = tape
         self.calls: dict[nn.Module, list[tuple[Pass, Call]]] = defaultdict(list)
         self.ends: dict[Pass, Tensor] = {}
@@ -69,6 +70,7 @@ class BackwardLayer:
         self._forwards, self._unit, self._gradients = forwards, unit, gradients
         self._meta_model, self.index = forwards.meta_model, index_of(forwards, unit)
         self._watched: dict[str, OnGradient] = {}
+        self.hooks = Hooks()  # they see what attention caches
 
     def watch_gradients(self, matrices: Mapping[str, OnGradient]) -> None:
         self._watched |= matrices
@@ -93,7 +95,8 @@ class BackwardLayer:
                     x = taped.clone().requires_grad_()
                 forwards.tape.drop((key, self._unit, position))
                 output = runs.call(
-                    call.replacing({0: x.clone()}), Changes(forwards={block.module: experts} if block else {})
+                    call.replacing({0: x.clone()}),
+                    Changes(self.hooks, forwards={block.module: experts} if block else {}),
                 )
                 (self._gradients[key],) = torch.autograd.grad(hidden_states(output), x, self._gradients[key])
         return iter(())

@@ -47,7 +47,7 @@ _GPT_OSS = _POST_NORM | {
     "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
 }
 # The architectures that load them.
-_RARE_BIASES = {"attn_output.bias": ("llama", "granite", "granitemoe", "gpt-oss")}
+_RARE_BIASES: dict[str, tuple[str, ...]] = {"attn_output.bias": ("llama", "granite", "granitemoe", "gpt-oss")}
 _RARE_BIASES |= {f"ffn_{side}.bias": ("llama", "granite", "granitemoe") for side in _SIDES}
 _WRAPPERS = re.compile(r"^(model\.language_model\.|language_model\.model\.)|^language_model\.(?=lm_head)")
 _IN_LAYER, _IN_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.+)"), re.compile(r"blk\.(\d{1,4})\.(.+)")

@@ -3,14 +3,19 @@
 import json
 import os
 import shutil
+import socket
 import struct
 import subprocess
+import time
 from pathlib import Path
+from urllib.error import URLError
+from urllib.request import ProxyHandler, Request, build_opener
 
 import numpy as np
 import torch
 
 _HOME = os.environ.get("LLAMA_CPP") or str(Path(__file__).resolve().parents[3] / ".venv-llama/bin")
+_OPEN = build_opener(ProxyHandler({})).open
 
 
 def find(program):
@@ -57,3 +62,27 @@ def log_probabilities(checkpoint, text, folder, length=64):
     rows = np.frombuffer(content, np.uint16, offset=20 + 4 * length).reshape(length // 2 - 1, -1)
     step, least = np.ascontiguousarray(rows[:, :4]).view(np.float32).T[..., None]
     return torch.tensor(ids).long(), torch.tensor(least + step * rows[:, 4 : 4 + words])
+
+
+def chat(question, *options):
+    """llama-server's answer, on a port of its own."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [find("server"), *map(str, (*options, "--port", port, "--threads", 1, "--no-warmup"))]
+    body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 12}
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        try:
+            while not _is_up(address := f"http://127.0.0.1:{port}"):
+                assert process.poll() is None, "llama-server has ended"
+                time.sleep(0.2)
+            kind = {"Content-Type": "application/json"}
+            return json.load(_OPEN(Request(f"{address}/v1/chat/completions", json.dumps(body).encode(), kind)))
+        finally:
+            process.terminate()
+
+
+def _is_up(address):
+    try:
+        return _OPEN(f"{address}/health").status == 200
+    except URLError:
+        return False

@@ -1,0 +1,70 @@
+"""The report's shares of the KL beside real ablations, and its first override beside what that really gains.
+
+    python -m benchmarks.losses [KEY=VALUE ...] [--ablate]
+
+The keys are a run's. An ablation scores the source with only one kind of group taken from the checkpoint.
+"""
+
+import sys
+import tempfile
+from dataclasses import replace
+
+import torch
+
+from benchmarks.common import NO_EXTRAS, parser, print_table
+from quantize import data
+from quantize.check.scores import score
+from quantize.config.compose import run_settings
+from quantize.export.registry import open_checkpoint
+from quantize.pipeline.running import Run, execute
+from quantize.pipeline.sharing import Shared
+from quantize.source.opening import open_source
+
+
+def ablations(done: Run, shared: Shared) -> list[tuple[str, str, str]]:
+    source, packed = open_source(done.manifest["source"]["model"]), open_checkpoint(done.checkpoint).weights.packed
+    result = done.metrics["eval"]
+    size = {key: result["settings"][key] for key in ("samples", "seq_len")}
+    text = data.scoring(result["settings"]["data"], data.Encoder(source.files.folder()), **size)
+
+    def kl(taken: dict) -> float:
+        tensors = {**source.tensors, **{f"{name}.weight": one for name, one in taken.items()}}
+        return score(
+            source, replace(source, tensors=tensors), text, torch.device("cpu"), memo=shared.path("ablated", 0)
+        )["kl"]
+
+    groups = result["losses"]["groups"]
+    real, estimated = {}, {}
+    for kind in dict.fromkeys(group["kind"] for group in groups if ": " in group["kind"]):
+        leaves = tuple(kind.partition(": ")[2].split(", "))
+        real[kind] = kl({name: one for name, one in packed.items() if name.endswith(leaves)})
+        estimated[kind] = sum(group["weights"] + group["activations"] for group in groups if group["kind"] == kind)
+    rows = [(kind, f"{estimated[kind]:.0%}", f"{real[kind] / sum(real.values()):.0%}") for kind in real]
+    weights = kl({name: replace(one, scheme=replace(one.scheme, inputs=None)) for name, one in packed.items()})
+    share = sum(group["weights"] for group in groups)
+    return [*rows, ("all weights", f"{share:.0%}", f"{weights / result['scores']['kl']:.0%}")]
+
+
+def main() -> int:
+    arguments = parser(__doc__)
+    arguments.add_argument("keys", nargs="*", default=["recipe=nvfp4"])
+    arguments.add_argument("--ablate", action="store_true")
+    options = arguments.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        keys = ["eval.fixtures=false", f"out={scratch}", *options.keys]
+        keys += NO_EXTRAS if run_settings(keys).export_name == "modelopt" else ()
+        done = execute(run_settings(keys), in_sweep=True)
+        result = done.metrics["eval"]
+        kl, remedy = result["scores"]["kl"], result["losses"]["remedies"][0]
+        mended = execute(run_settings([*keys, remedy["override"], "eval.losses=false"]), in_sweep=True)
+        rows = [
+            ("KL", f"{result['losses']['estimated_kl']:.4f}", f"{kl:.4f}"),
+            (remedy["override"], f"{-remedy['gain']:.1%}", f"{mended.metrics['eval']['scores']['kl'] / kl - 1:.1%}"),
+            *(ablations(done, Shared(done.checkpoint.parent / "ablations")) if options.ablate else ()),
+        ]
+    print_table(("", "Estimated", "Measured"), rows)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,37 @@
+"""Every command of docs/tutorial.md, as it stands there."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+from string import Template
+
+import pytest
+
+from quantize.cli import main
+from tests.engines.llama import programs
+from tests.export import gguf_models
+
+ROOT = Path(__file__).parents[3]
+
+
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=[pytest.mark.real, pytest.mark.slow])])
+def test_the_tutorial(is_real, tmp_path, monkeypatch, capsys):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/tutorial.md").read_text("utf-8"), re.DOTALL)
+    setting, *lines = "".join(blocks).replace("\\\n", "").splitlines()
+    model = setting.removeprefix("MODEL=") if is_real else gguf_models.save(tmp_path / "tiny", "llama")
+    monkeypatch.chdir(tmp_path)
+    *commands, serve = (shlex.split(Template(line).substitute(MODEL=model)) for line in lines)
+    for program, *words in commands:
+        if program == "python":
+            monkeypatch.setattr("sys.argv", words)
+            runpy.run_path(str(ROOT / words[0]), run_name="__main__")
+        else:
+            assert (program, main(words)) == ("quantize", 0), words
+    printed = capsys.readouterr().out
+    (tmp_path / "printed.txt").write_text(printed, "utf-8")
+    assert "the assistant's only" in printed and "from weights" in printed
+    assert not is_real or re.search(r"\byes\b.*closer|closer.*\byes\b", printed, re.IGNORECASE)
+    assert serve[0] == "llama-server"
+    answer = programs.chat("What is the capital of France?", *serve[1:])
+    assert "Paris" in answer["choices"][0]["message"]["content"] if is_real else answer["usage"]["completion_tokens"]
