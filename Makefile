@@ -27,7 +27,7 @@ test-engines: test-vllm test-sinq test-llama test-slow
 # Every figure in docs/benchmarks.md. A benchmark that misses its target does not stop the rest.
 BENCH := -$(VENV)/bin/python -m benchmarks.
 ONE_THREAD := -OMP_NUM_THREADS=1 $(VENV)/bin/python -m benchmarks.
-bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed
+bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed llama
 	$(BENCH)headline
 	$(BENCH)encode_speed
 	$(BENCH)reproduce
@@ -44,10 +44,11 @@ bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed
 	$(ONE_THREAD)accuracy activations
 	$(ONE_THREAD)accuracy experts
 	$(ONE_THREAD)accuracy budget
+	for model in smollm2 granite; do for name in schemes recipes gguf; do \
+		OMP_NUM_THREADS=1 $(VENV)/bin/python -m benchmarks.$$name $$model --folder outputs/bench-$$model; done; done; true
+	$(BENCH)picture outputs/bench-smollm2 outputs/bench-granite
+	$(ONE_THREAD)losses recipe=nvfp4 --ablate
 	$(ONE_THREAD)awq_speed
-	-OMP_NUM_THREADS=1 $(VENV)/bin/python -m quantize -m recipe=nvfp4_awq model=ibm-granite/granite-3.1-1b-a400m-instruct \
-		recipe.calibrator=max,awq calib.samples=16 eval.data=../shared/data/wikitext2.test.txt eval.samples=8 eval.seq_len=256 \
-		eval.fixtures=false export.state=false export.summary=false out=outputs/bench-awq
 	$(ONE_THREAD)vision --recipe nvfp4
 	$(ONE_THREAD)mlx_convert --model smollm2 --samples 16 --also hessian
 	$(ONE_THREAD)mlx_convert --model granite

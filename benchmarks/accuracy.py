@@ -170,7 +170,7 @@ TABLES = {
     ),
     "experts": (
         "granite",
-        rows(EXPERTS, "max", "mse", "gptq") | {"gptq-builtin": row(*EXPERTS, GPTQ, "data=builtin")},
+        rows(EXPERTS, "max", "mse", "imatrix", "gptq") | {"gptq-builtin": row(*EXPERTS, GPTQ, "data=builtin")},
     ),
     "budget": (
         "smollm2",

@@ -19,7 +19,7 @@ MODEL_SHAPES = {
     "llama4": ("llama4", EXPERTS | {"intermediate_size_mlp": 512}),
 }
 CALIBRATE = ("recipe=nvfp4", "eval=none", "recipe.serve=[]", "calib.samples=16")
-SCORE = ("recipe=nvfp4_w4a16", "eval.samples=1", "eval.fixtures=false")
+SCORE = ("recipe=nvfp4_w4a16", "eval.samples=1", "eval.fixtures=false", "eval.losses=false")
 CASES = {
     **{name: ("dense", *CALIBRATE, f"recipe.calibrator={name}") for name in ("mse", "awq", "hessian", "gptq")},
     "long": ("dense", *CALIBRATE, "calib.samples=2", "calib.seq_len=4096"),

@@ -29,7 +29,7 @@ from tests.engines.llama.programs import call, first_file
 LENGTH, CHUNKS = 256, 10  # the second half of each chunk is scored
 RESULTS = "gguf.json"
 ROWS = ("plain", "imatrix", "mse", "gptq")  # llama-quantize without data and with, and then ours
-CASES = {"smollm2": ("iq4_nl", "q4_0"), "granite": ("q4_k_m", "q3_k_m", "auto:gptq")}
+CASES = {"smollm2": ("iq4_nl", "q4_0"), "granite": ("q4_k_m", "q3_k_m:imatrix,gptq", "auto:gptq")}
 
 
 def processor_seconds(work: Callable[[], object]) -> float:

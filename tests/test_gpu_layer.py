@@ -28,6 +28,7 @@ def test_only_the_layer_is_timed_and_the_hours_follow_from_it(capsys):
     assert "not those of the real models" in printed
 
 
+@pytest.mark.slow
 def test_experts_with_too_few_tokens_for_gptq_fail_the_benchmark(capsys):
     assert gpu_layer.main([*TINY, "--only", "2.4T", "--samples", "1", "2", "--seq-len", "32"]) == 1
     printed = capsys.readouterr().out

@@ -57,7 +57,7 @@ class Gptq(Hessian):
 
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
         assert inputs is not None
-        search = scheme.weights.search(weight, amax, inputs.importance)
+        search = scheme.weights.search(weight, amax, inputs.importance if scheme.weights.needs_search else None)
         size, known = search.size, _solvers.setdefault(inputs, {})
         if (size, self.damping) not in known:
             known[size, self.damping] = _solve(inputs, size, self.damping)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from calibrators.formats import Scheme
@@ -28,7 +27,6 @@ from quantize.source.matrices import Matrix
 L = TypeVar("L", bound=Swept)
 
 _TOKENS, _LONGEST = 4096, 256
-_IGNORED = -100
 
 
 def measure(
@@ -87,12 +85,15 @@ def _gradients(forwards: TapedForwards, seed: int, counted: Sequence[Tensor]) ->
     """Of the log-likelihood of tokens that are drawn from the model's own predictions."""
     draws, gradients = torch.Generator().manual_seed(seed), {}
     for key, logits in zip(forwards.batches, forwards.logits(), strict=True):
-        flat = torch.cat([logits(sample, slice(None)) for sample in range(len(forwards.ends[key]))]).float()
-        tokens = torch.multinomial(flat.detach().softmax(-1).nan_to_num().cpu() + 1e-30, 1, generator=draws)[:, 0]
+        whole = logits(slice(None), slice(None))  # type: ignore[arg-type]  # none were asked for in slices
+        odds = whole.detach().float().softmax(-1).flatten(0, -2)
+        if not odds.sum().isfinite():
+            raise QuantizeError("The source's logits are not finite, so nothing's sensitivity is. Check that it runs.")
+        tokens = torch.multinomial(odds.add_(1e-30).cpu(), 1, generator=draws).to(odds.device)
+        odds.scatter_add_(1, tokens, odds.new_full(tokens.shape, -1))  # now the loss's gradient, in the same memory
         if counted:
-            tokens.masked_fill_(~counted[key.batch].flatten(), _IGNORED)
-        loss = F.cross_entropy(flat, tokens.to(flat.device), ignore_index=_IGNORED, reduction="sum")
-        (gradients[key],) = torch.autograd.grad(loss, forwards.ends.pop(key))
+            odds.mul_(counted[key.batch].view(-1, 1).to(odds.device))
+        (gradients[key],) = torch.autograd.grad(whole, forwards.ends.pop(key), odds.view_as(whole).to(whole.dtype))
     return gradients
 
 

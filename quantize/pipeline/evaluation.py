@@ -35,6 +35,7 @@ from quantize.pipeline.pairs import find_source, is_recorded_source, require_sam
 from quantize.pipeline.reporting import save_scores, write_reports
 from quantize.pipeline.resources import activation_limit, bytes_to_hold, free_memory, pick_device, require_room_to_hold
 from quantize.pipeline.sharing import Shared
+from quantize.planning.needs import tracing_bytes
 from quantize.progress import log, quiet
 from quantize.report.facts import kl_verdict, scoring_text
 from quantize.source.files import Files, HubFiles
@@ -106,9 +107,12 @@ class Evaluation:
             return {}
         if isinstance(hub := self.source.files.origins[-1], HubFiles) and hub.window:
             raise QuantizeError("with keep_source=false it would fetch the source twice more")
+        plan, export = tracing.plan_of(self.source, manifest)
+        if (needed := tracing_bytes(plan, self.settings)) > free_memory(self.device):
+            raise QuantizeError(f"it needs {needed / 1e9:,.1f} GB of memory, which is not free")
         rescaled = tracing.is_rescaled(manifest)
         found = attribute(self.source, quantized, self.samples, rescaled, self.device, self.trust_remote_code, tape)
-        return {"losses": tracing.describe(found, self.source, manifest)}
+        return {"losses": tracing.describe(found, plan, export, manifest["settings"].get("tp"))}
 
     def _asked_for(self, quantized: Weights) -> Json:
         """The user's prompts go into the result alone, which stays outside the checkpoint."""

@@ -6,9 +6,11 @@ from calibrators.registry import AWQ, SMOOTH
 from quantize.check.losses import Losses
 from quantize.config.recipe import Recipe
 from quantize.config.settings import ExportSettings
+from quantize.export.base import Export
 from quantize.export.registry import get_export
 from quantize.jsonfile import Json
 from quantize.planning.build import make_plan
+from quantize.planning.plan import Plan
 from quantize.planning.remedies import remedies, units_of
 from quantize.report import facts
 from quantize.source.weights import Weights
@@ -18,12 +20,14 @@ def is_rescaled(manifest: Json) -> bool:
     return any({AWQ, SMOOTH} & set(module["calibrator"].split("+")) for module in manifest["modules"].values())
 
 
-def describe(losses: Losses, source: Weights, manifest: Json) -> Json:
-    """Shares are of the estimates' sum."""
+def plan_of(source: Weights, manifest: Json) -> tuple[Plan, Export]:
     export = get_export(manifest["export"], ExportSettings(**manifest["settings"]["export"]))
-    tp, total = manifest["settings"].get("tp"), losses.total or 1.0
-    plan = make_plan(Recipe(**facts.recipe(manifest)), source, export, tp)
-    groups = []
+    return make_plan(Recipe(**facts.recipe(manifest)), source, export, manifest["settings"].get("tp")), export
+
+
+def describe(losses: Losses, plan: Plan, export: Export, tp: int | None) -> Json:
+    """Shares are of the estimates' sum."""
+    total, groups = losses.total or 1.0, []
     for unit in units_of(plan, export):
         parts = zip(*(losses.matrices.get(matrix.name, (0.0, 0.0)) for matrix in unit.matrices), strict=True)
         weights, activations = (round(sum(part) / total, 6) for part in parts)
@@ -31,7 +35,7 @@ def describe(losses: Losses, source: Weights, manifest: Json) -> Json:
         groups.append({"kind": kind, "layer": unit.layer, "weights": weights, "activations": activations})
     cache: dict[int | None, float] = defaultdict(float)
     for block, loss in losses.cache.items():
-        cache[source.attention_blocks[block][0].layer] += loss / total
+        cache[plan.source.attention_blocks[block][0].layer] += loss / total
     groups += [
         {"kind": "KV cache", "layer": layer, "weights": 0.0, "activations": round(share, 6)}
         for layer, share in cache.items()

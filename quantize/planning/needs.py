@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from quantize.config.settings import Settings
+from quantize.config.settings import EvalSettings, Settings
 from quantize.planning.plan import Plan
+from quantize.planning.work import ATTRIBUTED_TOKENS
 from quantize.source.matrices import Matrix, text_config
 from quantize.source.table import COPIES_TOKENS, EAGER_ATTENTION
 from quantize.source.tensors import nbytes
@@ -125,7 +126,8 @@ def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1, with_fi
         window = 2 * sizes.whole * plan.source_bytes // plan.parameters + 3 * shard
         disk += min(window, download) + sum(nbytes(source.stored[name]) for name in plan.unquantized_tensors)
         download = 0
-    scoring = max(_scores(plan, settings, sizes, limit), with_fixtures * _fixtures(plan, settings, sizes, limit))
+    optional = max(_fixtures(plan, settings, sizes, limit), settings.eval.losses * _tracing(sizes, settings.eval))
+    scoring = max(_scores(plan, settings, sizes, limit), with_fixtures * optional)
     return Needs(memory, (base + scoring) * settings.eval.enabled, disk, download)
 
 
@@ -137,6 +139,18 @@ def _scores(plan: Plan, settings: Settings, sizes: _Sizes, limit: int) -> int:
     # The source's head is loaded while the checkpoint's layers run.
     layer = _FLOAT * (sizes.held + sizes.forward(batch, options.seq_len))
     return activations + sizes.head_bytes + max(layer, sizes.head_bytes + _FLOAT * logits)
+
+
+def tracing_bytes(plan: Plan, options: EvalSettings) -> int:
+    return _tracing(_Sizes(plan), options)
+
+
+def _tracing(sizes: _Sizes, options: EvalSettings) -> int:
+    """The head in float32 and three copies of the logits, or a layer with its graph."""
+    length = min(options.seq_len, ATTRIBUTED_TOKENS)
+    samples = min(options.samples, ATTRIBUTED_TOKENS // length)
+    head = (sizes.width + 3 * samples * length) * sizes.vocabulary
+    return _FLOAT * max(head, 2 * (sizes.held + sizes.forward(samples, length)))
 
 
 def _fixtures(plan: Plan, settings: Settings, sizes: _Sizes, limit: int) -> int:

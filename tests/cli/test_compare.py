@@ -67,7 +67,10 @@ def test_stored_runs_compare(compare, tmp_path):
     sizes = {row["export"]: int(row["size_bytes"]) for row in rows(tmp_path / "outputs/comparison")}
     assert status == 0 and "No run has scores" in out
     assert sizes == {
-        run.name: sum(path.stat().st_size for path in run.glob("checkpoint/*.safetensors")) for run in runs
+        run.name: sum(
+            path.stat().st_size for path in run.glob("checkpoint/*") if path.suffix in (".safetensors", ".gguf")
+        )
+        for run in runs
     }
 
 

@@ -21,7 +21,9 @@ def preset(name):
 def test_presets_survive_a_round_trip_and_pin_a_commit(name):
     data = DataSettings.model_validate(preset(name))
     assert DataSettings.model_validate(data.model_dump(mode="json")) == data
-    assert all(task.builtin or re.fullmatch("[0-9a-f]{40}", task.revision) for task in data.tasks.values())
+    assert all(
+        task.builtin or task.written_by or re.fullmatch("[0-9a-f]{40}", task.revision) for task in data.tasks.values()
+    )
 
 
 def test_the_default_is_the_builtin_preset():

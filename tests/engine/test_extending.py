@@ -78,6 +78,7 @@ RECIPE = "{export: compressed_tensors, rules: {all: {roles: [attention, mlp, rou
 
 
 @pytest.mark.parametrize(("family", "limit"), [("llama", "1GB"), ("granitemoe", 0)])
+@pytest.mark.slow
 def test_they_run_end_to_end(model, run, family, limit):
     source, options = (
         model(family, torch.float32),

@@ -145,6 +145,7 @@ def test_what_mlx_lm_wrote_is_read_and_is_what_max_writes(run, tmp_path, family,
 
 
 @pytest.mark.parametrize(("recipe", "family"), [("mlx_nvfp4", "qwen3_5_moe"), ("mlx_4bit", "granitemoe")])
+@pytest.mark.slow
 def test_awq_is_folded_away(run, model, recipe, family):
     source = model(family)
     result, plain = run(recipe, source, "recipe.calibrator=awq"), run(recipe, source, "recipe.calibrator=max")
@@ -157,6 +158,7 @@ def test_awq_is_folded_away(run, model, recipe, family):
     assert errors[0] < 1.3 * errors[1]
 
 
+@pytest.mark.slow
 def test_mlx_lm_answers_the_fixtures(run, model):
     options = ("eval=quick", "eval.samples=2", "eval.seq_len=32")
     result = run("mlx_nvfp4", model("qwen3_5_moe", torch.float32), *options)

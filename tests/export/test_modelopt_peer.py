@@ -132,6 +132,7 @@ def restored(model, run, tmp_path_factory):
     return [(done, torch.load(done.checkpoint.parent / "restored.pt")) for done in runs]
 
 
+@pytest.mark.slow
 def test_stock_modelopt_restores_the_values_behind_the_checkpoints_scales(restored):
     done, amax = restored[0]
     saved, written = tiny.tensors(done.checkpoint.parent / "quantizer_state"), tiny.tensors(done.checkpoint)

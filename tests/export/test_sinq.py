@@ -36,6 +36,7 @@ def foreign(written, tmp_path):
     return shutil.copytree(written, tmp_path / "foreign", ignore=shutil.ignore_patterns("manifest.json"))
 
 
+@pytest.mark.slow
 def test_the_plan_for_qwen3_235b_gives_the_published_entries(shared, plan, tmp_path):
     published = json.loads(gzip.decompress(shared("published/sinq.meta.json.gz").read_bytes()))
     config = transformers.Qwen3MoeConfig(

@@ -84,6 +84,7 @@ def test_deepseek_v4_is_fused_and_spared_as_vllm_builds_it(family, plan):
         plan("rules: {all: {names: ['*.attn.compressor.w*'], scheme: nvfp4}}", family("deepseek_v4"))
 
 
+@pytest.mark.slow
 def test_deepseek_v4_as_released_has_no_prefix_and_mixes_fp8_with_mxfp4(family, run, tmp_path):
     source = shutil.copytree(family("deepseek_v4"), tmp_path / "source")
     deepseek.rename(source)
@@ -113,6 +114,7 @@ def test_kimi_k2_is_built_as_deepseek_v3_and_keeps_its_label(model, own_model, r
 
 
 @pytest.mark.parametrize("name", ["qwen3_omni_moe", "qwen2_5_omni"])
+@pytest.mark.slow
 def test_of_a_model_that_speaks_only_the_thinker_is_quantized(family, run, name, tmp_path):
     thinker = family(f"{name}_thinker")
     source = shutil.copytree(thinker, tmp_path / "source")

@@ -113,6 +113,7 @@ def test_under_bfloat16_no_forward_product_is_float32(model, run, family):
     ("family", "recipe", "chain"),
     [("llama", "nvfp4", "[awq,gptq]"), ("granitemoe", "nvfp4_moe", "gptq"), ("deepseek_v3", "auto", "mse")],
 )
+@pytest.mark.slow
 def test_bfloat16_calibrates_about_as_well_as_float32(model, run, family, recipe, chain):
     source, ids = model(family), tiny.token_ids(8, 64)
     runs = [

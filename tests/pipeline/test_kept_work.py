@@ -85,6 +85,7 @@ def test_the_sources_hashes_are_taken_again(model, stopped):
 
 
 @pytest.mark.parametrize("pattern", ["shards/*.safetensors", "*.[0-9]*", "*.json"], ids=["shards", "copies", "records"])
+@pytest.mark.slow
 def test_what_was_kept_of_a_hub_source_is_fetched_again(hub, stopped, pattern):  # noqa: F811
     work, again = stopped("someone/model", "keep_source=false")
     found = [path for path in (work / "kept/source").glob(pattern) if path.is_file()]

@@ -47,6 +47,7 @@ class AtOnce(Executor):
 
 
 @pytest.mark.parametrize("chain", ["mse", "[awq,gptq]"])
+@pytest.mark.slow
 def test_ten_times_the_layers_hold_no_more_of_what_is_read(chain, model, run, monkeypatch):
     """Every tensor that comes from a file, in any stage, is counted for as long as its memory lives."""
     held, peaks, read = {}, [], Stored.read

@@ -116,6 +116,7 @@ def flip(path):
         ("nvfp4_w4a16", "step-0001/0.bin", 1),
     ],
 )
+@pytest.mark.slow
 def test_damaged_work_is_redone_and_reported(model, stopped, tmp_path, recipe, file, reused, damage):
     again = stopped(recipe, model("llama", num_hidden_layers=4), *NO_STATE, layer=3)
     damage(next((tmp_path / "out/.quantize-work/kept/layers").glob(file)))
@@ -126,7 +127,7 @@ def test_damaged_work_is_redone_and_reported(model, stopped, tmp_path, recipe, f
 
 def test_data_that_has_changed_under_the_same_settings_is_refused(model, stopped, monkeypatch):
     again, draw = stopped("nvfp4", model("llama"), *NO_STATE), quantize.data.calibration
-    monkeypatch.setattr(quantize.data, "calibration", lambda *args, seed: draw(*args, seed=seed + 1))
+    monkeypatch.setattr(quantize.data, "calibration", lambda *args, seed, **more: draw(*args, seed=seed + 1, **more))
     with pytest.raises(QuantizeError, match="its calibration tokens have changed"):
         again()
     done = again("overwrite=true")

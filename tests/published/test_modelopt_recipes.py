@@ -67,6 +67,7 @@ def made_by_modelopt(model, name):
 
 
 @pytest.mark.parametrize("name", RUN)
+@pytest.mark.slow
 def test_a_shipped_recipe_gives_modelopts_assignment(moe, name):
     plan = quantize.plan(SHIPPED + name, moe[0])
     ours = {matrix: choice.scheme.label for matrix, choice in plan.choices.items()}

@@ -76,7 +76,7 @@ def test_a_dump_is_compared_range_by_range(as_json, model, tmp_path):
         ({"quant_algo": "FP8"}, [], "Add model="),
         ({"quant_algo": "W4A16_AWQ"}, [SOURCE], "cannot be made here: ModelOpt's W4A16_AWQ"),
         ({"quant_algo": "NVFP4", "group_size": 32}, [SOURCE], "NVFP4 in blocks of 32"),
-        ({"quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"}, [SOURCE], "a KV cache of nvfp4"),
+        ({"quant_algo": "FP8", "kv_cache_quant_algo": "INT8"}, [SOURCE], "a KV cache of int8"),
         ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a.b": {"quant_algo": "FP8"}}}, [SOURCE], "has no a.b"),
         ({"quant_algo": "FP8"}, [SOURCE, "recipe=fp8"], "recipe cannot be set here"),
         ({"quant_algo": "FP8"}, [SOURCE, "dry_run=maybe"], "true or false"),

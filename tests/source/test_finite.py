@@ -42,6 +42,7 @@ def with_buffers(tensors):
 
 
 @pytest.mark.parametrize(("name", "tensor"), DAMAGED)
+@pytest.mark.slow
 def test_it_is_refused_in_a_source_a_module_and_a_checkpoint(name, tensor, own_model, run, checkpoint, tmp_path):
     source, copy = own_model("llama"), shutil.copytree(checkpoint, tmp_path / "copy")
     (copy / "manifest.json").unlink()

@@ -109,6 +109,7 @@ def test_a_mistyped_folder_gets_a_suggestion_beside_the_hubs_answer(hub, tmp_pat
 
 
 @pytest.mark.parametrize("revision", [(), ("revision=v1",), (f"revision={COMMIT}",)])
+@pytest.mark.slow
 def test_a_model_that_was_run_once_runs_offline_from_the_cache(hub, run, revision, monkeypatch):
     options = [*revision, "eval=quick", "eval.seq_len=16", "eval.fixtures=false"]
     online = run("nvfp4", MODEL, *options)

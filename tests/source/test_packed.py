@@ -57,6 +57,7 @@ def test_each_form_decodes_as_its_maker_says_whole_and_in_pieces(own_model, form
 
 
 @pytest.mark.parametrize("form", ["deepseek_mxfp4", "compressed_nvfp4", "int4"])
+@pytest.mark.slow
 def test_packed_experts_calibrate_as_their_values_do_and_the_untaken_become_bfloat16(own_model, run, form):
     source = own_model("deepseek_v3")
     twin = release(source, *FORMS[form], word=".experts.")
@@ -156,6 +157,7 @@ def test_the_plan_warns_of_four_bits_that_are_rounded_again(own_model, plan, for
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4_w4a16, scale_encoding: csf_32x2_v1", "fp8_block"])
+@pytest.mark.slow
 def test_our_own_checkpoint_as_a_source_gives_the_same_shards(model, run, scheme):
     first = run(rule(scheme, more="calibrator: mse"), model("mixtral", num_key_value_heads=4))
     second = run(rule(scheme), first.checkpoint, state=True)

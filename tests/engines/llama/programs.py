@@ -64,12 +64,12 @@ def log_probabilities(checkpoint, text, folder, length=64):
     return torch.tensor(ids).long(), torch.tensor(least + step * rows[:, 4 : 4 + words])
 
 
-def chat(question, *options):
+def chat(question, *options, **more):
     """llama-server's answer, on a port of its own."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [find("server"), *map(str, (*options, "--port", port, "--threads", 1, "--no-warmup"))]
-    body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 12}
+    body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 12} | more
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
             while not _is_up(address := f"http://127.0.0.1:{port}"):

@@ -33,5 +33,6 @@ def test_the_tutorial(is_real, tmp_path, monkeypatch, capsys):
     assert "the assistant's only" in printed and "from weights" in printed
     assert not is_real or re.search(r"\byes\b.*closer|closer.*\byes\b", printed, re.IGNORECASE)
     assert serve[0] == "llama-server"
-    answer = programs.chat("What is the capital of France?", *serve[1:])
+    letters = {} if is_real else {"grammar": "root ::= [a-z]+"}  # the server rejects a random model's stray bytes
+    answer = programs.chat("What is the capital of France?", *serve[1:], **letters)
     assert "Paris" in answer["choices"][0]["message"]["content"] if is_real else answer["usage"]["completion_tokens"]
