@@ -38,7 +38,10 @@ def advise(arguments: Sequence[str]) -> Json:
     room = usable - _SEQUENCES * cache_bytes(source, "none", context, options[0].fit.tp if options else 1)
     # A budget is of use where only the small recipes fit, and leave memory unused.
     if options and options[0].plan.bits_per_weight < 7 and room > 1.1 * options[0].fit.weight_bytes:
-        options = [*adviser.within(room, "gguf_auto" if options[0].plan.export == "gguf" else "auto"), *options]
+        for budget in adviser.within(room, "gguf_auto" if options[0].plan.export == "gguf" else "auto"):
+            # It has more bits than the others, but rounding activations costs more than those gain.
+            place = next((place for place, one in enumerate(options) if one.speed >= budget.speed), len(options))
+            options.insert(place, budget)
     return {
         "model": source.files.name,
         "hardware": {"name": hardware.name, "count": hardware.count, "memory_bytes": hardware.memory},
@@ -72,10 +75,10 @@ class _Adviser:
 
     def within(self, size: int, name: str) -> Iterator[Option]:
         rounded = int(size // 10**8 * 10**8)
-        recipe = load_recipe(name).model_copy(update={"size": rounded})
+        recipe = load_recipe(name).model_copy(update={"size": rounded, "calibrator": ("gptq",)})
         for option in self._planned(name, self._settings.model_copy(update={"recipe": recipe})):
             fit = replace(option.fit, weight_bytes=rounded)
-            yield replace(option, fit=fit, overrides=(f"recipe.size={rounded / 1e9:g}GB",))
+            yield replace(option, fit=fit, overrides=(f"recipe.size={rounded / 1e9:g}GB", "recipe.calibrator=gptq"))
 
     def _planned(self, name: str, settings: Settings) -> Iterator[Option]:
         try:

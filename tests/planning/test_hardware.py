@@ -161,7 +161,7 @@ def test_a_size_that_cannot_be_kept_is_refused(plan, model, size, message):
 
 
 def test_advice_fits_is_in_measured_order_and_its_commands_plan(large, capsys):
-    advice = json.loads(printed(capsys, "advise", f"model={large}", "hardware=h100", "--json"))
+    advice = json.loads(printed(capsys, "advise", f"model={large}", "hardware=h100", "context=8192", "--json"))
     first, *rest = rows = advice["recipes"]
     assert first["recipe"] == "auto" and not advice["source_fits"] and advice["passed_over"]["fp8"] == "too large"
     assert all(row["fit"]["fits"] for row in rows) and not all(row["needs_data"] for row in rows)
@@ -204,7 +204,7 @@ def test_yarn_stretches_the_context(own_model):
 
 def test_a_laptop_is_offered_the_budget_in_gguf(large, capsys):
     gguf_models.save_tokenizer(large, gguf_models.tokenizer("smollm"))
-    first, *_ = json.loads(printed(capsys, "advise", f"model={large}", "hardware=mac:64GB", "context=512", "--json"))[
+    first, *_ = json.loads(printed(capsys, "advise", f"model={large}", "hardware=mac:70GB", "context=512", "--json"))[
         "recipes"
     ]
     assert first["recipe"] == "gguf_auto" and "recipe.size=" in first["command"]
