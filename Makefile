@@ -46,6 +46,7 @@ bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed llama
 	$(ONE_THREAD)accuracy budget
 	for model in smollm2 granite; do for name in schemes recipes gguf; do \
 		OMP_NUM_THREADS=1 $(VENV)/bin/python -m benchmarks.$$name $$model --folder outputs/bench-$$model; done; done; true
+	for model in smollm2 smollm2-360m granite; do OMP_NUM_THREADS=1 $(VENV)/bin/python -m benchmarks.rivals $$model; done
 	$(BENCH)picture outputs/bench-smollm2 outputs/bench-granite
 	$(ONE_THREAD)losses recipe=nvfp4 --ablate
 	$(ONE_THREAD)awq_speed

@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.common import MODELS, NO_EXTRAS, add_data_option, parser, print_table, timed
 from benchmarks.peers import METHODS
 from quantize import data
-from quantize.check.scores import score
+from quantize.check.scores import Tables, measure, summarise
 from quantize.config.compose import run_settings
 from quantize.export.registry import open_checkpoint
 from quantize.jsonfile import Json
@@ -90,9 +90,12 @@ class Bench:
         return torch.cat([batch.inputs["input_ids"] for batch in samples.batches])
 
     def score(self, weights: Weights) -> Json:
+        return summarise(self.measure(weights))
+
+    def measure(self, weights: Weights) -> Tables:
         text = data.scoring(str(self.folder / "test.yaml"), self.encoder, samples=self.scored, seq_len=SEQ_LEN)
         memo = Shared(self.folder).path("reference", [self.model, text.record["sha256"]])
-        return score(self.source, weights, text, torch.device("cpu"), memo=memo)
+        return measure(self.source, weights, text, torch.device("cpu"), memo=memo)
 
 
 def ours(bench: Bench, *overrides: str) -> Json:

@@ -23,7 +23,7 @@ from quantize.export.registry import open_checkpoint
 from quantize.jsonfile import Json
 from quantize.pipeline.sharing import Shared
 
-CALIBRATION = {"smollm2": 32, "granite": 16}  # samples of 256 tokens
+CALIBRATION = {"smollm2": 32, "smollm2-360m": 32, "granite": 16}  # samples of 256 tokens
 SCORED = 28
 _NARROW = r"re:.*([qkvo]|gate|up)_proj"  # SmolLM2's other inputs are 576 wide, which 128 does not divide
 

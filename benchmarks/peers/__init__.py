@@ -3,6 +3,8 @@
 Each of `METHODS` takes a dense float32 transformers model, calibration tokens `[samples, length]` and the source's
 folder. It quantizes every linear layer but the head to weight-only NVFP4, and leaves the decoded weights in the model,
 which is otherwise as it was. The first call to a tool imports it: warm it up before timing it.
+
+Each tool's `write` saves an NVFP4 checkpoint, as its own export does.
 """
 
 import contextlib
@@ -30,8 +32,8 @@ def _method(tool: str, recipe: str) -> Method:
 METHODS: dict[str, Method] = {
     f"{tool}-{recipe}": _method(tool, recipe)
     for tool, recipes in {
-        "modelopt": ("local_hessian", "gptq", "mse+gptq"),
-        "llmcompressor": ("gptq", "awq", "imatrix+gptq", "awq+imatrix+gptq"),
+        "modelopt": ("local_hessian", "gptq"),
+        "llmcompressor": ("gptq", "awq"),
     }.items()
     for recipe in recipes
 }

@@ -12,20 +12,17 @@ from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform.awq import AWQModifier
 from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peers import BATCH_SIZE, grid
 
 logger.remove()  # it logs to stdout, among the tables, and its own switch for that breaks its GPTQ
 
 SCHEME = {"targets": ["Linear"], "ignore": ["lm_head"], "scheme": "NVFP4A16"}
-IMATRIX = SCHEME | {"weight_observer": "nvfp4_expanded_imatrix"}
 AWQ = {"duo_scaling": "both"}  # as in its NVFP4 example for Qwen3.8
 RECIPES = {
     "gptq": lambda: [GPTQModifier(**SCHEME)],
     "awq": lambda: [AWQModifier(**AWQ), QuantizationModifier(**SCHEME)],
-    "imatrix+gptq": lambda: [GPTQModifier(**IMATRIX)],
-    "awq+imatrix+gptq": lambda: [AWQModifier(**AWQ), GPTQModifier(**IMATRIX)],
 }
 
 
@@ -53,13 +50,20 @@ def calibrate(model: torch.nn.Module, modifiers: list, ids: torch.Tensor, folder
 def chain(steps: str, preset: str, ignore: list[str], **weights: object) -> list:
     """`steps` such as "smooth+imatrix+gptq", for one of its preset schemes with other settings for the weights."""
     scheme, asked = preset_name_to_scheme(preset, ["Linear"]), steps.split("+")
-    observer = {"observer": "imatrix_mse"} if "imatrix" in asked else {}
+    search = "nvfp4_expanded_imatrix" if preset.startswith("NVFP4") else "imatrix_mse"
+    observer = {"observer": search} if "imatrix" in asked else {}
     scheme.weights = scheme.weights.model_copy(update=weights | observer)
     rounding = GPTQModifier if "gptq" in asked else QuantizationModifier
     before = {"smooth": lambda: SmoothQuantModifier(smoothing_strength=0.5), "awq": lambda: AWQModifier(**AWQ)}
     before["smooth0.8"] = lambda: SmoothQuantModifier(smoothing_strength=0.8)  # as in its W8A8 example
     last = rounding(config_groups={"group_0": scheme}, ignore=["lm_head", "re:.*router.*", *ignore])
     return [*(before[step]() for step in asked if step in before), last]
+
+
+def write(steps: str, rounds_inputs: bool, ids: torch.Tensor, folder: Path, out: Path) -> None:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    calibrate(model, chain(steps, "NVFP4" if rounds_inputs else "NVFP4A16", []), ids, folder)
+    model.save_pretrained(out, save_compressed=True)
 
 
 @torch.no_grad()

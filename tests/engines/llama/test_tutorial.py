@@ -29,9 +29,8 @@ def test_the_tutorial(is_real, tmp_path, monkeypatch, capsys):
         else:
             assert (program, main(words)) == ("quantize", 0), words
     printed = capsys.readouterr().out
-    (tmp_path / "printed.txt").write_text(printed, "utf-8")
     assert "the assistant's only" in printed and "from weights" in printed
-    assert not is_real or re.search(r"\byes\b.*closer|closer.*\byes\b", printed, re.IGNORECASE)
+    assert not is_real or "Than outputs/plain: yes" in printed
     assert serve[0] == "llama-server"
     letters = {} if is_real else {"grammar": "root ::= [a-z]+"}  # the server rejects a random model's stray bytes
     answer = programs.chat("What is the capital of France?", *serve[1:], **letters)
