@@ -77,7 +77,7 @@ class Bench:
             f"calib.seq_len={SEQ_LEN}",
             "eval=none",
         ]
-        mix = [] if "data=builtin" in overrides else [f"data={self.folder / 'valid.yaml'}"]
+        mix = [] if any(one.startswith("data=") for one in overrides) else [f"data={self.folder / 'valid.yaml'}"]
         arguments = [*common, *mix, *overrides, f"out={self.folder}"]
         return [*arguments, *NO_EXTRAS] if run_settings(arguments).export_name == "modelopt" else arguments
 
@@ -158,7 +158,8 @@ TABLES = {
     "weights": (
         "smollm2",
         rows(W4A16, "max", "mse", "awq", "gptq")
-        | {"gptq-builtin": row(*W4A16, GPTQ, "data=builtin"), "gptq-bfloat16": row(*W4A16, GPTQ, BFLOAT16)}
+        | {f"gptq-{text}": row(*W4A16, GPTQ, f"data={text}") for text in ("builtin", "self")}
+        | {"gptq-bfloat16": row(*W4A16, GPTQ, BFLOAT16)}
         | {name: partial(peer, name=name) for name in PEERS},
     ),
     "activations": (

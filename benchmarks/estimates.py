@@ -21,7 +21,7 @@ MODEL_SHAPES = {
 CALIBRATE = ("recipe=nvfp4", "eval=none", "recipe.serve=[]", "calib.samples=16")
 SCORE = ("recipe=nvfp4_w4a16", "eval.samples=1", "eval.fixtures=false", "eval.losses=false")
 CASES = {
-    **{name: ("dense", *CALIBRATE, f"recipe.calibrator={name}") for name in ("mse", "awq", "hessian", "gptq")},
+    **{name: ("dense", *CALIBRATE, f"recipe.calibrator={name}") for name in ("mse", "awq", "hessian", "gptq", "best")},
     "long": ("dense", *CALIBRATE, "calib.samples=2", "calib.seq_len=4096"),
     "eager": ("eager", *CALIBRATE, "calib.samples=2", "calib.seq_len=2048"),
     "llama4": ("llama4", *CALIBRATE),

@@ -29,7 +29,7 @@ _RIVALS = ("autoround-200", "modelopt-local_hessian+gptq", "llmcompressor-imatri
 TABLES = {
     "smollm2": {"weights": _RIVALS, "w4a4": (*_RIVALS, "llmcompressor-smooth+imatrix+gptq")},
     "smollm2-360m": {"weights": (), "w4a4": ()},
-    "granite": {"moe": ()},
+    "granite": {"moe": ("imatrix", "mse")},
 }
 
 

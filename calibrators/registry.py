@@ -6,6 +6,7 @@ from typing import Any
 
 from calibrators.formats import Scheme
 from calibrators.solvers.calibrator import Calibrator
+from calibrators.solvers.descent import Descent
 from calibrators.solvers.gptq import Gptq
 from calibrators.solvers.hessian import Hessian
 from calibrators.solvers.imatrix import Imatrix
@@ -14,20 +15,21 @@ from calibrators.solvers.mse import Mse
 from calibrators.solvers.sinq import Sinq
 
 CALIBRATORS: dict[str, type[Calibrator]] = {
-    calibrator.name: calibrator for calibrator in (Max, Mse, Imatrix, Hessian, Gptq, Sinq)
+    calibrator.name: calibrator for calibrator in (Max, Mse, Imatrix, Hessian, Gptq, Descent, Sinq)
 }
 AWQ, SMOOTH = "awq", "smooth"
 # What may come before a calibrator in a chain. These work on a whole layer and its data, so the engine has their code.
 METHODS = [AWQ, SMOOTH]
+BEST = "best"  # stands for a chain, which depends on the scheme
 
 
 def register_calibrator(calibrator: type[Calibrator]) -> None:
-    if calibrator.name in METHODS or CALIBRATORS.setdefault(calibrator.name, calibrator) is not calibrator:
+    if calibrator.name in (*METHODS, BEST) or CALIBRATORS.setdefault(calibrator.name, calibrator) is not calibrator:
         raise ValueError(f"there is already another calibrator called {calibrator.name}")
 
 
 def names() -> list[str]:
-    return [*CALIBRATORS, *METHODS]
+    return [*CALIBRATORS, *METHODS, BEST]
 
 
 @dataclass(frozen=True)
@@ -70,12 +72,21 @@ class Chain:
         return self.rescaler is not None
 
 
+def _strongest(scheme: Scheme) -> list[str]:
+    last = next((one for one in (Descent(), Mse()) if one.supports(scheme)), Max())
+    return [SMOOTH, last.name] if scheme.inputs and last.needs_data else [last.name]
+
+
 def get_chain(given: Any, scheme: Scheme, options: Mapping[str, Mapping[str, Any]] | None = None) -> Chain:
     """`given` is a name or a list of them, and `options` are by name. A chain that cannot work raises ValueError."""
     listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     for name in listed:
         if not isinstance(name, str) or name not in names():
             raise ValueError(f"unknown calibrator {name!r}; choose from {', '.join(names())}")
+    if BEST in listed:
+        if len(listed) > 1:
+            raise ValueError(f"{BEST} is a whole chain, so it goes alone; got {list(listed)}")
+        listed = _strongest(scheme)
     *methods, name = [*listed, Mse.name] if not listed or listed[-1] in METHODS else listed
     if not listed or len(set(methods) & set(METHODS)) != len(methods):
         raise ValueError(

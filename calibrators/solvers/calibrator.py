@@ -22,6 +22,8 @@ class Calibrator(ABC):
     leaves: ClassVar[float] = 1.0
     # It can make up for the errors of earlier matrices, if its inputs' drift from the source model's is measured.
     follows_source: ClassVar[bool] = False
+    # It takes `Guided` moments, where a layer can be run again to measure them.
+    is_guided: ClassVar[bool] = False
     # No row's codes depend on another row, so ranks can each solve some.
     rows_are_independent: ClassVar[bool] = False
     # A tensor scale covers this many times the largest weight, so that the largest blocks can scale up too.

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from calibrators.formats import Scheme
 from calibrators.formats.scheme import Quantized
+from calibrators.formats.search import Search, Tensors
 from calibrators.solvers.calibrator import Calibrator
 from calibrators.solvers.feedback import panel_width, round_panel
 from calibrators.solvers.hessian import Hessian
@@ -23,16 +24,46 @@ _CORRECTION = 0.5  # the share of the inputs' drift that is made up for; all of 
 
 
 @dataclass(frozen=True)
-class _Solver:
+class Solver:
     """What follows from the inputs alone, with the columns in the order of rounding."""
 
     order: Tensor  # [in]
     factor: Tensor  # U, upper triangular, with UᵀU the inverse of the damped Hessian
     scale: float  # the Hessian's mean diagonal, which was divided out
 
+    def columns(self, matrix: Tensor) -> Tensor:
+        """`[out, in]` -> `[in, out]`."""
+        return matrix.T.contiguous().index_select(0, self.order)
+
+    def places(self, size: int) -> Tensor:
+        """Where each block lies in a row."""
+        return self.order[::size] // size
+
+    def correct(self, columns: Tensor, weight: Tensor, drift: Tensor | None) -> Tensor:
+        """Move the columns, in place, to make up for a share of the drift."""
+        if drift is None:
+            return columns
+        pull = self.columns(weight.float() @ drift)
+        return columns.addmm_(self.factor.T, self.factor @ pull, alpha=_CORRECTION / self.scale)
+
+    def round(self, columns: Tensor, search: Search) -> Tensor:
+        """In place. Gives the scales, `[blocks, out, ...]`."""
+        scales, width, size, places = [], panel_width(search, columns), search.size, self.places(search.size)
+        for start in range(0, len(columns), width):
+            own = slice(start, start + width)
+            blocks = places[start // size : own.stop // size]
+            _, errors, chosen = round_panel(columns[own], self.factor[own, own], search, blocks)
+            columns[own.stop :].addmm_(self.factor[own, own.stop :].T, errors, alpha=-1)
+            scales.append(chosen)
+        return torch.cat(scales)
+
+    def pack(self, columns: Tensor, scales: Tensor, search: Search) -> Tensors:
+        stored = scales.view(torch.uint8).index_select(0, self.places(search.size).argsort()).view(scales.dtype)
+        return search.pack(columns.index_select(0, self.order.argsort()).T, stored.transpose(0, 1).contiguous())
+
 
 # The matrices of a fused group read one input, and share its factorisation.
-_solvers: WeakKeyDictionary[Moments, dict[tuple[int, float], _Solver]] = WeakKeyDictionary()
+_solvers: WeakKeyDictionary[Moments, dict[tuple[int, float], Solver]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -60,31 +91,14 @@ class Gptq(Hessian):
         search = scheme.weights.search(weight, amax, inputs.importance if scheme.weights.needs_search else None)
         size, known = search.size, _solvers.setdefault(inputs, {})
         if (size, self.damping) not in known:
-            known[size, self.damping] = _solve(inputs, size, self.damping)
+            known[size, self.damping] = solve(inputs, size, self.damping)
         solver = known[size, self.damping]
-        factor, columns = solver.factor, _columns(weight.float(), solver.order)  # [in, out]
-        if inputs.drift is not None:
-            pull = _columns(weight.float() @ inputs.drift, solver.order)
-            columns.addmm_(factor.T, factor @ pull, alpha=_CORRECTION / solver.scale)
-
-        scales, width, places = [], panel_width(search, columns), solver.order[::size] // size
-        for start in range(0, len(columns), width):
-            own = slice(start, start + width)
-            blocks = places[start // size : own.stop // size]
-            _, errors, chosen = round_panel(columns[own], factor[own, own], search, blocks)
-            columns[own.stop :].addmm_(factor[own, own.stop :].T, errors, alpha=-1)
-            scales.append(chosen)
-
-        stored = torch.cat(scales).view(torch.uint8).index_select(0, places.argsort()).view(scales[0].dtype)
-        rounded = columns.index_select(0, solver.order.argsort()).T
-        return Quantized(scheme, weight.shape, **search.pack(rounded, stored.transpose(0, 1).contiguous()))
+        columns = solver.correct(solver.columns(weight.float()), weight, inputs.drift)
+        return Quantized(scheme, weight.shape, **solver.pack(columns, solver.round(columns, search), search))
 
 
-def _columns(matrix: Tensor, order: Tensor) -> Tensor:
-    return matrix.T.contiguous().index_select(0, order)
-
-
-def _solve(inputs: Moments, size: int, damping: float) -> _Solver:
+def solve(inputs: Moments, size: int, damping: float, own_damping: float = 0.0) -> Solver:
+    """`damping` is relative to the Hessian's mean diagonal, and `own_damping` to each column's own entry."""
     energy = inputs.second.diagonal()
     within = energy.view(-1, size).argsort(dim=-1, descending=True, stable=True)
     blocks = energy.view(-1, size).amax(-1).argsort(descending=True, stable=True)
@@ -93,7 +107,7 @@ def _solve(inputs: Moments, size: int, damping: float) -> _Solver:
     # With the order reversed, the inverse of the Hessian's own Cholesky factor is the one wanted.
     backward = order.flip(0)
     hessian = inputs.second.index_select(0, backward).gather(1, backward.expand(len(order), -1)).div_(scale)
-    hessian.diagonal().add_(damping)
+    hessian.diagonal().mul_(1 + own_damping).add_(damping)
     lower, failed = torch.linalg.cholesky_ex(hessian)
     del hessian  # each of these is as large as the moments, so no more than two are held at once
     if failed:
@@ -102,4 +116,4 @@ def _solve(inputs: Moments, size: int, damping: float) -> _Solver:
     torch.linalg.solve_triangular(lower, inverse, upper=False, out=inverse)
     del lower
     inverse = inverse.flip(0, 1)
-    return _Solver(order, inverse.contiguous(), scale)
+    return Solver(order, inverse.contiguous(), scale)

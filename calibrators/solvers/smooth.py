@@ -30,7 +30,7 @@ def search(
 
     `last` will pick the codes. `storable` moves a candidate to the nearest factors that the fold can hold exactly.
     """
-    x, weights = _levelled(tokens.float()), [some_rows(one.weight, _ROWS) for one in consumers]
+    x, weights = tokens.float() * levels(tokens.float()), [some_rows(one.weight, _ROWS) for one in consumers]
 
     def error(factors: Tensor) -> float:
         total, smoothed, missed = 0.0, x / factors, {}
@@ -66,6 +66,7 @@ def search(
     return min(found, key=lambda one: one[0])[1]
 
 
-def _levelled(x: Tensor) -> Tensor:
-    lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True).clamp_(min=1e-30)
-    return x * (_LOUDEST * lengths.median() / lengths).clamp_(max=1)
+def levels(x: Tensor) -> Tensor:
+    """`[tokens, 1]`: what shortens each of the longest tokens to a few times the usual length."""
+    lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32).clamp_(min=1e-30)
+    return (_LOUDEST * lengths.median() / lengths).clamp_(max=1)

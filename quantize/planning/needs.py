@@ -105,8 +105,10 @@ def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1, with_fi
             any(c.folds for c in chains),
         )
     )
-    moments = watched * sizes.moments + (6 if is_paired else is_fitted) * sizes.widest_input**2
-    encoding, forward = sizes.group * (20 if is_fitted else 7), plan.needs_data * element * sizes.forward(batch, length)
+    is_guided = any(chain.last.is_guided for chain in chains)
+    moments = watched * sizes.moments + (6 + 4 * is_guided if is_paired else is_fitted) * sizes.widest_input**2
+    encoding = sizes.group * (20 + 16 * is_guided if is_fitted else 7)
+    forward = plan.needs_data * element * sizes.forward(batch, length)
     base = libraries(plan, settings) + _BYTES_PER_MODULE * len(plan.choices)
     memory = base + held + _FLOAT * moments + max(forward, encoding)
 

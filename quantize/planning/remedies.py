@@ -18,14 +18,14 @@ _MOST, _MOST_TRIED = 3, 6
 _SPEND = 0.02  # of the checkpoint's bytes, for one rule, unless a single layer takes more
 _LEAST_GAIN = 0.02  # of the KL
 _UNQUANTIZED: Json = {"scheme": "none"}
-_ROOMIER: Mapping[str, Json] = {
-    "modelopt": {"scheme": "fp8"},
-    "compressed_tensors": {"scheme": "fp8_dynamic"},
-    "gguf": {"scheme": "q8_0"},
-    "mlx": {"scheme": "int", "bits": 8, "group_size": 64},
+_ROOMIER: Mapping[str, list[Json]] = {
+    "modelopt": [{"scheme": "fp8"}, {"scheme": "mxfp8"}],
+    "compressed_tensors": [{"scheme": "fp8_dynamic"}],
+    "gguf": [{"scheme": "q8_0"}],
+    "mlx": [{"scheme": "int", "bits": 8, "group_size": 64}],
 }
 # What is left of a 4-bit matrix's loss in 8 bits: E4M3 has a tenth of NVFP4's squared error, and integers next to none.
-_LEFT = {"fp8": 0.1, "fp8_dynamic": 0.1}
+_LEFT = {"fp8": 0.1, "mxfp8": 0.1, "fp8_dynamic": 0.1}
 
 Kind = tuple[str, tuple[str, ...]]  # a role, and the last parts of the names
 
@@ -95,8 +95,11 @@ def _planned(
     while name in plan.recipe.rules:
         name += "_"
     is_narrow = all(plan.choices[matrix.name].scheme.bits < 8 for unit in units for matrix in unit.matrices)
-    roomier = [_ROOMIER[plan.export] | {"calibrator": "mse"}] if is_narrow and plan.export in _ROOMIER else []
-    for storage in (*roomier, _UNQUANTIZED):
+    last = plan.choices[units[0].matrices[0].name].chain.last
+    # A matrix that makes up for earlier errors has to go on doing so: without that, more bits gained nothing.
+    calibrator = last.name if last.follows_source else "mse"
+    roomier = [one | {"calibrator": calibrator} for one in _ROOMIER.get(plan.export, ()) if is_narrow]
+    for storage in (*roomier, *[_UNQUANTIZED] * (not last.follows_source)):
         rule = {key: value for key, value in selection.items() if value} | storage
         recipe = plan.recipe.model_copy(update={"rules": plan.recipe.rules | {name: Rule.model_validate(rule)}})
         try:
@@ -111,6 +114,8 @@ def _planned(
             yield {
                 "override": f"recipe.rules.{name}={_spelt(rule)}",
                 "gain": _share(units, shares) * (1 - _LEFT.get(storage["scheme"], 0)),
+                # Such matrices make up for each other, and the tracing counts a correction as an error.
+                "is_upper_bound": last.follows_source,
                 "bytes": raised.output_bytes - plan.output_bytes,
             }
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from calibrators.formats import Scheme
-from calibrators.registry import AWQ
+from calibrators.registry import AWQ, SMOOTH
 from calibrators.solvers.calibrator import Calibrator
 from calibrators.solvers.max import Max
 from calibrators.solvers.mse import Mse
@@ -16,6 +16,8 @@ from quantize.source.matrices import Matrix, text_config
 
 _AWQ_TRIALS = ((18, 128), (3, 1024))  # how many, each on so many rows
 _AWQ_EXPERTS = 4  # that a shared input's factors are scored on
+_SMOOTH_PRODUCTS, _SMOOTH_ROWS = 11 * 2 * 2 * 512, 256  # for each weight: 11 trials of two products on 512 tokens
+GRADIENT_TOKENS = 4096  # on which `descent` measures the rows of attention
 _SENSITIVITY_TOKENS, _SENSITIVITY_BATCHES = 4096, 5
 _SENSITIVITY_PASSES = 5  # forth, forth again, back, and the gradients of the weights
 ATTRIBUTED_TOKENS = 1024
@@ -93,6 +95,9 @@ class _Counter:
             self._measure(work, group[0], plan.choices[group[0].name], tokens)
             for matrix in group:
                 self._fit(work, matrix, plan.choices[matrix.name])
+                if plan.choices[matrix.name].chain.last.is_guided and not matrix.expert:
+                    seen = min(tokens, GRADIENT_TOKENS) if matrix.role == "attention" else tokens // 3  # one in an MLP
+                    work[FLOAT32] += 2 * seen * math.prod(matrix.shape)
 
     def _measure(self, work: Work, matrix: Matrix, choice: Choice, tokens: int) -> None:
         """The moments of a group's input."""
@@ -113,12 +118,16 @@ class _Counter:
             work[Kind("encode", scheme, Mse())] += size
             work[FLOAT32] += solve_operations(size // width, width, last.follows_source)
             work[FLOAT32] += 2 * size * width * (1 + last.follows_source)
+        if last.is_guided:  # the pass of descent, and outside the experts the regressions and their check
+            work[FLOAT32] += size * width * (2 if matrix.expert else 12)
         if choice.chain.folds:
             tried = sum(count * min(size, rows * width) for count, rows in _AWQ_TRIALS)
             scored = min(1, 1 / 3 + _AWQ_EXPERTS / self._experts) if matrix.expert else 1  # every down_proj is
             work[Kind("encode", scheme, Max())] += scored * tried
             work[Kind("decode", scheme)] += scored * tried
             work[FLOAT32] += scored * 2 * tried * width
+            if choice.chain.rescaler == SMOOTH:
+                work[FLOAT32] += scored * _SMOOTH_PRODUCTS * min(size, _SMOOTH_ROWS * width)
 
     def write_text(self, tokens: float) -> None:
         work, head = (

@@ -10,7 +10,7 @@ from quantize.planning.advice import measured
 from quantize.report.terminal import one_line, say, size
 
 KIND_HEADER = ("group", "weights", "activations", "of the KL", "its worst layer")
-REMEDY_HEADER = ("add to the command", "KL becomes about", "size")
+REMEDY_HEADER = ("add to the command", "KL becomes", "size")
 _YARDSTICKS = ("gguf_q8_0", "fp8_dynamic", "int4_gptq", "int4", "nvfp4")
 
 
@@ -56,11 +56,17 @@ def remedy_rows(result: Json) -> list[tuple[str, ...]]:
     return [
         (
             shlex.quote(one["override"]),
+            f"{'at best' if one.get('is_upper_bound') else 'about'} "
             f"{result['scores']['kl'] * (1 - one['gain']):.4f} ({-one['gain']:.0%})",
             f"+{size(one['bytes'])}",
         )
         for one in result["losses"]["remedies"]
     ]
+
+
+def cautions(losses: Json) -> list[str]:
+    is_fitted = any(one.get("is_upper_bound") for one in losses["remedies"])
+    return ["Fitted matrices already make up for each other's errors, so expect a part of such a gain."] * is_fitted
 
 
 def print_losses(result: Json) -> None:
@@ -70,4 +76,5 @@ def print_losses(result: Json) -> None:
     say("", one_line(f"Loss      {sides(losses)}{most}"))
     if rows := remedy_rows(result):
         say("To lower the KL, add any of these to the command:")
-        say(*(f"  to about {kl}, for {cost}: {override}" for override, kl, cost in rows))
+        say(*(f"  to {kl}, for {cost}: {override}" for override, kl, cost in rows))
+        say(*map(one_line, cautions(losses)))

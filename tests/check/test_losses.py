@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from quantize.report import losses
+from quantize.report.losses import print_losses
 from quantize.report.run_page import write_report
 
 SCORED = ("eval=quick", "eval.fixtures=false", "eval.samples=16", "eval.seq_len=64")
@@ -43,6 +44,15 @@ def test_the_group_at_fault_is_found_and_its_override_gains_what_it_says(tender,
     write_report(tmp_path, done.manifest, done.metrics, json.loads((done.checkpoint / "validation.json").read_text()))
     page = (tmp_path / "report.html").read_text()
     assert "100% from weights" in page and best["override"] in page and "less likely" in page
+    assert "at best" not in page
+
+
+def test_an_override_for_a_fitted_matrix_keeps_the_fit_and_promises_only_a_bound(tender, run, capsys):
+    result = run("nvfp4_w4a16", tender, "recipe.calibrator=gptq", *SCORED).metrics["eval"]
+    assert all("calibrator:gptq" in one["override"] for one in result["losses"]["remedies"])
+    print_losses(result)
+    printed = capsys.readouterr().out
+    assert "to at best 0." in printed and "expect a part" in printed
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from quantize.source.weights import Weights
 from tests import tiny
 from tests.conftest import NO_STATE, SMALL
 
-CALIBRATORS = ["max", "mse", "awq", "hessian", "gptq"]
+CALIBRATORS = ["max", "mse", "awq", "hessian", "gptq", "best"]
 
 
 class Discard:

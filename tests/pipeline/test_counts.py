@@ -40,13 +40,13 @@ def test_a_layer_spills_one_copy_for_each_stream_and_four_in_an_moe(model, run, 
     assert two.metrics["spilled_bytes"] - one.metrics["spilled_bytes"] == copies * copy_bytes(two)
 
 
-@pytest.mark.parametrize("chain", ["gptq", "[awq,gptq]"])
-def test_at_most_six_matrices_of_the_widest_inputs_moments_are_held(model, run, chain):
+@pytest.mark.parametrize(("chain", "most"), [("gptq", 6), ("[awq,gptq]", 6), ("descent", 10)])
+def test_only_so_many_matrices_of_the_widest_inputs_moments_are_held(model, run, chain, most):
     source = model("llama", num_hidden_layers=1, intermediate_size=272)
     with Live(lambda tensor: tensor.shape == (272, 272) and 0 not in tensor.stride()) as live:
         done = run("nvfp4", source, *DATA, f"recipe.calibrator={chain}")
-    assert done.manifest["modules"]["model.layers.0.mlp.down_proj"]["calibrator"].endswith("gptq")
-    assert 4 < live.peak <= 6
+    assert done.manifest["modules"]["model.layers.0.mlp.down_proj"]["calibrator"].endswith(("gptq", "descent"))
+    assert most - 3 < live.peak <= most
 
 
 def test_llama4_stores_only_the_rows_that_are_routed(model, run, monkeypatch):
@@ -84,6 +84,12 @@ def test_a_layer_of_512_experts_is_solved_in_under_100000_launches(model, run, g
     assert 512 * (16 + 4) < 512 * launches.count / 2 < 100_000
 
 
+def test_best_mixes_no_devices(model, run, gpu):
+    options = (*DATA, "device=cuda", "recipe.calibrator=best", "calib.samples=4")
+    modules = run("nvfp4", model("llama", num_hidden_layers=1), *options).manifest["modules"]
+    assert any(module["calibrator"] == "smooth+descent" for module in modules.values())
+
+
 def test_an_fp8_weight_crosses_to_the_gpu_as_one_byte(own_model, gpu, monkeypatch):
     def as_fp8(tensors):
         tensors[f"{name}.weight_scale_inv"] = torch.full((1, 1), 0.25)
@@ -111,7 +117,12 @@ def test_under_bfloat16_no_forward_product_is_float32(model, run, family):
 
 @pytest.mark.parametrize(
     ("family", "recipe", "chain"),
-    [("llama", "nvfp4", "[awq,gptq]"), ("granitemoe", "nvfp4_moe", "gptq"), ("deepseek_v3", "auto", "mse")],
+    [
+        ("llama", "nvfp4", "[awq,gptq]"),
+        ("granitemoe", "nvfp4_moe", "gptq"),
+        ("deepseek_v3", "auto", "mse"),
+        ("llama", "nvfp4", "best"),
+    ],
 )
 @pytest.mark.slow
 def test_bfloat16_calibrates_about_as_well_as_float32(model, run, family, recipe, chain):

@@ -22,6 +22,7 @@ SCORED = ("eval=quick", "eval.seq_len=16", "eval.fixtures=false", "recipe.serve=
         ("llama", "[awq,gptq]"),
         ("granitemoe", "[awq,gptq]"),
         ("llama4", "gptq"),
+        ("deepseek_v3", "best"),
         ("gpt2", "awq"),
         ("qwen3_5_moe", "hessian"),
         ("glm5_next", "mse"),

@@ -33,6 +33,7 @@ CLOSE = {
     "awq": ("int4_awq", "qwen3_moe"),
     "gptq": ("nvfp4_w4a16", "granitemoe", *NO_STATE, "recipe.calibrator=[awq,gptq]"),
     "dense_gptq": ("nvfp4", "llama", *NO_STATE, "recipe.calibrator=gptq"),
+    "best": ("nvfp4", "llama", *NO_STATE, "recipe.calibrator=best"),
     "hessian": ("nvfp4_w4a16", "llama", *NO_STATE, "recipe.calibrator=hessian"),
 }
 

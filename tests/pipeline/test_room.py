@@ -36,7 +36,7 @@ def free(monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe"])
-@pytest.mark.parametrize("calibrator", ["mse", "awq", "hessian", "gptq"])
+@pytest.mark.parametrize("calibrator", ["mse", "awq", "hessian", "gptq", "best"])
 @pytest.mark.slow
 def test_the_counted_products_are_those_that_a_run_does(model, run, family, calibrator):
     source, chosen = model(family, hidden_size=256, intermediate_size=256), f"recipe.calibrator={calibrator}"
@@ -61,6 +61,7 @@ def test_the_time_is_the_work_over_the_rates(model, monkeypatch, capsys):
     "settings",
     [
         ("recipe=nvfp4", "recipe.calibrator=[awq,gptq]"),
+        ("recipe=nvfp4", "recipe.calibrator=best"),
         ("recipe=fp8",),
         ("recipe=mxfp8",),
         ("recipe=int4", "recipe.calibrator=hessian"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from calibrators.registry import AWQ, CALIBRATORS, METHODS, SMOOTH
+from calibrators.registry import AWQ, BEST, CALIBRATORS, METHODS, SMOOTH
 from quantize.engine.methods.method import Method
 from quantize.engine.methods.rescale import Rescale
 from quantize.engine.methods.rounding import Rounding
@@ -16,7 +16,7 @@ _NAMED: dict[str, Callable[[Calibration], Method[Layer]]] = {AWQ: Rescale, SMOOT
 
 def register_method(name: str, method: Callable[[Calibration], Method[Layer]]) -> None:
     """A recipe can then put `name` before a calibrator. A run with any such rule makes one `method(run)`."""
-    if name in CALIBRATORS or _NAMED.setdefault(name, method) is not method:
+    if name in (*CALIBRATORS, BEST) or _NAMED.setdefault(name, method) is not method:
         raise ValueError(f"there is already another calibrator or method called {name}")
     if name not in METHODS:
         METHODS.append(name)

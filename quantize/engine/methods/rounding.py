@@ -13,6 +13,7 @@ from calibrators.api import pick
 from calibrators.formats.carrying import covered_range
 from calibrators.registry import Chain
 from calibrators.solvers.calibrator import Calibrator
+from calibrators.solvers.guided import Guide, Guided
 from calibrators.solvers.moments import Moments
 from calibrators.solvers.mse import Mse
 from quantize.engine.methods.keeping import kept_codes
@@ -43,6 +44,7 @@ class _Rounded(NamedTuple):
 class Rounding(Method[Layer]):
     def __init__(self, run: Calibration) -> None:
         self._run, self._choices = run, run.plan.choices
+        self._guides: Mapping[Matrix, Guide] = {}  # of the stage that is being fitted
         if any(c.chain.reads_moments and not c.chain.last.reads_diagonal for c in set(self._choices.values())):
             self.needs |= {Need.INPUTS}
 
@@ -100,8 +102,9 @@ class Rounding(Method[Layer]):
                     amax = shared if matrix in sharing else peaks[matrix]
                     stack = [m for m in sharing if choices[m] == choices[matrix]] if matrix in sharing else []
                     # A GPU pays by the launch. On a CPU stacking gains little, and could change the last bits.
-                    stack = [matrix] if weight.is_cpu or not stack else stack
-                    found = _round_stack([weights[m] for m in stack], choices[matrix], amax, *moments, ranks)
+                    guide = self._guides.get(matrix)
+                    stack = [matrix] if weight.is_cpu or guide or not stack else stack
+                    found = _round_stack([weights[m] for m in stack], choices[matrix], amax, *moments, ranks, guide)
                     done |= zip(stack, found, strict=True)
             except ValueError as error:
                 raise QuantizeError(f"{matrix.name}: {error}.") from error
@@ -155,6 +158,7 @@ def _round_stack(
     moments: Moments | None,
     held_out: Moments | None,
     ranks: Communicator,
+    guide: Guide | None = None,
 ) -> list[_Rounded]:
     """Matrices with one input and one tensor scale. Each keeps its fit only if that beats `mse` on held-out tokens."""
     last, scheme = choice.chain.last, choice.scheme
@@ -167,14 +171,17 @@ def _round_stack(
     by_row = last.rows_are_independent and scheme.weights.tile_rows == 1
     if not by_row and len(weights) > 1:
         return [_round_stack([weight], choice, amax, moments, held_out, ranks)[0] for weight in weights]
-    if not by_row or min(map(len, weights)) < ranks.size:
+    if not by_row or min(map(len, weights)) < ranks.size or (guide and not guide.can_split(ranks.size)):
         ranks = ALONE
     own = [weight.tensor_split(ranks.size)[ranks.rank] for weight in weights]
     rows, sizes = torch.cat(own) if len(own) > 1 else own[0], [len(part) for part in own]
     plain = fitted = pick(rows, scheme, Mse(), amax, None)
     try:
-        fitted = pick(rows, scheme, last, amax, moments)
+        inputs = Guided.by(guide.part(ranks.rank, ranks.size), moments, held_out) if guide else moments
+        fitted = pick(rows, scheme, last, amax, inputs)
         losses = held_out.excess_error(fitted.dequantize(), plain.dequantize(), rows.float()).cpu()
+        if isinstance(inputs, Guided):
+            losses -= inputs.guide.gain(fitted.dequantize().sub_(plain.dequantize())).cpu()
         excess, refusal = [part.sum().item() for part in losses.split(sizes)], _NO_BETTER
     except ValueError as error:
         excess, refusal = [math.nan] * len(sizes), str(error)

@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 
 from calibrators.solvers.moments import Moments
+from quantize.engine.methods import guiding
 from quantize.engine.methods.rounding import Rounding
 from quantize.engine.replay.input_stats import InputStats
 from quantize.engine.replay.layer import Calibration, Group, Layer, Need, Stage
@@ -35,16 +36,25 @@ class SequentialRounding(Rounding):
         if isinstance(stage, BlockStage):
             self._prior = self._block_moments(stage)
         super().fit(stage)
+        self._guides = {}
 
     def refine(self, layer: Layer) -> None:
         self._prior = None
 
     def _stats(self, stage: Stage, group: Group) -> InputStats | None:
+        if isinstance(stage, PairedStage) and self._is_guided(group):
+            stats, self._guides = guiding.measure(stage)
+            return stats
         if isinstance(stage, PairedStage):
             return _added(InputStats(holds_out=True, by_sample=self._run.observers.by_sample), stage.pairs())
         if isinstance(stage, PairedExpertStage):
             return self._expert_stats(stage, is_down=group[0] == stage.block.experts[stage.tokens.index]["down"])
         return super()._stats(stage, group)
+
+    def _is_guided(self, group: Group) -> bool:
+        """Its matrices share their moments, so all that read them have to be."""
+        chains = (self._choices[matrix.name].chain for matrix in group)
+        return all(chain.last.is_guided for chain in chains if chain.reads_moments)
 
     def _block_moments(self, stage: BlockStage) -> Moments | None:
         if not self._reads_moments(self._run.plan.groups.get(stage.block.experts[0]["up"].group, ())):

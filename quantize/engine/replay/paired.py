@@ -15,6 +15,7 @@ from quantize.engine.model.experts import ExpertBlock, Product, Read, linear
 from quantize.engine.model.hooks import Hooks
 from quantize.engine.ranks import ALONE
 from quantize.engine.record import NO_DRIFT, ModuleRecord
+from quantize.engine.replay import probing
 from quantize.engine.replay.dispatch import ExpertBatch, TokenDispatch
 from quantize.engine.replay.forwards import Forwards
 from quantize.engine.replay.layer import Calibration, Group, Need, Stage
@@ -160,7 +161,8 @@ class PairedLayer(ReplayedLayer):
 
     def _dense_stage(self, group: Group) -> Iterator[Stage]:
         ranks, read = self.run.ranks, self.run.read
-        yield PairedStage(self, [group], ranks, read, self._inputs, partial(self._pairs, group))
+        views = partial(self._pairs, group), partial(self._pairs_and_errors, group), partial(self._gradients, group)
+        yield PairedStage(self, [group], ranks, read, self._inputs, *views)
         self._unfitted.difference_update(self._modules_of(group))
         for matrix in map(self._sites.__getitem__, self._modules_of(group)):
             if not ranks.is_main:
@@ -169,9 +171,9 @@ class PairedLayer(ReplayedLayer):
                 )
             ranks.broadcast(self._decoded[matrix], 0)
 
-    def _pairs(self, group: Group) -> Iterator[Pair]:
+    def _pairs(self, group: Group, keys: Sequence[Pass] | None = None) -> Iterator[Pair]:
         modules = self._modules_of(group)
-        for key in self._own:
+        for key in self._own if keys is None else keys:
             ours = self._quantized.run(key, self._unfitted)
             if isinstance(ours, Stopped) and ours.module in modules:
                 x, matrix = ours.arguments[0], self._sites[ours.module]
@@ -179,6 +181,24 @@ class PairedLayer(ReplayedLayer):
                     for member in group:
                         self.skip(member, "drift", NO_DRIFT)
                 yield Pair(self._served(matrix, x), x if exact is None else exact)
+
+    def _pairs_and_errors(self, group: Group) -> Iterator[tuple[Pair, Tensor | None]]:
+        module, rows, gain = self._modules_of(group)[0], group[0].shape[0], None
+        is_last = self._unfitted == {module} and not (self.block and not self._quantized.dispatches)
+        if is_last and self._source.keys:
+            gain = probing.residual_gain(self._source, self._source.keys[0], module, rows)
+        for key in self._own:
+            for pair in self._pairs(group, [key]):
+                runs = ((self._source, Pass(Stream.SOURCE, key.batch)), (self._quantized, key))
+                exact, ours = (probing.output_without(*run, module, rows) if gain else None for run in runs)
+                yield pair, None if exact is None or ours is None or not gain else (exact.float() - ours) / gain
+
+    def _gradients(self, group: Group) -> Iterator[dict[Matrix, Tensor]]:
+        modules, experts = self._modules_of(group), [self.block.module] if self.block else []
+        for part in (part for part in parts_of(self.module) if modules[0] in list(part.modules())[1:]):
+            for key in self._source.keys:
+                found = probing.gradients(self._runs, key, part, modules, experts)
+                yield {self._sites[module]: gradient for module, gradient in found.items()}
 
     def _in_source(self, key: Pass, module: nn.Module, x: Tensor) -> Tensor | None:
         """The source's input for the same tokens. Behind a router, equal shapes do not mean that."""

@@ -43,6 +43,8 @@ class Changes:
     inputs: Mapping[nn.Module, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     forwards: Mapping[nn.Module, Callable[..., Any]] = field(default_factory=dict)
     stops: Collection[nn.Module] = ()
+    # In place of these modules' outputs. Nothing that follows from them is cached, or taken from the cache.
+    stand_ins: Mapping[nn.Module, Callable[..., Tensor]] = field(default_factory=dict)
 
 
 class Rerunner:
@@ -61,7 +63,8 @@ class Rerunner:
             call = call.replacing(side_state | own)
             try:
                 with call.modes.applied():
-                    return Finished(self.call(call, changes, _Cache(self, key, side_state, changes.stops)), side_state)
+                    cache = _Cache(self, key, side_state, [*changes.stops, *changes.stand_ins])
+                    return Finished(self.call(call, changes, cache), side_state)
             except Stopped as stopped:
                 return Stopped(stopped.module, stopped.arguments)  # without the frames
 
@@ -79,6 +82,7 @@ class Rerunner:
         for module in self._within if cache else ():
             assert cache
             replaced[module] = partial(cache.call, module, replaced.get(module, module.forward))
+        replaced |= {module: partial(_stand_in, cache, output) for module, output in changes.stand_ins.items()}
         replaced |= {module: partial(stop, module) for module in changes.stops}
         with ExitStack() as undo, self._forwards.switch.to(changes.hooks), tf32(self._forwards.meta_model.compute.tf32):
             for module, forward in replaced.items():
@@ -95,15 +99,19 @@ class _Cache:
     def __init__(self, runs: Rerunner, key: Pass, side_state: dict[int, Any], stops: Collection[nn.Module]) -> None:
         self._store, self._within, self._key, self._side_state = runs._store, runs._within, key, side_state
         self._stops, self._calls = set(stops), Counter[nn.Module]()
+        self.is_off = False
 
     def call(self, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.is_off:
+            return forward(*args, **kwargs)
         self._calls[module] += 1
         entry = (self._key, module, self._calls[module])
         if self._stops.isdisjoint(self._within[module]) and (output := self._store.cached(entry)) is not None:
             return output
         before = self._written()
         output = forward(*args, **kwargs)
-        if before is not None and before == self._written():  # a module that writes for later layers has to run
+        # A module that writes for later layers has to run.
+        if not self.is_off and before is not None and before == self._written():
             self._store.cache(entry, output)
         return output
 
@@ -116,6 +124,12 @@ class _Cache:
 
 def stop(module: nn.Module, *args: Any, **kwargs: Any) -> None:
     raise Stopped(module, (*args, *kwargs.values()))
+
+
+def _stand_in(cache: _Cache | None, output: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    if cache:
+        cache.is_off = True
+    return output(*args, **kwargs)
 
 
 def _with_input(

@@ -9,6 +9,7 @@ from torch import Tensor
 from quantize.engine.model.experts import ExpertBlock, linear
 from quantize.engine.replay.dispatch import ExpertBatch
 from quantize.engine.replay.layer import Group, Stage
+from quantize.source.matrices import Matrix
 
 
 class Pair(NamedTuple):
@@ -33,6 +34,10 @@ class PairedStage(DenseStage):
     """One such group, which the quantized stream has reached. The main rank sets it."""
 
     pairs: Callable[[], Iterator[Pair]]
+    # With each pair, the residual stream's error in units of the group's output, if that is the last thing added to it.
+    pairs_and_errors: Callable[[], Iterator[tuple[Pair, Tensor | None]]]
+    # A batch at a time, by matrix: [..., out] gradients of a random direction in the output of the part that it is in.
+    gradients: Callable[[], Iterator[dict[Matrix, Tensor]]]
 
 
 @dataclass

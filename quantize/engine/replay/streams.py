@@ -1,6 +1,6 @@
 """One stream's way through a loaded unit: up to its experts, through them for all batches at once, and out."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -34,11 +34,18 @@ class StreamInUnit:
         self.dispatches: list[TokenDispatch] = []  # one for each time that a batch calls the block
         self.is_finished = False
 
-    def run(self, key: Pass, stops: Collection[nn.Module] = (), is_first: bool = False) -> Finished | Stopped:
+    def run(
+        self,
+        key: Pass,
+        stops: Collection[nn.Module] = (),
+        is_first: bool = False,
+        stand_ins: Mapping[nn.Module, Callable[..., Tensor]] | None = None,
+    ) -> Finished | Stopped:
         """It stops at the experts too, unless their sums are there. `is_first`: nothing after those has run yet."""
         known = [dispatch for dispatch in self.dispatches if key.batch in dispatch.calls]
         hooks = self._forwards.hooks(key)
-        changes = replace(self._changes(key), stops=stops, hooks=hooks if is_first and not known else hooks.repeated())
+        seen_by = hooks if is_first and not known else hooks.repeated()
+        changes = replace(self._changes(key), stops=stops, stand_ins=stand_ins or {}, hooks=seen_by)
         if (block := self._block) is None:
             return self._runs.run(key, changes)
 

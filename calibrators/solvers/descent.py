@@ -1,0 +1,155 @@
+"""Calibrator `descent`: `gptq`, then a pass of block coordinate descent, aimed with what else is known of the layer.
+
+Where it is `Guided`, held-out tokens decide how much of the earlier errors a matrix makes up for. And the rows of an
+attention head make up for each other's errors as columns do, which BoA (Kim et al., 2024) and YAQA (Tseng et al., 2025)
+showed to help.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from calibrators.formats import Scheme
+from calibrators.formats.scheme import Quantized
+from calibrators.formats.search import Search, Tensors, select
+from calibrators.solvers.feedback import round_block
+from calibrators.solvers.gptq import Gptq, Solver, solve
+from calibrators.solvers.guided import Guided
+from calibrators.solvers.moments import Moments
+
+_OWN_DAMPING = 0.1  # shrinks second moments toward their diagonal
+_FLATTER = 3.0  # rounded inputs, and above all smoothed ones, want this many times the damping
+_RIDGE = 3.0  # of the second regression, which sees only the strongest directions of the input
+_TRUST = 0.8  # held-out tokens are of the same kind of text, so they overrate a correction
+_ROW_GROUPS = 8
+
+
+@dataclass(frozen=True)
+class _Factors:
+    """Of one input, in the order of rounding."""
+
+    solver: Solver
+    hessian: Tensor  # damped
+    inverses: Tensor  # of its diagonal blocks, [blocks, size, size]
+    factors: Tensor  # their upper Cholesky factors
+
+    @staticmethod
+    def of(inputs: Moments, size: int, damping: float) -> "_Factors":
+        solver = solve(inputs, size, damping, _OWN_DAMPING)
+        hessian = inputs.second[solver.order][:, solver.order].div_(solver.scale)
+        hessian.diagonal().mul_(1 + _OWN_DAMPING).add_(damping)
+        blocks = hessian.unflatten(0, (-1, size)).unflatten(2, (-1, size)).diagonal(0, 0, 2).permute(2, 0, 1)
+        inverses = torch.cholesky_inverse(torch.linalg.cholesky_ex(blocks.double())[0])
+        return _Factors(
+            solver, hessian, inverses.float(), torch.linalg.cholesky_ex(inverses)[0].mT.float().contiguous()
+        )
+
+    @cached_property
+    def ridged(self) -> Tensor:
+        """The Cholesky factor under a strong ridge."""
+        hessian = self.hessian.clone()
+        hessian.diagonal().add_(_RIDGE)
+        return torch.linalg.cholesky_ex(hessian)[0]
+
+
+_known: WeakKeyDictionary[Moments, dict[tuple[int, float], _Factors]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Descent(Gptq):
+    damping: float = 0.05
+
+    name = "descent"
+    is_guided: ClassVar[bool] = True
+
+    def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
+        assert inputs is not None
+        energy = inputs.importance if scheme.weights.needs_search else None
+        key = scheme.weights.search(weight[:1], amax, energy).size, self.damping * (_FLATTER if scheme.inputs else 1)
+        known = _known.setdefault(inputs.shared if isinstance(inputs, Guided) else inputs, {})
+        if key not in known:
+            known[key] = _Factors.of(inputs, *key)
+        factors, solver = known[key], known[key].solver
+        target, sensitivity = solver.columns(weight.float()), None
+        if isinstance(inputs, Guided):
+            target += _correction(weight.float(), inputs, factors)
+            sensitivity = inputs.guide.sensitivity if scheme.weights.tile_rows == 1 else None
+        else:
+            solver.correct(target, weight, inputs.drift)
+
+        def rounded(wanted: Tensor) -> tuple[Tensor, Tensors]:
+            search = scheme.weights.search(wanted[solver.order.argsort()].T.to(weight.dtype).contiguous(), amax, energy)
+            columns = wanted.clone(memory_format=torch.contiguous_format)
+            scales = solver.round(columns, search)
+            _descend(columns, scales, wanted, search, factors)
+            return columns, solver.pack(columns, scales, search)
+
+        stored = rounded(target)[1] if sensitivity is None else _by_rows(target, sensitivity, rounded)
+        return Quantized(scheme, weight.shape, **stored)
+
+
+def _correction(weight: Tensor, inputs: Guided, factors: _Factors) -> Tensor:
+    """`[in, out]`: the blend of ridge regressions on the earlier errors that does best on the held-out tokens."""
+    solver, held_out, residual = factors.solver, inputs.held_out, inputs.guide.residual
+    pulls = [] if residual is None else [tuple(residual)]
+    if inputs.drift is not None and held_out.drift is not None:
+        pulls.append((weight @ inputs.drift, weight @ held_out.drift))
+    if not pulls:
+        return weight.new_zeros(())
+    fitted = [solver.columns(pull) / solver.scale for pull, _ in pulls]
+    trials = [solver.factor.T @ (solver.factor @ pull) for pull in fitted]
+    trials += [torch.cholesky_solve(pull, factors.ridged) for pull in fitted]
+    second = held_out.second[solver.order][:, solver.order]
+    wanted = solver.columns(torch.stack([pull for _, pull in pulls]).sum(0))
+
+    def overlaps(other: Tensor) -> Tensor:
+        return torch.stack([(trial * other).sum() for trial in trials]).double()
+
+    normal = torch.stack([overlaps(second @ trial) for trial in trials])
+    normal.diagonal().mul_(1.01).add_(1e-30)
+    shares = torch.linalg.solve_ex(normal, overlaps(wanted))[0].mul_(_TRUST).nan_to_num_(0, 0, 0).clamp_(-1, 1).float()
+    total = torch.zeros_like(wanted)
+    for share, trial in zip(shares, trials, strict=True):
+        total.addcmul_(trial, share)
+    return total
+
+
+def _descend(columns: Tensor, scales: Tensor, target: Tensor, search: Search, factors: _Factors) -> None:
+    """Round each block again with all the others fixed, and keep that in the rows where it is better. In place."""
+    miss, size = columns - target, search.size
+    for block, place in enumerate(factors.solver.places(size).split(1)):
+        own = slice(block * size, (block + 1) * size)
+        slope = factors.hessian[own] @ miss
+        excess = factors.inverses[block] @ slope
+        free = columns[own] - excess
+        candidates = search.candidates(free.T[:, None], (slice(None), place))[:, :, 0]
+        best, again, errors = round_block(free, factors.factors[block], *search.grids(candidates), search.element)
+        is_better = errors.square().sum(0) < (slope * excess).sum(0)
+        columns[own] = torch.where(is_better, again, columns[own])
+        scales[block] = select(torch.stack((scales[block], select(candidates, best))), is_better.long())
+        torch.sub(columns[own], target[own], out=miss[own])
+
+
+def _by_rows(target: Tensor, sensitivity: Tensor, rounded: Callable[[Tensor], tuple[Tensor, Tensors]]) -> Tensors:
+    """Round each head's rows a group at a time, the most sensitive first, and let later rows make up for the errors."""
+    heads, rows, _ = sensitivity.shape
+    metric = sensitivity / sensitivity.diagonal(0, 1, 2).mean(1).clamp(min=1e-30)[:, None, None]
+    order = metric.diagonal(0, 1, 2).mul_(1 + _OWN_DAMPING).add_(0.01).argsort(dim=1, descending=True, stable=True)
+    metric = metric.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2)
+    order += rows * torch.arange(heads, device=order.device)[:, None]
+    wanted, step, parts = target[:, order], -(-rows // _ROW_GROUPS), []  # [in, heads, rows]
+    for first in range(0, rows, step):
+        own, later = slice(first, first + step), slice(first + step, None)
+        columns, stored = rounded(wanted[..., own].flatten(1))
+        parts.append(stored)
+        pull = torch.linalg.solve_ex(metric[:, later, later], metric[:, later, own])[0]
+        wanted[..., later] -= torch.einsum("hlo,iho->ihl", pull, columns.unflatten(1, (heads, -1)) - wanted[..., own])
+    back = torch.cat([part.flatten() for part in order.split(step, 1)]).argsort()
+    return {
+        name: torch.cat([part[name] for part in parts])[back] if one.ndim else one for name, one in parts[0].items()
+    }
