@@ -7,6 +7,7 @@ import quantize
 from quantize.engine.methods import guiding
 from tests import tiny
 from tests.engine.test_fitting import ENOUGH, miss
+from tests.export import gguf_models
 
 
 @pytest.fixture
@@ -64,3 +65,24 @@ def test_the_guides_are_those_of_the_checkpoint_and_its_source(model, run, guide
     by_head = weight.T.reshape(len(found), -1, found.shape[1], len(weight))
     expected = (by_head @ by_head.mT).sum(1)
     assert torch.cosine_similarity(found.tril(-1).flatten(), expected.tril(-1).flatten(), dim=0) > 0.4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", tiny.ARCHITECTURES)
+def test_every_family_can_be_probed(model, run, guides, name):
+    few = (
+        "calib.samples=8",
+        "calib.seq_len=64",
+        "recipe.serve=[]",
+        "recipe.rules.linear.roles=[attention,mlp,shared_expert]",
+    )
+    done = run("nvfp4_w4a16", model(name), *few, "recipe.calibrator=best")
+    assert any(guide.sensitivity is not None for guide in guides.values())
+    assert max(module["error"] for module in done.manifest["modules"].values()) < 0.5
+
+
+def test_a_gguf_type_whose_columns_are_reordered_is_fitted(tmp_path, run):
+    source = gguf_models.save(tmp_path / "source", "qwen3_5")
+    modules = run("gguf_iq4_nl", source, *ENOUGH[:2], "recipe.calibrator=best").manifest["modules"]
+    reordered = [module for name, module in modules.items() if name.endswith("out_proj")]
+    assert reordered and all(module["calibrator"] == "descent" and module["error"] < 0.3 for module in reordered)
