@@ -157,7 +157,7 @@ def test_one_non_finite_weight_is_refused(value, dtype):
         ({"weight": torch.ones(2, 32, device="meta")}, "meta device"),
         ({"weight": torch.full((2, 32), 3e38)}, "overflow"),
         ({"scheme": "nvfp5"}, "unknown scheme 'nvfp5'"),
-        ({"calibrator": "best"}, "unknown calibrator 'best'"),
+        ({"calibrator": "finest"}, "unknown calibrator 'finest'"),
         ({"calibrator": ["max", "mse"]}, "exactly one"),
         ({"bits": 4}, "no option bits"),
         ({"scale_floor": "false"}, "true or false"),
