@@ -20,6 +20,7 @@ def test_the_source_is_run_once_wherever_that_gives_the_same(model, tmp_path, mo
 
     def made(out, *overrides, in_sweep):
         common = [f"model={model('granitemoe')}", *SMALL, *NO_STATE, "eval=quick", "eval.seq_len=16"]
+        common += ["eval.losses=false"]  # tracing goes through the source again for each checkpoint
         passes.clear()
         return execute(run_settings([*common, *overrides, f"out={tmp_path / out}"]), in_sweep=in_sweep)
 
