@@ -9,6 +9,7 @@ from quantize.source.matrices import family, text_config
 from quantize.source.weights import Weights
 
 MARLIN_GROUPS = (32, 64, 128)
+ZERO_POINT_ROWS = 8  # of 4 bits, which share a word
 NO_PACKED_SCALES = "it cannot read packed block scales (scale_encoding)"
 _JUDGED = (
     *("nvfp4", "nvfp4_w4a16", "fp8", "fp8_block", "fp8_dynamic", "mxfp8"),

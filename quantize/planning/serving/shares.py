@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from calibrators.formats import Scheme
+from calibrators.formats.integer import AsymmetricInt
 from quantize.planning.serving.assignment import Assignment
+from quantize.planning.serving.common import ZERO_POINT_ROWS
 from quantize.planning.serving.findings import Findings, no, note, unknown
 from quantize.source.matrices import Matrix, is_latent, text_config
 
@@ -46,6 +48,8 @@ class _Axis(NamedTuple):
             return 1
         if self.scheme.name == "w4a8":
             return self.scheme.block * (1 + self.is_expert)
+        if self.what == "outputs" and isinstance(self.scheme.weights, AsymmetricInt):
+            return ZERO_POINT_ROWS
         return self.scheme.block if self.what == "inputs" else self.scheme.weights.tile_rows
 
 

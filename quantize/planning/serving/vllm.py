@@ -220,6 +220,12 @@ def _compressed_tensors(assignment: Assignment) -> Findings:
         "its Marlin kernel takes zero points only at 4 bits, and no other kernel was checked for {}",
         (layer.name for layer in common.with_zero_points(assignment) if layer.scheme.bits != 4),
     )
+    fused, rows = [layer for layer in common.with_zero_points(assignment) if layer.is_fused], common.ZERO_POINT_ROWS
+    yield from no(
+        f"it stacks the packed zero points of the parts of {{}}, and silently drops some unless each has a multiple of "
+        f"{rows} rows",
+        (layer.name for layer in fused if any(matrix.shape[0] % rows for matrix in layer.members)),
+    )
     layers = list(assignment.having("w4a8"))
     if layers and common.is_float16(assignment):
         yield from no("it runs w4a8 only in bfloat16, and this model is float16")

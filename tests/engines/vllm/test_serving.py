@@ -29,6 +29,7 @@ EQUAL, DIFFERENT = 1e-4, 1e-3
 # Every case that is not served, by "recipe-export-family", with the plan's own reason.
 NOT_SERVED = {
     "int4_asym-modelopt-*": "symmetric is for the compressed_tensors export",
+    "int4_asym-compressed_tensors-qwen3_5_*": "each has a multiple of 8 rows",
     "int4*-modelopt-*": "but not int",
     "mxfp4*-modelopt-*": "but not mxfp4",
     "fp8_dynamic-modelopt-*": "but not fp8_dynamic",
@@ -132,6 +133,14 @@ def test_a_shipped_recipe_is_served_as_it_is_scored(gaps, plan, source, name, ex
     assert not obstacles(plan, name, folder, f"export={export}")
     with mock.patch.dict(GPU, family=GPUS.get(name, GPU["family"])):
         assert is_equal(gaps(family, name, f"export={export}", folder=folder))
+
+
+def test_zero_points_are_served_in_linear_attention_only_in_whole_words(gaps, plan, model):
+    family = "qwen3_5_moe_text"
+    folder = model(family, **CHANGES.get(family, {}) | {"linear_num_value_heads": 8})
+    verdict = plan("int4_asym", folder).verdicts["vllm"]
+    assert (verdict.status, verdict.tp_sizes) == ("yes", (1,)) and 2 in plan("int4", folder).verdicts["vllm"].tp_sizes
+    assert is_equal(gaps(family, "int4_asym", folder=folder))
 
 
 @pytest.mark.parametrize(("name", "export", "family", "reason"), list(shipped_cases(served=False)))

@@ -36,7 +36,7 @@ def _nibbles(table, packed):
     """[..., n] bytes to [..., 2n] values of `table`, the low half of each byte first."""
     byte = torch.arange(256)
     pairs = torch.stack([table[byte & 15], table[byte >> 4]], dim=1)
-    packed = packed.contiguous().view(torch.uint8)
+    packed = packed.clone(memory_format=torch.contiguous_format).view(torch.uint8)  # an axis of 1 needs a stride of 1
     return pairs.index_select(0, packed.flatten().int()).view(*packed.shape[:-1], -1)
 
 
