@@ -40,13 +40,15 @@ def test_a_layer_spills_one_copy_for_each_stream_and_four_in_an_moe(model, run, 
     assert two.metrics["spilled_bytes"] - one.metrics["spilled_bytes"] == copies * copy_bytes(two)
 
 
-@pytest.mark.parametrize(("chain", "most"), [("gptq", 6), ("[awq,gptq]", 6), ("descent", 10)])
-def test_only_so_many_matrices_of_the_widest_inputs_moments_are_held(model, run, chain, most):
+@pytest.mark.parametrize(("chain", "over", "most"), [("gptq", 4, 6), ("[awq,gptq]", 4, 6), ("descent", 7, 10)])
+def test_only_so_many_matrices_of_the_widest_inputs_moments_are_held(model, run, chain, over, most):
     source = model("llama", num_hidden_layers=1, intermediate_size=272)
     with Live(lambda tensor: tensor.shape == (272, 272) and 0 not in tensor.stride()) as live:
         done = run("nvfp4", source, *DATA, f"recipe.calibrator={chain}")
-    assert done.manifest["modules"]["model.layers.0.mlp.down_proj"]["calibrator"].endswith(("gptq", "descent"))
-    assert most - 3 < live.peak <= most
+    assert done.manifest["modules"]["model.layers.0.mlp.down_proj"]["calibrator"].endswith(
+        chain.strip("[]").split(",")[-1]
+    )
+    assert over < live.peak <= most
 
 
 def test_llama4_stores_only_the_rows_that_are_routed(model, run, monkeypatch):
