@@ -67,9 +67,13 @@ class Rounding(Method[Layer]):
     def _reads_moments(self, group: Group) -> bool:
         return any(self._choices[matrix.name].chain.reads_moments for matrix in group)
 
-    def _reads_diagonal(self, group: Group) -> bool:
+    def _readers(self, group: Group) -> list[Calibrator]:
+        """The calibrators that share the group's moments."""
         chains = (self._choices[matrix.name].chain for matrix in group)
-        return all(chain.last.reads_diagonal for chain in chains if chain.reads_moments)
+        return [chain.last for chain in chains if chain.reads_moments]
+
+    def _reads_diagonal(self, group: Group) -> bool:
+        return all(last.reads_diagonal for last in self._readers(group))
 
     def _stats(self, stage: Stage, group: Group) -> InputStats | None:
         if not isinstance(stage, ExpertStage) or self._reads_diagonal(group):
@@ -101,8 +105,8 @@ class Rounding(Method[Layer]):
                 elif matrix not in done:
                     amax = shared if matrix in sharing else peaks[matrix]
                     stack = [m for m in sharing if choices[m] == choices[matrix]] if matrix in sharing else []
-                    # A GPU pays by the launch. On a CPU stacking gains little, and could change the last bits.
                     guide = self._guides.get(matrix)
+                    # A GPU pays by the launch. On a CPU stacking gains little, and could change the last bits.
                     stack = [matrix] if weight.is_cpu or guide or not stack else stack
                     found = _round_stack([weights[m] for m in stack], choices[matrix], amax, *moments, ranks, guide)
                     done |= zip(stack, found, strict=True)
@@ -179,9 +183,10 @@ def _round_stack(
     try:
         inputs = Guided.by(guide.part(ranks.rank, ranks.size), moments, held_out) if guide else moments
         fitted = pick(rows, scheme, last, amax, inputs)
-        losses = held_out.excess_error(fitted.dequantize(), plain.dequantize(), rows.float()).cpu()
+        ours, baseline = fitted.dequantize(), plain.dequantize()
+        losses = held_out.excess_error(ours, baseline, rows.float()).cpu()
         if isinstance(inputs, Guided):
-            losses -= inputs.guide.gain(fitted.dequantize().sub_(plain.dequantize())).cpu()
+            losses -= inputs.guide.gain(ours.sub_(baseline)).cpu()
         excess, refusal = [part.sum().item() for part in losses.split(sizes)], _NO_BETTER
     except ValueError as error:
         excess, refusal = [math.nan] * len(sizes), str(error)

@@ -42,7 +42,7 @@ class SequentialRounding(Rounding):
         self._prior = None
 
     def _stats(self, stage: Stage, group: Group) -> InputStats | None:
-        if isinstance(stage, PairedStage) and self._is_guided(group):
+        if isinstance(stage, PairedStage) and all(last.is_guided for last in self._readers(group)):
             stats, self._guides = guiding.measure(stage)
             return stats
         if isinstance(stage, PairedStage):
@@ -50,11 +50,6 @@ class SequentialRounding(Rounding):
         if isinstance(stage, PairedExpertStage):
             return self._expert_stats(stage, is_down=group[0] == stage.block.experts[stage.tokens.index]["down"])
         return super()._stats(stage, group)
-
-    def _is_guided(self, group: Group) -> bool:
-        """Its matrices share their moments, so all that read them have to be."""
-        chains = (self._choices[matrix.name].chain for matrix in group)
-        return all(chain.last.is_guided for chain in chains if chain.reads_moments)
 
     def _block_moments(self, stage: BlockStage) -> Moments | None:
         if not self._reads_moments(self._run.plan.groups.get(stage.block.experts[0]["up"].group, ())):
