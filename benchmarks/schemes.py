@@ -66,15 +66,16 @@ def options_of(description: str | None) -> argparse.ArgumentParser:
     arguments.add_argument("model", choices=MODELS)
     arguments.add_argument("--only", nargs="+")
     arguments.add_argument("--folder", type=Path)
+    arguments.add_argument("--samples", type=int, help="of 256 tokens, for both sides to calibrate on")
     add_data_option(arguments)
     return arguments
 
 
 def open_bench(options: argparse.Namespace, scratch: str) -> Bench:
-    folder = (options.folder or Path(scratch)).resolve()
+    folder = (options.folder or Path(scratch)).resolve() / (f"{options.samples}-samples" if options.samples else "")
     if not (folder / "test.yaml").exists():
         write_mixes(options.data, folder)
-    return Bench(MODELS[options.model], folder, CALIBRATION[options.model], SCORED)
+    return Bench(MODELS[options.model], folder, options.samples or CALIBRATION[options.model], SCORED)
 
 
 def main() -> int:

@@ -30,6 +30,10 @@ def some(names: Iterable[str], limit: int = 5) -> str:
     return ", ".join(names[:limit]) + rest
 
 
+def matrix_count(count: int) -> str:
+    return "1 matrix" if count == 1 else f"{count:,} matrices"
+
+
 def brief(text: str, limit: int = 200) -> str:
     """As much of a user's text as a message can quote."""
     return text if len(text) <= limit else f"{text[:limit]}..."

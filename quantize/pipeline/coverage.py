@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from quantize.engine.record import KEPT, NO_DRIFT, NOT_KEPT, Record
-from quantize.errors import some
+from quantize.errors import matrix_count, some
 from quantize.jsonfile import Json
 from quantize.planning.names import condense
 from quantize.planning.plan import Plan
@@ -34,7 +34,7 @@ def coverage_warnings(plan: Plan, record: Record) -> Iterator[str]:
     matrices = plan.source.matrices
     idle = [name for name, module in record.modules.items() if module.tokens == {} and plan.choices[name].needs_data]
     if dense := [name for name in idle if not matrices[name].expert]:
-        yield f"{len(dense):,} matrices saw no calibration data: {some(condense(dense), 8)}"
+        yield f"{matrix_count(len(dense))} saw no calibration data: {some(condense(dense), 8)}"
     if unused := [task for task in record.tasks if not any(task in (m.tokens or ()) for m in record.modules.values())]:
         yield f"These tasks reached no quantized matrix: {some(unused)}"
     fallbacks = defaultdict(list)
@@ -42,7 +42,7 @@ def coverage_warnings(plan: Plan, record: Record) -> Iterator[str]:
         if module.calibrator not in (plan.choices[name].chain.label, KEPT) and module.tokens != {}:
             fallbacks[plan.choices[name].chain.label, module.calibrator, module.fallback].append(name)
     for (wanted, used, why), names in fallbacks.items():
-        yield f"{len(names):,} matrices got {used} in place of {wanted} ({why}): {some(condense(names), 3)}"
+        yield f"{matrix_count(len(names))} got {used} in place of {wanted} ({why}): {some(condense(names), 3)}"
     if unpaired := [name for name, module in record.modules.items() if NO_DRIFT in (module.fallback or "")]:
         yield f"{some(condense(unpaired), 3)}: {NO_DRIFT}"
     experts = _expert_tokens(plan, record)
@@ -59,7 +59,7 @@ def kept_code_warnings(record: Record) -> Iterator[str]:
         if NOT_KEPT in (module.fallback or ""):
             refused[module.fallback].append(name)
     for why, names in refused.items():
-        yield f"{len(names):,} matrices were rounded a second time ({why}): {some(condense(names), 3)}"
+        yield f"{matrix_count(len(names))} had to be rounded a second time ({why}): {some(condense(names), 3)}"
     if rounded := {name: module.rounded_blocks for name, module in record.modules.items() if module.rounded_blocks}:
         yield (
             f"{sum(rounded.values()):,} blocks have scales too small for NVFP4 and were rounded again; the rest keep "

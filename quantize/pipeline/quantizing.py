@@ -13,7 +13,7 @@ from quantize.engine.record import Record
 from quantize.engine.replay.replays import CachedStats
 from quantize.engine.sensitivity import measure
 from quantize.engine.store.checkpoint import CannotResumeError
-from quantize.errors import QuantizeError
+from quantize.errors import QuantizeError, matrix_count
 from quantize.export.staging import StagingWriter
 from quantize.jsonfile import Json, digest, file_sha256
 from quantize.pipeline.folder import RECIPE, RunFolder
@@ -84,7 +84,7 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ra
 
     recipe = ranks.from_main(choose)
     chosen = make_plan(recipe, plan.source, job.export, settings.tp)
-    counts = ", ".join(f"{len(rule.matrices):,} matrices {rule.scheme}" for rule in chosen.rules)
+    counts = ", ".join(f"{matrix_count(len(rule.matrices))} {rule.scheme}" for rule in chosen.rules)
     log.info("%s chose: %s. The recipe will be in %s.", budget.asked, counts, folder.path / RECIPE)
     return replace(job, settings=settings.model_copy(update={"recipe": recipe}), plan=chosen)
 

@@ -12,7 +12,8 @@ from quantize import QuantizeError
 from quantize.cli import main
 from quantize.export.staging import StagingWriter
 from tests.conftest import NO_STATE, SMALL
-from tests.pipeline.test_memory import hub  # noqa: F401
+from tests.export import gguf_models
+from tests.pipeline.test_memory import hub, served  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -26,9 +27,9 @@ def no_report(monkeypatch):
 def stopped(tmp_path, monkeypatch):
     """Stops a run in its second layer. Gives its work folder, and the function that runs it again."""
 
-    def start(source, *overrides):
+    def start(source, *overrides, recipe=("nvfp4", *NO_STATE)):
         def again(out="out"):
-            return quantize.run("nvfp4", source, out=tmp_path / out, overrides=[*SMALL, *NO_STATE, *overrides])
+            return quantize.run(recipe[0], source, out=tmp_path / out, overrides=[*SMALL, *recipe[1:], *overrides])
 
         def fail(self, matrix, *rest, store=StagingWriter.weight):
             if matrix.layer == 1:
@@ -95,6 +96,15 @@ def test_what_was_kept_of_a_hub_source_is_fetched_again(hub, stopped, pattern): 
     done = again()
     assert done.manifest["resumed_layers"] == 1
     assert_same(done, again("whole"))
+
+
+@pytest.mark.parametrize("case", ["granitemoe", "llama"], ids=["tied", "untied"])
+def test_a_gguf_run_goes_on_from_a_source_that_is_not_kept(served, stopped, run, tmp_path, case):  # noqa: F811
+    folder = gguf_models.save(tmp_path / "repository", case, shard_size="500KB")
+    served(folder)
+    done = stopped("someone/repository", "keep_source=false", recipe=["gguf_q4_k_m"])[1]()
+    assert done.manifest["resumed_layers"] == 1
+    assert done.manifest["files"] == run("gguf_q4_k_m", folder).manifest["files"]
 
 
 def test_a_shard_that_comes_differently_the_second_time_is_refused(hub, stopped):  # noqa: F811

@@ -72,24 +72,31 @@ def test_ten_times_the_layers_hold_no_more_of_what_is_read(chain, model, run, mo
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A repository of many shards. It notes each download, and how many shards were on the disk after it."""
-    folder, downloads = tiny.save(tmp_path / "repository", "llama", shard_size="150KB", num_hidden_layers=8), []
+def served(monkeypatch):
+    """Serves a folder as a repository. It notes each download, and how many shards were on the disk after it."""
 
-    def download(name, file, revision, local_dir):
-        if not file.endswith(".safetensors"):
-            return folder / file
-        shutil.copy(folder / file, local_dir / file)
-        downloads.append((file, len(list(local_dir.glob("*.safetensors")))))
-        return local_dir / file
+    def serve(folder):
+        def download(name, file, revision, local_dir):
+            if not file.endswith(".safetensors"):
+                return folder / file
+            shutil.copy(folder / file, local_dir / file)
+            downloads.append((file, len(list(local_dir.glob("*.safetensors")))))
+            return local_dir / file
 
-    sizes = {path.name: path.stat().st_size for path in sorted(folder.iterdir())}
-    monkeypatch.setattr("quantize.source.hub.listing", lambda *_: ("a" * 40, sizes))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(
-        "quantize.source.files.HubFiles.head", lambda _, file, count: (folder / file).read_bytes()[:count]
-    )
-    return folder, downloads
+        sizes, downloads = {path.name: path.stat().st_size for path in sorted(folder.iterdir())}, []
+        monkeypatch.setattr("quantize.source.hub.listing", lambda *_: ("a" * 40, sizes))
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        monkeypatch.setattr(
+            "quantize.source.files.HubFiles.head", lambda _, file, count: (folder / file).read_bytes()[:count]
+        )
+        return folder, downloads
+
+    return serve
+
+
+@pytest.fixture
+def hub(tmp_path, served):
+    return served(tiny.save(tmp_path / "repository", "llama", shard_size="150KB", num_hidden_layers=8))
 
 
 @pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4_w4a16"])

@@ -14,6 +14,7 @@ import quantize
 from quantize.engine.ranks import _has_chosen_threads
 from tests import tiny
 from tests.conftest import NO_STATE, SMALL
+from tests.export import gguf_models
 
 COMMON = (*SMALL, "calib.samples=16", "calib.seq_len=64", "recipe.serve=[]")
 EXACT = {
@@ -23,6 +24,7 @@ EXACT = {
     "many_batches": ("nvfp4_moe", "granitemoe", *NO_STATE, "recipe.kv_cache=fp8", "calib.batch_size=1"),
     "shallow": ("nvfp4_moe", "granitemoe", *NO_STATE, "recipe.kv_cache=fp8"),
     "many_shards": ("int4", "llama", "shard_size=40KB"),
+    "gguf": ("gguf_q4_k_m", "granitemoe", "recipe.calibrator=mse", "shard_size=900KB"),
     "no_data": ("mlx_nvfp4", "qwen3_moe"),
     "auto": ("auto", "llama", *NO_STATE),
     "dump_and_scores": ("nvfp4_moe", "granitemoe", "eval=quick", "eval.samples=2", "eval.seq_len=32"),
@@ -34,15 +36,19 @@ CLOSE = {
     "gptq": ("nvfp4_w4a16", "granitemoe", *NO_STATE, "recipe.calibrator=[awq,gptq]"),
     "dense_gptq": ("nvfp4", "llama", *NO_STATE, "recipe.calibrator=gptq"),
     "best": ("nvfp4", "llama", *NO_STATE, "recipe.calibrator=best"),
+    "gguf_gptq": ("gguf_q4_k_m", "granitemoe"),
     "hessian": ("nvfp4_w4a16", "llama", *NO_STATE, "recipe.calibrator=hessian"),
 }
 
 
 @pytest.fixture(scope="module")
-def arguments(model):
+def arguments(model, tmp_path_factory):
+    wide = gguf_models.save(tmp_path_factory.mktemp("gguf"), "granitemoe")
+
     def of(name):
         recipe, family, *more = (EXACT | CLOSE)[name]
-        return [recipe, str(model(family, num_hidden_layers=2 if name == "shallow" else 4)), *COMMON, *more]
+        source = wide if "gguf" in name else model(family, num_hidden_layers=2 if name == "shallow" else 4)
+        return [recipe, str(source), *COMMON, *more]
 
     return of
 
