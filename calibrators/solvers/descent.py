@@ -20,7 +20,7 @@ from calibrators.formats.search import Search, Tensors, select
 from calibrators.solvers.feedback import round_block
 from calibrators.solvers.gptq import Gptq, Solver, solve
 from calibrators.solvers.guided import Guided
-from calibrators.solvers.moments import Moments
+from calibrators.solvers.moments import Moments, diagonal_blocks
 
 _OWN_DAMPING = 0.1  # shrinks second moments toward their diagonal
 _FLATTER = 3.0  # rounded inputs, and above all smoothed ones, want this many times the damping
@@ -41,10 +41,8 @@ class _Factors:
     @staticmethod
     def of(inputs: Moments, size: int, damping: float) -> "_Factors":
         solver = solve(inputs, size, damping, _OWN_DAMPING)
-        hessian = inputs.second[solver.order][:, solver.order].div_(solver.scale)
-        hessian.diagonal().mul_(1 + _OWN_DAMPING).add_(damping)
-        blocks = hessian.unflatten(0, (-1, size)).unflatten(2, (-1, size)).diagonal(0, 0, 2).permute(2, 0, 1)
-        inverses = torch.cholesky_inverse(torch.linalg.cholesky_ex(blocks.double())[0])
+        hessian = inputs.damped(solver.order, solver.scale, damping, _OWN_DAMPING)
+        inverses = torch.cholesky_inverse(torch.linalg.cholesky_ex(diagonal_blocks(hessian, size).double())[0])
         return _Factors(
             solver, hessian, inverses.float(), torch.linalg.cholesky_ex(inverses)[0].mT.float().contiguous()
         )

@@ -105,9 +105,7 @@ def solve(inputs: Moments, size: int, damping: float, own_damping: float = 0.0) 
     order = (within[blocks] + size * blocks[:, None]).flatten()
     scale = energy.double().mean().item() or 1.0
     # With the order reversed, the inverse of the Hessian's own Cholesky factor is the one wanted.
-    backward = order.flip(0)
-    hessian = inputs.second.index_select(0, backward).gather(1, backward.expand(len(order), -1)).div_(scale)
-    hessian.diagonal().mul_(1 + own_damping).add_(damping)
+    hessian = inputs.damped(order.flip(0), scale, damping, own_damping)
     lower, failed = torch.linalg.cholesky_ex(hessian)
     del hessian  # each of these is as large as the moments, so no more than two are held at once
     if failed:

@@ -9,7 +9,7 @@ from calibrators.formats import Scheme
 from calibrators.formats.scheme import Quantized
 from calibrators.formats.search import select
 from calibrators.solvers.imatrix import Imatrix
-from calibrators.solvers.moments import Moments
+from calibrators.solvers.moments import Moments, diagonal_blocks
 
 _DAMPING = 0.01  # so that a block whose inputs were all zero is rounded by squared error
 
@@ -23,7 +23,7 @@ class Hessian(Imatrix):
         assert inputs is not None
         search = scheme.weights.search(weight, amax, inputs.importance)
         size = search.size
-        blocks = inputs.second.unflatten(0, (-1, size)).unflatten(2, (-1, size)).diagonal(0, 0, 2).permute(2, 0, 1)
+        blocks = diagonal_blocks(inputs.second, size)
         energy = blocks.diagonal(0, 1, 2).mean(-1).clamp(min=1e-30)[:, None, None]
         blocks = blocks / energy + _DAMPING * torch.eye(size, device=weight.device)
         chosen = []

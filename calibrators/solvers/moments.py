@@ -77,6 +77,12 @@ class Moments:
         assert second is not None
         return Moments(self.tokens, second, self.mean_abs[order], drift)
 
+    def damped(self, order: Tensor, scale: float, damping: float, own_damping: float) -> Tensor:
+        """A copy of the second moments, in that order and over `scale`, with the diagonal raised."""
+        hessian = self.second.index_select(0, order).gather(1, order.expand(len(order), -1)).div_(scale)
+        hessian.diagonal().mul_(1 + own_damping).add_(damping)
+        return hessian
+
     def output_error(self, miss: Tensor) -> float:
         """The mean squared length of the change in the output, when the weight changes by `miss`, [out, in]."""
         return (miss @ self.second).mul_(miss).sum().item()
@@ -87,6 +93,11 @@ class Moments:
         if self.drift is not None:
             slope.addmm_(weight, self.drift, alpha=-2)
         return slope.mul_(one - other).sum(1)
+
+
+def diagonal_blocks(square: Tensor, size: int) -> Tensor:
+    """A view: `[blocks, size, size]`."""
+    return square.unflatten(0, (-1, size)).unflatten(2, (-1, size)).diagonal(0, 0, 2).permute(2, 0, 1)
 
 
 def _drift(seen: Tensor, source: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -34,6 +34,14 @@ _ONE_SCALE = "it shares its one scale with the rest of its fused group"
 _NO_BETTER = "it did no better than mse on tokens kept out of the fit"
 
 
+@dataclass(frozen=True)
+class Seen:
+    """What calibration showed of one fused group."""
+
+    stats: InputStats | None = None
+    guides: Mapping[Matrix, Guide] = field(default_factory=dict)
+
+
 class _Rounded(NamedTuple):
     quantized: Quantized
     calibrator: Calibrator
@@ -44,7 +52,6 @@ class _Rounded(NamedTuple):
 class Rounding(Method[Layer]):
     def __init__(self, run: Calibration) -> None:
         self._run, self._choices = run, run.plan.choices
-        self._guides: Mapping[Matrix, Guide] = {}  # of the stage that is being fitted
         if any(c.chain.reads_moments and not c.chain.last.reads_diagonal for c in set(self._choices.values())):
             self.needs |= {Need.INPUTS}
 
@@ -55,14 +62,14 @@ class Rounding(Method[Layer]):
                 self._run.observers.watch(self, group[0].name, InputStats(not is_diagonal, diagonal=is_diagonal))
 
     def fit(self, stage: Stage) -> None:
-        work = [(group, self._stats(stage, group) if self._reads_moments(group) else None) for group in stage.groups]
-        for watched in (stats for _, stats in work if stats):
+        work = [(group, self._see(stage, group) if self._reads_moments(group) else Seen()) for group in stage.groups]
+        for watched in (seen.stats for _, seen in work if seen.stats):
             watched.pool(stage.ranks, self._run.compute.device)
         if isinstance(stage, PairedStage):  # the next stage waits for this one group, so all ranks solve it
             self._round(stage, *work[0], stage.ranks)
             return
-        for group, stats in stage.ranks.mine(work, lambda one: sum(math.prod(matrix.shape) for matrix in one[0])):
-            self._round(stage, group, stats, ALONE)
+        for group, seen in stage.ranks.mine(work, lambda one: sum(math.prod(matrix.shape) for matrix in one[0])):
+            self._round(stage, group, seen, ALONE)
 
     def _reads_moments(self, group: Group) -> bool:
         return any(self._choices[matrix.name].chain.reads_moments for matrix in group)
@@ -75,15 +82,15 @@ class Rounding(Method[Layer]):
     def _reads_diagonal(self, group: Group) -> bool:
         return all(last.reads_diagonal for last in self._readers(group))
 
-    def _stats(self, stage: Stage, group: Group) -> InputStats | None:
+    def _see(self, stage: Stage, group: Group) -> Seen:
         if not isinstance(stage, ExpertStage) or self._reads_diagonal(group):
-            return self._run.observers.take(self, group[0].name)
+            return Seen(self._run.observers.take(self, group[0].name))
         stats = InputStats(holds_out=True, by_sample=self._run.observers.by_sample)
         for x in stage.inputs(group):
             stats.add(x)
-        return stats
+        return Seen(stats)
 
-    def _round(self, stage: Stage, group: Group, stats: InputStats | None, ranks: Communicator) -> None:
+    def _round(self, stage: Stage, group: Group, seen: Seen, ranks: Communicator) -> None:
         """With `ranks`, which all have the moments."""
         if self._keep(stage, group, ranks):
             return
@@ -94,7 +101,7 @@ class Rounding(Method[Layer]):
         sharing = [matrix for matrix in group if choices[matrix].scheme.weights.shares_tensor_scale]
         shared = max((peaks[matrix] * choices[matrix].chain.last.headroom for matrix in sharing), default=0)
         as_one = {m: weights[m] for m in group if choices[m].scheme.weights.has_one_scale}
-        moments = _usable(stats, stage.layer.rescaling.columns.get(group[0].name))
+        moments = _usable(seen.stats, stage.layer.rescaling.columns.get(group[0].name))
         done: dict[Matrix, _Rounded] = {}
         for matrix, weight in weights.items():
             try:
@@ -105,7 +112,7 @@ class Rounding(Method[Layer]):
                 elif matrix not in done:
                     amax = shared if matrix in sharing else peaks[matrix]
                     stack = [m for m in sharing if choices[m] == choices[matrix]] if matrix in sharing else []
-                    guide = self._guides.get(matrix)
+                    guide = seen.guides.get(matrix)
                     # A GPU pays by the launch. On a CPU stacking gains little, and could change the last bits.
                     stack = [matrix] if weight.is_cpu or guide or not stack else stack
                     found = _round_stack([weights[m] for m in stack], choices[matrix], amax, *moments, ranks, guide)

@@ -11,7 +11,7 @@ import torch
 
 from calibrators.solvers.moments import Moments
 from quantize.engine.methods import guiding
-from quantize.engine.methods.rounding import Rounding
+from quantize.engine.methods.rounding import Rounding, Seen
 from quantize.engine.replay.input_stats import InputStats
 from quantize.engine.replay.layer import Calibration, Group, Layer, Need, Stage
 from quantize.engine.replay.stages import BlockStage, Pair, PairedExpertStage, PairedStage
@@ -36,20 +36,18 @@ class SequentialRounding(Rounding):
         if isinstance(stage, BlockStage):
             self._prior = self._block_moments(stage)
         super().fit(stage)
-        self._guides = {}
 
     def refine(self, layer: Layer) -> None:
         self._prior = None
 
-    def _stats(self, stage: Stage, group: Group) -> InputStats | None:
+    def _see(self, stage: Stage, group: Group) -> Seen:
         if isinstance(stage, PairedStage) and all(last.is_guided for last in self._readers(group)):
-            stats, self._guides = guiding.measure(stage)
-            return stats
+            return Seen(*guiding.measure(stage))
         if isinstance(stage, PairedStage):
-            return _added(InputStats(holds_out=True, by_sample=self._run.observers.by_sample), stage.pairs())
+            return Seen(_added(InputStats(holds_out=True, by_sample=self._run.observers.by_sample), stage.pairs()))
         if isinstance(stage, PairedExpertStage):
-            return self._expert_stats(stage, is_down=group[0] == stage.block.experts[stage.tokens.index]["down"])
-        return super()._stats(stage, group)
+            return Seen(self._expert_stats(stage, is_down=group[0] == stage.block.experts[stage.tokens.index]["down"]))
+        return super()._see(stage, group)
 
     def _block_moments(self, stage: BlockStage) -> Moments | None:
         if not self._reads_moments(self._run.plan.groups.get(stage.block.experts[0]["up"].group, ())):
