@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from calibrators.formats import Scheme
+from calibrators.solvers.admm import Admm
 from calibrators.solvers.calibrator import Calibrator
 from calibrators.solvers.descent import Descent
 from calibrators.solvers.gptq import Gptq
@@ -15,7 +16,7 @@ from calibrators.solvers.mse import Mse
 from calibrators.solvers.sinq import Sinq
 
 CALIBRATORS: dict[str, type[Calibrator]] = {
-    calibrator.name: calibrator for calibrator in (Max, Mse, Imatrix, Hessian, Gptq, Descent, Sinq)
+    calibrator.name: calibrator for calibrator in (Max, Mse, Imatrix, Hessian, Gptq, Descent, Admm, Sinq)
 }
 AWQ, SMOOTH = "awq", "smooth"
 # What may come before a calibrator in a chain. These work on a whole layer and its data, so the engine has their code.
@@ -73,7 +74,7 @@ class Chain:
 
 
 def _strongest(scheme: Scheme) -> list[str]:
-    last = next((one for one in (Descent(), Mse()) if one.supports(scheme)), Max())
+    last = next((one for one in (Admm(), Mse()) if one.supports(scheme)), Max())
     return [SMOOTH, last.name] if scheme.inputs and last.needs_data else [last.name]
 
 

@@ -48,6 +48,11 @@ class Search(ABC):
             chosen.append(select(candidates, best(weight[rows], energy, *self.grids(candidates), self.element)[0]))
         return torch.cat(chosen)
 
+    def project(self, weight: Tensor, energy: Tensor) -> tuple[Tensor, Tensor]:
+        """A float32 weight rounded under the scales of `least_error`, and those."""
+        scales = self.least_error(weight, energy)
+        return self.nearest(weight.unflatten(1, (-1, self.size)), scales).flatten(1), scales
+
 
 def slabs(weight: Tensor) -> list[slice]:
     count = max(1, (_SLAB if weight.is_cpu else _GPU_SLAB) // weight.shape[1])

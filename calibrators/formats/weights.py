@@ -313,5 +313,8 @@ class _Settled(Search):
     def grids(self, scales: Tensor) -> tuple[Tensor, None]:
         return scales, None
 
+    def least_error(self, weight: Tensor, energy: Tensor | None = None) -> Tensor:
+        return self.steps
+
     def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
         return self.weights.pack(weight, self.scales, None)

@@ -31,6 +31,11 @@ class Calibrator(ABC):
     # It has a scale for each column, so after `awq` it takes the inputs and does the rescaling itself.
     absorbs_awq: ClassVar[bool] = False
 
+    @property
+    def sweeps(self) -> int:
+        """How often it multiplies the whole weight by an `[in, in]` matrix, after error feedback."""
+        return 0
+
     def supports(self, scheme: Scheme) -> bool:
         return self.refusal(scheme) is None
 

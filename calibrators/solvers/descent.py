@@ -29,23 +29,25 @@ _TRUST = 0.8  # held-out tokens are of the same kind of text, so they overrate a
 _ROW_GROUPS = 8
 
 
-@dataclass(frozen=True)
-class _Factors:
+@dataclass(frozen=True, eq=False)
+class Factors:
     """Of one input, in the order of rounding."""
 
     solver: Solver
     hessian: Tensor  # damped
-    inverses: Tensor  # of its diagonal blocks, [blocks, size, size]
-    factors: Tensor  # their upper Cholesky factors
+    size: int
 
     @staticmethod
-    def of(inputs: Moments, size: int, damping: float) -> "_Factors":
+    def of(inputs: Moments, size: int, damping: float) -> "Factors":
         solver = solve(inputs, size, damping, _OWN_DAMPING)
-        hessian = inputs.damped(solver.order, solver.scale, damping, _OWN_DAMPING)
-        inverses = torch.cholesky_inverse(torch.linalg.cholesky_ex(diagonal_blocks(hessian, size).double())[0])
-        return _Factors(
-            solver, hessian, inverses.float(), torch.linalg.cholesky_ex(inverses)[0].mT.float().contiguous()
-        )
+        return Factors(solver, inputs.damped(solver.order, solver.scale, damping, _OWN_DAMPING), size)
+
+    @cached_property
+    def blocks(self) -> tuple[Tensor, Tensor]:
+        """The inverses of its diagonal blocks, `[blocks, size, size]`, and their upper Cholesky factors."""
+        blocks = diagonal_blocks(self.hessian, self.size).double()
+        inverses = torch.cholesky_inverse(torch.linalg.cholesky_ex(blocks)[0])
+        return inverses.float(), torch.linalg.cholesky_ex(inverses)[0].mT.float().contiguous()
 
     @cached_property
     def ridged(self) -> Tensor:
@@ -55,7 +57,7 @@ class _Factors:
         return torch.linalg.cholesky_ex(hessian)[0]
 
 
-_known: WeakKeyDictionary[Moments, dict[tuple[int, float], _Factors]] = WeakKeyDictionary()
+_known: WeakKeyDictionary[Moments, dict[tuple[int, float], Factors]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,17 @@ class Descent(Gptq):
     name = "descent"
     is_guided: ClassVar[bool] = True
 
+    @property
+    def sweeps(self) -> int:
+        return 1
+
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
         assert inputs is not None
         energy = inputs.importance if scheme.weights.needs_search else None
         key = scheme.weights.search(weight[:1], amax, energy).size, self.damping * (_FLATTER if scheme.inputs else 1)
         known = _known.setdefault(inputs.shared if isinstance(inputs, Guided) else inputs, {})
         if key not in known:
-            known[key] = _Factors.of(inputs, *key)
+            known[key] = Factors.of(inputs, *key)
         factors, solver = known[key], known[key].solver
         target, sensitivity = solver.columns(weight.float()), None
         if isinstance(inputs, Guided):
@@ -81,17 +87,21 @@ class Descent(Gptq):
             solver.correct(target, weight, inputs.drift)
 
         def rounded(wanted: Tensor) -> tuple[Tensor, Tensors]:
-            search = scheme.weights.search(wanted[solver.order.argsort()].T.to(weight.dtype).contiguous(), amax, energy)
+            search = scheme.weights.search(solver.rows(wanted).to(weight.dtype), amax, energy)
             columns = wanted.clone(memory_format=torch.contiguous_format)
             scales = solver.round(columns, search)
-            _descend(columns, scales, wanted, search, factors)
+            self.improve(columns, scales, wanted, search, factors)
             return columns, solver.pack(columns, scales, search)
 
         stored = rounded(target)[1] if sensitivity is None else _by_rows(target, sensitivity, rounded)
         return Quantized(scheme, weight.shape, **stored)
 
+    def improve(self, columns: Tensor, scales: Tensor, target: Tensor, search: Search, factors: Factors) -> None:
+        """Bring what error feedback has rounded nearer to `target`, in place."""
+        _descend(columns, scales, target, search, factors)
 
-def _correction(weight: Tensor, inputs: Guided, factors: _Factors) -> Tensor:
+
+def _correction(weight: Tensor, inputs: Guided, factors: Factors) -> Tensor:
     """`[in, out]`: the blend of ridge regressions on the earlier errors that does best on the held-out tokens."""
     solver, held_out, residual = factors.solver, inputs.held_out, inputs.guide.residual
     pulls = [] if residual is None else [tuple(residual)]
@@ -117,16 +127,16 @@ def _correction(weight: Tensor, inputs: Guided, factors: _Factors) -> Tensor:
     return total
 
 
-def _descend(columns: Tensor, scales: Tensor, target: Tensor, search: Search, factors: _Factors) -> None:
+def _descend(columns: Tensor, scales: Tensor, target: Tensor, search: Search, factors: Factors) -> None:
     """Round each block again with all the others fixed, and keep that in the rows where it is better. In place."""
-    miss, size = columns - target, search.size
+    miss, size, (inverses, uppers) = columns - target, search.size, factors.blocks
     for block, place in enumerate(factors.solver.places(size).split(1)):
         own = slice(block * size, (block + 1) * size)
         slope = factors.hessian[own] @ miss
-        excess = factors.inverses[block] @ slope
+        excess = inverses[block] @ slope
         free = columns[own] - excess
         candidates = search.candidates(free.T[:, None], (slice(None), place))[:, :, 0]
-        best, again, errors = round_block(free, factors.factors[block], *search.grids(candidates), search.element)
+        best, again, errors = round_block(free, uppers[block], *search.grids(candidates), search.element)
         is_better = errors.square().sum(0) < (slope * excess).sum(0)
         columns[own] = torch.where(is_better, again, columns[own])
         scales[block] = select(torch.stack((scales[block], select(candidates, best))), is_better.long())

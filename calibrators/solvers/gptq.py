@@ -35,6 +35,10 @@ class Solver:
         """`[out, in]` -> `[in, out]`."""
         return matrix.T.contiguous().index_select(0, self.order)
 
+    def rows(self, columns: Tensor) -> Tensor:
+        """The inverse of `columns`."""
+        return columns.index_select(0, self.order.argsort()).T.contiguous()
+
     def places(self, size: int) -> Tensor:
         """Where each block lies in a row."""
         return self.order[::size] // size

@@ -47,6 +47,7 @@ def rate(kind: Kind, compute: Compute) -> float:
     seconds = timed(lambda: pick(stored, scheme, calibrator, None, _moments(weight) if calibrator.needs_data else None))
     # Products grow faster than the weights, so they are counted apart.
     products = calibrator.follows_source * (solve_operations(side, side, True) + factor_operations(side))
+    products += 2 * calibrator.sweeps * side**3
     return side**2 / max(seconds - products / rate(FLOAT32, compute), seconds / 4)
 
 

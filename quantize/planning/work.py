@@ -118,8 +118,9 @@ class _Counter:
             work[Kind("encode", scheme, Mse())] += size
             work[FLOAT32] += solve_operations(size // width, width, last.follows_source)
             work[FLOAT32] += 2 * size * width * (1 + last.follows_source)
-        if last.is_guided:  # the pass of descent, and outside the experts the regressions and their check
-            work[FLOAT32] += size * width * (2 if matrix.expert else 12)
+        work[FLOAT32] += 2 * last.sweeps * size * width
+        if last.is_guided and not matrix.expert:  # the regressions and their check
+            work[FLOAT32] += 10 * size * width
         if choice.chain.folds:
             tried = sum(count * min(size, rows * width) for count, rows in _AWQ_TRIALS)
             scored = min(1, 1 / 3 + _AWQ_EXPERTS / self._experts) if matrix.expert else 1  # every down_proj is

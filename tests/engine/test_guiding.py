@@ -37,8 +37,8 @@ def test_best_brings_a_model_nearer_its_source_and_records_its_chain(model, run,
     best, plain = (run(recipe, model(name), *ENOUGH, f"recipe.calibrator={one}") for one in ("best", "mse"))
     assert miss(best, model(name)) < miss(plain, model(name))
     used = [module["calibrator"] for module in best.manifest["modules"].values()]
-    assert sum(label.endswith("descent") for label in used) > 0.6 * len(used)
-    assert ("smooth+descent" in used) == (recipe == "nvfp4")
+    assert sum(label.endswith("admm") for label in used) > 0.6 * len(used)
+    assert ("smooth+admm" in used) == (recipe == "nvfp4")
     assert {key.split(".")[-1] for key, guide in guides.items() if guide.residual is not None} == with_residual
     sensitive = {key.split(".")[-1] for key, guide in guides.items() if guide.sensitivity is not None}
     assert sensitive and not sensitive & {"o_proj", "c_proj", "up_proj", "down_proj"}
@@ -85,4 +85,4 @@ def test_a_gguf_type_whose_columns_are_reordered_is_fitted(tmp_path, run):
     source = gguf_models.save(tmp_path / "source", "qwen3_5")
     modules = run("gguf_iq4_nl", source, *ENOUGH[:2], "recipe.calibrator=best").manifest["modules"]
     reordered = [module for name, module in modules.items() if name.endswith("out_proj")]
-    assert reordered and all(module["calibrator"] == "descent" and module["error"] < 0.3 for module in reordered)
+    assert reordered and all(module["calibrator"] == "admm" and module["error"] < 0.3 for module in reordered)

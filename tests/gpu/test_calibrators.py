@@ -9,7 +9,7 @@ from calibrators.registry import CALIBRATORS
 from tests.calibrators.samples import VARIANTS, assert_same_bytes, assert_same_values, matrix
 
 SCHEMES = [*VARIANTS, *(get_scheme(name, variant="mlx") for name in ("nvfp4", "mxfp4", "mxfp8", "int"))]
-INEXACT = [["hessian"], ["gptq"], ["descent"], ["sinq"], ["awq", "max"], ["awq", "gptq"], ["awq", "sinq"]]
+INEXACT = [["hessian"], ["gptq"], ["descent"], ["admm"], ["sinq"], ["awq", "max"], ["awq", "gptq"], ["awq", "sinq"]]
 
 
 def stored(quantized):

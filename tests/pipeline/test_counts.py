@@ -40,7 +40,9 @@ def test_a_layer_spills_one_copy_for_each_stream_and_four_in_an_moe(model, run, 
     assert two.metrics["spilled_bytes"] - one.metrics["spilled_bytes"] == copies * copy_bytes(two)
 
 
-@pytest.mark.parametrize(("chain", "over", "most"), [("gptq", 4, 6), ("[awq,gptq]", 4, 6), ("descent", 7, 10)])
+@pytest.mark.parametrize(
+    ("chain", "over", "most"), [("gptq", 4, 6), ("[awq,gptq]", 4, 6), ("descent", 7, 10), ("admm", 7, 10)]
+)
 def test_only_so_many_matrices_of_the_widest_inputs_moments_are_held(model, run, chain, over, most):
     source = model("llama", num_hidden_layers=1, intermediate_size=272)
     with Live(lambda tensor: tensor.shape == (272, 272) and 0 not in tensor.stride()) as live:
@@ -89,7 +91,7 @@ def test_a_layer_of_512_experts_is_solved_in_under_100000_launches(model, run, g
 def test_best_mixes_no_devices(model, run, gpu):
     options = (*DATA, "device=cuda", "recipe.calibrator=best", "calib.samples=4")
     modules = run("nvfp4", model("llama", num_hidden_layers=1), *options).manifest["modules"]
-    assert any(module["calibrator"] == "smooth+descent" for module in modules.values())
+    assert any(module["calibrator"] == "smooth+admm" for module in modules.values())
 
 
 def test_an_fp8_weight_crosses_to_the_gpu_as_one_byte(own_model, gpu, monkeypatch):

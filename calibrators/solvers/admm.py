@@ -1,0 +1,82 @@
+"""Calibrator `admm`: `descent`, with annealed ADMM (Boyd et al., 2011) in place of its pass over the blocks.
+
+Error feedback never goes back on a code, and a pass of descent stops at the first local minimum. Here each step rounds
+the whole matrix, and then moves it by what the output asks for. The pull toward the grid starts too weak to hold any
+code, and grows until they all settle.
+"""
+
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from calibrators.formats.search import Search, select
+from calibrators.solvers.descent import Descent, Factors
+
+# The first and last penalty, in units of a column's stiffness. Codes settle at about 1.
+_WEAKEST, _STRONGEST = 0.8, 1.45
+_RIDGE = 0.7  # times the Hessian's own diagonal
+
+
+@dataclass(frozen=True)
+class _Preconditioner:
+    """Exact ADMM needs (H + penalty)⁻¹ anew at each step. One (H + R)⁻¹ has the same fixed points, and does as well."""
+
+    matrix: Tensor  # R(H + R)⁻¹, with the columns in their own order
+    stiffness: Tensor  # [in]: the cost of an error in one column, once the others have made up for it under that ridge
+    over_ridge: Tensor  # stiffness / R
+
+    @staticmethod
+    def of(factors: Factors) -> "_Preconditioner":
+        back = factors.solver.order.argsort()
+        matrix = factors.hessian.index_select(0, back).index_select(1, back)
+        ridge = matrix.diagonal() * _RIDGE
+        matrix.diagonal().add_(ridge)
+        matrix = torch.cholesky_inverse(torch.linalg.cholesky_ex(matrix)[0])
+        stiffness = 1 / matrix.diagonal() - ridge
+        return _Preconditioner(matrix.mul_(ridge[:, None]), stiffness, stiffness / ridge)
+
+
+_known: WeakKeyDictionary[Factors, _Preconditioner] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Admm(Descent):
+    steps: int = 16
+
+    name = "admm"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if type(self.steps) is not int or not 2 <= self.steps <= 1000:
+            raise ValueError(f"steps must be a whole number from 2 to 1000; got {self.steps!r}")
+
+    @property
+    def sweeps(self) -> int:
+        return self.steps + 1
+
+    def improve(self, columns: Tensor, scales: Tensor, target: Tensor, search: Search, factors: Factors) -> None:
+        """A row whose codes do not settle, as when the inputs span few directions, keeps those that it has."""
+        if factors not in _known:
+            _known[factors] = _Preconditioner.of(factors)
+        solver = factors.solver
+        rounded, picked = _anneal(solver.rows(target), search, _known[factors], self.steps)
+        rounded = solver.columns(rounded)
+        excess = (factors.hessian @ (rounded + columns).sub_(target, alpha=2)).mul_(rounded - columns).sum(0)
+        torch.where(excess < 0, rounded, columns, out=columns)
+        picked = picked.transpose(0, 1).contiguous()
+        picked = picked.view(torch.uint8).index_select(0, solver.places(search.size)).view(picked.dtype)
+        scales.copy_(select(torch.stack((scales, picked)), (excess < 0).long().expand(len(scales), -1)))
+
+
+def _anneal(target: Tensor, search: Search, given: _Preconditioner, steps: int) -> tuple[Tensor, Tensor]:
+    """The rounded `[out, in]`, and its scales. `free` less its rounding is ADMM's scaled dual variable."""
+    free, growth = target.clone(), (_STRONGEST / _WEAKEST) ** (1 / (steps - 1))
+    for step in range(steps):
+        rounded, _ = search.project(free, given.stiffness)
+        penalty, kept = (_WEAKEST * growth ** (step - 1), 1 / growth) if step else (_WEAKEST, 1.0)
+        dual = free.sub_(rounded)
+        pull = rounded.sub_(target).addcmul_(dual, given.over_ridge, value=-penalty)
+        torch.add(target, dual, alpha=kept, out=free).addmm_(pull, given.matrix)
+    return search.project(free, given.stiffness)
