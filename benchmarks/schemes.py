@@ -3,7 +3,7 @@
     python -m benchmarks.schemes MODEL [--only SCHEME[:STEPS] ...] [--folder DIR]
 
 Both tools write compressed-tensors checkpoints, which are scored with activations rounded as vLLM rounds them. The
-texts are those of `accuracy`. STEPS may be `ours`. With --folder, what is done there is not done again.
+texts are those of `accuracy`. STEPS may be `ours` or `ours=CALIBRATOR`. With --folder, nothing is done twice.
 """
 
 import argparse
@@ -94,11 +94,12 @@ def rows(bench: Bench, asked: str, write_only: bool) -> list[tuple[str, ...]]:
     case, kept, is_small = CASES[name], Shared(bench.folder), bench.model == MODELS["smollm2"]
     narrow, results = case.is_wide and is_small, {}
     for steps in only.split(",") if only else (*case.theirs[0 if is_small else -1 :], "ours"):
-        if steps == "ours":
+        if steps.startswith("ours"):
+            calibrator = steps.partition("=")[2] or case.calibrator
             fit = ("recipe.misfit=copy", "recipe.serve=[]") * narrow
-            measure = partial(ours, bench, *case.recipe, *fit, f"recipe.calibrator={case.calibrator}")
-            found = kept.once("row", [name, case.calibrator], measure)
-            results["quantize", case.calibrator] = found | {"seconds": found["processor_seconds"]}
+            measure = partial(ours, bench, *case.recipe, *fit, f"recipe.calibrator={calibrator}")
+            found = kept.once("row", [name, calibrator], measure)
+            results["quantize", calibrator] = found | {"seconds": found["processor_seconds"]}
             continue
         out = bench.folder / f"llmcompressor-{name}-{steps}"
         written = kept.once("peer", [name, steps], partial(write_theirs, bench, case, steps, narrow, out))
