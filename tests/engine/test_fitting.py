@@ -56,9 +56,9 @@ def test_fitting_brings_a_model_nearer_its_source_than_mse(model, run, name, rec
 def test_the_second_stream_is_the_checkpoint_and_the_first_is_counted_once(model, run, monkeypatch):
     source, name, fitted_on, fit = model("granitemoe"), "model.layers.1.self_attn.o_proj", {}, Rounding._round
 
-    def keep(self, stage, group, stats, ranks):
-        fitted_on[group[0].name] = stats and stats.moments + stats.held_out
-        return fit(self, stage, group, stats, ranks)
+    def keep(self, stage, group, seen, ranks):
+        fitted_on[group[0].name] = seen.stats and seen.stats.moments + seen.stats.held_out
+        return fit(self, stage, group, seen, ranks)
 
     monkeypatch.setattr(Rounding, "_round", keep)
     monkeypatch.setattr("quantize.engine.replay.input_stats._MASSIVE_AMONG", 10**9)  # their places count as tokens

@@ -106,7 +106,8 @@ def test_two_ranks_write_the_bytes_of_one(name, ranks, alone, tmp_path):
 
 @pytest.mark.parametrize("name", CLOSE)
 def test_two_ranks_fit_as_well_as_one(name, ranks, arguments, alone, tmp_path):
-    one, ids = alone(name, tmp_path), tiny.token_ids(8, 64)
+    # Any change of rounding moves the KL of a W4A4 model: by up to 21% on 512 tokens, and 6% on these.
+    one, ids = alone(name, tmp_path), tiny.token_ids(64, 64)
     exact = tiny.stock(arguments(name)[1])(ids).logits.log_softmax(-1)
     kls = [
         (exact.exp() * (exact - quantize.load(path)(ids).logits.log_softmax(-1))).sum().item()
