@@ -17,6 +17,7 @@ from calibrators.solvers.descent import Descent, Factors
 # The first and last penalty, in units of a column's stiffness. Codes settle at about 1.
 _WEAKEST, _STRONGEST = 0.8, 1.45
 _RIDGE = 0.7  # times the Hessian's own diagonal
+_FEWEST_TOKENS = 2.5  # for each input channel. With fewer, the steps cost more than the forward passes, and fit noise
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,9 @@ class Admm(Descent):
 
     def improve(self, columns: Tensor, scales: Tensor, target: Tensor, search: Search, factors: Factors) -> None:
         """A row whose codes do not settle, as when the inputs span few directions, keeps those that it has."""
+        if factors.tokens < _FEWEST_TOKENS * len(columns):
+            super().improve(columns, scales, target, search, factors)
+            return
         if factors not in _known:
             _known[factors] = _Preconditioner.of(factors)
         solver = factors.solver

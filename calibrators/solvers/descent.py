@@ -36,11 +36,12 @@ class Factors:
     solver: Solver
     hessian: Tensor  # damped
     size: int
+    tokens: float
 
     @staticmethod
     def of(inputs: Moments, size: int, damping: float) -> "Factors":
         solver = solve(inputs, size, damping, _OWN_DAMPING)
-        return Factors(solver, inputs.damped(solver.order, solver.scale, damping, _OWN_DAMPING), size)
+        return Factors(solver, inputs.damped(solver.order, solver.scale, damping, _OWN_DAMPING), size, inputs.tokens)
 
     @cached_property
     def blocks(self) -> tuple[Tensor, Tensor]:

@@ -45,6 +45,16 @@ def test_no_row_is_left_worse_than_error_feedback_had_it(scheme, rank, monkeypat
     assert (ours <= losses() * 1.0001).all()
 
 
+@pytest.mark.parametrize(("tokens", "is_descent"), [(639, True), (640, False)])
+def test_with_few_tokens_a_channel_it_gives_descents_result(tokens, is_descent):
+    weight, seen, _ = problem()
+    ours, descent = (
+        encode(weight, scheme="nvfp4_w4a16", calibrator=name, inputs=seen[:tokens]).dequantize()
+        for name in ("admm", "descent")
+    )
+    assert torch.equal(ours, descent) == is_descent
+
+
 def test_more_steps_leave_less_error():
     weight, seen, _ = problem()
     few, many = (

@@ -35,7 +35,7 @@ def test_max_and_mse_give_the_bytes_of_a_cpu(scheme, calibrator):
 def test_the_other_calibrators_do_as_well_as_on_a_cpu(scheme, chain):
     torch.manual_seed(0)
     width = 2 * max(scheme.block, 16)
-    weight, inputs = matrix("normal", 128, width, dtype=torch.bfloat16), torch.randn(300, width)
+    weight, inputs = matrix("normal", 128, width, dtype=torch.bfloat16), torch.randn(max(300, 3 * width), width)
     inputs *= torch.randn(width).exp()
     here, there = (
         encode(weight.to(where), scheme=scheme, calibrator=chain, inputs=inputs) for where in ("cpu", "cuda")

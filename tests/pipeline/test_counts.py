@@ -46,7 +46,7 @@ def test_a_layer_spills_one_copy_for_each_stream_and_four_in_an_moe(model, run, 
 def test_only_so_many_matrices_of_the_widest_inputs_moments_are_held(model, run, chain, over, most):
     source = model("llama", num_hidden_layers=1, intermediate_size=272)
     with Live(lambda tensor: tensor.shape == (272, 272) and 0 not in tensor.stride()) as live:
-        done = run("nvfp4", source, *DATA, f"recipe.calibrator={chain}")
+        done = run("nvfp4", source, *DATA, "calib.samples=10", f"recipe.calibrator={chain}")
     assert done.manifest["modules"]["model.layers.0.mlp.down_proj"]["calibrator"].endswith(
         chain.strip("[]").split(",")[-1]
     )
@@ -89,7 +89,7 @@ def test_a_layer_of_512_experts_is_solved_in_under_100000_launches(model, run, g
 
 
 def test_best_mixes_no_devices(model, run, gpu):
-    options = (*DATA, "device=cuda", "recipe.calibrator=best", "calib.samples=4")
+    options = (*DATA, "device=cuda", "recipe.calibrator=best")
     modules = run("nvfp4", model("llama", num_hidden_layers=1), *options).manifest["modules"]
     assert any(module["calibrator"] == "smooth+admm" for module in modules.values())
 
