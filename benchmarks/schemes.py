@@ -53,7 +53,9 @@ def write_theirs(bench: Bench, case: Case, steps: str, narrow: bool, out: Path) 
 
     ids, folder = bench.calibration_ids().long(), bench.source.files.folder()
     model = AutoModelForCausalLM.from_pretrained(bench.model, dtype=torch.float32)
-    modifiers = llmcompressor.chain(steps, case.preset, [_NARROW] * narrow, **case.weights)
+    modifiers = llmcompressor.chain(
+        steps, case.preset, [_NARROW] * narrow, bench.model == MODELS["granite"], **case.weights
+    )
     with contextlib.redirect_stdout(sys.stderr):
         _, seconds = timed(partial(llmcompressor.calibrate, model, modifiers, ids, folder))
         layout = {"quantization_format": "pack-quantized"} if case.preset == "W4AFP8" else {}  # as vLLM wants it

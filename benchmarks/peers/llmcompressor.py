@@ -1,6 +1,7 @@
 """llm-compressor on a CPU. Block scales come from the largest magnitude, its default, or from its `imatrix` search."""
 
 import copy
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +13,7 @@ from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform.awq import AWQModifier
 from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
+from llmcompressor.modifiers.transform.smoothquant.utils import MIXTRAL_SMOOTHQUANT_MAPPINGS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.peers import BATCH_SIZE, grid
@@ -47,15 +49,17 @@ def calibrate(model: torch.nn.Module, modifiers: list, ids: torch.Tensor, folder
     model.lm_head = head
 
 
-def chain(steps: str, preset: str, ignore: list[str], **weights: object) -> list:
+def chain(steps: str, preset: str, ignore: list[str], is_moe: bool = False, **weights: object) -> list:
     """`steps` such as "smooth+imatrix+gptq", for one of its preset schemes with other settings for the weights."""
     scheme, asked = preset_name_to_scheme(preset, ["Linear"]), steps.split("+")
     search = "nvfp4_expanded_imatrix" if preset.startswith("NVFP4") else "imatrix_mse"
     observer = {"observer": search} if "imatrix" in asked else {}
     scheme.weights = scheme.weights.model_copy(update=weights | observer)
     rounding = GPTQModifier if "gptq" in asked else QuantizationModifier
-    before = {"smooth": lambda: SmoothQuantModifier(smoothing_strength=0.5), "awq": lambda: AWQModifier(**AWQ)}
-    before["smooth0.8"] = lambda: SmoothQuantModifier(smoothing_strength=0.8)  # as in its W8A8 example
+    # It has no mapping for Granite's MoE, and its default one rescales the router's input but not the router.
+    smooth = partial(SmoothQuantModifier, mappings=MIXTRAL_SMOOTHQUANT_MAPPINGS if is_moe else None)
+    before = {"smooth": lambda: smooth(smoothing_strength=0.5), "awq": lambda: AWQModifier(**AWQ)}
+    before["smooth0.8"] = lambda: smooth(smoothing_strength=0.8)  # as in its W8A8 example
     last = rounding(config_groups={"group_0": scheme}, ignore=["lm_head", "re:.*router.*", *ignore])
     return [*(before[step]() for step in asked if step in before), last]
 
