@@ -101,14 +101,15 @@ def rows(bench: Bench, asked: str, write_only: bool) -> list[tuple[str, ...]]:
         if steps.startswith("ours"):
             calibrator = steps.partition("=")[2] or case.calibrator
             fit = ("recipe.misfit=copy", "recipe.serve=[]") * narrow
-            measure = partial(ours, bench, *case.recipe, *fit, f"recipe.calibrator={calibrator}")
-            found = kept.once("row", [name, calibrator], measure)
+            settings = [*case.recipe, *fit, f"recipe.calibrator={calibrator}"]
+            found = kept.once("row", settings, partial(ours, bench, *settings))
             results["quantize", calibrator] = found | {"seconds": found["processor_seconds"]}
             continue
         out = bench.folder / f"llmcompressor-{name}-{steps}"
-        written = kept.once("peer", [name, steps], partial(write_theirs, bench, case, steps, narrow, out))
+        settings = [bench.model, case.preset, case.weights, steps]
+        written = kept.once("peer", settings, partial(write_theirs, bench, case, steps, narrow, out))
         if not write_only:
-            scores = kept.once("row", [name, "peer", steps], lambda out=out: bench.score(open_checkpoint(out).weights))
+            scores = kept.once("row", settings, lambda out=out: bench.score(open_checkpoint(out).weights))
             results["llm-compressor", steps] = scores | written
     best = min((mean_kl(one) for (tool, _), one in results.items() if tool != "quantize"), default=torch.nan)
     return [
