@@ -28,6 +28,8 @@ SCORED = 28
 _NARROW = r"re:.*([qkvo]|gate|up)_proj"  # SmolLM2's other inputs are 576 wide, which 128 does not divide
 # Like theirs: DeepGEMM would round such scales again, which is not scored.
 _FREE_SCALES = ("recipe=fp8_block", "export=fp8", "recipe.power_of_two_scales=false")
+# The drift that FP8 leaves is mostly noise, which nothing can make up for.
+_ONE_STREAM = "recipe.gptq.follows_source=false"
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,8 @@ class Case:
 
 
 CASES = {
-    "fp8_dynamic": Case(("recipe=fp8_dynamic",), "gptq", "FP8_DYNAMIC", ("plain", "gptq")),
-    "fp8_block": Case(_FREE_SCALES, "gptq", "FP8_BLOCK", ("plain", "gptq"), is_wide=True),
+    "fp8_dynamic": Case(("recipe=fp8_dynamic", _ONE_STREAM), "gptq", "FP8_DYNAMIC", ("plain", "gptq")),
+    "fp8_block": Case((*_FREE_SCALES, _ONE_STREAM), "gptq", "FP8_BLOCK", ("plain", "gptq"), is_wide=True),
     "int8": Case(("recipe=int8",), "smooth", "W8A8", ("smooth0.8+gptq", "smooth+gptq")),
     "int4_asym": Case(("recipe=int4_asym",), "gptq", "W4A16_ASYM", ("gptq", "imatrix+gptq"), {"group_size": 32}),
     "w4a8": Case(("recipe=w4a8",), "gptq", "W4AFP8", ("gptq", "imatrix+gptq"), is_wide=True),

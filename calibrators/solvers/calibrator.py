@@ -21,7 +21,7 @@ class Calibrator(ABC):
     # About how much of plain rounding's output error remains, for methods that trade it against another error.
     leaves: ClassVar[float] = 1.0
     # It can make up for the errors of earlier matrices, if its inputs' drift from the source model's is measured.
-    follows_source: ClassVar[bool] = False
+    follows_source = False
     # It takes `Guided` moments, where a layer can be run again to measure them.
     is_guided: ClassVar[bool] = False
     # No row's codes depend on another row, so ranks can each solve some.
@@ -30,6 +30,11 @@ class Calibrator(ABC):
     headroom: ClassVar[float] = 1.0
     # It has a scale for each column, so after `awq` it takes the inputs and does the rescaling itself.
     absorbs_awq: ClassVar[bool] = False
+
+    @property
+    def has_feedback(self) -> bool:
+        """Whether it factors the inputs' Hessian, so that later columns make up for each error."""
+        return self.follows_source
 
     @property
     def sweeps(self) -> int:

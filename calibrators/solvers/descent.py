@@ -66,6 +66,7 @@ class Descent(Gptq):
     damping: float = 0.05
 
     name = "descent"
+    follows_source: ClassVar[bool] = True  # type: ignore[misc]  # no option here
     is_guided: ClassVar[bool] = True
 
     @property

@@ -5,7 +5,7 @@ scale is picked inside the loop, by the loss that it leads to. Columns go in ord
 too. And the target is the source model's output, so a matrix also makes up for the errors of those before it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 from weakref import WeakKeyDictionary
 
@@ -73,15 +73,21 @@ _solvers: WeakKeyDictionary[Moments, dict[tuple[int, float], Solver]] = WeakKeyD
 @dataclass(frozen=True)
 class Gptq(Hessian):
     damping: float = 0.1  # relative to the Hessian's mean diagonal
+    follows_source: bool = field(default=True, kw_only=True)
 
     name = "gptq"
-    follows_source: ClassVar[bool] = True
     headroom: ClassVar[float] = 1.5
     leaves: ClassVar[float] = 0.3
 
     def __post_init__(self) -> None:
         if not isinstance(self.damping, int | float) or not 1e-4 <= self.damping <= 100:
             raise ValueError(f"damping must be a number from 0.0001 to 100; got {self.damping!r}")
+        if not isinstance(self.follows_source, bool):
+            raise ValueError(f"follows_source must be true or false; got {self.follows_source!r}")
+
+    @property
+    def has_feedback(self) -> bool:
+        return True
 
     def refusal(self, scheme: Scheme) -> str | None:
         return (
@@ -97,7 +103,7 @@ class Gptq(Hessian):
         if (size, self.damping) not in known:
             known[size, self.damping] = solve(inputs, size, self.damping)
         solver = known[size, self.damping]
-        columns = solver.correct(solver.columns(weight.float()), weight, inputs.drift)
+        columns = solver.correct(solver.columns(weight.float()), weight, inputs.drift if self.follows_source else None)
         return Quantized(scheme, weight.shape, **solver.pack(columns, solver.round(columns, search), search))
 
 

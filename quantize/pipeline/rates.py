@@ -46,8 +46,8 @@ def rate(kind: Kind, compute: Compute) -> float:
         return side**2 / timed(scheme.plain(stored, 6.0).dequantize)
     seconds = timed(lambda: pick(stored, scheme, calibrator, None, _moments(weight) if calibrator.needs_data else None))
     # Products grow faster than the weights, so they are counted apart.
-    products = calibrator.follows_source * (solve_operations(side, side, True) + factor_operations(side))
-    products += 2 * calibrator.sweeps * side**3
+    solving = solve_operations(side, side, calibrator.follows_source) + factor_operations(side)
+    products = calibrator.has_feedback * solving + 2 * calibrator.sweeps * side**3
     return side**2 / max(seconds - products / rate(FLOAT32, compute), seconds / 4)
 
 

@@ -102,6 +102,7 @@ def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1, with_fi
     watched = sum(
         (
             2 * any(c.reads_moments and not c.last.reads_diagonal for c in chains) * (not is_paired),
+            any(c.last.has_feedback for c in chains) * (not is_paired),  # a factor beside each input's moments
             any(c.folds for c in chains),
         )
     )

@@ -97,7 +97,7 @@ def _planned(
     is_narrow = all(plan.choices[matrix.name].scheme.bits < 8 for unit in units for matrix in unit.matrices)
     last = plan.choices[units[0].matrices[0].name].chain.last
     # A matrix that makes up for earlier errors has to go on doing so: without that, more bits gained nothing.
-    calibrator = last.name if last.follows_source else "mse"
+    calibrator = last.name if last.has_feedback else "mse"
     roomier = [one | {"calibrator": calibrator} for one in _ROOMIER.get(plan.export, ()) if is_narrow]
     for storage in (*roomier, *[_UNQUANTIZED] * (not last.follows_source)):
         rule = {key: value for key, value in selection.items() if value} | storage

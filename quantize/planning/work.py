@@ -40,8 +40,8 @@ HASH, CONVERT = Kind("hash"), Kind("convert")
 
 
 def solve_operations(rows: int, width: int, follows_source: bool) -> float:
-    """Of gptq: the error feedback, and the pull towards the source's outputs."""
-    return 7 * rows * width**2 * follows_source
+    """Of gptq: the error feedback, and any pull towards the source's outputs."""
+    return (1 + 6 * follows_source) * rows * width**2
 
 
 def factor_operations(width: int) -> float:
@@ -105,7 +105,7 @@ class _Counter:
         is_full = chain.reads_moments and not chain.last.reads_diagonal
         products = is_full * (1 + 2 * chain.last.follows_source) + (chain.rescaler == AWQ)
         work[MOMENTS] += products * tokens * self._share(matrix) * width**2
-        work[FLOAT32] += chain.last.follows_source * factor_operations(width)
+        work[FLOAT32] += chain.last.has_feedback * factor_operations(width)
 
     def _fit(self, work: Work, matrix: Matrix, choice: Choice) -> None:
         last, scheme, width = choice.chain.last, choice.scheme, matrix.shape[-1]
@@ -116,7 +116,7 @@ class _Counter:
         work[CONVERT] += 3 * size
         if is_checked:
             work[Kind("encode", scheme, Mse())] += size
-            work[FLOAT32] += solve_operations(size // width, width, last.follows_source)
+            work[FLOAT32] += last.has_feedback * solve_operations(size // width, width, last.follows_source)
             work[FLOAT32] += 2 * size * width * (1 + last.follows_source)
         work[FLOAT32] += 2 * last.sweeps * size * width
         if last.is_guided and not matrix.expert:  # the regressions and their check

@@ -115,6 +115,7 @@ def test_gptq_makes_up_for_inputs_that_have_drifted_from_the_sources():
     moments = Moments.of(drifted, source)
     assert moments.excess_error(aware, blind, weight).sum() < 0 < moments.excess_error(blind, aware, weight).sum()
     assert Moments.of(drifted).excess_error(blind, aware, weight).sum() < 0
+    assert torch.equal(Gptq(follows_source=False).encode(weight, scheme, 6.0, moments).dequantize(), blind)
 
 
 @pytest.mark.parametrize("calibrator", ["hessian", "gptq"])
@@ -136,6 +137,7 @@ def test_awkward_inputs_leave_it_no_worse_than_mse(calibrator, case):
         ({"inputs": None}, "needs inputs"),
         ({"scheme": "fp8"}, "does not support fp8"),
         ({"damping": 0}, "damping must be"),
+        ({"follows_source": "false"}, "follows_source must be"),
         ({"inputs": torch.full((4, 32), 1e30)}, "overflow"),
     ],
 )

@@ -53,6 +53,16 @@ def test_fitting_brings_a_model_nearer_its_source_than_mse(model, run, name, rec
     assert sum(label.endswith(("hessian", "gptq")) for label in used) > 0.6 * len(used)
 
 
+@pytest.mark.parametrize(("name", "recipe"), [("llama", "fp8_dynamic"), ("granitemoe", "nvfp4_w4a16")])
+def test_gptq_can_do_without_its_second_stream(model, run, monkeypatch, name, recipe):
+    monkeypatch.setattr(PairedLayer, "__init__", lambda *_: pytest.fail("a second stream was run"))
+    fitted = run(recipe, model(name), *ENOUGH, "recipe.calibrator=gptq", "recipe.gptq.follows_source=false")
+    assert miss(fitted, model(name)) < miss(run(recipe, model(name), *ENOUGH, "recipe.calibrator=mse"), model(name))
+    used = [module["calibrator"] for module in fitted.manifest["modules"].values()]
+    assert used.count("gptq") > len(used) / 2
+    assert fitted.manifest["recipe"]["gptq"]["follows_source"] is False
+
+
 def test_the_second_stream_is_the_checkpoint_and_the_first_is_counted_once(model, run, monkeypatch):
     source, name, fitted_on, fit = model("granitemoe"), "model.layers.1.self_attn.o_proj", {}, Rounding._round
 
