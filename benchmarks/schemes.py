@@ -43,7 +43,7 @@ class Case:
 
 
 CASES = {
-    "fp8_dynamic": Case(("recipe=fp8_dynamic", _ONE_STREAM), "gptq", "FP8_DYNAMIC", ("plain", "gptq")),
+    "fp8_dynamic": Case(("recipe=fp8_dynamic_gptq",), "gptq", "FP8_DYNAMIC", ("plain", "gptq")),
     "fp8_block": Case((*_FREE_SCALES, _ONE_STREAM), "gptq", "FP8_BLOCK", ("plain", "gptq"), is_wide=True),
     "int8": Case(("recipe=int8",), "smooth", "W8A8", ("smooth0.8+gptq", "smooth+gptq")),
     "int4_asym": Case(("recipe=int4_asym",), "gptq", "W4A16_ASYM", ("gptq", "imatrix+gptq"), {"group_size": 32}),

@@ -15,6 +15,7 @@ from calibrators.formats.weights import Slot, WeightFormat
 from calibrators.numerics import FLOATS, divide, has_kernels
 
 _CLIPS = (0.8, 0.85, 0.9, 0.93, 0.96, 0.98, 1.02)
+_SHIFTS = tuple(2 ** (step / 16) for step in range(16))  # a float grid repeats each octave
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Fp8Rows(_ByRow, E4M3Format):
     name: ClassVar[str] = "fp8_rows"
     code_dtype: ClassVar[torch.dtype] = torch.float8_e4m3fn
     reach: ClassVar[float] = E4M3_MAX
+
+    def shifts(self, scales: Tensor) -> Tensor:
+        return torch.stack([(scales.float() * factor).to(scales.dtype) for factor in _SHIFTS])
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ A solver treats scales as opaque: `candidates`, then `grids` to round under them
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -35,6 +36,10 @@ class Search(ABC):
     @abstractmethod
     def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
         """Round `weight` to the nearest codes under scales `[out, blocks, ...]`."""
+
+    def shifted(self, pick: Callable[[Tensor], Tensor]) -> "Search":
+        """Where several scales would serve a whole row equally well, `pick` chooses among steps `[candidates, out]`."""
+        return self
 
     def nearest(self, tiles: Tensor, scales: Tensor) -> Tensor:
         """What `pack` and decoding would make of float32 `[..., size]`."""

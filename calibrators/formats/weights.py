@@ -10,8 +10,8 @@ with every format asks it for a `Search`.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import reduce
 from types import EllipsisType
 from typing import ClassVar, NamedTuple
@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from calibrators.formats.elements import Element
-from calibrators.formats.search import Search, Tensors, Where
+from calibrators.formats.search import Search, Tensors, Where, select
 from calibrators.numerics import has_kernels, ordered_sum, split_padded, straight_through
 
 Slab = tuple[slice, slice | EllipsisType]
@@ -127,6 +127,10 @@ class WeightFormat(ABC):
     def nearby(self, scales: Tensor) -> Tensor:
         """`[candidates, *scales]`, starting with `scales`: few enough for a costly search."""
         return torch.stack([scales, *self.candidates(scales)])
+
+    def shifts(self, scales: Tensor) -> Tensor | None:
+        """`[candidates, out, 1]`, starting with `scales`: row scales that clip nothing, and whose grids are as fine."""
+        return None
 
     def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
         """Stored scales -> the float32 multipliers of the element values."""
@@ -312,6 +316,12 @@ class _Settled(Search):
 
     def grids(self, scales: Tensor) -> tuple[Tensor, None]:
         return scales, None
+
+    def shifted(self, pick: Callable[[Tensor], Tensor]) -> Search:
+        if (candidates := self.weights.shifts(self.scales)) is None:
+            return self
+        scales = select(candidates, pick(self.weights.steps(candidates, None)[..., 0]))
+        return replace(self, scales=scales, steps=self.weights.steps(scales, None).expand_as(self.steps))
 
     def least_error(self, weight: Tensor, energy: Tensor | None = None) -> Tensor:
         return self.steps

@@ -66,7 +66,9 @@ class Descent(Gptq):
     damping: float = 0.05
 
     name = "descent"
-    follows_source: ClassVar[bool] = True  # type: ignore[misc]  # no option here
+    # These are options of `gptq` alone.
+    follows_source: ClassVar[bool] = True  # type: ignore[misc]
+    shifts_rows: ClassVar[bool] = False  # type: ignore[misc]
     is_guided: ClassVar[bool] = True
 
     @property

@@ -16,11 +16,12 @@ from calibrators.formats import Scheme
 from calibrators.formats.scheme import Quantized
 from calibrators.formats.search import Search, Tensors
 from calibrators.solvers.calibrator import Calibrator
-from calibrators.solvers.feedback import panel_width, round_panel
+from calibrators.solvers.feedback import panel_width, round_block, round_panel
 from calibrators.solvers.hessian import Hessian
 from calibrators.solvers.moments import Moments
 
 _CORRECTION = 0.5  # the share of the inputs' drift that is made up for; all of it would overfit
+_TRIED_COLUMNS = 128  # the most important ones, which decide a row's scale; more gain little
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,11 @@ class Solver:
         pull = self.columns(weight.float() @ drift)
         return columns.addmm_(self.factor.T, self.factor @ pull, alpha=_CORRECTION / self.scale)
 
+    def shift(self, columns: Tensor, search: Search) -> Search:
+        """With each row's scale picked by the loss that it leads to in the first columns."""
+        block, factor = columns[:_TRIED_COLUMNS], self.factor[:_TRIED_COLUMNS, :_TRIED_COLUMNS]
+        return search.shifted(lambda steps: round_block(block, factor, steps, None, search.element)[0])
+
     def round(self, columns: Tensor, search: Search) -> Tensor:
         """In place. Gives the scales, `[blocks, out, ...]`."""
         scales, width, size, places = [], panel_width(search, columns), search.size, self.places(search.size)
@@ -74,6 +80,7 @@ _solvers: WeakKeyDictionary[Moments, dict[tuple[int, float], Solver]] = WeakKeyD
 class Gptq(Hessian):
     damping: float = 0.1  # relative to the Hessian's mean diagonal
     follows_source: bool = field(default=True, kw_only=True)
+    shifts_rows: bool = field(default=False, kw_only=True)  # search the row scales of fp8_dynamic
 
     name = "gptq"
     headroom: ClassVar[float] = 1.5
@@ -82,8 +89,9 @@ class Gptq(Hessian):
     def __post_init__(self) -> None:
         if not isinstance(self.damping, int | float) or not 1e-4 <= self.damping <= 100:
             raise ValueError(f"damping must be a number from 0.0001 to 100; got {self.damping!r}")
-        if not isinstance(self.follows_source, bool):
-            raise ValueError(f"follows_source must be true or false; got {self.follows_source!r}")
+        for option in ("follows_source", "shifts_rows"):
+            if not isinstance(value := getattr(self, option), bool):
+                raise ValueError(f"{option} must be true or false; got {value!r}")
 
     @property
     def has_feedback(self) -> bool:
@@ -104,6 +112,7 @@ class Gptq(Hessian):
             known[size, self.damping] = solve(inputs, size, self.damping)
         solver = known[size, self.damping]
         columns = solver.correct(solver.columns(weight.float()), weight, inputs.drift if self.follows_source else None)
+        search = solver.shift(columns, search) if self.shifts_rows else search
         return Quantized(scheme, weight.shape, **solver.pack(columns, solver.round(columns, search), search))
 
 

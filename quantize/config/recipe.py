@@ -110,6 +110,7 @@ class AwqOptions(Schema):
 class GptqOptions(Schema):
     damping: Annotated[float, Field(ge=1e-4, le=100)] = 0.1  # relative to the Hessian's mean diagonal
     follows_source: bool = True  # make up for earlier matrices' errors, which takes a second stream of activations
+    shifts_rows: bool = False  # in fp8_dynamic, search each row's scale
 
 
 class SinqOptions(Schema):

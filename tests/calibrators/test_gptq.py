@@ -105,6 +105,31 @@ def test_given_its_scales_the_codes_are_those_of_optimal_brain_quantization():
     torch.testing.assert_close(ours.dequantize(), left.float(), atol=1e-5, rtol=0)
 
 
+def plain_and_shifted(weight, scheme, inputs):
+    return (encode(weight, scheme=scheme, calibrator="gptq", inputs=inputs, shifts_rows=one) for one in (False, True))
+
+
+@pytest.mark.parametrize("width", [24, 96, 256])
+def test_shifted_fp8_rows_have_less_error_and_clip_nothing(width):
+    generator = torch.Generator().manual_seed(width)
+    weight, energy = torch.randn(64, width, generator=generator).bfloat16(), torch.randn(width, generator=generator)
+    weight[0] = 0
+    seen, unseen = torch.randn(2, 2048, width, generator=generator) * energy.exp()
+    plain, shifted = plain_and_shifted(weight, "fp8_dynamic", seen)
+    misses = [(unseen @ (one.dequantize() - weight).T).square().sum() for one in (shifted, plain)]
+    assert misses[0] < 0.6 * misses[1]
+    assert shifted.scales.dtype == weight.dtype
+    assert ((plain.scales <= shifted.scales) & (shifted.scales < 2 * plain.scales)).all()
+    assert not shifted.dequantize()[0].any()
+
+
+@pytest.mark.parametrize("scheme", ["int8", "fp8_block", "nvfp4"])
+def test_shifting_rows_leaves_other_schemes_as_they_are(scheme):
+    weight, inputs, _ = problem()
+    plain, shifted = plain_and_shifted(weight, scheme, inputs)
+    assert torch.equal(plain.dequantize(), shifted.dequantize())
+
+
 def test_gptq_makes_up_for_inputs_that_have_drifted_from_the_sources():
     weight, source, _ = problem()
     drifted, scheme = source * 0.85, get_scheme("nvfp4")

@@ -76,6 +76,7 @@ def test_simulated_activations_equal_the_reference(dtype, scale):
 STEPS = [(E2M1(), 16, 14), (E4M3(), 8, 3), (Integer(3), 24, 2), (Integer(8), 8, 1), (Unsigned(4), 8, 10)]
 if not INTERPRETED:
     STEPS += [(E2M1(), 32, 3), (E4M3(), 32, 3), (Integer(4), 32, 21), (Integer(4), 128, 21), (Unsigned(4), 64, 10)]
+    STEPS += [(E4M3(), 128, 16)]
 
 
 @pytest.mark.parametrize(("element", "size", "choices"), STEPS, ids=str)

@@ -32,7 +32,7 @@ NOT_SERVED = {
     "int4_asym-compressed_tensors-qwen3_5_*": "each has a multiple of 8 rows",
     "int4*-modelopt-*": "but not int",
     "mxfp4*-modelopt-*": "but not mxfp4",
-    "fp8_dynamic-modelopt-*": "but not fp8_dynamic",
+    "fp8_dynamic*-modelopt-*": "but not fp8_dynamic",
     "int8-modelopt-*": "but not int8",
     "w4a8-modelopt-*": "but not w4a8",
     "w4a8-*-qwen3_5_*": "w4a8 needs experts whose sides are multiples of 256",
