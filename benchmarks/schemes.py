@@ -28,8 +28,8 @@ SCORED = 28
 _NARROW = r"re:.*([qkvo]|gate|up)_proj"  # SmolLM2's other inputs are 576 wide, which 128 does not divide
 # Like theirs: DeepGEMM would round such scales again, which is not scored.
 _FREE_SCALES = ("recipe=fp8_block", "export=fp8", "recipe.power_of_two_scales=false")
-# The drift that FP8 leaves is mostly noise, which nothing can make up for.
-_ONE_STREAM = "recipe.gptq.follows_source=false"
+# The drift that FP8 leaves in a dense model is mostly noise, which nothing can make up for.
+_ONE_STREAM = ("recipe.gptq.follows_source=false",)
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,16 @@ class Case:
     theirs: tuple[str, ...]  # the last is the one to run on Granite
     weights: Json = field(default_factory=dict)
     is_wide: bool = False  # it needs inputs in multiples of 128
+    if_dense: tuple[str, ...] = ()  # more of our settings
 
 
 CASES = {
-    "fp8_dynamic": Case(("recipe=fp8_dynamic_gptq",), "gptq", "FP8_DYNAMIC", ("plain", "gptq")),
-    "fp8_block": Case((*_FREE_SCALES, _ONE_STREAM), "gptq", "FP8_BLOCK", ("plain", "gptq"), is_wide=True),
+    "fp8_dynamic": Case(("recipe=fp8_dynamic_gptq",), "gptq", "FP8_DYNAMIC", ("plain", "gptq"), if_dense=_ONE_STREAM),
+    "fp8_block": Case(_FREE_SCALES, "gptq", "FP8_BLOCK", ("plain", "gptq"), is_wide=True, if_dense=_ONE_STREAM),
     "int8": Case(("recipe=int8",), "smooth", "W8A8", ("smooth0.8+gptq", "smooth+gptq")),
-    "int4_asym": Case(("recipe=int4_asym",), "gptq", "W4A16_ASYM", ("gptq", "imatrix+gptq"), {"group_size": 32}),
-    "w4a8": Case(("recipe=w4a8",), "gptq", "W4AFP8", ("gptq", "imatrix+gptq"), is_wide=True),
-    "mxfp4_w4a4": Case(("recipe=mxfp4_w4a4",), "[smooth,gptq]", "MXFP4", ("gptq", "smooth+gptq")),
+    "int4_asym": Case(("recipe=int4_asym",), "gptq", "W4A16_ASYM", ("imatrix+gptq", "awq+gptq"), {"group_size": 32}),
+    "w4a8": Case(("recipe=w4a8",), "gptq", "W4AFP8", ("awq+gptq", "imatrix+gptq"), is_wide=True),
+    "mxfp4_w4a4": Case(("recipe=mxfp4_w4a4",), "[smooth,gptq]", "MXFP4", ("awq+gptq", "smooth+gptq")),
 }
 
 
@@ -99,11 +100,13 @@ def rows(bench: Bench, asked: str, write_only: bool) -> list[tuple[str, ...]]:
     name, _, only = asked.partition(":")
     case, kept, is_small = CASES[name], Shared(bench.folder), bench.model == MODELS["smollm2"]
     narrow, results = case.is_wide and is_small, {}
-    for steps in only.split(",") if only else (*case.theirs[0 if is_small else -1 :], "ours"):
+    usual = (*case.theirs, "ours", "ours=best") if is_small else (case.theirs[-1], "ours")
+    for steps in only.split(",") if only else usual:
         if steps.startswith("ours"):
             calibrator = steps.partition("=")[2] or case.calibrator
             fit = ("recipe.misfit=copy", "recipe.serve=[]") * narrow
-            settings = [*case.recipe, *fit, f"recipe.calibrator={calibrator}"]
+            dense = () if bench.model == MODELS["granite"] else case.if_dense
+            settings = [*case.recipe, *fit, *dense, f"recipe.calibrator={calibrator}"]
             found = kept.once("row", settings, partial(ours, bench, *settings))
             results["quantize", calibrator] = found | {"seconds": found["processor_seconds"]}
             continue

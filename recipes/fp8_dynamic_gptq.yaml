@@ -2,7 +2,6 @@ description: FP8 with a scale for each row, and for each token on the fly, fitte
 export: compressed_tensors
 calibrator: gptq
 gptq:
-  follows_source: false  # the drift that FP8 leaves is mostly noise, which nothing can make up for
   shifts_rows: true
 rules:
   linear:

@@ -11,7 +11,7 @@ from datasets import Dataset
 from llmcompressor import logger, oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
-from llmcompressor.modifiers.transform.awq import AWQModifier
+from llmcompressor.modifiers.transform.awq import AWQMapping, AWQModifier
 from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
 from llmcompressor.modifiers.transform.smoothquant.utils import MIXTRAL_SMOOTHQUANT_MAPPINGS
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -22,6 +22,12 @@ logger.remove()  # it logs to stdout, among the tables, and its own switch for t
 
 SCHEME = {"targets": ["Linear"], "ignore": ["lm_head"], "scheme": "NVFP4A16"}
 AWQ = {"duo_scaling": "both"}  # as in its NVFP4 example for Qwen3.8
+# It has none for Granite's MoE. These are its mappings for other MoEs, under Granite's names.
+_GRANITE_AWQ = [
+    AWQMapping("re:.*input_layernorm$", ["re:.*q_proj$", "re:.*k_proj$", "re:.*v_proj$"]),
+    AWQMapping("re:.*post_attention_layernorm$", ["re:.*router$", "re:.*gate_proj$", "re:.*up_proj$"]),
+    AWQMapping("re:.*up_proj$", ["re:.*down_proj$"]),
+]
 RECIPES = {
     "gptq": lambda: [GPTQModifier(**SCHEME)],
     "awq": lambda: [AWQModifier(**AWQ), QuantizationModifier(**SCHEME)],
@@ -58,7 +64,8 @@ def chain(steps: str, preset: str, ignore: list[str], is_moe: bool = False, **we
     rounding = GPTQModifier if "gptq" in asked else QuantizationModifier
     # It has no mapping for Granite's MoE, and its default one rescales the router's input but not the router.
     smooth = partial(SmoothQuantModifier, mappings=MIXTRAL_SMOOTHQUANT_MAPPINGS if is_moe else None)
-    before = {"smooth": lambda: smooth(smoothing_strength=0.5), "awq": lambda: AWQModifier(**AWQ)}
+    awq = partial(AWQModifier, **AWQ, mappings=_GRANITE_AWQ if is_moe else None)
+    before = {"smooth": lambda: smooth(smoothing_strength=0.5), "awq": awq}
     before["smooth0.8"] = lambda: smooth(smoothing_strength=0.8)  # as in its W8A8 example
     last = rounding(config_groups={"group_0": scheme}, ignore=["lm_head", "re:.*router.*", *ignore])
     return [*(before[step]() for step in asked if step in before), last]
