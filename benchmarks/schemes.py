@@ -47,7 +47,7 @@ CASES = {
     "fp8_dynamic": Case(("recipe=fp8_dynamic_gptq",), "gptq", "FP8_DYNAMIC", ("plain", "gptq"), if_dense=_ONE_STREAM),
     "fp8_block": Case(_FREE_SCALES, "gptq", "FP8_BLOCK", ("plain", "gptq"), is_wide=True, if_dense=_ONE_STREAM),
     "int8": Case(("recipe=int8",), "smooth", "W8A8", ("smooth0.8+gptq", "smooth+gptq")),
-    "int4_asym": Case(("recipe=int4_asym",), "gptq", "W4A16_ASYM", ("imatrix+gptq", "awq+gptq"), {"group_size": 32}),
+    "int4_asym": Case(("recipe=int4_asym",), "gptq", "W4A16_ASYM", ("awq+gptq", "imatrix+gptq"), {"group_size": 32}),
     "w4a8": Case(("recipe=w4a8",), "gptq", "W4AFP8", ("awq+gptq", "imatrix+gptq"), is_wide=True),
     "mxfp4_w4a4": Case(("recipe=mxfp4_w4a4",), "[smooth,gptq]", "MXFP4", ("awq+gptq", "smooth+gptq")),
 }
