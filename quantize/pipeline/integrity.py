@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 from quantize.errors import CheckError, some
 from quantize.jsonfile import Json, file_sha256
 from quantize.progress import progress
-from quantize.source.files import Files, is_side_file
+from quantize.source.files import Files
+from quantize.source.side_files import is_side_file
 
 # Loaders find these by name, so one that was added changes the model as much as one that was edited.
 _FOUND_BY_NAME = (

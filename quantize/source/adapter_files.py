@@ -8,7 +8,8 @@ from functools import cached_property
 from pathlib import Path
 
 from quantize.jsonfile import Json
-from quantize.source.files import Files, is_side_file
+from quantize.source.files import Files
+from quantize.source.side_files import is_side_file
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _VOCABULARY = ("tokenizer", "tekken", "vocab", "merges", "added_tokens", "special_tokens")

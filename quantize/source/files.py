@@ -5,39 +5,16 @@ from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Protocol
 
 from quantize.errors import QuantizeError, suggest
-from quantize.jsonfile import check_depth, read_json
+from quantize.jsonfile import check_depth
 from quantize.progress import log
 from quantize.source import hub
+from quantize.source.side_files import side_files
 
-# What serving needs beside the weights and config.json, in lower case.
-SIDE_FILES = (
-    "tokenizer*",
-    "tekken.json",
-    "vocab*",
-    "merges.txt",
-    "*.model",
-    "*.tiktoken",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template*",
-    "*processor*.json",
-    "generation_config.json",
-    "licen[cs]e*",
-    "copying*",
-    "notice*",
-    "use_policy*",
-)
 _SETTINGS_FILES = ("config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
-
-
-def is_side_file(file: str) -> bool:
-    is_named = any(fnmatchcase(file.lower(), pattern) for pattern in SIDE_FILES)
-    return file.startswith("additional_chat_templates/") or (is_named and "/" not in file and not file.endswith(".py"))
 
 
 @dataclass(frozen=True)
@@ -78,23 +55,7 @@ class Files:
             return stream.read(count)
 
     def side_files(self) -> list[str]:
-        named = list(filter(is_side_file, self.sizes))
-        return named + self._code([file for file in ("config.json", *named) if file.endswith("config.json")])
-
-    def _code(self, configs: list[str]) -> list[str]:
-        """The Python files that the configs name, and what those import. Any other script is its owner's business."""
-        if not any(file.endswith(".py") for file in self.sizes):
-            return []
-        maps = [read_json(self.path(file)).get("auto_map") for file in configs if file in self.sizes]
-        wanted, found = re.findall(r"(\w+)\.\w+", str(maps)), []
-        while wanted:
-            file = f"{wanted.pop()}.py"
-            if file in self.sizes and file not in found:
-                found.append(file)
-                wanted += re.findall(
-                    r"(?:from \.|import \.|from \. import )(\w+)", self.path(file).read_text("utf-8", "replace")
-                )
-        return sorted(found)
+        return side_files(self.sizes, self.path)
 
     def folder(self) -> Path:
         """A local folder that holds at least config.json and the side files."""
