@@ -21,7 +21,7 @@ _BOOKKEEPING = re.compile(
     r"|signature|lang|language|split|source|name|user|provider|effort|truncation|tool_choice|verbosity|detail|stream"
     r"|store|level|stop|modalities|include|image|images|path)|finishreason|stopreason|modelversion|modelid"
 )
-# A name goes into the manifest, which must hold none of the text.
+# A longer name is more likely text, which a warning should not quote.
 _NAME = re.compile(r"(?=.{1,60}$)\S+( \S+){0,3}")
 
 

@@ -1,7 +1,5 @@
 """What every export provides."""
 
-import copy
-import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -22,6 +20,7 @@ from quantize.planning.plan import Choice, Draft, Fate, Plan
 from quantize.planning.serving.assignment import layer_of
 from quantize.source.decoding import CONFIG_KEYS
 from quantize.source.files import Files
+from quantize.source.local_paths import file_without_paths, without_paths
 from quantize.source.matrices import Matrix, text_config
 from quantize.source.tensors import Lazy, nbytes
 from quantize.source.weights import Weights
@@ -127,6 +126,10 @@ class Export(ABC):
     def nbytes(self, matrix: Matrix, choice: Choice) -> int:
         return choice.scheme.weights.nbytes(matrix.shape) + _INPUT_SCALE_BYTES * (choice.scheme.activations == "static")
 
+    def overhead_bytes(self, draft: Draft) -> int:
+        """What the weight files hold beside the source's tensors, if the format adds much."""
+        return 0
+
     # Writer
 
     @abstractmethod
@@ -160,8 +163,8 @@ class Export(ABC):
         for name, content in self.configs(plan).items():
             write_json(folder / name, content)
         for name in plan.source.files.side_files():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(plan.source.files.path(name), folder / name)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(file_without_paths(name, plan.source.files.path(name).read_bytes()))
 
     def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
         """Write what is derived from the finished checkpoint, in its folder or beside it. Returns warnings."""
@@ -199,8 +202,8 @@ class Export(ABC):
 
 
 def source_config(plan: Plan) -> Json:
-    """The source's config.json without its own quantization, and untied if lm_head is now a matrix of its own."""
-    config = copy.deepcopy(plan.source.config)
+    """The source's config.json without paths or its own quantization, and untied if lm_head now stands alone."""
+    config: Json = without_paths(plan.source.config)
     # Some architectures tie by default, so a config that says nothing has to be told too.
     has_own_head = any(m.role == "lm_head" and m.name in plan.choices for m in plan.source.matrices.values())
     unties = plan.unties or (has_own_head and "tie_word_embeddings" not in config | text_config(config))

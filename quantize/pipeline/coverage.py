@@ -30,13 +30,17 @@ def coverage(plan: Plan, record: Record, data: Json) -> Json:
     }
 
 
+def task_warnings(record: Record) -> Iterator[str]:
+    """These name the user's tasks."""
+    if unused := [task for task in record.tasks if not any(task in (m.tokens or ()) for m in record.modules.values())]:
+        yield f"These tasks reached no quantized matrix: {some(unused)}"
+
+
 def coverage_warnings(plan: Plan, record: Record) -> Iterator[str]:
     matrices = plan.source.matrices
     idle = [name for name, module in record.modules.items() if module.tokens == {} and plan.choices[name].needs_data]
     if dense := [name for name in idle if not matrices[name].expert]:
         yield f"{matrix_count(len(dense))} saw no calibration data: {some(condense(dense), 8)}"
-    if unused := [task for task in record.tasks if not any(task in (m.tokens or ()) for m in record.modules.values())]:
-        yield f"These tasks reached no quantized matrix: {some(unused)}"
     fallbacks = defaultdict(list)
     for name, module in record.modules.items():
         if module.calibrator not in (plan.choices[name].chain.label, KEPT) and module.tokens != {}:

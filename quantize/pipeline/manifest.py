@@ -1,26 +1,36 @@
-"""manifest.json: what a checkpoint was made from, how, and what became of each tensor."""
+"""manifest.json: what a checkpoint was made from, how, and what became of each tensor.
+
+The checkpoint holds the public part. The full manifest, with the user's paths and names, lies in the run's folder.
+"""
 
 import platform
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 
 import torch
 
 from quantize.config.settings import Settings
 from quantize.engine.record import Record
 from quantize.errors import QuantizeError
-from quantize.jsonfile import Json, read_json
+from quantize.jsonfile import Json, file_sha256, read_json, write_json
 from quantize.pipeline.coverage import coverage
+from quantize.pipeline.manifest_shape import require_shape
+from quantize.pipeline.public_record import PRIVATE
 from quantize.planning.plan import Plan
+from quantize.progress import log
 from quantize.source.files import Files
 from quantize.source.tensors import dtype_name
 
 FILE = "manifest.json"
+PRIVATE_FILE = "private_manifest.json"
 FORMAT_VERSION = 1
+_PUBLIC_HASH = "public_manifest_sha256"
 _PACKAGES = ("quantize-llm", "torch", "transformers", "tokenizers", "numba", "nvidia-modelopt", "safetensors")
-_REQUIRED = {"recipe_name": str, "serve": list, "source": dict, "files": dict, "modules": dict, "settings": dict}
+# Other tools write a manifest.json too. One that has two of these keys is ours, however damaged.
+_OUR_KEYS = {"recipe_name", "serve", "modules", "machine", "kv_amax", "resumed_layers"}
 
 
 def build_manifest(
@@ -40,7 +50,7 @@ def build_manifest(
         "export": plan.export,
         "serve": list(plan.serve),
         "recipe": settings.recipe.model_dump(mode="json"),
-        "settings": settings.model_dump(mode="json", exclude={"recipe", "recipe_name", "out", "overwrite", "custom"}),
+        "settings": _settings(settings),
         "custom": settings.custom and settings.custom["_target_"],  # its arguments might hold credentials
         "source": {
             "model": files.name,
@@ -66,20 +76,53 @@ def build_manifest(
     }
 
 
+def write_manifests(checkpoint: Path, full: Json, public: Json) -> None:
+    """The full manifest goes beside the checkpoint, with a hash that ties it to the public one."""
+    write_json(checkpoint / FILE, public)
+    write_json(checkpoint.parent / PRIVATE_FILE, full | {_PUBLIC_HASH: file_sha256(checkpoint / FILE)})
+
+
 def read_manifest(files: Files) -> Json | None:
-    """None for a checkpoint that another tool made."""
-    manifest = read_json(files.path(FILE)) if FILE in files.sizes else {}
-    if "format_version" not in manifest or "recipe_name" not in manifest:
+    """The full manifest of a checkpoint that lies in its run, or else the one that it holds.
+
+    None for a checkpoint that another tool made.
+    """
+    if FILE not in files.sizes:
         return None
-    if manifest["format_version"] != FORMAT_VERSION:
-        raise QuantizeError(
-            f"{FILE} in {files.name} has format_version {manifest['format_version']}, and this release reads "
-            f"{FORMAT_VERSION}. Upgrade quantize."
-        )
-    for key, kind in _REQUIRED.items():
-        if not isinstance(manifest.get(key), kind):
-            raise QuantizeError(f"{FILE} in {files.name} has no valid {key!r}. Restore the file from its origin.")
+    return _read(files.path(FILE), f"{FILE} in {files.name}")
+
+
+def manifest_of(checkpoint: Path) -> Json:
+    """Like `read_manifest`, for the checkpoint in a run's folder, which must have one."""
+    if (manifest := _read(checkpoint / FILE, str(checkpoint / FILE))) is None:
+        raise QuantizeError(f"{checkpoint / FILE} is not the manifest of a run. Restore the file from its origin.")
     return manifest
+
+
+def names_its_source(manifest: Json) -> bool:
+    """Whether the source can be opened from what the manifest says."""
+    return PRIVATE not in (manifest["source"]["model"], manifest["settings"].get("base_model"))
+
+
+def _read(path: Path, origin: str) -> Json | None:
+    manifest, private = read_json(path), path.parent.parent / PRIVATE_FILE
+    is_in_run = path.parent.name == "checkpoint" and private.is_file()
+    if len(_OUR_KEYS & manifest.keys()) < 2 and not is_in_run:
+        return None
+    if isinstance(written := manifest.get("format_version"), int) and written != FORMAT_VERSION:
+        raise QuantizeError(
+            f"{origin} has format_version {written}, and this release reads {FORMAT_VERSION}. Upgrade quantize."
+        )
+    require_shape(manifest, origin)
+    if not is_in_run:
+        return manifest
+    try:
+        full = read_json(private)
+        require_shape(full, str(private))
+    except QuantizeError as error:  # the checkpoint is whole without it
+        log.warning("%s Until then, the run's local model and data are not known.", error)
+        return manifest
+    return full if full.pop(_PUBLIC_HASH, None) == file_sha256(path) else manifest
 
 
 @cache
@@ -92,6 +135,14 @@ def _version(package: str) -> str | None:
         return version(package)
     except PackageNotFoundError:
         return None
+
+
+def _settings(settings: Settings) -> Json:
+    """The data's paths are made absolute, so that the run can be reproduced from any folder."""
+    content = settings.model_dump(mode="json", exclude={"recipe", "recipe_name", "out", "overwrite", "custom"})
+    for task in content["data"]["tasks"].values():
+        task["path"] = task["path"] and str(Path(task["path"]).expanduser().absolute())
+    return content
 
 
 def _tensors(plan: Plan, record: Record) -> Json:

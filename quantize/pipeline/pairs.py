@@ -10,6 +10,7 @@ from quantize.jsonfile import Json, file_sha256
 from quantize.pipeline.folder import CHECKPOINT, is_run_folder
 from quantize.pipeline.integrity import model_files, require_unchanged
 from quantize.pipeline.manifest import read_manifest
+from quantize.pipeline.public_record import PRIVATE
 from quantize.source.files import Files
 from quantize.source.matrices import text_config
 from quantize.source.opening import open_source
@@ -58,8 +59,14 @@ def find_source(path: str, settings: ScoringSettings, manifest: Json | None) -> 
         return open_source(settings.model, settings.revision, settings.base_model)
     if manifest is None:
         raise QuantizeError(f"{path} has no manifest that names its source. Add model=ID_OR_DIR.")
+    recorded, base = manifest["source"], settings.base_model or manifest["settings"].get("base_model")
+    if PRIVATE in (recorded["model"], base):
+        key = "model" if recorded["model"] == PRIVATE else "base_model"
+        raise QuantizeError(
+            f"{path} was made from a local model, whose place only its run's folder records. "
+            f"Give that folder, or add {key}=ID_OR_DIR."
+        )
     try:
-        recorded, base = manifest["source"], settings.base_model or manifest["settings"].get("base_model")
         return open_source(recorded["model"], settings.revision or recorded["revision"], base)
     except QuantizeError as error:
         raise QuantizeError(
@@ -76,7 +83,14 @@ def is_recorded_source(source: Weights, manifest: Json) -> bool:
         for one, record in zip(files.origins, records, strict=False)
     ]
     pinned = files.origins[-1].sizes if same[-1] else {}
-    return all(same) or all(
-        file in pinned or (file in files.sizes and file_sha256(files.path(file)) == sha)
-        for file, sha in recorded["files"].items()
-    )
+    if all(same):
+        return True
+    named = {file: sha for file, sha in recorded["files"].items() if not file.startswith(PRIVATE)}
+    if not all(file in pinned or (file in files.sizes and _sha256(files, file) == sha) for file, sha in named.items()):
+        return False
+    unnamed = {sha for file, sha in recorded["files"].items() if file not in named}
+    return not unnamed or unnamed <= {_sha256(files, shard) for shard in source.shards if shard not in named}
+
+
+def _sha256(files: Files, file: str) -> str:
+    return file_sha256(files.path(file))

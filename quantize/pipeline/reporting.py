@@ -6,6 +6,7 @@ from pathlib import Path
 from quantize.jsonfile import Json, read_json, write_json
 from quantize.pipeline import manifest
 from quantize.pipeline.folder import CHECKPOINT, METRICS, adopt
+from quantize.pipeline.public_record import public_manifest, public_metrics
 from quantize.progress import log
 from quantize.report.card import CARD, is_unedited, write_card
 from quantize.report.pages import REPORT, is_page
@@ -43,8 +44,12 @@ def _tokens(result: Json) -> tuple[str, int]:
 
 def refresh_card(folder: Path, source: Files) -> None:
     """`folder` is a run's, or its stage, and holds metrics.json. A failure here is logged, and withholds nothing."""
-    checkpoint, records = folder / CHECKPOINT, _records(folder)
-    _write(folder, f"{CHECKPOINT}/{CARD}", is_unedited, lambda: write_card(checkpoint, *records, read_licence(source)))
+    full, metrics = _records(folder)
+
+    def write() -> None:
+        write_card(folder / CHECKPOINT, public_manifest(full), public_metrics(metrics), read_licence(source))
+
+    _write(folder, f"{CHECKPOINT}/{CARD}", is_unedited, write)
 
 
 def write_reports(folder: Path, source: Files) -> None:
@@ -55,7 +60,7 @@ def write_reports(folder: Path, source: Files) -> None:
 
 
 def _records(folder: Path) -> tuple[Json, Json]:
-    return read_json(folder / CHECKPOINT / manifest.FILE), read_json(folder / METRICS)
+    return manifest.manifest_of(folder / CHECKPOINT), read_json(folder / METRICS)
 
 
 def _write(folder: Path, file: str, is_ours: Callable[[Path], bool], write: Callable[[], None]) -> None:

@@ -17,17 +17,19 @@ from quantize.export.base import Checkpoint
 from quantize.export.registry import open_checkpoint
 from quantize.export.staging import StagingWriter
 from quantize.jsonfile import Json, file_sha256, read_json, write_json
-from quantize.pipeline import manifest, sharing
-from quantize.pipeline.coverage import coverage_warnings, kept_code_warnings
+from quantize.pipeline import manifest, public_record, sharing
+from quantize.pipeline.coverage import coverage_warnings, kept_code_warnings, task_warnings
 from quantize.pipeline.custom import Custom
 from quantize.pipeline.delivery import Clock, deliver, fit_of, help_to_score, is_made, revisit
 from quantize.pipeline.folder import CHECKPOINT, METRICS, RunFolder
 from quantize.pipeline.inputs import save_tokens
+from quantize.pipeline.left_out import left_out_files, left_out_notes
 from quantize.pipeline.preparation import Inputs, Job, gather, prepare, run_folder
 from quantize.pipeline.quantizing import Source, quantize, spend_budget
 from quantize.pipeline.reporting import VALIDATION
 from quantize.pipeline.resources import check_disk, peak_memory, pick_device, reset_peak_memory
 from quantize.pipeline.sharing import Shared
+from quantize.planning.plan import Plan
 from quantize.progress import log, quiet
 from quantize.workers import ONE_PROCESS, Workers
 
@@ -36,7 +38,7 @@ _METRICS_VERSION = 1
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. `manifest` and `metrics` are the contents of its JSON files."""
+    """A finished run. `manifest` is the full one, with its private parts, and `metrics` is metrics.json."""
 
     checkpoint: Path
     manifest: Json
@@ -71,7 +73,7 @@ def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool 
                 revisit(job, folder, ranks)
         checkpoint = folder.path / CHECKPOINT
         return ranks.from_main(
-            lambda: Run(checkpoint, read_json(checkpoint / manifest.FILE), read_json(folder.path / METRICS))
+            lambda: Run(checkpoint, manifest.manifest_of(checkpoint), read_json(folder.path / METRICS))
         )
 
 
@@ -141,12 +143,13 @@ def _finish(
 ) -> None:
     """`peaks` are each rank's memory so far."""
     settings, plan, export, staged = job.settings, job.plan, job.export, folder.stage / CHECKPOINT
-    warnings = [*plan.warnings, *inputs.warnings, *record.warnings, *coverage_warnings(plan, record)]
-    warnings += kept_code_warnings(record)
     if inputs.samples:
         save_tokens(inputs.samples, folder.stage)
     with clock("extras"):
-        warnings += export.write_extras(plan, record, _read_back(folder), settings.trust_remote_code)
+        names = public_record.public_task_names(inputs.calibration["tasks"] if inputs.calibration else ())
+        renamed = replace(record, tasks=[names[task] for task in record.tasks])
+        extras = export.write_extras(plan, renamed, _read_back(folder), settings.trust_remote_code)
+    warnings, public_warnings = _warnings(plan, inputs, record, extras)
     with clock("verify"):
         checkpoint = _read_back(folder)
         files = checkpoint.weights.files
@@ -154,9 +157,12 @@ def _finish(
         content = manifest.build_manifest(
             settings, plan, record, inputs.calibration, written.source, hashes, warnings, len(peaks)
         )
-        write_json(staged / manifest.FILE, content)
-        validation = verify_checkpoint(checkpoint, content, settings.trust_remote_code, values)
-        write_json(staged / VALIDATION, validation.report)
+        public = public_record.public_manifest(content, public_warnings)
+        manifest.write_manifests(staged, content, public)
+        validation = verify_checkpoint(checkpoint, public, settings.trust_remote_code, values)
+        notes = public_record.public_notes(validation.warnings, plan.source.files)
+        notes += public_record.count_of_private(len(validation.warnings) - len(notes))
+        write_json(staged / VALIDATION, validation.report | {"warnings": notes})
         _require(validation.errors, folder)
         warnings += validation.warnings
     metrics = {
@@ -170,10 +176,26 @@ def _finish(
         "serving": validation.report["serving"],
         "hardware": fit_of(checkpoint, settings),
         "warnings": warnings,
+        "left_out_files": left_out_files(plan.source),
         "eval": None,
         "earlier_evals": [],
     }
     write_json(folder.stage / METRICS, metrics)
+
+
+def _warnings(plan: Plan, inputs: Inputs, record: Record, extras: list[str]) -> tuple[list[str], list[str]]:
+    """All of the run's warnings, and those for the checkpoint. None about the data or the source's folder is public."""
+    of_model = [
+        *plan.warnings,
+        *record.warnings,
+        *coverage_warnings(plan, record),
+        *kept_code_warnings(record),
+        *extras,
+    ]
+    of_inputs = [*inputs.warnings, *task_warnings(record), *left_out_notes(plan.source)]
+    public = public_record.public_notes((note for note in of_model if note not in plan.source.notes), plan.source.files)
+    warnings = [*of_model, *of_inputs]
+    return warnings, public + public_record.count_of_private(len(warnings) - len(public))
 
 
 def _read_back(folder: RunFolder) -> Checkpoint:

@@ -6,9 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import torch
-from pydantic import ConfigDict, PositiveInt
 
-from quantize.config.base import Schema, validate
 from quantize.config.compose import settings_over
 from quantize.config.recipe import UNCORRECTED, is_corrected
 from quantize.config.settings import Settings
@@ -17,6 +15,7 @@ from quantize.errors import QuantizeError, some
 from quantize.jsonfile import Json, file_sha256
 from quantize.pipeline.manifest import FILE
 from quantize.pipeline.preparation import prepare
+from quantize.pipeline.public_record import PRIVATE, private_keys
 from quantize.pipeline.running import execute
 from quantize.published.contents import contents
 from quantize.published.description import NONE
@@ -30,49 +29,8 @@ _USERS_ALONE = ("trust_remote_code", "custom", "out", "overwrite")
 _ABSENT = "absent"
 
 
-class _Part(Schema):
-    model_config = ConfigDict(extra="allow")
-
-
-class _Source(_Part):
-    model: str
-    revision: str | None
-    files: dict[str, str]
-
-
-class _Machine(_Part):
-    device: str
-    threads: PositiveInt
-
-
-class _Module(_Part):
-    scheme: str
-
-
-class _Task(_Part):
-    source: Json | str | None = None
-
-
-class _Calibration(_Part):
-    tasks: dict[str, _Task]
-
-
-class _Manifest(_Part):
-    """What is read of a manifest, which may be a stranger's."""
-
-    recipe: Json
-    custom: str | None
-    source: _Source
-    machine: _Machine
-    versions: dict[str, str | None]
-    calibration: _Calibration | None
-    files: dict[str, str]
-    modules: dict[str, _Module]
-
-
 def reproduce(files: Files, manifest: Json, overrides: Sequence[str], dry_run: bool) -> Json:
     origin = f"{FILE} in {files.name}"
-    validate(_Manifest, manifest, origin)
     settings = _settings(manifest, overrides, origin)
     if settings.model == manifest["source"]["model"]:
         _require_source(settings.source_name, settings.revision)
@@ -111,15 +69,33 @@ def _settings(manifest: Json, overrides: Sequence[str], origin: str) -> Settings
     is_custom = manifest["custom"] or not manifest["source"]["files"]
     base.setdefault("compute_dtype", "auto" if is_custom else "float32")  # earlier releases had no other
     if is_custom and "custom" not in given:
+        maker = manifest["custom"] if manifest["custom"] not in (None, PRIVATE) else "a Python program"
         raise QuantizeError(
-            f"{origin} was made from a torch module, by {manifest['custom'] or 'a Python program'}. A manifest never "
+            f"{origin} was made from a torch module, by {maker}. A manifest never "
             "runs code: if you trust that code, name its factory yourself with custom._target_=, and its arguments."
         )
     is_recorded = not is_custom and "model" not in given
     base |= {key: manifest["source"][key] if is_recorded else None for key in ("model", "revision")}
     base |= {} if is_recorded else {"base_model": None}
     _pin_data(base, manifest)
-    return settings_over(base, overrides, origin)
+    if manifest["calibration"] is None and "data" not in given and private_keys(base["data"], "data"):
+        del base["data"]  # it was not used
+    settings = settings_over(base, overrides, origin)
+    _require_nothing_withheld(settings, origin)
+    return settings
+
+
+def _require_nothing_withheld(settings: Settings, origin: str) -> None:
+    """A checkpoint that has left its run's folder does not say where a local model or local data lay."""
+    keys = [key for key in ("model", "base_model") if getattr(settings, key) == PRIVATE]
+    tasks = settings.data.model_dump(mode="json")["tasks"]
+    for name, task in tasks.items():
+        keys += private_keys(task, "data" if len(tasks) == 1 else f"data.tasks.{name}")
+    if keys:
+        raise QuantizeError(
+            f"{origin} leaves out what is private, which only its run's folder records. "
+            f"Give that folder, or add {some((f'{key}=' for key in keys), 8)}."
+        )
 
 
 def _as_made(recipe: Json) -> Json:
@@ -160,8 +136,9 @@ def _shards(manifest: Json) -> dict[str, str]:
 
 def _causes(old: Json, new: Json) -> Iterator[str]:
     """Everything that decides the bytes and is not what it was."""
-    if files := list(_changes(old["source"]["files"], new["source"]["files"])):
-        yield f"source: {some(key for key, _, _ in files)} in {new['source']['model']} is not what was recorded"
+    hashes = set(new["source"]["files"].values())
+    if files := [file for file, sha256 in old["source"]["files"].items() if sha256 not in hashes]:
+        yield f"source: {some(files)} in {new['source']['model']} is not what was recorded"
     before, after = ((manifest["calibration"] or {}) for manifest in (old, new))
     if before.get("sha256") != after.get("sha256"):
         was, now = (

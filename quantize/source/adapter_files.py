@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from quantize.jsonfile import Json
+from quantize.jsonfile import Json, read_json
+from quantize.source import stored_templates
 from quantize.source.files import Files
-from quantize.source.side_files import is_side_file
+from quantize.source.licence_files import is_licence_file
+from quantize.source.side_files import is_tokenizer_file, vocabulary_files
+from quantize.source.stored_templates import is_template_file, templates_as_files
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_VOCABULARY = ("tokenizer", "tekken", "vocab", "merges", "added_tokens", "special_tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,16 +24,28 @@ class AdapterFiles(Files):
     adapter: Files
     base: Files
     changed_config: Json | None  # if the adapter grows the vocabulary or unties the head
+    from_adapter: frozenset[str]  # the files that the adapter's folder supplies
+    generated: dict[str, bytes]  # the files that neither folder has under that name with that content
 
     @staticmethod
     def over(adapter: Files, base: Files, changed_config: Json | None) -> "AdapterFiles":
-        own = {file: size for file, size in adapter.sizes.items() if file in (CONFIG, WEIGHTS) or is_side_file(file)}
-        # Half of one tokenizer and half of another would be neither.
-        has_tokenizer = any(file.startswith(("tokenizer.", "tekken", "vocab")) for file in own)
-        rest = {file: size for file, size in base.sizes.items() if not (has_tokenizer and file.startswith(_VOCABULARY))}
-        sizes = rest | own
+        # The base's code goes with the base's config.json.
+        taken = [file for file in adapter.side_files() if not (file.endswith(".py") and file in base.sizes)]
+        holders = dict.fromkeys(base.sizes, base)
+        if vocabulary_files(adapter.sizes):  # half of one tokenizer and half of another would be neither
+            holders = {file: base for file in holders if not is_tokenizer_file(file)}
+        holders |= {file: adapter for file in (CONFIG, WEIGHTS, *taken) if file in adapter.sizes}
+        generated = _settle_templates(adapter, base, holders) | _hidden_licences(adapter, base, taken)
         return AdapterFiles(
-            adapter.name, sizes, adapter.revision, adapter=adapter, base=base, changed_config=changed_config
+            adapter.name,
+            {file: holder.sizes[file] for file, holder in holders.items()}
+            | {file: len(content) for file, content in generated.items()},
+            adapter.revision,
+            adapter=adapter,
+            base=base,
+            changed_config=changed_config,
+            from_adapter=frozenset(file for file, holder in holders.items() if holder is adapter),
+            generated=generated,
         )
 
     @property
@@ -39,14 +53,13 @@ class AdapterFiles(Files):
         return self.adapter, self.base
 
     def _holder(self, file: str) -> Files:
-        is_own = file in self.adapter.sizes and (file in (CONFIG, WEIGHTS) or is_side_file(file))
-        return self.adapter if is_own else self.base
+        return self.adapter if file in self.from_adapter else self.base
 
     def path(self, file: str) -> Path:
-        return self._holder(file).path(file)
+        return Path(self._written.name) / file if file in self.generated else self._holder(file).path(file)
 
     def head(self, file: str, count: int) -> bytes:
-        return self._holder(file).head(file, count)
+        return self.generated[file][:count] if file in self.generated else self._holder(file).head(file, count)
 
     def take_used(self) -> set[str]:
         return self.base.take_used()
@@ -61,16 +74,51 @@ class AdapterFiles(Files):
         return [origin.identity() for origin in self.origins]
 
     def folder(self) -> Path:
-        return Path(self._links.name)
+        return self._links
 
     @cached_property
-    def _links(self) -> "tempfile.TemporaryDirectory[str]":
-        base, links = super().folder(), tempfile.TemporaryDirectory(prefix="quantize-adapter-")
-        for file in self.side_files():
-            (link := Path(links.name) / file).parent.mkdir(exist_ok=True)
-            link.symlink_to(self.path(file))
+    def _written(self) -> "tempfile.TemporaryDirectory[str]":
+        """A folder that holds the generated files."""
+        folder = tempfile.TemporaryDirectory(prefix="quantize-adapter-")
+        for file, content in self.generated.items():
+            (path := Path(folder.name) / file).parent.mkdir(exist_ok=True)
+            path.write_bytes(content)
+        return folder
+
+    @cached_property
+    def _links(self) -> Path:
+        """The same folder, once it also has links to config.json and the other side files."""
+        super().folder()  # refuses a file that is nested too deeply
+        folder = Path(self._written.name)
         if self.changed_config:
-            (Path(links.name) / "config.json").write_text(json.dumps(self.changed_config), "utf-8")
-        else:
-            (Path(links.name) / "config.json").symlink_to(base / "config.json")
-        return links
+            (folder / "config.json").write_text(json.dumps(self.changed_config), "utf-8")
+        for file in (file for file in ("config.json", *self.side_files()) if not (folder / file).exists()):
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).symlink_to(self.path(file))
+        return folder
+
+
+def _settle_templates(adapter: Files, base: Files, holders: dict[str, Files]) -> dict[str, bytes]:
+    """Return the files that make the adapter's chat templates the only ones, or keep the base's if it has none.
+
+    The base's template files are taken out of `holders` if they lose.
+    """
+    templates = templates_as_files(adapter.sizes, adapter.path)
+    configs = [file for file in stored_templates.CONFIGS_WITH_TEMPLATE if file in base.sizes]
+    if not templates:
+        is_config_replaced = any(holders.get(file) is not base for file in configs)
+        return templates_as_files(base.sizes, base.path) if is_config_replaced else {}
+    for file in [file for file, holder in holders.items() if holder is base and is_template_file(file)]:
+        del holders[file]
+    for file in (file for file in configs if holders.get(file) is base):
+        config = read_json(base.path(file))
+        if config.pop(stored_templates.KEY, None):
+            templates[file] = json.dumps(config, indent=2).encode()
+    return templates
+
+
+def _hidden_licences(adapter: Files, base: Files, taken: list[str]) -> dict[str, bytes]:
+    """Both licences apply, so one of the base's gets another name if the adapter's has the same."""
+    clashing = [file for file in taken if file in base.sizes and is_licence_file(file, base.path)]
+    contents = {file: base.path(file).read_bytes() for file in clashing}
+    return {f"BASE_{file}": text for file, text in contents.items() if text != adapter.path(file).read_bytes()}

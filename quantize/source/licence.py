@@ -10,8 +10,8 @@ from quantize.config.text import read_text
 from quantize.errors import QuantizeError
 from quantize.progress import log
 from quantize.source.files import Files
+from quantize.source.licence_files import is_licence_file
 
-_LICENCE_FILE = re.compile(r"licen[cs]e|copying|use_policy", re.IGNORECASE)
 _WEB_ADDRESS = re.compile(r"https?://[^\s<>]+")
 
 
@@ -24,7 +24,7 @@ class Licence:
 
 
 def read_licence(files: Files) -> Licence:
-    copied = tuple(file for file in files.side_files() if _LICENCE_FILE.match(file))
+    copied = tuple(file for file in files.sizes if is_licence_file(file, files.path))
     cards = [_front_matter(origin) for origin in files.origins]  # an adapter's and its base's both apply
     stated = {key: value for card in reversed(cards) for key, value in card.items() if value}
     link = next(iter(_texts(stated.get("license_link"))), "")

@@ -1,52 +1,120 @@
-"""The files that a checkpoint needs beside its weights and config.json."""
+"""The files that a checkpoint needs beside its weights and config.json: those that a loader opens, and licences."""
 
 import re
-from collections.abc import Callable, Collection
-from fnmatch import fnmatchcase
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path, PurePosixPath
 
-from quantize.jsonfile import read_json
+from quantize.errors import QuantizeError
+from quantize.jsonfile import parse_json, read_json
+from quantize.source.licence_files import has_usual_licence_name, is_licence_file
+from quantize.source.stored_templates import is_template_file
 
-# What serving needs beside the weights and config.json, in lower case.
-SIDE_FILES = (
-    "tokenizer*",
-    "tekken.json",
-    "vocab*",
-    "merges.txt",
-    "*.model",
-    "*.tiktoken",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template*",
-    "*processor*.json",
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
+_OTHER_SETTINGS = (
     "generation_config.json",
-    "licen[cs]e*",
-    "copying*",
-    "notice*",
-    "use_policy*",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
 )
+_VOCABULARY = re.compile(
+    r"tokenizer(\.\d+)*\.json|tokenizer\.model(\.v\d\w*)?|tekken\.json|merges\.txt"
+    r"|(spiece|spm|spm_char|sentencepiece|sentencepiece\.bpe|tiktoken)\.model"
+)
+# A user's own files may have these names too, and loaders do without them where there is a tokenizer.json.
+_OLDER_VOCABULARY = ("vocab.json", "vocab.txt", "dict.txt", "bpe.codes", "emoji.json", "prophetnet.tokenizer")
+_VOCABULARY_SUFFIXES = (".model", ".tiktoken", ".spm", ".bpe", ".vocab", ".txt", ".json", ".jsonl")
+_SENTENCE_MODULES = "modules.json"
+_SENTENCE_SETTINGS = (_SENTENCE_MODULES, "config_sentence_transformers.json", "sentence_bert_config.json")
+_MODULE_FILE = re.compile(r"(\w+_)?config\.json|model\.safetensors|pytorch_model\.bin")
+_RELATIVE_IMPORT = re.compile(r"from \. import (\([^)]*\)|.*)|(?:from|import) \.(\w+)")
+
+Locate = Callable[[str], Path]
+
+
+def is_tokenizer_file(file: str) -> bool:
+    return file in (*_TOKENIZER_SETTINGS, *_OLDER_VOCABULARY) or bool(_VOCABULARY.fullmatch(file))
 
 
 def is_side_file(file: str) -> bool:
-    is_named = any(fnmatchcase(file.lower(), pattern) for pattern in SIDE_FILES)
-    return file.startswith("additional_chat_templates/") or (is_named and "/" not in file and not file.endswith(".py"))
+    """Whether the name alone shows a file of the tokenizer, the template, the processor, generation or the licence."""
+    return is_tokenizer_file(file) or is_template_file(file) or file in _OTHER_SETTINGS or has_usual_licence_name(file)
 
 
-def side_files(files: Collection[str], path: Callable[[str], Path]) -> list[str]:
+def side_files(files: Collection[str], path: Locate) -> list[str]:
     """Pick the side files from a folder's `files`. `path` gives the place where one can be read."""
-    named = list(filter(is_side_file, files))
-    return named + _code(files, path, [file for file in ("config.json", *named) if file.endswith("config.json")])
+    chosen = {file for file in files if file in (*_TOKENIZER_SETTINGS, *_OTHER_SETTINGS) or is_template_file(file)}
+    chosen |= {file for file in files if is_licence_file(file, path)}
+    modules = _sentence_modules(files, path)
+    chosen |= set(_sentence_files(files, modules))
+    code = _code(files, path, [file for file in ("config.json", *chosen) if file.endswith("config.json")], modules)
+    return sorted({*chosen, *code, *vocabulary_files(files), *_opened_by(code, files, path)})
 
 
-def _code(files: Collection[str], path: Callable[[str], Path], configs: list[str]) -> list[str]:
+def vocabulary_files(files: Collection[str]) -> list[str]:
+    """The files from which transformers would take the tokens."""
+    chosen = [file for file in files if _VOCABULARY.fullmatch(file)]
+    if "tokenizer.json" not in files:
+        chosen += [file for file in _OLDER_VOCABULARY if file in files]
+    elif "merges.txt" in files and "vocab.json" in files:
+        chosen.append("vocab.json")
+    if chosen or "tokenizer_config.json" not in files:
+        return chosen
+    return [file for file in files if file.endswith((".model", ".tiktoken")) and "/" not in file]
+
+
+def _sentence_modules(files: Collection[str], path: Locate) -> list[dict[str, object]]:
+    """The entries of sentence-transformers' modules.json. A file of that name that holds anything else has none."""
+    if _SENTENCE_MODULES not in files:
+        return []
+    try:
+        modules = parse_json(path(_SENTENCE_MODULES).read_bytes())
+    except ValueError as error:
+        raise QuantizeError(
+            f"{path(_SENTENCE_MODULES)} is not valid JSON ({error}). Restore the file from its origin."
+        ) from error
+    entries = modules if isinstance(modules, list) else []
+    return [entry for entry in entries if isinstance(entry, dict) and {"path", "type"} <= entry.keys()]
+
+
+def _sentence_files(files: Collection[str], modules: list[dict[str, object]]) -> Iterator[str]:
+    """The settings of sentence-transformers, and the config and weights of each module that follows the model."""
+    if not modules:
+        return
+    yield from (file for file in _SENTENCE_SETTINGS if file in files)
+    folders = {PurePosixPath(str(module["path"])) for module in modules} - {PurePosixPath()}
+    for file in map(PurePosixPath, files):
+        is_pickled_copy = file.suffix == ".bin" and str(file.with_name("model.safetensors")) in files
+        if folders.intersection(file.parents) and _MODULE_FILE.fullmatch(file.name) and not is_pickled_copy:
+            yield str(file)
+
+
+def _code(files: Collection[str], path: Locate, configs: list[str], modules: list[dict[str, object]]) -> list[str]:
     """The Python files that the configs name, and what those import. Any other script is its owner's business."""
     if not any(file.endswith(".py") for file in files):
         return []
-    maps = [read_json(path(file)).get("auto_map") for file in configs if file in files]
-    wanted, found = re.findall(r"(\w+)\.\w+", str(maps)), []
+    classes = [read_json(path(file)).get("auto_map") for file in configs if file in files]
+    classes += [module["type"] for module in modules if str(module["type"]).count(".") == 1]
+    wanted, code = re.findall(r"(\w+)\.\w+", str(classes)), []
     while wanted:
         file = f"{wanted.pop()}.py"
-        if file in files and file not in found:
-            found.append(file)
-            wanted += re.findall(r"(?:from \.|import \.|from \. import )(\w+)", path(file).read_text("utf-8", "replace"))
-    return sorted(found)
+        if file in files and file not in code:
+            code.append(file)
+            wanted += re.findall(r"\w+", " ".join(map("".join, _RELATIVE_IMPORT.findall(_text(path(file))))))
+    return code
+
+
+def _opened_by(code: list[str], files: Collection[str], path: Locate) -> Iterator[str]:
+    """The vocabularies whose names the code of a tokenizer or a processor spells out."""
+    for script in (script for script in code if "token" in script or "process" in script):
+        for name in re.findall(r"""["']([\w.-]+)["']""", _text(path(script))):
+            if (
+                name in files
+                and name.endswith(_VOCABULARY_SUFFIXES)
+                and not name.endswith(("config.json", "index.json"))
+            ):
+                yield name
+
+
+def _text(script: Path) -> str:
+    return script.read_text("utf-8", "replace")

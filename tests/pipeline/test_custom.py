@@ -28,7 +28,7 @@ def example(tmp_path_factory):
 def test_the_example_has_the_published_counts_and_leaves_the_module_as_it_was(example):
     model, before, done = example
     found = meta(done.checkpoint)
-    assert (found["awq_linears"], found["plain_linears"], found["tasks_calibrated"]) == (360, 144, ["x2t_image", "t2i"])
+    assert (found["awq_linears"], found["plain_linears"], found["tasks_calibrated"]) == (360, 144, ["task_2", "task_1"])
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert model.training and not any(m._forward_pre_hooks or m._forward_hooks for m in model.modules())
 

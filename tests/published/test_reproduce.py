@@ -113,11 +113,11 @@ def test_a_run_is_made_again_from_its_manifest_alone(as_json, done):
     torch.testing.assert_close(tiny.tensors(report["checkpoint"]), tiny.tensors(done.checkpoint), rtol=0, atol=0)
 
 
-def test_other_data_and_versions_are_named_with_what_they_changed(as_json, done, tmp_path):
+def test_other_data_and_versions_are_named_with_what_they_changed(as_json, done, model, tmp_path):
     original = Path(shutil.copytree(done.checkpoint, tmp_path / "original"))
     tiny.edit_json(original / "manifest.json", lambda manifest: manifest["versions"].update(torch="1.0"))
     tiny.edit_json(original / "manifest.json", lambda manifest: manifest["machine"].update(device="cuda"))
-    report = as_json("reproduce", original, "seed=4", "device=cpu", status=1)
+    report = as_json("reproduce", original, f"model={model('llama')}", "seed=4", "device=cpu", status=1)
     assert [cause.partition(":")[0] for cause in report["causes"]] == ["data", "settings", "versions", "device"]
     values = report["contents"]
     assert values["equal_bytes"] == values["bytes"] and values["scales"]["inputs"]["worst_ratio"] != 1

@@ -44,7 +44,7 @@ def test_markup_stays_text_and_a_local_path_stays_private(tmp_path):
     write_card(tmp_path, manifest, metrics, Licence((MARKUP,), MARKUP))
     data, texts, kinds, code = parsed(tmp_path)
     assert kinds == {"text", "code_inline"} and set(code) == {"sh", "python", "yaml"}
-    assert texts[0].startswith(f"Quantized {MARKUP}") and MARKUP in texts and f"Note: {MARKUP}" in texts
+    assert texts[0].startswith(f"Quantized model: {MARKUP}") and MARKUP in texts and f"Note: {MARKUP}" in texts
     assert data.license is None and "/models/" not in (tmp_path / "README.md").read_text("utf-8")
 
 
