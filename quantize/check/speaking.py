@@ -50,8 +50,7 @@ class Speaker:
     def __init__(self, weights: Weights, encoder: Encoder, device: torch.device, trust_remote_code: bool) -> None:
         gc.collect()  # hooks tie a model in cycles, and this one needs the memory of the last
         self._model = load_resident(weights, device, trust_remote_code, holds_experts=device.type != "cpu")
-        ends = self._model.generation_config.eos_token_id
-        self._stops = {*(ends if isinstance(ends, list) else [ends]), encoder.tokenizer.eos_token_id}
+        self._stops = set(encoder.stop_ids)
 
     def answer(
         self,

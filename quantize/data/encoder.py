@@ -1,31 +1,31 @@
 """A model's tokenizer, chat template and image processor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from quantize.config.text import read_text
 from quantize.data.rows import Message
 from quantize.data.template import Template
 from quantize.errors import QuantizeError
-from quantize.jsonfile import parse_json, read_json
+from quantize.tokens import ModelTokens, read_tokens
+from quantize.tokens.loading import loading, read_settings
+from quantize.tokens.model_tokens import named_templates
 
 _VIDEOS = "video_processor"
 
 
 class Encoder:
-    """Turns text and conversations into the tokens of the model in `folder`."""
+    """Turns text and conversations into the tokens of the model in `folder`, or into `tokens` if those are given."""
 
-    def __init__(self, folder: Path, *, trust_remote_code: bool = False) -> None:
+    def __init__(self, folder: Path, *, trust_remote_code: bool = False, tokens: ModelTokens | None = None) -> None:
         self._folder = Path(folder)
         self._trust_remote_code = trust_remote_code
-        self.tokenizer = self._load(lambda library: library.AutoTokenizer, "tokenizer")
-        # With no vocabulary file, transformers builds a tokenizer of special tokens alone.
-        if not set(self.encode("The 3 cats.")) - set(self.tokenizer.all_special_ids):
-            raise QuantizeError(f"{folder} has no usable tokenizer. Copy the model's tokenizer files into it.")
-        self.template = Template(self.tokenizer, self.tokenizer.chat_template or self._processor_template())
+        self._tokens = tokens or read_tokens(self._folder, trust_remote_code)
+        self.tokenizer = self._tokens.tokenizer
+        self.stop_ids = self._tokens.stop_ids
+        self.template = Template(self.tokenizer, self._tokens.templates)
 
     @property
     def has_template(self) -> bool:
@@ -35,11 +35,11 @@ class Encoder:
         """The tokens after which the model writes the assistant's next turn, with thinking switched off."""
         text, _ = self.template.render(messages, tools=tools, generation=True)
         tokens = self.encode(text)
-        return tokens if self.has_template else [*self.bos, *tokens]
+        return tokens if self.template.for_tools(tools).source else [*self.bos, *tokens]
 
     def encode(self, text: str) -> list[int]:
         """The tokens of `text`, with none added."""
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return self._tokens.encode(text)
 
     def encode_roles(self, text: str, roles: bytes) -> tuple[list[int], bytes]:
         """As `encode`, with each token's role: that of its last character, since a token may begin with a space."""
@@ -61,62 +61,45 @@ class Encoder:
         """The text of `tokens` without the special ones."""
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
 
-    @cached_property
+    @property
     def bos(self) -> tuple[int, ...]:
         """The tokens that the tokenizer puts before plain text: none, a BOS, or a longer prefix such as GLM's."""
-        bare, dressed = self.encode("a"), self.tokenizer("a")["input_ids"]
-        return tuple(dressed[: dressed.index(bare[0])]) if bare and bare[0] in dressed else ()
+        return self._tokens.frame[0]
 
     @cached_property
     def processor(self) -> Any:
         """The model's processor, loaded when the first image is met."""
-        processor = self._load(self._processor_class, "image processor")
+        with loading(self._folder, "image processor"):
+            processor = self._processor_class().from_pretrained(
+                self._folder, trust_remote_code=self._trust_remote_code, local_files_only=True
+            )
         if getattr(processor, "image_processor", None) is None:
             raise QuantizeError(
                 "The data has images, but the model has no image processor. "
                 "Use a vision-language model, or data with text alone."
             )
+        if self._tokens.is_corrected:
+            processor.tokenizer = self.tokenizer
         return processor
 
     @cached_property
     def image_template(self) -> Template:
-        source = getattr(self.processor, "chat_template", None) or self.template.source
-        return Template(self.tokenizer, source, str(getattr(self.processor, "image_token", "")))
+        templates = named_templates(getattr(self.processor, "chat_template", None), self._folder)
+        return Template(
+            self.tokenizer, templates or self._tokens.templates, str(getattr(self.processor, "image_token", ""))
+        )
 
-    def _processor_template(self) -> str | None:
-        """Some vision-language models keep their only template in a file that the tokenizer does not read."""
-        path = self._folder / "chat_template.json"
-        try:
-            return parse_json(read_text(path))["chat_template"] if path.is_file() else None
-        except (ValueError, KeyError, TypeError):
-            raise QuantizeError(f"{path} holds no chat template. Download the file again, or remove it.") from None
-
-    def _processor_class(self, transformers: Any) -> Any:
+    def _processor_class(self) -> Any:
         """One for videos needs torchvision, and is never used here."""
-        config = read_json(path) if (path := self._folder / "config.json").is_file() else {}
+        import transformers
+
+        config = read_settings(self._folder, "config.json")
         name = str(config.get("model_type"))
         if "auto_map" not in config and name in transformers.CONFIG_MAPPING:
             kind = transformers.PROCESSOR_MAPPING.get(transformers.CONFIG_MAPPING[name], None)
             if hasattr(kind, "get_attributes") and _VIDEOS in kind.get_attributes():
                 return _without_videos(kind)
         return transformers.AutoProcessor
-
-    def _load(self, loader: Callable[[Any], Any], what: str) -> Any:
-        import transformers
-
-        try:
-            return loader(transformers).from_pretrained(
-                self._folder, trust_remote_code=self._trust_remote_code, local_files_only=True
-            )
-        except Exception as error:  # tokenizers raises plain Exception for a damaged file.
-            reason = " ".join(str(error).split())[:400]
-            if "trust_remote_code" in str(error):
-                remedy = "It needs the model's own code: read that code, then pass trust_remote_code=true."
-            elif isinstance(error, ImportError):
-                remedy = "Install the package that it needs."
-            else:
-                remedy = f"Check that the folder holds the model's {what} files."
-            raise QuantizeError(f"Cannot load the {what} in {self._folder} ({reason}). {remedy}") from error
 
 
 def _without_videos(kind: Any) -> Any:

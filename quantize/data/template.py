@@ -2,26 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from quantize.data.rows import Message
+from quantize.tokens import probes, rendering
+from quantize.tokens.model_tokens import pick_template
 
 NO_TEMPLATE = "the model has no chat template, so conversations were written as plain text"
 SYSTEM_FOLDED = "the chat template takes no system turn, so system prompts were put into the first user turn"
 REJECTED = "the chat template rejected some conversations, which were written as plain text"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
-# Templates that print the date would otherwise give other tokens every day. transformers hands a template no
-# function of ours, so a macro hides its own.
-_TODAY = {f"%{code}": f"{datetime(2025, 1, 15, 12):%{code}}" for code in "aAbBcdDeFHIjmMpRSTuUwWxXyYzZ"}
-_TODAY |= {f"%-{code}": _TODAY[f"%{code}"].removeprefix("0") for code in "dHImMS"}
-_FIXED_DATE = (
-    "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
-    "{% for code, value in fixed_date.items() %}{% set date.text = date.text.replace(code, value) %}{% endfor %}"
-    "{{ date.text }}{% endmacro %}\n"
-)
 _PROBE = "Qz7probe"
 _TAG = re.compile(r"<[^<>\s]+>")
 _QUESTION = {"role": "user", "content": "a"}
@@ -29,17 +21,33 @@ _CALL_ID = "a1b2c3d4e"  # Mistral's template insists on nine letters and digits.
 
 
 class Template:
-    """`source` is the Jinja text, a mapping of named templates, or None for a model that has none."""
+    """The one of a model's named `templates` that is for conversations with tools, or for those without."""
 
-    def __init__(self, tokenizer: Any, source: str | dict[str, str] | None, image_token: str = "") -> None:
+    def __init__(
+        self, tokenizer: Any, templates: dict[str, str], image_token: str = "", has_tools: bool = False
+    ) -> None:
         self._tokenizer = tokenizer
+        self._templates = templates
         self._image_token = image_token
-        self.source = source.get("default", next(iter(source.values()), None)) if isinstance(source, dict) else source
+        self._probe_tools = [probes.TOOL] if has_tools else []  # a template for tools may fail with none
+        self.source = pick_template(templates, has_tools)
+
+    def for_tools(self, tools: Sequence[Any]) -> "Template":
+        """Return the template that transformers takes for a conversation with these tools."""
+        return self._with_tools if tools else self
+
+    @cached_property
+    def _with_tools(self) -> "Template":
+        if pick_template(self._templates, has_tools=True) == self.source:
+            return self
+        return Template(self._tokenizer, self._templates, self._image_token, has_tools=True)
 
     def render(
         self, messages: Sequence[Message], *, tools: Sequence[dict] = (), generation: bool = False
     ) -> tuple[str, str | None]:
         """The text, and how it was degraded, if it was."""
+        if (chosen := self.for_tools(tools)) is not self:
+            return chosen.render(messages, tools=tools, generation=generation)
         if not self.source:
             return self._plain(messages, generation), NO_TEMPLATE
         has_system = any(message["role"] == "system" for message in messages)
@@ -72,12 +80,12 @@ class Template:
             one = {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": {"x": 1}}}
             return {"role": "assistant", "content": "", "tool_calls": [one]}
 
-        probes: dict[str, list[Message]] = {
+        turns_by_key: dict[str, list[Message]] = {
             "tool_calls": [call(_PROBE)],
             "tool": [call("f"), {"role": "tool", "name": "f", "tool_call_id": _CALL_ID, "content": _PROBE}],
             **{key: [{"role": "assistant", "content": "b", key: _PROBE}] for key in REASONING_KEYS},
         }
-        rendered = {key: self.source and self._apply([_QUESTION, *turns]) for key, turns in probes.items()}
+        rendered = {key: self.source and self._apply([_QUESTION, *turns]) for key, turns in turns_by_key.items()}
         return frozenset(key for key, text in rendered.items() if _PROBE in (text or ""))
 
     @cached_property
@@ -111,18 +119,7 @@ class Template:
         return self._jinja(messages, tools, generation)
 
     def _jinja(self, messages: Sequence[Message], tools: Sequence[dict] = (), generation: bool = False) -> str | None:
-        try:
-            return self._tokenizer.apply_chat_template(
-                list(messages),
-                tools=list(tools) or None,
-                chat_template=f"{_FIXED_DATE}{self.source}",
-                tokenize=False,
-                add_generation_prompt=generation,
-                fixed_date=_TODAY,
-                **({"enable_thinking": False, "thinking": False} if generation else {}),
-            )
-        except Exception:  # A template is a program: besides raise_exception, it can fail in any of Python's ways.
-            return None
+        return rendering.render(self._tokenizer, self.source or "", messages, tools or self._probe_tools, generation)
 
     def _text(self, message: Message) -> str:
         return "".join(part["text"] if part["type"] == "text" else self._image_token for part in parts_of(message))

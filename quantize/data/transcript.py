@@ -43,14 +43,16 @@ class Transcript:
 def transcribe(template: Template, messages: Sequence[Message], given: Sequence[Any] = ()) -> Transcript:
     """`given` are the definitions of the conversation's tools."""
     # A template may refuse parallel calls, or a tool with no description. Plain text is the last resort.
-    for shows, tools in product((template.shows, frozenset[str]()), (given, _described(given), ())):
+    without_tools = template
+    for is_spelled_out, tools in product((False, True), (given, _described(given), ())):
+        template = without_tools.for_tools(tools)
         notes: Counter[str] = Counter()
-        shown = spell_out(messages, shows, notes)
+        shown = spell_out(messages, frozenset() if is_spelled_out else template.shows, notes)
         text, degraded = template.render(shown, tools=tools)
         if degraded != REJECTED:
             break
     notes.update([degraded] if degraded else [])
-    if given and text == template.render(shown)[0]:
+    if given and text == without_tools.render(shown)[0]:
         notes[LOST_TOOLS] += 1
     with_marks = [_marked(at, message) for at, message in enumerate(shown)]
     marked, _ = template.render(with_marks, tools=tools)

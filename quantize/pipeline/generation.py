@@ -8,10 +8,12 @@ from quantize.check.speaking import Speaker
 from quantize.config.settings import ScoringSettings
 from quantize.data.prompts import typed_prompt
 from quantize.errors import QuantizeError
+from quantize.export.tokenizers import served_tokens, tokenizer_difference
 from quantize.jsonfile import Json
 from quantize.pipeline.inputs import check_prompts
 from quantize.pipeline.pairs import find_source, open_intact, require_same_model, source_warnings
 from quantize.pipeline.resources import pick_device, require_room_to_hold
+from quantize.source.heads import require_next_token_head
 
 
 def generate(path: str, text: str, settings: ScoringSettings, most: int) -> Json:
@@ -21,10 +23,15 @@ def generate(path: str, text: str, settings: ScoringSettings, most: int) -> Json
     checkpoint, manifest = open_intact(path)
     device, quantized = pick_device(settings.device), checkpoint.weights
     source = find_source(path, settings, manifest) if settings.model or manifest else None
+    model = source or quantized
+    require_next_token_head(model, "`quantize generate`")
     if source:
         require_same_model(source, quantized, path)
-    model = source or quantized
-    encoder = data.Encoder(model.files.folder(), trust_remote_code=settings.trust_remote_code)
+        if difference := tokenizer_difference(source.files, quantized.files, settings.trust_remote_code):
+            raise QuantizeError(
+                f"{source.files.name} and {path} tokenize otherwise: {difference}. Name its own source."
+            )
+    encoder = data.Encoder(model.files.folder(), tokens=served_tokens(model.files, settings.trust_remote_code))
     prompts = [typed_prompt(text, encoder)]
     check_prompts(model, prompts, most, "tokens")
     require_room_to_hold(model, device, "`quantize generate`")

@@ -1,0 +1,184 @@
+"""Loads a folder's tokenizer with transformers, and corrects it where that departs from the vocabulary's own file.
+
+transformers builds a tokenizer from the class that the configs name, and takes only the tokens and merges from
+tokenizer.json. Many published configs name the wrong class, and it exempts those by hub id, which a folder lacks.
+"""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, models
+
+from quantize.errors import QuantizeError, brief
+from quantize.jsonfile import Json, read_json
+from quantize.tokens import probes, sentencepiece_model
+
+FILE, SETTINGS = "tokenizer.json", "tokenizer_config.json"
+_PLAIN_CLASS = "PreTrainedTokenizerFast"  # takes tokenizer.json as it is, in transformers 4 and 5
+_MOST_UNLISTED_IDS = 2**16
+
+
+def read_settings(folder: Path, file: str = SETTINGS) -> Json:
+    return read_json(folder / file) if (folder / file).is_file() else {}
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> tuple[Any, dict[str, bytes]]:
+    """Return the tokenizer, and the contents of the files that had to be replaced or added to get it."""
+    import transformers
+
+    settings = read_settings(folder)
+    with loading(folder, "tokenizer"):
+        if trust_remote_code and "auto_map" in settings:
+            tokenizer, corrections = load_stock(folder, trust_remote_code), {}
+        else:
+            tokenizer, corrections = _stock_and_corrections(folder, settings, trust_remote_code)
+        if corrections:
+            with overlaid(folder, corrections) as corrected:
+                tokenizer = _made_repeatable(transformers.PreTrainedTokenizerFast.from_pretrained(corrected))
+            tokenizer.name_or_path = str(folder)
+        probes.encode(tokenizer, probes.WHOLE)
+        survivor = probes.round_trip(tokenizer)
+    if survivor != probes.SENTENCE:
+        raise QuantizeError(
+            f"{folder} has no usable tokenizer: {probes.SENTENCE!r} comes back from it as {brief(survivor, 60)!r}. "
+            "Copy the original model's tokenizer files into it."
+        )
+    return tokenizer, corrections
+
+
+def load_stock(folder: Path, trust_remote_code: bool = False) -> Any:
+    """Return the tokenizer that transformers, and so vLLM, makes of the folder."""
+    import transformers
+
+    options = {"trust_remote_code": trust_remote_code, "local_files_only": True}
+    return _made_repeatable(transformers.AutoTokenizer.from_pretrained(folder, **options))
+
+
+@contextmanager
+def loading(folder: Path | str, what: str) -> Iterator[None]:
+    """Turn a library's failure to load `what` into a message with a remedy."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit, QuantizeError):
+        raise
+    except (
+        BaseException
+    ) as error:  # tokenizers raises plain Exception for a damaged file, and its panics are not even that
+        reason = " ".join(str(error).split())[:400]
+        if "trust_remote_code" in str(error):
+            remedy = "It needs the model's own code: read that code, then pass trust_remote_code=true."
+        elif isinstance(error, ImportError):
+            remedy = "Install the package that it needs."
+        else:
+            remedy = f"Check that the folder holds the model's {what} files."
+        raise QuantizeError(f"Cannot load the {what} in {folder} ({reason}). {remedy}") from error
+
+
+@contextmanager
+def overlaid(folder: Path, contents: Mapping[str, bytes]) -> Iterator[Path]:
+    """Yield a temporary folder that is `folder` with `contents` in place of its files of those names."""
+    with tempfile.TemporaryDirectory(prefix="quantize-tokenizer-") as name:
+        for path in folder.iterdir():
+            if path.name not in contents:
+                (Path(name) / path.name).symlink_to(path.absolute())
+        for file, content in contents.items():
+            (Path(name) / file).write_bytes(content)
+        yield Path(name)
+
+
+def _made_repeatable(tokenizer: Any) -> Any:
+    """Switch off what a tokenizer that was saved in mid-training keeps: padding, truncation and dropout."""
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    if isinstance(backend, Tokenizer):
+        backend.no_padding()
+        backend.no_truncation()
+        if isinstance(backend.model, models.BPE) and backend.model.dropout:
+            backend.model.dropout = None
+    return tokenizer
+
+
+def _stock_and_corrections(folder: Path, settings: Json, trust_remote_code: bool) -> tuple[Any, dict[str, bytes]]:
+    if (folder / FILE).is_file():
+        stock = load_stock(folder, trust_remote_code)
+        if not hasattr(stock, "backend_tokenizer"):
+            return stock, {}
+        true = _made_repeatable(Tokenizer.from_file(str(folder / FILE)))
+        unlisted = _unlisted_ids(folder, settings, true)
+        if not unlisted and _splits_alike(stock.backend_tokenizer, true):
+            return stock, {}
+        return stock, {SETTINGS: _corrected_settings(settings | unlisted, true, stock.special_tokens_map)}
+    if "auto_map" in settings or not (converted := _converted(folder, settings)):
+        return load_stock(folder, trust_remote_code), {}
+    true, special = converted
+    settings = settings | _unlisted_ids(folder, settings, true)
+    special |= read_settings(folder, "special_tokens_map.json")
+    return None, {FILE: true.to_str().encode(), SETTINGS: _corrected_settings(settings, true, special)}
+
+
+def _splits_alike(first: Tokenizer, second: Tokenizer) -> bool:
+    """The classes also decide where SentencePiece's space goes around added tokens, by `legacy`. That stands."""
+
+    def behaviour(backend: Tokenizer) -> tuple[object, ...]:
+        ids = backend.encode(probes.WHOLE, add_special_tokens=False).ids
+        return ids, probes.pieces(backend), getattr(backend.model, "ignore_merges", False)
+
+    return behaviour(first) == behaviour(second)
+
+
+def _converted(folder: Path, settings: Json) -> tuple[Tokenizer, Json] | None:
+    """Return the tokenizer and special tokens of a folder with no tokenizer.json. None leaves it to transformers."""
+    import transformers
+
+    if (path := folder / "tokenizer.model").is_file():
+        return sentencepiece_model.convert(path, settings)
+    if not ((folder / "vocab.json").is_file() and (folder / "merges.txt").is_file()):
+        return None
+    try:
+        if probes.round_trip(load_stock(folder)) == probes.SENTENCE:
+            return None
+    except ValueError:  # the class that transformers has for this model_type does not read these two files
+        pass
+    kind = getattr(transformers, str(settings.get("tokenizer_class")).removesuffix("Fast"), None)
+    if "merges_file" not in getattr(kind, "vocab_files_names", ()):
+        kind = None
+    tokenizer = (kind or transformers.GPT2Tokenizer).from_pretrained(folder)
+    return tokenizer.backend_tokenizer, dict(tokenizer.special_tokens_map)
+
+
+def _unlisted_ids(folder: Path, settings: Json, true: Tokenizer) -> Json:
+    """Return the setting that fills the gaps between added tokens' ids. transformers would close them up."""
+    listed = settings.get("added_tokens_decoder") or {
+        str(index): {"content": token} for token, index in read_settings(folder, "added_tokens.json").items()
+    }
+    ids = range(true.get_vocab_size(), max(map(int, listed), default=0))
+    if len(ids) > len(listed) + _MOST_UNLISTED_IDS:
+        raise ValueError(f"an added token has the id {ids.stop:,}, far beyond the vocabulary")
+    fillers = {str(index): {"content": filler(index), "special": True} for index in ids if str(index) not in listed}
+    return {"added_tokens_decoder": listed | fillers} if fillers else {}
+
+
+def filler(index: int) -> str:
+    """Return the name of the token that stands at an id which the model does not use."""
+    return f"[PAD{index}]"
+
+
+def _corrected_settings(settings: Json, true: Tokenizer, special: Json) -> bytes:
+    """Name the plain class, and the `special` tokens that the former class had as its defaults."""
+    defaults = {
+        key: token
+        for key, token in special.items()
+        if not settings.get(key) and (not isinstance(token, str) or true.token_to_id(token) is not None)
+    }
+    corrected = settings | defaults | {"tokenizer_class": _PLAIN_CLASS}
+    return (json.dumps(corrected, indent=2) + "\n").encode()
+
+
+def from_backend(backend: Tokenizer, special: Mapping[str, str]) -> Any:
+    """Return `backend` as a tokenizer of transformers, with the `special` tokens under their settings' names."""
+    import transformers
+
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
