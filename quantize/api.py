@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from quantize.check.limit import require_within_limit
 from quantize.check.verification import Validation, verify_checkpoint
 from quantize.config.compose import run_settings
 from quantize.config.recipe import is_corrected
@@ -43,7 +44,9 @@ def run(
         return execute(_settings(overrides, recipe=recipe, data=data, out=out), Custom(model, tasks or {}))
     if tasks is not None:
         raise QuantizeError("tasks goes with a torch module as the model. For a checkpoint, give data.")
-    return execute(_settings(overrides, recipe=recipe, model=model, data=data, out=out))
+    finished = execute(_settings(overrides, recipe=recipe, model=model, data=data, out=out))
+    require_within_limit(finished.metrics["eval"], finished.checkpoint)
+    return finished
 
 
 def plan(recipe: PathLike, model: PathLike | torch.nn.Module | None = None, *, overrides: Iterable[str] = ()) -> Plan:

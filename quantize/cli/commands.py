@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from quantize import api
+from quantize.check.limit import require_within_limit
 from quantize.cli.comparing import compare
 from quantize.cli.launch import launch
 from quantize.cli.options import has_key, take_count
@@ -11,10 +12,11 @@ from quantize.cli.output import print_json
 from quantize.cli.published import inspect, reproduce
 from quantize.config.compose import run_settings, scoring_settings
 from quantize.config.settings import EvalSettings
+from quantize.config.text import require_unicode
 from quantize.engine.ranks import launched_rank
 from quantize.errors import QuantizeError, suggest
 from quantize.pipeline.advising import advise
-from quantize.pipeline.evaluation import enforce_max_kl, evaluate
+from quantize.pipeline.evaluation import evaluate
 from quantize.pipeline.generation import generate
 from quantize.pipeline.preparation import rehearse
 from quantize.pipeline.preview import preview
@@ -23,7 +25,7 @@ from quantize.report.evidence import print_answers
 from quantize.report.hardware import print_advice
 from quantize.report.plans import plan_json, print_plan
 from quantize.report.preview import print_preview
-from quantize.report.summary import print_notes, print_scores, print_validation
+from quantize.report.summary import print_failure, print_notes, print_scores, print_validation
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class _Arguments:
 
 
 def dispatch(arguments: list[str]) -> int:
+    for argument in arguments:
+        require_unicode(argument)
     first, *rest = arguments
     if first in _COMMANDS:
         words = [word for word in rest if word != "--json"]
@@ -103,8 +107,9 @@ def _eval(arguments: _Arguments) -> int:
     if arguments.as_json:
         print_json(result)
     else:
+        print_failure([result])
         print_scores(result)
-    enforce_max_kl(settings.eval, result)
+    require_within_limit(result)
     return 0
 
 

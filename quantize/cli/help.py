@@ -57,7 +57,7 @@ Keys
                      a file of your own prompts for both models to answer, and the most tokens in an answer
   eval.tasks, eval.limit
                      lm-eval's tasks or task files, run on both models, and how many items of each
-  eval.max_kl        withhold a checkpoint whose KL is higher
+  eval.max_kl        withhold a checkpoint whose KL is higher (without it, a KL over 2 exits 1 and the files stay)
   out, overwrite     the run's folder (default: under outputs/), and whether to replace a run there
   tp                 the GPUs that it will be served on: the verdicts check each rank's share of every matrix
   hardware           NAME, NAME:COUNT or NAME:MEMORY: says how it runs each scheme, and whether the result fits

@@ -88,6 +88,7 @@ class Settings(ScoringSettings):
     hardware: Annotated[str, AfterValidator(_hardware)] | None = None  # what it will be served on
     context: Annotated[StrictInt, Field(ge=1, le=10**9)] | None = None  # the longest sequence that will be served
     recipe_name: str = "recipe"  # for folder names and reports; set from `recipe=`
+    recipe_files: tuple[str, ...] = Field(default=(), exclude=True)  # a run never removes them; set from `recipe=`
 
     @model_validator(mode="after")
     def _serving_keys_agree(self) -> "Settings":

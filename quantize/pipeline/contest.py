@@ -20,14 +20,16 @@ from quantize.engine.store.activations import ActivationStore
 from quantize.errors import CheckError, QuantizeError, some
 from quantize.export.base import Checkpoint
 from quantize.jsonfile import Json, digest
+from quantize.pipeline.counterparts import other_model_warning, require_same_tokens
 from quantize.pipeline.evaluation import Evaluation, overlap_warnings, prepare_evaluation
 from quantize.pipeline.inputs import load_tokens
 from quantize.pipeline.pairs import find_source, open_intact, require_same_model, run_around, source_warnings
 from quantize.planning.names import condense
 from quantize.progress import log
+from quantize.source.identity import identity
 from quantize.source.weights import Weights
 
-YES, NO, TOO_FEW = "yes", "no", "too few tokens"
+YES, NO, TOO_FEW, ANOTHER_MODEL = "yes", "no", "too few tokens", "another model"
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,17 @@ def contest(paths: Sequence[str], settings: ScoringSettings) -> Json:
     source = find_source(paths[0], settings, entrants[0].manifest)
     for one in entrants:
         require_same_model(source, one.weights, one.name)
+        require_same_tokens(source, one.weights, one.name, settings.trust_remote_code)
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
     evaluation = prepare_evaluation(settings, source, encoder)
     warnings = [*evaluation.warnings, *(warning for one in entrants for warning in _doubts(one, evaluation))]
+    strangers = {entrant.name: other_model_warning(source, entrant.weights, entrant.name) for entrant in entrants}
+    warnings += filter(None, strangers.values())
     with tempfile.TemporaryDirectory(prefix="quantize-compare-") as scratch:
         tables = [_measure(one, evaluation, Path(scratch)) for one in entrants]
     return {
         "model": source.files.name,
-        "entrants_id": digest([one.files.identity() for one in (source, *(one.weights for one in entrants))] + [paths]),
+        "entrants_id": digest([identity(source), *(identity(entrant.weights) for entrant in entrants), paths]),
         "settings": settings.eval.model_dump(mode="json", include={"data", "samples", "seq_len", "tokens"}),
         "data": evaluation.samples.record,
         "scored": scored_tokens(evaluation.samples),
@@ -63,7 +68,9 @@ def contest(paths: Sequence[str], settings: ScoringSettings) -> Json:
             _described(one) | {"scores": summarise(own)} for one, own in zip(entrants, tables, strict=True)
         ],
         "pairs": [
-            {"ours": paths[0], "theirs": path} | judge(kl_by_sample(tables[0]), kl_by_sample(theirs))
+            {"ours": paths[0], "theirs": path}
+            | judge(kl_by_sample(tables[0]), kl_by_sample(theirs))
+            | ({"verdict": ANOTHER_MODEL, "tokens_needed": None} if strangers[paths[0]] or strangers[path] else {})
             for path, theirs in zip(paths[1:], tables[1:], strict=True)
         ],
         "warnings": warnings,

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from calibrators.kernels import gpu
+from quantize.check.limit import failure, judged
 from quantize.check.verification import assignment_in
 from quantize.config.settings import Settings
 from quantize.engine.ranks import Communicator
@@ -14,7 +15,7 @@ from quantize.export.base import Checkpoint
 from quantize.export.registry import open_checkpoint
 from quantize.jsonfile import Json, read_json, write_json
 from quantize.pipeline import manifest
-from quantize.pipeline.evaluation import Evaluation, enforce_max_kl, is_due, judged, log_scores, rescore
+from quantize.pipeline.evaluation import Evaluation, is_due, log_scores, rescore
 from quantize.pipeline.folder import CHECKPOINT, METRICS, RunFolder
 from quantize.pipeline.integrity import changed_files, require_unchanged
 from quantize.pipeline.preparation import Job
@@ -44,7 +45,8 @@ def deliver(job: Job, evaluation: Evaluation | None, folder: RunFolder, clock: C
     if is_gated and not _passes(result := _score(evaluation, folder.stage, clock, ranks)):
         write_reports(folder.stage, source)
         where = f"The checkpoint is withheld, in {folder.stage / CHECKPOINT}. Its records are in {folder.withhold()}."
-        enforce_max_kl(options, result, where)
+        unscored = f"KL could not be measured, so it is not within eval.max_kl={options.max_kl}."
+        raise CheckError(f"{failure(result) or unscored} {where}")
     refresh_card(folder.stage, source)
     folder.publish()
     if not is_gated:
@@ -142,10 +144,9 @@ def revisit(job: Job, folder: RunFolder, ranks: Communicator) -> None:
             raise CheckError(f"{result['warnings'][-1]} Set overwrite=true to quantize it as it is now.")
         save_scores(folder.path, result, generation)
         log_scores(result)
-    elif saved and (result := judged(saved, settings.eval)) != saved:
+    elif saved and (result := judged(saved, settings.eval.max_kl)) != saved:
         save_scores(folder.path, result, {})
         log_scores(result)
     if result is not saved or is_moved or folder.was_cut_short or not (folder.path / REPORT).exists():
         write_reports(folder.path, job.plan.source.files)
     folder.close()
-    enforce_max_kl(settings.eval, result)

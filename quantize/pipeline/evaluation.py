@@ -1,6 +1,6 @@
 """Scores and fixtures for a checkpoint, in a run or after it."""
 
-import os
+import errno
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,6 +12,7 @@ import torch
 
 from quantize import data
 from quantize.check.fixtures import answer_fixtures, judge_fixtures
+from quantize.check.limit import judged
 from quantize.check.losses import attribute
 from quantize.check.own_prompts import answer_prompts
 from quantize.check.requantizing import requantizing_warnings
@@ -27,6 +28,7 @@ from quantize.errors import CheckError, QuantizeError
 from quantize.export.registry import locate_checkpoint, open_checkpoint
 from quantize.jsonfile import Json
 from quantize.pipeline import tracing
+from quantize.pipeline.counterparts import other_model_warning, require_same_tokens
 from quantize.pipeline.folder import WORK, held, logging_to
 from quantize.pipeline.inputs import check_fit, check_prompts, load_tokens
 from quantize.pipeline.integrity import require_unchanged
@@ -39,6 +41,8 @@ from quantize.planning.needs import tracing_bytes
 from quantize.progress import log, quiet
 from quantize.report.facts import kl_verdict, scoring_text
 from quantize.source.files import Files, HubFiles
+from quantize.source.heads import require_next_token_head
+from quantize.source.identity import identity
 from quantize.source.rolling import Rolling
 from quantize.source.weights import Weights
 
@@ -68,7 +72,7 @@ class Evaluation:
     def run(self, quantized: Weights, ranks: Communicator = ALONE) -> tuple[Json, Json]:
         """What metrics.json gets under "eval", and what validation.json gets. Rank 0 answers the fixtures."""
         warnings, generation = [*self.warnings, *requantizing_warnings(quantized)], {}
-        model = [self.source.files.identity(), self.device.type]
+        model = [identity(self.source), self.device.type, self.trust_remote_code] if self.shared.folder else None
         memo = self.shared.path("reference", [model, self.samples.record["sha256"], [*self.samples.record["tasks"]]])
         store = partial(ActivationStore, self.activation_limit // 2, self.scratch)  # for each of the two models
         scores = score(self.source, quantized, self.samples, self.device, self.trust_remote_code, store, memo, ranks)
@@ -99,7 +103,7 @@ class Evaluation:
                 result |= self._losses(quantized, store())
             except Exception as error:  # not every model's code has gradients, and the scores stand without
                 warnings.append(f"The KL was not traced to its groups ({type(error).__name__}: {error}).")
-        return judged(result | (self._asked_for(quantized) if ranks.is_main else {}), self.settings), generation
+        return judged(result | (self._asked_for(quantized) if ranks.is_main else {}), self.settings.max_kl), generation
 
     def _losses(self, quantized: Weights, tape: ActivationStore) -> Json:
         """Only of our own checkpoints, whose recipes are known."""
@@ -130,18 +134,20 @@ class Evaluation:
 
 def prepare_evaluation(settings: ScoringSettings, source: Weights, encoder: data.Encoder) -> Evaluation:
     options = settings.eval
+    require_next_token_head(source, "Scoring")
     _require_data(options)
     samples = data.scoring(options.data, encoder, samples=options.samples, seq_len=options.seq_len)
     samples = choose_tokens(samples, options.tokens)
     check_fit(source, samples, "eval.seq_len")
     device = pick_device(settings.device)
     limit = activation_limit(settings, device)
-    prompts = tuple(read_prompts(options.prompts, encoder)) if options.prompts else ()
+    warnings = list(samples.warnings)
+    prompts = tuple(read_prompts(options.prompts, encoder, warnings)) if options.prompts else ()
     check_prompts(source, prompts, options.new_tokens, "eval.new_tokens")
     if prompts or options.tasks:
         require_room_to_hold(source, device, "eval.tasks" if options.tasks else "eval.prompts")
     tasks = Tasks(options.tasks, options.limit) if options.tasks else None
-    whole = Evaluation(options, source, encoder, samples, samples.warnings, device, settings.trust_remote_code, limit)
+    whole = Evaluation(options, source, encoder, samples, tuple(warnings), device, settings.trust_remote_code, limit)
     return replace(whole, prompts=prompts, tasks=tasks)
 
 
@@ -167,12 +173,16 @@ def evaluate(path: str, settings: ScoringSettings) -> Json:
         files = locate_checkpoint(path)
         manifest = read_manifest(files)
         ranks.from_main(lambda: require_unchanged(files, manifest))
-        found = rescore(path, settings, ranks)
-        return ranks.from_main(lambda: _saved(files, manifest, *found))
+        scored = rescore(path, settings, ranks)
+        ranks.from_main(files.watch.check_hashed)
+        return ranks.from_main(lambda: _saved(files, manifest, *scored))
 
 
 def _saved(files: Files, manifest: Json | None, result: Json, generation: Json, source: Files | None) -> Json:
-    if source and (run := run_around(files)):
+    run = run_around(files)
+    if source and run and not _is_writable(run):
+        result["warnings"].append(f"{run} is read-only, so these scores were not saved there.")
+    elif source and run:
         with held(run), logging_to(run):
             if read_manifest(files) != manifest:
                 raise CheckError(f"Another run replaced {files.name} while it was being scored. Nothing was saved.")
@@ -190,6 +200,7 @@ def rescore(path: str, settings: ScoringSettings, ranks: Communicator = ALONE) -
     manifest = read_manifest(checkpoint.weights.files)
     source = find_source(path, settings, manifest)
     require_same_vocabulary(source, checkpoint.weights, path)
+    require_same_tokens(source, checkpoint.weights, path, settings.trust_remote_code)
     run = run_around(checkpoint.weights.files)
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
     evaluation = prepare_evaluation(settings, source, encoder).after(load_tokens(run) if run else None)
@@ -199,6 +210,8 @@ def rescore(path: str, settings: ScoringSettings, ranks: Communicator = ALONE) -
         if isinstance(hub := source.files.origins[-1], HubFiles) and not settings.keep_source:
             hub.window = Rolling(source, hub, scratch, kept=())
         result, generation = replace(evaluation, scratch=scratch).run(checkpoint.weights, ranks)
+        if not manifest and ranks.is_main and (warning := other_model_warning(source, checkpoint.weights, path)):
+            result["warnings"].append(warning)
     if manifest and ranks.is_main and not is_recorded_source(source, manifest):
         result["warnings"].append(
             f"{source.files.name} is not the source that the manifest records. Nothing was saved."
@@ -214,10 +227,21 @@ def _require_data(options: EvalSettings) -> None:
         raise QuantizeError(f"eval.prompts={options.prompts} does not exist. Give a file with a prompt in each row.")
 
 
+def _is_writable(run: Path) -> bool:
+    """Only a real attempt tells, on a read-only mount or a network file system."""
+    try:
+        with tempfile.TemporaryFile(dir=run):
+            return True
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+            return False
+        raise
+
+
 @contextmanager
 def _scratch(run: Path | None) -> Iterator[Path]:
     """In the run's folder, if there is one that can be written: the system's temporary folder may be small."""
-    work = run / WORK if run and os.access(run, os.W_OK) else None
+    work = run / WORK if run and _is_writable(run) else None
     if work:
         work.mkdir(exist_ok=True)
     try:
@@ -228,19 +252,5 @@ def _scratch(run: Path | None) -> Iterator[Path]:
             work.rmdir()
 
 
-def judged(result: Json, settings: EvalSettings) -> Json:
-    """With eval.max_kl, `result` gains the limit and whether it was met."""
-    if settings.max_kl is None:
-        return result
-    kl = result["scores"]["kl"]
-    return result | {"max_kl": {"limit": settings.max_kl, "passed": kl is not None and kl <= settings.max_kl}}
-
-
 def log_scores(result: Json) -> None:
     log.info("Scored on %s. %s", scoring_text(result), kl_verdict(result))
-
-
-def enforce_max_kl(settings: EvalSettings, result: Json | None, consequence: str = "") -> None:
-    if settings.max_kl is not None and not (result and result["max_kl"]["passed"]):
-        verdict = kl_verdict(result or judged({"scores": {"kl": None}}, settings))
-        raise CheckError(f"{verdict} {consequence}".strip())

@@ -17,6 +17,8 @@ from quantize.pipeline.resources import require_room_to_hold
 from quantize.pipeline.sharing import cached
 from quantize.planning.work import LONGEST_ANSWER, PROMPTS_AT_ONCE
 from quantize.progress import progress
+from quantize.source.heads import require_next_token_head
+from quantize.source.identity import identity
 from quantize.source.weights import Weights
 
 _SPARE = 1.1  # packing drops some of the template's tokens
@@ -25,13 +27,14 @@ _LEAST_ODDS = 0.02  # of a token that may be drawn, against the likeliest
 
 def check(settings: Settings, source: Weights) -> None:
     if any(task.written_by for task in settings.data.tasks.values()):
+        require_next_token_head(source, "data=self")
         require_room_to_hold(source, torch.device(settings.device), "data=self")
 
 
 def write(settings: Settings, source: Weights, encoder: Encoder, ranks: Communicator, tokens: int) -> list[Json]:
     """Prompts with their answers, of at least so many tokens. They are kept, so a resumed run has the same."""
     most = min(settings.calib.seq_len or LONGEST_ANSWER, LONGEST_ANSWER)
-    basis = [source.files.identity(), seeds.VERSION, settings.seed, tokens, most, settings.device.partition(":")[0]]
+    basis = [identity(source), seeds.VERSION, settings.seed, tokens, most, settings.device.partition(":")[0]]
     return cached(
         "text", basis, lambda: {"rows": _answers(settings, source, encoder, ranks, _SPARE * tokens, most)}, ranks
     )["rows"]

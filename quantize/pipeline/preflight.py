@@ -9,6 +9,7 @@ from quantize.errors import QuantizeError, some
 from quantize.planning.names import condense
 from quantize.planning.plan import Plan
 from quantize.source import table
+from quantize.source.heads import NOT_SCORED, other_purpose, require_next_token_head
 from quantize.source.matrices import family
 from quantize.source.weights import Weights
 
@@ -31,6 +32,18 @@ def require_decoder(source: Weights) -> None:
         f"{source.files.name} is no decoder language model: {name} has {what}. "
         "To quantize it all the same, load it yourself and give the module to quantize.run."
     )
+
+
+def without_meaningless_scores(settings: Settings, source: Weights) -> tuple[Settings, tuple[str, ...]]:
+    """Switch scoring off, with a note, for a model with no next-token head. Scores that were asked for are refused."""
+    options = settings.eval
+    if not options.enabled or not (purpose := other_purpose(source)):
+        return settings, ()
+    for key in ("max_kl", "data", "prompts", "tasks"):
+        if getattr(options, key):
+            require_next_token_head(source, f"eval.{key}")
+    unscored = settings.model_copy(update={"eval": options.model_copy(update={"enabled": False})})
+    return unscored, (f"{NOT_SCORED}: {purpose}.",)
 
 
 def check_model(plan: Plan, settings: Settings, compute: Compute) -> tuple[MetaModel | None, tuple[str, ...]]:

@@ -31,7 +31,7 @@ def check_destination(folder: Path) -> None:
         raise QuantizeError(f"out={folder} is a file. Give a folder.")
     page, sheet = folder / REPORT, folder / CSV
     for path, is_ours in ((page, lambda: is_page(page, "comparison")), (sheet, lambda: _is_sheet(sheet))):
-        if path.exists() and not is_ours():
+        if path.is_symlink() or (path.exists() and not is_ours()):
             raise QuantizeError(f"The comparison would replace {path}, which no comparison wrote. Choose another out.")
 
 

@@ -24,7 +24,7 @@ def earlier_results(folder: Path) -> list[Json]:
         raise QuantizeError(f"out={folder} is a file. Give a folder.")
     kept, page = read_sealed(folder / RESULTS), folder / REPORT
     for path, is_ours in ((folder / RESULTS, kept is not None), (page, page.is_file() and is_page(page, _KIND))):
-        if path.exists() and not is_ours:
+        if path.is_symlink() or (path.exists() and not is_ours):
             raise QuantizeError(f"The comparison would replace {path}, which it did not write. Choose another out.")
     return kept["results"] if kept else []
 
@@ -101,6 +101,8 @@ def _verdicts(result: Json) -> list[str]:
 
 def _grounds(pair: Json) -> list[str]:
     gap = pair["kl_difference"]
+    if pair["verdict"] == "another model":
+        return ["One of the two was not made from this source, so their scores do not compare."]
     if gap["mean"] is None:
         return ["A checkpoint's scores are not finite."]
     if pair["verdict"] == "no" and not gap["mean"]:

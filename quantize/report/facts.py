@@ -1,13 +1,14 @@
 """What the summary, the report and the card all say of a run, as plain text."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path, PurePath
 from typing import Any
 
 import yaml
 
+from quantize.check.limit import failure
 from quantize.config.recipe import UNCORRECTED, Recipe
 from quantize.export.registry import EXPORTS
 from quantize.jsonfile import Json
@@ -69,6 +70,11 @@ def serving_lines(verdict: Json) -> list[str]:
 def results(metrics: Json) -> list[Json]:
     """One for each text that the checkpoint was scored on, the latest first."""
     return [one for one in (metrics["eval"], *reversed(metrics.get("earlier_evals", ()))) if one]
+
+
+def first_failure(scorings: Iterable[Json]) -> str | None:
+    """Say why the first of these results that is past its limit is so. None if all are within theirs."""
+    return next(filter(None, map(failure, scorings)), None)
 
 
 def matrix_tally(manifest: Json) -> str:

@@ -32,7 +32,7 @@ def write_report(folder: Path, manifest: Json, metrics: Json, validation: Json) 
         metrics=metrics,
         validation=validation,
         scores=scores,
-        verdict=_verdict(manifest, metrics, validation),
+        verdict=_verdict(metrics, validation),
         notes=[*metrics["warnings"], *(result["warnings"] if result else ())],
         losses=losses,
         loss_map=shares and charts.loss_map(shares),
@@ -47,19 +47,16 @@ def write_report(folder: Path, manifest: Json, metrics: Json, validation: Json) 
     )
 
 
-def _verdict(manifest: Json, metrics: Json, validation: Json) -> tuple[str, str]:
-    """A level and a sentence. How much KL is too much is for the user to say, with eval.max_kl."""
+def _verdict(metrics: Json, validation: Json) -> tuple[str, str]:
+    """A level and a sentence."""
     if not validation["ok"]:
         return "bad", "The checkpoint failed its checks."
     passed = f"Checks passed, at {metrics['output_bytes'] / metrics['source_bytes']:.0%} of the source's size"
     if not metrics["eval"]:
         return "open", f"{passed}. It has not been scored."
     scores = metrics["eval"]["scores"]
-    limit = metrics["eval"].get("max_kl", {}).get("limit") or manifest["settings"]["eval"]["max_kl"]
-    if scores["kl"] is None:
-        return "bad", f"{passed}, but its scores are not finite."
-    if limit and scores["kl"] > limit:
-        return "bad", f"{passed}, but KL is {scores['kl']:.4g}, above eval.max_kl={limit}."
+    if reason := facts.first_failure(facts.results(metrics)):
+        return "bad", reason
     sentence = f"{passed}. It picks the source's next token {scores['top1_agreement']:.0%} of the time."
     if count := validation.get("functional_regressions"):
         return "open", f"{sentence} It fails {count} fixture{'s' * (count > 1)} that the source passes."

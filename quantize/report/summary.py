@@ -13,6 +13,7 @@ from quantize.report.hardware import print_fit
 from quantize.report.losses import print_losses
 from quantize.report.pages import REPORT
 from quantize.report.terminal import figure, one_line, say, size, table
+from quantize.source.heads import NOT_SCORED
 
 
 def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
@@ -20,6 +21,8 @@ def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
     schemes = Counter(module["scheme"] for module in manifest["modules"].values())
     elapsed = facts.duration(sum(metrics["seconds"].values()))
     where = shlex.quote(str(checkpoint.absolute() if str(checkpoint).startswith("-") else checkpoint))
+    checks = "of the files only" if facts.first_failure(facts.results(metrics)) else "passed"
+    print_failure(facts.results(metrics))
     say(
         "",
         f"{manifest['source']['model']}, recipe {manifest['recipe_name']}",
@@ -28,7 +31,7 @@ def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
         f"{metrics['bits_per_weight']:.2f} bits a weight over all tensors",
         f"Matrices  {', '.join(f'{count:,} {scheme}' for scheme, count in schemes.most_common())}; "
         f"KV cache {manifest['recipe']['kv_cache']}",
-        "Checks    passed: every file hashed, every module decoded",
+        f"Checks    {checks}: every file hashed, every module decoded",
         f"Time      {elapsed}, with a peak of {size(metrics['peak_memory_bytes'])} in memory",
     )
     if resumed := manifest.get("resumed_layers"):
@@ -37,7 +40,7 @@ def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
         _print_calibration(manifest["calibration"])
     if metrics["eval"]:
         print_scores(metrics["eval"])
-    elif manifest["source"]["files"]:
+    elif manifest["source"]["files"] and not any(note.startswith(NOT_SCORED) for note in metrics["warnings"]):
         say("", f"Not scored. To score it: python -m quantize eval {where}")
     print_serving(metrics["serving"])
     if metrics.get("hardware"):
@@ -51,6 +54,12 @@ def print_run(checkpoint: Path, manifest: Json, metrics: Json) -> None:
     if command := facts.serve_command(manifest, metrics, where):
         say(f"Serve     {command}")
     say(f"Load      {facts.load_call(manifest, str(checkpoint))}")
+
+
+def print_failure(scorings: Iterable[Json]) -> None:
+    """A KL past its limit is the first thing that is printed."""
+    if reason := facts.first_failure(scorings):
+        say(reason)
 
 
 def print_scores(result: Json) -> None:

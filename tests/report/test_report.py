@@ -7,6 +7,7 @@ import pytest
 from torch import nn
 
 import quantize
+from quantize.check.limit import judged
 from quantize.cli import main
 from quantize.report import charts, grids
 from quantize.report.run_page import write_report
@@ -84,8 +85,7 @@ def test_a_report_that_fails_withholds_nothing(model, tmp_path, monkeypatch, cap
 )
 def test_the_verdict_follows_the_scores(kl, max_kl, verdict, tmp_path, undrawn):
     manifest, metrics, validation = records.read(STORED / "modelopt")
-    manifest["settings"]["eval"]["max_kl"] = max_kl
-    write_report(tmp_path, manifest, metrics | {"eval": records.scores(kl)}, validation)
+    write_report(tmp_path, manifest, metrics | {"eval": judged(records.scores(kl), max_kl)}, validation)
     assert verdict in page(tmp_path).partition("</h2>")[0]
 
 

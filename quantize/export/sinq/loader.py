@@ -72,6 +72,12 @@ def problems(draft: Draft, modules: Modules) -> Iterator[str]:
                 f"Take the role {matrices[0].role} out of the rule {some(map(repr, rules))}, or choose another export. "
                 f"If the rule takes nothing else, recipe.rules.{rules[0]}=null removes it."
             )
+    for head in (m for m in draft.source.matrices.values() if m.tied and m.name not in draft.choices):
+        if head.tensor != "model.embed_tokens.weight":
+            yield (
+                f"stock SINQ ties lm_head only to model.embed_tokens, and here the table is {head.tensor}. Quantize "
+                "the head too, with 'recipe.rules.head={roles:[lm_head],scheme:int,bits:8,group_size:64}'."
+            )
 
 
 def warnings(draft: Draft, modules: Modules) -> Iterator[str]:
@@ -81,12 +87,7 @@ def warnings(draft: Draft, modules: Modules) -> Iterator[str]:
     stored = {name.rpartition(".")[0] for name in source.tensors} | {matrix.name for matrix in tied}
     unfilled = sorted(modules.filled - stored)
     swapped = any(name in modules.filled and name not in modules.linear for name in draft.choices)
-    if any(matrix.tensor != "model.embed_tokens.weight" for matrix in tied):
-        yield (
-            f"Stock SINQ will not load this: it ties lm_head only to model.embed_tokens, and here the table is "
-            f"{tied[0].tensor}. Add the role lm_head to a rule, or use quantize.load."
-        )
-    elif model_type not in TRIED:
+    if model_type not in TRIED:
         yield (
             f"Stock SINQ has not been tried with model_type {model_type}. Compare its output with quantize.load's."
             + f" On transformers 5 it will find no weights for {some(condense(unfilled), 2)}." * bool(unfilled)

@@ -1,0 +1,30 @@
+"""Tells a language model from a decoder that was trained to embed or to classify.
+
+Such a decoder often ties its word embeddings, so transformers would build a next-token head that was never trained.
+"""
+
+from quantize.errors import QuantizeError
+from quantize.source.weights import Weights
+
+NOT_SCORED = "It is not scored, since it does not predict the next token"
+_SENTENCE_MODULES = "modules.json"
+_CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForRewardModel")
+
+
+def other_purpose(weights: Weights) -> str | None:
+    """Say what the model does in place of predicting the next token. None for a language model."""
+    files = weights.files
+    if _SENTENCE_MODULES in files.sizes and b"Pooling" in files.path(_SENTENCE_MODULES).read_bytes():
+        return f"its {_SENTENCE_MODULES} pools its hidden states into embeddings"
+    declared = str(next(iter(weights.config.get("architectures") or ()), ""))
+    has_head = any(matrix.role == "lm_head" and not matrix.tied for matrix in weights.matrices.values())
+    is_bare = declared.endswith("Model") and "LMHead" not in declared and "auto_map" not in weights.config
+    return f"it is a {declared}" if declared.endswith(_CLASSIFIERS) or (is_bare and not has_head) else None
+
+
+def require_next_token_head(weights: Weights, wanted: str) -> None:
+    """Refuse what is `wanted`, such as a score, of a model that does not predict the next token."""
+    if purpose := other_purpose(weights):
+        raise QuantizeError(
+            f"{wanted} needs a model that predicts the next token, and {weights.files.name} does not: {purpose}."
+        )
