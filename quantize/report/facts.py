@@ -43,7 +43,15 @@ def serve_command(manifest: Json, metrics: Json, where: str) -> str:
         is_amd = fit["name"].startswith("mi")
         own = (one for one in verdicts["vllm"].get("arguments", ()) if not (is_amd and "marlin" in one))
         return " ".join(
-            dict.fromkeys([ENGINES["vllm"][1].format(where), *own, *sizes, f"--max-model-len {fit['context']}"])
+            dict.fromkeys(
+                [
+                    ENGINES["vllm"][1].format(where),
+                    *own,
+                    *fit.get("arguments", ()),
+                    *sizes,
+                    f"--max-model-len {fit['context']}",
+                ]
+            )
         )
     engine = next((name for name, verdict in verdicts.items() if verdict["status"] == "yes"), None)
     if engine is None:

@@ -127,11 +127,16 @@ def test_the_plan_refuses_what_stock_sinq_cannot_load(plan, model, architecture,
         ("qwen3_moe", [], "with transformers 4.57, but not with 5"),
         ("granitemoe", ["recipe.rules.experts=null"], "with transformers 4.57, but not with 5"),
         ("deepseek_v3", ["recipe.rules.routers=null"], "not been tried with model_type deepseek_v3"),
-        ("gpt2", [], "ties lm_head only to model.embed_tokens"),
     ],
 )
 def test_the_plan_warns_of_what_stock_sinq_may_not_load(plan, model, architecture, overrides, message):
     assert message in "\n".join(plan("sinq_4bit", model(architecture), *overrides).warnings)
+
+
+def test_a_tied_head_that_stock_sinq_would_not_find_is_refused_with_a_remedy_that_works(plan, model):
+    with pytest.raises(QuantizeError, match=r"ties lm_head only to model\.embed_tokens") as refusal:
+        plan("sinq_4bit", model("gpt2"))
+    assert "lm_head" in plan("sinq_4bit", model("gpt2"), str(refusal.value).split("'")[-2]).choices
 
 
 def test_a_plain_model_gets_no_warning(plan, model):
