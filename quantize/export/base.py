@@ -18,12 +18,14 @@ from quantize.export.containers import Container, Safetensors
 from quantize.jsonfile import Json, write_json
 from quantize.planning.plan import Choice, Draft, Fate, Plan
 from quantize.planning.serving.assignment import layer_of
+from quantize.planning.serving.routing import missing_routing_keys
 from quantize.source.decoding import CONFIG_KEYS
 from quantize.source.files import Files
 from quantize.source.local_paths import file_without_paths, without_paths
 from quantize.source.matrices import Matrix, text_config
 from quantize.source.tensors import Lazy, nbytes
 from quantize.source.weights import Weights
+from quantize.tokens import corrected_files
 from quantize.workers import ONE_PROCESS, Workers
 
 _INPUT_SCALE_BYTES = 4
@@ -162,9 +164,10 @@ class Export(ABC):
     def write_configs(self, plan: Plan, folder: Path) -> None:
         for name, content in self.configs(plan).items():
             write_json(folder / name, content)
-        for name in plan.source.files.side_files():
+        files, corrected = plan.source.files, corrected_files(plan.source.files)
+        for name in dict.fromkeys([*files.side_files(), *corrected]):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(file_without_paths(name, plan.source.files.path(name).read_bytes()))
+            (folder / name).write_bytes(file_without_paths(name, corrected.get(name) or files.path(name).read_bytes()))
 
     def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
         """Write what is derived from the finished checkpoint, in its folder or beside it. Returns warnings."""
@@ -212,4 +215,5 @@ def source_config(plan: Plan) -> Json:
             section.pop(key, None)
         if unties:
             section["tie_word_embeddings"] = False
+    text_config(config).update(missing_routing_keys(plan.source))
     return config

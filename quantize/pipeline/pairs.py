@@ -6,7 +6,7 @@ from quantize.config.settings import ScoringSettings
 from quantize.errors import CheckError, QuantizeError
 from quantize.export.base import Checkpoint
 from quantize.export.registry import open_checkpoint
-from quantize.jsonfile import Json, file_sha256
+from quantize.jsonfile import Json
 from quantize.pipeline.folder import CHECKPOINT, is_run_folder
 from quantize.pipeline.integrity import model_files, require_unchanged
 from quantize.pipeline.manifest import read_manifest
@@ -76,21 +76,20 @@ def find_source(path: str, settings: ScoringSettings, manifest: Json | None) -> 
 
 def is_recorded_source(source: Weights, manifest: Json) -> bool:
     files, recorded = source.files, manifest["source"]
-    # A repository at its recorded commit needs no hashing.
+    # Nothing is fetched of a repository that is at its recorded commit.
     records = (recorded, recorded.get("base") or {})
     same = [
         one.revision and one.revision == record.get("revision")
         for one, record in zip(files.origins, records, strict=False)
     ]
     pinned = files.origins[-1].sizes if same[-1] else {}
+    for shard in source.shards:
+        if same[-1] and not files.missing_bytes([shard]):
+            files.sha256(shard)  # raises if the copy in the hub's cache is damaged
     if all(same):
         return True
     named = {file: sha for file, sha in recorded["files"].items() if not file.startswith(PRIVATE)}
-    if not all(file in pinned or (file in files.sizes and _sha256(files, file) == sha) for file, sha in named.items()):
+    if not all(file in pinned or (file in files.sizes and files.sha256(file) == sha) for file, sha in named.items()):
         return False
     unnamed = {sha for file, sha in recorded["files"].items() if file not in named}
-    return not unnamed or unnamed <= {_sha256(files, shard) for shard in source.shards if shard not in named}
-
-
-def _sha256(files: Files, file: str) -> str:
-    return file_sha256(files.path(file))
+    return not unnamed or unnamed <= {files.sha256(shard) for shard in source.shards if shard not in named}

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from quantize import data
 from quantize.check.values import Values, read_values
 from quantize.check.verification import verify_checkpoint
 from quantize.config.settings import Settings
@@ -24,10 +23,11 @@ from quantize.pipeline.delivery import Clock, deliver, fit_of, help_to_score, is
 from quantize.pipeline.folder import CHECKPOINT, METRICS, RunFolder
 from quantize.pipeline.inputs import save_tokens
 from quantize.pipeline.left_out import left_out_files, left_out_notes
-from quantize.pipeline.preparation import Inputs, Job, gather, prepare, run_folder
+from quantize.pipeline.preparation import Inputs, Job, check_settings, gather, prepare
 from quantize.pipeline.quantizing import Source, quantize, spend_budget
 from quantize.pipeline.reporting import VALIDATION
 from quantize.pipeline.resources import check_disk, peak_memory, pick_device, reset_peak_memory
+from quantize.pipeline.reuse import choose_folder
 from quantize.pipeline.sharing import Shared
 from quantize.planning.plan import Plan
 from quantize.progress import log, quiet
@@ -56,15 +56,11 @@ def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool 
     if in_sweep:
         reset_peak_memory()
     with ranks.together(), quiet(not ranks.is_main):
-        if settings.eval.max_kl and not settings.eval.enabled:
-            raise QuantizeError("eval.max_kl needs scores, which eval=none skips. Use eval=quick.")
         if ranks.size > 1 and (custom or settings.custom):
             raise QuantizeError("A custom model's own loops cannot be split among ranks. Run it as one process.")
-        data.check(settings.data)
+        check_settings(settings)
         job = prepare(settings, custom)
-        folder = run_folder(job, in_sweep)
-        if len(set(ranks.gather(folder.key))) > 1:
-            raise QuantizeError("The ranks were given different settings, models or data. Give all the same command.")
+        folder = choose_folder(job, in_sweep, ranks)
         sweep = Shared(folder.path.parent / sharing.FOLDER if in_sweep and not job.custom else None)
         with folder.claim(settings.overwrite) if ranks.is_main else nullcontext(), _full_disk_explained(folder):
             if not ranks.from_main(lambda: is_made(folder, settings.overwrite)):
@@ -101,7 +97,7 @@ def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> No
         if not folder.is_started:
             raise QuantizeError(f"{folder.path} is not the folder that rank 0 has there. Give an out that all share.")
         ranks.from_main(lambda: check_disk(job.needs, folder.path, folder.work))
-        source = Source.open(job, folder, shared, ranks)
+        source = Source.open(job, folder, sweep, ranks)
     with clock("quantize"):
         job = spend_budget(job, inputs, folder, shared, ranks)
         staging, record = quantize(job, inputs, folder, sweep, ranks)

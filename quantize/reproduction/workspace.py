@@ -1,6 +1,7 @@
 """A reproduction's folder: the recipe, the report, and the run in a folder of its own."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ from quantize.config.files import literal
 from quantize.config.recipe import Recipe
 from quantize.config.settings import Settings
 from quantize.errors import QuantizeError
-from quantize.jsonfile import Json, digest, write_json
+from quantize.jsonfile import Json, digest, read_json, write_json
 from quantize.pipeline.preparation import Job
+from quantize.source.identity import outline
 
 RECIPE = "recipe.yaml"
 REPORT = "reproduction.json"
@@ -23,7 +25,8 @@ class Workspace:
     def __init__(self, origin: str, job: Job) -> None:
         """Saves the recipe. `settings` are those of the run."""
         settings, source = job.settings, job.plan.source.files
-        key = digest([origin, source.identity(), settings.model_dump(mode="json", exclude={"overwrite", "eval"})])
+        model = [[place.name for place in source.origins], outline(job.plan.source)]
+        key = digest([origin, model, settings.model_dump(mode="json", exclude={"overwrite", "eval"})])
         name = re.sub(r"[^\w.-]+", "_", f"reproduce-{Path(source.name).name}-{key[:8]}")
         self.origin, self.path = origin, Path(settings.out or Path("outputs") / name).expanduser()
         self.settings: Settings = settings.model_copy(update={"out": str(self.path / RUN)})
@@ -44,9 +47,25 @@ class Workspace:
         for other in (Path(name).resolve() for name in inputs if Path(name).exists()):
             if self.path.resolve().is_relative_to(other) or other.is_relative_to((self.path / RUN).resolve()):
                 raise QuantizeError(f"out={self.path} and {other} overlap. Choose an out elsewhere.")
-        saved = self.path / RECIPE
-        if saved.exists() and saved.read_bytes() != self._recipe.encode() and not self.settings.overwrite:
+        saved, report = self.path / RECIPE, self.path / REPORT
+        earlier = _earlier_recipe(report)
+        is_same = not saved.exists() or saved.read_bytes() == self._recipe.encode()
+        is_origin = Path(self.origin).resolve() in (saved.resolve(), report.resolve())
+        for path, is_ours in (
+            (saved, is_same or (earlier is not None and saved.read_bytes() == earlier.encode())),
+            (report, not report.exists() or earlier is not None),
+        ):
+            if path.is_symlink() or not is_ours or (is_origin and path.exists()):
+                raise QuantizeError(f"{path} is not as a reproduction wrote it, and would be lost. Choose another out.")
+        if not is_same and not self.settings.overwrite:
             raise QuantizeError(f"{saved} holds another recipe. Choose another out, or set overwrite=true.")
+
+
+def _earlier_recipe(report: Path) -> str | None:
+    """The recipe that an earlier reproduction saved beside this report; None if the file is no such report."""
+    with suppress(QuantizeError, KeyError, TypeError):
+        return str(read_json(report)["recipe"]["text"])
+    return None
 
 
 def _as_yaml(recipe: Recipe) -> str:

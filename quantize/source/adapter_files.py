@@ -1,5 +1,6 @@
 """A LoRA folder over its base's files, seen as the one folder that a merged model would have."""
 
+import hashlib
 import json
 import tempfile
 from collections.abc import Collection, Iterable
@@ -61,6 +62,12 @@ class AdapterFiles(Files):
     def head(self, file: str, count: int) -> bytes:
         return self.generated[file][:count] if file in self.generated else self._holder(file).head(file, count)
 
+    def sha256(self, file: str) -> str:
+        return hashlib.sha256(self.generated[file]).hexdigest() if file in self.generated else super().sha256(file)
+
+    def content_id(self, file: str) -> str | None:
+        return self.sha256(file) if file in self.generated else super().content_id(file)
+
     def take_used(self) -> set[str]:
         return self.base.take_used()
 
@@ -69,9 +76,6 @@ class AdapterFiles(Files):
 
     def missing_bytes(self, files: Iterable[str]) -> int:
         return self.base.missing_bytes(files)
-
-    def identity(self) -> object:
-        return [origin.identity() for origin in self.origins]
 
     def folder(self) -> Path:
         return self._links

@@ -86,7 +86,9 @@ def test_a_formula_stays_text_in_the_csv(compare, tmp_path, name):
 
 def test_markup_and_control_characters_stay_text_on_the_terminal(compare, tmp_path):
     run_folder(
-        tmp_path / "run", recipe_name="[red]:smile:\x1b[2J\n2 forged\u202e", source={"model": MARKUP, "files": {}}
+        tmp_path / "run",
+        recipe_name="[red]:smile:\x1b[2J\n2 forged\u202e",
+        source={"model": MARKUP, "revision": None, "files": {}},
     )
     out = compare("run")[1]
     assert r"[red]:smile:\x1b[2J\n2 forged\u202e" in out and MARKUP in out

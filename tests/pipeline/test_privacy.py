@@ -47,7 +47,7 @@ def home(model, tmp_path_factory):
     """A user's folder, with a model as a trainer leaves it, logs, a data mix and prompts."""
     home = tmp_path_factory.mktemp(MARK)
     source = Path(shutil.copytree(model("llama"), home / f"{MARK}-model"))
-    (source / "model.safetensors").rename(source / f"{MARK}.safetensors")
+    (source / "model.safetensors").rename(source / f"model-{MARK}.safetensors")
     for name in ("notices.jsonl", "vocab_customers.csv", f"tokenizer_{MARK}.txt", "churn.model", "license_keys.txt"):
         (source / name).write_text(MARK)
     (source / "README.md").write_text(f"---\nlicense: mit\nmodel_name: {MARK}\ndatasets: [{MARK}]\n---\n{MARK}")
@@ -177,6 +177,11 @@ def test_a_checkpoint_away_from_its_run_asks_for_the_model(moved, capsys, comman
     assert "add model=" in capsys.readouterr().err
 
 
+def test_a_checkpoint_away_from_its_run_answers_alone(moved, capsys):
+    assert main(["generate", moved, "Hello", "tokens=2"]) == 0
+    assert "Add model=" in capsys.readouterr().out
+
+
 def test_the_keys_that_a_moved_checkpoint_asks_for_reproduce_it(moved, home, capsys):
     source = f"model={home}/{MARK}-model"
     assert main(["reproduce", moved, source]) == 2
@@ -191,7 +196,7 @@ def test_a_moved_checkpoint_knows_its_source_by_content(moved, home, tmp_path, c
     source = Path(shutil.copytree(home / f"{MARK}-model", tmp_path / "source"))
     assert main(["eval", moved, f"model={source}", *QUICK]) == 0
     assert "not the source" not in capsys.readouterr().out
-    shard = source / f"{MARK}.safetensors"
+    shard = source / f"model-{MARK}.safetensors"
     shard.write_bytes(shard.read_bytes()[:-2] + b"\x01\x00")
     main(["eval", moved, f"model={source}", *QUICK])
     assert "not the source" in "".join(capsys.readouterr())

@@ -95,7 +95,8 @@ def test_an_edited_recipe_and_the_original_are_not_written_over(as_json, refused
     recipe = Path(as_json("reproduce", original, SOURCE, "out=here", "dry_run=true")["recipe"]["path"])
     assert not Path("here/run").exists()
     recipe.write_text("mine")
-    assert "overwrite=true" in refused("reproduce", original, SOURCE, "out=here") and recipe.read_text() == "mine"
+    assert "would be lost" in refused("reproduce", original, SOURCE, "out=here", "overwrite=true")
+    assert recipe.read_text() == "mine"
 
 
 # Ours

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import peft
 import pytest
 import transformers
 
@@ -78,3 +79,15 @@ def test_both_licences_are_kept_when_they_share_a_name(folders):
     files = merged(*folders)
     kept = {file: files.path(file).read_text() for file in read_licence(files).files}
     assert kept == {"LICENSE": "The adapter's terms", "BASE_LICENSE": "The base's terms"}
+
+
+def test_a_run_of_an_adapter_publishes_its_template_and_neither_folders_name(own_model, run, tmp_path):
+    base, adapter = own_model("llama"), tmp_path / "my-adapter"
+    peft.get_peft_model(tiny.stock(base), peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(adapter)
+    template = "{% for m in messages %}[{{ m.role }}] {{ m.content }}</s>{% endfor %}"
+    shutil.copy(base / "tokenizer_config.json", adapter)
+    keep_template(adapter, "tokenizer_config.json", template)
+    checkpoint = run("int4", adapter, f"base_model={base}").checkpoint
+    assert transformers.AutoTokenizer.from_pretrained(checkpoint).chat_template == template
+    published = b"".join(path.read_bytes() for path in checkpoint.iterdir())
+    assert b"my-adapter" not in published and tmp_path.name.encode() not in published
