@@ -12,9 +12,10 @@ from quantize.engine.model.architecture import UnknownArchitectureError
 from quantize.engine.model.meta_model import MetaModel
 from quantize.errors import QuantizeError, some
 from quantize.export.base import Checkpoint
-from quantize.jsonfile import Json, file_sha256
+from quantize.jsonfile import Json
 from quantize.planning.names import condense
 from quantize.planning.serving import Assignment, verdicts
+from quantize.source.listed import differing_files
 from quantize.source.scan import Scan
 from quantize.source.tensors import dtype_name
 from quantize.source.weights import Weights
@@ -49,7 +50,7 @@ def verify_checkpoint(
     modules, undecodable = _modules(checkpoint, values)
     errors += undecodable
     errors += _stray_files(weights)
-    side_files = {file: file_sha256(weights.files.path(file)) for file in weights.files.side_files()}
+    side_files = {file: weights.files.sha256(file) for file in weights.files.side_files()}
     if manifest:
         errors += _against_manifest(checkpoint, found, manifest)
 
@@ -171,11 +172,14 @@ def _stray_files(weights: Weights) -> Iterator[str]:
 
 def _against_manifest(checkpoint: Checkpoint, found: Scan, manifest: Json) -> Iterator[str]:
     weights, files = checkpoint.weights, checkpoint.weights.files
-    for file, sha in manifest["files"].items():
+    listed = manifest["files"]
+    for file in differing_files(files, listed, None, lambda file: found.hashes.get(file) or files.sha256(file)):
         if file not in files.sizes:
             yield f"{file} is in the manifest but not in the folder"
-        elif (found.hashes.get(file) or file_sha256(files.path(file))) != sha:
+        elif file in listed or file in found.hashes:
             yield f"{file} has changed since it was written: its SHA-256 is not the manifest's"
+        else:
+            yield f"{file} is not in the manifest, yet loaders would read it"
     held = partial(checkpoint.export.stored_module, weights)
     planned = Counter((held(name), module["scheme"]) for name, module in manifest["modules"].items())
     stored = Counter((held(name), module.scheme.label) for name, module in weights.packed.items())

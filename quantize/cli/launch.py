@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from quantize.check.limit import require_within_limit
 from quantize.cli.comparing import check_out, present
 from quantize.cli.ledger import Ledger, Outcome
 from quantize.cli.output import log_to_stderr, print_error
@@ -23,12 +25,19 @@ from quantize.config.locations import CONF
 from quantize.engine.ranks import launched_rank
 from quantize.errors import CheckError, QuantizeError
 from quantize.pipeline.running import Run, execute
+from quantize.pipeline.sharing import FOLDER, SHARD_HASHES, Shared
+from quantize.pipeline.sweep_plan import check_run
+from quantize.progress import quiet
 from quantize.published.modelopt_recipes import translate
 from quantize.report.comparison import entry
 from quantize.report.summary import print_run
 from quantize.report.terminal import plain
 
 _TAKES_A_VALUE = ("--cfg", "-c", "--package", "-p", "--info", "-i", "--config-dir", "-cd", "--config-name", "-cn")
+_RUNS_NOTHING = {"--cfg", "-c", "--info", "-i", "--hydra-help", "--shell-completion", "-sc"}
+_LAUNCHER_KEY = re.compile(r"[+~]*hydra[./]launcher\b")
+_HYDRAS_RECORD = "multirun.yaml"
+_MOST_REFUSALS = 10  # that one message shows
 
 
 def launch(arguments: list[str]) -> int:
@@ -57,9 +66,10 @@ def _run_alone(config: DictConfig) -> None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             raise QuantizeError("Start a sweep with -m, written out on the command line.")
         run = execute(typed(config, translate))
+        _print(run)
+        require_within_limit(run.metrics["eval"], run.checkpoint)
     except (QuantizeError, CheckError, OSError) as error:
         raise _Failed(print_error(error)) from error
-    _print(run)
 
 
 def _print(run: Run) -> None:
@@ -77,6 +87,11 @@ def _sweep_folder(overrides: list[str]) -> Path:
 def _sweep(folder: Path, command: list[str]) -> int:
     """The exit status is that of the first run that failed."""
     check_out(folder)
+    _check_hydras_record(folder / _HYDRAS_RECORD)
+    if not _RUNS_NOTHING & {word.partition("=")[0] for word in command}:
+        _plan_every_run(command)
+    if not launched_rank():
+        Shared(folder / FOLDER).forget(SHARD_HASHES)
     ledger, broken = Ledger(folder), []
     try:
         _hydra(lambda config: _run_in_sweep(config, ledger), [f"hydra.sweep.dir={quoted(str(folder))}", *command])
@@ -93,10 +108,38 @@ def _sweep(folder: Path, command: list[str]) -> int:
     return next((outcome.status for outcome in outcomes if outcome.status), int(bool(broken)))
 
 
+def _check_hydras_record(path: Path) -> None:
+    """Hydra writes its settings into a sweep's folder, over whatever has that name."""
+    if path.is_symlink() or (path.exists() and not path.read_bytes().startswith(b"hydra:")):
+        raise QuantizeError(f"The sweep would replace {path}, which no sweep wrote. Choose another out.")
+
+
+def _plan_every_run(command: list[str]) -> None:
+    """Go through the sweep in this process, whatever its launcher, and raise if any of its runs would be refused."""
+    here = [word for word in command if not _LAUNCHER_KEY.match(word)]
+    overrides = [word for word in here if "=" in word and not word.startswith("-")]
+    flags = [word for word in here if word not in overrides]
+    outcomes = []
+
+    def plan(config: DictConfig) -> None:
+        hydra_config = HydraConfig.get()
+        outcome = partial(Outcome, int(hydra_config.job.num), list(hydra_config.overrides.task))
+        try:
+            check_run(typed(config, translate), is_elsewhere=here != command)
+            outcomes.append(outcome(0))
+        except (QuantizeError, OSError) as error:
+            outcomes.append(outcome(2, str(error)))
+
+    with tempfile.TemporaryDirectory(prefix="quantize-plan-") as scratch, quiet(True):
+        _hydra(plan, [*overrides, "hydra/launcher=basic", f"hydra.sweep.dir={quoted(scratch)}", *flags])
+    if refusals := _failures(outcomes, "is refused"):
+        heading = f"No run was started, since {len(refusals)} of the sweep's {len(outcomes)} cannot be made:"
+        raise QuantizeError("\n".join([heading, *refusals[:_MOST_REFUSALS]]))
+
+
 def _after_sweep(folder: Path, outcomes: list[Outcome], broken: list[str]) -> None:
     """Runs once, in the process that started the sweep, whatever became of its runs. `folder` holds them."""
-    common = set.intersection(*(set(outcome.overrides) for outcome in outcomes))
-    failures = [_failure(outcome, common) for outcome in outcomes if outcome.status]
+    failures = _failures(outcomes, "failed")
     present(folder, [outcome.entry for outcome in outcomes if outcome.entry], [*failures, *broken])
 
 
@@ -105,13 +148,16 @@ def _run_in_sweep(config: DictConfig, ledger: Ledger) -> None:
     hydra_config = HydraConfig.get()
     outcome = partial(Outcome, int(hydra_config.job.num), list(hydra_config.overrides.task))
     ledger.note(outcome(1, "it did not end. It may have been killed, for memory or for time."))
+    row = None
     try:
         with log_to_stderr():
             run = execute(typed(config, translate), in_sweep=True)
         _print(run)
-        ledger.note(outcome(0, entry=entry(run.checkpoint.parent, run.manifest, run.metrics)))
+        row = entry(run.checkpoint.parent, run.manifest, run.metrics)
+        require_within_limit(run.metrics["eval"], run.checkpoint)
+        ledger.note(outcome(0, entry=row))
     except (QuantizeError, CheckError, OSError) as error:
-        ledger.note(outcome(print_error(error), str(error)))
+        ledger.note(outcome(print_error(error), str(error), row))
     except (Exception, SystemExit) as error:  # a fault of ours, or of a user's own code
         print(plain(traceback.format_exc()), file=sys.stderr)
         ledger.note(outcome(1, _describe(error)))
@@ -121,9 +167,14 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
-def _failure(outcome: Outcome, common: set[str]) -> str:
-    swept = [re.sub(r"^\+\+|_[0-9a-f]{6}_$", "", word) for word in outcome.overrides if word not in common]  # as typed
-    return f"{' '.join(swept) or 'The run'} failed: {' '.join(str(outcome.error).split())}"
+def _failures(outcomes: list[Outcome], verb: str) -> list[str]:
+    """A sentence for each run that has an error. It is named by the overrides that set it apart, as they were typed."""
+    common = set.intersection(*(set(outcome.overrides) for outcome in outcomes)) if outcomes else set()
+    sentences = []
+    for outcome in (outcome for outcome in outcomes if outcome.status):
+        swept = [re.sub(r"^\+\+|_[0-9a-f]{6}_$", "", word) for word in outcome.overrides if word not in common]
+        sentences.append(f"{' '.join(swept) or 'The run'} {verb}: {' '.join(str(outcome.error).split())}")
+    return sentences
 
 
 def _hydra(task: Callable[[DictConfig], None], arguments: list[str]) -> None:

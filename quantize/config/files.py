@@ -109,6 +109,16 @@ def load_recipe(name: str) -> Recipe:
     return validate(Recipe, _inherit(path, ()), str(path))
 
 
+def recipe_files(name: str) -> list[str]:
+    """The resolved paths of a valid recipe's file and of the files that it extends."""
+    if name.startswith(MODELOPT):
+        return []
+    paths = [find_recipe(name)]
+    while not is_modelopt_recipe(name) and (parent := read_yaml(paths[-1]).get("extends")) is not None:
+        paths.append(find_recipe(str(parent), paths[-1].parent))
+    return [str(path.resolve()) for path in paths]
+
+
 def _inherit(path: Path, descendants: tuple[Path, ...]) -> Json:
     if path.resolve() in descendants:
         raise QuantizeError(f"{path} extends itself, directly or through other recipes. Break the loop.")

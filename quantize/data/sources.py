@@ -31,7 +31,7 @@ def check(data: DataSettings) -> None:
 def fingerprint(data: DataSettings) -> str:
     """A hash of the settings and the files behind them, which does not depend on where those lie.
 
-    It makes no request, so a hub set counts as the same while its settings do.
+    It makes no request and reads no large file, so only the hash of the tokens drawn proves that data is the same.
     """
     tasks = []
     for name, task in data.tasks.items():
@@ -133,10 +133,11 @@ def _pool(data: DataSettings, name: str, request: Request) -> Pool:
         warnings.append(f"skipped rows that repeat another (at least {scan.counts['duplicate']:,})")
     if scan.counts["unasked"]:
         warnings.append(f"conversations with no user's turn were read as they are ({scan.counts['unasked']:,} in all)")
+    warnings += parsing.response_warnings(scan.counts)
     if finder.unused:
         warnings.append(_unused_text(finder, scan.counts["read"] + scan.counts["empty"]))
     source |= {"columns": sorted(finder.used), "read": "part" if scan.unfinished else "whole"}
-    counts = {key: scan.counts[key] for key in ("read", "empty", "duplicate")}
+    counts = {key: scan.counts[key] for key in ("read", "empty", "duplicate")} | parsing.response_faults(scan.counts)
     notes = tuple(f"Task {name}: {warning}." for warning in warnings)
     return Pool(tuple(scan.rows), source, counts, notes, dict(sorted(finder.unused.items())))
 
@@ -157,7 +158,7 @@ def _describe(found: local.Listing) -> dict[str, Any]:
 
 
 def _identify(found: local.Listing) -> list[Any]:
-    """Each file's name and size, with its hash if all are small together and its time of change if not."""
+    """Each file's name and size, with its hash if all are small together."""
     try:
         stats = {path: path.stat() for path in (*found.files, *found.attached)}
         is_small = sum(stat.st_size for stat in stats.values()) <= _HASHED_BYTES
@@ -165,7 +166,7 @@ def _identify(found: local.Listing) -> list[Any]:
             [
                 found.name(path),
                 stat.st_size,
-                hashlib.sha256(path.read_bytes()).hexdigest() if is_small else stat.st_mtime_ns,
+                hashlib.sha256(path.read_bytes()).hexdigest() if is_small else None,
             ]
             for path, stat in stats.items()
         ]

@@ -1,8 +1,9 @@
 """A run's folder: who may write there, and how finished work replaces what was there."""
 
 import logging
+import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,11 +11,14 @@ from filelock import FileLock, Timeout
 
 from quantize.engine.store.journal import has_layers
 from quantize.errors import CheckError, QuantizeError, some
-from quantize.jsonfile import Json, file_sha256, read_json, write_json
-from quantize.pipeline.manifest import FILE as MANIFEST
-from quantize.pipeline.manifest import versions
+from quantize.jsonfile import Json, digest, file_sha256, read_json, write_json
+from quantize.pipeline.inputs import TOKENS
+from quantize.pipeline.manifest import PRIVATE_FILE, versions
 from quantize.progress import log
-from quantize.report.pages import REPORT
+from quantize.report.card import CARD, is_unedited
+from quantize.report.pages import REPORT, is_page
+from quantize.source.files import locate
+from quantize.source.listed import listed_files
 
 CHECKPOINT = "checkpoint"
 METRICS = "metrics.json"
@@ -23,16 +27,25 @@ _RECORD = "run.json"
 _LOG = "quantize.log"
 _LOCK = ".lock"
 WORK = ".quantize-work"
+_STATE = "quantizer_state"
 _FORMAT_VERSION = 1
+# What a run's bytes rest on besides its key. Messages use these names too.
+SOURCE_FILES, TOKENS_DRAWN = "source files", "calibration tokens"
 
 
 class RunFolder:
     """Everything is made under `stage`, and moved into place only by `publish`."""
 
-    def __init__(self, path: Path, key: str, saves_recipe: bool = False) -> None:
-        """`key` identifies the inputs and the settings that decide the checkpoint's bytes."""
-        self.path, self.key = path, key
-        self._replaces = (CHECKPOINT, METRICS, _RECORD, "quantizer_state", *[RECIPE] * saves_recipe)
+    def __init__(self, path: Path, key: str, saves_recipe: bool = False, inputs: Collection[Path] = ()) -> None:
+        """`key` identifies the settings that decide the checkpoint's bytes, and what is cheap to tell of the inputs.
+
+        `inputs` are the resolved paths of the files that the run reads. It removes none of them.
+        """
+        self.path, self.key, self._inputs = path, key, inputs
+        self.contents: Json = {}  # hashes of the source and of the calibration tokens, once they are known
+        self._replaces = {CHECKPOINT, METRICS, PRIVATE_FILE, TOKENS, _RECORD, _STATE}
+        if saves_recipe:
+            self._replaces.add(RECIPE)
         self.work = path / WORK
         self.stage = self.work / "stage"
         self.scratch = self.work / "scratch"
@@ -42,22 +55,29 @@ class RunFolder:
         self._published = self.work / "published.json"  # the attempt's file, once only scores and the report are due
 
     @property
-    def is_finished(self) -> bool:
+    def has_same_settings(self) -> bool:
+        """The folder holds a checkpoint that was made under this run's key, perhaps from other content."""
         return self._record().get("key") == self.key and (self.path / CHECKPOINT).is_dir()
+
+    @property
+    def is_finished(self) -> bool:
+        """The folder's checkpoint is this run's. Whether its files are intact is for its manifest to tell."""
+        if not self.has_same_settings:
+            return False
+        record, listing = self._record(), _listing_hash(self.path / CHECKPOINT)
+        return self.contents.items() <= record.get("contents", {}).items() and listing in (None, record.get("listing"))
 
     @contextmanager
     def claim(self, overwrite: bool) -> Iterator[None]:
         """Check that the folder may be used, and hold it against other runs."""
-        if self.path.exists() and not self.path.is_dir():
-            raise QuantizeError(f"out={self.path} is a file. Give a folder.")
-        self._check(overwrite)
+        self.check(overwrite)
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(self.path / _LOCK).acquire(blocking=False)
         except Timeout:
             raise QuantizeError(f"Another run is writing to {self.path}. Wait for it, or choose another out.") from None
         with lock, logging_to(self.path):
-            self._check(overwrite)  # another run may have finished in between
+            self.check(overwrite)  # another run may have finished in between
             yield
 
     @property
@@ -95,12 +115,13 @@ class RunFolder:
             elif has_layers(self.layers) and not overwrite:
                 raise QuantizeError(
                     f"{self.path} holds an unfinished run, and its {' and '.join(changed)} have changed since. "
-                    "Pin the data's revision to finish it, or set overwrite=true to start again."
+                    "To finish it, restore them or pin the data's revision. To start again, set overwrite=true."
                 )
             self.layers.rename(self.scratch / "stale")
             self.layers.mkdir()
             shutil.rmtree(self.scratch / "stale")
         write_json(path, inputs)
+        self.contents = inputs
 
     def forget(self) -> None:
         """The next attempt starts afresh."""
@@ -129,6 +150,7 @@ class RunFolder:
         What scoring needs of the work folder stays until `close`.
         """
         files, earlier = self._staged(), self._written()
+        self._require_way_clear(self._foreign(), {file.partition("/")[0] for file in files} - {REPORT})
         if (self.path / CHECKPOINT).exists():
             (self.path / CHECKPOINT).rename(self.work / "replaced")
         self._place(files, earlier)
@@ -144,6 +166,8 @@ class RunFolder:
         """
         if (self.path / CHECKPOINT).exists():
             return self.stage
+        if METRICS in self._foreign():
+            return self.stage
         self._place([file for file in self._staged() if file in (METRICS, REPORT)], self._written())
         return self.path
 
@@ -157,7 +181,10 @@ class RunFolder:
         for folder in {(self.path / file).parent for file in earlier} - {self.path}:
             if folder.is_dir() and not any(folder.iterdir()):
                 folder.rmdir()
-        record = {"format_version": _FORMAT_VERSION, "key": self.key, "files": files}
+        if os.path.lexists(self.path / REPORT):  # it is the user's
+            files = [file for file in files if file != REPORT]
+        record = {"format_version": _FORMAT_VERSION, "key": self.key, "contents": self.contents, "files": files}
+        record["listing"] = _listing_hash(self.stage / CHECKPOINT)
         if RECIPE in files:
             record["recipe_sha256"] = file_sha256(self.stage / RECIPE)
         write_json(self.path / _RECORD, record)
@@ -169,33 +196,69 @@ class RunFolder:
         return read_json(self.path / _RECORD) if is_run_folder(self.path) else {}
 
     def _written(self) -> list[str]:
-        listed = [file for file in self._record().get("files", []) if file != RECIPE or not self._is_recipe_edited()]
-        return [file for file in listed if (self.path / file).resolve().is_relative_to(self.path.resolve())]
+        """The files that an earlier run wrote and this one may remove."""
+        record = self._record()
+        return [file for file in record.get("files", []) if self._is_removable(file, record)]
 
-    def _is_recipe_edited(self) -> bool:
-        recipe, manifest = self.path / RECIPE, self.path / CHECKPOINT / MANIFEST
-        if not recipe.exists():
-            return False
-        if recorded := self._record().get("recipe_sha256"):
-            return file_sha256(recipe) != recorded
-        return manifest.exists() and recipe.stat().st_mtime_ns > manifest.stat().st_mtime_ns  # a record with no hash
+    def _is_removable(self, file: str, record: Json) -> bool:
+        path, real = self.path / file, (self.path / file).resolve()
+        if real != self.path.resolve() / file or not real.is_relative_to(self.path.resolve()) or real in self._inputs:
+            return False  # a run writes no links
+        if not path.is_file():
+            return not path.exists()
+        if file == RECIPE:
+            return file_sha256(path) == record.get("recipe_sha256")
+        if file == REPORT:
+            return is_page(path, "run")
+        return file != f"{CHECKPOINT}/{CARD}" or is_unedited(path)
 
-    def _check(self, overwrite: bool) -> None:
-        if not self.path.exists() or (self.is_finished and not overwrite):
-            return
+    def _foreign(self) -> list[str]:
+        """The files and links that are not this run's to remove, and the empty folders in the checkpoint."""
         written = self._written()
         halves = (f"{file}.partial" for file in (*written, _RECORD, REPORT))  # of files that a kill left half written
         ours = {*written, *halves, _LOG, _LOCK} | ({_RECORD} if self._record() else set())
-        found = (path.relative_to(self.path).as_posix() for path in sorted(self.path.rglob("*")) if not path.is_dir())
-        foreign = [file for file in found if file not in ours and not file.startswith(f"{WORK}/")]
-        in_the_way = [f for f in foreign if f.partition("/")[0] in self._replaces]
+        foreign = []
+        for path in sorted(self.path.rglob("*")):
+            file = path.relative_to(self.path).as_posix()
+            if file.startswith(f"{WORK}/"):
+                continue
+            if path.is_symlink() or (path.is_file() and file not in ours):
+                foreign.append(file)
+            elif file.startswith(f"{CHECKPOINT}/") and path.is_dir() and not any(path.iterdir()):
+                foreign += [] if any(other.startswith(f"{file}/") for other in written) else [file]
+        return foreign
+
+    def _require_way_clear(self, foreign: list[str], replaced: Collection[str]) -> None:
+        """`replaced` are the names, at the top of the folder, that the run will write."""
+        in_the_way = [file for file in foreign if file.partition("/")[0] in replaced]
+        if read := [file for file in in_the_way if (self.path / file).resolve() in self._inputs]:
+            raise QuantizeError(
+                f"The run reads {some(read)} in {self.path}, and would replace it. Read a copy, or choose another out."
+            )
         if in_the_way:
             raise QuantizeError(
-                f"{self.path} holds {some(in_the_way)}, which no run wrote and a run would replace. "
+                f"{self.path} holds {some(in_the_way)}, which no run wrote as it is now and a run would replace. "
                 "Move that away, or choose another out."
             )
-        if (foreign or self._record().get("key", self.key) != self.key) and not overwrite:
-            what = f"other files ({some(foreign, 3)})" if foreign else "a run with other settings or inputs"
+
+    def check(self, overwrite: bool) -> None:
+        """Raises if the run may not use the folder. Nothing is written."""
+        if not self.path.exists():
+            return
+        if not self.path.is_dir():
+            raise QuantizeError(f"out={self.path} is a file. Give a folder.")
+        if self.work.is_symlink() or self.work.is_file():
+            self._require_way_clear([WORK], [WORK])
+        work = self.work.resolve()
+        scratched = [f"{WORK}/{path.relative_to(work)}" for path in self._inputs if path.is_relative_to(work)]
+        self._require_way_clear(scratched, [WORK])
+        if self.is_finished and not overwrite:
+            return
+        foreign = self._foreign()
+        self._require_way_clear(foreign, self._replaces)
+        is_other_run = self.has_same_settings or self._record().get("key", self.key) != self.key
+        if (foreign or is_other_run) and not overwrite:
+            what = "a run with other settings or inputs" if is_other_run else f"other files ({some(foreign, 3)})"
             raise QuantizeError(
                 f"{self.path} holds {what}. Choose another out, or set overwrite=true, "
                 "which removes only what a run wrote."
@@ -208,6 +271,12 @@ class RunFolder:
                 f"{self.path} holds an unfinished run with other {what}. "
                 "Finish it as it was started, choose another out, or set overwrite=true to start again."
             )
+
+
+def _listing_hash(checkpoint: Path) -> str | None:
+    """Tells one run's checkpoint from another's that was put in its place. None if it has no readable manifest."""
+    listed = listed_files(locate(str(checkpoint.absolute()), depth=1))
+    return digest(sorted(listed.items())) if listed else None
 
 
 def _read_note(path: Path) -> Json:

@@ -2,8 +2,8 @@
 
 import re
 import uuid
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -28,10 +28,12 @@ from quantize.pipeline.custom import Custom
 from quantize.pipeline.evaluation import Evaluation, prepare_evaluation
 from quantize.pipeline.folder import RunFolder
 from quantize.pipeline.inputs import calibration_size, check_fit
-from quantize.pipeline.preflight import check_model, require_decoder
+from quantize.pipeline.preflight import check_model, require_decoder, without_meaningless_scores
 from quantize.pipeline.rates import estimate_seconds
 from quantize.pipeline.resources import activation_limit, free_for_rank, host_limit, pick_device
 from quantize.pipeline.room import check_memory, peak
+from quantize.pipeline.run_inputs import input_files
+from quantize.pipeline.sharing import SHARD_HASHES, Shared
 from quantize.planning.build import assignment_of, make_plan
 from quantize.planning.fit import Fit, fit
 from quantize.planning.ladder import for_hardware
@@ -39,11 +41,14 @@ from quantize.planning.needs import Needs, estimate
 from quantize.planning.plan import Plan
 from quantize.planning.work import count_work
 from quantize.progress import log
+from quantize.source.identity import outline
 from quantize.source.matrices import family
 from quantize.source.module import open_module
 from quantize.source.opening import open_source
+from quantize.source.scan import adopt_hashes, check_source, stamps
 from quantize.source.table import NOT_RUN_ON_TEXT
 from quantize.source.weights import Weights
+from quantize.tokens import tokenizer_warnings
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,26 @@ class Job:
     plan: Plan
     export: Export
     custom: Custom | None
+    _shard_hashes: dict[str, str] = field(default_factory=dict)
+
+    def check_shards(self, sweep: Shared, ranks: Communicator) -> dict[str, str]:
+        """Each shard's SHA-256. The source is read for this once in a run, and once for all the runs of a sweep."""
+        source = self.plan.source
+
+        def basis() -> object:
+            return [source.files.name, outline(source), stamps(source)]
+
+        def shared() -> Json | None:
+            is_here = sweep.folder and not source.files.missing_bytes(source.shards)
+            return sweep.get(SHARD_HASHES, basis()) if is_here else None
+
+        if not self._shard_hashes:
+            if (hashes := ranks.from_main(shared)) is None:
+                hashes = check_source(source, ranks)
+                ranks.from_main(lambda: sweep.put(SHARD_HASHES, basis(), hashes))
+            adopt_hashes(source, hashes, ranks)
+            self._shard_hashes.update(hashes)
+        return self._shard_hashes
 
     @property
     def compute(self) -> Compute:
@@ -92,7 +117,7 @@ class Job:
         if self.fit is None:
             return []
         if self.fit.refusal and self.plan.recipe.serve != ():
-            way_out = "`quantize advise` lists recipes that it does, and recipe.serve=[] writes this one all the same."
+            way_out = f"{self.fit.remedy}, or set recipe.serve=[] to write this one all the same."
             if refuse:
                 raise QuantizeError(f"{self.fit.refusal} {way_out}")
             return [f"The run would be refused: {self.fit.refusal} {way_out}"]
@@ -117,6 +142,13 @@ class Inputs:
     warnings: tuple[str, ...] = ()
 
 
+def check_settings(settings: Settings) -> None:
+    """Refuse what can be told wrong without the model."""
+    if settings.eval.max_kl and not settings.eval.enabled:
+        raise QuantizeError("eval.max_kl needs scores, which eval=none skips. Use eval=quick.")
+    data.check(settings.data)
+
+
 def prepare(settings: Settings, custom: Custom | None = None) -> Job:
     if custom or settings.custom:
         customs.check_settings(settings)
@@ -129,9 +161,10 @@ def prepare(settings: Settings, custom: Custom | None = None) -> Job:
 
 
 def prepare_for(settings: Settings, source: Weights, custom: Custom | None = None) -> Job:
+    settings, unscored = without_meaningless_scores(settings, source)
     settings, changes = for_hardware(settings)
     export = get_export(customs.EXPORT if custom else settings.export_name, settings.export)
-    plan = make_plan(settings.recipe, source, export, settings.tp).noting(*changes)
+    plan = make_plan(settings.recipe, source, export, settings.tp).noting(*changes, *unscored)
     device = customs.device_of(custom, settings.device) if custom else pick_device(settings.device)
     resolved = {"device": str(device), "calib": calibration_size(settings.calib, source, device)}
     resolved |= {} if custom else {"compute_dtype": _compute_dtype(settings.compute_dtype, device)}
@@ -176,11 +209,11 @@ def _compute_dtype(name: str, device: torch.device) -> str:
     return name if name != "auto" else "bfloat16" if device.type == "cuda" else "float32"
 
 
-def run_folder(job: Job, in_sweep: bool) -> RunFolder:
-    """In a sweep, `out` is the parent of the run's folder."""
+def run_folder(job: Job, in_sweep: bool, contents: Json | None = None) -> RunFolder:
+    """In a sweep, `out` is the parent of the run's folder. With `contents`, a folder's name depends on them too."""
     settings, plan, files = job.settings, job.plan, job.plan.source.files
     deciding = [
-        uuid.uuid4().hex if job.custom else files.identity(),  # nothing tells whether a user's code is what it was
+        uuid.uuid4().hex if job.custom else outline(plan.source),  # nothing tells if a user's code is what it was
         settings.recipe.model_dump(mode="json", exclude={"description", "demo_model", "export"}, exclude_defaults=True),
         settings.export.model_dump(exclude={"name"}, exclude_defaults=True),
         [plan.export, settings.shard_size],
@@ -190,13 +223,32 @@ def run_folder(job: Job, in_sweep: bool) -> RunFolder:
         deciding.append([data.fingerprint(settings.data), calib, settings.seed, settings.device.partition(":")[0]])
         deciding += [settings.compute_dtype] * (settings.compute_dtype != "float32")
     key = digest(deciding)
-    name = re.sub(r"[^\w.-]+", "_", f"{Path(files.name).name}-{settings.recipe_name}-{key[:8]}")
+    mark = digest([key, [origin.name for origin in files.origins], contents])
+    name = re.sub(r"[^\w.-]+", "_", f"{Path(files.name).name}-{settings.recipe_name}-{mark[:8]}")
     out = Path(settings.out or "outputs").expanduser()
     path = out / name if in_sweep or not settings.out else out
     for ours, source in ((path.resolve(), Path(origin.name)) for origin in files.origins):
         if source.is_absolute() and (ours.is_relative_to(source) or source.is_relative_to(ours)):
             raise QuantizeError(f"The run's folder {path} and the source {source} overlap. Choose an out elsewhere.")
-    return RunFolder(path, key, saves_recipe=settings.recipe.has_budget)
+    folder = RunFolder(path, key, settings.recipe.has_budget, input_files(settings, files))
+    folder.contents = contents or {}
+    return folder
+
+
+def draw_samples(job: Job, encoder: data.Encoder, ranks: Communicator) -> data.Samples:
+    """The calibration samples. Raises if the model cannot take them."""
+    settings, source = job.settings, job.plan.source
+    own_text.check(settings, source)
+
+    def author(tokens: int) -> list[Json]:
+        if not source.files.origins[-1].revision:
+            job.check_shards(Shared(), ranks)  # the text is kept under the source's hashes
+        return own_text.write(settings, source, encoder, ranks, tokens)
+
+    samples = data.calibration(settings.data, settings.calib, encoder, seed=settings.seed, author=author)
+    check_fit(source, samples, "calib.seq_len")
+    check_images(job.plan, samples.batches)
+    return samples
 
 
 def gather(job: Job, scratch: Path, ranks: Communicator = ALONE) -> Inputs:
@@ -207,8 +259,7 @@ def gather(job: Job, scratch: Path, ranks: Communicator = ALONE) -> Inputs:
     is_unused = not plan.needs_data and settings.data != type(settings.data)()
     warnings = ["The recipe needs no calibration data, so the data given was not used."] * is_unused
     warnings += job.check_hardware() + job.check_memory()
-    if not any(file.startswith(("tokenizer", "vocab", "tekken")) for file in source.files.side_files()):
-        warnings.append("The source has no tokenizer files, so the checkpoint has none. Serving needs them.")
+    warnings += tokenizer_warnings(source.files)
     meta_model, notes = check_model(plan, settings, job.compute)
     warnings += notes
     if meta_model is None or not (plan.needs_data or settings.eval.enabled):
@@ -217,11 +268,7 @@ def gather(job: Job, scratch: Path, ranks: Communicator = ALONE) -> Inputs:
     samples = replay = None
     evaluation = prepare_evaluation(settings, source, encoder) if settings.eval.enabled else None
     if plan.needs_data:
-        own_text.check(settings, source)
-        author = partial(own_text.write, settings, source, encoder, ranks)
-        samples = data.calibration(settings.data, settings.calib, encoder, seed=settings.seed, author=author)
-        check_fit(source, samples, "calib.seq_len")
-        check_images(plan, samples.batches)
+        samples = draw_samples(job, encoder, ranks)
         log.info("Calibration: %s samples of up to %s tokens", samples.record["samples"], settings.calib.seq_len)
         replay = LayerReplay(meta_model, samples.batches, ActivationStore(job.activation_limit, scratch, host_limit()))
         warnings += samples.warnings

@@ -1,6 +1,7 @@
 """The part of a run that all ranks share: from checked inputs to quantized tensors on disk."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import yaml
@@ -15,16 +16,17 @@ from quantize.engine.sensitivity import measure
 from quantize.engine.store.checkpoint import CannotResumeError
 from quantize.errors import QuantizeError, matrix_count
 from quantize.export.staging import StagingWriter
-from quantize.jsonfile import Json, digest, file_sha256
-from quantize.pipeline.folder import RECIPE, RunFolder
+from quantize.jsonfile import Json, digest
+from quantize.pipeline.folder import RECIPE, SOURCE_FILES, TOKENS_DRAWN, RunFolder
 from quantize.pipeline.preparation import Inputs, Job
 from quantize.pipeline.sharing import Shared, cached
 from quantize.planning.budget import Budget
 from quantize.planning.build import make_plan
 from quantize.progress import log
 from quantize.source.files import HubFiles
+from quantize.source.identity import identity, require_as_hashed
 from quantize.source.rolling import Rolling
-from quantize.source.scan import check_adapter, check_source, check_ties
+from quantize.source.scan import check_adapter, check_ties
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Source:
     checked: dict[str, str]
 
     @staticmethod
-    def open(job: Job, folder: RunFolder, shared: Shared, ranks: Communicator) -> "Source":
+    def open(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> "Source":
         source, files = job.plan.source, job.plan.source.files
         if job.custom:
             return Source(job, None, {})
@@ -45,19 +47,20 @@ class Source:
             rolling = hub.window = Rolling(source, hub, folder.kept / "source", job.plan.unquantized_tensors)
             ranks.from_main(lambda: check_ties(source))
             return Source(job, rolling, adapter)
-        if (checked := ranks.from_main(lambda: shared.get("source", files.identity()))) is None:
-            checked = check_source(source, ranks)
-            ranks.from_main(lambda: shared.put("source", files.identity(), checked))
-        return Source(job, None, checked | adapter)
+        return Source(job, None, job.check_shards(sweep, ranks) | adapter)
 
     def hashes(self) -> dict[str, str]:
         if self.job.custom:
             return {}
         shards = (self.rolling.hashes() if self.rolling else {}) | self.checked
-        return {"config.json": file_sha256(self.job.plan.source.files.path("config.json"))} | shards
+        return {"config.json": self.job.plan.source.files.sha256("config.json")} | shards
 
-    def read_in_order(self) -> AbstractContextManager[None]:
-        return self.rolling.in_order() if self.rolling else nullcontext()
+    @contextmanager
+    def read_in_order(self) -> Iterator[None]:
+        """Around the last reading of the source. It ends with a check of the files that other libraries have read."""
+        with self.rolling.in_order() if self.rolling else nullcontext():
+            yield
+        require_as_hashed(self.job.plan.source)
 
 
 def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ranks: Communicator) -> Job:
@@ -74,7 +77,9 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ra
         def measured() -> Json:
             assert inputs.samples
             meta_model = MetaModel(plan.source, job.compute, settings.trust_remote_code)
-            return measure(meta_model, inputs.samples.batches, schemes, folder.scratch / "sensitivity", settings.seed)
+            result = measure(meta_model, inputs.samples.batches, schemes, folder.scratch / "sensitivity", settings.seed)
+            require_as_hashed(plan.source)
+            return result
 
         basis = [_pass_of(job, inputs), settings.seed, schemes]
         recipe = budget.spend(shared.once("sensitivity", basis, lambda: cached("sensitivity", basis, measured)))
@@ -93,11 +98,16 @@ def quantize(
     job: Job, inputs: Inputs, folder: RunFolder, sweep: Shared, ranks: Communicator
 ) -> tuple[StagingWriter, Record]:
     plan, replay, staging = job.plan, inputs.replay, StagingWriter(job.export, folder.layers)
+    require_as_hashed(plan.source)
     basis = {
-        "calibration tokens": inputs.samples and inputs.samples.record["sha256"],
+        SOURCE_FILES: None if job.custom else identity(plan.source),
+        TOKENS_DRAWN: inputs.samples and inputs.samples.record["sha256"],
         "chosen schemes": digest([(name, choice.scheme.label) for name, choice in plan.choices.items()]),
     }
-    if any(other != basis for other in ranks.gather(basis)):
+    bases = ranks.gather(basis)
+    if any(other[SOURCE_FILES] != basis[SOURCE_FILES] for other in bases):
+        raise QuantizeError(f"The ranks see different files in {plan.source.files.name}. Give all the same copy.")
+    if any(other != basis for other in bases):
         raise QuantizeError(
             "The ranks drew different calibration tokens. Give them the same data, at a pinned revision."
         )
@@ -125,7 +135,8 @@ def _pass_of(job: Job, inputs: Inputs) -> object:
     assert inputs.samples
     batches = [(batch.task, batch.tokens) for batch in inputs.samples.batches]
     return [
-        job.plan.source.files.identity(),
+        identity(job.plan.source),
+        job.settings.trust_remote_code,
         inputs.samples.record["sha256"],
         batches,
         job.settings.device,

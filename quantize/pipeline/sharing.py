@@ -14,6 +14,7 @@ from quantize.pipeline.manifest import versions
 from quantize.progress import log
 
 FOLDER = ".quantize-shared"
+SHARD_HASHES = "source"  # a kind of result that rests on files' stamps, and so is good for one command only
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Shared:
         if path := self.path(kind, inputs):
             with FileLock(path.with_name("lock")):  # a launcher may run jobs side by side
                 write_sealed(path.with_suffix(".json"), result)
+
+    def forget(self, kind: str) -> None:
+        for path in self.folder.glob(f"{kind}-*.json") if self.folder else ():
+            path.unlink(missing_ok=True)
 
     def once(self, kind: str, inputs: object, compute: Callable[[], Json]) -> Json:
         if (result := self.get(kind, inputs)) is None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -13,17 +13,21 @@ from quantize.jsonfile import check_depth
 from quantize.progress import log
 from quantize.source import hub
 from quantize.source.side_files import side_files
+from quantize.source.watch import Watch
 
+_WEIGHTS = (".safetensors", ".gguf")
 _SETTINGS_FILES = ("config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
 
 
 @dataclass(frozen=True)
 class Files:
-    """A local folder."""
+    """A local folder. A file that has changed since the folder was listed is refused."""
 
     name: str  # the absolute path, or the hub id
     sizes: dict[str, int]  # by path relative to the root
     revision: str | None = None
+    prefix: str = field(default="", kw_only=True)  # of a repository: the subfolder that is taken for its root
+    watch: Watch = field(default_factory=Watch, compare=False, repr=False, kw_only=True)
 
     @property
     def origins(self) -> tuple["Files", ...]:
@@ -32,11 +36,32 @@ class Files:
 
     def path(self, file: str) -> Path:
         """The file on this machine."""
-        return Path(self.name) / file
+        self.watch.check(path := Path(self.name) / file)
+        return path
 
-    def locate(self, file: str, offset: int) -> tuple[Path, int]:
-        """Where the tensor that starts there can be read."""
-        return self.path(file), offset
+    def read_into(self, file: str, start: int, skip: int, buffer: memoryview) -> int:
+        """Read from `skip` bytes into the tensor that begins at `start`. Returns the number of bytes read."""
+        return self._holder(file).watch.read_into(self.path(file), start + skip, buffer)
+
+    def sha256(self, file: str) -> str:
+        """The file is read only if its hash is not known yet."""
+        return self._holder(file).watch.sha256(self.path(file))
+
+    def record_sha256(self, file: str, sha: str) -> None:
+        """Keep a hash that was taken in passing."""
+        self._holder(file).watch.record(self.path(file), sha)
+
+    def content_id(self, file: str) -> str | None:
+        """The file's SHA-256, or None if the revision already says what it holds."""
+        holder = self._holder(file)
+        return self.sha256(file) if holder is self else holder.content_id(file)
+
+    def within(self, subfolder: str) -> "Files":
+        return locate(str(Path(self.name) / subfolder))
+
+    def _holder(self, file: str) -> "Files":
+        """The one of `origins` that the file comes from."""
+        return self
 
     def take_used(self) -> set[str]:
         """Of a source that is fetched shard by shard: the shards read since the last call."""
@@ -51,8 +76,8 @@ class Files:
 
     def head(self, file: str, count: int) -> bytes:
         """The file's first `count` bytes, without fetching the rest."""
-        with self.path(file).open("rb") as stream:
-            return stream.read(count)
+        path, buffer = self.path(file), memoryview(bytearray(count))
+        return bytes(buffer[: self.watch.read_into(path, 0, buffer)])
 
     def side_files(self) -> list[str]:
         return side_files(self.sizes, self.path)
@@ -67,16 +92,12 @@ class Files:
             next((file for file in ("config.json", *self.side_files()) if file in self.sizes), "config.json")
         ).parent
 
-    def identity(self) -> object:
-        """Changes when the files do, and costs no reading."""
-        files = [file for file in self.sizes if file.endswith((".safetensors", ".gguf", ".json"))] + self.side_files()
-        return [self.name, [(file, self.sizes[file], self.path(file).stat().st_mtime_ns) for file in files]]
-
 
 class Window(Protocol):
     """Holds a few of a repository's shards at a time."""
 
     used: set[str]
+    watch: Watch
 
     def locate(self, file: str, offset: int) -> tuple[Path, int]: ...
 
@@ -89,14 +110,40 @@ class HubFiles(Files):
     window: Window | None = None  # if set, tensors are read through it, and not from the hub's cache
 
     def path(self, file: str) -> Path:
-        return self.fetch(file)
+        if (path := self.fetch(file)) in self.watch:
+            self.watch.check(path)
+        else:
+            self.watch.add(path)
+            if not file.endswith(_WEIGHTS):  # those are checked when they are hashed
+                self.sha256(file)
+        return path
 
     def fetch(self, file: str, folder: Path | None = None) -> Path:
         """From the hub's cache if it is there. Otherwise it is downloaded, into `folder` or into that cache."""
-        return self._cached(file) or hub.download(self.name, file, self.revision, folder)
+        return self._cached(file) or hub.download(self.name, self.prefix + file, self.revision, folder)
 
-    def locate(self, file: str, offset: int) -> tuple[Path, int]:
-        return self.window.locate(file, offset) if self.window else super().locate(file, offset)
+    def read_into(self, file: str, start: int, skip: int, buffer: memoryview) -> int:
+        if not self.window:
+            return super().read_into(file, start, skip, buffer)
+        path, offset = self.window.locate(file, start)
+        return self.window.watch.read_into(path, offset + skip, buffer)
+
+    def sha256(self, file: str) -> str:
+        self.record_sha256(file, sha := super().sha256(file))
+        return sha
+
+    def record_sha256(self, file: str, sha: str) -> None:
+        super().record_sha256(file, sha)
+        hub.require_as_published(self.path(file), sha)
+
+    def content_id(self, file: str) -> str | None:
+        cached = self._cached(file)
+        return self.sha256(file) if cached and not hub.published_hash(cached) else None
+
+    def within(self, subfolder: str) -> "HubFiles":
+        start = f"{subfolder}/"
+        sizes = {file.removeprefix(start): size for file, size in self.sizes.items() if file.startswith(start)}
+        return replace(self, sizes=sizes, prefix=self.prefix + start)
 
     def take_used(self) -> set[str]:
         if not self.window:
@@ -112,13 +159,12 @@ class HubFiles(Files):
         return sum(self.sizes[file] for file in files if not self._cached(file))
 
     def head(self, file: str, count: int) -> bytes:
-        return super().head(file, count) if self._cached(file) else hub.head(self.name, file, self.revision, count)
-
-    def identity(self) -> object:
-        return [self.name, self.revision]
+        if self._cached(file):
+            return super().head(file, count)
+        return hub.head(self.name, self.prefix + file, self.revision, count)
 
     def _cached(self, file: str) -> Path | None:
-        return hub.cached(self.name, file, self.revision)
+        return hub.cached(self.name, self.prefix + file, self.revision)
 
 
 def locate(model: str, revision: str | None = None, depth: int | None = None) -> Files:
@@ -127,7 +173,8 @@ def locate(model: str, revision: str | None = None, depth: int | None = None) ->
     if folder.is_dir():
         if revision:
             raise QuantizeError(f"revision={revision} applies to a hub model, but {model} is a folder. Leave it out.")
-        return Files(str(folder.resolve()), _listing(folder, depth))
+        watch = Watch()
+        return Files(str(folder.resolve()), _listing(folder.resolve(), watch, depth), watch=watch)
     if folder.exists():
         raise QuantizeError(f"{model} is a file. Give the folder that holds config.json and the safetensors files.")
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model, re.ASCII):
@@ -140,13 +187,13 @@ def locate(model: str, revision: str | None = None, depth: int | None = None) ->
         raise QuantizeError(f"There is no folder {model}.{near} {error}") from error
 
 
-def _listing(folder: Path, depth: int | None = None) -> dict[str, int]:
+def _listing(folder: Path, watch: Watch, depth: int | None = None) -> dict[str, int]:
     files = {
         path.relative_to(folder).as_posix(): path
         for path in sorted(folder.glob("*" if depth else "**/*"))
         if path.is_file()
     }
-    return {name: path.stat().st_size for name, path in files.items() if "/." not in f"/{name}"}
+    return {name: watch.add(path) for name, path in files.items() if "/." not in f"/{name}"}
 
 
 def _on_hub(model: str, revision: str | None) -> HubFiles:
@@ -157,12 +204,12 @@ def _on_hub(model: str, revision: str | None) -> HubFiles:
         if config is None:
             raise
         log.warning("Using what the cache holds of %s, at revision %s. %s", model, config.parent.name, error)
-        return HubFiles(model, _listing(config.parent), config.parent.name)
+        return HubFiles(model, _listing(config.parent, Watch()), config.parent.name)
     if "config.json" in sizes and (config is None or config.parent.name != commit):
         # Only a download by a branch's name tells the cache its commit, which a later run without the hub needs.
         with suppress(QuantizeError):  # reading the file reports what is wrong
             hub.download(model, "config.json", revision)
-    unsized = [file for file, size in sizes.items() if not size and file.endswith((".safetensors", ".gguf"))]
+    unsized = [file for file, size in sizes.items() if not size and file.endswith(_WEIGHTS)]
     with ThreadPoolExecutor(8) as pool:
         measured = pool.map(lambda file: hub.size(model, file, commit), unsized)
         return HubFiles(model, sizes | dict(zip(unsized, measured, strict=True)), commit)

@@ -1,8 +1,11 @@
 """Requests to the Hugging Face Hub. Each has a time-out, and is repeated while the hub is busy."""
 
+import hashlib
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -43,18 +46,20 @@ def size(model: str, file: str, revision: str | None) -> int:
         return get_hf_file_metadata(hf_hub_url(model, file, revision=revision), retry_on_errors=True).size or 0
 
 
-def head(model: str, file: str, revision: str | None, count: int) -> bytes:
-    """Streamed, because a mirror may ignore the range and send the whole shard."""
+def head(model: str, file: str, revision: str | None, count: int, start: int = 0) -> bytes:
+    """`count` bytes from `start`. Empty if `start` is not 0 and a mirror ignores the range."""
     from huggingface_hub import constants, hf_hub_url
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
     with _explained(f"{file} of {model}"):
         url, headers = (
             hf_hub_url(model, file, revision=revision),
-            build_hf_headers() | {"Range": f"bytes=0-{count - 1}"},
+            build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"},
         )
         with http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as reply:
             hf_raise_for_status(reply)
+            if start and reply.status_code != 206:
+                return b""
             return next(reply.iter_bytes(count), b"")
 
 
@@ -80,6 +85,29 @@ def cached(model: str, file: str, revision: str | None) -> Path | None:
     with _explained(model):
         found = try_to_load_from_cache(model, file, revision=revision)
     return Path(found) if isinstance(found, str) else None
+
+
+def published_hash(cached: Path) -> str | None:
+    """The cache links each file to a blob that is named for the hub's hash of it: a SHA-256, or Git's SHA-1."""
+    blob = cached.readlink() if cached.is_symlink() else Path()
+    return blob.name if blob.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", blob.name) else None
+
+
+def require_as_published(cached: Path, sha256: str) -> None:
+    """The hub's client never looks at a file again once it is in the cache."""
+    published = published_hash(cached)
+    if published and published != sha256 and not (len(published) == 40 and published in _sha1s(cached)):
+        raise QuantizeError(
+            f"{cached} is damaged or was edited: it is not what the hub gave. Delete {cached.resolve()} to fetch it "
+            "again, or give its folder as a local one to use it as it is."
+        )
+
+
+def _sha1s(path: Path) -> Iterator[str]:
+    """As Git takes it, and then plainly, as some mirrors do."""
+    for start in (b"blob %d\0" % path.stat().st_size, b""):
+        with path.open("rb") as file:
+            yield hashlib.file_digest(file, partial(hashlib.sha1, start, usedforsecurity=False)).hexdigest()
 
 
 @contextmanager

@@ -11,11 +11,13 @@ from pathlib import Path
 from filelock import FileLock
 
 from quantize.errors import QuantizeError
-from quantize.jsonfile import Json, file_sha256, read_sealed, write_sealed
+from quantize.jsonfile import Json, read_sealed, write_sealed
 from quantize.progress import log
+from quantize.source import hub
 from quantize.source.files import Files, HubFiles
 from quantize.source.scan import Scan, require_sound, scan_shard
 from quantize.source.tensors import chunks, raw
+from quantize.source.watch import Watch
 from quantize.source.weights import Weights
 
 _RECENT = 3
@@ -35,6 +37,7 @@ class Rolling:
         self._paths: dict[str, Path] = {}
         self._hashes: dict[str, str] = {}  # of the shards whose copies this process has made or checked
         self.used: set[str] = set()
+        self.watch = Watch()
         self._recent: deque[str] | None = None
         (folder / "shards").mkdir(parents=True, exist_ok=True)
 
@@ -69,10 +72,15 @@ class Rolling:
     def _own(self, shard: str, ending: str) -> Path:
         return self._folder / f"{self._numbers[shard]}.{ending}"
 
+    def _sha256_now(self, path: Path) -> str:
+        """Hash the file afresh. From now on it must stay as it is."""
+        self.watch.add(path)
+        return self.watch.sha256(path)
+
     def _is_taken_in(self, shard: str) -> bool:
         if shard not in self._hashes and (record := read_sealed(self._own(shard, "json"))):
             copies = (self._own(shard, str(offset)) for file, offset in self._kept if file == shard)
-            if all(path.is_file() and file_sha256(path) == record["copies"].get(path.name) for path in copies):
+            if all(path.is_file() and self._sha256_now(path) == record["copies"].get(path.name) for path in copies):
                 self._hashes[shard] = record["sha256"]
         return shard in self._hashes
 
@@ -85,19 +93,21 @@ class Rolling:
             self.release(keep=self._recent)
         with FileLock(self._own(shard, "lock")):
             path, record = self._folder / "shards" / shard, read_sealed(self._own(shard, "json"))
-            if path.exists() and not (record and file_sha256(path) == record["sha256"]):
+            if path.exists() and not (record and self._sha256_now(path) == record["sha256"]):
                 log.warning("%s is damaged or was never checked, so it is fetched again.", path)
                 path.unlink(missing_ok=True)
             if not path.exists():
                 log.info("Fetching %s", shard)
                 path = self._files.fetch(shard, self._folder / "shards")
-                if record and file_sha256(path) != record["sha256"]:
+                self.watch.add(path)
+                if record and self.watch.sha256(path) != record["sha256"]:
                     raise QuantizeError(
                         f"{shard} of {self._files.name} is not what it was when this run first fetched it, so one of "
                         "the two downloads is damaged. Delete the run's folder, and start again."
                     )
             if not self._is_taken_in(shard):
-                record = self._take_in(shard, Files(str(path.parents[shard.count("/")]), self._files.sizes))
+                local = Files(str(path.parents[shard.count("/")]), self._files.sizes, watch=self.watch)
+                record = self._take_in(shard, local)
                 write_sealed(self._own(shard, "json"), record)
                 self._hashes[shard] = record["sha256"]
             self._paths[shard] = path
@@ -106,6 +116,7 @@ class Rolling:
         """The hashes of the shard and of the copies."""
         found, copies = Scan(), {}
         scan_shard(local, shard, found, lambda amount: None)
+        hub.require_as_published(local.path(shard), found.hashes[shard])
         require_sound(self._source, found, local)
         for offset, name in ((offset, name) for (file, offset), name in self._kept.items() if file == shard):
             sha = hashlib.sha256()
@@ -115,5 +126,6 @@ class Rolling:
                     copy.write(raw(chunk))
                 copy.flush()
                 os.fsync(copy.fileno())
+            self.watch.add(self._own(shard, str(offset)))
             copies[self._own(shard, str(offset)).name] = sha.hexdigest()
         return {"sha256": found.hashes[shard], "copies": copies}

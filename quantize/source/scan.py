@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from quantize.errors import QuantizeError, some
-from quantize.jsonfile import file_sha256
 from quantize.source.adapter_files import CONFIG, WEIGHTS, AdapterFiles
 from quantize.source.derived import NOT_FINITE, Derived
 from quantize.source.files import Files
@@ -15,6 +14,7 @@ from quantize.source.gguf_header import SUFFIX, read_gguf
 from quantize.source.hashing import Hasher
 from quantize.source.headers import read_header
 from quantize.source.tensors import Stored, chunks, is_open_bound, larger, nbytes, peak, raw
+from quantize.source.watch import Stamp
 from quantize.source.weights import Weights
 from quantize.workers import ONE_PROCESS, Advance, Workers
 
@@ -58,9 +58,7 @@ def scan_shard(files: Files, shard: str, found: Scan, advance: Callable[[float],
         if offset < hashed:
             raise QuantizeError(f"{shard} in {files.name} has tensors that overlap. Download or copy it again.")
         if offset > hashed:
-            with files.path(shard).open("rb") as stream:
-                stream.seek(hashed)
-                sha.update(memoryview(stream.read(offset - hashed)))
+            sha.update(raw(Stored(files, shard, hashed, torch.uint8, (offset - hashed,)).read()))
 
     for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, nbytes(item[1]))):
         hash_up_to(tensor.offset)
@@ -74,6 +72,7 @@ def scan_shard(files: Files, shard: str, found: Scan, advance: Callable[[float],
             advance(chunk.nbytes)
     hash_up_to(files.sizes[shard])
     found.hashes[shard] = sha.hexdigest()
+    files.record_sha256(shard, found.hashes[shard])
 
 
 def check_source(source: Weights, workers: Workers = ONE_PROCESS) -> dict[str, str]:
@@ -82,6 +81,24 @@ def check_source(source: Weights, workers: Workers = ONE_PROCESS) -> dict[str, s
     workers.from_main(lambda: require_sound(source, found, source.files))
     workers.from_main(lambda: check_ties(source))
     return found.hashes
+
+
+def stamps(source: Weights) -> list[Stamp]:
+    """While these stay the same, so do the shards. Shards on the hub are fetched."""
+    holder = source.files.origins[-1]
+    return [holder.watch.stamp(holder.path(shard)) for shard in source.shards]
+
+
+def adopt_hashes(source: Weights, hashes: dict[str, str], workers: Workers) -> None:
+    """Take over hashes from other ranks. If some ranks have a copy of their own, those that share one hash it."""
+    files, views = source.files, workers.gather(stamps(source))
+    peers = [rank for rank, view in enumerate(views) if view == views[workers.rank]]
+    if len(peers) < workers.size:
+        for shard in source.shards[peers.index(workers.rank) :: len(peers)]:
+            if files.sha256(shard) != hashes[shard]:
+                raise QuantizeError(f"The ranks see different files at {files.path(shard)}. Give all the same copy.")
+    for shard in source.shards:
+        files.record_sha256(shard, hashes[shard])
 
 
 def check_adapter(files: Files) -> dict[str, str]:
@@ -93,7 +110,7 @@ def check_adapter(files: Files) -> dict[str, str]:
         raise QuantizeError(
             f"{some(found.damaged)} in {WEIGHTS} of {files.name} {NOT_FINITE}. Use an earlier checkpoint."
         )
-    return found.hashes | {CONFIG: file_sha256(files.path(CONFIG))}
+    return found.hashes | {CONFIG: files.sha256(CONFIG)}
 
 
 def require_sound(source: Weights, found: Scan, files: Files) -> None:
@@ -121,5 +138,5 @@ def check_ties(source: Weights) -> None:
         if not all(torch.equal(ours, theirs) for ours, theirs in pairs):
             raise QuantizeError(
                 f"config.json ties {matrix.name} to {matrix.tensor}, but the two tensors differ. "
-                "Set tie_word_embeddings to false there, or remove the stale tensor."
+                "Download the model with `hf download`, and run again: its head is then kept apart."
             )

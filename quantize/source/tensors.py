@@ -58,16 +58,14 @@ class Stored:
     shape: tuple[int, ...]
 
     def read(self, rows: slice | None = None) -> torch.Tensor:
-        shape, (path, offset) = self.shape, self.files.locate(self.file, self.offset)
+        shape, skip = self.shape, 0
         if rows is not None:
             start, stop, _ = rows.indices(shape[0])
-            offset += start * math.prod(shape[1:]) * self.dtype.itemsize
+            skip = start * math.prod(shape[1:]) * self.dtype.itemsize
             shape = (stop - start, *shape[1:])
         tensor = torch.empty(shape, dtype=self.dtype)
-        with path.open("rb") as stream:
-            stream.seek(offset)
-            if stream.readinto(raw(tensor)) != tensor.nbytes:
-                raise QuantizeError(f"{self.file} in {self.files.name} is cut off. Download or copy it again.")
+        if self.files.read_into(self.file, self.offset, skip, raw(tensor)) != tensor.nbytes:
+            raise QuantizeError(f"{self.file} in {self.files.name} is cut off. Download or copy it again.")
         return tensor
 
 

@@ -62,6 +62,23 @@ def test_any_failure_spares_the_rest_and_a_second_sweep_does_only_that(sweep, tm
     assert main(["compare", "all"]) == 0 and rows(tmp_path) == ending
 
 
+@pytest.mark.parametrize(
+    ("words", "refused"),
+    [
+        (["recipe=mxfp8,nvfp4_moe"], "recipe=nvfp4_moe"),  # the model has no experts
+        (["recipe=fp8", "recipe.calibrator=max,mxa"], "recipe.calibrator=mxa"),
+        (["recipe=fp8", "data=builtin,empty.txt"], "data=empty"),
+        (["recipe=mxfp8", *SCORED, "eval.data=text.txt,absent.txt"], "absent.txt"),
+        (["recipe=mxfp8,nvfp4_moe", "hydra/launcher=slurm", "device=cuda"], "recipe=nvfp4_moe"),
+    ],
+)
+def test_a_sweep_with_an_invalid_run_starts_none(sweep, tmp_path, words, refused):
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "text.txt").write_text("Tides follow the moon. " * 20)
+    status, _, log = sweep(*words)
+    assert status == 2 and "1 of the sweep's 2" in log and refused in log and not (tmp_path / "all").exists()
+
+
 def test_a_sweep_compares_only_its_own_runs(sweep, tmp_path):
     sweep("recipe=mxfp8")
     sweep("recipe=nvfp4_w4a16", "recipe.calibrator=max,mse")
@@ -94,11 +111,11 @@ def test_joblib_runs_a_sweep_in_other_processes(sweep, tmp_path, monkeypatch):
     monkeypatch.setattr("quantize.pipeline.running.prepare", None)  # no run can succeed in this process
     (tmp_path / "mine.yaml").write_text("extends: mxfp8")
     try:
-        status, out, _ = sweep("recipe=nvfp4_moe,mine.yaml", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+        status, _, _ = sweep("recipe=fp8,mine.yaml", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
     finally:
         loky.get_reusable_executor(reuse=True).shutdown()
-    assert status == 2 and "recipe=nvfp4_moe failed" in out and list(rows(tmp_path)) == ["mine"]
-    assert len(list(tmp_path.glob("all/*/report.html"))) == 1
+    assert status == 0 and sorted(rows(tmp_path)) == ["fp8", "mine"]
+    assert len(list(tmp_path.glob("all/*/report.html"))) == 2
 
 
 @pytest.mark.slow

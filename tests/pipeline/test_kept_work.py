@@ -4,6 +4,7 @@ import json
 import math
 import re
 
+import gguf
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -79,12 +80,6 @@ def test_layers_recorded_with_other_inputs_are_refused(model, stopped, file, key
         again()
 
 
-def test_the_sources_hashes_are_taken_again(model, stopped):
-    work, again = stopped(model("llama"))
-    change_a_digit(next(work.glob("kept/source-*.json")), "model.safetensors")
-    assert_same(again(), again("whole"))
-
-
 @pytest.mark.parametrize("pattern", ["shards/*.safetensors", "*.[0-9]*", "*.json"], ids=["shards", "copies", "records"])
 @pytest.mark.slow
 def test_what_was_kept_of_a_hub_source_is_fetched_again(hub, stopped, pattern):  # noqa: F811
@@ -104,7 +99,12 @@ def test_a_gguf_run_goes_on_from_a_source_that_is_not_kept(served, stopped, run,
     served(folder)
     done = stopped("someone/repository", "keep_source=false", recipe=["gguf_q4_k_m"])[1]()
     assert done.manifest["resumed_layers"] == 1
-    assert done.manifest["files"] == run("gguf_q4_k_m", folder).manifest["files"]
+    # Only a model from the hub has its name in the header.
+    resumed, local = (
+        {tensor.name: tensor.data.tobytes() for tensor in gguf.GGUFReader(made.checkpoint / "model.gguf").tensors}
+        for made in (done, run("gguf_q4_k_m", folder))
+    )
+    assert resumed == local
 
 
 def test_a_shard_that_comes_differently_the_second_time_is_refused(hub, stopped):  # noqa: F811

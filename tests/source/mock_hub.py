@@ -30,14 +30,18 @@ class _Handler(BaseHTTPRequestHandler):
             fault = answers.pop(0)
             return hub.closing.wait() if fault == STALL else self._send(*fault)
         if re.fullmatch(rf"/api/models/{MODEL}(/revision/(main|v1|{COMMIT}))?", path):
-            files = [{"rfilename": f.name, "size": f.stat().st_size * hub.lists_sizes} for f in hub.folder.iterdir()]
+            files = [
+                {"rfilename": f.relative_to(hub.folder).as_posix(), "size": f.stat().st_size * hub.lists_sizes}
+                for f in hub.folder.rglob("*")
+                if f.is_file()
+            ]
             return self._send(200, {}, json.dumps({"id": MODEL, "sha": COMMIT, "siblings": files}).encode())
-        if not (found := re.fullmatch(rf"/{MODEL}/resolve/(?:main|v1|{COMMIT})/([\w.-]+)", path)):
+        if not (found := re.fullmatch(rf"/{MODEL}/resolve/(?:main|v1|{COMMIT})/([\w./-]+)", path)):
             return self._send(404, {"X-Error-Code": "RepoNotFound", "X-Error-Message": "No such repository."})
         content = (hub.folder / found[1]).read_bytes()
         headers = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": COMMIT}
-        if hub.honours_ranges and (span := re.fullmatch(r"bytes=0-(\d+)", self.headers["Range"] or "")):
-            return self._send(206, headers, content[: int(span[1]) + 1])
+        if hub.honours_ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
+            return self._send(206, headers, content[int(span[1]) : int(span[2]) + 1])
         return self._send(200, headers, content)
 
     do_HEAD = do_GET

@@ -1,7 +1,10 @@
 """Reading a model from the hub, when it is busy, refuses, or is out of reach."""
 
+import hashlib
+import shutil
 import threading
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -10,10 +13,12 @@ from huggingface_hub import close_session, constants
 import quantize
 from quantize import QuantizeError
 from quantize.source.files import locate
-from quantize.source.hub import download
+from quantize.source.hub import download, require_as_published
+from tests.pipeline.test_integrity import flip
 from tests.source.mock_hub import COMMIT, MODEL, STALL, Hub
 from tests.source.test_lora import train
 
+STORED = Path(__file__).parents[1] / "stored/v1"
 SHARD = "model.safetensors"
 BUSY = (429, {"RateLimit": '"resolvers";r=0;t=55', "RateLimit-Policy": '"fixed window";"resolvers";q=3000;w=300'})
 DOWN = (503, {})
@@ -118,6 +123,39 @@ def test_a_model_that_was_run_once_runs_offline_from_the_cache(hub, run, revisio
     offline = run("nvfp4", MODEL, *options)
     assert offline.manifest == online.manifest and offline.metrics["eval"] == online.metrics["eval"]
     assert offline.manifest["source"]["revision"] == COMMIT and not hub.requests
+
+
+@pytest.mark.parametrize(("file", "keep_source"), [(SHARD, "true"), (SHARD, "false"), ("tokenizer.json", "true")])
+def test_a_damaged_file_in_the_cache_is_refused_until_it_is_deleted(hub, run, file, keep_source):
+    blob = download(MODEL, file, None).resolve()
+    content = bytearray(blob.read_bytes())
+    content[-4] ^= 1
+    blob.chmod(0o644)
+    blob.write_bytes(content)
+    with pytest.raises(QuantizeError, match=f"{file} is damaged or was edited.*Delete {blob}"):
+        run("nvfp4_w4a16", MODEL, f"keep_source={keep_source}")
+    blob.unlink()
+    done = run("nvfp4_w4a16", MODEL, f"keep_source={keep_source}")
+    assert done.manifest["source"]["files"][SHARD] == hashlib.sha256((hub.folder / SHARD).read_bytes()).hexdigest()
+
+
+def test_a_small_file_is_held_against_gits_hash_of_it(tmp_path):
+    blob = tmp_path / "blobs/ce013625030ba8dba906f756967f9e9ca394464a"  # echo hello | git hash-object --stdin
+    blob.parent.mkdir()
+    blob.write_bytes(b"hello\n")
+    (link := tmp_path / "config.json").symlink_to(blob)
+    require_as_published(link, "")
+    blob.write_bytes(b"jello\n")
+    with pytest.raises(QuantizeError, match="damaged or was edited"):
+        require_as_published(link, "")
+
+
+def test_a_file_in_a_repositorys_subfolder_is_held_against_the_manifest_beside_it(hub, tmp_path):
+    hub.folder = tmp_path / "repository"
+    checkpoint = shutil.copytree(STORED / "gguf/checkpoint", hub.folder / "small")
+    shutil.copy(checkpoint / "model.gguf", hub.folder / "other.gguf")
+    flip(checkpoint / "model.gguf", -40)
+    assert "model.gguf has changed" in quantize.verify(f"{MODEL}/small/model.gguf").errors[-1]
 
 
 def test_offline_a_model_that_is_not_cached_is_refused(hub, monkeypatch):

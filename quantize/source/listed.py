@@ -1,0 +1,63 @@
+"""The files that a checkpoint's manifest lists, and how its folder differs from that list."""
+
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+
+from quantize.errors import QuantizeError
+from quantize.jsonfile import read_json
+from quantize.source.files import Files
+from quantize.source.gguf_header import SUFFIX
+
+MANIFEST = "manifest.json"
+# Loaders find these by name, so one that was added changes the model as much as one that was edited.
+_MODEL_NAMES = (
+    "model*.safetensors",
+    f"model*{SUFFIX}",
+    "model.safetensors.index.json",
+    "config.json",
+    "adapter_config.json",
+    "hf_quant_config.json",
+    "tied_weights.json",
+)
+_TOKENIZER_NAMES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*",
+    "generation_config.json",
+)
+
+
+def listed_files(files: Files) -> dict[str, str]:
+    """Each file's SHA-256. Empty without a readable manifest of ours; what is wrong with one is its reader's to say."""
+    try:
+        manifest = read_json(files.path(MANIFEST)) if MANIFEST in files.sizes else {}
+    except QuantizeError:
+        return {}
+    return manifest["files"] if "recipe_name" in manifest and isinstance(manifest.get("files"), dict) else {}
+
+
+def differing_files(
+    files: Files, listed: Mapping[str, str], among: Iterable[str] | None, sha256: Callable[[str], str]
+) -> list[str]:
+    """The files that were added, and those of `among` (by default all) that are missing or have changed."""
+    renamed = _renamed(files, listed)
+    names = _MODEL_NAMES + _TOKENIZER_NAMES if among is None else _MODEL_NAMES
+    unlisted = (file for file in files.sizes if file not in listed and file not in renamed.values())
+    differing = [file for file in unlisted if any(fnmatchcase(file, name) for name in names)]
+    for file in sorted(listed if among is None else among):
+        present = renamed.get(file, file)
+        if present not in files.sizes or sha256(present) != listed[file]:
+            differing.append(present)
+    return differing
+
+
+def _renamed(files: Files, listed: Mapping[str, str]) -> dict[str, str]:
+    """A GGUF file is loaded by its path, so it may have any name. Gives the name that each missing one has now."""
+    missing = sorted(file for file in listed if file.endswith(SUFFIX) and file not in files.sizes)
+    unlisted = sorted(file for file in files.sizes if file.endswith(SUFFIX) and file not in listed)
+    return dict(zip(missing, unlisted, strict=True)) if len(missing) == len(unlisted) else {}

@@ -1,0 +1,89 @@
+"""Makes sure that what is read from a file is what was hashed, however much later it is read."""
+
+import os
+from pathlib import Path
+
+from quantize.errors import QuantizeError
+from quantize.jsonfile import file_sha256
+
+Stamp = tuple[int, int, int, int]
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    """No program can set a file's ctime. The device is left out, since each node numbers a shared one differently."""
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class Watch:
+    """Remembers each file's stamp from when it was first seen, and its SHA-256 once that is known.
+
+    A file whose stamp has moved is hashed again, so one that was only touched, or replaced by a copy, is still read.
+    Any other change raises. A path that was never given to `add` is read without checks.
+    """
+
+    def __init__(self) -> None:
+        self._stamps: dict[Path, Stamp] = {}
+        self._hashes: dict[Path, str] = {}
+
+    def __contains__(self, path: Path) -> bool:
+        return path in self._stamps
+
+    def add(self, path: Path) -> int:
+        """Watch the file as it is now, forgetting what it was. Returns its size."""
+        status = path.stat()
+        self._hashes.pop(path, None)
+        self._stamps[path] = _stamp(status)
+        return status.st_size
+
+    def stamp(self, path: Path) -> Stamp:
+        return self._stamps[path]
+
+    def check(self, path: Path) -> None:
+        if path in self and (stamp := _stamp_now(path)) != self._stamps[path]:
+            if path not in self._hashes or file_sha256(path) != self._hashes[path] or _stamp_now(path) != stamp:
+                raise _changed(path)
+            self._stamps[path] = stamp
+
+    def check_hashed(self) -> None:
+        for path in list(self._hashes):
+            self.check(path)
+
+    def sha256(self, path: Path) -> str:
+        """The file is read only the first time."""
+        if path in self._hashes:
+            self.check(path)
+            return self._hashes[path]
+        sha = file_sha256(path)
+        self.record(path, sha)
+        return sha
+
+    def record(self, path: Path, sha: str) -> None:
+        """Keep a SHA-256 that was taken while the file had its present stamp."""
+        if path in self:
+            self.check(path)
+            if self._hashes.setdefault(path, sha) != sha:
+                raise _changed(path)
+
+    def read_into(self, path: Path, offset: int, buffer: memoryview) -> int:
+        """Returns the number of bytes read. The stamp is taken afterwards, from the very file that was read."""
+        for _ in range(2):
+            with path.open("rb") as stream:
+                stream.seek(offset)
+                count, stamp = stream.readinto(buffer), _stamp(os.fstat(stream.fileno()))
+            if self._stamps.get(path, stamp) == stamp:
+                return count
+            self.check(path)
+        raise _changed(path)
+
+
+def _stamp_now(path: Path) -> Stamp:
+    try:
+        return _stamp(path.stat())
+    except FileNotFoundError:
+        raise _changed(path) from None
+
+
+def _changed(path: Path) -> QuantizeError:
+    return QuantizeError(
+        f"{path} was changed or removed while it was in use. Give the command again once nothing writes to it."
+    )
