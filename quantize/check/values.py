@@ -29,4 +29,4 @@ def _fault(module: Packed, advance: Advance) -> str | None:
             return "its tensor scale is not positive"
         return None if math.isfinite(peak(quantized.dequantize())) else "it decodes to NaN or infinite values"
     except ValueError as error:
-        return f"it cannot be decoded: {error}"
+        return f"it cannot be decoded: {error.__cause__ or error}"

@@ -4,8 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
-from quantize.errors import some
+from calibrators import Quantized
+from quantize.errors import CheckError, some
 from quantize.export.containers import Container
 from quantize.jsonfile import Json
 from quantize.planning.names import condense
@@ -16,8 +18,24 @@ from quantize.source.weights import Packed, Weights
 Own = dict[str, Stored]  # a quantized module's tensors, by the end of their names
 
 
+class UndecodableError(CheckError, ValueError):
+    """A module's values contradict its format. The cause says how, without the module's name."""
+
+
 def read_packed(
     container: Container,
+    files: Files,
+    content: Json,
+    leaves: Iterable[str],
+    packed: Callable[[str, Own], Packed],
+    kv_names: Callable[[str], tuple[str, str]] | None,
+) -> tuple[Weights, tuple[str, ...]]:
+    """Open the container's files, and describe what they hold."""
+    return describe_stored(container.open(files), files, content, leaves, packed, kv_names)
+
+
+def describe_stored(
+    stored: Mapping[str, Stored],
     files: Files,
     content: Json,
     leaves: Iterable[str],
@@ -29,14 +47,14 @@ def read_packed(
     A module is quantized if it has one of `leaves` or a one-byte weight. `packed` describes it, or raises ValueError.
     `kv_names` gives the names of an attention block's scales, if the cache is quantized.
     """
-    stored = container.open(files)
     plain: dict[str, Lazy] = dict(stored)
     faults = defaultdict(list)
     for module, own in _by_module(stored, tuple(leaves)).items():
         for leaf in own:
             del plain[f"{module}.{leaf}"]
         try:
-            plain[f"{module}.weight"] = packed(module, own)
+            described = packed(module, own)
+            plain[f"{module}.weight"] = replace(described, load=partial(_load_or_name, module, described.load))
         except ValueError as error:
             faults[str(error)].append(module)
     scales = {name: plain.pop(name) for name in stored if name.endswith((".k_scale", ".v_scale"))}
@@ -51,6 +69,13 @@ def read_packed(
                 faults[str(error)].append(block)
         weights = replace(weights, kv_scales=kv_scales)
     return weights, tuple(f"{some(condense(modules))}: {fault}" for fault, modules in faults.items())
+
+
+def _load_or_name(module: str, load: Callable[[], Quantized]) -> Quantized:
+    try:
+        return load()
+    except ValueError as error:
+        raise UndecodableError(f"{module}: {error}") from error
 
 
 def positive_scalar(tensor: Lazy) -> float:

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import quantize
-from quantize import QuantizeError
+from quantize import CheckError, QuantizeError
 from quantize.export.registry import open_checkpoint
 from tests import tiny
 
@@ -28,13 +28,17 @@ def words(rows, bits, order=None):
     return torch.stack(packed)
 
 
-def pack(folder, method, bits=4, **declared):
-    """Gives the folder's UP random codes, and returns the weight that they stand for."""
+def pack(folder, method, bits=4, zero_points=None, store_zeros=None, **declared):
+    """Gives the folder's UP random codes, and returns the weight that they stand for.
+
+    `store_zeros` makes GPTQ's qzeros out of the zero points, [groups, out].
+    """
     noise = torch.Generator().manual_seed(0)
     codes, zeros = (
         torch.randint(2**bits, (128, 128), generator=noise),
         torch.randint(1, 2**bits, (128, 4), generator=noise),
     )
+    zeros = zeros if zero_points is None else zero_points
     scales, groups = (torch.rand(128, 4, generator=noise) / 2**bits / 8).half(), torch.arange(128) // GROUP
     groups = groups[torch.randperm(128, generator=noise)] if declared.get("desc_act") else groups
     if method == "awq":
@@ -42,7 +46,8 @@ def pack(folder, method, bits=4, **declared):
         own = {"qweight": words(codes.T, 4, order), "qzeros": words(zeros.T, 4, order)}
     else:
         stored = zeros - int(declared.get("checkpoint_format") != "gptq_v2")
-        own = {"qweight": words(codes, bits).T, "qzeros": words(stored.T, bits), "g_idx": groups.int()}
+        qzeros = store_zeros(zeros.T) if store_zeros else words(stored.T, bits)
+        own = {"qweight": words(codes, bits).T, "qzeros": qzeros, "g_idx": groups.int()}
 
     def change(tensors):
         del tensors[f"{UP}.weight"]
@@ -68,6 +73,57 @@ def test_a_checkpoint_loads_as_the_model_with_its_decoded_weights(own_model, met
     expected.get_submodule(UP).weight.data = pack(folder, method, **options)
     assert quantize.verify(folder).errors == ()
     torch.testing.assert_close(quantize.load(folder)(ids).logits, expected(ids).logits, atol=1e-4, rtol=0)
+
+
+def less_in_each_word(bits, *offsets):
+    """GPTQModel's way to the first format: it subtracts from whole words, taking the offsets in turn."""
+
+    def store(zeros):
+        packed = words(zeros, bits).long()
+        return (packed - torch.tensor(offsets).repeat(packed.shape[1] // len(offsets))).int()
+
+    return store
+
+
+@pytest.mark.parametrize(("bits", "ones"), [(2, 0x55555555), (4, 0x11111111), (8, 0x01010101)])
+def test_a_zero_point_of_zero_gives_back_what_it_borrowed(own_model, bits, ones):
+    zeros = torch.randint(2**bits, (128, 4), generator=torch.Generator().manual_seed(1))
+    zeros[::3], zeros[14:18] = 0, 0
+    weight = pack(folder := own_model("llama"), "gptq", bits, zeros, less_in_each_word(bits, ones), sym=False)
+    assert quantize.verify(folder).errors == ()
+    assert torch.equal(quantize.load(folder).get_submodule(UP).weight, weight)
+
+
+@pytest.mark.parametrize(
+    "store",
+    [lambda zeros: words((zeros - 1) % 8, 3), less_in_each_word(3, 0x24924924, 0x92492492, 0x49249249)],
+    ids=["less one", "earlier offsets"],
+)
+def test_both_of_gptqmodels_forms_of_3_bit_zero_points_are_read(own_model, store):
+    zeros = torch.randint(3, 6, (128, 4), generator=torch.Generator().manual_seed(1))
+    zeros[5, 1] = 0
+    weight = pack(folder := own_model("llama"), "gptq", 3, zeros, store, meta={"quantizer": ["gptqmodel:2.2.0"]})
+    assert torch.equal(open_checkpoint(folder).weights.packed[UP].read(), weight)
+
+
+@pytest.mark.parametrize(
+    ("method", "zero_point", "declared", "message"),
+    [
+        ("gptq", 8, {"sym": True}, None),
+        ("gptq", 9, {"sym": True}, "are 9, not 8, though sym is true"),  # the second format, said to be the first
+        ("gptq", 7, {"sym": True, "checkpoint_format": "gptq_v2"}, "are 7, not 8"),
+        ("gptq", 7, {"sym": True, "dynamic": {"+:.*up_proj": {"sym": False}}}, None),
+        ("awq", 8, {"zero_point": False}, None),
+        ("awq", 5, {"zero_point": False}, "are 5, not 8, though zero_point is false"),
+    ],
+)
+def test_zero_points_that_contradict_the_config_are_named(own_model, method, zero_point, declared, message):
+    pack(folder := own_model("llama"), method, zero_points=torch.full((128, 4), zero_point), **declared)
+    errors = quantize.verify(folder).errors
+    assert [message in error and "up_proj" in error for error in errors] == ([True] if message else [])
+    if message:
+        with pytest.raises(CheckError, match=message):
+            quantize.load(folder)
 
 
 def test_settings_may_lie_in_the_tools_own_file(own_model):

@@ -11,7 +11,7 @@ from calibrators.formats import Scheme
 from calibrators.formats.elements import pack_bits, unpack_bits
 from quantize.export.base import Checkpoint
 from quantize.export.foreign.base import Reader
-from quantize.export.foreign.groups import LEAVES, Grouped, as_bytes, grouped_scheme, in_order, width
+from quantize.export.foreign.groups import LEAVES, Grouped, as_bytes, grouped_scheme, in_order, require_middle, width
 from quantize.export.reading import Own, read_packed
 from quantize.jsonfile import Json
 from quantize.source.files import Files
@@ -38,13 +38,16 @@ class AwqReader(Reader):
                 raise ValueError("its qweight is not 4-bit codes that fit its scales")
             columns, (groups, rows) = own["qweight"].shape[0], own["scales"].shape
             scheme = grouped_scheme(_BITS, columns, groups, declared.get("group_size", declared.get("q_group_size")))
-            return Packed(scheme, (rows, columns), partial(_load, scheme, (rows, columns), own))
+            is_symmetric = declared.get("zero_point") is False
+            return Packed(scheme, (rows, columns), partial(_load, scheme, (rows, columns), own, is_symmetric))
 
         return Checkpoint(self, *read_packed(self.container, files, content, LEAVES, packed, None))
 
 
-def _load(scheme: Scheme, shape: tuple[int, int], own: Own) -> Grouped:
+def _load(scheme: Scheme, shape: tuple[int, int], own: Own, is_symmetric: bool) -> Grouped:
     codes, zeros = pack_bits(_unpack(own["qweight"].read()), _BITS), _unpack(own["qzeros"].read())
+    if is_symmetric:
+        require_middle(zeros, _BITS, "zero_point is false", "Correct zero_point")
     return Grouped(scheme, shape, codes, own["scales"].read().T, offsets=zeros, groups=in_order(scheme, shape[1]))
 
 

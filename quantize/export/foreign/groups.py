@@ -59,6 +59,14 @@ def grouped_scheme(bits: int, columns: int, groups: int, declared_size: object) 
     return get_scheme("int", bits=bits, group_size=columns // groups)
 
 
+def require_middle(zeros: Tensor, bits: int, claim: str, remedy: str) -> None:
+    """Of a symmetric checkpoint, some kernels read the zero points and others assume them, so the two must agree."""
+    if (zeros != 2 ** (bits - 1)).any():
+        low, high = int(zeros.min()), int(zeros.max())
+        values = str(low) if low == high else f"from {low} to {high}"
+        raise ValueError(f"its zero points are {values}, not {2 ** (bits - 1)}, though {claim} in the config. {remedy}")
+
+
 def in_order(scheme: Scheme, columns: int) -> Tensor:
     return torch.arange(columns) // scheme.block
 
