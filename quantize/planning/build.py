@@ -57,6 +57,7 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = 
     output_bytes = sum(limits.plain_bytes(source, name) for name in kept) + loose
     output_bytes += sum(rule.nbytes for rule in rules if options[rule.name])
     output_bytes += _KV_SCALE_BYTES * len(source.attention_blocks) if recipe.calibrates_kv else 0
+    overhead_bytes = limits.overhead_bytes(draft)
     plan = Plan(
         *(source, recipe, draft.choices, draft.kept, draft.convolutions),
         export=limits.name,
@@ -71,7 +72,8 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = 
         ),
         parameters=sum(math.prod(source.tensors[name].shape) for name in fates if fates[name].kind != "dropped"),
         source_bytes=sum(map(nbytes, source.originals.values())),
-        output_bytes=output_bytes,
+        output_bytes=output_bytes + overhead_bytes,
+        overhead_bytes=overhead_bytes,
     )
     return plan.noting(_budget_note(Budget(plan, limits))) if recipe.has_budget else plan
 

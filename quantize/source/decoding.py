@@ -12,7 +12,9 @@ from quantize.source.packed import find_packed
 from quantize.source.scaled import Tile, find_scaled
 from quantize.source.tensors import Lazy, Stored, dtype_name
 
-CONFIG_KEYS = ("quantization_config", "compression_config")
+WEIGHTS_KEY = "transformers_weights"  # the file that transformers takes the weights from
+# The keys of config.json that say how the weights are stored.
+CONFIG_KEYS = ("quantization_config", "compression_config", WEIGHTS_KEY)
 _PACKED_SUFFIXES = (".qweight", ".weight_packed", ".W_q", "_blocks")
 _RUNTIME_SCALES = (
     *(".input_scale", ".input_global_scale", ".input_zero_point", ".activation_scale", ".qscale_act"),
@@ -41,6 +43,7 @@ def decode(origin: str, stored: Mapping[str, Stored], config: Json) -> tuple[dic
     }
     if decoded:
         _refuse_transforms(origin, stored, declared)
+        _require_zero_points(origin, stored, declared)
         dropped |= {name: "the source's run-time scale" for name in stored if name.endswith(_RUNTIME_SCALES)}
     if twice := [name for name, tensor in decoded.items() if name in stored and name not in tensor.parts]:
         raise QuantizeError(f"{origin} holds {some(twice)} both plain and packed. Remove the stale shard.")
@@ -81,6 +84,14 @@ def _refuse_transforms(origin: str, stored: Mapping[str, Stored], declared: Json
     for suffix, effect in _TRANSFORMS.items():
         if found := [name for name in stored if name.endswith(suffix)]:
             raise QuantizeError(f"{some(found, 1)} in {origin} {effect}, which is not undone here. {_WAY_OUT}")
+
+
+def _require_zero_points(origin: str, stored: Mapping[str, Stored], declared: Json) -> None:
+    is_asymmetric = any(weights.get("symmetric") is False for weights in _weight_formats(declared))
+    if is_asymmetric and not any(name.endswith("_zero_point") and "weight" in name for name in stored):
+        raise QuantizeError(
+            f"config.json in {origin} says that its weights have zero points, and none is stored. {_WAY_OUT}"
+        )
 
 
 def _refuse_packed(origin: str, plain: Mapping[str, Stored]) -> None:

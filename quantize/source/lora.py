@@ -4,9 +4,9 @@ import copy
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Annotated, Any
 
 import torch
@@ -16,11 +16,14 @@ from torch import Tensor
 from quantize.config.base import Schema, validate
 from quantize.errors import QuantizeError, brief, some
 from quantize.jsonfile import Json, read_json
+from quantize.source import lora_experts
 from quantize.source.adapter_files import CONFIG, WEIGHTS, AdapterFiles
 from quantize.source.derived import Derived, Fetched, ReadPart
 from quantize.source.files import Files
 from quantize.source.headers import read_header
-from quantize.source.matrices import text_config
+from quantize.source.matrices import Matrix, family, text_config
+from quantize.source.naming import name_in_files
+from quantize.source.patterns import first_matches
 from quantize.source.tensors import Lazy, Stored, same_bytes
 from quantize.source.weights import Weights, fetch
 
@@ -29,8 +32,10 @@ _FACTOR = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embed
 # transformers adds and moves these between a checkpoint's names and a loaded model's, which are the adapter's.
 _WRAPPERS = {"model", "language_model", "transformer"}
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # other initialisations change the base too
-_UNMERGED = ("target_parameters", "trainable_token_indices", "layer_replication", "alora_invocation_tokens")
+_UNMERGED = ("trainable_token_indices", "layer_replication", "alora_invocation_tokens")
 _MERGE_IT = "Merge it with PEFT's merge_and_unload, and quantize the result."
+_INNER = ".base_layer"
+_HELD_FACTORS = 4  # each expert needs a few columns of lora_B, so the latest ones read are kept
 
 Alpha = Annotated[float, Field(allow_inf_nan=False)]
 
@@ -48,15 +53,19 @@ class AdapterConfig(Schema):
     use_rslora: bool = False
     use_dora: bool = False
     init_lora_weights: bool | str = True
+    target_parameters: list[str] | None = None
 
-    def scale(self, module: str, rank: int) -> float:
-        try:
-            fitting = (a for key, a in (self.alpha_pattern or {}).items() if re.match(rf"(.*\.)?({key})$", module))
-            return next(fitting, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
-        except re.error as error:
-            raise QuantizeError(
-                f"alpha_pattern in {CONFIG} has a key that is no regular expression: {error}."
-            ) from error
+    def alphas(self, targets: Collection[str]) -> dict[str, float]:
+        """Return the alpha of each module or parameter."""
+        by_key = self.alpha_pattern or {}
+        keys = first_matches({key: rf"(.*\.)?({key})$" for key in by_key}, targets, f"alpha_pattern in {CONFIG}")
+        return {target: by_key[keys[target]] if target in keys else self.lora_alpha for target in targets}
+
+    def scale(self, alpha: float, rank: int) -> float:
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def targets_parameter(self, name: str) -> bool:
+        return any(f".{name}".endswith(f".{target}") for target in self.target_parameters or ())
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +79,7 @@ class Merged(Derived):
     scale: float = 1.0
     transposed: bool = False  # the base is [in, out]
     magnitudes: Stored | None = None  # DoRA's, [out]
+    rounds_update: bool = False  # to the base's dtype before it is added, as PEFT does for `target_parameters`
 
     @property
     def dtype(self) -> torch.dtype:
@@ -93,7 +103,8 @@ class Merged(Derived):
         if b is None:
             return values.to(precision)
         update = b[rows] if a is None else (b @ a[:, rows]).T if self.transposed else b[rows] @ a
-        merged = values.float() + update * self.scale
+        update = update * self.scale
+        merged = values.float() + (update.to(precision) if self.rounds_update else update)
         if magnitudes is not None:
             norms = torch.linalg.vector_norm(merged, dim=int(not self.transposed), keepdim=True)
             merged *= (magnitudes if self.transposed else magnitudes[rows]).view_as(norms) / norms
@@ -131,8 +142,7 @@ def merge(adapter: Files, settings: AdapterConfig, base: Weights) -> Weights:
             factors[match[1]][match[2]] = tensor
         elif ".original_module." not in name:  # what a saved module has replaced
             merger.replace(re.sub(r"\.(base_layer|modules_to_save)\.", ".", name), tensor)
-    for module, own in factors.items():
-        merger.add(module, own)
+    merger.add_all(factors)
     tensors, config = merger.finish()
     files = AdapterFiles.over(adapter, base.files, config if config != base.config else None)
     return replace(base, files=files, config=config, tensors=tensors)
@@ -151,6 +161,7 @@ class _Merger:
             self._by_stem[_stem(name)].append(name)
         matrices = base.matrices.values()
         self._tables = {f"{m.name}.weight" for m in matrices if m.role in ("embedding", "lm_head") and m.part == "text"}
+        self._model_type, self._merged_experts = family(base.config), dict[str, Lazy]()
         self._in_out = {matrix.tensor for matrix in matrices if matrix.transposed}
 
     def _plain(self, name: str) -> Merged:
@@ -160,6 +171,7 @@ class _Merger:
         return Merged(tensor.shape, self._base.parts(name), tensor, tensor.dtype)
 
     def _find(self, name: str) -> str:
+        name = name_in_files(name, self._model_type)
         if name not in self._tensors and len(self._by_stem[_stem(name)]) != 1:
             raise self._misfit(f"it has no tensor {name}")
         return name if name in self._tensors else self._by_stem[_stem(name)][0]
@@ -172,16 +184,67 @@ class _Merger:
             raise self._misfit(f"{target} is {list(old.shape)}, and the adapter's is {list(tensor.shape)}")
         self._changed[target] = replace(self._plain(target), shape=tensor.shape, base=tensor)
 
-    def add(self, module: str, own: Mapping[str, Stored]) -> None:
+    def add_all(self, factors: Mapping[str, Mapping[str, Stored]]) -> None:
+        """`factors` are by module, and then by the end of their names."""
+        blocks = dict.fromkeys(filter(None, map(_expert_block, factors)))
+        stacks = {name: stack for block in blocks for name, stack in self._stacks(block, factors).items()}
+        modules = [module for module in factors if not _expert_block(module)]
+        # PEFT matches alpha_pattern against the name of whatever was targeted.
+        targets = {m: f"{m}.weight" if self._settings.targets_parameter(f"{m}.weight") else m for m in modules}
+        alphas = self._settings.alphas([*targets.values(), *stacks])
+        for module, target in targets.items():
+            self._add(module, factors[module], alphas[target], is_parameter=target != module)
+        self._add_to_experts(stacks, alphas)
+
+    def _stacks(self, module: str, factors: Mapping[str, Mapping[str, Stored]]) -> dict[str, lora_experts.Stack]:
+        """Pair each targeted parameter of a block of experts with its factors, whose names do not say which it is."""
+        parameters = {
+            f"{module}.{leaf}": held for leaf, held in lora_experts.parameters_of(self._block(module)).items()
+        }
+        targeted = [name for name in parameters if self._settings.targets_parameter(name)]
+        wrappers = [module + _INNER * depth for depth in reversed(range(len(targeted)))]
+        is_complete = all(factors.get(wrapper, {}).keys() == {"A.weight", "B.weight"} for wrapper in wrappers)
+        if not is_complete or module + _INNER * len(targeted) in factors:
+            raise QuantizeError(
+                f"{module} in {self._origin} does not have one lora_A and lora_B for each of its parameters in "
+                f"target_parameters. {_MERGE_IT}"
+            )
+        return {
+            name: lora_experts.Stack(parameters[name], factors[wrapper]["A.weight"], factors[wrapper]["B.weight"])
+            for name, wrapper in zip(targeted, wrappers, strict=True)
+        }
+
+    def _block(self, module: str) -> list[Matrix]:
+        """Find a block of experts by its layer, since many families rename the modules around it as they load."""
+        layer = next((int(word) for word in module.split(".") if word.isdecimal()), None)
+        blocks = [b for b in self._base.expert_blocks.values() if b[0].part == "text" and b[0].layer == layer]
+        if len(blocks) != 1:
+            raise self._misfit(f"it has no block of experts {module}")
+        return blocks[0]
+
+    def _add_to_experts(self, stacks: Mapping[str, lora_experts.Stack], alphas: Mapping[str, float]) -> None:
+        is_swapped = lora_experts.are_swapped(list(stacks.values()), self._model_type)
+        if is_swapped is None:
+            raise self._misfit(f"its experts do not have the shapes of the factors of {some(list(stacks), 1)}")
+        read_b = lru_cache(_HELD_FACTORS)(lambda name: stacks[name].b.read())
+        for name, stack in stacks.items():
+            scale = self._settings.scale(alphas[name], stack.rank)
+            update = lora_experts.Update(stack, partial(read_b, name), scale, is_swapped, self._model_type)
+            for tensor, matrices in update.by_tensor().items():
+                base, parts = self._changed.get(tensor) or self._tensors[tensor], self._base.parts(tensor)
+                self._merged_experts[tensor] = lora_experts.MergedExperts(base.shape, parts, base, matrices, update)
+
+    def _add(self, module: str, own: Mapping[str, Stored], alpha: float, is_parameter: bool) -> None:
         target, is_table = self._find(f"{module}.weight"), "embedding_A" in own
-        plain, transposed = self._changed.get(target) or self._plain(target), is_table or target in self._in_out
+        plain = replace(self._changed.get(target) or self._plain(target), rounds_update=is_parameter)
+        transposed = is_table or (target in self._in_out and not is_parameter)
         a, b = (own.get(f"embedding_{side}" if is_table else f"{side}.weight") for side in "AB")
         if not (a and b) or len(a.shape) != 2 or len(b.shape) != 2 or not a.shape[0]:
             raise QuantizeError(f"{module} in {self._origin} has no two matrices lora_A and lora_B. {_MERGE_IT}")
         rank, (rows, columns) = a.shape[0], (plain.shape[::-1] if transposed else plain.shape)[:2]
         if len(plain.shape) != 2 or (b.shape, a.shape) != ((rows, rank), (rank, columns)):
             raise self._misfit(f"{target} is {list(plain.shape)}, and its factors {list(b.shape)} and {list(a.shape)}")
-        magnitudes, scale = own.get("magnitude_vector"), self._settings.scale(module, rank)
+        magnitudes, scale = own.get("magnitude_vector"), self._settings.scale(alpha, rank)
         if (magnitudes and magnitudes.shape) != ((rows,) if self._settings.use_dora else None):
             raise QuantizeError(f"{module} in {self._origin} does not have the magnitudes that use_dora says it has.")
         self._changed[target] = replace(plain, b=b, a=a, scale=scale, transposed=transposed, magnitudes=magnitudes)
@@ -193,9 +256,9 @@ class _Merger:
 
     def finish(self) -> tuple[dict[str, Lazy], Json]:
         """The tensors, and config.json."""
-        if not self._changed:
+        if not (self._changed or self._merged_experts):
             raise QuantizeError(f"{WEIGHTS} in {self._origin} holds no tensor. Save the adapter again.")
-        tensors, changes = self._tensors | self._changed, dict[str, Any]()
+        tensors, changes = self._tensors | self._changed | self._merged_experts, dict[str, Any]()
         if len(sizes := {tensors[name].shape[0] for name in self._tables}) > 1 and self._tables & self._changed.keys():
             raise QuantizeError(f"{self._origin} leaves the embeddings and the head with {sorted(sizes)} tokens.")
         if sizes != {self._tensors[name].shape[0] for name in self._tables}:
@@ -220,6 +283,12 @@ class _Merger:
             f"The adapter {self._origin} does not fit {self._base.files.name}: {what}. If it was trained on another "
             f"model, name that with base_model=. If not: {_MERGE_IT}"
         )
+
+
+def _expert_block(module: str) -> str | None:
+    """Return the name of the block of fused experts that `module` is or wraps, if it does."""
+    unwrapped = module.replace(_INNER, "")
+    return unwrapped if unwrapped.endswith(".experts") else None
 
 
 def _stem(name: str) -> tuple[str, ...]:

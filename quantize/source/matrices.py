@@ -8,6 +8,7 @@ from functools import cache
 from quantize.config.recipe import Part, Role
 from quantize.jsonfile import Json
 from quantize.source import table
+from quantize.source.naming import expert_leaf
 from quantize.source.tensors import Lazy
 
 _LAYER = re.compile(r"(.+?)\.(\d+)\.")
@@ -74,6 +75,12 @@ def _thinker(config: Json) -> Json:
 def text_config(config: Json) -> Json:
     config = _thinker(config)
     return next((config[key] for key in table.TEXT_CONFIG_KEYS if isinstance(config.get(key), dict)), config)
+
+
+def tie_setting(config: Json) -> bool | None:
+    """Return whether config.json ties the head to the embeddings, or None if it leaves that to the architecture."""
+    flags = [section.get("tie_word_embeddings") for section in (_thinker(config), text_config(config))]
+    return any(flags) if any(flag is not None for flag in flags) else None
 
 
 def layer_count(config: Json) -> int | None:
@@ -166,7 +173,7 @@ class _Finder:
         part, layer = self._place(block)
         for index in range(count):
             for projection, tensor, shape, rows in pieces:
-                name = f"{block}.{index}.{projection}_proj"
+                name = f"{block}.{index}.{expert_leaf(projection, self.decoder_type)}"
                 expert = Expert(block, index, projection)
                 yield Matrix(
                     name, tensor, shape, "routed_expert", part, layer, self._group(name), expert, transposed, rows
@@ -223,7 +230,7 @@ def _tied_head(matrices: Mapping[str, Matrix], config: Json) -> list[Matrix]:
     flag = _thinker(config).get("tie_word_embeddings", text_config(config).get("tie_word_embeddings"))
     if embedding and head and flag and head.shape == embedding.shape:
         return [replace(head, tensor=embedding.tensor, tied=True)]
-    if embedding and not head and (flag is not False or text_config(config).get("tie_word_embeddings")):
+    if embedding and not head and tie_setting(config) is not False:
         name = "language_model.lm_head" if embedding.name.startswith("language_model.model.") else "lm_head"
         return [replace(embedding, name=name, group=name, role="lm_head", tied=True)]
     return []

@@ -1,14 +1,23 @@
-"""Opens what `model=` names: a checkpoint, or a LoRA folder with its base. Only configs and headers are read."""
+"""Opens what `model=` names: a checkpoint, or a LoRA folder with its base.
 
+Only configs and headers are read, and the two tables of a model that is tied and yet stores both.
+"""
+
+import re
 from dataclasses import replace
 from pathlib import Path
 
-from quantize.errors import QuantizeError
+from quantize.errors import QuantizeError, brief
 from quantize.source import adapter_files, lora
-from quantize.source.decoding import decode
+from quantize.source.decoding import WEIGHTS_KEY, decode
 from quantize.source.files import Files, locate
-from quantize.source.headers import read_headers
+from quantize.source.headers import INDEX, read_header, read_headers
+from quantize.source.naming import usual_names
+from quantize.source.tensors import Stored
+from quantize.source.ties import settle_ties
 from quantize.source.weights import Weights, read_config
+
+_ONE_SHARD = "model.safetensors"
 
 
 def open_source(model: str, revision: str | None = None, base_model: str | None = None) -> Weights:
@@ -28,8 +37,8 @@ def open_source(model: str, revision: str | None = None, base_model: str | None 
 
 
 def _is_adapter(files: Files) -> bool:
-    """Trainers also save config.json beside an adapter."""
-    shards = [file for file in files.sizes if file.endswith(".safetensors") and "adapter_model" not in file]
+    """Trainers also save config.json and their own state beside an adapter, and whole models in its subfolders."""
+    shards = [file for file in files.sizes if re.fullmatch(r"model[^/]*\.safetensors", file)]
     return adapter_files.CONFIG in files.sizes and not ("config.json" in files.sizes and shards)
 
 
@@ -46,12 +55,32 @@ def _named_base(files: Files, settings: lora.AdapterConfig) -> Files:
 
 
 def _open(files: Files) -> Weights:
-    config, stored = read_config(files), read_headers(files)
+    config = read_config(files)
+    stored = _read_named_headers(files, config.get(WEIGHTS_KEY))
     weights = Weights(files, config, stored, *decode(files.name, stored, config))
+    weights = settle_ties(weights.renaming(usual_names(weights.tensors, config)))
     if adapter_files.CONFIG not in files.sizes:
         return weights
     note = (
         f"{files.name} holds a whole model and an adapter. The adapter is left out, since it may be merged already. "
         "To apply it, give its files a folder of their own."
     )
-    return replace(weights, notes=(note,))
+    return replace(weights, notes=(note, *weights.notes))
+
+
+def _read_named_headers(files: Files, named: object) -> dict[str, Stored]:
+    """`named` is the file of weights that config.json names, if it does. transformers then reads no other."""
+    if not isinstance(named, str) or named == INDEX or not named.endswith((".safetensors", ".index.json")):
+        stored = read_headers(files)
+        if named != INDEX and _ONE_SHARD in files.sizes and all(t.file != _ONE_SHARD for t in stored.values()):
+            raise QuantizeError(
+                f"{files.name} holds {_ONE_SHARD}, which transformers loads, and an index of other shards, which vLLM "
+                "loads. Remove whichever is stale."
+            )
+        return stored
+    if named.endswith(".safetensors") and named in files.sizes:
+        return read_header(files, named)
+    raise QuantizeError(
+        f"{WEIGHTS_KEY} in config.json of {files.name} names {brief(named)}, which is no safetensors file there. "
+        f"Remove that key, and call the weights model.safetensors or their index {INDEX}."
+    )

@@ -11,7 +11,7 @@ import torch
 
 from calibrators import Quantized
 from calibrators.formats import Scheme
-from quantize.errors import QuantizeError
+from quantize.errors import QuantizeError, some
 from quantize.jsonfile import Json, read_json
 from quantize.source.derived import CPU, Derived, Encoded, Fetched
 from quantize.source.files import Files
@@ -51,11 +51,12 @@ class Weights:
     config: Json
     stored: Mapping[str, Stored]  # as in the files
     tensors: Mapping[str, Lazy]  # as a model sees them
-    dropped: Mapping[str, str] = field(default_factory=dict)  # stored tensors that decoding uses up, and why
+    dropped: Mapping[str, str] = field(default_factory=dict)  # stored names that are not in `tensors`, and why
     # By attention block, if the cache is quantized.
     kv_scales: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # for the plan's warnings
     kv_format: str = "fp8"
+    former_names: Mapping[str, str] = field(default_factory=dict)  # by the name of each tensor that has been renamed
 
     @cached_property
     def matrices(self) -> dict[str, Matrix]:
@@ -105,7 +106,17 @@ class Weights:
     def parts(self, name: str) -> tuple[str, ...]:
         """The stored tensors that reading this one reads."""
         tensor = self.tensors.get(name)
-        return tensor.parts if isinstance(tensor, Derived) else (name,)
+        return tensor.parts if isinstance(tensor, Derived) else (self.former_names.get(name, name),)
+
+    def renaming(self, new_names: Mapping[str, str]) -> "Weights":
+        """Return the same weights, with each tensor in `new_names` under the name that this gives it."""
+        if not new_names:
+            return self
+        tensors = {new_names.get(name, name): tensor for name, tensor in self.tensors.items()}
+        former = {new_names.get(name, name): self.former_names.get(name, name) for name in self.tensors}
+        former = {name: old for name, old in former.items() if name != old}
+        moved = {old: f"it goes on as {name}, its usual name" for name, old in former.items() if old in self.stored}
+        return replace(self, tensors=tensors, former_names=former, dropped={**self.dropped, **moved})
 
     def encoded(self, matrix: Matrix) -> Encoded | None:
         """The tensor that holds the matrix, if the source has it quantized."""
@@ -156,6 +167,12 @@ def read_config(files: Files) -> Json:
         raise QuantizeError(
             f"{files.name} is in Mistral's native format (params.json and consolidated shards), which is not read. "
             "Give the model's release in the Hugging Face format, with config.json."
+        )
+    saved = [file.rpartition("/")[0] for file in files.sizes if file.endswith(("/config.json", "/adapter_config.json"))]
+    if "config.json" not in files.sizes and saved:
+        raise QuantizeError(
+            f"{files.name} has no config.json of its own. Give the folder of one of the models that it holds: "
+            f"{some(list(dict.fromkeys(saved)))}."
         )
     if "config.json" not in files.sizes:
         raise QuantizeError(f"{files.name} has no config.json. Give the folder or hub id of a Hugging Face checkpoint.")

@@ -114,13 +114,6 @@ def test_a_tied_head_is_one_copy_or_is_untied(run, own_model, stored_twice, role
     assert torch.equal(head, table.float()) == stays_tied and (head - table).norm() < 0.04 * head.norm()
 
 
-def test_a_head_that_is_said_to_be_tied_but_differs_is_refused(run, own_model):
-    source = own_model("llama")
-    tiny.edit_json(source / "config.json", lambda config: config.update(tie_word_embeddings=True))
-    with pytest.raises(QuantizeError, match="the two tensors differ"):
-        run("nvfp4_w4a16", source)
-
-
 def test_what_can_never_see_data_is_refused_before_the_work(plan, run, own_model):
     source = own_model("qwen3_5_moe")
     tiny.edit(source, lambda tensors: tensors.update({"mtp.layers.0.mlp.down_proj.weight": torch.ones(128, 128)}))

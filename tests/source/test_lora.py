@@ -125,14 +125,13 @@ def test_a_grown_vocabulary_brings_its_tokenizer_and_is_scored_and_reproduced(ow
     ("settings", "message"),
     [
         ({"peft_type": "IA3"}, "peft_type IA3"),
-        ({"target_parameters": ["experts.down_proj"]}, "target_parameters"),
         ({"trainable_token_indices": [0]}, "trainable_token_indices"),
         ({"layer_replication": [[0, 2]]}, "layer_replication"),
         ({"alora_invocation_tokens": [5]}, "alora_invocation_tokens"),
         ({"use_qalora": True}, "use_qalora"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4"),
         ({"use_dora": True}, "magnitudes"),
-        ({"alpha_pattern": {"(": 1}}, "no regular expression"),
+        ({"alpha_pattern": {"(": 1}}, "not a regular expression"),
         ({"lora_alpha": "high"}, "lora_alpha"),
         ({"base_model_name_or_path": None}, "names no base model"),
     ],
@@ -165,6 +164,26 @@ def test_an_adapter_that_does_not_fit_is_refused(adapter, run, change, message):
     save_file(tensors, adapter / ADAPTER)
     with pytest.raises(QuantizeError, match=message):
         run("nvfp4_w4a16", adapter)
+
+
+@pytest.mark.parametrize("has_config", [False, True])
+def test_what_a_trainer_leaves_in_the_adapters_folder_changes_nothing(model, adapter, run, has_config):
+    expected = tiny.tensors(run("nvfp4_w4a16", adapter).checkpoint)
+    shutil.copytree(shutil.copytree(adapter, adapter.parent / "earlier"), adapter / "checkpoint-500")
+    shutil.copytree(model("qwen2"), adapter / "merged")
+    save_file({"step": torch.ones(1)}, adapter / "optimizer.safetensors")
+    if has_config:
+        shutil.copy(model("llama") / "config.json", adapter)
+    written = tiny.tensors(run("nvfp4_w4a16", adapter).checkpoint)
+    assert written.keys() == expected.keys()
+    assert all(torch.equal(written[name].float(), expected[name].float()) for name in expected)
+
+
+def test_a_trainers_folder_with_only_subfolders_names_them(model, adapter, tmp_path):
+    shutil.copytree(adapter, tmp_path / "trainer" / "checkpoint-500")
+    shutil.copytree(model("llama"), tmp_path / "trainer" / "merged")
+    with pytest.raises(QuantizeError, match="models that it holds: checkpoint-500, merged"):
+        quantize.plan("fp8", tmp_path / "trainer")
 
 
 def test_a_config_beside_an_adapter_changes_nothing_but_a_whole_model_does(model, adapter):

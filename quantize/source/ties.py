@@ -1,0 +1,64 @@
+"""Settles whether a source's head is its embedding table, as transformers does when it loads the two."""
+
+import copy
+from dataclasses import replace
+
+import torch
+
+from quantize.source import hub, naming
+from quantize.source.matrices import Matrix, family, text_config, tie_setting
+from quantize.source.tensors import Stored, nbytes
+from quantize.source.weights import Weights
+
+_ROWS_AT_ONCE = 1024
+_SAMPLED_BYTES = 2**18
+
+
+def settle_ties(source: Weights) -> Weights:
+    """A table that is stored only as the head gets its own name. A head that differs from the table is untied."""
+    if tie_setting(source.config) is False:
+        return source
+    ends = {matrix.role: matrix for matrix in source.matrices.values() if matrix.part == "text"}
+    table, head = ends.get("embedding"), ends.get("lm_head")
+    if head is None or f"{head.name}.weight" not in source.tensors:
+        return source
+    if table is None:
+        return _head_as_table(source, head)
+    if head.shape != table.shape or _are_equal(source, f"{head.name}.weight", table.tensor):
+        return source
+    config = copy.deepcopy(source.config)
+    config["tie_word_embeddings"] = text_config(config)["tie_word_embeddings"] = False
+    note = f"config.json ties {head.name} to the embeddings, but they differ. Both are kept, as in transformers."
+    return replace(source, config=config, notes=(*source.notes, note) if head.tied else source.notes)
+
+
+def _head_as_table(source: Weights, head: Matrix) -> Weights:
+    outside_layers = (matrix for matrix in source.matrices.values() if matrix.layer is None and matrix is not head)
+    if any(matrix.shape == head.shape for matrix in outside_layers):
+        return source  # the table is there, under a name that has no role
+    in_layers = (matrix for matrix in source.matrices.values() if matrix.part == "text" and matrix.layer is not None)
+    first = next(in_layers, None)
+    name = first and naming.table_name(first.name.partition(f".{first.layer}.")[0], family(source.config))
+    return source.renaming({head.tensor: name}) if name else source
+
+
+def _are_equal(source: Weights, head_name: str, table_name: str) -> bool:
+    """Planning downloads no shard, so of a model on the hub only the two ends of each tensor are compared."""
+    head, table = source.tensors[head_name], source.tensors[table_name]
+    parts = (*source.parts(head_name), *source.parts(table_name))
+    if source.files.missing_bytes({source.stored[part].file for part in parts}):
+        return isinstance(head, Stored) and isinstance(table, Stored) and _have_equal_ends(head, table)
+    pieces = (slice(start, start + _ROWS_AT_ONCE) for start in range(0, head.shape[0], _ROWS_AT_ONCE))
+    return all(torch.equal(head.read(rows).float(), table.read(rows).float()) for rows in pieces)
+
+
+def _have_equal_ends(head: Stored, table: Stored) -> bool:
+    """Tokens added in fine-tuning come last. Tensors of two dtypes count as different, which loses nothing."""
+    if head.dtype != table.dtype:
+        return False
+    count = min(_SAMPLED_BYTES, nbytes(head))
+
+    def sample(tensor: Stored, start: int) -> bytes:
+        return hub.head(tensor.files.name, tensor.file, tensor.files.revision, count, tensor.offset + start)
+
+    return all(sample(head, start) == sample(table, start) for start in (0, nbytes(head) - count))
