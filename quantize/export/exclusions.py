@@ -103,6 +103,9 @@ def _other_names(draft: Draft, name: str, is_bracketed: bool) -> list[str]:
         return ["lm_head"]
     group = draft.source.matrices[name].group if name in draft.source.matrices else name
     if is_bracketed and group.endswith(".fused_qkv_a_proj") and group not in draft.groups:
+        attention = draft.source.attention_blocks.get(name.rpartition(".")[0], ())
+        if any(matrix.leaf == "g_proj" and matrix.group == group for matrix in attention):
+            return [group, group.replace("_a_proj", "_a_g_proj")]  # vLLM's name for Kimi K3's, on NVIDIA GPUs
         return [group, f"{group}_with_mqa"]  # engines hold a glob against the fused name: vLLM's, then SGLang's
     return []
 
@@ -117,4 +120,8 @@ def names_in_transformers(plan: Draft) -> dict[str, list[str]]:
         name: [meta_model.names[m] for m in modules if isinstance(m, nn.Linear)]
         for name, modules in meta_model.modules.items()
     }
+    # A source without the `model.` prefix may be loaded without a head, and its modules then have their former names.
+    for name, former in plan.source.former_names.items():
+        if name == f"model.{former}" and (module := name.removesuffix(".weight")) in found:
+            found[module].append(former.removesuffix(".weight"))
     return {name: others for name, others in found.items() if others != [name]}

@@ -1,16 +1,19 @@
 """The plain FP8 format, `quant_method: fp8`, in which DeepSeek and Qwen release their models."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
 from calibrators import Quantized
 from calibrators.formats import SCHEMES, Scheme
+from quantize.engine.record import Record
 from quantize.errors import QuantizeError, some
 from quantize.export.base import Checkpoint, Export, source_config
 from quantize.export.exclusions import filled_from, names_in_transformers, unquantized
 from quantize.export.modelopt import tensors
 from quantize.export.reading import Own, positive_scalar, read_packed, require
+from quantize.export.stock_transformers import loadings, refusal, refusal_warnings, unfilled
 from quantize.jsonfile import Json
 from quantize.planning.names import condense
 from quantize.planning.plan import Choice, Draft, Plan
@@ -47,7 +50,10 @@ class Fp8Export(Export):
         # vLLM asks about an untouched block of experts by its name, and others by each expert's.
         plain += [matrix.name for block in plain for matrix in plan.source.expert_blocks.get(block, ())]
         section["modules_to_not_convert"] = list(dict.fromkeys(plain))
-        return {"config.json": source_config(plan) | {"quantization_config": section}}
+        return {"config.json": source_config(plan) | {"quantization_config": section} | refusal(_misreading(plan))}
+
+    def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
+        return refusal_warnings(checkpoint.weights.config)
 
     @classmethod
     def recognises(cls, files: Files, content: Json) -> bool:
@@ -78,6 +84,18 @@ class Fp8Export(Export):
             yield f"{some(condense(unlisted))}: not quantized, yet not in modules_to_not_convert. List it there"
         if wrong := listed & weights.packed.keys():
             yield f"{some(condense(sorted(wrong)))}: quantized, yet the config says to leave it as it is"
+
+
+def _misreading(plan: Plan) -> str | None:
+    """Return what stock transformers would get wrong, if anything."""
+    for loading in loadings(plan):
+        if (loading.scheme or loading.matrix.expert) and not (loading.is_linear or loading.is_converted):
+            return unfilled(loading)
+        # Without a recent GPU it takes a tile's height from the count of scales, and raises if that leaves a rest.
+        rows = loading.matrix.shape[0]
+        if loading.scheme and rows > _TILE[0] and rows % _TILE[0] and rows % math.ceil(rows / _TILE[0]) == 0:
+            return f"misplace the scales of {loading.matrix.name} on a CPU or an older GPU"
+    return None
 
 
 def declared_scheme(section: Json) -> Scheme | None:

@@ -30,7 +30,7 @@ def read_folder(files: Files) -> Description:
     config = read_json(files.path("config.json")) if "config.json" in files.sizes else {}
     packed, plain = _modules(stored)
     try:
-        said, storage_of = _declared(files, config, bool(packed))
+        said, storage_of = _declared(files, config, packed)
         modules = {name: storage_of(name) or _UNDECLARED for name in packed}
     except (TypeError, AttributeError) as error:
         raise QuantizeError(f"The quantization config of {files.name} is malformed ({error}).") from error
@@ -82,12 +82,12 @@ def _modules(stored: Mapping[str, Stored]) -> tuple[list[str], tuple[str, ...]]:
     return packed, tuple(plain)
 
 
-def _declared(files: Files, config: Json, is_packed: bool) -> Declared:
+def _declared(files: Files, config: Json, packed: list[str]) -> Declared:
     export = next((name for name, kind in EXPORTS.items() if kind.recognises(files, config)), None)
     if export == "mlx":
         return _mlx(files, config["quantization"])
     if export == "compressed_tensors":
-        return _compressed(files, config["quantization_config"])
+        return _compressed(files, config["quantization_config"], packed)
     if export == "modelopt":
         said = records.read_modelopt(next(iter(modelopt.declarations(files, config).values())).content, files.name)
         is_flat = modelopt.FILE in files.sizes and "quant_algo" in read_json(files.path(modelopt.FILE))
@@ -101,7 +101,7 @@ def _declared(files: Files, config: Json, is_packed: bool) -> Declared:
         said = records.read_sinq(read_json(files.path(sinq.META)), f"{sinq.META} in {files.name}")
     elif export == "state_dict":
         said = records.read_state_dict(read_json(files.path(state_dict.META)), f"{state_dict.META} in {files.name}")
-    elif is_packed:
+    elif packed:
         method = (config.get("quantization_config") or {}).get("quant_method", "unknown")
         said = Description(files.name, f"checkpoint ({method})", None, {}, default=Storage(f"quant_method {method}"))
     else:
@@ -118,8 +118,8 @@ def _mlx(files: Files, section: Json) -> Declared:
     return Description(files.name, "", "mlx", overrides), lambda name: overrides.get(name) or storage(section)
 
 
-def _compressed(files: Files, section: Json) -> Declared:
-    declared = compressed.read(section, files.name)
+def _compressed(files: Files, section: Json, packed: list[str]) -> Declared:
+    declared = compressed.read(section, files.name, packed)
     said = Description(files.name, "", "compressed_tensors", {}, kv_cache="fp8" if declared.kv_cache else NONE)
     return said, lambda name: Storage.of(scheme) if (scheme := declared.scheme_of(name)) else None
 

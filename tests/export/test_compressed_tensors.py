@@ -71,7 +71,7 @@ def test_both_exports_hold_the_same_model(model, run):
     first, second = (run("nvfp4_moe", model("granitemoe"), "recipe.kv_cache=fp8", *o) for o in ([], [EXPORT]))
     logits = [quantize.load(done.checkpoint)(tiny.token_ids(1, 4)).logits for done in (first, second)]
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
-    assert any("Stock transformers may load these experts" in warning for warning in second.manifest["warnings"])
+    assert any("makes stock transformers refuse this checkpoint" in warning for warning in second.manifest["warnings"])
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,12 @@ from torch import Tensor
 from calibrators import Quantized
 from calibrators.formats import KV_CACHE, Scheme
 from quantize.config.recipe import Recipe, Rule
+from quantize.engine.record import Record
 from quantize.errors import some
 from quantize.export.base import Checkpoint, Export, source_config
-from quantize.export.compressed_tensors import config, spelling, tensors
-from quantize.export.reading import Own, read_packed, unequal_tensor_scales
+from quantize.export.compressed_tensors import config, in_transformers, other_schemes, spelling, tensors
+from quantize.export.reading import Own, describe_stored, unequal_tensor_scales
+from quantize.export.stock_transformers import refusal, refusal_warnings
 from quantize.jsonfile import Json
 from quantize.planning.names import condense
 from quantize.planning.plan import Choice, Draft, Plan
@@ -46,14 +48,6 @@ class CompressedTensorsExport(Export):
         if draft.recipe.kv_cache == "fp8_cast":
             yield "its loaders expect KV scales, which fp8_cast has none of. Set recipe.kv_cache to fp8 or none."
 
-    def warnings(self, draft: Draft) -> Iterator[str]:
-        chosen = [draft.source.matrices[name] for name in draft.choices]
-        if any(matrix.expert or matrix.transposed for matrix in chosen):
-            yield (
-                "Stock transformers may load these experts or Conv1D layers wrongly, without an error. "
-                "Use vLLM or quantize.load."
-            )
-
     def nbytes(self, matrix: Matrix, choice: Choice) -> int:
         return super().nbytes(matrix, choice) + tensors.extra_bytes(choice.scheme, matrix.shape)
 
@@ -68,27 +62,35 @@ class CompressedTensorsExport(Export):
         return dict(zip(tensors.kv_names(block), scales, strict=True))
 
     def configs(self, plan: Plan) -> Mapping[str, Json]:
-        return {"config.json": source_config(plan) | {"quantization_config": config.write(plan)}}
+        added = {"quantization_config": config.write(plan)} | refusal(in_transformers.misreading(plan))
+        return {"config.json": source_config(plan) | added}
+
+    def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
+        return refusal_warnings(checkpoint.weights.config)
 
     @classmethod
     def recognises(cls, files: Files, content: Json) -> bool:
         return (content.get("quantization_config") or {}).get("quant_method") == config.METHOD
 
     def read(self, files: Files, content: Json) -> Checkpoint:
-        declared = config.read(content["quantization_config"], files.name)
+        stored = self.container.open(files)
+        declared = config.read(content["quantization_config"], files.name, {name.rpartition(".")[0] for name in stored})
 
         def packed(module: str, own: Own) -> Packed:
-            if scheme := declared.scheme_of(module):
-                return tensors.describe(scheme, own)
-            raise ValueError("it has quantized tensors, but the config ignores it or gives it no scheme")
+            if (group := declared.group_of(module)) is None:
+                raise ValueError("it has quantized tensors, but the config ignores it or gives it no scheme")
+            tensors.refuse_extras(own, group.weights["symmetric"])
+            if group.is_ours and not tensors.has_other_layout(group.scheme, own):
+                return tensors.describe(group.scheme, own)
+            return other_schemes.describe(group.scheme, group.weights, own)
 
         kv_names = tensors.kv_names if declared.kv_cache else None
-        return Checkpoint(self, *read_packed(self.container, files, content, tensors.LEAVES, packed, kv_names))
+        return Checkpoint(self, *describe_stored(stored, files, content, tensors.LEAVES, packed, kv_names))
 
     def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
         weights = checkpoint.weights
         yield from unequal_tensor_scales(weights, "weight_global_scale")
-        declared = config.read(weights.config["quantization_config"], weights.files.name)
+        declared = config.read(weights.config["quantization_config"], weights.files.name, weights.matrices)
         linear = (n for n, m in weights.matrices.items() if m.role in (*_PROJECTIONS, "lm_head") and m.part == "text")
         if unlisted := [name for name in linear if name not in weights.packed and declared.scheme_of(name)]:
             yield f"{some(condense(unlisted))}: not quantized, yet the config targets it. List it under ignore"

@@ -2,24 +2,26 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from calibrators.formats import Scheme, get_scheme
 from quantize.errors import QuantizeError
-from quantize.export.compressed_tensors import spelling
+from quantize.export.compressed_tensors import other_schemes, spelling
+from quantize.export.compressed_tensors.in_transformers import first_scheme
 from quantize.export.exclusions import filled_from, names_in_transformers, unquantized
 from quantize.jsonfile import Json
 from quantize.planning.plan import Plan
+from quantize.source.patterns import first_matches
 
 METHOD = "compressed-tensors"
 _VERSION = "0.20.1"  # of the library whose layout this is
-_COMPARED = ("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic")
+_WAY_OUT = "Score it in its serving engine instead."
 
 
 def write(plan: Plan) -> Json:
     matrices = plan.source.matrices
-    targets: dict[Scheme, list[str]] = defaultdict(list)
+    targets: dict[Scheme, list[str]] = defaultdict(list, {first_scheme(plan): []})
     aliases = names_in_transformers(plan)
     for name, choice in plan.choices.items():
         # In a multimodal model vLLM nests the head, and translates only the targets that hold a dot.
@@ -46,53 +48,77 @@ def write(plan: Plan) -> Json:
     }
 
 
-class Targets:
-    """Module names and `re:` patterns."""
+@dataclass(frozen=True)
+class Group:
+    """One of `config_groups`."""
 
-    def __init__(self, entries: Iterable[str]) -> None:
-        self._names = set(entries)
-        self._patterns = [re.compile(entry[3:]) for entry in self._names if entry.startswith("re:")]
-
-    def __contains__(self, module: str) -> bool:
-        return module in self._names or any(pattern.match(module) for pattern in self._patterns)
+    names: frozenset[str]  # its targets, as they are written
+    matched: frozenset[str]  # the modules that its patterns match
+    scheme: Scheme
+    is_ours: bool  # this export writes the scheme
+    weights: Json  # its settings
 
 
 @dataclass(frozen=True)
 class Declared:
-    groups: tuple[tuple[Targets, Scheme], ...]
-    ignored: Targets
+    groups: tuple[Group, ...]
+    ignored: frozenset[str]
     kv_cache: bool
 
+    def group_of(self, module: str) -> Group | None:
+        """Of a linear layer. As in the library, its name counts before a pattern, and a pattern before its class."""
+        if module in self.ignored:
+            return None
+        by_name = [group for group in self.groups if module in group.names]
+        by_pattern = [group for group in self.groups if module in group.matched]
+        by_class = [group for group in self.groups if "Linear" in group.names]
+        return next(iter(by_name + by_pattern + by_class), None)
+
     def scheme_of(self, module: str) -> Scheme | None:
-        """Of a linear layer. Its name counts before its class."""
-        found = (scheme for key in (module, "Linear") for targets, scheme in self.groups if key in targets)
-        return None if module in self.ignored else next(found, None)
+        group = self.group_of(module)
+        return group and group.scheme
 
 
-def read(section: Json, origin: str) -> Declared:
+def read(section: Json, origin: str, modules: Collection[str]) -> Declared:
+    """Patterns are matched against `modules` alone."""
+    if section.get("transform_config"):
+        raise QuantizeError(f"{origin} has a transform_config: its weights are rotated, and not read here. {_WAY_OUT}")
     try:
-        groups = section["config_groups"].items()
-        known = tuple((Targets(group["targets"]), _scheme(name, group, origin)) for name, group in groups)
-        return Declared(known, Targets(section.get("ignore") or ()), bool(section.get("kv_cache_scheme")))
-    except (KeyError, TypeError, AttributeError, ValueError, re.error) as error:
+        cache = spelling.essence(section.get("kv_cache_scheme"))
+        if cache and cache != spelling.essence(spelling.FP8):
+            raise QuantizeError(f"{origin} has a KV cache that is not FP8 with one calibrated scale. {_WAY_OUT}")
+        groups = tuple(_group(name, group, origin, modules) for name, group in section["config_groups"].items())
+        ignored = section.get("ignore") or ()
+        return Declared(groups, frozenset(ignored) | _matched(ignored, origin, modules), bool(cache))
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise QuantizeError(f"The quantization config of {origin} is malformed ({error!r}).") from error
 
 
-def _scheme(name: str, group: Json, origin: str) -> Scheme:
-    def essence(one: Json) -> list[list[object] | None]:
-        sides = (one.get(side) for side in ("weights", "input_activations"))
-        return [[side.get(key) for key in _COMPARED] if side else None for side in sides]
+def _matched(entries: Iterable[str], origin: str, modules: Collection[str]) -> frozenset[str]:
+    patterns = {entry: entry.removeprefix("re:") for entry in entries if entry.startswith("re:")}
+    return frozenset(first_matches(patterns, modules, f"The quantization config of {origin}"))
 
-    weights = group["weights"]
+
+def _group(name: str, group: Json, origin: str, modules: Collection[str]) -> Group:
+    weights, inputs = spelling.essence(group["weights"]), spelling.essence(group.get("input_activations"))
+    ours = _our_scheme(weights, inputs) if weights else None
+    scheme = ours or (other_schemes.scheme_of(weights, inputs) if weights else None)
+    if not (weights and scheme) or group.get("output_activations"):
+        raise QuantizeError(
+            f"{name} in {origin} is a kind of quantization that cannot be read here. Those that can have weights in "
+            f"NVFP4, MXFP4, FP8 or integers of 2 to 8 bits, and do not round outputs. {_WAY_OUT}"
+        )
+    return Group(frozenset(group["targets"]), _matched(group["targets"], origin, modules), scheme, bool(ours), weights)
+
+
+def _our_scheme(weights: Json, inputs: Json | None) -> Scheme | None:
     candidates = spelling.schemes()
-    if weights["type"] == "int" and weights.get("group_size") and weights["num_bits"] in (4, 8):
-        options = {"bits": weights["num_bits"], "group_size": weights["group_size"]}
-        candidates = [one.with_options(**options) if one.weights.name == "int" else one for one in candidates]
-        candidates.append(get_scheme("int", symmetric=False, **options))
+    size = weights["group_size"]
+    if weights["type"] == "int" and weights["num_bits"] in (4, 8) and size and size % 8 == 0:
+        options = {"bits": weights["num_bits"], "group_size": size}
+        candidates += [get_scheme("int", symmetric=symmetric, **options) for symmetric in (True, False)]
     for scheme in candidates:
-        if essence(spelling.group(scheme)) == essence(group):
+        spelled = spelling.group(scheme)
+        if (spelling.essence(spelled["weights"]), spelling.essence(spelled["input_activations"])) == (weights, inputs):
             return scheme
-    raise QuantizeError(
-        f"{name} in {origin} is a kind of quantization that cannot be read here. Those that can: NVFP4, MXFP4, "
-        "FP8 by tensor, row or block, W8A8 and W4A8 by token, and 4- and 8-bit groups for weights only."
-    )
+    return None

@@ -31,6 +31,24 @@ INPUTS: dict[str, Json] = {
     "mxfp4": _MXFP4 | {"dynamic": True},
 }
 
+# The settings that decide what is stored, with the library's defaults.
+_ESSENTIAL: Json = {"num_bits": 8, "type": "int", "symmetric": True, "dynamic": False}
+_ESSENTIAL |= dict.fromkeys(("strategy", "group_size", "block_structure"))
+
+
+def essence(settings: Json | None) -> Json | None:
+    """Return the settings of a group's weights or inputs in one spelling. Malformed ones raise ValueError."""
+    if not settings:
+        return None
+    essential = {key: default if settings.get(key) is None else settings[key] for key, default in _ESSENTIAL.items()}
+    size, tile = essential["group_size"], essential["block_structure"]
+    strategy = essential["strategy"] or {None: "tensor", -1: "channel"}.get(size, "group")
+    size, tile = size if "group" in strategy else None, tile if strategy == "block" else None
+    sides = tile if strategy == "block" else [1, size if "group" in strategy else 1]
+    if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
+        raise ValueError(f"the strategy {strategy} has no valid size")
+    return essential | {"strategy": strategy, "group_size": size, "block_structure": tile}
+
 
 def schemes() -> list[Scheme]:
     known = (scheme for scheme in SCHEMES.values() if scheme.weights.name in WEIGHTS)

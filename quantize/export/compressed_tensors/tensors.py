@@ -17,7 +17,7 @@ from quantize.source.weights import Packed
 
 LEAVES = (
     *("weight_packed", "weight_scale", "weight_global_scale", "weight_shape", "weight_zero_point", "weight_g_idx"),
-    *("input_scale", "input_global_scale"),
+    *("input_scale", "input_global_scale", "input_zero_point"),
 )
 _SHAPE_BYTES = 16
 _SIGN = 0x80
@@ -69,6 +69,20 @@ def _input_leaf(scheme: Scheme) -> str:
     return "input_global_scale" if scheme.inputs and scheme.inputs.name == "nvfp4" else "input_scale"
 
 
+def refuse_extras(own: Own, is_symmetric: bool) -> None:
+    """Raise ValueError for a tensor that changes the weights in a way that the config or our readers do not."""
+    if "weight_g_idx" in own:
+        raise ValueError("its weight_g_idx assigns columns to groups out of order, which is not read here")
+    zeros = own.get("weight_zero_point")
+    if is_symmetric and zeros and zeros.read().float().any():
+        raise ValueError("it has zero points, though the config says that it is symmetric")
+
+
+def has_other_layout(scheme: Scheme, own: Own) -> bool:
+    """Return whether the codes are packed where we store them one to a byte, or the other way round."""
+    return _codes_leaf(scheme) not in own and not own.keys().isdisjoint(("weight", "weight_packed"))
+
+
 def describe(scheme: Scheme, own: Own) -> Packed:
     """Tensors that do not fit the scheme raise ValueError, here or when they are loaded."""
     codes, inputs = _codes_leaf(scheme), _input_leaf(scheme)
@@ -78,8 +92,6 @@ def describe(scheme: Scheme, own: Own) -> Packed:
     )
     needed += ["weight_zero_point"] * isinstance(scheme.weights, AsymmetricInt)
     require(own, needed + ["weight_shape"] * (layout(scheme) == PACKED_INTEGERS), scheme.label)
-    if "weight_g_idx" in own:
-        raise ValueError("its weight_g_idx assigns columns to groups out of order, which is not read here")
     if len(own[codes].shape) != 2:
         raise ValueError(f"its {codes} is not two-dimensional")
     rows, words = own[codes].shape

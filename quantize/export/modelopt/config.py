@@ -7,6 +7,7 @@ from importlib.metadata import version
 from quantize.errors import QuantizeError
 from quantize.export.base import source_config
 from quantize.export.exclusions import exclusions
+from quantize.export.stock_transformers import refusal
 from quantize.jsonfile import Json, read_json
 from quantize.planning.plan import Choice, Plan
 from quantize.planning.serving import Assignment
@@ -92,7 +93,15 @@ def write(plan: Plan, flat: bool) -> dict[str, Json]:
     else:
         nested = {**common, "kv_cache_quant_algo": kv_algorithm if has_kv else None, "exclude_modules": excluded}
         side = {"producer": producer, "quantization": nested}
-    return {"config.json": source_config(plan) | {"quantization_config": inline}, FILE: side}
+    return {"config.json": source_config(plan) | {"quantization_config": inline} | _refusal(plan), FILE: side}
+
+
+def _refusal(plan: Plan) -> Json:
+    """Stock transformers does not know this format. It raises by itself only if a layer's codes have another shape."""
+    matrices = plan.source.matrices
+    halved = (matrices[name] for name, choice in plan.choices.items() if choice.scheme.bits == 4)
+    raises = any(matrix.part == "text" and not matrix.expert for matrix in halved)
+    return refusal(None if raises else "take the codes for weights, without their scales")
 
 
 def _entries(plan: Plan) -> dict[str, Choice]:
