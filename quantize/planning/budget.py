@@ -1,5 +1,6 @@
 """`recipe.bits` and `recipe.size`: which fused groups are raised to a larger scheme, or stay as they are."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,10 +15,11 @@ from quantize.planning.limits import Limits
 from quantize.planning.names import condense
 from quantize.planning.plan import Choice, Draft, Plan
 from quantize.source.matrices import Matrix
+from quantize.tokens import corrected_files
 
 _CELLS = 100_000  # the spare bytes are counted in this many parts, and each cost is rounded up to whole ones
 _NONE = "auto_none"
-# Upper bounds on what headers, configs and records take in a checkpoint's folder.
+# Upper bounds on what safetensors headers, the modules' entries in configs, and records take in a checkpoint's folder.
 _BYTES_A_MODULE, _BYTES_A_TENSOR, _BYTES_BESIDE = 3_500, 1_000, 32_000
 
 
@@ -53,13 +55,9 @@ class Budget:
         return bits * self.weights / 8 - floor
 
     def _within_size(self, most_spare: int) -> float:
-        plan, files = self._plan, self._plan.source.files
-        # A GGUF file holds the tokenizer again.
-        beside = sum(files.sizes[file] for file in files.side_files()) + files.sizes.get("tokenizer.json", 0) * (
-            plan.export == "gguf"
-        )
+        plan = self._plan
         records = _BYTES_A_MODULE * len(plan.choices) + _BYTES_A_TENSOR * len(plan.fates) + _BYTES_BESIDE
-        least = plan.output_bytes + records + beside
+        least = plan.output_bytes + records + self._side_bytes()
         if (spare := (plan.recipe.size or 0) - least) < 0:
             raise QuantizeError(
                 f"{self.asked} is less than the {math.ceil(least / 1e5) / 1e4:g} GB that the checkpoint needs with "
@@ -68,6 +66,16 @@ class Budget:
         if spare >= most_spare:
             raise QuantizeError(f"{self.asked} would hold the whole source as it is. Lower it.")
         return spare
+
+    def _side_bytes(self) -> int:
+        """The size of the configs, the tokenizer and the other side files, as they will be written."""
+        files = self._plan.source.files
+        sizes = {file: files.path(file).stat().st_size for file in files.side_files()}  # a mirror may list no sizes
+        sizes |= {file: len(content) for file, content in corrected_files(files).items()}
+        sizes |= {
+            file: len(json.dumps(content, indent=2)) for file, content in self._limits.configs(self._plan).items()
+        }
+        return sum(sizes.values())
 
     def schemes(self, matrix: Matrix) -> tuple[Scheme, ...]:
         """Those whose damage `spend` has to be told: the rule's, and then the ladder's."""

@@ -5,7 +5,8 @@ from typing import Protocol
 
 from calibrators.formats import Scheme
 from quantize.config.recipe import Recipe, Rule
-from quantize.planning.plan import Choice, Draft, Fate
+from quantize.jsonfile import Json
+from quantize.planning.plan import Choice, Draft, Fate, Plan
 from quantize.source.matrices import Matrix
 from quantize.source.weights import Weights
 
@@ -44,3 +45,9 @@ class Limits(Protocol):
 
     def nbytes(self, matrix: Matrix, choice: Choice) -> int:
         """All that is written for the matrix."""
+
+    def overhead_bytes(self, draft: Draft) -> int:
+        """What the weight files hold beside the source's tensors, if the format adds much."""
+
+    def configs(self, plan: Plan) -> Mapping[str, Json]:
+        """config.json and the format's other JSON files, by name."""

@@ -112,6 +112,7 @@ class Plan(Draft):
     parameters: int
     source_bytes: int
     output_bytes: int
+    overhead_bytes: int = 0  # the part of `output_bytes` that is no tensor of the source's, such as a vocabulary
 
     def noting(self, *warnings: str) -> "Plan":
         return replace(self, warnings=(*self.warnings, *warnings)) if warnings else self
@@ -126,4 +127,4 @@ class Plan(Draft):
     @property
     def bits_per_weight(self) -> float:
         """Over the whole model, scales and untouched tensors included."""
-        return 8 * self.output_bytes / self.parameters
+        return 8 * (self.output_bytes - self.overhead_bytes) / self.parameters

@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from tests import tiny
+from tests import tiny, variations
 
 TEXT = (files("quantize.data") / "corpus/v1/scoring/prose.txt").read_text("utf-8")[:1500]
 WORDS = 512
@@ -133,4 +133,10 @@ def save(folder, case, **changes):
     name, usual = CASES[case]
     tiny.save(folder, name, torch.bfloat16, **usual | changes)
     save_tokenizer(folder, tokenizer(TOKENIZERS.get(case, "smollm")))
+    return folder
+
+
+def save_varied(folder, family, variation):
+    variations.save(folder, family, variation, vocab_size=WORDS)
+    save_tokenizer(folder, tokenizer(TOKENIZERS.get(family, "smollm")))
     return folder

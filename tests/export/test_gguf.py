@@ -42,7 +42,8 @@ def test_the_gguf_package_reads_what_we_read(made, source, plan):
     assert ours.metadata["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q4_K_M
     assert "m.role" in ours.metadata["tokenizer.chat_template"] and ours.metadata["tokenizer.ggml.eos_token_id"] == 2
     planned = plan("gguf_q4_k_m", source("granitemoe"))
-    assert sum(int(tensor.n_bytes) for tensor in theirs.tensors) == planned.output_bytes
+    assert file.stat().st_size == planned.output_bytes
+    assert sum(int(tensor.n_bytes) for tensor in theirs.tensors) * 8 / planned.parameters == planned.bits_per_weight
     assert {rule.scheme for rule in planned.rules} == {"q4_k", "q6_k"}
 
 
@@ -52,7 +53,7 @@ def test_a_model_in_parts_is_the_same_model_and_a_missing_part_is_named(made, so
     ids = tiny.token_ids()
     assert torch.equal(quantize.load(second)(ids).logits, quantize.load(made.checkpoint)(ids).logits)
     second.unlink()
-    with pytest.raises(QuantizeError, match=f"lacks {second.name}"):
+    with pytest.raises(quantize.CheckError, match=f"lacks {second.name}"):
         quantize.verify(first)
 
 
@@ -129,7 +130,7 @@ def test_an_unknown_pre_tokenizer_is_refused_unless_it_is_named(source, plan, tm
         ("gemma3", {"query_pre_attn_scalar": 100}, "takes query_pre_attn_scalar to be 64"),
         ("llama", {"hidden_act": "gelu"}, "takes hidden_act to be silu"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope_parameters"),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "sliding_window"),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": 8}, "sliding_window"),
     ],
 )
 def test_a_setting_that_llama_cpp_would_not_honour_is_refused(plan, tmp_path, case, changes, message):

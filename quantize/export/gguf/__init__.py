@@ -26,6 +26,7 @@ from quantize.export.gguf import blocks, reader, settings, writer
 from quantize.export.gguf.container import Gguf, models_in
 from quantize.export.gguf.families import FAMILIES, Family, family_of
 from quantize.export.gguf.mixes import MIXES, Mix, fitted
+from quantize.export.gguf.preview import Preview, preview, setting_faults
 from quantize.export.gguf.transforms import Transforms, halves
 from quantize.export.gguf.vocabulary import Vocabulary
 from quantize.export.underflow import underflow_warnings
@@ -33,6 +34,7 @@ from quantize.jsonfile import Json
 from quantize.planning.names import condense
 from quantize.planning.plan import Choice, Draft, Fate, Plan
 from quantize.source.files import Files
+from quantize.source.heads import other_purpose
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import Lazy
 from quantize.source.weights import Weights
@@ -40,6 +42,7 @@ from quantize.workers import ONE_PROCESS, Workers
 
 _OTHER_PARTS = re.compile(r"(^|\.)(visual|vision_tower|multi_modal_projector|mtp)\.")
 _TEXT_ONLY = "a GGUF model holds the text decoder only"
+_OTHER_EXPORT = "Choose another export."
 _REMEDY = "Give them a rule with another type, such as iq4_nl."
 # Where llama.cpp multiplies by NVFP4's tensor scale. Other graphs load it, and leave it unused.
 _SCALED = re.compile(r"blk\.\d+\.(attn_(q|k|v|output)|ffn_(gate|up|down))\.weight")
@@ -50,10 +53,10 @@ class GgufExport(Export):
     name = "gguf"
     container = Gguf()
     schemes = (*FORMATS, "mxfp4", "nvfp4", "nvfp4_w4a16")
-    quantizes_tied_head = False
     stores_mixes = True
     options = ("pre_tokenizer",)
     shard_size = 48 * 10**9  # the hub takes files of up to 50 GB, and Ollama no model in parts
+    _last_preview: tuple[Draft, Preview] | None = None
 
     @classmethod
     def is_meant_for(cls, hardware: Hardware) -> bool:
@@ -80,6 +83,8 @@ class GgufExport(Export):
         transforms, name = _transforms(source), family.to_gguf(f"{matrix.name}.weight")
         if name is None or len(matrix.shape) != 2:
             return choice
+        if matrix.tied and not family.graph.needs_head:
+            return "it is tied to the embedding table and is stored with it"
         if matrix.role == "router" or halves(name):
             return (
                 "llama.cpp runs it in float32"
@@ -87,7 +92,7 @@ class GgufExport(Export):
                 else "llama.cpp stores it as two, one transposed"
             )
         kind, width, rule = choice.scheme.name, matrix.shape[1], recipe.rules.get(choice.rule)
-        encoded, is_tied = source.encoded(matrix), matrix.role == "embedding" and _is_tied(source)
+        encoded, is_tied = source.encoded(matrix), matrix.role == "embedding" and _table_is_head(source)
         is_head = is_tied or matrix.role == "lm_head"
         is_no_smaller = kind in FORMATS and kind != "f16" and SCHEMES[fitted(kind, width)].bits >= 4
         if recipe.keep_codes and encoded and encoded.origin == "MXFP4" and (is_no_smaller or (rule and rule.mix)):
@@ -118,13 +123,30 @@ class GgufExport(Export):
         return _family(source).to_gguf(f"{matrix.name}.weight")
 
     def problems(self, draft: Draft) -> Iterator[str]:
+        """The file's header is worked out only if nothing else is wrong."""
+        if problems := [*self._misfits(draft)]:
+            yield from problems
+        else:
+            faults = self._preview(draft).faults
+            yield from (f"llama.cpp would not load it: {fault}. {_OTHER_EXPORT}" for fault in faults)
+
+    def _preview(self, draft: Draft) -> Preview:
+        if self._last_preview is None or self._last_preview[0] is not draft:
+            source = draft.source
+            vocabulary = _vocabulary(_Same(source), self.settings.pre_tokenizer)
+            self._last_preview = draft, preview(_transforms(source), draft, _dropped(source), vocabulary)
+        return self._last_preview[1]
+
+    def _misfits(self, draft: Draft) -> Iterator[str]:
         source = draft.source
+        if purpose := other_purpose(source):
+            yield f"llama.cpp would run it as a language model, and {purpose}. {_OTHER_EXPORT}"
         if draft.recipe.kv_cache != "none":
             yield "it has no KV scales; llama.cpp's --cache-type-k quantizes the cache. Set recipe.kv_cache=none."
         if lost := [name for name in draft.choices if source.matrices[name].part != "text"]:
             yield f"{_TEXT_ONLY}, and a rule takes {some(condense(lost))}. Remove that rule."
         family, config = _family(source), _transforms(source).config
-        yield from (f"llama.cpp would run another model: {why}." for why in settings.unhonoured(family, config))
+        yield from (f"{fault}. {_OTHER_EXPORT}" for fault in setting_faults(family, config))
         stacked = {matrix.tensor for matrix in source.matrices.values() if matrix.stacked}
         wanted = source.tensors.keys() - stacked - _dropped(source).keys() - source.dropped.keys()
         if strangers := sorted(name for name in wanted if not family.to_gguf(name)):
@@ -136,10 +158,7 @@ class GgufExport(Export):
         if mixed := [name for name, schemes in stacks.items() if len(schemes) > 1]:
             yield f"{some(condense(mixed))} holds all of a layer's experts in one tensor. Give them all one scheme."
         try:
-            if (highest := _vocabulary(_Same(source), self.settings.pre_tokenizer).highest_id) >= config.vocab_size:
-                added = source.files.name, highest, config.vocab_size
-                if family.architecture != "gemma3":  # its text models know an image token that they have no row for
-                    yield "the tokenizer of {} has token {:,}, and its model knows only {:,}.".format(*added)
+            yield from _vocabulary(_Same(source), self.settings.pre_tokenizer).problems(config.vocab_size)
         except ValueError as error:
             yield f"{source.files.name} cannot be tokenized by llama.cpp: {error}."
 
@@ -147,16 +166,27 @@ class GgufExport(Export):
         source = draft.source
         if count := sum(reason == _TEXT_ONLY for reason in _dropped(source).values()):
             yield f"The {count:,} tensors of the vision tower and MTP layers are left out: {_TEXT_ONLY}."
-        if window := settings.ignored_window(_family(source), _transforms(source).config):
-            yield f"llama.cpp ignores this model's sliding window, so beyond {window:,} tokens it computes otherwise."
-        if (splitter := _vocabulary(_Same(source), self.settings.pre_tokenizer).pre_tokenizer) in ("gpt-4o", "tekken"):
-            yield f"llama.cpp's {splitter} splits words at combining marks, as in Hindi, where the source does not."
+        family, config = _family(source), _transforms(source).config
+        if (context := settings.context_length(family, config)) < config.max_position_embeddings:
+            yield (
+                f"The file's context length is {context:,} tokens, and not {config.max_position_embeddings:,}: "
+                "that is the model's sliding window, which llama.cpp does not apply."
+            )
+        if settings.has_shifted_ramp(family, config):
+            yield (
+                "llama.cpp widens YaRN's ramp to whole dimensions, in every GGUF of gpt-oss, so some rotary "
+                "frequencies differ from the source's. The scores include that."
+            )
+        yield from _vocabulary(_Same(source), self.settings.pre_tokenizer).warnings(config.vocab_size)
         asked = ((name, SCHEMES[draft.recipe.rules[choice.rule].scheme]) for name, choice in draft.choices.items())
         if narrow := [name for name, scheme in asked if source.matrices[name].shape[1] % scheme.block]:
             yield f"In llama.cpp's fallback type, since the blocks do not divide their width: {some(condense(narrow))}"
 
     def fates(self, draft: Draft) -> Mapping[str, Fate]:
         return {name: Fate("dropped", reason) for name, reason in _dropped(draft.source).items()}
+
+    def overhead_bytes(self, draft: Draft) -> int:
+        return self._preview(draft).overhead_bytes
 
     def plain_bytes(self, source: Weights, name: str) -> int:
         tensor, theirs = source.tensors[name], _family(source).to_gguf(name) or "experts.weight"
@@ -174,7 +204,7 @@ class GgufExport(Export):
     ) -> dict[str, str]:
         transforms, vocabulary = _transforms(plan.source), _vocabulary(_Same(plan.source), self.settings.pre_tokenizer)
         arranged = writer.arrange(transforms, plan, tensors)
-        container = Gguf(writer.metadata(transforms, plan, vocabulary), len(arranged))
+        container = Gguf(writer.metadata(transforms, plan, arranged, vocabulary), len(arranged))
         hashes = container.write_all(arranged, folder, shard_size, workers)
         workers.from_main(lambda: self.write_configs(plan, folder))
         return hashes
@@ -195,6 +225,9 @@ class GgufExport(Export):
         own = {file: size for file, size in files.sizes.items() if file != "config.json"}  # llama.cpp reads none
         return Checkpoint(self, *reader.read(replace(files, sizes=own)))
 
+    def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
+        return reader.audit(checkpoint.weights.files)
+
     def stored_module(self, weights: Weights, name: str) -> str:
         return (_family(weights).to_gguf(f"{name}.weight") or name).removesuffix(".weight")
 
@@ -203,8 +236,9 @@ def _family(weights: Weights) -> Family:
     return family_of(weights.config) or FAMILIES["llama"]
 
 
-def _is_tied(source: Weights) -> bool:
-    return next((matrix.tied for matrix in reversed(source.matrices.values()) if matrix.role == "lm_head"), True)
+def _table_is_head(source: Weights) -> bool:
+    is_tied = next((matrix.tied for matrix in reversed(source.matrices.values()) if matrix.role == "lm_head"), True)
+    return is_tied and not _family(source).graph.needs_head
 
 
 def _dropped(source: Weights) -> dict[str, str]:

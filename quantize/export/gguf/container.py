@@ -5,10 +5,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType, GGUFValue, GGUFValueType, GGUFWriter, Keys
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValue, GGUFValueType, GGUFWriter, Keys
 
 from quantize.errors import QuantizeError, some
 from quantize.export.containers import Container, Shard, fill
@@ -18,6 +19,7 @@ from quantize.source.hashing import Hasher
 from quantize.source.tensors import Lazy, Stored, chunks, nbytes, raw
 
 _PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
+_FIXED_BYTES = 24  # the magic, the version, and the counts of tensors and keys
 
 
 @dataclass(frozen=True)
@@ -70,18 +72,12 @@ class Gguf(Container):
         return sha.hexdigest()
 
     def _header(self, shard: Shard, path: Path) -> GGUFWriter:
-        writer, part = GGUFWriter(path, "unset"), _PART.fullmatch(shard.file)
+        writer, part = listing(shard.tensors, path), _PART.fullmatch(shard.file)
         writer.kv_data = [{} if part and int(part[2]) > 1 else dict(self.metadata)]
         if part:
             writer.add_key_value(Keys.Split.LLM_KV_SPLIT_NO, int(part[2]) - 1, GGUFValueType.UINT16)
             writer.add_key_value(Keys.Split.LLM_KV_SPLIT_COUNT, int(part[3]), GGUFValueType.UINT16)
             writer.add_key_value(Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT, self.tensor_count, GGUFValueType.INT32)
-        floats = {dtype: kind for kind, dtype in FLOAT_TYPES.items()}
-        for name, tensor in shard.tensors.items():
-            kind, unit = (tensor.kind, np.uint8) if isinstance(tensor, Blocks) else (floats[tensor.dtype], np.float32)
-            writer.add_tensor_info(
-                name, tensor.shape, np.dtype(unit), nbytes(tensor), GGMLQuantizationType[kind.upper()]
-            )
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
@@ -95,6 +91,57 @@ class Gguf(Container):
 
     def open(self, files: Files) -> dict[str, Stored]:
         return {name: tensor.stored for name, tensor in read_model(files).tensors.items()}
+
+
+class Listed(NamedTuple):
+    kind: str
+    shape: tuple[int, ...]  # of its values
+
+
+def listing(tensors: Mapping[str, Lazy], path: Path | None = None) -> GGUFWriter:
+    """A writer that knows these tensors' names, types and shapes."""
+    writer, floats = GGUFWriter(path, "unset"), {dtype: kind for kind, dtype in FLOAT_TYPES.items()}
+    for name, tensor in tensors.items():
+        kind, unit = (tensor.kind, np.uint8) if isinstance(tensor, Blocks) else (floats[tensor.dtype], np.float32)
+        writer.add_tensor_info(name, tensor.shape, np.dtype(unit), nbytes(tensor), GGMLQuantizationType[kind.upper()])
+    return writer
+
+
+def entries(tensors: Mapping[str, Lazy]) -> dict[str, Listed]:
+    """What a file's header will say of each tensor."""
+    infos = listing(tensors).tensors[0]
+    return {name: Listed(info.dtype.name.lower(), tuple(info.shape)) for name, info in infos.items()}
+
+
+def type_name(entry: GGUFValue) -> str:
+    """Name a key's type as `Header.types` does."""
+    return f"ARRAY of {_element_type(entry).name}" if entry.type == GGUFValueType.ARRAY else entry.type.name
+
+
+def framing_bytes(metadata: Mapping[str, GGUFValue], tensors: Mapping[str, Lazy]) -> int:
+    """The size of one file's header and padding. To have `gguf` write a large vocabulary would take a second."""
+    header = _FIXED_BYTES
+    for key, entry in metadata.items():
+        header += _value_bytes([key], GGUFValueType.STRING) + 4
+        is_array = entry.type == GGUFValueType.ARRAY
+        header += (
+            12 + _value_bytes(entry.value, _element_type(entry))
+            if is_array
+            else _value_bytes([entry.value], entry.type)
+        )
+    # Each tensor has a name, a count of axes, their sizes, a type and an offset.
+    header += _value_bytes(list(tensors), GGUFValueType.STRING) + sum(16 + 8 * len(t.shape) for t in tensors.values())
+    return header + sum(-size % GGUF_DEFAULT_ALIGNMENT for size in (header, *map(nbytes, tensors.values())))
+
+
+def _element_type(entry: GGUFValue) -> GGUFValueType:
+    return GGUFValueType.get_type(entry.value[0]) if entry.sub_type is None else entry.sub_type
+
+
+def _value_bytes(values: Sequence[Any], kind: GGUFValueType) -> int:
+    if kind == GGUFValueType.STRING:
+        return sum(8 + len(text.encode() if isinstance(text, str) else text) for text in values)
+    return len(values) * np.dtype(kind.name.lower()).itemsize
 
 
 def models_in(files: Files) -> dict[str, list[str]]:
@@ -137,4 +184,9 @@ def read_model(files: Files) -> Header:
     tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
     if headers[0].metadata.get(Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT, len(tensors)) not in (0, len(tensors)):
         raise QuantizeError(f"{first} in {files.name} is one part of a model, and the others are missing or renamed.")
-    return Header(headers[0].metadata, tensors)
+    flaws = [flaw for header in headers for flaw in header.flaws]
+    if len(parts) > 1 and [header.metadata.get(Keys.Split.LLM_KV_SPLIT_NO) for header in headers] != [
+        *range(len(parts))
+    ]:
+        flaws.append("its files' names do not give the order that their headers give")
+    return replace(headers[0], tensors=tensors, flaws=tuple(flaws))

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from quantize.export.gguf.graphs import GRAPHS, Graph
 from quantize.jsonfile import Json
 from quantize.source.matrices import family
 
@@ -46,9 +47,6 @@ _GPT_OSS = _POST_NORM | {
     "mlp.experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
     "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
 }
-# The architectures that load them.
-_RARE_BIASES: dict[str, tuple[str, ...]] = {"attn_output.bias": ("llama", "granite", "granitemoe", "gpt-oss")}
-_RARE_BIASES |= {f"ffn_{side}.bias": ("llama", "granite", "granitemoe") for side in _SIDES}
 _WRAPPERS = re.compile(r"^(model\.language_model\.|language_model\.model\.)|^language_model\.(?=lm_head)")
 _IN_LAYER, _IN_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.+)"), re.compile(r"blk\.(\d{1,4})\.(.+)")
 
@@ -63,6 +61,11 @@ class Family:
     projections: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     pairs_rotary: bool = False  # llama.cpp rotates neighbours, where transformers rotates halves
     shifts_norms: bool = False  # transformers adds 1 to their weights as it runs
+    windows_every_layer: bool = False  # transformers applies `sliding_window` without asking `layer_types`
+
+    @property
+    def graph(self) -> Graph:
+        return GRAPHS[self.architecture]
 
     @cached_property
     def _theirs(self) -> dict[str, str]:
@@ -82,8 +85,6 @@ class Family:
         ] in self.projections:
             return f"blk.{match[1]}.ffn_{_SIDES[self.projections.index(expert[1])]}_exps.weight"
         name = _renamed(match[2], self._theirs)
-        if name in _RARE_BIASES and self.architecture not in _RARE_BIASES[name]:
-            return None
         return name and f"blk.{match[1]}.{name}"
 
     def to_hub(self, tensor: str) -> str | None:
@@ -102,12 +103,19 @@ def _renamed(tensor: str, names: dict[str, str]) -> str | None:
 
 _KNOWN = (
     Family("llama", "llama", pairs_rotary=True),
-    Family("mistral", "llama", pairs_rotary=True),
-    Family("mixtral", "llama", moe="block_sparse_moe", projections=("w1", "w3", "w2"), pairs_rotary=True),
+    Family("mistral", "llama", pairs_rotary=True, windows_every_layer=True),
+    Family(
+        "mixtral",
+        "llama",
+        moe="block_sparse_moe",
+        projections=("w1", "w3", "w2"),
+        pairs_rotary=True,
+        windows_every_layer=True,
+    ),
     Family("qwen2", "qwen2"),
     Family("qwen2_moe", "qwen2moe", _QWEN_SHARED, "mlp"),
     Family("qwen3", "qwen3"),
-    Family("qwen3_moe", "qwen3moe", moe="mlp"),
+    Family("qwen3_moe", "qwen3moe", moe="mlp", windows_every_layer=True),
     Family("qwen3_5_text", "qwen35", _LINEAR_ATTENTION, shifts_norms=True),
     Family("qwen3_5_moe_text", "qwen35moe", _LINEAR_ATTENTION | _QWEN_SHARED, "mlp", shifts_norms=True),
     Family("gemma3_text", "gemma3", _GEMMA, shifts_norms=True),

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from dataclasses import replace
 from functools import partial
 
@@ -15,9 +15,11 @@ from calibrators.formats import Scheme
 from calibrators.formats.ggml import Ggml
 from quantize.engine.model.architecture import decoder_settings
 from quantize.errors import QuantizeError, some
-from quantize.export.gguf import blocks, settings
+from quantize.export.gguf import blocks, loadability, rotary, settings
 from quantize.export.gguf.container import read_model
 from quantize.export.gguf.families import FAMILIES, Family, family_in, is_stack
+from quantize.export.gguf.graphs import EMBEDDINGS
+from quantize.export.gguf.keys import own_keys
 from quantize.export.gguf.transforms import Transforms, halves, whole
 from quantize.jsonfile import Json
 from quantize.planning.names import condense
@@ -28,10 +30,12 @@ from quantize.source.weights import Packed, Weights, check_counts
 
 # The loader takes these, but transformers has no place for them. Ones change nothing.
 _UNUSED = (".input_scale",)
+_NOT_LOADED = "llama.cpp would not load it: "
 
 
 def family_for(header: Header) -> Family | None:
-    return family_in(header.metadata.get("general.architecture"), any(map(is_stack, header.tensors)))
+    architecture, has_experts = header.metadata.get("general.architecture"), any(map(is_stack, header.tensors))
+    return family_in(architecture, has_experts) or family_in(architecture, not has_experts)
 
 
 def without_mtp(header: Header) -> Header:
@@ -53,6 +57,11 @@ def read(files: Files) -> tuple[Weights, tuple[str, ...]]:
             f"{files.name} is a GGUF model of architecture {header.metadata.get('general.architecture')}. "
             f"Only these can be read: {known}."
         )
+    stored = {name: tensor.stored for name, tensor in whole_file.tensors.items()}
+    key_faults = loadability.key_faults(family.architecture, header.metadata, header.types)
+    if key_faults or EMBEDDINGS not in header.tensors:
+        problems = tuple(_NOT_LOADED + fault for fault in key_faults or [f"it lacks {EMBEDDINGS}"])
+        return Weights(files, {"model_type": family.model_type}, stored, {}), problems
     config = _config(family, header, files.name)
     transforms, tensors, faults = Transforms(family, decoder_settings(config)), dict[str, Lazy](), defaultdict(list)
     for name in header.tensors:
@@ -62,19 +71,32 @@ def read(files: Files) -> tuple[Weights, tuple[str, ...]]:
             faults[str(error) if isinstance(error, ValueError) else "its shape does not fit the file's keys"].append(
                 name
             )
-    stored = {name: tensor.stored for name, tensor in whole_file.tensors.items()}
     problems = (*(f"{some(condense(names))}: {fault}" for fault, names in faults.items()), *_tokenizer(header, config))
     return Weights(
         files, config, stored, tensors, dict.fromkeys(stored.keys() - header.tensors.keys(), "an MTP layer")
     ), problems
 
 
+def audit(files: Files) -> Iterator[str]:
+    """Say why llama.cpp would reject or misread a model that `read` has found no problem in."""
+    header = without_mtp(read_model(files))
+    architecture = header.metadata["general.architecture"]
+    faults = (
+        *header.flaws,
+        *loadability.network_faults(architecture, header.metadata, header.tensors),
+        *loadability.vocabulary_faults(header.metadata, header.types),
+    )
+    yield from (_NOT_LOADED + fault for fault in faults)
+    yield from loadability.misreadings(architecture, header.metadata)
+
+
 def _config(family: Family, header: Header, origin: str) -> Json:
-    prefix, factors = f"{family.architecture}.", header.tensors.get(settings.ROPE_FACTORS)
-    keys = {key.removeprefix(prefix): value for key, value in header.metadata.items() if key.startswith(prefix)}
-    shapes = {name: tensor.shape for name, tensor in header.tensors.items()}
+    keys, tokens = own_keys(family.architecture, header.metadata), header.tensors[EMBEDDINGS].shape[0]
+    divisors = header.tensors.get(rotary.FACTORS)
     try:
-        config = settings.read(family, keys, shapes, factors.stored.read().float() if factors else None)
+        config = settings.read(
+            family, keys, header.tensors, tokens, divisors.stored.read().float() if divisors else None
+        )
     except (KeyError, ValueError, TypeError, ZeroDivisionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise QuantizeError(f"The GGUF model in {origin} cannot be read: {cause}.") from error
@@ -84,7 +106,8 @@ def _config(family: Family, header: Header, origin: str) -> Json:
 
 def _tokenizer(header: Header, config: Json) -> Iterator[str]:
     keys = header.metadata
-    if (count := len(keys.get("tokenizer.ggml.tokens", ()))) != config["vocab_size"]:
+    tokens = keys.get("tokenizer.ggml.tokens")
+    if (count := len(tokens) if isinstance(tokens, Sized) else 0) != config["vocab_size"]:
         yield f"It has {count:,} tokens, and an embedding table of {config['vocab_size']:,} rows"
     if keys.get("tokenizer.ggml.model") == "gpt2" and "tokenizer.ggml.pre" not in keys:
         yield "It names no pre-tokenizer, so llama.cpp would split its text wrongly"
@@ -92,7 +115,7 @@ def _tokenizer(header: Header, config: Json) -> Iterator[str]:
 
 def _as_on_hub(transforms: Transforms, name: str, all_tensors: Mapping[str, GgufTensor]) -> Iterator[tuple[str, Lazy]]:
     tensor, scale = all_tensors[name], all_tensors.get(name.removesuffix(".weight") + ".scale")
-    if name == settings.ROPE_FACTORS or name.endswith((".scale", *_UNUSED)):
+    if name == rotary.FACTORS or name.endswith((".scale", *_UNUSED)):
         return
     joined = whole(name)
     if (ours := transforms.family.to_hub(joined or name)) is None:

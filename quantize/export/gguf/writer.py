@@ -4,25 +4,25 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import PurePath
-from typing import Any
 
 import torch
-from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFValueType, GGUFWriter, LlamaFileType
+from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFValueType, GGUFWriter, LlamaFileType, size_label
 from torch import Tensor
 
-from quantize.export.gguf import settings
-from quantize.export.gguf.container import Blocks
+from quantize.export.gguf import rotary, settings
+from quantize.export.gguf.container import Blocks, listing
+from quantize.export.gguf.description import describe
+from quantize.export.gguf.graphs import HEAD
 from quantize.export.gguf.mixes import MIXES
 from quantize.export.gguf.transforms import Transforms, halves
 from quantize.export.gguf.vocabulary import Vocabulary
-from quantize.planning.plan import Plan
-from quantize.source.licence import read_licence
+from quantize.planning.plan import Draft
 from quantize.source.matrices import Matrix, natural
 from quantize.source.tensors import Computed, Lazy
 
 TENSOR_SCALE = "scale"
 _VALUE_TYPES = {bool: "BOOL", int: "UINT32", float: "FLOAT32", str: "STRING", list: "ARRAY"}
+_FP4_TYPES = ("nvfp4", "mxfp4")
 
 
 def stored_dtype(name: str, tensor: Lazy) -> torch.dtype:
@@ -65,7 +65,13 @@ class _Cast:
         return self.tensor.read(rows)
 
 
-def arrange(transforms: Transforms, plan: Plan, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
+def head_to_copy(transforms: Transforms, plan: Draft) -> Matrix | None:
+    """A tied head that no rule takes, in an architecture that cannot do without a head."""
+    tied = (matrix for matrix in plan.source.matrices.values() if matrix.tied and matrix.name not in plan.choices)
+    return next(tied, None) if transforms.family.graph.needs_head else None
+
+
+def arrange(transforms: Transforms, plan: Draft, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
     source, family, found = plan.source, transforms.family, dict[str, Lazy]()
     stacks: dict[str, list[Matrix]] = defaultdict(list)
     for matrix in (matrix for block in source.expert_blocks.values() for matrix in block if matrix.part == "text"):
@@ -90,8 +96,10 @@ def arrange(transforms: Transforms, plan: Plan, tensors: Mapping[str, Lazy]) -> 
             found[theirs] = Blocks(plan.choices[module].scheme.name, rows)
         else:
             found |= _unquantized(transforms, theirs, tensor)
-    if (factors := settings.rope_factors(transforms.config)) is not None:
-        found[settings.ROPE_FACTORS] = Computed(torch.float32, factors.shape, factors.clone)
+    if head := head_to_copy(transforms, plan):
+        found.update(_unquantized(transforms, HEAD, source.tensors[head.tensor]))
+    if (divisors := settings.rotary_of(family, transforms.config).divisors()) is not None:
+        found[rotary.FACTORS] = Computed(torch.float32, divisors.shape, divisors.clone)
     return {name: found[name] for name in sorted(found, key=lambda name: (name.startswith("blk."), natural(name)))}
 
 
@@ -116,22 +124,33 @@ def _unquantized(transforms: Transforms, name: str, tensor: Lazy) -> Iterator[tu
         )
 
 
-def metadata(transforms: Transforms, plan: Plan, vocabulary: Vocabulary) -> dict[str, GGUFValue]:
-    family, files = transforms.family, plan.source.files
+def metadata(
+    transforms: Transforms, plan: Draft, tensors: Mapping[str, Lazy], vocabulary: Vocabulary
+) -> dict[str, GGUFValue]:
+    """The file's keys. `tensors` are as `arrange` gives them."""
+    family = transforms.family
     writer = GGUFWriter(None, family.architecture)
     writer.add_type("model")
-    writer.add_name(PurePath(files.name).name)
-    writer.add_license(",".join(read_licence(files).ids))
+    size = size_label(*listing(tensors).get_total_parameter_count())
+    describe(plan.source.files, family.model_type, size).set_gguf_meta_model(writer)
     writer.add_file_type(_file_type(plan))
     writer.add_quantization_version(GGML_QUANT_VERSION)
-    keys: dict[str, Any] = settings.write(family, transforms.config)
-    for key, value in keys.items():
-        writer.add_key_value(f"{family.architecture}.{key}", value, GGUFValueType[_VALUE_TYPES[type(value)]])
+    # On Blackwell, llama.cpp rounds the inputs of FP4 weights to 4 bits unless it is told not to. We fit weights alone.
+    fp4 = [name for name, tensor in tensors.items() if isinstance(tensor, Blocks) and tensor.kind in _FP4_TYPES]
+    writer.add_array("general.tensor_extra.name", fp4)
+    writer.add_array("general.tensor_extra.prec_a4", [False] * len(fp4))
+    for key, value in settings.write(family, transforms.config).items():
+        writer.add_key_value(f"{family.architecture}.{key}", value, value_type(value))
     vocabulary.add_to(writer, transforms.config.vocab_size)
     return writer.kv_data[0]
 
 
-def _file_type(plan: Plan) -> LlamaFileType:
+def value_type(value: object) -> GGUFValueType:
+    """The type in which a setting is stored."""
+    return GGUFValueType[_VALUE_TYPES[type(value)]]
+
+
+def _file_type(plan: Draft) -> LlamaFileType:
     """A label for people: the mix that was asked for, or else the type that most weights have."""
     weights = Counter[str]()
     for name, choice in plan.choices.items():

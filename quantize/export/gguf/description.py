@@ -1,0 +1,53 @@
+"""What a GGUF file says about its model: its name, origin and licence, and how its authors sample from it."""
+
+import math
+
+from gguf import Metadata
+
+from quantize.jsonfile import Json, read_json
+from quantize.source.files import Files
+from quantize.source.licence import read_licence
+
+_GENERATION = "generation_config.json"
+# By the key in generation_config.json: the field of `Metadata`, and its type.
+_SAMPLING: dict[str, tuple[str, type]] = {
+    "temperature": ("sampling_temp", float),
+    "top_k": ("sampling_top_k", int),
+    "top_p": ("sampling_top_p", float),
+    "min_p": ("sampling_min_p", float),
+    "repetition_penalty": ("sampling_penalty_repeat", float),
+}
+_LARGEST = 2**31 - 1
+
+
+def describe(files: Files, model_type: str, size_label: str) -> Metadata:
+    """Only a hub id is public, so a local folder is called by its family and size.
+
+    `Metadata.load` is of no use here, since it takes names from the folder's path and from its model card.
+    """
+    licence = read_licence(files)
+    public = [origin.name for origin in files.origins if origin.revision]
+    return Metadata(
+        name=files.name.rpartition("/")[2] if files.revision else f"{model_type} {size_label}",
+        size_label=size_label,
+        license=",".join(licence.ids) or None,
+        license_name=licence.name,
+        license_link=licence.link,
+        base_models=[_base_model(hub_id) for hub_id in public] or None,
+        **_sampling(read_json(files.path(_GENERATION)) if _GENERATION in files.sizes else {}),
+    )
+
+
+def _base_model(hub_id: str) -> Json:
+    organization, _, name = hub_id.rpartition("/")
+    return {"name": name, "organization": organization, "repo_url": f"https://huggingface.co/{hub_id}"}
+
+
+def _sampling(generation: Json) -> Json:
+    """A value that is null, or no number, leaves llama.cpp's default."""
+    given = {key: generation[key] for key in _SAMPLING if type(generation.get(key)) in (int, float)}
+    return {
+        _SAMPLING[key][0]: _SAMPLING[key][1](max(-_LARGEST, min(value, _LARGEST)))
+        for key, value in given.items()
+        if not math.isnan(value)
+    }
