@@ -17,15 +17,20 @@ _VIDEOS = "video_processor"
 
 
 class Encoder:
-    """Turns text and conversations into the tokens of the model in `folder`, or into `tokens` if those are given."""
+    """Turns text and conversations into the tokens of a model. For images, `model` must be its folder."""
 
-    def __init__(self, folder: Path, *, trust_remote_code: bool = False, tokens: ModelTokens | None = None) -> None:
-        self._folder = Path(folder)
+    def __init__(self, model: Path | ModelTokens, *, trust_remote_code: bool = False) -> None:
+        self._model = model
         self._trust_remote_code = trust_remote_code
-        self._tokens = tokens or read_tokens(self._folder, trust_remote_code)
+        self._tokens = model if isinstance(model, ModelTokens) else read_tokens(self._folder, trust_remote_code)
         self.tokenizer = self._tokens.tokenizer
         self.stop_ids = self._tokens.stop_ids
         self.template = Template(self.tokenizer, self._tokens.templates)
+
+    @property
+    def _folder(self) -> Path:
+        assert not isinstance(self._model, ModelTokens)
+        return Path(self._model)
 
     @property
     def has_template(self) -> bool:

@@ -7,7 +7,7 @@ from quantize.export.gguf.stored_vocabulary import is_reproducible, stored_names
 from quantize.jsonfile import Json
 from quantize.source.files import Files
 from quantize.tokens import ModelTokens, has_tokenizer, probes, read_tokens
-from quantize.tokens.loading import filler, loading
+from quantize.tokens.loading import filler, loading, require_usable
 from quantize.tokens.sentencepiece_model import SPACE_MARK
 
 
@@ -62,4 +62,6 @@ def _gguf_keys(files: Files) -> Json | None:
 
 def _from_keys(files: Files, keys: Json) -> ModelTokens:
     with loading(files.name, "tokenizer"):
-        return stored_tokens(keys)
+        tokens = stored_tokens(keys)
+    require_usable(tokens.tokenizer, files.name)
+    return tokens

@@ -11,6 +11,7 @@ from quantize.errors import QuantizeError
 from quantize.export.tokenizers import served_tokens, tokenizer_difference
 from quantize.jsonfile import Json
 from quantize.pipeline.inputs import check_prompts
+from quantize.pipeline.manifest import names_its_source
 from quantize.pipeline.pairs import find_source, open_intact, require_same_model, source_warnings
 from quantize.pipeline.resources import pick_device, require_room_to_hold
 from quantize.source.heads import require_next_token_head
@@ -22,7 +23,8 @@ def generate(path: str, text: str, settings: ScoringSettings, most: int) -> Json
         raise QuantizeError('The prompt is empty. Give one: quantize generate DIR "a prompt"')
     checkpoint, manifest = open_intact(path)
     device, quantized = pick_device(settings.device), checkpoint.weights
-    source = find_source(path, settings, manifest) if settings.model or manifest else None
+    has_source = settings.model or (manifest and names_its_source(manifest))
+    source = find_source(path, settings, manifest) if has_source else None
     model = source or quantized
     require_next_token_head(model, "`quantize generate`")
     if source:
@@ -31,7 +33,7 @@ def generate(path: str, text: str, settings: ScoringSettings, most: int) -> Json
             raise QuantizeError(
                 f"{source.files.name} and {path} tokenize otherwise: {difference}. Name its own source."
             )
-    encoder = data.Encoder(model.files.folder(), tokens=served_tokens(model.files, settings.trust_remote_code))
+    encoder = data.Encoder(served_tokens(model.files, settings.trust_remote_code))
     prompts = [typed_prompt(text, encoder)]
     check_prompts(model, prompts, most, "tokens")
     require_room_to_hold(model, device, "`quantize generate`")

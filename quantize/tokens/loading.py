@@ -40,14 +40,20 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> tuple[Any, 
             with overlaid(folder, corrections) as corrected:
                 tokenizer = _made_repeatable(transformers.PreTrainedTokenizerFast.from_pretrained(corrected))
             tokenizer.name_or_path = str(folder)
+    require_usable(tokenizer, folder)
+    return tokenizer, corrections
+
+
+def require_usable(tokenizer: Any, origin: Path | str) -> None:
+    """Refuse a tokenizer that fails on the probe texts, or does not give a plain sentence back."""
+    with loading(origin, "tokenizer"):
         probes.encode(tokenizer, probes.WHOLE)
         survivor = probes.round_trip(tokenizer)
     if survivor != probes.SENTENCE:
         raise QuantizeError(
-            f"{folder} has no usable tokenizer: {probes.SENTENCE!r} comes back from it as {brief(survivor, 60)!r}. "
-            "Copy the original model's tokenizer files into it."
+            f"{origin} has no usable tokenizer: {probes.SENTENCE!r} comes back from it as {brief(survivor, 60)!r}. "
+            "Use the original model's tokenizer files."
         )
-    return tokenizer, corrections
 
 
 def load_stock(folder: Path, trust_remote_code: bool = False) -> Any:

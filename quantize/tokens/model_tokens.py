@@ -28,6 +28,8 @@ class ModelTokens:
     def frame(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The ids that the tokenizer puts before plain text, and those that it puts after."""
         bare, framed = self.encode("a"), self.tokenizer("a")["input_ids"]
+        if not bare or bare[0] not in framed:
+            return (), ()
         start = framed.index(bare[0])
         return tuple(framed[:start]), tuple(framed[start + len(bare) :])
 

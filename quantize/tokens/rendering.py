@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -62,6 +63,8 @@ def _try_out(source: str, variables: dict[str, Any]) -> str:
             if not answer:  # it ran out of time, or we were interrupted and its next answer would be this one's
                 _trial_process.cache_clear()
                 _end(process)
+    if not answer and process.returncode != -signal.SIGPROF:
+        return f"could not be tried: the process for that ended with status {process.returncode}"
     return answer.strip() if answer else "does not come to an end"
 
 

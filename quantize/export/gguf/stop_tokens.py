@@ -7,7 +7,7 @@ from gguf import Keys
 from quantize.jsonfile import Json
 
 KEYS = (Keys.Tokenizer.EOS_ID, Keys.Tokenizer.EOT_ID, Keys.Tokenizer.EOM_ID)
-_KNOWN_TEXTS = {
+KNOWN_TEXTS = {
     *("</s>", "<eos>", "<EOT>", "_<EOT>", "[EOS]", "[EOT]", "<end_of_turn>", "<end_of_utterance>", "<turn|>"),
     *("<|call|>", "<|calls|>", "<|flush|>", "<|return|>", "<|tool_response>", "<｜end▁of▁sentence｜>"),
     *("<|end|>", "<|end_of_text|>", "<|endoftext|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>"),
@@ -16,7 +16,7 @@ _KNOWN_TEXTS = {
 
 def known_by_text(tokens: Collection[str]) -> set[str]:
     """Return those of `tokens` at which llama.cpp stops without being told."""
-    known = _KNOWN_TEXTS.intersection(tokens)
+    known = KNOWN_TEXTS.intersection(tokens)
     if {"<|return|>", "<|call|>"} <= known or {"<|calls|>", "<|flush|>"} <= known:
         known.discard("<|end|>")  # there it ends only a part of the answer, even under one of the keys
     if "<|tool_response>" in known:
@@ -34,6 +34,6 @@ def stop_keys(stop_ids: Sequence[int], tokens: Sequence[str]) -> Json:
 def stop_ids_in(keys: Json, tokens: Sequence[str]) -> tuple[int, ...]:
     """Return the ids at which llama.cpp stops in a file with these keys."""
     known = known_by_text(tokens)
-    exempt = _KNOWN_TEXTS - known
+    exempt = KNOWN_TEXTS - known
     told = [keys[key] for key in KEYS if keys.get(key) in range(len(tokens)) and tokens[keys[key]] not in exempt]
     return tuple(dict.fromkeys([*told, *(index for index, token in enumerate(tokens) if token in known)]))

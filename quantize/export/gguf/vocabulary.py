@@ -50,7 +50,7 @@ class Vocabulary:
         self._is_named_by_user = bool(pre_tokenizer)
         self.pre_tokenizer = pre_tokenizer or ("default" if self.is_sentencepiece else name_of_splitter(self._backend))
         self._added = self._backend.get_added_tokens_decoder()
-        self.highest_id = max(self._backend.get_vocab().values())
+        self._unknown = {self._model["unk_token"], self._tokenizer.unk_token}
         self._stored: dict[int, ModelTokens | None] = {}
 
     def problems(self, rows: int) -> Iterator[str]:
@@ -130,7 +130,7 @@ class Vocabulary:
         token = added.content if added else self._backend.id_to_token(index)
         if not token or token == filler(index):
             return filler(index), TokenType.UNUSED
-        if self.is_sentencepiece and token in (self._model["unk_token"], self._tokenizer.unk_token):
+        if self.is_sentencepiece and token in self._unknown:
             return token, TokenType.UNKNOWN
         if self.is_sentencepiece and _BYTE.fullmatch(token):
             return token, TokenType.BYTE
