@@ -192,7 +192,7 @@ def _scoring(result: Json) -> Json:
     by_task = result["scores"]["tasks"]
     names = public_task_names(by_task)
     notes = [note for note in result["warnings"] if _PUBLIC_SCORE_NOTES.match(note)]
-    public = result | {
+    public: Json = result | {
         "settings": {"data": result["settings"]["data"] and "private text"},
         "scores": result["scores"] | {"tasks": {names[name]: scores for name, scores in by_task.items()}},
         "warnings": notes + count_of_private(len(result["warnings"]) - len(notes)),

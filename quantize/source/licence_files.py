@@ -28,5 +28,5 @@ def is_licence_file(file: str, path: Callable[[str], Path]) -> bool:
     if file.endswith(".py") or not (_POSSIBLE_NAME.fullmatch(file) or _NAMED_AFTER_OWNER.fullmatch(file)):
         return False
     with path(file).open("rb") as stream:
-        text = stream.read(_BYTES_READ).lower()
+        text = stream.read(_BYTES_READ).replace(b"\0", b"").lower()  # Windows may save it as UTF-16
     return sum(word in text for word in _LEGAL_WORDS) > 1

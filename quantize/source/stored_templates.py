@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 from quantize.jsonfile import read_json
 
@@ -23,7 +24,7 @@ def templates_as_files(files: Collection[str], path: Callable[[str], Path]) -> d
     if jinja_files := [file for file in files if _JINJA_FILE.fullmatch(file)]:
         return {file: path(file).read_bytes() for file in jinja_files}
     embedded = (read_json(path(file)).get(KEY) for file in (*CONFIGS_WITH_TEMPLATE, _PROCESSOR_FILE) if file in files)
-    templates = next(filter(None, embedded), {})
+    templates: Any = next(filter(None, embedded), {})
     if isinstance(templates, list):
         templates = {entry.get("name"): entry.get("template") for entry in templates if isinstance(entry, dict)}
     elif not isinstance(templates, dict):
