@@ -7,26 +7,31 @@ from pydantic import ByteSize, TypeAdapter
 
 from quantize.errors import brief, suggest
 
-# By name: the family that decides its kernels, and its memory in GB as its maker gives it.
+# By name: the family that decides its kernels, and its memory in MiB as its driver reports it.
 DEVICES = {
-    "a100": ("ampere", 80),
-    "a100_40gb": ("ampere", 40),
-    "rtx3090": ("ampere", 24),
-    "l4": ("ada", 24),
-    "l40s": ("ada", 48),
-    "rtx4090": ("ada", 24),
-    "h100": ("hopper", 80),
-    "h200": ("hopper", 141),
-    "b200": ("blackwell", 180),
-    "gb200": ("blackwell", 192),
-    "rtx5090": ("blackwell_rtx", 32),
-    "rtxpro6000": ("blackwell_rtx", 96),
-    "spark": ("blackwell_rtx", 128),
-    "mi300x": ("cdna3", 192),
-    "mi355x": ("cdna4", 288),
+    "a10": ("ampere", 23_028),
+    "a100": ("ampere", 81_920),
+    "a100_40gb": ("ampere", 40_960),
+    "rtx3090": ("ampere", 24_576),
+    "l4": ("ada", 23_034),
+    "l40s": ("ada", 46_068),
+    "rtx4090": ("ada", 24_564),
+    "h20": ("hopper", 97_871),
+    "h100": ("hopper", 81_559),
+    "h200": ("hopper", 143_771),
+    "gh200": ("hopper", 97_871),
+    "b200": ("blackwell", 183_359),
+    "gb200": ("blackwell", 189_471),
+    "b300": ("blackwell", 275_040),
+    "gb300": ("blackwell", 284_208),
+    "rtx5090": ("blackwell_rtx", 32_607),
+    "rtxpro6000": ("blackwell_rtx", 97_887),
+    "spark": ("blackwell_rtx", 122_570),
+    "mi300x": ("cdna3", 196_592),
+    "mi355x": ("cdna4", 294_896),
     # These come in all sizes, so the figure is only a default.
-    "cpu": ("cpu", 32),
-    "mac": ("mac", 16),
+    "cpu": ("cpu", 32_768),
+    "mac": ("mac", 16_384),
 }
 _MOST = 4096
 _FORM = re.compile(r"(\w+)(?::(\d{1,9}))?(?::(\d[\d.]{0,9} ?[GT]i?B))?", re.IGNORECASE)
@@ -63,7 +68,7 @@ class Hardware:
             raise ValueError(
                 f"unknown hardware {brief(name)!r}; choose from {', '.join(DEVICES)}.{suggest(name, DEVICES)}"
             )
-        memory = TypeAdapter(ByteSize).validate_python(match[3]) if match[3] else DEVICES[name][1] * 10**9
+        memory = TypeAdapter(ByteSize).validate_python(match[3]) if match[3] else DEVICES[name][1] * 2**20
         hardware = Hardware(name, count, int(memory))
         if not 1 <= count <= _MOST or not memory:
             raise ValueError(f"give a count from 1 to {_MOST:,} and some memory; got {brief(text)!r}")

@@ -14,8 +14,8 @@ from quantize.pipeline.preflight import require_decoder
 from quantize.pipeline.preparation import Job, prepare_for
 from quantize.planning import advice
 from quantize.planning.advice import Option
-from quantize.planning.cache import cache_bytes
-from quantize.planning.fit import context_of, usable_bytes
+from quantize.planning.cache import Cache
+from quantize.planning.fit import context_of, tokens_in_flight, usable_bytes
 from quantize.source.opening import open_source
 from quantize.source.weights import Weights
 
@@ -35,7 +35,11 @@ def advise(arguments: Sequence[str]) -> Json:
     context, usable = context_of(settings, source), usable_bytes(hardware)
     adviser = _Adviser(settings, source)
     options = advice.worth_offering(adviser.options(), _MOST)
-    room = usable - _SEQUENCES * cache_bytes(source, "none", context, options[0].fit.tp if options else 1)
+    tp = options[0].fit.tp if options else 1
+    cache = Cache(source, "none", tp, hardware.family)
+    sequence_bytes = cache.sequence_bytes(context)
+    for_sequences = usable - (cache.prompt_bytes(context, tokens_in_flight(hardware, tp)) if hardware.is_gpu else 0)
+    room = for_sequences - _SEQUENCES * sequence_bytes
     # A budget is of use where only the small recipes fit, and leave memory unused.
     if options and options[0].plan.bits_per_weight < 7 and room > 1.1 * options[0].fit.weight_bytes:
         for budget in adviser.within(room, "gguf_auto" if options[0].plan.export == "gguf" else "auto"):
@@ -48,7 +52,7 @@ def advise(arguments: Sequence[str]) -> Json:
         "usable_bytes": usable,
         "context": context,
         "source_bytes": (whole := 2 * sum(advice.weights_by_role(source).values())),
-        "source_fits": whole + cache_bytes(source, "none", context) <= usable,
+        "source_fits": whole + sequence_bytes <= for_sequences,
         "order": "By the KL that our benchmarks measured on small models, and not on this one.",
         "recipes": [_row(option, adviser.jobs[option.name], arguments) for option in options],
         "passed_over": adviser.passed_over,

@@ -17,12 +17,13 @@ def print_fit(fit: Json) -> None:
     more = (
         f", with room for {fit['sequences']:,} such sequence{'s' * (fit['sequences'] != 1)}" if fit["sequences"] else ""
     )
+    prompt = f" ({size(fit['prompt_bytes'])} more to read a prompt)" if fit.get("prompt_bytes") else ""
     say(
         "",
         f"On {machine(fit)}",
         *(f"  {scheme:18} {WORDS[how]}" for scheme, how in fit["kernels"].items()),
         f"  {'memory':18} {verdict}: {size(fit['weight_bytes'])} of weights and {size(fit['cache_bytes'])} of cache "
-        f"for {fit['context']:,} tokens, in {size(fit['usable_bytes'])} usable{more}",
+        f"for {fit['context']:,} tokens{prompt}, in {size(fit['usable_bytes'])} usable{more}",
     )
 
 

@@ -91,7 +91,12 @@ KEPT = (
     KeepRow(r"_adapter_list\.", "uncalled"),  # Zamba2 stores every layer's adapters in the first
     KeepRow(r"\.dt_proj$", "uncalled", sibling="A_log"),
     KeepRow(r"\.mlp\.", "uncalled", in_layer_with="cross_attn_mlp_gate"),  # the whole layer waits for an image
-    KeepRow(r"\.compressor\.|\.indexer\.weights_proj$", "plain", "deepseek_v4"),
+    KeepRow(r"\.compressor\.|\.indexer\.weights_proj$", "plain", "deepseek_v4.*"),
+    KeepRow(r"\.indexer\.wk$", "plain", "deepseek_v41.*|kimi_linear"),
+    KeepRow(r"\.indexer\.weights_proj$", "plain", "kimi_linear"),
+    KeepRow(r"indexer\.key_(value|gate)_projection$", "plain", "hy_v4_flash.*"),
+    KeepRow(r"\.attn\.", "plain", "inkling2.*"),
+    KeepRow(r"\.sparse_indexer_w$", "plain", "step5.*"),
     KeepRow(r"_hyper_connection\.|\.self_attn\.[qkv]_proj$|\.index_qk_proj$", "plain", "qwen4_exp.*"),
 )
 
@@ -118,21 +123,36 @@ STACKS = (
 PROJECTIONS = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
 
 _QKV = ("q_proj", "k_proj", "v_proj")
+_LATENT_INPUTS = ("q_a_proj", "kv_a_proj_with_mqa")
+_SPARSE_INDEXER = ("sparse_indexer_q", "sparse_indexer_k", "sparse_indexer_z")
+# The first row that holds gives the group. Members are in the order in which vLLM stacks them.
 FUSED = (
-    FusedRow("in_proj_qkvgfab", (*_QKV, "g_proj", "f_a_proj", "b_proj"), "f_a_proj.weight", "kimi_linear"),
     FusedRow("in_proj_qkvbfg_a", (*_QKV, "b_proj", "f_a_proj", "g_a_proj"), "g_a_proj.weight", "(?!kimi_linear).*"),
+    FusedRow("in_proj_qkvgfab", (*_QKV, "g_proj", "f_a_proj", "b_proj"), "f_a_proj.weight"),
+    FusedRow("qkvb_proj", (*_QKV, "b_proj"), "b_proj.weight", "bailing.*"),
     FusedRow("in_proj_qkvz", (*_QKV, "g_proj"), "g_proj.weight", "olmo_hybrid"),
     FusedRow("qkv_gate_proj", (*_QKV, "gate_proj"), "q_proj.weight", "beam"),
-    FusedRow("qkv_proj", _QKV),
+    FusedRow("qkg_proj", ("q_proj", "k_proj", "g_proj"), families="ricursive"),
+    FusedRow("qkv_indexer_proj", (*_QKV, *_SPARSE_INDEXER, "g_proj"), "sparse_indexer_q.weight"),
+    FusedRow("qkv_proj", (*_QKV, "index_q_proj", "index_k_proj")),
     FusedRow("qkv_proj", ("query", "key", "value"), "query.weight"),
+    FusedRow("qkv_proj", ("query_net", "key_net", "value_net")),
+    FusedRow("qkv_proj", ("wq", "wk", "wv"), "wv.weight"),
+    FusedRow("qkv", ("q", "k", "v"), "v.weight"),
     FusedRow("qkvr", ("wq_du", "wk_dv", "wv_dv", "wr_du")),
     FusedRow("kv_proj", ("key_proj", "value_proj"), families="qwen4_exp.*"),
+    FusedRow("merged_proj", ("gate_proj", "dense_h_to_4h"), "dense_h_to_4h.weight", "chatglm|glm4v"),
     FusedRow("gate_up_proj", ("gate_proj", "up_proj")),
     FusedRow("w13", ("w1", "w3")),
+    FusedRow("fc13", ("fc1", "fc3"), "fc3.weight"),
     FusedRow("in_proj_qkvz", ("in_proj_qkv", "in_proj_z")),
     FusedRow("in_proj_ba", ("in_proj_b", "in_proj_a")),
-    FusedRow("fused_qkv_a_proj", ("q_a_proj", "kv_a_proj_with_mqa")),
+    FusedRow("fused_qkv_a_proj", (*_LATENT_INPUTS, "g_proj"), "q_a_proj.weight", "kimi_linear"),
+    FusedRow("fused_qkv_a_proj", _LATENT_INPUTS),
     FusedRow("fused_wqa_wkv", ("wq_a", "wkv"), "wq_a.weight"),
+    # Where vLLM runs transformers' own model, it merges the layers that read one input, and makes up these names.
+    FusedRow("merged_proj_8_linear_y_8_linear_x", ("linear_y", "linear_x")),
+    FusedRow("merged_proj_4_wi_0_4_wi_1", ("wi_0", "wi_1")),
 )
 
 # By config.json's model_type: what no name or shape reveals.
@@ -140,6 +160,8 @@ STORED_AS_IN_OUT = frozenset({"gpt2", "openai-gpt", "imagegpt"})  # the layers' 
 GATE_UP_INTERLEAVED = frozenset({"gpt_oss"})  # gate and up alternate in a stack, instead of being its halves
 COPIES_TOKENS = frozenset({"llama4_text"})  # every expert is handed a copy of every token
 EAGER_ATTENTION = frozenset({"gpt_oss"})  # transformers forms all of its attention scores at once
+# transformers routes these by a sigmoid and a correction bias whatever the config says, and vLLM only if it says so.
+SIGMOID_ROUTING = frozenset({"deepseek_v3", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa"})
 BUILT_AS = {"kimi_k2": "deepseek_v3"}  # as vLLM builds it, with no remote code
 # Their forward pass needs more than token ids, or gives no logits for the next token.
 NOT_RUN_ON_TEXT = frozenset(
@@ -153,3 +175,10 @@ THINKER = "thinker_config"  # of a model that also speaks: the part that reads a
 
 # Ends of the names of modules that have attention's matrices, but keep no cache of their own: DeepSeek V4's.
 NO_KV_CACHE = (".compressor",)
+# How vLLM caches some families, by the decoder's model_type.
+FULL_ATTENTION_EVERY = {"gemma2": 2, "gemma3": 6, "gemma3_text": 6, "cohere2": 4}  # their configs need not list layers
+EXPANDS_ITS_LATENT = frozenset({"minicpm3"})  # it caches whole keys and values
+IGNORES_ITS_INDEXER = frozenset({"axk2"})  # it has no sparse backend of its own for these
+FP8_CACHE_ON_B200 = frozenset({"glm_moe_dsa", "glm5_next", "glm5_next_text"})  # unless it is told otherwise
+ONLY_TRITON_ON_AMPERE = frozenset({"gemma4_text", "gemma4_unified_text"})  # since their heads differ in size
+SLIDES_IN_EVERY_LAYER = frozenset({"mistral", "mixtral", "phi3", "phimoe", "starcoder2"})  # if they have a window

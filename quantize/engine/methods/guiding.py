@@ -9,7 +9,7 @@ from calibrators.solvers.guided import Guide
 from calibrators.solvers.smooth import levels
 from quantize.engine.replay.input_stats import InputStats, runs_kept_out
 from quantize.engine.replay.stages import PairedStage
-from quantize.planning.cache import head_size
+from quantize.planning.attention import head_size
 from quantize.planning.work import GRADIENT_TOKENS
 from quantize.source.matrices import Matrix, text_config
 

@@ -43,11 +43,12 @@ def support(scheme: Scheme, export: str, hardware: Hardware, in_experts: bool = 
         return "unknown"
     if in_experts and scheme.weights.name == "mxfp4" and hardware.family.startswith("cdna"):
         return "no"  # these take Marlin, which AMD lacks
+    if rounds_exact_inputs(scheme, hardware, in_experts):
+        return "no"
     return _LETTERS[_KERNELS[scheme.name][_FAMILIES.index(hardware.family)]]
 
 
-def cache_support(kv_format: str, hardware: Hardware, needs_b200: bool) -> Support:
-    if not hardware.is_gpu:
-        return "unknown"
-    lacks = hardware.family.startswith("cdna") or (needs_b200 and hardware.family != "blackwell")
-    return "no" if kv_format == "nvfp4" and lacks else "native"
+def rounds_exact_inputs(scheme: Scheme, hardware: Hardware, in_experts: bool) -> bool:
+    """Say whether vLLM rounds the inputs of a weight-only scheme to 4 bits, with no option that prevents it."""
+    families = ("blackwell", "blackwell_rtx") if in_experts else ("cdna4",)
+    return scheme.name == "mxfp4" and hardware.family in families

@@ -9,6 +9,7 @@ _DENSE = ("llama", "qwen2", "qwen3")
 _READ = (*_DENSE, "granitemoe", "mixtral", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_moe")
 _NO_FUSED_NAMES = ("llama", "mixtral", "qwen3")  # their classes have no packed_modules_mapping
 _NO_KV_NAMES = ("granitemoe", "mixtral", "qwen2")  # their loaders do not call maybe_remap_kv_scale_name
+_FUSED_ONLY_IN_VLLM = (".in_proj_qkvbfg_a", ".qkvb_proj", ".qkg_proj", ".qkv_indexer_proj")  # as far as is known
 _ROLES = ("attention", "linear_attention", "mlp", "routed_expert", "shared_expert")
 
 
@@ -18,7 +19,7 @@ def findings(assignment: Assignment) -> Findings:
         yield from unknown(f"its loader for {family} was not checked")
     if assignment.kv_cache and family in _NO_KV_NAMES:
         yield from unknown(f"its loader for {family} may not find KV scales")
-    yield from common.one_scheme_a_layer(layer for layer in layers if not layer.name.endswith(".in_proj_qkvbfg_a"))
+    yield from common.one_scheme_a_layer(layer for layer in layers if not layer.name.endswith(_FUSED_ONLY_IN_VLLM))
     yield from common.expert_names(assignment)
     yield from common.mtp(assignment)
     yield from unknown(

@@ -24,7 +24,7 @@ _BY_KV_HEAD = {"k_proj", "v_proj"}
 _BY_OUTPUT = {
     *("q_proj", "q_b_proj", "kv_b_proj", "qkv", "c_attn", "query_key_value"),
     *("gate_proj", "up_proj", "w1", "w3", "fc1", "linear_fc1", "c_fc", "dense_h_to_4h"),
-    *("in_proj_z", "in_proj_b", "in_proj_a"),
+    *("in_proj_z", "in_proj_b", "in_proj_a", "b_proj"),
 }
 _DIVIDED_ROLES = ("attention", "linear_attention", "mlp", "routed_expert", "shared_expert", "projector")
 _HEADS = ("num_attention_heads", "n_head", "linear_num_key_heads", "linear_num_value_heads", "linear_num_heads")

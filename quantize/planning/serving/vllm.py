@@ -1,9 +1,11 @@
 """What vLLM 0.35.0 serves. `make test-engines` holds these rules to the engine itself."""
 
-from quantize.planning.cache import needs_b200
+from quantize.planning.attention import decoder_family, kinds_in
 from quantize.planning.serving import common
 from quantize.planning.serving.assignment import Assignment, Layer, is_passed_over
+from quantize.planning.serving.backends import cache_gaps, model_gaps
 from quantize.planning.serving.findings import Findings, argument, no, note, unknown
+from quantize.planning.serving.routing import missing_routing_keys, routing_keys
 from quantize.source import table
 from quantize.source.matrices import text_config
 
@@ -34,19 +36,21 @@ _TILE = 128
 
 def findings(assignment: Assignment) -> Findings:
     yield from _architecture(assignment)
-    yield from common.one_scheme_a_layer(assignment.layers)
+    yield from _routing(assignment)
+    yield from common.one_scheme_a_layer(layer for layer in assignment.layers if not _is_split(assignment, layer))
     yield from common.expert_names(assignment)
     yield from _roles(assignment)
     yield from _parts(assignment)
     yield from _latent_attention(assignment)
     yield from _by_gpu(assignment)
+    yield from _attention_by_gpu(assignment)
     yield from _block_fp8(assignment)
     yield from _nvfp4_cache(assignment)
     yield from _modelopt(assignment) if assignment.export == "modelopt" else _compressed_tensors(assignment)
 
 
 def _architecture(assignment: Assignment) -> Findings:
-    family, config = assignment.model_type, text_config(assignment.weights.config)
+    family = assignment.model_type
     if family in NO_MODEL:
         yield from no(f"it has no model for {family}")
     elif family not in LOADED:
@@ -66,11 +70,34 @@ def _architecture(assignment: Assignment) -> Findings:
             f"it takes {family} experts only as stacks, and {{}} would be one matrix for each expert",
             (layer.name for layer in assignment.layers if layer.first.expert),
         )
-    if family == "deepseek_v3" and assignment.weights.expert_blocks:
-        if config.get("topk_method") != "noaux_tc":
-            yield from unknown("it has no place for the routers' correction bias unless topk_method is noaux_tc")
-        if config.get("scoring_func") != "sigmoid":
-            yield from unknown("it routes by softmax unless scoring_func is sigmoid, which the scores assume")
+
+
+def _routing(assignment: Assignment) -> Findings:
+    weights = assignment.weights
+    config = text_config(weights.config) | ({} if weights.packed else missing_routing_keys(weights))
+    for key, value in routing_keys(weights).items():
+        if config.get(key) != value:
+            yield from no(f"it picks other experts than the scores do unless config.json has {key}: {value}")
+
+
+def _is_split(assignment: Assignment, layer: Layer) -> bool:
+    """Say whether this is Bailing's fused layer with only b_proj left out of block FP8, which vLLM then runs apart."""
+    unquantized = [matrix.leaf for matrix in layer.members if matrix.name not in assignment.schemes]
+    return assignment.export == "fp8" and layer.name.endswith(".qkvb_proj") and unquantized == ["b_proj"]
+
+
+def _attention_by_gpu(assignment: Assignment) -> Findings:
+    weights, kv_format = assignment.weights, assignment.kv_format if assignment.kv_cache else "none"
+    for gap in (*model_gaps(weights), *cache_gaps(weights, kv_format)):
+        yield from note(gap.reason)
+    if kv_format != "none":
+        return
+    if "compressed" in kinds_in(weights):
+        yield from note("it keeps this model's KV cache in FP8, and the scores do not")
+    elif "sparse latent" in kinds_in(weights):
+        yield from note("on RTX Blackwell it keeps sparse latent attention's cache in FP8, and the scores do not")
+    if decoder_family(weights) in table.FP8_CACHE_ON_B200:
+        yield from note("on B200 and B300 its KV cache is in FP8 unless it is given --kv-cache-dtype bfloat16")
 
 
 def _latent_attention(assignment: Assignment) -> Findings:
@@ -172,8 +199,6 @@ def _nvfp4_cache(assignment: Assignment) -> Findings:
     if assignment.kv_scales and assignment.is_mixed:
         yield from no("in a MIXED_PRECISION checkpoint it drops the scales of an NVFP4 cache; nvfp4_cast has none")
     yield from unknown("its NVFP4 KV cache needs FlashInfer on an NVIDIA GPU, and has not been run")
-    if needs_b200(assignment.weights):
-        yield from note("only B200 has an NVFP4 KV cache for heads of 64, or with attention sinks")
 
 
 def _block_fp8(assignment: Assignment) -> Findings:
