@@ -24,8 +24,10 @@ from quantize.config.files import (
     literal,
     load_recipe,
     read_yaml,
+    recipe_files,
 )
 from quantize.config.locations import CONF, shipped
+from quantize.config.text import require_unicode
 from quantize.errors import QuantizeError, suggest
 from quantize.jsonfile import Json, digest
 
@@ -56,6 +58,7 @@ def unquoted(text: str) -> str:
 
 
 def _normalise(argument: str, sweep: bool) -> str:
+    require_unicode(argument)
     key, equals, value = argument.partition("=")
     bare = key.lstrip("+")
     check_argument(key if _TEXT_KEY.fullmatch(bare) else argument)
@@ -104,7 +107,9 @@ def _choice(group: str, value: str) -> str:
     """The name under which Hydra finds `value` in `group`."""
     if group == "recipe":
         name = Path(value).stem if Path(value).suffix.lower() in YAML_SUFFIXES else Path(value).name
-        return _store(group, name, _recipe(value) | {"recipe_name": literal(name)})
+        recipe = _recipe(value)
+        origin = {"recipe_name": literal(name), "recipe_files": [literal(file) for file in recipe_files(value)]}
+        return _store(group, name, recipe | origin)
     known = shipped(CONF / group)
     if value in known:
         return value

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from quantize.config.text import is_unicode
 from quantize.errors import QuantizeError, brief
 
 DEEPEST = 32
@@ -56,6 +57,8 @@ def _fault(event: yaml.Event, depth: int, copied: int, enclosing: list[str | Non
     if isinstance(event, yaml.AliasEvent) and event.anchor in enclosing:
         return f"*{brief(event.anchor or '')} is inside what it stands for. Remove it."
     if isinstance(event, yaml.ScalarEvent):
+        if not is_unicode(event.value):
+            return "this value has half of a character, such as \\ud83d. Write the character itself."
         if event.value.count("${") > DEEPEST:
             return f"this value has over {DEEPEST} interpolations. Use fewer."
         if (not event.style or event.tag) and _LONG_NUMBER.fullmatch(event.value):

@@ -2,12 +2,13 @@
 
 import codecs
 import io
+import re
 from pathlib import Path
 from typing import IO
 
 import chardet
 
-from quantize.errors import QuantizeError
+from quantize.errors import QuantizeError, brief
 
 HEAD_BYTES = 4096
 """How much of a file `detect_encoding` needs."""
@@ -15,6 +16,7 @@ HEAD_BYTES = 4096
 UNDECODABLE = "\udcff"
 """Stands for bytes that are not valid in the encoding. No valid file decodes to a lone surrogate."""
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _SMALL_FILE_BYTES = 16 * 2**20
 _MARK_ERRORS = "quantize.mark"
 _WIDE = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
@@ -41,6 +43,20 @@ def detect_encoding(head: bytes, default: str = "utf-8") -> str:
 def decode(stream: IO[bytes], encoding: str) -> io.TextIOWrapper:
     """`stream` as text in which every line ends in a line feed and invalid bytes are `UNDECODABLE`."""
     return io.TextIOWrapper(stream, encoding=encoding, errors=_MARK_ERRORS, newline=None)
+
+
+def is_unicode(text: str) -> bool:
+    """False if `text` has a lone surrogate: an escape such as JSON's \\ud83d, or an argument's undecodable byte."""
+    return text.isascii() or not _SURROGATE.search(text)
+
+
+def require_unicode(argument: str) -> None:
+    """Refuse a command-line argument, or a string given in its place, that is not valid text."""
+    if not is_unicode(argument):
+        raise QuantizeError(
+            f"{brief(_SURROGATE.sub('?', argument))!r} is not UTF-8 text where it shows a ?. "
+            "Set the terminal to UTF-8 and type it again; if it names a file, rename the file."
+        )
 
 
 def read_text(path: str | Path) -> str:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from quantize.data import names, streams
+from quantize.data import names
 from quantize.data.messages import is_structured, is_turn
 from quantize.data.quoting import LIST, MAPPING, parse
 from quantize.data.rows import BadRow
@@ -14,8 +14,9 @@ ABSENT = object()
 
 _DEEPEST_WRAPPER = 5
 _KEY_OF_AN_EXCHANGE = re.compile(
-    r"""(messages|choices|candidates|contents?|parts|input|output|prompt|error|value)\\*["']"""
+    r"""(messages|choices|candidates|contents?|parts|input|output|prompt|error|value|body)\\*["']"""
 )
+_STATUS_KEYS = ("status", "status_code", "statusCode")
 _WHOLE = (*names.IMAGE, *names.TOOLS, *names.SYSTEM, *names.ASIDE)
 _ALWAYS_TEXT = tuple(name for name in names.TEXT if name not in ("body", "content"))
 _MAY_BE_TEXT = (*names.TEXT, *names.PROMPT, *names.CONTEXT, *names.RESPONSE, *names.OTHER_RESPONSE, *names.SYSTEM)
@@ -79,7 +80,7 @@ def is_blank(value: Any) -> bool:
 
 def unquote(name: str, text: str) -> Any:
     """What a table holds as a string. A prompt or an answer that merely is JSON stays text."""
-    if text.lstrip()[:1] not in ("{", "[", "d", "e"):
+    if text.lstrip()[:1] not in ("{", "["):
         return text
     leaf = names.leaf(name)
     if LIST.match(text):
@@ -96,9 +97,9 @@ def unquote(name: str, text: str) -> Any:
     if MAPPING.match(text) and _KEY_OF_AN_EXCHANGE.search(text):
         parsed = parse(text)
         if not isinstance(parsed, dict):
-            return _broken(name, text, leaf == "request" or (leaf == "response" and "finish_reason" in text))
+            return _broken(name, text, leaf == "request")
         return parsed if leaf not in _MAY_BE_TEXT or _is_of_an_api(parsed) else text
-    return (leaf in names.AROUND_RESPONSE and streams.server_sent(text)) or text
+    return text
 
 
 def _broken(name: str, text: str, is_refused: bool) -> str:
@@ -115,4 +116,6 @@ def _is_of_an_api(mapping: dict[Any, Any]) -> bool:
         raise BadRow(f"this row {TOO_DEEP}. Correct the row, or remove it")
     inner = (value for name, value in spread(mapping).items() if names.leaf(name) in names.KNOWN)
     is_request = "model" in mapping and ("input" in mapping or "prompt" in mapping)
-    return is_request or is_turn(mapping) or isinstance(mapping.get("error"), dict) or any(map(is_structured, inner))
+    is_http = "body" in mapping and any(isinstance(mapping.get(key), int) for key in _STATUS_KEYS)
+    is_known = is_request or is_http
+    return is_known or is_turn(mapping) or isinstance(mapping.get("error"), dict) or any(map(is_structured, inner))

@@ -11,6 +11,7 @@ from quantize.data import names as usual
 from quantize.data.cells import ABSENT, Cells, dig, is_blank, spread
 from quantize.data.messages import is_structured
 from quantize.data.names import leaf, lies_in, plain_name, steps
+from quantize.data.responses import Outcome, settle
 from quantize.data.rows import BadRow
 from quantize.errors import QuantizeError, some, suggest
 
@@ -19,7 +20,6 @@ _NEVER_ALONE = (*usual.RESPONSE, *usual.SYSTEM, *usual.TOKEN_IDS, "rejected", "e
 
 _TOP_LEVEL = (*usual.MESSAGES, *usual.TEXT, *usual.PROMPT, *usual.RESPONSE, *usual.CONTEXT, *usual.IMAGE)
 _IN_A_HEADER = (*_TOP_LEVEL, *usual.OTHER_PROMPT, *usual.CHOSEN, *usual.CHOICES, *usual.TOKEN_IDS[:2])
-_IN_A_RESPONSE = ("message", "content", "parts", "text", "body", "result")
 _BATCH_ID = "custom_id"
 
 
@@ -50,13 +50,12 @@ class _NoText(_Unclear):
 
 
 class ColumnFinder:
-    """Finds one task's layouts. `key_format` spells a task's `key` and `value` as the user would set them,
-    and is None where the user cannot.
+    """Finds one task's layouts. `key_format` spells a task's `key` and `value` as the user would set them.
 
     It keeps the names of the columns that were `used`, and counts the rows in which others held `unused` text.
     """
 
-    def __init__(self, task: TaskSettings, key_format: str | None) -> None:
+    def __init__(self, task: TaskSettings, key_format: str) -> None:
         self.task = task
         self.used: set[str] = set()
         self.unused: Counter[str] = Counter()
@@ -66,11 +65,7 @@ class ColumnFinder:
         self._layouts: dict[object, Layout] = {}
 
     def key(self, key: str, value: str = "NAME") -> str:
-        return (self._key_format or "").replace("{key}", key).replace("{value}", value)
-
-    @property
-    def has_keys(self) -> bool:
-        return self._key_format is not None
+        return self._key_format.replace("{key}", key).replace("{value}", value)
 
     def knows(self, cells: Sequence[str]) -> bool:
         """Whether a row of a table could be its header."""
@@ -84,8 +79,8 @@ class ColumnFinder:
 
     def find(
         self, row: dict[str, Any], where: object, file: Path | None, *, take_only: bool | None = None
-    ) -> tuple[Cells, Layout]:
-        """The row's cells, and the role of each.
+    ) -> tuple[Cells, Layout, Outcome | None]:
+        """The row's cells, the role of each, and what went wrong with its response.
 
         A lone column of any name is the text if `take_only`; by default, if no other layout has been met.
         """
@@ -99,6 +94,7 @@ class ColumnFinder:
             # A request that failed lacks the keys of a response.
             if (value := dig(row, path)) is not ABSENT or (len(steps(path)) > 1 and plain_name(path) in self.used):
                 cells[path] = None if value is ABSENT else value
+        outcome = settle(cells, self.task.response_column)
         fit = self._candidates(cells)
         # An image folder's metadata file names its images under file_name; a set of source code means something else.
         is_metadata = file is not None and file.name.lower().startswith("metadata.")
@@ -108,11 +104,13 @@ class ColumnFinder:
                     self._layouts.clear()
                 layout = self._layouts[key] = self._resolve(fit, is_metadata, list(cells))
                 self.used.update(map(plain_name, layout.names))
-            return cells, layout
+            return cells, layout, outcome
         except _NoText as error:
             if (layout := self._last_resort(cells, fit, take_only)) is not None:
                 self.used.update(map(plain_name, layout.names))
-                return cells, layout
+                return cells, layout, outcome
+            if outcome:
+                return cells, Layout(), outcome
             raise self._refusal(error, cells, where) from None
         except _Unclear as error:
             raise self._refusal(error, cells, where) from None
@@ -170,7 +168,7 @@ class ColumnFinder:
             prompt = prompt or next(filter(None, (_nearest(asked, one) for one in prompts)), None)
             if prompt and (is_pair or not has_text or prompt in top):
                 response = (
-                    chosen(task.response_column, usual.OTHER_RESPONSE, usual.RESPONSE, _IN_A_RESPONSE)
+                    chosen(task.response_column, usual.OTHER_RESPONSE, usual.RESPONSE, usual.IN_A_RESPONSE)
                     if task.response_column
                     else _nearest([name for name in top if name != prompt], usual.RESPONSE) or _response(fit, prompt)
                 )
@@ -208,9 +206,7 @@ class ColumnFinder:
         else:
             hint = " A table needs a header row." * (len(cells) == 1)
         pair = f"{self.key('prompt_column')} and {self.key('response_column')}"
-        remedy = (
-            f"Pick one with {self.key('column')}, or a pair with {pair}." if self.has_keys else "Name one `prompt`."
-        )
+        remedy = f"Pick one with {self.key('column')}, or a pair with {pair}."
         listed = some((repr(name[:60]) for name in cells), 30)
         return QuantizeError(f"{where}: {why}. The columns are {listed}. {remedy}{hint}")
 
@@ -245,7 +241,7 @@ def _is_other_prompt(name: str) -> bool:
 def _is_other_response(name: str) -> bool:
     own = leaf(name)
     if lies_in(name, usual.AROUND_RESPONSE):
-        return own in (*usual.RESPONSE, *usual.OTHER_RESPONSE, *_IN_A_RESPONSE)
+        return own in (*usual.RESPONSE, *usual.OTHER_RESPONSE, *usual.IN_A_RESPONSE)
     return own in (*usual.OTHER_RESPONSE, "message", "result") or (own in usual.RESPONSE and len(steps(name)) > 1)
 
 
@@ -256,7 +252,7 @@ def _response(fit: dict[str, bool], taken: str | None = None, *, beside_messages
         is_content = beside_messages and name == "content" and fit[name]
         return name != taken and (is_content or leaf(name) in usual.RESPONSE or _is_other_response(name))
 
-    order = (*usual.RESPONSE, *usual.OTHER_RESPONSE, *_IN_A_RESPONSE)
+    order = (*usual.RESPONSE, *usual.OTHER_RESPONSE, *usual.IN_A_RESPONSE)
     return min(
         filter(is_one, fit), key=lambda name: (not fit[name], len(steps(name)), order.index(leaf(name))), default=None
     )

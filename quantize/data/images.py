@@ -1,33 +1,50 @@
 """Rows with images, through the model's own processor."""
 
-import io
 from collections.abc import Mapping
 from difflib import SequenceMatcher
 from typing import Any
 
 import torch
-from PIL import Image, ImageOps
 
 from quantize.data.encoder import Encoder
+from quantize.data.long_text import STRETCH_CHARACTERS
+from quantize.data.opening_images import open_images
 from quantize.data.roles import Role, run_of
-from quantize.data.rows import Picture, Row
+from quantize.data.rows import Row
 from quantize.data.samples import Inputs
+from quantize.data.sampling import MAX_CHARS_PER_TOKEN
 from quantize.errors import QuantizeError, suggest
 
-# Pillow also reads formats that start other programs (EPS).
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _MIN_TEXT_AFTER_IMAGE = 8
+_MOST_TEXT_BEFORE_IMAGE = 2**20
+
+
+def usable_length(row: Row, text: str, encoder: Encoder, seq_len: int) -> int:
+    """Return how many characters of `text` are sure to hold all that `shorten` will keep."""
+    mark = str(getattr(encoder.processor, "image_token", ""))
+    last_image = text.rfind(mark) if mark and mark in text else len(text)
+    if last_image > _MOST_TEXT_BEFORE_IMAGE:
+        raise QuantizeError(
+            f"{row.where}: this row has over {_MOST_TEXT_BEFORE_IMAGE:,} characters before its last image, and a row "
+            "with images is one sample. Shorten it, or remove it."
+        )
+    return last_image + max(STRETCH_CHARACTERS, MAX_CHARS_PER_TOKEN * seq_len)
 
 
 def process(row: Row, text: str, encoder: Encoder, options: Mapping[str, Any]) -> Inputs:
     """The model's inputs for `row`, whose conversation reads `text`. `input_ids` is [1, length]."""
     processor = encoder.processor
     _check_options(processor, options)
-    pictures = [_open(picture, row.where) for picture in row.pictures]
+    pictures = open_images(row.pictures, row.where)
     has_bos = tuple(encoder.encode(text)[: len(encoder.bos)]) == encoder.bos
     try:
         inputs = processor(
-            text=[text], images=[pictures], add_special_tokens=not has_bos, return_tensors="pt", **options
+            text=[text],
+            images=[pictures],
+            add_special_tokens=not has_bos,
+            return_tensors="pt",
+            verbose=False,
+            **options,
         )
     except Exception as error:  # Each model's processor has its own checks, and its own exceptions.
         raise QuantizeError(
@@ -52,10 +69,19 @@ def shorten(inputs: Inputs, encoder: Encoder, seq_len: int) -> Inputs:
 
 def roles_among_images(bare: list[int], roles: bytes, expanded: list[int]) -> bytes:
     """`roles` are those of `bare`, the text's tokens before the processor put each image's in."""
-    found = bytearray(run_of(Role.IMAGE, len(expanded)))
-    for own, at, length in SequenceMatcher(None, bare, expanded, autojunk=False).get_matching_blocks():
-        found[at : at + length] = roles[own : own + length]
-    return bytes(found)
+    # Matching takes quadratic time, so the text before the first image and after the last is set aside.
+    head = _common_length(bare, expanded)
+    tail = _common_length(bare[head:][::-1], expanded[head:][::-1])
+    matcher = SequenceMatcher(None, bare[head : len(bare) - tail], expanded[head : len(expanded) - tail], False)
+    between = bytearray(run_of(Role.IMAGE, len(expanded) - head - tail))
+    for source, target, length in matcher.get_matching_blocks():
+        between[target : target + length] = roles[head + source : head + source + length]
+    return roles[:head] + between + roles[len(bare) - tail :]
+
+
+def _common_length(tokens: list[int], others: list[int]) -> int:
+    pairs = enumerate(zip(tokens, others, strict=False))
+    return next((at for at, (token, other) in pairs if token != other), min(len(tokens), len(others)))
 
 
 def _runs_along_tokens(name: str, value: torch.Tensor, tokens: torch.Tensor) -> bool:
@@ -82,19 +108,3 @@ def _check_options(processor: Any, options: Mapping[str, Any]) -> None:
             raise QuantizeError(
                 f"The model's image processor has no option {name!r}.{suggest(name, known)} It has {', '.join(known)}."
             )
-
-
-def _open(picture: Picture, where: object) -> Image.Image:
-    """The image as a viewer shows it: upright, and on white where it is transparent."""
-    source = io.BytesIO(picture.source) if isinstance(picture.source, bytes) else picture.source
-    try:
-        with Image.open(source, formats=_FORMATS) as file:
-            image = ImageOps.exif_transpose(file).convert("RGBA")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        name = "the image" if isinstance(picture.source, bytes) else picture.source
-        reason = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise QuantizeError(
-            f"{where}: cannot read {name} ({reason}). Images must be one of {', '.join(_FORMATS)}, "
-            "and a path is relative to the file that names it."
-        ) from None
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")

@@ -26,10 +26,15 @@ _ROLES = {
 # The types of part. Gemini and Bedrock give no type, and have it as the part's only key.
 _TEXT = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 _IMAGE = ("image", "image_url", "input_image")
-_THOUGHT = ("thinking", "reasoning")
+_THOUGHT = ("thinking", "reasoning", "reasoningContent")
 _CALL = ("tool_use", "server_tool_use", "function_call", "custom_tool_call", "functionCall", "toolUse")
 _RESULT = ("tool_result", "function_call_output", "custom_tool_call_output", "functionResponse", "toolResult")
-_UNTYPED = ("text", *_CALL, *_RESULT, "function_response", "json", "image", "inlineData", "inline_data")
+_NO_CONTENT = ("cachePoint", "thoughtSignature", "thought_signature")
+_UNTYPED = (
+    *("text", *_CALL, *_RESULT, "function_response", "json", "image", "inlineData", "inline_data"),
+    *("reasoningContent", "citationsContent", "guardContent", "document", "fileData", "file_data"),
+    *("executableCode", "executable_code", "codeExecutionResult", "code_execution_result", *_NO_CONTENT),
+)
 _NOT_READ = ("audio", "input_audio", "audio_url", "video", "input_video", "video_url")
 
 
@@ -47,7 +52,7 @@ def is_structured(value: Any) -> bool:
     if not value or not isinstance(head := value[0], dict):
         return False
     is_part = head.get("type") in (*_TEXT, *_IMAGE, *_THOUGHT, *_CALL, *_RESULT, "redacted_thinking")
-    return is_part or "parts" in head or _is_choice(head) or streams.is_stream(value) or any(map(is_turn, value))
+    return is_part or "parts" in head or _is_choice(head) or any(map(is_turn, value)) or streams.is_stream(value)
 
 
 class TurnReader:
@@ -62,11 +67,6 @@ class TurnReader:
     def read(self, value: Any, role: str) -> list[Message]:
         """`value` is turns, a response, or the content of one turn of `role`."""
         items = value if isinstance(value, list) else [value]
-        if streams.is_stream(items):
-            try:
-                items = streams.assemble(items)
-            except ValueError as error:
-                raise BadRow(f"the column {self._column!r} cannot be read: {error}") from None
         if items and _is_choice(items[0]):
             self._leave("1+", items[1:])
             items = [_chosen(items[0])]
@@ -137,7 +137,13 @@ class TurnReader:
         kind = _kind(part)
         body = part[kind] if kind and isinstance(part.get(kind), dict) else part
         if kind in _THOUGHT or (kind == "text" and part.get("thought")):
-            self._thought(part, message)
+            self._thought(body["reasoningText"] if isinstance(body.get("reasoningText"), dict) else part, message)
+        elif kind == "citationsContent":
+            for cited in _listed(body.get("content")):
+                self._part(cited, message, results)
+            self._leave("citations", body.get("citations"))
+        elif kind == "guardContent":
+            self._part(body, message, results)
         elif kind in _TEXT:
             self._part(first(body, ("text", "refusal", "value")) or "", message, results)
             self._leave("citations", first(part, ("citations", "annotations")))
@@ -158,7 +164,7 @@ class TurnReader:
             self._leave(kind, [body.get("title"), body.get("context")])
         elif kind is None or kind in _NOT_READ:
             raise BadRow(f"a turn has a part of type {str(kind)[:40]!r}. Keep only text and images")
-        else:
+        elif kind not in _NO_CONTENT:
             self._left.add(self._name(kind), part, is_text=True)
 
     def _thought(self, part: Json, message: Message) -> None:

@@ -36,10 +36,11 @@ def calibration(
 
 def scoring(path: str | None, encoder: Encoder, *, samples: int, seq_len: int) -> Samples:
     """Samples to score on: from a file, a folder or a data config, or from the built-in scoring text."""
-    return _draw(_scoring_settings(path), encoder, Request("scoring", samples, seq_len, seed=0), None)
+    return _draw(scoring_settings(path), encoder, Request("scoring", samples, seq_len, seed=0), None)
 
 
-def _scoring_settings(path: str | None) -> DataSettings:
+def scoring_settings(path: str | None) -> DataSettings:
+    """Return the tasks that a file, a folder or a data config stands for; with no path, the built-in ones."""
     if path is None:
         return DataSettings.model_validate({"tasks": {name: {"builtin": f"v1/{name}"} for name in BUILTIN_WEIGHTS}})
     try:

@@ -31,6 +31,9 @@ OTHER_RESPONSE = (
 AROUND_RESPONSE = (*RESPONSE, *OTHER_RESPONSE, "result", "res", "resp")
 """Whatever text lies inside a mapping of such a name is the assistant's."""
 
+IN_A_RESPONSE = ("message", "content", "parts", "text", "body", "result")
+HTTP_BODY = ("body", "response_body")
+
 ASIDE = ("metadata", "meta", "usage", "error", "headers", "rejected", "non_preferred_output", "response_format")
 """Mappings in which no part of the exchange is looked for."""
 

@@ -9,6 +9,7 @@ import torch
 
 from quantize.data import images
 from quantize.data.encoder import Encoder
+from quantize.data.long_text import LongText
 from quantize.data.roles import Role, run_of
 from quantize.data.rows import Row
 from quantize.data.samples import Sample
@@ -41,6 +42,16 @@ class _Piece:
     preamble: Sequence[int] = ()
     """Replaces `start` while there is room for it."""
     is_tail: bool = False
+    rest: LongText | None = None
+    """The row's text after `tokens`, which is encoded only when a sample needs it."""
+
+    def with_more_than(self, count: int) -> "_Piece":
+        """Return this piece with more than `count` tokens encoded, or else with all."""
+        tokens, roles = self.tokens, self.roles
+        while len(tokens) <= count and self.rest and not self.rest.is_finished:
+            more_tokens, more_roles = self.rest.next_stretch()
+            tokens, roles = tokens + more_tokens, roles + more_roles
+        return replace(self, tokens=tokens, roles=roles)
 
     def after(self, count: int) -> "_Piece":
         return replace(self, tokens=self.tokens[count:], roles=self.roles[count:])
@@ -73,8 +84,9 @@ class Packer:
 
     @property
     def cut(self) -> int:
-        """Tokens of the rows used that are in no sample."""
-        return sum(len(piece.tokens) for piece in self._tails) + self._cut_for_good
+        """Tokens of the rows used that are in no sample. Those of text that was never encoded are estimated."""
+        unencoded = sum(piece.rest.tokens_left for piece in self._tails if piece.rest)
+        return sum(len(piece.tokens) for piece in self._tails) + unencoded + self._cut_for_good
 
     def put_back(self, sample: Sample) -> None:
         """Count a sample that found no place as cut."""
@@ -104,6 +116,7 @@ class Packer:
             room = self._seq_len - len(sample)
             if piece.gap and not piece.is_tail:
                 room = min(room, self._excerpt)
+            piece = piece.with_more_than(room)
             roles += run_of(Role.TEMPLATE, len(sample) - len(roles)) + piece.roles[:room]
             sample += piece.tokens[:room]
             if len(piece.tokens) > room:
@@ -146,10 +159,14 @@ class Packer:
             preamble = encoder.encode(template.preamble)
             # A preamble with no words in it is the model's start of sequence, which every sample needs.
             if not encoder.words(preamble):
-                return _Piece(*encoder.encode_roles(text, roles), preamble).after(len(preamble))
-            tokens, roles = encoder.encode_roles(body, roles[len(template.preamble) :])
-            return _Piece(tokens, roles, self._start(preamble, body), preamble=preamble)
-        return _Piece(*encoder.encode_roles(text, roles), encoder.bos)
+                return self._begun(text, roles, preamble).after(len(preamble))
+            piece = self._begun(body, roles[len(template.preamble) :], self._start(preamble, body))
+            return replace(piece, preamble=preamble)
+        return self._begun(text, roles, encoder.bos)
+
+    def _begun(self, text: str, roles: bytes, start: Sequence[int]) -> _Piece:
+        rest = LongText(text, roles, self._encoder)
+        return _Piece(*rest.next_stretch(), start, rest=None if rest.is_finished else rest)
 
     def _start(self, preamble: list[int], body: str) -> Sequence[int]:
         """What remains of a preamble without its system prompt: the BOS, unless that is how each turn begins."""
@@ -161,13 +178,16 @@ class Packer:
     def _image_sample(self, row: Row) -> Sample:
         transcript = transcribe(self._encoder.image_template, row.messages, row.tools)
         self.notes += transcript.notes
-        whole = images.process(row, transcript.text, self._encoder, self._options)
+        text = transcript.text[: images.usable_length(row, transcript.text, self._encoder, self._seq_len)]
+        whole = images.process(row, text, self._encoder, self._options)
         sample = images.shorten(whole, self._encoder, self._seq_len)
         length = sample["input_ids"].shape[1]
         if length > self._seq_len:
             self.notes[_LONG_IMAGES] += 1
-        self._cut_for_good += whole["input_ids"].shape[1] - length
+        bare_tokens, bare_roles = self._encoder.encode_roles(text, transcript.roles[: len(text)])
+        unencoded = round((len(transcript.text) - len(text)) * len(bare_tokens) / max(1, len(text)))
+        self._cut_for_good += whole["input_ids"].shape[1] - length + unencoded
         self.rows_used += 1
         self.images += len(row.pictures)
-        bare = self._encoder.encode_roles(transcript.text, transcript.roles)
-        return Sample(sample, images.roles_among_images(*bare, whole["input_ids"][0].tolist())[:length])
+        roles = images.roles_among_images(bare_tokens, bare_roles, whole["input_ids"][0].tolist())
+        return Sample(sample, roles[:length])

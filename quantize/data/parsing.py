@@ -1,15 +1,16 @@
 """Entries of any source, as rows."""
 
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
 
+from quantize.config.text import is_unicode
 from quantize.data.cells import is_blank, unquote
 from quantize.data.columns import ColumnFinder, Layout
 from quantize.data.exchange import Exchange
 from quantize.data.readers.parts import ROW_LIMIT, Entry, Part, too_long
+from quantize.data.responses import NOTES, Outcome, settle
 from quantize.data.rows import BadRow, Row
 from quantize.data.unused import Leftovers
 from quantize.errors import QuantizeError
@@ -23,13 +24,12 @@ _PIECE_CHARS = 2**16
 _MIN_ROW_COST = 128
 """A row takes time to parse however short it is, so it counts as at least this many characters."""
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
 
 def read(part: Part, finder: ColumnFinder, seq_len: int, counts: Counter[str]) -> Generator[Row | None, None, None]:
     """The rows of `part`, with a None after each entry so that the caller can stop even where none has text.
 
-    `counts` gains the "characters" read, and the entries that were "read", "empty" and "unasked".
+    `counts` gains the "characters" read, and the entries that were "read", "empty" and "unasked", or had each
+    `Outcome` of a response.
     """
     passage_chars = _PASSAGE_CHARS_PER_TOKEN * seq_len
     passage: list[str] = []
@@ -75,9 +75,10 @@ def parse(entry: Entry, part: Part, finder: ColumnFinder, counts: Counter[str]) 
     if all(map(is_blank, value.values() if isinstance(value, dict) else [value])):
         return None
     if isinstance(value, dict):
-        cells, layout = finder.find(value, entry.where, part.path)
+        cells, layout, outcome = finder.find(value, entry.where, part.path)
     elif isinstance(value, str | list):
         cells, layout = {"": unquote("text", value) if isinstance(value, str) else value}, Layout(main="")
+        outcome = settle(cells, "") if isinstance(cells[""], list) else None
     else:
         raise QuantizeError(
             f'{entry.where}: this row is not text. Write it as {{"text": ...}} or {{"messages": [...]}}.'
@@ -90,10 +91,25 @@ def parse(entry: Entry, part: Part, finder: ColumnFinder, counts: Counter[str]) 
     content = row.content()
     if len(content) > ROW_LIMIT:
         raise too_long(entry.where)
-    if not content.isascii() and _SURROGATE.search(content):
-        raise QuantizeError(f"{entry.where}: this row has half of a character, such as \\ud83d alone. Remove it.")
+    require_whole_characters(content, entry.where)
     left.count(row, finder.unused)
     counts["read" if content else "empty"] += 1
+    if outcome:
+        counts[outcome] += 1
     if row.messages:
         counts["unasked"] += all(message["role"] != "user" for message in row.messages)
     return row if content else None
+
+
+def require_whole_characters(text: str, where: object) -> None:
+    if not is_unicode(text):
+        raise QuantizeError(f"{where}: this row has half of a character, such as \\ud83d alone. Remove it.")
+
+
+def response_faults(counts: Counter[str]) -> dict[str, int]:
+    """Return how many responses had each `Outcome` that occurred, for the manifest."""
+    return {outcome.value: counts[outcome] for outcome in Outcome if counts[outcome]}
+
+
+def response_warnings(counts: Counter[str]) -> list[str]:
+    return [f"{note} ({counts[outcome]:,} in all)" for outcome, note in NOTES.items() if counts[outcome]]

@@ -7,19 +7,24 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from quantize.config.data import TaskSettings
+from quantize.config.text import require_unicode
 from quantize.data import parsing
 from quantize.data.cells import is_blank
 from quantize.data.columns import ColumnFinder
 from quantize.data.encoder import Encoder
+from quantize.data.mixing import scoring_settings
 from quantize.data.names import plain_name
 from quantize.data.readers import local
+from quantize.data.readers.lines import FENCE
+from quantize.data.readers.parts import Entry
 from quantize.data.rows import Message, Row, clean
 from quantize.data.template import parts_of
+from quantize.data.tools import as_text
 from quantize.data.transcript import spell_out
 from quantize.errors import QuantizeError
 
 MOST_PROMPTS = 200
+_MOST_CHARACTERS = 2**20
 _EXPECTED = "expected"
 
 
@@ -33,18 +38,22 @@ class Prompt:
 
 
 def typed_prompt(text: str, encoder: Encoder) -> Prompt:
+    require_unicode(text)
     return _prompt("The prompt", [{"role": "user", "content": text}], (), None, encoder)
 
 
-def read_prompts(path: str, encoder: Encoder) -> list[Prompt]:
-    """In the file's order. A line of a text file is a prompt, and a conversation is one without its last answer."""
+def read_prompts(path: str, encoder: Encoder, warnings: list[str] | None = None) -> list[Prompt]:
+    """Read the prompts of a file, a folder or a data config in their order, and add to `warnings` what was skipped.
+
+    A line of a text file is a prompt, and a conversation is one without its last answer.
+    """
     prompts = []
-    for row, expected in islice(_rows(path), MOST_PROMPTS + 1):
+    for row, expected in islice(_rows(path, [] if warnings is None else warnings), MOST_PROMPTS + 1):
         messages = list(row.messages) or [{"role": "user", "content": row.text}]
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
-        if row.pictures or not messages:
-            fault = "images, which prompts may not" if row.pictures else "an answer and no prompt"
+        if row.pictures or all(message["role"] == "system" for message in messages):
+            fault = "images, which prompts may not" if row.pictures else "no prompt"
             raise QuantizeError(f"{row.where}: this row has {fault}. Correct the row, or remove it.")
         prompts.append(_prompt(str(row.where), messages, row.tools, expected, encoder))
     if not 0 < len(prompts) <= MOST_PROMPTS:
@@ -54,22 +63,39 @@ def read_prompts(path: str, encoder: Encoder) -> list[Prompt]:
 
 
 def _prompt(where: str, turns: list[Message], tools: Sequence[Any], expected: str | None, encoder: Encoder) -> Prompt:
-    tokens = encoder.prompt(spell_out(turns, encoder.template.shows, Counter()), tools)
-    return Prompt(where, "".join(part["text"] for part in parts_of(turns[-1])), tokens, expected)
+    shown = spell_out(turns, encoder.template.for_tools(tools).shows, Counter())
+    if len(as_text([shown, tools])) > _MOST_CHARACTERS:  # Encoding it to count its tokens would take gigabytes.
+        raise QuantizeError(f"{where} has over {_MOST_CHARACTERS:,} characters, too many for a prompt. Shorten it.")
+    return Prompt(where, "".join(part["text"] for part in parts_of(turns[-1])), encoder.prompt(shown, tools), expected)
 
 
-def _rows(path: str) -> Iterator[tuple[Row, str | None]]:
-    finder = ColumnFinder(TaskSettings(path=path), None)
-    for part in local.parts(local.listing(path), finder, scan=2**62):
-        with closing(part.read()) as entries:
-            for entry in entries:
-                row = (
-                    Row(entry.where, clean(entry.value))
-                    if part.running_text
-                    else parsing.parse(entry, part, finder, Counter())
-                )
-                if row and row.content():
-                    yield row, _expected(entry.value, entry.where)
+def _rows(path: str, warnings: list[str]) -> Iterator[tuple[Row, str | None]]:
+    """Yield each row with its expected words. The warnings give counts alone, since they reach the model card."""
+    counts: Counter[str] = Counter()
+    skipped_files, unused_columns = 0, set[str]()
+    for task in scoring_settings(path).tasks.values():
+        if not task.path:
+            raise QuantizeError(f"eval.prompts={path} has a task with no `path`. Prompts are read from files only.")
+        listing, finder = local.listing(task.path), ColumnFinder(task, "`{key}: {value}` in a data .yaml")
+        for part in local.parts(listing, finder, scan=2**62):
+            with closing(part.read()) as entries:
+                for entry in entries:
+                    row = _line(entry) if part.running_text else parsing.parse(entry, part, finder, counts)
+                    if row:
+                        yield row, _expected(entry.value, entry.where)
+        skipped_files += len(listing.skipped)
+        unused_columns |= {name for name in finder.unused if plain_name(name) != _EXPECTED}
+    passed_over = {
+        "skipped files that are empty or of an unknown kind": skipped_files,
+        "skipped rows with no prompt": counts["empty"],
+        "did not use the text of some columns, which `quantize data` names": len(unused_columns),
+    }
+    warnings += [f"eval.prompts: {what} ({count:,} in all)." for what, count in passed_over.items() if count]
+
+
+def _line(entry: Entry) -> Row | None:
+    text = clean(entry.value)
+    return Row(entry.where, text) if text and not FENCE.fullmatch(text) else None
 
 
 def _expected(cells: Any, where: object) -> str | None:
@@ -78,4 +104,5 @@ def _expected(cells: Any, where: object) -> str | None:
         return None
     if not isinstance(named[0], str | int | float):
         raise QuantizeError(f"{where}: `{_EXPECTED}` is not text. Give the words that a right answer holds.")
+    parsing.require_whole_characters(str(named[0]), where)
     return clean(str(named[0]))

@@ -16,7 +16,7 @@ _MIN_LOCAL_SCAN = 2**26
 _MIN_HUB_SCAN = 2**24
 _SCAN_PER_TOKEN = 256
 _OPEN_PARTS = 8
-_MAX_CHARS_PER_TOKEN = 12
+MAX_CHARS_PER_TOKEN = 12
 """Well above any tokenizer's average, so that the rows kept are sure to fill the request."""
 
 
@@ -45,7 +45,7 @@ def sample(parts: list[Part], finder: ColumnFinder, request: Request, limit: int
     highest_first: list[int] = []
     kept: dict[int, tuple[Row, int]] = {}
     copies: Counter[int] = Counter()
-    total, half_sample = 0, _MAX_CHARS_PER_TOKEN * request.seq_len // 2
+    total, half_sample = 0, MAX_CHARS_PER_TOKEN * request.seq_len // 2
     with closing(_rows(parts, finder, request, limit, scan)) as rows:
         for row in rows:
             place = rank(row.content(), request.seed)
@@ -57,7 +57,7 @@ def sample(parts: list[Part], finder: ColumnFinder, request: Request, limit: int
             kept[place] = row, worth
             heapq.heappush(highest_first, -place)
             total += worth
-            while total - kept[-highest_first[0]][1] >= _MAX_CHARS_PER_TOKEN * request.tokens:
+            while total - kept[-highest_first[0]][1] >= MAX_CHARS_PER_TOKEN * request.tokens:
                 place = -heapq.heappop(highest_first)
                 total -= kept.pop(place)[1]
                 copies.pop(place, None)

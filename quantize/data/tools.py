@@ -48,6 +48,9 @@ def definitions(tools: list[Any]) -> list[Any]:
 
 
 def _definition(tool: Any) -> Any:
+    if isinstance(tool, dict) and isinstance(specification := tool.get("toolSpec"), dict):  # Bedrock's
+        schema = specification.get("inputSchema")
+        tool = specification | {"inputSchema": schema.get("json") if isinstance(schema, dict) else schema}
     if not isinstance(tool, dict) or tool.get("function") or not tool.get("name"):
         return tool
     function = {"name": tool["name"], "description": tool.get("description"), "parameters": first(tool, _SCHEMA)}

@@ -256,7 +256,7 @@ def test_a_failed_request_is_not_answered_by_its_error(tmp_path):
     row = {"request": {"messages": [Q]}, "response": {"error": {"message": "Rate limit reached"}}}
     for name in ("one.jsonl", "excel.csv"):
         path = write(tmp_path / name, SAVED[name](row))
-        assert (read(path), pool(path).unused) == (["user:q"], {"response": 1})
+        assert (read(path), pool(path).counts["failed_requests"]) == (["user:q"], 1)
 
 
 def test_a_batchs_results_are_read_without_their_requests_and_say_so(tmp_path):

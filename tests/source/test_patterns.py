@@ -1,10 +1,15 @@
+import json
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from quantize.cli import main
 from quantize.errors import QuantizeError
 from quantize.source import patterns
+from quantize.source.lora import AdapterConfig
 from quantize.source.patterns import first_matches
 
 NAMES = [f"model.layers.{layer}.{leaf}" for layer in range(12) for leaf in ("self_attn.q_proj", "mlp.up_proj")]
@@ -41,3 +46,21 @@ def test_patterns_that_are_quick_alone_share_one_limit(little_time):
 def test_what_is_no_regular_expression_is_refused(pattern):
     with pytest.raises(QuantizeError, match=r"config\.json: .* is not a regular expression"):
         first_matches({pattern: pattern}, [], "config.json")
+
+
+@pytest.mark.parametrize("command", ["verify", "inspect"])
+@pytest.mark.parametrize("key", ["ignore", "targets"])
+def test_a_checkpoint_with_such_a_pattern_is_refused(little_time, tmp_path, capsys, command, key):
+    folder = shutil.copytree(Path(__file__).parents[1] / "stored/v1/compressed_tensors/checkpoint", tmp_path / "theirs")
+    (folder / "manifest.json").unlink()
+    config = json.loads((folder / "config.json").read_text())
+    section = config["quantization_config"]
+    (section if key == "ignore" else section["config_groups"]["group_0"])[key].append("re:(.*.*)*x$")
+    (folder / "config.json").write_text(json.dumps(config))
+    assert main([command, str(folder)]) == 2
+    assert "stopped at 're:(.*.*)*x$'" in capsys.readouterr().err
+
+
+def test_an_adapter_with_such_a_pattern_is_refused(little_time):
+    with pytest.raises(QuantizeError, match=r"alpha_pattern in adapter_config\.json: .* takes too long"):
+        AdapterConfig(alpha_pattern={"(.*.*)*x": 4}).alphas(NAMES)

@@ -7,14 +7,15 @@ from functools import partial
 from typing import IO, Any
 
 from quantize.data.messages import is_structured, is_turn
-from quantize.data.names import KNOWN, leaf, names_messages
-from quantize.data.readers.lines import Lines, Place, TextFile
+from quantize.data.names import CONTEXT, KNOWN, OTHER_PROMPT, PROMPT, leaf, names_messages
+from quantize.data.readers.lines import FENCE, Lines, Place, TextFile
 from quantize.data.readers.parts import ROW_LIMIT, Entries, Entry, Part, size_of, too_long
+from quantize.data.streams import is_stream
 from quantize.errors import QuantizeError
 
 # Not strict: a raw tab inside a string has one meaning.
 _DECODER = json.JSONDecoder(strict=False)
-_SPACE = re.compile(r"[\s\ufeff\x1a]*")
+_SPACE = re.compile(rf"(?:[\s\ufeff\x1a]+|{FENCE.pattern})*+", re.MULTILINE)
 _PEEK = 2**16
 
 
@@ -43,7 +44,7 @@ def _is_line_by_line(file: TextFile) -> bool:
     """True if the first line is a whole value and something follows it."""
     with file.text() as stream:
         lines = (line.lstrip("\ufeff") for line in iter(partial(stream.readline, ROW_LIMIT), ""))
-        first = next((line for line in lines if line.strip()), "")
+        first = next((line for line in lines if _holds_a_row(line)), "")
         try:
             _DECODER.decode(first)
         except (ValueError, RecursionError):
@@ -54,9 +55,13 @@ def _is_line_by_line(file: TextFile) -> bool:
 def _line_entries(lines: Callable[[], Lines]) -> Entries:
     for place, line in lines():
         try:
-            yield Entry(place, _DECODER.decode(line) if line.strip() else None, len(line))
+            yield Entry(place, _DECODER.decode(line) if _holds_a_row(line) else None, len(line))
         except (ValueError, RecursionError) as error:
             raise _invalid(place, error) from None
+
+
+def _holds_a_row(line: str) -> bool:
+    return bool(line.strip()) and not FENCE.match(line)
 
 
 def _invalid(place: Place, error: Exception) -> QuantizeError:
@@ -163,7 +168,7 @@ def _unwrap(value: Any, is_named_for_lines: bool) -> list[Any] | None:
         return None
     columns = [list(c.values()) if isinstance(c, dict) and all(map(str.isdigit, c)) else c for c in value.values()]
     lists = [column for column in columns if isinstance(column, list) and column]
-    if any(is_turn(column[0]) for column in lists) or any(
+    if any(is_turn(column[0]) or (is_stream(column) and _asks(value)) for column in lists) or any(
         names_messages(key) and _is_flat(value[key]) for key in value
     ):
         return None
@@ -179,6 +184,10 @@ def _unwrap(value: Any, is_named_for_lines: bool) -> list[Any] | None:
     if len(lists) == len(columns) and len(set(map(len, lists))) == 1 and has_text and (named or not is_named_for_lines):
         return [dict(zip(value, row, strict=True)) for row in zip(*lists, strict=True)]
     return None
+
+
+def _asks(row: dict[str, Any]) -> bool:
+    return any(leaf(key) in (*PROMPT, *OTHER_PROMPT, *CONTEXT) for key in row)
 
 
 def _is_flat(value: Any) -> bool:

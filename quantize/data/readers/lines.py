@@ -3,6 +3,7 @@
 import codecs
 import io
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
@@ -19,6 +20,9 @@ from quantize.errors import QuantizeError
 _BLOCK_BYTES = 2**18
 _MAX_BLOCKS = 2**16
 _LFS_POINTER = b"version https://git-lfs."
+
+FENCE = re.compile(r"[ \t]*(?:`{3,}|~{3,})[\w+-]*[ \t]*$", re.MULTILINE)
+"""The line before or after a block of Markdown, which stays in a file that was pasted from a chat or a web page."""
 
 
 class Place(NamedTuple):

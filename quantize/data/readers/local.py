@@ -134,7 +134,7 @@ def _is_known(path: Path) -> bool:
 
 
 def _text_file(path: Path, finder: ColumnFinder) -> TextFile:
-    remedy = f"name its encoding, as in {finder.key('encoding', 'cp1252')}" if finder.has_keys else "as UTF-16"
+    remedy = f"name its encoding, as in {finder.key('encoding', 'cp1252')}"
     return TextFile(path, finder.task.encoding or "utf-8", remedy)
 
 

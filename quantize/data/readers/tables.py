@@ -2,7 +2,7 @@
 
 import csv
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +10,7 @@ from itertools import islice
 
 from quantize.data.columns import ColumnFinder
 from quantize.data.names import plain_name, steps
-from quantize.data.readers.lines import Place, TextFile
+from quantize.data.readers.lines import FENCE, Place, TextFile
 from quantize.data.readers.parts import ROW_LIMIT, Entries, Entry, Part, too_long
 from quantize.errors import QuantizeError
 
@@ -50,7 +50,7 @@ def _entries(file: TextFile, finder: ColumnFinder) -> Entries:
         return
     header_place, names = guess.header[0], _trim(guess.header[1])
     needed = None
-    for place, cells in _records(file, guess.dialect):
+    for place, cells in _unfenced(_records(file, guess.dialect), header_place):
         if place.line <= header_place.line or _trim(cells) == names:
             continue
         row = dict(zip(names, [*cells, *[""] * len(names)], strict=False))
@@ -65,11 +65,29 @@ def _entries(file: TextFile, finder: ColumnFinder) -> Entries:
         yield Entry(place, row, size)
 
 
+def _unfenced(records: Iterable[_Record], header: Place) -> Iterator[_Record]:
+    """Leave out Markdown's fences. If one opens above the header, the next ends the table."""
+    is_open = has_ended = False
+    for place, cells in records:
+        if has_ended:
+            raise QuantizeError(f"{place}: this text follows the fence that ends the table. Remove it.")
+        if not _is_fence(cells):
+            yield place, cells
+        elif place.line < header.line:
+            is_open = not is_open
+        else:
+            has_ended = is_open
+
+
+def _is_fence(cells: list[str]) -> bool:
+    return bool(FENCE.fullmatch(cells[0])) and len(_trim(cells)) == 1
+
+
 def _width_read(first: dict[str, str], place: Place, names: list[str], header: Place, finder: ColumnFinder) -> int:
     """How many cells reach to the last column that is read."""
     # A lone cell with a space in it is more likely a first row or a title than a name.
     take_only = len(names) == 1 and " " not in names[0].strip()
-    _, layout = finder.find(first, place, header.file.path, take_only=take_only)
+    _, layout, _ = finder.find(first, place, header.file.path, take_only=take_only)
     read = [name for name in names if any(steps(one)[: len(steps(name))] == steps(name) for one in layout.names)]
     if twice := [name for name, count in Counter(read).items() if count > 1]:
         raise QuantizeError(f"{header}: two columns are named {twice[0]!r}. Rename one.")
@@ -132,7 +150,7 @@ def _guess(file: TextFile, dialect: _Dialect, finder: ColumnFinder) -> _Guess | 
     try:
         with closing(_records(file, dialect)) as records:
             for record in islice(records, _HEAD_ROWS):
-                if not plain_name(record[1][0]).startswith("sep=") or head:
+                if not _is_fence(record[1]) and (head or not plain_name(record[1][0]).startswith("sep=")):
                     head.append(record)
     except _BadQuote:
         broken = _HEAD_ROWS
