@@ -26,13 +26,19 @@ def read_settings(folder: Path, file: str = SETTINGS) -> Json:
     return read_json(folder / file) if (folder / file).is_file() else {}
 
 
+def has_own_code(settings: Json) -> bool:
+    """Whether the content of a tokenizer_config.json names a class in the model's own code."""
+    classes = settings.get("auto_map")
+    return bool(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)
+
+
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> tuple[Any, dict[str, bytes]]:
     """Return the tokenizer, and the contents of the files that had to be replaced or added to get it."""
     import transformers
 
     settings = read_settings(folder)
     with loading(folder, "tokenizer"):
-        if trust_remote_code and "auto_map" in settings:
+        if trust_remote_code and has_own_code(settings):
             tokenizer, corrections = load_stock(folder, trust_remote_code), {}
         else:
             tokenizer, corrections = _stock_and_corrections(folder, settings, trust_remote_code)
@@ -117,7 +123,9 @@ def _stock_and_corrections(folder: Path, settings: Json, trust_remote_code: bool
         if not unlisted and _splits_alike(stock.backend_tokenizer, true):
             return stock, {}
         return stock, {SETTINGS: _corrected_settings(settings | unlisted, true, stock.special_tokens_map)}
-    if "auto_map" in settings or not (converted := _converted(folder, settings)):
+    if has_own_code(settings):
+        load_stock(folder)  # refuses if transformers has no class to stand in for that code
+    if not (converted := _converted(folder, settings)):
         return load_stock(folder, trust_remote_code), {}
     true, special = converted
     settings = settings | _unlisted_ids(folder, settings, true)

@@ -1,5 +1,6 @@
 """A model's tokenizer, chat templates and stop tokens."""
 
+import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ from quantize.errors import QuantizeError
 from quantize.jsonfile import parse_json
 from quantize.source.matrices import text_config
 from quantize.tokens import probes
-from quantize.tokens.loading import SETTINGS, load_tokenizer, read_settings
+from quantize.tokens.loading import SETTINGS, has_own_code, load_tokenizer, overlaid, read_settings
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,15 @@ def read_tokens(folder: Path, trust_remote_code: bool = False) -> ModelTokens:
     tokenizer, corrections = load_tokenizer(folder, trust_remote_code)
     templates = named_templates(tokenizer.chat_template or _processor_template(folder), folder)
     return ModelTokens(tokenizer, templates, _stop_ids(folder, tokenizer), bool(corrections))
+
+
+def read_tokens_without_code(folder: Path) -> ModelTokens:
+    """Return what the vocabulary's files say, for an engine that cannot run a tokenizer's own code."""
+    if not has_own_code(settings := read_settings(folder)):
+        return read_tokens(folder)
+    kept = {key: value for key, value in settings.items() if key not in ("auto_map", "tokenizer_class")}
+    with overlaid(folder, {SETTINGS: json.dumps(kept).encode()}) as without_code:
+        return read_tokens(without_code)
 
 
 def named_templates(source: object, folder: Path) -> dict[str, str]:
@@ -70,4 +80,4 @@ def _stop_ids(folder: Path, tokenizer: Any) -> tuple[int, ...]:
     sections = (read_settings(folder, "generation_config.json"), config, text_config(config))
     given = next((ids for section in sections if (ids := section.get("eos_token_id")) is not None), [])
     ids = [tokenizer.eos_token_id, *(given if isinstance(given, list) else [given])]
-    return tuple(dict.fromkeys(index for index in ids if isinstance(index, int) and index >= 0))
+    return tuple(dict.fromkeys(index for index in ids if type(index) is int and index >= 0))

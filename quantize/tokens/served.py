@@ -4,7 +4,7 @@ from quantize.errors import QuantizeError
 from quantize.source.files import Files
 from quantize.source.side_files import vocabulary_files
 from quantize.tokens import probes
-from quantize.tokens.loading import FILE, load_stock, load_tokenizer, loading, overlaid, read_settings
+from quantize.tokens.loading import FILE, has_own_code, load_stock, load_tokenizer, loading, overlaid, read_settings
 
 _NO_TOKENIZER = "The source has no tokenizer files, so the checkpoint has none. Serving needs them."
 _UNUSABLE = (
@@ -36,7 +36,7 @@ def tokenizer_warnings(files: Files) -> list[str]:
 
 
 def _as_served(files: Files) -> tuple[dict[str, bytes], list[str]]:
-    if not has_tokenizer(files) or "auto_map" in read_settings(folder := files.folder()):
+    if not has_tokenizer(files) or has_own_code(read_settings(folder := files.folder())):
         return {}, []  # a tokenizer with code of its own is served by that code
     try:
         tokenizer, corrections = load_tokenizer(folder)

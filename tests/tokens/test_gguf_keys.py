@@ -38,7 +38,14 @@ def test_a_tokenizer_that_would_not_work_in_the_file_is_refused(plan, tmp_path, 
         plan("gguf_f16", folder)
 
 
-@pytest.mark.parametrize("splitter", ["qwen2", "default"])
+def test_a_tokenizer_with_code_of_its_own_is_written_from_its_vocabulary_and_that_is_said(plan, tmp_path):
+    own_class = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["tokenization_own.Own", None]}}
+    folder = made.save(made.bare_model(tmp_path / "source"), trained(), **own_class)
+    (folder / "tokenization_own.py").write_text("raise SystemExit('it was run')")
+    assert "does not run the tokenizer's own code" in " ".join(plan("gguf_f16", folder).warnings)
+
+
+@pytest.mark.parametrize("splitter", ["qwen2", pytest.param("default", marks=pytest.mark.slow)])
 def test_a_lone_file_answers_with_its_own_tokenizer_template_and_stop_tokens(run, tmp_path, capsys, splitter):
     folder = made.bare_model(tmp_path / "source", rows=512)
     made.save(folder, true := trained(splitter, special=MARKS), chat_template=CHATML)

@@ -26,20 +26,20 @@ def chat_ids(tokens: ModelTokens, has_tools: bool = False) -> list[int]:
     return tokens.encode((source and render(tokens.tokenizer, source, _CHAT, tools, generation=True)) or "")
 
 
-def differences(source: ModelTokens, stored: ModelTokens, rows: int) -> Iterator[str]:
-    """Yield a sentence for each difference. `stored` is what llama.cpp makes of the file, whose table has `rows`."""
+def differences(source: ModelTokens, stored: ModelTokens) -> Iterator[str]:
+    """Yield a sentence for each difference. `stored` is what llama.cpp makes of the file."""
     if kinds := [kind for text, kind in _KINDS_OF_TEXT.items() if source.encode(text) != stored.encode(text)]:
         yield f"llama.cpp gives other tokens than the source for {', and for '.join(kinds)}."
-    yield from _around_added_tokens(source, stored, rows)
+    yield from _around_added_tokens(source, stored)
     yield from _in_the_frame(source, stored)
     added, names = source.tokenizer.get_added_vocab(), stored.tokenizer.get_vocab()
     if ordinary := [name for name in known_by_text(names) if name not in added and names[name] not in source.stop_ids]:
         yield f"llama.cpp takes {some(sorted(ordinary))} for a stop token, though to the source it is ordinary text."
 
 
-def _around_added_tokens(source: ModelTokens, stored: ModelTokens, rows: int) -> Iterator[str]:
-    ids = set(stored.tokenizer.get_added_vocab().values())
-    names = [name for name, index in source.tokenizer.get_added_vocab().items() if index < rows and index in ids]
+def _around_added_tokens(source: ModelTokens, stored: ModelTokens) -> Iterator[str]:
+    ids = set(source.tokenizer.get_added_vocab().values())
+    names = [name for name, index in stored.tokenizer.get_added_vocab().items() if index in ids]
     texts = {name: [form.format(name) for form in _AROUND_ADDED_TOKEN] for name in names}
     differing = [name for name in names if any(source.encode(text) != stored.encode(text) for text in texts[name])]
     spaced = [

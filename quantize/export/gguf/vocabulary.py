@@ -15,8 +15,9 @@ from quantize.export.gguf.token_differences import chat_ids, differences
 from quantize.jsonfile import Json
 from quantize.source.files import Files
 from quantize.source.matrices import text_config
-from quantize.tokens import ModelTokens, has_tokenizer, probes, read_tokens
-from quantize.tokens.loading import filler, read_settings
+from quantize.tokens import ModelTokens, has_tokenizer, probes
+from quantize.tokens.loading import filler, has_own_code, read_settings
+from quantize.tokens.model_tokens import read_tokens_without_code
 from quantize.tokens.sentencepiece_model import SPACE_MARK
 
 _KEY = Keys.Tokenizer
@@ -35,7 +36,7 @@ class Vocabulary:
                 "it has no tokenizer.json, tokenizer.model or vocab.json; copy the model's into its folder"
             )
         self._folder = files.folder()
-        self._source = read_tokens(self._folder)
+        self._source = read_tokens_without_code(self._folder)
         self._tokenizer = self._source.tokenizer
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise ValueError(f"its tokenizer is a {type(self._tokenizer).__name__}, and only BPE is written")
@@ -72,8 +73,10 @@ class Vocabulary:
         """Yield each way in which llama.cpp will tokenize or stop otherwise than the source."""
         if beyond := [token.content for index, token in sorted(self._added.items()) if index >= rows]:
             yield f"The embedding table has no row for {some(beyond)}, so to llama.cpp that is plain text."
+        if has_own_code(read_settings(self._folder)):
+            yield "llama.cpp does not run the tokenizer's own code: its tokens are those of the vocabulary's file."
         if stored := self._as_stored(rows):
-            yield from differences(self._source, stored, rows)
+            yield from differences(self._source, stored)
         else:
             yield f"Whether llama.cpp's {self.pre_tokenizer} gives the source's tokens was not checked."
         if (splitter := splitter_named(self.pre_tokenizer)) and splitter.splits_at_marks:
@@ -138,8 +141,13 @@ class Vocabulary:
             return token, TokenType.NORMAL
         if added.special:
             return token, TokenType.CONTROL
-        spaced = token.replace(SPACE_MARK, " ") if self.is_sentencepiece else token  # llama.cpp seeks it in raw text
-        return (spaced if self._backend.token_to_id(spaced) is None else token), TokenType.USER_DEFINED
+        if not (self.is_sentencepiece and SPACE_MARK in token):
+            return token, TokenType.USER_DEFINED
+        # llama.cpp seeks added tokens in the raw text. One that the source does not find at spaces comes of merges.
+        spaced = token.replace(SPACE_MARK, " ")
+        if added.normalized and self._backend.token_to_id(spaced) is None:
+            return spaced, TokenType.USER_DEFINED
+        return token, TokenType.NORMAL
 
     def _stop_ids(self, rows: int) -> list[int]:
         return [index for index in self._source.stop_ids if index < rows]

@@ -63,8 +63,12 @@ def ending(folder):
 
 def like_gemma(folder):
     """Its runs of spaces and of line ends are added tokens."""
-    runs = [AddedToken(text, normalized=False) for text in ("\n", "\n\n", "▁▁", "▁▁▁▁")]
-    made.save(folder, trained("default, no prefix", added=runs), tokenizer_class="GemmaTokenizer")
+    made.save_sentencepiece(folder, add_dummy_prefix=False)
+    tokenizer = read_tokens(folder).tokenizer.backend_tokenizer
+    runs = [token for token in tokenizer.get_vocab() if len(token) > 1 and not token.strip("▁")]
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("\n", "\n\n", *runs)])
+    assert runs
+    made.save(folder, tokenizer, tokenizer_class="GemmaTokenizer")
     return transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)
 
 
@@ -78,6 +82,9 @@ AGREEING = {
     "tokenizer.model with no prefix": lambda folder: made.save_sentencepiece(folder, add_dummy_prefix=False).encode(
         TEXT, add_bos=True
     ),
+    "tokenizer.model like Gemma's": lambda folder: made.save_sentencepiece(
+        folder, add_dummy_prefix=False, user_defined_symbols="▁▁,▁▁▁,<tag>"
+    ).encode(TEXT, add_bos=True),
     "vocab.json alone": lambda folder: made.plain_ids(made.save_merges(folder, "gpt-2", "GPT2Tokenizer")),
 }
 QUICK = ("saved with padding", "tokenizer.model alone")
