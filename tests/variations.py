@@ -162,10 +162,14 @@ VARIATIONS = {
     "larger linear heads": setting(linear_key_head_dim=64, linear_value_head_dim=64),
     "unequal linear heads": setting(linear_value_head_dim=64),
     "no query rank": setting(q_lora_rank=None),
-    "other latent sizes": setting(q_lora_rank=96, kv_lora_rank=64, qk_nope_head_dim=48, qk_rope_head_dim=8, v_head_dim=16),
+    "other latent sizes": setting(
+        q_lora_rank=96, kv_lora_rank=64, qk_nope_head_dim=48, qk_rope_head_dim=8, v_head_dim=16
+    ),
     # Experts
     "one expert a token": setting(num_experts_per_tok=1),
-    "every expert": Variation({"num_experts_per_tok": 3}, if_known=dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 3)),
+    "every expert": Variation(
+        {"num_experts_per_tok": 3}, if_known={"num_experts": 3, "num_local_experts": 3, "n_routed_experts": 3}
+    ),
     "top-k normalised": setting(norm_topk_prob=True),
     "top-k not normalised": setting(norm_topk_prob=False),
     "every other layer sparse": setting(decoder_sparse_step=2),

@@ -51,7 +51,7 @@ DAMAGES = {
     "too many experts a token": ("qwen2_moe", {"*.expert_used_count": count(5)}, "5 of 4"),
     "no experts a token": ("qwen2_moe", {"*.expert_used_count": count(0)}, "0 of 4"),
     "no query rank": ("deepseek_v3", {"*.attention.q_lora_rank": None}, "q_lora_rank"),
-    "every group": ("deepseek_v3", dict.fromkeys(("*.expert_group_count", "*.expert_group_used_count"), count(2)), "groups"),
+    "every group": ("deepseek_v3", {f"*.expert_group_{key}": count(2) for key in ("count", "used_count")}, "groups"),
 }  # fmt: skip
 
 

@@ -122,3 +122,25 @@ def test_tensors_that_do_not_fit_the_config_are_refused(plan, tmp_path):
     tiny.edit(source, lambda tensors: tensors.pop("model.layers.1.post_attention_layernorm.weight"))
     with pytest.raises(quantize.QuantizeError, match=r"lacks model\.layers\.1\.post_attention_layernorm"):
         plan("gguf_f16", source)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rope_parameters": {"rope_type": "linear", "factor": "four", "rope_theta": 1e4}}, "rotary settings"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1.0}}, "rotary settings"),
+        ({"max_position_embeddings": 10**12}, "does not fit UINT32"),
+    ],
+)
+def test_a_value_that_no_key_can_hold_is_refused(plan, tmp_path, changes, message):
+    source = gguf_models.save_varied(tmp_path, "llama", "plain")
+    tiny.edit_json(source / "config.json", lambda config: config.update(changes))
+    with pytest.raises(quantize.QuantizeError, match=message):
+        plan("gguf_f16", source)
+
+
+def test_gpt_oss_is_written_with_its_own_yarn_and_the_plan_says_what_llama_cpp_changes(plan, tmp_path):
+    source = gguf_models.save_varied(tmp_path, "gpt_oss", "yarn")
+    assert not any("ramp" in warning for warning in plan("gguf_f16", source).warnings)
+    tiny.edit_json(source / "config.json", lambda config: config["rope_parameters"].update(truncate=False))
+    assert any("ramp" in warning for warning in plan("gguf_f16", source).warnings)

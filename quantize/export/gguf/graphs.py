@@ -22,6 +22,7 @@ class Graph:
     norms: tuple[str, ...] = ("attn_norm", "ffn_norm")
     norms_heads: bool = False
     window_period: int = 0  # by default, one layer in this many attends to everything. With 0 it has no window
+    experts_have_mlp_width: bool = False  # it reads feed_forward_length for them, and no key of their own
     has_gated_shared_expert: bool = False
     has_expert_biases: bool = False  # and attention sinks
     has_linear_attention: bool = False  # and a gate beside the queries of its other layers
@@ -34,7 +35,7 @@ _POST_NORM = ("attn_norm", "post_attention_norm")
 _LINEAR = tuple(f"ssm.{key}" for key in ("conv_kernel", "inner_size", "state_size", "time_step_rank", "group_count"))
 _LINEAR += ("rope.dimension_sections",)
 GRAPHS = {
-    "llama": Graph(takes_biases=True, takes_rope_factors=True),
+    "llama": Graph(takes_biases=True, takes_rope_factors=True, experts_have_mlp_width=True),
     "qwen2": Graph(heads_fill_width=True),
     "qwen2moe": Graph(needs_head=True, heads_fill_width=True, has_gated_shared_expert=True, required_keys=_EXPERTS),
     "qwen3": Graph(norms_heads=True),
@@ -49,7 +50,12 @@ GRAPHS = {
     ),
     "gemma3": Graph(norms=(*_POST_NORM, "ffn_norm", "post_ffw_norm"), norms_heads=True, window_period=6),
     "granite": Graph(takes_biases=True, takes_rope_factors=True, required_keys=("logit_scale",)),
-    "granitemoe": Graph(takes_biases=True, takes_rope_factors=True, required_keys=("logit_scale", *_EXPERTS)),
+    "granitemoe": Graph(
+        takes_biases=True,
+        takes_rope_factors=True,
+        experts_have_mlp_width=True,
+        required_keys=("logit_scale", *_EXPERTS),
+    ),
     "gpt-oss": Graph(
         needs_head=True,
         norms=_POST_NORM,

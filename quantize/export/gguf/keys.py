@@ -68,7 +68,7 @@ def with_defaults(architecture: str, keys: Json) -> Json:
     } | dict.fromkeys(("embedding_scale", "residual_scale", "expert_weights_scale"), 1.0)
     in_place_of_zero |= {"expert_group_count": 1, "expert_group_used_count": 1}
     keys |= {key: value for key, value in in_place_of_zero.items() if not keys.get(key)}
-    if graph.takes_biases:  # Mixtral's and Granite's experts
+    if graph.experts_have_mlp_width:
         keys["expert_feed_forward_length"] = inner
     if _is_lite(keys):
         keys["attention.q_lora_rank"] = 0
@@ -82,6 +82,8 @@ def faults(architecture: str, keys: Json, types: Mapping[str, str]) -> list[str]
         return lone_faults
     if any(isinstance(keys.get(key), list) for key in BY_LAYER):
         return []
+    if graph.has_latent_attention and "attention.q_lora_rank" not in keys and not _is_lite(keys):
+        return ["it lacks the key attention.q_lora_rank"]
     return [*_attention_faults(graph, with_defaults(architecture, keys)), *_expert_faults(keys)]
 
 
@@ -98,6 +100,8 @@ def _lone_faults(graph: Graph, keys: Json, types: Mapping[str, str]) -> Iterator
             yield f"its {key} is stored as {types[key]}, and must be {_TYPES[key]}"
         elif key in _POSITIVE_COUNTS + _POSITIVE_NUMBERS and not value > 0:
             yield f"its {key} is {value}, and must be positive"
+        elif isinstance(value, int) and not 0 <= value < 2**32:
+            yield f"its {key} of {value:,} does not fit {_TYPES[key]}"
         elif isinstance(value, float) and not (math.isfinite(value) and (key != _EPSILON or value >= 0)):
             yield f"its {key} is {value}"
         elif key == "block_count" and value > _MOST_LAYERS:
@@ -142,5 +146,3 @@ def _expert_faults(keys: Json) -> Iterator[str]:
         yield f"it uses {used} of {count} experts"
     if groups and (groups >= count or count % groups or (groups > 1 and not 0 < used_groups < groups)):
         yield f"it uses {used_groups} of {groups} groups of its {count} experts"
-    if "attention.kv_lora_rank" in keys and "attention.q_lora_rank" not in keys and not _is_lite(keys):
-        yield "it lacks the key attention.q_lora_rank"

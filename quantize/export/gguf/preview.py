@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from quantize.errors import QuantizeError
 from quantize.export.gguf import blocks, keys, loadability, rotary, settings, writer
 from quantize.export.gguf.container import entries, framing_bytes, type_name
 from quantize.export.gguf.families import Family
@@ -25,11 +26,14 @@ class Preview:
 
 def setting_faults(family: Family, config: Any) -> list[str]:
     """Say why llama.cpp would not load a model with these settings of transformers, or would run another."""
-    written = settings.write(family, config)
-    types = {key: writer.value_type(value).name for key, value in written.items()}
-    if faults := keys.faults(family.architecture, written, types):
-        return [f"llama.cpp would not load it: {fault}" for fault in faults]
-    return [f"llama.cpp would run another model: {why}" for why in settings.unhonoured(family, config)]
+    try:
+        written = settings.write(family, config)
+        types = {key: writer.value_type(value).name for key, value in written.items()}
+        if faults := keys.faults(family.architecture, written, types):
+            return [f"llama.cpp would not load it: {fault}" for fault in faults]
+        return [f"llama.cpp would run another model: {why}" for why in settings.unhonoured(family, config)]
+    except (KeyError, TypeError, ValueError, ArithmeticError) as error:  # transformers only warns of most such values
+        raise QuantizeError(f"The rotary settings in config.json cannot be used ({error!r}). Correct them.") from error
 
 
 def preview(transforms: Transforms, draft: Draft, dropped: Collection[str], vocabulary: Vocabulary) -> Preview:

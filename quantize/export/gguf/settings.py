@@ -142,6 +142,8 @@ def read(family: Family, given: Json, tensors: Collection[str], tokens: int, div
     """
     if varying := [key for key in BY_LAYER if isinstance(given.get(key), list)]:
         raise ValueError(f"it gives {varying[0]} layer by layer")
+    if not given.get("attention.causal", True):
+        raise ValueError("its attention is not causal")
     keys, graph = with_defaults(family.architecture, given), family.graph
     config = {name: keys[key] for key, name in _plain_keys(family).items() if key in keys}
     layers, heads, size = keys["block_count"], keys["attention.head_count"], keys["attention.key_length"]

@@ -22,9 +22,15 @@ def find(program):
     return shutil.which(f"llama-{program}", path=f"{_HOME}{os.pathsep}{os.environ.get('PATH', '')}")
 
 
+class StoppedError(AssertionError):
+    """A program has ended with an error."""
+
+
 def call(program, *arguments):
-    done = subprocess.run([find(program), *map(str, arguments)], capture_output=True, text=True, errors="replace")
-    assert done.returncode == 0, done.stderr[-3000:]
+    command, quiet = [find(program), *map(str, arguments)], os.environ | {"GGML_NO_BACKTRACE": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=quiet)
+    if done.returncode:
+        raise StoppedError(done.stderr[-3000:])
     return done.stdout + done.stderr
 
 
@@ -62,6 +68,12 @@ def log_probabilities(checkpoint, text, folder, length=64):
     rows = np.frombuffer(content, np.uint16, offset=20 + 4 * length).reshape(length // 2 - 1, -1)
     step, least = np.ascontiguousarray(rows[:, :4]).view(np.float32).T[..., None]
     return torch.tensor(ids).long(), torch.tensor(least + step * rows[:, 4 : 4 + words])
+
+
+def gap(served, logits):
+    """The median over positions of the RMS difference, over the spread. Rounding now and then tips a router."""
+    expected = logits[0, -len(served) - 1 : -1].log_softmax(-1)
+    return ((served - expected).square().mean(-1).sqrt() / expected.std(-1)).median().item()
 
 
 def chat(question, *options, **more):

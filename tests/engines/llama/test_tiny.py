@@ -13,6 +13,7 @@ from quantize.cli import main
 from quantize.export.gguf.transforms import Transforms
 from tests import tiny
 from tests.engines.llama import programs
+from tests.engines.llama.programs import gap
 from tests.export import gguf_models
 from tests.export.gguf_models import CASES, SPLITTERS, TEXT
 
@@ -23,12 +24,6 @@ FAMILIES = [pytest.param(case, marks=[] if case in QUICK else [pytest.mark.slow]
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     return cache(lambda case, **changes: gguf_models.save(tmp_path_factory.mktemp(case), case, **changes))
-
-
-def gap(served, logits):
-    """The median over positions of the RMS difference, over the spread. Rounding now and then tips a router."""
-    expected = logits[0, -len(served) - 1 : -1].log_softmax(-1)
-    return ((served - expected).square().mean(-1).sqrt() / expected.std(-1)).median().item()
 
 
 @pytest.mark.parametrize("case", FAMILIES)

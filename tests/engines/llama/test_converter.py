@@ -1,0 +1,66 @@
+"""Our keys and tensors against those of llama.cpp's own converter, and our reader on its files."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+import quantize
+from tests import tiny, variations
+from tests.export import gguf_models
+from tests.export.gguf_edits import keys_of
+
+CONVERTER = Path(os.environ.get("LLAMA_CONVERTER") or Path(__file__).resolve().parents[3] / ".venv-llama-converter")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not CONVERTER.exists(), reason="needs llama.cpp's converter, which `make test-llama` fetches"),
+]
+OWN_WAY = ("general.name", "general.file_type")
+CASES = [(family, "plain") for family in variations.FAMILIES]
+CASES += [("llama", "llama3 rope"), ("llama", "attention biases"), ("qwen2", "yarn"), ("gemma3", "linear rope")]
+CASES += [("granite", "multipliers"), ("qwen3_5", "other linear heads"), ("gpt_oss", "yarn")]
+CASES += [("deepseek_v3", name) for name in ("yarn, equal mscales", "groups of experts", "other latent sizes")]
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folders = {case: tmp_path_factory.mktemp(case[0]) for case in CASES}
+    for case, folder in folders.items():
+        variations.save(folder, *case, vocab_size=gguf_models.WORDS)
+        gguf_models.save_tokenizer(folder, gguf_models.tokenizer("smollm"))
+    command = [sys.executable, "-P", Path(__file__).with_name("convert.py"), CONVERTER, *folders.values()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return folders
+
+
+def tensors_of(file):
+    tensors = gguf.GGUFReader(file).tensors
+    return {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type).squeeze() for tensor in tensors}
+
+
+@pytest.mark.parametrize("case", CASES, ids=" ".join)
+def test_our_file_has_the_converters_keys_and_tensors(sources, case, run):
+    ours, theirs = run("gguf_f16", sources[case]).checkpoint / "model.gguf", sources[case] / "upstream.gguf"
+    our_tensors, their_tensors = tensors_of(ours), tensors_of(theirs)
+    assert our_tensors.keys() == their_tensors.keys()
+    for name, values in their_tensors.items():  # float16 holds a bfloat16 exactly, unless it is very small
+        np.testing.assert_allclose(our_tensors[name], values, rtol=1e-6, atol=6e-8, err_msg=name)
+    our_keys, their_keys = keys_of(ours), keys_of(theirs)
+    differing = {key: (our_keys.get(key), value) for key, value in their_keys.items() if our_keys.get(key) != value}
+    assert {key: pair for key, pair in differing.items() if key not in OWN_WAY} == {}
+
+
+@pytest.mark.parametrize("case", CASES, ids=" ".join)
+def test_the_converters_file_is_loaded_as_its_source(sources, case):
+    file, ids = sources[case] / "upstream.gguf", tiny.token_ids()
+    assert [error for error in quantize.verify(file).errors if "no quantized module" not in error] == []
+    with torch.no_grad():
+        torch.testing.assert_close(
+            quantize.load(file)(ids).logits, tiny.stock(sources[case])(ids).logits, atol=2e-4, rtol=0
+        )
