@@ -12,10 +12,10 @@ from tests import tiny
 SHARD_BYTES = 200 * 10**9
 
 
-def meta_shapes(config):
+def meta_shapes(config, auto_class=None):
     """The tensors that transformers would save for this config: name -> shape."""
     with torch.device("meta"):
-        model = tiny.auto_class(config).from_config(config)
+        model = (auto_class or tiny.auto_class(config)).from_config(config)
     state = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
     return {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, state).items()}
 

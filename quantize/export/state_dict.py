@@ -17,7 +17,6 @@ from quantize.errors import some
 from quantize.export.base import Checkpoint, Export, source_config
 from quantize.export.containers import OneSafetensorsFile
 from quantize.export.reading import Own, read_packed, require
-from quantize.export.stock_transformers import refusal
 from quantize.export.underflow import underflow_warnings
 from quantize.jsonfile import Json, read_json, write_json
 from quantize.planning.names import condense
@@ -69,11 +68,7 @@ class StateDictExport(Export):
         return {f"{matrix.name}.{leaf}": tensor for leaf, tensor in zip(_LEAVES, tensors, strict=True)}
 
     def configs(self, plan: Plan) -> Mapping[str, Json]:
-        return (
-            {"config.json": source_config(plan) | refusal("not fill the quantized layers")}
-            if plan.source.config
-            else {}
-        )
+        return {"config.json": source_config(plan)} if plan.source.config else {}
 
     def write(
         self, plan: Plan, tensors: Mapping[str, Lazy], folder: Path, shard_size: int, workers: Workers = ONE_PROCESS

@@ -17,7 +17,7 @@ from quantize.source.matrices import context_length, text_config
 from quantize.source.weights import Weights
 
 _CONTEXT = 32_768
-# The share of memory for weights and cache. On a GPU it is the one that vLLM takes where it cannot measure what is free.
+# The share of memory for weights and cache. On a GPU it is what vLLM takes where it cannot measure what is free.
 _USABLE_ON_GPU, _USABLE_ELSEWHERE = 0.92, 0.7
 _ATTENTION = "this attention"
 

@@ -60,7 +60,7 @@ WIDE = {"qwen3_moe": {"moe_intermediate_size": 256}}
         slow("deepseek_v3", CT, [rule("int", bits=8), rule("int", "routed_expert", group_size=64)]),
         slow("qwen3_moe", CT, [rule("fp8")]),
         slow("qwen3_moe", CT, [rule("mxfp4_w4a4")]),
-        slow("qwen3_moe", CT, [rule("w4a8")]),
+        slow("qwen3_moe", CT, [rule("w4a8", calibrator="mse")]),  # whose scales vLLM's kernel leaves as they are
         slow("qwen3_moe", CT, [rule("fp8_dynamic"), FIRST_LAYER_SPARED]),
         slow("qwen3_moe", CT, [rule("fp8_block", "attention")]),
         slow("qwen3_moe", "fp8", [rule("fp8_block", "attention")]),
@@ -88,7 +88,6 @@ def test_it_gives_our_logits(model, run, monkeypatch, family, export, rules):
         ("llama", "modelopt", [rule("fp8")]),
         ("gpt2", CT, [rule("int")]),
         slow("llama", "modelopt", [rule("mxfp8")]),
-        slow("llama", "state_dict", [rule("nvfp4_w4a16")]),
         slow("granitemoe", "modelopt", [rule("nvfp4_w4a16", "routed_expert")]),
         slow("granitemoe", CT, [rule("int")]),
         slow("gpt_oss", CT, [rule("mxfp4")]),
@@ -99,7 +98,6 @@ def test_it_gives_our_logits(model, run, monkeypatch, family, export, rules):
         slow("qwen3_moe", CT, [rule("fp8_block")]),
         slow("llama4", CT, [rule("int", "attention")]),
         slow("llama4", "fp8", [rule("fp8_block")]),
-        slow("deepseek_v3", "fp8", [rule("fp8_block")]),
     ],
 )
 def test_it_is_made_to_raise_only_where_it_would_go_wrong(model, run, monkeypatch, family, export, rules):
@@ -112,6 +110,19 @@ def test_it_is_made_to_raise_only_where_it_would_go_wrong(model, run, monkeypatc
         assert "automatic conversion of the weights" in str(error)
     else:
         assert not gap(unguarded, checkpoint, monkeypatch) < 0.02
+
+
+@pytest.mark.slow
+def test_it_is_made_to_raise_where_it_would_misplace_the_scales_of_ragged_tiles(model, run):
+    checkpoint = run(
+        "fp8_block_plain", model("deepseek_v3"), "recipe.serve=[]", "recipe.power_of_two_scales=false"
+    ).checkpoint
+    with pytest.raises(ValueError, match="misplace the scales"):
+        load(checkpoint)
+    name = "model.layers.0.self_attn.kv_a_proj_with_mqa"  # of 144 rows, which it takes for two tiles of 72
+    theirs = load(checkpoint, transformers_weights=None).get_submodule(name).weight
+    is_equal = (theirs == quantize.load(checkpoint).get_submodule(name).weight).all(1)
+    assert is_equal[:72].all() and not is_equal[72:128].any()
 
 
 def test_it_raises_by_itself_for_nvfp4_in_modelopts_format(model, run):

@@ -102,7 +102,7 @@ def test_a_reproduction_replaces_only_an_earlier_one(made, tmp_path, name, is_li
     if is_link:
         (tmp_path / name).symlink_to(mine)
     assert main(["reproduce", str(made), f"out={tmp_path}", "overwrite=true"]) == 2
-    assert "would replace" in capsys.readouterr().err and (tmp_path / name).read_text() == "{}"
+    assert "would be lost" in capsys.readouterr().err and (tmp_path / name).read_text() == "{}"
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from quantize.config.locations import RECIPES, shipped
 from quantize.pipeline import quantizing
 from quantize.pipeline.preparation import prepare
 from quantize.planning.advice import measured
-from quantize.planning.cache import cache_bytes
+from quantize.planning.cache import Cache
 from quantize.source.opening import open_source
 from tests import headers, tiny
 from tests.conftest import NO_STATE, SMALL
@@ -81,13 +81,14 @@ def test_the_cache_is_as_large_as_the_one_that_transformers_fills(model, family)
     held = [layer for layer in cache.layers if isinstance(getattr(layer, "keys", None), torch.Tensor)]
     # A sliding layer keeps one token less than its window, since the next brings its own.
     values = sum(2 * one.keys[:, :, 0].numel() * (one.keys.shape[2] + one.is_sliding) for one in held)
-    assert cache_bytes(open_source(str(model(family))), "none", 24) == 2 * values
+    ours = Cache(open_source(str(model(family))))
+    assert ours.sequence_bytes(24) - ours.sequence_bytes(0) == 2 * values  # less any recurrent state
 
 
 def test_ranks_copy_a_latent_and_any_head_that_they_cannot_divide(model):
     latent, grouped = (open_source(str(model(family))) for family in ("deepseek_v3", "llama"))
-    assert cache_bytes(latent, "fp8", 10, tp=4) == 4 * 2 * 10 * (128 + 16)
-    assert [cache_bytes(grouped, "none", 10, tp) for tp in (1, 2, 4)] == [5120, 5120, 10240]
+    assert Cache(latent, "fp8", tp=4).sequence_bytes(10) == 4 * 2 * 10 * (128 + 16)
+    assert [Cache(grouped, tp=tp).sequence_bytes(10) for tp in (1, 2, 4)] == [5120, 5120, 10240]
 
 
 def test_the_plan_says_whether_it_fits_and_how_to_serve_it(large, capsys):
@@ -95,6 +96,32 @@ def test_the_plan_says_whether_it_fits_and_how_to_serve_it(large, capsys):
     assert re.search(r"fp8_dynamic +native", text) and "fits: 72.67 GB of weights and 21.47 GB of cache" in text
     assert "vllm serve CHECKPOINT --tensor-parallel-size 2 --max-model-len 65536" in text
     assert not fit(large, "recipe=fp8_dynamic", "hardware=h100").fits
+
+
+@pytest.mark.parametrize(
+    ("hardware", "mib"),
+    [
+        ("h100", 81559),
+        ("l40s", 46068),
+        ("a10", 23028),
+        ("h20", 97871),
+        ("gh200", 97871),
+        ("b300", 275040),
+        ("gb300", 284208),
+    ],
+)
+def test_a_gpu_has_the_memory_that_its_driver_reports_at_vllms_share(model, hardware, mib):
+    assert fit(model("llama"), "recipe=fp8", f"hardware={hardware}").usable_bytes == int(0.92 * mib * 2**20)
+
+
+def test_a_70b_model_in_fp8_fits_one_h100_with_a_short_context(large):
+    assert fit(large, "recipe=fp8_dynamic", "hardware=h100", "context=8192").fits
+
+
+@pytest.mark.parametrize(("family", "hardware"), [("qwen3_moe", "b200"), ("qwen3_moe", "rtx5090"), ("llama", "mi355x")])
+def test_mxfp4_is_refused_where_its_inputs_would_be_rounded(model, family, hardware):
+    assert "mxfp4_w4a4" in fit(model(family), "recipe=mxfp4", f"hardware={hardware}").refusal
+    assert fit(model(family), "recipe=mxfp4_w4a4", f"hardware={hardware}").support == "native"
 
 
 def test_gpus_that_cannot_share_the_heads_become_a_pipeline(model, capsys):
@@ -189,7 +216,7 @@ def test_a_config_that_lists_no_layer_types_has_its_familys_windows(own_model):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"layer_types": None, "sliding_window_pattern": 2}))
     source, window = open_source(str(folder)), config["sliding_window"]
-    assert cache_bytes(source, "none", 3 * window) == 2 * cache_bytes(source, "none", window)
+    assert Cache(source).sequence_bytes(3 * window) == 2 * Cache(source).sequence_bytes(window)
 
 
 def test_yarn_stretches_the_context(own_model):

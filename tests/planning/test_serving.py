@@ -102,8 +102,6 @@ FP8_ATTENTION = rule("fp8", "attention")
         ("vllm", "gpt_oss", [rule("nvfp4")], "no", "only as stacks"),
         ("vllm", "gpt_oss", [FP8_ATTENTION], "unknown", "gpt_oss"),
         ("vllm", "olmo2", [rule("fp8")], "unknown", "olmo2"),
-        ("vllm", "deepseek_v3", [rule("fp8")], "unknown", "topk_method"),
-        ("vllm", "deepseek_v3", [rule("fp8")], "unknown", "scoring_func"),
         ("vllm", "deepseek_v3", [named("fp8", "kv_b_proj")], "no", "passing an identity"),
         ("vllm", "deepseek_v3", [named("nvfp4", "self_attn.*proj*")], "no", "kv_b_proj"),
         ("tensorrt_llm", "qwen3_moe", [PACKED], "no", "packed block scales"),
@@ -210,6 +208,16 @@ def test_a_budget_never_raises_kv_b_proj_to_fp8(plan, model):
     damage = {name: (100.0 if "kv_b_proj" in name else 1.0, 0.0) for name in made.choices}
     rules = Budget(made, get_export("modelopt", ExportSettings())).spend(damage).rules
     assert "kv_b_proj" in str(rules["auto_none"].names) and "kv_b_proj" not in str(rules["auto_fp8"].names)
+
+
+def test_an_export_states_the_routing_that_transformers_assumes(run, model):
+    done = run("nvfp4_w4a16", model("deepseek_v3"))
+    assert PUBLISHED_ROUTING.items() <= json.loads((done.checkpoint / "config.json").read_text()).items()
+    assert done.metrics["serving"]["vllm"]["status"] == "yes"
+
+
+def test_a_config_that_asks_vllm_for_other_routing_is_not_served(ask):
+    assert says(ask("deepseek_v3", rule("fp8"), changes={"scoring_func": "softmax"})["vllm"], "no", "scoring_func")
 
 
 def test_what_depends_on_the_gpu_is_noted(ask):

@@ -1,11 +1,31 @@
 """Our fused groups and never-quantized modules, against the model that vLLM builds for each family."""
 
+from collections import defaultdict
+from itertools import product
+
 import pytest
+import torch
+import transformers
+from huggingface_hub.errors import StrictDataclassClassValidationError
+from transformers.models.auto import modeling_auto
 
 from quantize.export.registry import open_checkpoint
 from quantize.source.opening import open_source
-from tests.engines.vllm import structure
+from tests import headers
+from tests.engines.vllm import declared, structure
+from tests.engines.vllm.declared import NEVER_QUANTIZED_TOGETHER
 from tests.families import configs, deepseek, sweep, table
+
+# The architecture that a family's releases name, where vLLM knows it only by that.
+RELEASED_AS = {
+    "bailing_hybrid": "BailingMoeV3ForCausalLM",
+    "deepseek_ocr2": "DeepseekOCR2ForCausalLM",
+    "hyperclovax_vision_v2": "HCXVisionV2ForCausalLM",
+    "kimi_k25": "KimiK25ForConditionalGeneration",
+    "lighton_ocr": "LightOnOCRForConditionalGeneration",
+    "unlimited_ocr": "UnlimitedOCRForCausalLM",
+    "whisper": "WhisperForConditionalGeneration",
+}
 
 
 @pytest.mark.parametrize("family", configs.FAMILIES)
@@ -17,14 +37,59 @@ def test_what_vllm_fuses_is_one_group_and_what_it_never_quantizes_is_kept(load, 
         layers = structure.layers(load, source, tmp_path / "marked")
     except Exception:  # the table says which families this may happen to
         layers = []
-    table.require("Fused groups", family, "Equal to vLLM's, or wider" if layers else "Not compared")
-    matrices = open_source(str(source)).matrices if layers else {}
+    if not layers:
+        table.require("Fused groups", family, compare_without_building(family))
+        return
+    table.require("Fused groups", family, "Compared with the model that vLLM builds")
+    matrices = open_source(str(source)).matrices
     for layer in layers:
         taken = [matrices[name] for name in layer.matrices if matrices[name].role not in (None, "router")]
         if layer.is_quantizable:
             assert not taken or len({matrices[name].group for name in layer.matrices}) == 1, layer
         else:
             assert all(matrix.keep for matrix in taken), layer
+
+
+def compare_without_building(family):
+    """Holds the family's own tensors to what vLLM would fuse, and says how that was learned."""
+    from vllm.model_executor.models.registry import _VLLM_MODELS
+
+    architecture = configs.SEEING.get(family) or modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]
+    served_as = RELEASED_AS.get(family, architecture)
+    module = _VLLM_MODELS[served_as][0] if served_as in _VLLM_MODELS else "transformers"
+    if module == "transformers" and not getattr(transformers, architecture).is_backend_compatible():
+        return "vLLM has no model for it"
+    try:
+        config = configs.config(family)
+        shapes = headers.meta_shapes(config, configs.auto_class(family))
+    except (ImportError, ValueError, AttributeError, StrictDataclassClassValidationError):
+        return "Not compared, since no tiny model of it can be made here"
+    if module == "transformers":
+        groups, how = fallback_groups(config, family), "Compared with what vLLM would fuse in transformers' model"
+    else:
+        files = declared.files_of(module)
+        pairs = (pair for file in files for pair in declared.groups_in(file).items())
+        groups = {parts for fused, parts in pairs if fused not in NEVER_QUANTIZED_TOGETHER}
+        how = "Compared with what vLLM's source declares"
+    siblings = defaultdict(dict)
+    for matrix in declared.matrices(shapes, config.to_dict()).values():
+        siblings[matrix.parent][matrix.leaf] = matrix
+    for leaves, parts in product(siblings.values(), groups):
+        if parts <= leaves.keys() and not all(leaves[part].keep for part in parts):
+            assert len({leaves[part].group for part in parts}) == 1, [leaves[part].name for part in parts]
+    return how
+
+
+def fallback_groups(config, family):
+    """What vLLM's own tracer finds to fuse, where it has no model but runs that of transformers."""
+    from vllm.model_executor.models.transformers.fuser import get_fusers
+
+    with torch.device("meta"):
+        model = configs.auto_class(family).from_config(config)
+    kinds = {type(module): module for module in model.modules()}.values()
+    holders = (module for module in kinds if any(isinstance(child, torch.nn.Linear) for child in module.children()))
+    fusers = (fuser for module in holders for fuser in get_fusers(module) if hasattr(fuser, "shards"))
+    return {frozenset(name for name, _ in fuser.shards) for fuser in fusers}
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.engines.vllm.cases import CHANGES, compressed, recipe, rule
-from tests.engines.vllm.compare import differences
+from tests.engines.vllm.compare import differences, misfits
 from tests.source import test_naming as stored
 
 
@@ -13,7 +13,6 @@ from tests.source import test_naming as stored
     ("family", "text"),
     [
         ("granitemoe", compressed(rule("fp8_dynamic"))),
-        ("granitemoe", recipe(rule("fp8_block"), export="fp8")),
         ("qwen3_moe", compressed(rule("nvfp4_w4a16"))),
         ("qwen3_moe", compressed(rule("int", "attention"))),
         ("llama", recipe(rule("fp8"))),
@@ -23,6 +22,12 @@ def test_the_key_that_stops_transformers_means_nothing_to_vllm(model, run, load,
     checkpoint = run(text, model(family, **CHANGES[family])).checkpoint
     assert "transformers_weights" in json.loads((checkpoint / "config.json").read_text())
     assert differences(load(checkpoint)[0], checkpoint) == []
+
+
+def test_nor_does_it_in_the_fp8_export(model, run, load):
+    checkpoint = run(recipe(rule("fp8_block"), export="fp8"), model("granitemoe", **CHANGES["granitemoe"])).checkpoint
+    assert "transformers_weights" in json.loads((checkpoint / "config.json").read_text())
+    assert list(misfits(load(checkpoint)[0])) == []
 
 
 def test_the_experts_group_may_come_first(model, run, load):

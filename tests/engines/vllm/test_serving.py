@@ -207,10 +207,11 @@ def test_kv_b_proj_with_dynamic_input_scales_differs_in_decoding_as_the_verdict_
     assert "only in a prompt" in plan(text, source("deepseek_v3")).verdicts["vllm"].notes[0]
 
 
-def test_deepseek_without_its_scoring_function_differs(gaps, plan, model):
-    bare = model("deepseek_v3", topk_method="noaux_tc")
-    assert min(gaps("deepseek_v3", "nvfp4_w4a16", folder=bare)) > DIFFERENT
-    assert "scoring_func" in obstacles(plan, "nvfp4_w4a16", bare)
+def test_deepseek_routes_as_scored_unless_its_config_asks_for_softmax(gaps, plan, model):
+    assert max(gaps("deepseek_v3", "nvfp4_w4a16", folder=model("deepseek_v3"))) < EQUAL
+    softmax = model("deepseek_v3", scoring_func="softmax")
+    assert min(gaps("deepseek_v3", "nvfp4_w4a16", "recipe.serve=[]", folder=softmax)) > DIFFERENT
+    assert "scoring_func" in obstacles(plan, "nvfp4_w4a16", softmax)
 
 
 @pytest.mark.quick
