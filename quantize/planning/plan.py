@@ -72,9 +72,9 @@ class Draft:
 
     @cached_property
     def unstacked(self) -> list[Matrix]:
-        """Expert matrices that are not quantized, but leave their 3-D tensor because others in their block are."""
+        """Expert matrices that are not quantized, but leave their 3-D tensor: others in their block are, or must."""
         blocks = self.source.expert_blocks.values()
-        touched = (block for block in blocks if any(matrix.name in self.choices for matrix in block))
+        touched = (block for block in blocks if any(m.name in self.choices or m.must_leave_stack for m in block))
         return [matrix for block in touched for matrix in block if matrix.stacked and matrix.name not in self.choices]
 
     def may_keep_codes(self, group: Sequence[Matrix]) -> bool:

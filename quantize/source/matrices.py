@@ -47,6 +47,11 @@ class Matrix:
         return self.name.rpartition(".")[2]
 
     @property
+    def must_leave_stack(self) -> bool:
+        """Where a family calls an expert's matrices w1, w2 and w3, vLLM does not load transformers' stacks of them."""
+        return self.stacked is not None and not self.name.endswith("_proj")
+
+    @property
     def is_absorbed(self) -> bool:
         """When they decode, engines fold it into the attention itself, and never form its input."""
         return self.part == "text" and self.leaf == "kv_b_proj"
