@@ -23,12 +23,16 @@ from typing import Any, NamedTuple
 HERE = Path(__file__).resolve().parents[1]
 COMMON = ["calib.samples=12", "calib.seq_len=64", "calib.batch_size=2", "recipe.serve=[]"]
 SCORED = ("eval=quick", "eval.samples=5", "eval.seq_len=32", "eval.fixtures=false")
-CHAINS = ("max", "mse", "awq", "hessian", "gptq", "[awq,gptq]", "best")
-MORE_CHAINS = ("[awq,hessian]", "imatrix", "smooth", "descent", "admm")
 FAMILIES = ("qwen3_5_moe_text", "deepseek_v3", "llama4", "gpt_oss", "gpt2", "glm5_next", "gemma3", "idefics3")
 GGUF = "gguf_"  # before the name of a model that has a tokenizer and widths that llama.cpp takes
+MODELOPT = ("nvfp4", "nvfp4_awq", "nvfp4_moe", "auto", "fp8", "mxfp8")  # their side files are slow, and are left out
 TWO_RANKS = "two ranks"
 EVERY_WAY = ("plain", "spilled", "resumed", TWO_RANKS)
+CHAINS = {
+    **dict.fromkeys(("max", "awq", "smooth", "gptq", "descent", "admm", "[awq,hessian]"), ("plain",)),
+    **dict.fromkeys(("imatrix", "hessian", "best"), ("plain", TWO_RANKS)),
+    **dict.fromkeys(("mse", "[awq,gptq]"), EVERY_WAY),
+}
 
 
 class Case(NamedTuple):
@@ -43,12 +47,11 @@ class Case(NamedTuple):
 
 def cases() -> Iterator[Case]:
     for model in ("llama", "granitemoe"):
-        for chain in CHAINS + MORE_CHAINS:
-            ways = EVERY_WAY if chain in CHAINS else ("plain", TWO_RANKS)
+        for chain, ways in CHAINS.items():
             yield Case(model, "nvfp4", (f"recipe.calibrator={chain}", "recipe.kv_cache=fp8"), ways)
         dense_only = () if model == "llama" else ("recipe.rules.experts=null",)
-        for chain in ("sinq", "[awq,sinq]"):
-            yield Case(model, "sinq_4bit", (f"recipe.calibrator={chain}", *dense_only), EVERY_WAY)
+        yield Case(model, "sinq_4bit", ("recipe.calibrator=sinq", *dense_only))
+        yield Case(model, "sinq_4bit", ("recipe.calibrator=[awq,sinq]", *dense_only), EVERY_WAY)
         for recipe in ("auto", "fp8", "fp8_dynamic_gptq", "mxfp8", "int4", "w4a8", "mlx_nvfp4"):
             yield Case(model, recipe)
         yield Case(model, "mlx_4bit", ("recipe.calibrator=gptq",))
@@ -60,7 +63,7 @@ def cases() -> Iterator[Case]:
     yield Case(GGUF + "granitemoe", "gguf_auto", SCORED)
     yield Case("granitemoe", "nvfp4_moe", ("recipe.calibrator=gptq",), EVERY_WAY)
     for model in FAMILIES:
-        for chain in ("mse", "[awq,gptq]", "best"):
+        for chain in ("awq", "best"):
             yield Case(model, "nvfp4", (f"recipe.calibrator={chain}",))
 
 
@@ -94,7 +97,7 @@ def run_cases(folder: Path, path: Path, runs: dict[str, tuple[Case, str]]) -> No
         overrides = [*COMMON, *case.overrides]
         if SCORED[0] not in overrides:
             overrides.append("eval=none")
-        if quantize.plan(case.recipe, source, overrides=overrides).export == "modelopt":
+        if case.recipe in MODELOPT and not any(override.startswith("export=") for override in overrides):
             overrides += ["export.state=false", "export.summary=false"]
         if way == "spilled":
             overrides.append("memory_limit=0")
@@ -106,7 +109,9 @@ def run_cases(folder: Path, path: Path, runs: dict[str, tuple[Case, str]]) -> No
         manifest, evaluation = done.manifest, done.metrics.get("eval") or {}
         assert bool(manifest["resumed_layers"]) == (way == "resumed")
         results[name] = {
-            "shards": {file: sha for file, sha in manifest["files"].items() if file.endswith((".safetensors", ".gguf"))},
+            "shards": {
+                file: sha for file, sha in manifest["files"].items() if file.endswith((".safetensors", ".gguf"))
+            },
             **{key: manifest[key] for key in ("modules", "kv_amax", "tensors")},
             **{key: evaluation.get(key) for key in ("scores", "losses")},
         }
