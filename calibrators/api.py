@@ -1,4 +1,4 @@
-"""`encode`: checks its arguments once, then hands them to a calibrator."""
+"""The public `encode`, which checks its arguments once and then hands them to a calibrator."""
 
 import math
 from collections.abc import Sequence
@@ -42,19 +42,19 @@ def encode(
     """
     shared_amax = options.pop("amax", None)
     names = calibrator if isinstance(calibrator, list | tuple) else [calibrator]
-    own = {
+    calibrator_options = {
         name: {field.name: options.pop(field.name) for field in fields(kind) if field.name in options}
         for name, kind in CALIBRATORS.items()
         if name in names
     }
     scheme = scheme.with_options(**options) if isinstance(scheme, Scheme) else get_scheme(scheme, **options)
-    chain = get_chain(calibrator, scheme, own)
+    chain = get_chain(calibrator, scheme, calibrator_options)
     if others := [name for name in chain.methods if name not in (AWQ, SMOOTH)]:
         raise ValueError(f"{others[0]} works on a layer of a model, not on one matrix")
     scheme = chain.last.adapt(scheme)
     if not isinstance(weight, Tensor) or weight.dtype not in FLOATS:
-        found = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__
-        raise ValueError(f"a weight must be a bfloat16, float16 or float32 tensor; got {found}")
+        given = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__
+        raise ValueError(f"a weight must be a bfloat16, float16 or float32 tensor; got {given}")
     scheme.weights.check_shape(weight.shape)
     if weight.is_meta:
         raise ValueError("the weight is on the meta device and has no values; load it first")
@@ -89,22 +89,22 @@ def encode(
 def pick(
     weight: Tensor, scheme: Scheme, calibrator: Calibrator, amax: float | None, moments: Moments | None
 ) -> Quantized:
-    """A chain's last step. A given `amax` is kept; the weight's own gets the calibrator's headroom."""
+    """Run a chain's last calibrator. A given `amax` is kept, and the weight's own gets the calibrator's headroom."""
     return calibrator.apply(weight, scheme, _amax(weight, amax) * (calibrator.headroom if amax is None else 1), moments)
 
 
 def _amax(weight: Tensor, shared: Any) -> float:
-    own = largest_magnitude(weight)
-    if not math.isfinite(own):
+    peak = largest_magnitude(weight)
+    if not math.isfinite(peak):
         raise ValueError("the weight holds NaN or infinite values; only finite weights can be quantized")
-    if own > _LARGEST_WEIGHT:
-        raise ValueError(f"the weight holds a value of size {own:.3g}, too close to overflow to be quantized")
+    if peak > _LARGEST_WEIGHT:
+        raise ValueError(f"the weight holds a value of size {peak:.3g}, too close to overflow to be quantized")
     if shared is None:
-        return own
+        return peak
     try:
         amax = float(shared)
     except (TypeError, ValueError):
         raise ValueError(f"amax must be a number; got {shared!r}") from None
-    if not own * _AMAX_SLACK <= amax <= _LARGEST_WEIGHT:
-        raise ValueError(f"amax must be finite and at least the weight's own largest magnitude, {own:.6g}; got {amax}")
+    if not peak * _AMAX_SLACK <= amax <= _LARGEST_WEIGHT:
+        raise ValueError(f"amax must be finite and at least the weight's own largest magnitude, {peak:.6g}; got {amax}")
     return amax

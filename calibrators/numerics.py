@@ -35,32 +35,32 @@ def references_only() -> Iterator[None]:
 
 
 def has_kernels(x: Tensor) -> bool:
-    """Whether the CPU kernels can read or write this tensor of weights or activations."""
+    """Tell whether the CPU kernels can read or write this tensor of weights or activations."""
     return x.is_cpu and x.dtype in FLOATS and not _references_only.get()
 
 
 def has_gpu_kernels(x: Tensor) -> bool:
-    """Whether the Triton kernels can read this tensor of weights or activations."""
+    """Tell whether the Triton kernels can read this tensor of weights or activations."""
     return x.is_cuda and x.dtype in FLOATS and not _references_only.get()
 
 
 def constant(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A small table. `torch.tensor` on a GPU would wait for all the work that is queued there."""
+    """Put a small table on a device. `torch.tensor` on a GPU would wait for everything that is queued there."""
     return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
 def divide(x: Tensor, divisor: float) -> Tensor:
-    """A true float32 division. Given a Python number, CUDA multiplies by its rounded reciprocal instead."""
+    """Divide truly, in float32. Given a Python number, CUDA multiplies by its rounded reciprocal instead."""
     return x / torch.full((), divisor, dtype=torch.float32, device=x.device)
 
 
 def scale_for(amax: float, largest: float) -> Tensor:
-    """The positive float32 0-d scale, on the CPU, that maps `amax` to `largest`."""
+    """Return the positive float32 0-d scale, on the CPU, that maps `amax` to `largest`."""
     return torch.from_numpy(np.asarray(max(np.float32(amax) / np.float32(largest), np.float32(SMALLEST_SCALE))))
 
 
 def split_padded(x: Tensor, size: int) -> Tensor:
-    """`[..., n]` -> `[..., ceil(n / size), size]`, filled up with zeros."""
+    """Split `[..., n]` into `[..., ceil(n / size), size]`, padding with zeros."""
     short = -x.shape[-1] % size
     return (torch.nn.functional.pad(x, (0, short)) if short else x).unflatten(-1, (-1, size))
 
@@ -87,5 +87,5 @@ class _StraightThrough(torch.autograd.Function):
 
 
 def straight_through(exact: Tensor, rounded: Tensor) -> Tensor:
-    """The values of `rounded`, with the gradient of `exact`."""
+    """Return the values of `rounded` with the gradient of `exact`."""
     return _StraightThrough.apply(exact, rounded).clone() if exact.requires_grad else rounded

@@ -24,18 +24,13 @@ METHODS = [AWQ, SMOOTH]
 BEST = "best"  # stands for a chain, which depends on the scheme
 
 
-def register_calibrator(calibrator: type[Calibrator]) -> None:
-    if calibrator.name in (*METHODS, BEST) or CALIBRATORS.setdefault(calibrator.name, calibrator) is not calibrator:
-        raise ValueError(f"there is already another calibrator called {calibrator.name}")
-
-
 def names() -> list[str]:
     return [*CALIBRATORS, *METHODS, BEST]
 
 
 @dataclass(frozen=True)
 class Chain:
-    """Any methods, such as `awq`, and then the calibrator that rounds: `mse` unless it is named."""
+    """A chain is any methods, such as `awq`, and then the calibrator that rounds: `mse` unless another is named."""
 
     methods: tuple[str, ...]
     last: Calibrator
@@ -56,7 +51,7 @@ class Chain:
 
     @property
     def absorbed(self) -> tuple[str, ...]:
-        """The methods whose work the last calibrator does itself."""
+        """The methods that the last calibrator carries out itself."""
         return (AWQ,) if self.awq and self.last.absorbs_awq else ()
 
     @property
@@ -65,7 +60,7 @@ class Chain:
 
     @property
     def rescaler(self) -> str | None:
-        """The method that rescales the input. The inverse has to go into whatever produces that."""
+        """The method that rescales the input, if any. The inverse factors go into whatever produces the input."""
         return next((name for name in (AWQ, SMOOTH) if name in self.methods and name not in self.absorbed), None)
 
     @property
@@ -74,12 +69,12 @@ class Chain:
 
 
 def _strongest(scheme: Scheme) -> list[str]:
-    last = next((one for one in (Admm(), Mse()) if one.supports(scheme)), Max())
+    last = next((candidate for candidate in (Admm(), Mse()) if candidate.supports(scheme)), Max())
     return [SMOOTH, last.name] if scheme.inputs and last.needs_data else [last.name]
 
 
 def get_chain(given: Any, scheme: Scheme, options: Mapping[str, Mapping[str, Any]] | None = None) -> Chain:
-    """`given` is a name or a list of them, and `options` are by name. A chain that cannot work raises ValueError."""
+    """Parse a name or a list of names, with `options` by name. A chain that cannot be used raises ValueError."""
     listed: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
     for name in listed:
         if not isinstance(name, str) or name not in names():
@@ -97,8 +92,8 @@ def get_chain(given: Any, scheme: Scheme, options: Mapping[str, Mapping[str, Any
     last = CALIBRATORS[name](**(options or {}).get(name, {}))
     if not last.supports(scheme):
         fitting = ", ".join(name for name, other in CALIBRATORS.items() if other().supports(scheme))
-        why = f" The reason: {reason}" if (reason := last.refusal(scheme)) else ""
-        raise ValueError(f"calibrator {last.name} does not support {scheme.label}; {fitting} do{'.' * bool(why)}{why}")
+        why = f". The reason: {reason}" if (reason := last.refusal(scheme)) else ""
+        raise ValueError(f"calibrator {last.name} does not support {scheme.label}; {fitting} do{why}")
     if SMOOTH in methods and AWQ in methods:
         raise ValueError("awq and smooth both rescale the input, so give only one of them")
     if SMOOTH in methods and scheme.inputs is None:

@@ -12,7 +12,7 @@ from calibrators.formats.nvfp4 import Nvfp4, Nvfp4Activations
 from calibrators.formats.rows import Fp8Rows, Fp8TokenActivations, Int8Rows, Int8TokenActivations
 from calibrators.formats.scheme import Scheme
 
-__all__ = ["KV_CACHE", "KV_CACHES", "SCHEMES", "Scheme", "get_scheme", "register_scheme"]
+__all__ = ["KV_CACHE", "KV_CACHES", "SCHEMES", "Scheme", "get_scheme"]
 
 SCHEMES = {
     row.name: row
@@ -45,13 +45,8 @@ KV_CACHE = Fp8Activations()
 KV_CACHES = {"fp8": KV_CACHE, "nvfp4": Nvfp4Activations()}
 
 
-def register_scheme(scheme: Scheme) -> None:
-    if SCHEMES.setdefault(scheme.name, scheme) != scheme:
-        raise ValueError(f"there is already another scheme called {scheme.name}")
-
-
 def get_scheme(name: str, **options: Any) -> Scheme:
-    """The scheme called `name`, or with `variant="mlx"` MLX's form of it. A bad name or option raises ValueError."""
+    """Return the named scheme, or with `variant="mlx"` MLX's form of it. A bad name or option raises ValueError."""
     if not isinstance(name, str) or name not in SCHEMES:
         raise ValueError(f"unknown scheme {name!r}; choose from {', '.join(SCHEMES)}")
     if (variant := options.get("variant")) != "mlx" and "variant" in options:

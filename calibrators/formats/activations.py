@@ -1,4 +1,4 @@
-"""What every activation format provides. Each stands beside the weight format whose grid it shares."""
+"""The base class of the activation formats. Each is defined beside the weight format whose grid it uses."""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,25 +8,26 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from calibrators.numerics import straight_through
+from calibrators.formats.elements import Element
+from calibrators.numerics import divide, has_kernels, split_padded, straight_through
 
 
 @dataclass(frozen=True)
 class ActivationFormat(ABC):
-    """How a serving kernel rounds a matrix's input, or attention its KV cache. The default scales on the fly."""
+    """An activation format says how a serving kernel rounds an input or the KV cache. By default it is dynamic."""
 
     name: ClassVar[str]
     is_static: ClassVar[bool] = False  # it has a calibrated scale
     block: ClassVar[int] = 1  # the number that must divide the width
 
     def scale(self, amax: float) -> Tensor:
-        """The float32 0-d scale of activations whose calibrated largest magnitude is `amax`."""
+        """Return the float32 0-d scale of activations whose calibrated largest magnitude is `amax`."""
         if not 0 <= amax <= torch.finfo(torch.float32).max:
             raise ValueError(f"an activation amax must be finite and not negative; got {amax}")
         return self._scale(amax)
 
     def fake_quantize(self, x: Tensor, scale: float | None = None) -> Tensor:
-        """`[..., in]` as the kernel sees it, in the same dtype. NaN stays NaN, and gradients pass straight through."""
+        """Round `[..., in]` as the kernel does, keeping the dtype. NaN stays NaN. Gradients pass straight through."""
         if x.numel() == 0:
             return x
         if self.is_static and (scale is None or not 0 < float(scale) < math.inf):
@@ -41,4 +42,22 @@ class ActivationFormat(ABC):
 
     @abstractmethod
     def _round(self, x: Tensor, scale: float) -> Tensor:
-        """`fake_quantize` on `[tokens, in]`."""
+        """Round `[tokens, in]` activations, and return them in their own dtype."""
+
+
+@dataclass(frozen=True)
+class PeakScaled(ActivationFormat):
+    """Each token, or each `group` of its values, is scaled by its own peak. The last group may be ragged."""
+
+    element: ClassVar[Element]
+    least_peak: ClassVar[float]  # vLLM's
+    group: ClassVar[int | None] = None
+
+    def _round(self, x: Tensor, scale: float) -> Tensor:
+        if has_kernels(x):
+            from calibrators.kernels import tiled
+
+            return tiled.simulate(x, self.element.grid, self.group or x.shape[1], tiled.PEAK, self.least_peak)
+        groups = split_padded(x.float(), self.group or x.shape[1])
+        steps = divide(groups.abs().amax(-1, keepdim=True).clamp_(min=self.least_peak), self.element.grid[3])
+        return (self.element.round(groups / steps) * steps).flatten(1)[:, : x.shape[1]].to(x.dtype)

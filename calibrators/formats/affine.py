@@ -72,7 +72,7 @@ class Affine(WeightFormat):
         return self._anchored(*torch.aminmax(tiles, dim=-1)).to(dtype)
 
     def _anchored(self, low: Tensor, high: Tensor) -> Tensor:
-        """MLX's rule, in float32: the end of larger magnitude is code 0, and zero lies on the grid."""
+        """Apply MLX's rule in float32: the end of larger magnitude is code 0, and zero lies on the grid."""
         step = divide(high - low, self.top).clamp_(min=SMALLEST_STEP)
         from_low = low.abs() > high.abs()
         anchor, step = torch.where(from_low, low, high), torch.where(from_low, step, -step)
@@ -117,18 +117,21 @@ class Affine(WeightFormat):
         dtype, tiles = tiles.dtype, tiles.float()
         low, high = torch.aminmax(tiles, dim=-1)
         start = self._anchored(low, high)
-        best = hope = start.to(dtype).float()
-        least = hoped = torch.full_like(low, torch.inf)
+        best = next_pair = start.to(dtype).float()
+        least = next_error = torch.full_like(low, torch.inf)
         for pair in (start, *self._trimmed(low, high - low), *[None] * REFITS):
-            tried = hope if pair is None else pair.to(dtype).float()
-            error, refit, promised = self._measure(tiles, tried, start[..., 0], dtype)
+            tried = next_pair if pair is None else pair.to(dtype).float()
+            error, refit, refit_error = self._measure(tiles, tried, start[..., 0], dtype)
             best, least = torch.where((error < least)[..., None], tried, best), torch.where(error < least, error, least)
-            follow = (promised < hoped) | (pair is None)
-            hope, hoped = torch.where(follow[..., None], refit, hope), torch.where(follow, promised, hoped)
+            follow = (refit_error < next_error) | (pair is None)
+            next_pair, next_error = (
+                torch.where(follow[..., None], refit, next_pair),
+                torch.where(follow, refit_error, next_error),
+            )
         return best.to(dtype)
 
     def _measure(self, tiles: Tensor, pair: Tensor, unit: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-        """The squared error in `unit`s, the least-squares pair for the same codes, and the error that it promises."""
+        """Return the squared error in `unit`s, the least-squares pair for the same codes, and that pair's error."""
         step, offset = pair.unbind(-1)
         scaled = (tiles - offset[..., None]) * (torch.ones_like(step) / step)[..., None]
         codes = self.element.round(scaled)
@@ -165,20 +168,20 @@ class Affine(WeightFormat):
 
             affine.pack(weight, used, self.group_size, self.bits, codes)
             return tensors
-        for rows, own in self.slabs(weight):
-            scaled = (self.tiles(weight[rows].float()) - used[own, :, 1:]) / used[own, :, :1]
+        for rows, scale_rows in self.slabs(weight):
+            scaled = (self.tiles(weight[rows].float()) - used[scale_rows, :, 1:]) / used[scale_rows, :, :1]
             codes[rows] = self.element.encode(scaled.flatten(1))
         return tensors
 
     def decode(self, stored: Tensors, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         weight = torch.empty(shape, dtype=dtype, device=stored["codes"].device)
-        pairs = torch.stack((stored["scales"].float(), stored["offsets"].float()), -1)
+        scales = torch.stack((stored["scales"].float(), stored["offsets"].float()), -1)
         if has_kernels(weight):
             from calibrators.kernels import affine
 
-            affine.decode(stored["codes"], pairs, self.group_size, self.bits, weight)
+            affine.decode(stored["codes"], scales, self.group_size, self.bits, weight)
             return weight
-        for rows, own in self.slabs(weight):
+        for rows, scale_rows in self.slabs(weight):
             values = self.tiles(self.element.decode(stored["codes"][rows]))
-            weight[rows] = (values * pairs[own, :, :1] + pairs[own, :, 1:]).flatten(1)
+            weight[rows] = (values * scales[scale_rows, :, :1] + scales[scale_rows, :, 1:]).flatten(1)
         return weight

@@ -23,30 +23,30 @@ class Carried(NamedTuple):
 
 
 def can_carry(source: WeightFormat, target: WeightFormat) -> bool:
-    """By the formats alone. The scales may yet stand in the way."""
+    """Tell whether the formats allow it. `carry` may still refuse because of the scales."""
     if isinstance(target, Nvfp4):
         return target.shares_tensor_scale and source.name in ("mxfp4", "nvfp4")
     return source.label == target.label and type(target).layout is type(source).layout
 
 
 def carry(group: Sequence[Quantized], scheme: Scheme, shares_one_scale: bool = True) -> list[Carried]:
-    """`group` is what an engine fuses, all in one format. Scales that `scheme` cannot have raise ValueError."""
+    """Carry a fused group, all in one format, into `scheme`. Scales that it cannot store raise ValueError."""
     target = scheme.weights
     if group[0].scheme.weights.name == "mxfp4" and isinstance(target, Nvfp4):
         return _mxfp4_to_nvfp4(group, scheme, target)
     if isinstance(target, Nvfp4):
-        _require_equal([one.tensor_scale for one in group])
-        return [_within_floor(replace(one, scheme=scheme), one, one.scales.float(), target) for one in group]
+        _require_equal([part.tensor_scale for part in group])
+        return [_within_floor(replace(part, scheme=scheme), part, part.scales.float(), target) for part in group]
     if target.has_one_scale and shares_one_scale:
-        _require_equal([one.scales for one in group])
+        _require_equal([part.scales for part in group])
     needs_powers = isinstance(target, Fp8Block) and target.power_of_two_scales
-    if needs_powers and any((one.scales.view(torch.int32) & _MANTISSA).any() for one in group):
+    if needs_powers and any((part.scales.view(torch.int32) & _MANTISSA).any() for part in group):
         raise ValueError("their scales are no powers of two; recipe.power_of_two_scales=false would keep them")
-    return [Carried(replace(one, scheme=scheme)) for one in group]
+    return [Carried(replace(part, scheme=scheme)) for part in group]
 
 
 def covered_range(quantized: Quantized) -> float | None:
-    """The magnitude that a scale for the whole tensor stands for."""
+    """Return the magnitude that the scale of the whole tensor stands for, if there is such a scale."""
     if quantized.tensor_scale is not None:
         return quantized.tensor_scale.item() * E2M1_MAX * E4M3_MAX
     return quantized.scales.item() * E4M3_MAX if quantized.scheme.weights.has_one_scale else None
@@ -59,29 +59,29 @@ def _require_equal(scales: Sequence[Tensor | None]) -> None:
 
 
 def _in_use(source: Quantized) -> Tensor:
-    """Which blocks of four-bit floats hold anything but zeros of either sign."""
+    """Return a mask of the blocks of four-bit floats that hold anything but zeros of either sign."""
     return (source.codes & 0x77).unflatten(1, (source.scales.shape[1], -1)).amax(-1) > 0
 
 
 def _mxfp4_to_nvfp4(group: Sequence[Quantized], scheme: Scheme, target: Nvfp4) -> list[Carried]:
-    """The group's largest scale becomes 2**8, and both halves of a block get its power of two."""
-    top = max(int((one.scales * _in_use(one)).max()) for one in group) or _BIAS
+    """Convert the scales: the group's largest becomes 2**8, and both halves of a block get its power of two."""
+    top = max(int((part.scales * _in_use(part)).max()) for part in group) or _BIAS
     if top <= _TOP_POWER:
         raise ValueError("their scales are too small for a float32 tensor scale")
     carried = []
-    for one in group:
-        tensor_scale = torch.tensor(2.0 ** (top - _BIAS - _TOP_POWER), device=one.codes.device)
-        powers = (one.scales.int() - top + _TOP_POWER).clamp_(min=-_BIAS + 1, max=_TOP_POWER)
+    for part in group:
+        tensor_scale = torch.tensor(2.0 ** (top - _BIAS - _TOP_POWER), device=part.codes.device)
+        powers = (part.scales.int() - top + _TOP_POWER).clamp_(min=-_BIAS + 1, max=_TOP_POWER)
         wanted = (powers + _BIAS << 23).view(torch.float32)
         scales = wanted.repeat_interleave(2, dim=1).to(torch.float8_e4m3fn)
         carried.append(
-            _within_floor(Quantized(scheme, one.shape, one.codes, scales, tensor_scale), one, wanted, target)
+            _within_floor(Quantized(scheme, part.shape, part.codes, scales, tensor_scale), part, wanted, target)
         )
     return carried
 
 
 def _within_floor(kept: Quantized, source: Quantized, wanted: Tensor, target: Nvfp4) -> Carried:
-    """`wanted` is the scale that each of the source's blocks needs. One below the lowest is rounded under that."""
+    """Round again, under the lowest scale allowed, each block whose `wanted` scale is below that."""
     low = wanted < target.lowest_scale
     if not low.any():
         return Carried(kept)

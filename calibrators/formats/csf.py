@@ -43,7 +43,7 @@ class _Run(NamedTuple):
 
 
 def pack(scales: Tensor) -> dict[str, Tensor]:
-    """uint8 `[rows, cols]` -> the five one-dimensional fields, with the fewest exceptions possible."""
+    """Pack uint8 `[rows, cols]` into the five one-dimensional fields, with the fewest exceptions possible."""
     if scales.dtype != torch.uint8 or scales.ndim != 2:
         raise ValueError(f"csf packs a uint8 matrix; got {scales.dtype} {list(scales.shape)}")
     rows, cols = scales.shape
@@ -71,7 +71,7 @@ def pack(scales: Tensor) -> dict[str, Tensor]:
 
 
 def unpack(fields: Mapping[str, Tensor], rows: int, cols: int) -> Tensor:
-    """The inverse of `pack`: uint8 `[rows, cols]`. Malformed fields raise ValueError."""
+    """Undo `pack`, and return uint8 `[rows, cols]`. Malformed fields raise ValueError."""
     _check_shape(rows, cols)
     bases, codes = _field(fields, "bases", rows), _field(fields, "codes", rows * cols // 2)
     if bases.max() > _LARGEST_BASE:
@@ -91,7 +91,7 @@ def unpack(fields: Mapping[str, Tensor], rows: int, cols: int) -> Tensor:
 
 
 def _best_bases(plain: np.ndarray) -> np.ndarray:
-    """For each row, the start of a window that holds the most of its values."""
+    """Return for each row the start of a window that holds the most of its values."""
     low, high = plain.min(1), plain.max(1)
     bases = np.minimum(low, _LARGEST_BASE)
     wide = np.flatnonzero(high - low >= _WINDOW)
@@ -108,29 +108,31 @@ def _best_bases(plain: np.ndarray) -> np.ndarray:
 
 
 def _runs(rows: int, cols: int) -> Iterator[_Run]:
-    whole, pairs = rows - rows % _BAND_ROWS, -(-cols // 2)
+    whole, column_pairs = rows - rows % _BAND_ROWS, -(-cols // 2)
     # A row's histogram has up to 256 bins however narrow the row is.
     step = _BAND_ROWS * max(1, _CELLS_AT_A_TIME // (_BAND_ROWS * max(cols, 256)))
     starts = [*range(0, whole, step), whole, rows]
     for start, stop in pairwise(starts):
         if start < stop:
-            blocks = slice(start // BLOCK_ROWS * pairs, stop // BLOCK_ROWS * pairs)
+            blocks = slice(start // BLOCK_ROWS * column_pairs, stop // BLOCK_ROWS * column_pairs)
             codes = slice(start * cols // 2, stop * cols // 2)
             yield _Run(min(_BAND_ROWS, stop - start), slice(start, stop), codes, blocks)
 
 
 def _page_edges(rows: int, cols: int) -> np.ndarray:
-    """The index of each page's first block, then the number of blocks."""
-    pairs, across = -(-cols // 2), -(-cols // 4)
+    """Return the index of each page's first block, and then the number of blocks."""
+    column_pairs, across = -(-cols // 2), -(-cols // 4)
     band, tile = np.divmod(np.arange(0, -(-rows // _BAND_ROWS) * across, _PAGE_TILES), across)
     down = np.minimum(_BAND_ROWS, rows - band * _BAND_ROWS) // BLOCK_ROWS
-    return np.append(band * (_BAND_ROWS // BLOCK_ROWS) * pairs + 2 * tile * down, rows // BLOCK_ROWS * pairs)
+    return np.append(
+        band * (_BAND_ROWS // BLOCK_ROWS) * column_pairs + 2 * tile * down, rows // BLOCK_ROWS * column_pairs
+    )
 
 
 def _to_cells(matrix: np.ndarray, height: int) -> np.ndarray:
     even = np.pad(matrix, ((0, 0), (0, 1))) if matrix.shape[1] % 2 else matrix
-    pairs = np.ascontiguousarray(even).view(np.uint16)
-    return pairs.reshape(-1, height, pairs.shape[1]).transpose(0, 2, 1).copy()[..., None].view(np.uint8)
+    column_pairs = np.ascontiguousarray(even).view(np.uint16)
+    return column_pairs.reshape(-1, height, column_pairs.shape[1]).transpose(0, 2, 1).copy()[..., None].view(np.uint8)
 
 
 def _from_cells(cells: np.ndarray) -> np.ndarray:
@@ -138,8 +140,8 @@ def _from_cells(cells: np.ndarray) -> np.ndarray:
 
 
 def _row_of(indices: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    _, pairs, height, _ = shape
-    return indices // (pairs * height * 2) * height + indices // 2 % height
+    _, column_pairs, height, _ = shape
+    return indices // (column_pairs * height * 2) * height + indices // 2 % height
 
 
 def _to_codes(cells: np.ndarray, cols: int) -> np.ndarray:
@@ -178,7 +180,7 @@ def _field(fields: Mapping[str, Tensor], name: str, length: int) -> np.ndarray:
 
 
 def _exception_counts(fields: Mapping[str, Tensor], edges: np.ndarray) -> np.ndarray:
-    """Exceptions in each block, from `offsets`, checked against `page_bases`."""
+    """Count each block's exceptions from `offsets`, and check the counts against `page_bases`."""
     pages = len(edges) - 1
     offsets = _field(fields, "offsets", int(edges[-1]) + pages).astype(np.int32)
     page_bases = _field(fields, "page_bases", pages)
@@ -195,10 +197,12 @@ def _exception_counts(fields: Mapping[str, Tensor], edges: np.ndarray) -> np.nda
 
 
 def _exception_cells(blocks: np.ndarray, positions: np.ndarray, shape: tuple[int, ...], cols: int) -> np.ndarray:
-    """Exceptions' indices into the flattened cells."""
-    _, pairs, height, _ = shape
+    """Return the exceptions' indices into the flattened cells."""
+    _, column_pairs, height, _ = shape
     indices = blocks * _BLOCK_CELLS + positions
-    in_padding = cols % 2 and ((indices // (2 * height) % pairs == pairs - 1) & (positions % 2 == 1)).any()
+    in_padding = (
+        cols % 2 and ((indices // (2 * height) % column_pairs == column_pairs - 1) & (positions % 2 == 1)).any()
+    )
     if in_padding or (positions >= _BLOCK_CELLS).any():
         raise ValueError("a csf exception's position is out of its block")
     if (np.diff(indices) <= 0).any():

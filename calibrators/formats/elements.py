@@ -27,33 +27,33 @@ class Element(ABC):
 
     @abstractmethod
     def round(self, x: Tensor) -> Tensor:
-        """float32 -> the nearest grid value, float32."""
+        """Return the grid value nearest to each float32 value, as float32."""
 
     def nearest(self, tiles: Tensor, steps: Tensor, offsets: Tensor | None) -> Tensor:
-        """float32 `[..., n]` -> the nearest `value * step + offset`, with one of each for the last axis."""
+        """Round float32 `[..., n]` to the nearest `value * step + offset`. A step and an offset serve n values."""
         if offsets is None:
             return self.round(tiles / steps[..., None]) * steps[..., None]
         return self.round((tiles - offsets[..., None]) / steps[..., None]) * steps[..., None] + offsets[..., None]
 
     def levels(self, x: Tensor) -> Tensor:
-        """float32 -> the place of the nearest value on an even grid, uint8."""
+        """Return the index of the nearest grid value, counted from the lowest, as uint8."""
         return self.round(x).sub_(self.grid[2]).to(torch.uint8)
 
     def values(self, levels: Tensor) -> Tensor:
-        """The inverse of `levels`."""
+        """Return the grid values at the indices that `levels` gives."""
         return levels.float().add_(self.grid[2])
 
     @abstractmethod
     def encode(self, x: Tensor) -> Tensor:
-        """float32 `[rows, n]` -> stored codes `[rows, n * bits / 8]`."""
+        """Round float32 `[rows, n]` to stored codes, `[rows, n * bits / 8]`."""
 
     @abstractmethod
     def decode(self, codes: Tensor) -> Tensor:
-        """Stored codes `[rows, n * bits / 8]` -> float32 `[rows, n]`."""
+        """Decode stored codes `[rows, n * bits / 8]` to float32 `[rows, n]`."""
 
 
 def _round_minifloat(x: Tensor, mantissa_bits: int, smallest_normal: float, largest: float) -> Tensor:
-    """Adding a power of two whose last place is the grid's spacing makes the float32 adder do the rounding."""
+    """Round by adding a power of two whose last place is the grid's spacing, so that the float32 adder rounds."""
     size = x.abs().clamp_(max=largest)
     binade = (size.view(torch.int32) & 0x7F800000).view(torch.float32)
     magic = binade.clamp_(min=smallest_normal).mul_(2.0 ** (23 - mantissa_bits))
@@ -177,7 +177,7 @@ def _looked_up(table: Tensor, places: Tensor) -> Tensor:
 
 
 def pack_bits(values: Tensor, bits: int) -> Tensor:
-    """uint8 `[rows, n]` -> `[rows, n * bits / 8]`: each row is a little-endian stream, value j at bit `j * bits`."""
+    """Pack uint8 `[rows, n]` into `[rows, n * bits / 8]`. A row is a little-endian stream of its values."""
     if bits == 8:
         return values
     if bits == 4:
@@ -188,7 +188,7 @@ def pack_bits(values: Tensor, bits: int) -> Tensor:
 
 
 def unpack_bits(stream: Tensor, bits: int) -> Tensor:
-    """The inverse of `pack_bits`."""
+    """Undo `pack_bits`."""
     if bits == 8:
         return stream
     if bits == 4:

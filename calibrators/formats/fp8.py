@@ -8,21 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from calibrators.formats.activations import ActivationFormat
+from calibrators.formats.activations import ActivationFormat, PeakScaled
 from calibrators.formats.elements import E4M3, E4M3_MAX, Element
 from calibrators.formats.weights import Slab, Slot, WeightFormat
-from calibrators.numerics import SMALLEST_SCALE, divide, has_kernels, ordered_sum, scale_for, split_padded
+from calibrators.numerics import SMALLEST_SCALE, divide, has_kernels, ordered_sum, scale_for
 
 # A float grid repeats each octave, so these clip a little or move the grid within one.
 _FACTORS = (0.875, 0.9375, 1.0625, 1.125, 1.25, 1.5, 1.75)
 _TILE = 128
 _SMALLEST_TILE_PEAK = 1e-4  # DeepGEMM's, in per_block_cast_to_fp8
-_SMALLEST_GROUP_PEAK = 1e-10  # vLLM's, in per_token_group_quant_fp8
 
 
 @dataclass(frozen=True)
 class E4M3Format(WeightFormat):
-    """What the formats with E4M3 codes share."""
+    """The base class of the formats with E4M3 codes."""
 
     @property
     def element(self) -> Element:
@@ -34,7 +33,7 @@ class E4M3Format(WeightFormat):
 
 @dataclass(frozen=True)
 class Fp8(E4M3Format):
-    """One scale for the whole matrix."""
+    """One scale serves the whole matrix."""
 
     name: ClassVar[str] = "fp8"
     has_one_scale: ClassVar[bool] = True
@@ -71,7 +70,7 @@ class Fp8(E4M3Format):
 
 @dataclass(frozen=True)
 class Fp8Block(E4M3Format):
-    """ModelOpt's FP8_PB_WO. Edge tiles may be ragged.
+    """One scale serves each 128 x 128 tile, as in ModelOpt's FP8_PB_WO. Edge tiles may be ragged.
 
     With `power_of_two_scales`, DeepGEMM's requantizing, on Hopper and Blackwell, changes no weight.
     """
@@ -115,7 +114,7 @@ class Fp8Block(E4M3Format):
 
 @dataclass(frozen=True)
 class Fp8Activations(ActivationFormat):
-    """One calibrated scale."""
+    """One calibrated scale serves all tokens."""
 
     name: ClassVar[str] = "fp8"
     is_static: ClassVar[bool] = True
@@ -133,19 +132,11 @@ class Fp8Activations(ActivationFormat):
 
 
 @dataclass(frozen=True)
-class Fp8GroupActivations(ActivationFormat):
-    """A scale for each 128 values of a token. The last group may be ragged."""
-
+class Fp8GroupActivations(PeakScaled):
     name: ClassVar[str] = "fp8_block"
-
-    def _round(self, x: Tensor, scale: float) -> Tensor:
-        if has_kernels(x):
-            from calibrators.kernels import tiled
-
-            return tiled.simulate(x, E4M3().grid, _TILE, tiled.PEAK, _SMALLEST_GROUP_PEAK)
-        groups = split_padded(x.float(), _TILE)
-        steps = divide(groups.abs().amax(-1, keepdim=True).clamp_(min=_SMALLEST_GROUP_PEAK), E4M3_MAX)
-        return (E4M3().round(groups / steps) * steps).flatten(1)[:, : x.shape[1]].to(x.dtype)
+    element: ClassVar[Element] = E4M3()
+    least_peak: ClassVar[float] = 1e-10  # as in per_token_group_quant_fp8
+    group: ClassVar[int] = _TILE
 
 
 def _grid(shape: tuple[int, ...]) -> tuple[int, int]:

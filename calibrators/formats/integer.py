@@ -15,12 +15,12 @@ from calibrators.numerics import FLOATS, constant, divide
 _CANDIDATES = 20
 # What the search cuts off each end of a group's range, in steps.
 _TRIMS = (-0.2, 0.1, 0.4, 0.7, 1.1)
-_LEAST_ROW_SHARE, _TOP_CODE = 32, 126  # the E4M3 bytes of 1/8, below which vLLM's scales lose bits, and of 448
+_LEAST_FRACTION, _TOP_CODE = 32, 126  # the E4M3 bytes of 1/8, below which vLLM's scales lose bits, and of 448
 _ROW_MOVES = (0, -1, 1, -2, 2, -3, -4, -5)
 
 
 def float_scales(steps: Tensor, dtype: torch.dtype) -> Tensor:
-    """As compressed-tensors has them, one that rounds to zero is the dtype's epsilon."""
+    """Round steps to `dtype`. As in compressed-tensors, a scale that rounds to zero becomes the dtype's epsilon."""
     scales = steps.to(dtype)
     return torch.where(scales == 0, torch.finfo(dtype).eps, scales)
 
@@ -87,20 +87,14 @@ class AsymmetricInt(Int):
         plain = super().layout(shape)
         return plain | {"zero_points": Slot(plain["scales"].shape, (torch.int8,))}
 
-    def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-        return self.tile_scales(torch.stack((-peaks, peaks), -1), None, dtype)
-
     def tile_scales(self, tiles: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """compressed-tensors' rule: the range is widened to hold zero."""
+        """Apply compressed-tensors' rule, which widens the range to hold zero."""
         low, high = tiles.amin(-1).clamp_(max=0), tiles.amax(-1).clamp_(min=0)
         steps = divide(high - low, 2**self.bits - 1)
-        return self._pairs(steps, self.element.grid[2] - (low / steps).nan_to_num_(0.0), dtype)
+        return self._with_zero_points(steps, self.element.grid[2] - (low / steps).nan_to_num_(0.0), dtype)
 
-    def _pairs(self, steps: Tensor, zeros: Tensor, dtype: torch.dtype) -> Tensor:
+    def _with_zero_points(self, steps: Tensor, zeros: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.stack((float_scales(steps, dtype), self.element.round(zeros).to(dtype)), -1)
-
-    def candidates(self, scales: Tensor) -> Iterator[Tensor]:
-        return iter(self.nearby(scales)[1:])
 
     def nearby(self, scales: Tensor) -> Tensor:
         (step, zero), top = scales.float().unbind(-1), 2**self.bits - 1
@@ -111,7 +105,7 @@ class AsymmetricInt(Int):
             constant(row, torch.float32, step.device).view(-1, *[1] * step.ndim) for row in zip(*tried, strict=True)
         )
         steps = (step * factors).clamp_(max=torch.finfo(scales.dtype).max)
-        return torch.cat([scales[None], self._pairs(steps, zero + moves, scales.dtype)])
+        return torch.cat([scales[None], self._with_zero_points(steps, zero + moves, scales.dtype)])
 
     def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
         return scales[..., 0].float()
@@ -125,22 +119,26 @@ class AsymmetricInt(Int):
 
     def pack(self, weight: Tensor, scales: Tensor, tensor_scale: Tensor | None) -> Tensors:
         codes = weight.new_empty(self.layout(weight.shape)["codes"].shape, dtype=torch.uint8)
-        for rows, own in self.slabs(weight):
-            scaled = self.tiles(weight[rows].float()) / scales[own, :, :1].float() + scales[own, :, 1:].float()
+        for rows, scale_rows in self.slabs(weight):
+            scaled = (
+                self.tiles(weight[rows].float()) / scales[scale_rows, :, :1].float() + scales[scale_rows, :, 1:].float()
+            )
             codes[rows] = self.element.encode(scaled.flatten(1))
         return {"codes": codes, "scales": scales[..., 0].contiguous(), "zero_points": scales[..., 1].to(torch.int8)}
 
     def decode(self, stored: Tensors, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         weight = torch.empty(shape, dtype=dtype, device=stored["codes"].device)
-        for rows, own in self.slabs(weight):
-            values = self.tiles(self.element.decode(stored["codes"][rows])).sub_(stored["zero_points"][own, :, None])
-            weight[rows] = values.mul_(stored["scales"][own, :, None]).flatten(1)
+        for rows, scale_rows in self.slabs(weight):
+            values = self.tiles(self.element.decode(stored["codes"][rows])).sub_(
+                stored["zero_points"][scale_rows, :, None]
+            )
+            weight[rows] = values.mul_(stored["scales"][scale_rows, :, None]).flatten(1)
         return weight
 
 
 @dataclass(frozen=True)
 class Int4UnderRows(Int):
-    """Stored as `Int`. `decode` takes each scale as vLLM's W4A8 kernel does: as an E4M3 share of its row's largest."""
+    """W4A8's weights are stored as `Int`. vLLM's kernel rounds each scale to an E4M3 fraction of its row's top."""
 
     group_size: int = 128
 
@@ -164,7 +162,7 @@ class Int4UnderRows(Int):
     def search(self, weight: Tensor, amax: float, energy: Tensor | None = None) -> Search:
         free = super().search(weight, amax).least_error(weight, energy).float()
         top = free.amax(1, keepdim=True)
-        return _SharesOfRow(self.element, self.block, self, weight.dtype, _row_units(top), free == top)
+        return _FractionsOfRow(self.element, self.block, self, weight.dtype, _row_units(top), free == top)
 
 
 def _row_units(largest: Tensor) -> Tensor:
@@ -172,8 +170,8 @@ def _row_units(largest: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class _SharesOfRow(Search):
-    """Only steps that the kernel leaves as they are. The group that sets a row's unit has no choice."""
+class _FractionsOfRow(Search):
+    """Offers only steps that the kernel leaves as they are. The group that sets a row's unit has no choice."""
 
     weights: Int4UnderRows
     dtype: torch.dtype
@@ -183,8 +181,8 @@ class _SharesOfRow(Search):
     def candidates(self, tiles: Tensor, where: Where) -> Tensor:
         units, moves = self.units[where[0]], constant(_ROW_MOVES, torch.int16, tiles.device)[:, None, None]
         start = E4M3().encode(self.weights.tile_scales(tiles, None, torch.float32) / units).view(torch.uint8)
-        shares = (start + moves).clamp_(_LEAST_ROW_SHARE, _TOP_CODE).masked_fill_(self.is_top[where], _TOP_CODE)
-        return shares.byte().view(torch.float8_e4m3fn).float() * units
+        fractions = (start + moves).clamp_(_LEAST_FRACTION, _TOP_CODE).masked_fill_(self.is_top[where], _TOP_CODE)
+        return fractions.byte().view(torch.float8_e4m3fn).float() * units
 
     def grids(self, scales: Tensor) -> tuple[Tensor, None]:
         return scales, None

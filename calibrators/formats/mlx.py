@@ -28,7 +28,7 @@ class SingleLevelNvfp4(Nvfp4):
         return None
 
     def plain(self, weight: Tensor, amax: float) -> Tensors:
-        """As in MLX, and unlike `max_scales`, a scale may round to zero. Its block's codes are then zero."""
+        """Quantize as MLX does: unlike in `max_scales`, a scale may round to zero. Its block's codes are then zero."""
         if self.scale_floor:
             return super().plain(weight, amax)
         if has_kernels(weight):

@@ -15,7 +15,7 @@ from calibrators.numerics import divide, has_kernels
 
 
 def covering_exponents(peaks: Tensor, largest: float) -> Tensor:
-    """The stored powers of two under which no peak passes `largest`."""
+    """Return the smallest stored powers of two under which no peak passes `largest`."""
     # ceil(log2(x)) read from the bits: a library's log2 rounds differently from machine to machine.
     bits = divide(peaks, largest).view(torch.int32)
     return torch.where(bits <= 1 << 22, 0, ((bits - 1) >> 23) + 1).clamp_(max=255).to(torch.uint8)
@@ -23,7 +23,7 @@ def covering_exponents(peaks: Tensor, largest: float) -> Tensor:
 
 @dataclass(frozen=True)
 class Microscaled(WeightFormat):
-    """What the MX formats share."""
+    """The base class of the MX formats."""
 
     @property
     def block(self) -> int:
@@ -48,7 +48,7 @@ class Microscaled(WeightFormat):
 
 @dataclass(frozen=True)
 class Mxfp8(Microscaled, E4M3Format):
-    """E4M3 codes under the smallest scale that does not clip."""
+    """The codes are E4M3, under the smallest scale that does not clip."""
 
     name: ClassVar[str] = "mxfp8"
 
@@ -58,7 +58,7 @@ class Mxfp8(Microscaled, E4M3Format):
 
 @dataclass(frozen=True)
 class Mxfp4(Microscaled):
-    """E2M1 codes. As in compressed-tensors, a block's peak lands in [3.5, 7)."""
+    """The codes are E2M1. As in compressed-tensors, a block's peak lands in [3.5, 7)."""
 
     name: ClassVar[str] = "mxfp4"
 
@@ -96,7 +96,7 @@ class Mxfp8Activations(_MicroscaledActivations):
 
 @dataclass(frozen=True)
 class Mxfp4Activations(_MicroscaledActivations):
-    """FlashInfer's rule. compressed-tensors' own simulation lets a peak clip, as `Mxfp4` does."""
+    """This is FlashInfer's rule. compressed-tensors' own simulation lets a peak clip, as `Mxfp4` does."""
 
     name: ClassVar[str] = "mxfp4"
     element: ClassVar[Element] = E2M1()

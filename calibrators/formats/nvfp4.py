@@ -1,6 +1,5 @@
 """NVFP4: E2M1 codes, an E4M3 scale for each 16 of them, and a float32 scale for the tensor."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -74,10 +73,6 @@ class Nvfp4(WeightFormat):
         scales = peaks / (E2M1_MAX * _or_one(tensor_scale, peaks.device))
         return E4M3().encode(torch.where(scales == 0, 1.0, scales).clamp_(min=self.lowest_scale))
 
-    def candidates(self, scales: Tensor) -> Iterator[Tensor]:
-        for code in range(self.lowest_code, _LARGEST_CODE + 1):
-            yield torch.full_like(scales, code, dtype=torch.uint8).view(torch.float8_e4m3fn)
-
     def nearby(self, scales: Tensor) -> Tensor:
         moves = constant(_NEARBY, torch.int16, scales.device).view(-1, *[1] * scales.ndim)
         return (scales.view(torch.uint8) + moves).clamp_(self.lowest_code, _LARGEST_CODE).byte().view(scales.dtype)
@@ -100,7 +95,7 @@ class Nvfp4(WeightFormat):
         return _Nvfp4Search(self.element, self.block, self, self.tensor_scale(amax, weight.device), weight.dtype)
 
     def weighted_scales(self, weight: Tensor, energy: Tensor, tensor_scale: Tensor | None) -> Tensor:
-        """Near each block's peak, the scale of least squared error, with each column's times its `energy`."""
+        """Return the scale near each block's peak with the least squared error, weighted by the columns' `energy`."""
         if has_kernels(weight):
             from calibrators.kernels import nvfp4
 
@@ -113,8 +108,8 @@ class Nvfp4(WeightFormat):
         return torch.cat([self._weighted(weight[rows], energy, tensor_scale) for rows, _ in self.slabs(weight)])
 
     def _weighted(self, weight: Tensor, energy: Tensor, tensor_scale: Tensor) -> Tensor:
-        """The kernels do the same arithmetic."""
-        sizes, shares = self.tiles(weight.float()).abs(), energy.view(-1, self.block)
+        """Do `weighted_scales` in torch. The kernels do the same arithmetic."""
+        sizes, importances = self.tiles(weight.float()).abs(), energy.view(-1, self.block)
         start = best = self.peak_scales(sizes.amax(-1), tensor_scale, weight.dtype).view(torch.uint8)
         sizes, least = sizes / tensor_scale, torch.full_like(start, torch.inf, dtype=torch.float32)
         for move in _WEIGHTED_MOVES:
@@ -122,7 +117,7 @@ class Nvfp4(WeightFormat):
             scale = code.view(torch.float8_e4m3fn).float()
             miss = sizes * (torch.ones_like(scale) / scale)[..., None]
             miss -= self.element.round(miss)
-            error = ordered_sum(miss * miss * shares) * (scale * scale)
+            error = ordered_sum(miss * miss * importances) * (scale * scale)
             best, least = torch.where(error < least, code, best), torch.minimum(error, least)
         return best.view(torch.float8_e4m3fn)
 
@@ -174,7 +169,7 @@ class _Nvfp4Search(BlockSearch):
 
 @dataclass(frozen=True)
 class Nvfp4Activations(ActivationFormat):
-    """Block scales found on the fly, under a calibrated tensor scale."""
+    """Block scales are computed on the fly, under a calibrated tensor scale."""
 
     name: ClassVar[str] = "nvfp4"
     is_static: ClassVar[bool] = True

@@ -7,12 +7,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from calibrators.formats.activations import ActivationFormat
+from calibrators.formats.activations import PeakScaled
 from calibrators.formats.elements import E4M3, E4M3_MAX, Element, Integer
 from calibrators.formats.fp8 import E4M3Format
 from calibrators.formats.integer import float_scales
 from calibrators.formats.weights import Slot, WeightFormat
-from calibrators.numerics import FLOATS, divide, has_kernels
+from calibrators.numerics import FLOATS, divide
 
 _CLIPS = (0.8, 0.85, 0.9, 0.93, 0.96, 0.98, 1.02)
 _SHIFTS = tuple(2 ** (step / 16) for step in range(16))  # a float grid repeats each octave
@@ -68,30 +68,14 @@ class Int8Rows(_ByRow):
 
 
 @dataclass(frozen=True)
-class _ByToken(ActivationFormat):
-    """The constants are vLLM's."""
-
-    element: ClassVar[Element]
-    least_peak: ClassVar[float]
-
-    def _round(self, x: Tensor, scale: float) -> Tensor:
-        if has_kernels(x):
-            from calibrators.kernels import tiled
-
-            return tiled.simulate(x, self.element.grid, x.shape[1], tiled.PEAK, self.least_peak)
-        steps = divide(x.float().abs().amax(-1, keepdim=True).clamp_(min=self.least_peak), self.element.grid[3])
-        return (self.element.round(x.float() / steps) * steps).to(x.dtype)
-
-
-@dataclass(frozen=True)
-class Fp8TokenActivations(_ByToken):
+class Fp8TokenActivations(PeakScaled):
     name: ClassVar[str] = "fp8_token"
     element: ClassVar[Element] = E4M3()
     least_peak: ClassVar[float] = 1 / 512
 
 
 @dataclass(frozen=True)
-class Int8TokenActivations(_ByToken):
+class Int8TokenActivations(PeakScaled):
     name: ClassVar[str] = "int8_token"
     element: ClassVar[Element] = Integer(8)
     least_peak: ClassVar[float] = 1e-10

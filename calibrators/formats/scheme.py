@@ -1,7 +1,7 @@
 """A scheme, which pairs a weight format with an activation format, and a matrix that is stored in one."""
 
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -18,7 +18,6 @@ class Scheme:
 
     @property
     def label(self) -> str:
-        """A short name for tables."""
         return self.weights.label if self.name == self.weights.name else self.name
 
     @property
@@ -34,7 +33,7 @@ class Scheme:
         return "none" if self.inputs is None else "static" if self.inputs.is_static else "dynamic"
 
     def with_options(self, **options: Any) -> "Scheme":
-        """The options are the weight format's. An unknown one raises ValueError."""
+        """Return the scheme with these options of its weight format. An unknown option raises ValueError."""
         known = [field.name for field in fields(self.weights)]
         if unknown := sorted(options.keys() - known):
             raise ValueError(
@@ -43,7 +42,7 @@ class Scheme:
         return replace(self, weights=replace(self.weights, **options))
 
     def plain(self, weight: Tensor, amax: float) -> "Quantized":
-        """What the format's own tool writes, in a tensor or fused group that peaks at `amax`."""
+        """Quantize as the format's own tool does, in a tensor or fused group whose largest magnitude is `amax`."""
         return Quantized(self, weight.shape, **self.weights.plain(weight, amax))
 
     def pack(self, weight: Tensor, scales: Tensor, tensor_scale: Tensor | None) -> "Quantized":
@@ -57,14 +56,6 @@ class Scheme:
 
     def simulate_input(self, x: Tensor, input_scale: float | None = None) -> Tensor:
         return x if self.inputs is None else self.inputs.fake_quantize(x, input_scale)
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            """`Quantized.scheme` is public, and programs ask it for what is its weight format's, such as `nbytes`."""
-            if name.startswith("_") or name == "weights":
-                raise AttributeError(name)
-            return getattr(self.weights, name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,12 +82,13 @@ class Quantized:
 
     @property
     def tensors(self) -> Tensors:
-        return {field.name: one for field in fields(Quantized)[2:] if (one := getattr(self, field.name)) is not None}
+        stored = {field.name: getattr(self, field.name) for field in fields(Quantized)[2:]}
+        return {name: tensor for name, tensor in stored.items() if tensor is not None}
 
     def to(self, device: torch.device | str) -> "Quantized":
         moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in self.tensors.items()}
         return replace(self, **moved)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The `[out, in]` weights that the codes stand for: computed in float32, then rounded once to `dtype`."""
+        """Return the `[out, in]` weights that the codes stand for, computed in float32 and rounded once to `dtype`."""
         return self.scheme.weights.decode(self.tensors, self.shape, dtype)

@@ -1,4 +1,4 @@
-"""What a solver may choose for each block of one matrix, whatever the format stores.
+"""Describes what a solver may choose for each block of one matrix, whatever the format stores.
 
 A solver treats scales as opaque: `candidates`, then `grids` to round under them, then `pack` with those that it picked.
 """
@@ -27,11 +27,11 @@ class Search(ABC):
 
     @abstractmethod
     def candidates(self, tiles: Tensor, where: Where) -> Tensor:
-        """float32 `[rows, blocks, size]`, which lie at `where` -> scales `[candidates, rows, blocks, ...]`."""
+        """Return scales `[candidates, rows, blocks, ...]` for float32 `[rows, blocks, size]`, which lie at `where`."""
 
     @abstractmethod
     def grids(self, scales: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The float32 steps that multiply the element's values, and any offsets that are then added."""
+        """Return the float32 steps that multiply the element's values, and any offsets that are then added."""
 
     @abstractmethod
     def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
@@ -42,11 +42,11 @@ class Search(ABC):
         return self
 
     def nearest(self, tiles: Tensor, scales: Tensor) -> Tensor:
-        """What `pack` and decoding would make of float32 `[..., size]`."""
+        """Return what `pack` and decoding would make of float32 `[..., size]`."""
         return self.element.nearest(tiles, *self.grids(scales))
 
     def least_error(self, weight: Tensor, energy: Tensor | None = None) -> Tensor:
-        """Each block's candidate of least squared error. A column's error counts by its `energy`, `[in]`."""
+        """Return each block's candidate of least squared error. A column's error counts by its `energy`, `[in]`."""
         chosen = []
         for rows in slabs(weight):
             candidates = self.candidates(weight[rows].float().unflatten(1, (-1, self.size)), (rows, slice(None)))
@@ -54,7 +54,7 @@ class Search(ABC):
         return torch.cat(chosen)
 
     def project(self, weight: Tensor, energy: Tensor) -> tuple[Tensor, Tensor]:
-        """A float32 weight rounded under the scales of `least_error`, and those."""
+        """Round a float32 weight under the scales of `least_error`. Return the rounded weight and those scales."""
         scales = self.least_error(weight, energy)
         return self.nearest(weight.unflatten(1, (-1, self.size)), scales).flatten(1), scales
 
@@ -65,7 +65,7 @@ def slabs(weight: Tensor) -> list[slice]:
 
 
 def select(candidates: Tensor, picks: Tensor) -> Tensor:
-    """`candidates[picks]`, elementwise. Scales may have a last axis of their own, or be 8-bit floats."""
+    """Compute `candidates[picks]` elementwise. Scales may have a last axis of their own, or be 8-bit floats."""
     source = candidates.view(torch.uint8) if candidates.itemsize == 1 else candidates
     index = picks.reshape(1, *picks.shape, *[1] * (source.ndim - 1 - picks.ndim)).expand(1, *source.shape[1:])
     return source.gather(0, index)[0].view(candidates.dtype)
@@ -80,11 +80,11 @@ def best(
     refits: int = 0,
     stress: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Of `[candidates, rows, blocks]`, the one of least weighted squared error, with its step and offset.
+    """Return the index, step and offset of least weighted squared error among `[candidates, rows, blocks]`.
 
     The first wins a tie. With `refits` of 1, each step is first fitted to its own codes by least squares, and with 2
-    the offset too. A weight's share of the error is its column's `energy`, plus `stress` times its square in the
-    first's steps.
+    the offset too. A weight's error counts by its column's `energy`, plus `stress` times its square in the first's
+    steps.
     """
     energy = weight.new_ones(weight.shape[1], dtype=torch.float32) if energy is None else energy
     if has_kernels(weight):
@@ -92,30 +92,30 @@ def best(
 
         if weight.shape[1] // steps.shape[2] in search.SIZES:
             return search.best(weight, energy, steps, offsets, element.grid, refits, stress)
-    tiles, shares = weight.float().unflatten(1, (steps.shape[2], -1)), energy.view(steps.shape[2], -1)
+    tiles, importances = weight.float().unflatten(1, (steps.shape[2], -1)), energy.view(steps.shape[2], -1)
     if stress:
-        shares = shares + (tiles / steps[0, ..., None]).square_() * stress
+        importances = importances + (tiles / steps[0, ..., None]).square_() * stress
     offsets = torch.zeros_like(steps) if offsets is None else offsets
-    found = torch.zeros_like(steps[0], dtype=torch.long), steps[0], offsets[0], torch.full_like(steps[0], torch.inf)
+    lead = torch.zeros_like(steps[0], dtype=torch.long), steps[0], offsets[0], torch.full_like(steps[0], torch.inf)
     for choice, (step, offset) in enumerate(zip(steps, offsets, strict=True)):
-        *pair, error = _measure(tiles, shares, step, offset, element, refits)
+        *pair, error = _measure(tiles, importances, step, offset, element, refits)
         error = error * (step / steps[0]).square_()  # in the first's steps, where squares neither overflow nor vanish
-        wins, tried = error < found[3], (torch.full_like(found[0], choice), *pair, error)
-        found = tuple(torch.where(wins, new, old) for new, old in zip(tried, found, strict=True))  # type: ignore[assignment]
-    return found[:3]
+        wins, tried = error < lead[3], (torch.full_like(lead[0], choice), *pair, error)
+        lead = tuple(torch.where(wins, new, old) for new, old in zip(tried, lead, strict=True))  # type: ignore[assignment]
+    return lead[:3]
 
 
 def _measure(
-    tiles: Tensor, shares: Tensor, step: Tensor, offset: Tensor, element: Element, refits: int
+    tiles: Tensor, importances: Tensor, step: Tensor, offset: Tensor, element: Element, refits: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The kernel does the same arithmetic, in the same order."""
+    """Return the refitted step and offset, and their error. The kernel does the same arithmetic in the same order."""
     scaled = (tiles - offset[..., None]) * (torch.ones_like(step) / step)[..., None]
     codes = element.round(scaled)
     miss = scaled - codes
     if not refits:
-        return step, offset, reduce(torch.add, (shares * miss * miss).unbind(-1))
-    of_codes, of_miss = shares * codes, shares * miss
-    terms = shares.expand_as(codes), of_codes, of_codes * codes, of_miss, of_miss * codes, of_miss * miss
+        return step, offset, reduce(torch.add, (importances * miss * miss).unbind(-1))
+    of_codes, of_miss = importances * codes, importances * miss
+    terms = importances.expand_as(codes), of_codes, of_codes * codes, of_miss, of_miss * codes, of_miss * miss
     n, q, qq, m, mq, mm = reduce(torch.add, torch.stack(terms).unbind(-1))
     mean_q, mean_m = (q / n, m / n) if refits == 2 else (torch.zeros_like(n),) * 2
     covariance, spread = mq - m * mean_q, qq - q * mean_q

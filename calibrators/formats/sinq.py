@@ -6,7 +6,7 @@ tiling, `group_size` of them under 2D. Here, values of groups are `[out, groups 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -64,7 +64,7 @@ class SinqInt(WeightFormat):
 
     @property
     def label(self) -> str:
-        return f"sinq{self.bits}/g{self.group_size}" + "/2D" * (self.tiling == "2D") + "/fp16" * (not self.aux)
+        return f"sinq{self.bits}/g{self.group_size}{'/2D' if self.tiling == '2D' else ''}{'' if self.aux else '/fp16'}"
 
     @property
     def block(self) -> int:
@@ -75,7 +75,7 @@ class SinqInt(WeightFormat):
         return Integer(self.bits)
 
     def band(self, shape: tuple[int, ...]) -> int:
-        """The rows in a band."""
+        """Return the number of rows in a band."""
         return shape[0] if self.tiling == "1D" else self.group_size
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
@@ -84,7 +84,7 @@ class SinqInt(WeightFormat):
             raise ValueError(f"2D tiling needs a number of rows that is a multiple of {self.block}; got {shape[0]}")
 
     def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The stored shape of the group scales and zeros, once they are floats."""
+        """Return the stored shape of the group scales and zeros, once they are floats."""
         groups = math.prod(shape) // self.block
         return (groups, 1) if self.tiling == "1D" else (groups // self.block, self.block, 1)
 
@@ -103,11 +103,8 @@ class SinqInt(WeightFormat):
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
         raise ValueError(f"only calibrator sinq fills {self.label}")
 
-    def candidates(self, scales: Tensor) -> Iterator[Tensor]:
-        raise ValueError(f"only calibrator sinq fills {self.label}")
-
     def has_kernels(self, weight: Tensor) -> bool:
-        """The kernels take whole vectors."""
+        """Tell whether the kernels can be used. They take only whole vectors of 16."""
         return has_kernels(weight) and self.block % 16 == 0
 
     def round(self, weight: Tensor, rows: Tensor, columns: Tensor) -> Rounded:
@@ -130,7 +127,7 @@ class SinqInt(WeightFormat):
         return Rounded(codes.to(torch.uint8).flatten(1), steps * rows, zeros)
 
     def expand(self, rounded: Rounded, columns: Tensor) -> Tensor:
-        """The float32 weights of unpacked codes."""
+        """Return the float32 weights that unpacked codes stand for."""
         groups = (self.tiles(rounded.codes) - rounded.zeros[..., None]).mul_(rounded.scales[..., None])
         return by_columns(groups.flatten(1), columns, Tensor.mul_)
 
@@ -171,7 +168,7 @@ class SinqInt(WeightFormat):
         return values.float().reshape(shape[0], -1).contiguous()
 
     def _pack(self, codes: Tensor) -> Tensor:
-        """The groups are cut into as many slabs as a word has codes. The first slab takes the highest bits."""
+        """Pack codes into words. The groups are cut into a slab for each code of a word, the first in the top bits."""
         slot, count = self.layout(codes.shape)["codes"], WORDS[self.bits][1]
         words = torch.zeros(slot.shape, dtype=slot.dtypes[0], device=codes.device)
         for index, slab in enumerate(codes.view(-1, self.block).split(len(words))):
@@ -185,7 +182,7 @@ def by_columns(weight: Tensor, columns: Tensor, operation: Callable[[Tensor, Ten
 
 
 def _to_bytes(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each column of float16 `values` on an 8-bit grid of its own: the bytes, the steps and the lowest values."""
+    """Put each column of float16 `values` on an 8-bit grid. Return the bytes, the steps and the lowest values."""
     lows = values.amin(0, keepdim=True)
     above = values - lows
     steps = divide(above.amax(0, keepdim=True).float(), 255).half()

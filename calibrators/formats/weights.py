@@ -1,4 +1,4 @@
-"""What every weight format provides, and the torch reference built from it.
+"""The base class of the weight formats, and the torch reference that is built from what a format describes.
 
 A weight is `element value * step`. One step serves a tile of the matrix, and comes from that tile's stored scale
 and, in some formats, a scale for the whole tensor. A format describes its element grid and its scales; packing,
@@ -40,7 +40,7 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightFormat(ABC):
-    """Its dataclass fields are its options."""
+    """A weight format says how a matrix is stored. Its dataclass fields are its options."""
 
     name: ClassVar[str]
     shares_tensor_scale: ClassVar[bool] = False  # the parts of a fused matrix need the same second-level scale
@@ -57,7 +57,7 @@ class WeightFormat(ABC):
 
     @property
     def bits(self) -> int:
-        """Bits in a code."""
+        """The number of bits in a code."""
         return self.element.bits
 
     @property
@@ -72,15 +72,15 @@ class WeightFormat(ABC):
 
     @property
     def has_short_blocks(self) -> bool:
-        """Each row has several scales of its own."""
+        """Whether each row has several scales of its own."""
         return self.tile_rows == 1 and self.block > 1
 
     @abstractmethod
     def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:
-        """The fields of `Quantized` that an `[out, in]` matrix has."""
+        """Describe the fields of `Quantized` that an `[out, in]` matrix has."""
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
-        """Bytes of the codes and all weight scales. Scales kept in the weight's dtype count as 16 bits."""
+        """Count the bytes of the codes and all weight scales. Scales kept in the weight's dtype count as 16 bits."""
         return sum(math.prod(slot.shape) * slot.dtypes[0].itemsize for slot in self.layout(shape).values())
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
@@ -102,50 +102,46 @@ class WeightFormat(ABC):
         for field, slot in layout.items():
             tensor = tensors.get(field)
             if tensor is None or tensor.shape != slot.shape or tensor.dtype not in slot.dtypes:
-                found = "none" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
+                given = "none" if tensor is None else f"{tensor.dtype} {list(tensor.shape)}"
                 wanted = f"{' or '.join(map(str, slot.dtypes))} {list(slot.shape)}"
-                raise ValueError(f"{self.label} {list(shape)} needs {field} of {wanted}; got {found}")
+                raise ValueError(f"{self.label} {list(shape)} needs {field} of {wanted}; got {given}")
 
     # Scales
 
     def tensor_scale(self, amax: float, device: torch.device) -> Tensor | None:
-        """The second-level scale of a tensor whose largest magnitude is `amax`, if the format has one."""
+        """Return the second-level scale of a tensor whose largest magnitude is `amax`, if the format has one."""
         return None
 
     @abstractmethod
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """Stored scales for tiles with these largest magnitudes (float32), in a weight of `dtype`."""
+        """Return the stored scales for tiles with these largest magnitudes (float32), in a weight of `dtype`."""
 
     def tile_scales(self, tiles: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """Stored scales that cover float32 `[..., values that share a scale]`, in a weight of `dtype`."""
+        """Return stored scales that cover float32 `[..., values that share a scale]`, in a weight of `dtype`."""
         return self.peak_scales(tiles.abs().amax(-1), tensor_scale, dtype)
 
-    @abstractmethod
     def candidates(self, scales: Tensor) -> Iterator[Tensor]:
-        """Other stored scales worth trying, given those of `peak_scales`."""
+        """Yield other stored scales that are worth trying, given those of `peak_scales`."""
+        return iter(())
 
     def nearby(self, scales: Tensor) -> Tensor:
-        """`[candidates, *scales]`, starting with `scales`: few enough for a costly search."""
+        """Return few enough scales for a costly search, `[candidates, *scales]`, starting with `scales`."""
         return torch.stack([scales, *self.candidates(scales)])
 
     def shifts(self, scales: Tensor) -> Tensor | None:
-        """`[candidates, out, 1]`, starting with `scales`: row scales that clip nothing, and whose grids are as fine."""
+        """Return row scales `[candidates, out, 1]` that clip nothing and are as fine as `scales`, which come first."""
         return None
 
     def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
-        """Stored scales -> the float32 multipliers of the element values."""
+        """Turn stored scales into the float32 multipliers of the element values."""
         return scales.float()
 
     def offsets(self, scales: Tensor) -> Tensor | None:
-        """Stored scales -> what is added to `element value * step`, float32, if the format adds anything."""
+        """Turn stored scales into the float32 that is added to `element value * step`, if the format adds anything."""
         return None
 
-    def nearest(self, tiles: Tensor, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
-        """float32 `[..., n]`, any number of each tile's values -> what `pack` and `decode` would make of them."""
-        return self.element.nearest(tiles, self.steps(scales, tensor_scale), self.offsets(scales))
-
     def search(self, weight: Tensor, amax: float, energy: Tensor | None = None) -> Search:
-        """What several blocks share is settled here, with each column counting by its `energy`."""
+        """Settle what several blocks share, with each column counting by its `energy`, and offer the other choices."""
         if self.has_short_blocks:
             return BlockSearch(self.element, self.block, self, self.tensor_scale(amax, weight.device), weight.dtype)
         scales, (rows, columns) = self.max_scales(weight, amax), self.tile(weight.shape)
@@ -154,7 +150,7 @@ class WeightFormat(ABC):
         return _Settled(self.element, size, self, scales, steps.repeat_interleave(columns // size, 1))
 
     def max_scales(self, weight: Tensor, amax: float) -> Tensor:
-        """The stored scales that follow from each tile's largest magnitude."""
+        """Return the stored scales that follow from each tile's largest magnitude."""
         tensor_scale = self.tensor_scale(amax, weight.device)
         peaks = (self._peaks(weight[rows]) for rows, _ in self.slabs(weight, _LARGE_SLAB))
         return torch.cat([self.peak_scales(part, tensor_scale, weight.dtype) for part in peaks])
@@ -169,42 +165,42 @@ class WeightFormat(ABC):
         return peaks if rows == 1 else torch.stack([part.amax(0) for part in peaks.split(rows)])
 
     def exact_scales(self, weight: Tensor, amax: float) -> Tensor | None:
-        """The scales of least squared error, if the format has a search of its own that beats `candidates`."""
+        """Return the scales of least squared error, if the format has a search of its own that beats `candidates`."""
         return None
 
     # Geometry
 
     def column_order(self, width: int) -> Tensor | None:
-        """The weight's columns in the order in which blocks run along them, if that is not their own."""
+        """Return the order of the columns along which blocks run, or None if it is the weight's own order."""
         return None
 
     def tile(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        """The rows and columns that share a scale in a matrix of this shape."""
+        """Return how many rows and columns share a scale in a matrix of this shape."""
         return self.tile_rows, self.block
 
     def tiles(self, x: Tensor) -> Tensor:
-        """`[rows, in]` -> `[*scales' shape, values that share a scale]`."""
+        """Reshape `[rows, in]` to `[*scales' shape, values that share a scale]`."""
         return x.unflatten(1, (-1, self.block))
 
     def untile(self, tiles: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """The inverse of `tiles`."""
+        """Undo `tiles`."""
         return tiles.reshape(shape)
 
     def slabs(self, weight: Tensor, size: int | None = None) -> Iterator[Slab]:
-        """Runs of rows of about `size` weights, as (index into the weight, index into its scales)."""
+        """Yield runs of rows of about `size` weights, each as (index into the weight, index into its scales)."""
         size = size or (_CACHED_SLAB if weight.is_cpu else _LARGE_SLAB)
         count = max(1, size // (weight.shape[1] * self.tile_rows))
         for first in range(0, -(-weight.shape[0] // self.tile_rows), count):
             yield slice(first * self.tile_rows, (first + count) * self.tile_rows), slice(first, first + count)
 
     def independent_slabs(self, weight: Tensor) -> Iterator[Slab]:
-        """Runs of rows that share no scale with each other."""
+        """Yield runs of rows that share no scale with each other."""
         return self.slabs(weight, _LARGE_SLAB)
 
     # Weights
 
     def plain(self, weight: Tensor, amax: float) -> Tensors:
-        """What the format's own tool writes: calibrator `max`."""
+        """Quantize as the format's own tool does. This is calibrator `max`."""
         return self.pack(weight, self.max_scales(weight, amax), self.tensor_scale(amax, weight.device))
 
     def pack(self, weight: Tensor, scales: Tensor, tensor_scale: Tensor | None) -> Tensors:
@@ -216,26 +212,26 @@ class WeightFormat(ABC):
         if self._has_kernels(weight):
             self._pack_by_kernel(weight, stored)
             return stored
-        for rows, own in self.slabs(weight):
+        for rows, scale_rows in self.slabs(weight):
             part = weight[rows].float()
-            scaled = self.tiles(part) / self.steps(scales[own], tensor_scale)[..., None]
+            scaled = self.tiles(part) / self.steps(scales[scale_rows], tensor_scale)[..., None]
             codes[rows] = self.element.encode(self.untile(scaled, part.shape))
         return stored
 
     def fake_quantize(self, weight: Tensor, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
-        """What `pack` and `decode` make of the weight. Gradients pass straight through."""
+        """Return what `pack` and `decode` make of the weight. Gradients pass straight through."""
         exact = weight.detach()
         return straight_through(weight, self.decode(self.pack(exact, scales, tensor_scale), exact.shape, exact.dtype))
 
     def decode(self, stored: Tensors, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """The `[out, in]` weights, of tensors that have passed `check`."""
+        """Return the `[out, in]` weights that tensors stand for. They must have passed `check`."""
         weight = torch.empty(shape, dtype=dtype, device=stored["codes"].device)
         if self._has_kernels(weight):
             self._decode_by_kernel(stored, weight)
             return weight
-        for rows, own in self.slabs(weight):
+        for rows, scale_rows in self.slabs(weight):
             values = self.element.decode(stored["codes"][rows])
-            steps = self.steps(stored["scales"][own], stored.get("tensor_scale"))
+            steps = self.steps(stored["scales"][scale_rows], stored.get("tensor_scale"))
             weight[rows] = self.untile(self.tiles(values) * steps[..., None], values.shape)
         return weight
 
@@ -249,35 +245,34 @@ class WeightFormat(ABC):
     def _pack_by_kernel(self, weight: Tensor, into: Tensors) -> None:
         from calibrators.kernels import tiled
 
-        for rows, own in self.slabs(weight, _LARGE_SLAB):
-            steps = self.steps(into["scales"][own], into.get("tensor_scale"))
+        for rows, scale_rows in self.slabs(weight, _LARGE_SLAB):
+            steps = self.steps(into["scales"][scale_rows], into.get("tensor_scale"))
             tiled.pack(weight[rows], steps, self.tile(weight.shape), self.element.grid, into["codes"][rows])
 
     def _decode_by_kernel(self, stored: Tensors, into: Tensor) -> None:
         from calibrators.kernels import tiled
 
-        for rows, own in self.slabs(into, _LARGE_SLAB):
-            steps = self.steps(stored["scales"][own], stored.get("tensor_scale"))
+        for rows, scale_rows in self.slabs(into, _LARGE_SLAB):
+            steps = self.steps(stored["scales"][scale_rows], stored.get("tensor_scale"))
             tiled.decode(stored["codes"][rows], steps, self.tile(into.shape), self.element.grid, into[rows])
 
     def errors(self, weight: Tensor, steps: Tensor) -> Tensor:
-        """Each tile's squared rounding error, float64, in the shape of `steps`. The same bits on any device.
-
-        Only for formats without offsets.
-        """
+        """Return each tile's squared rounding error, float64, with the same bits on any device. Offsets are ignored."""
         # Measured in steps, where the squares neither overflow nor vanish.
         if self._has_kernels(weight):
             from calibrators.kernels import tiled
 
             runs = tiled.errors(weight, steps, self.tile(weight.shape), self.element.grid)
         else:
-            runs = torch.cat([self._run_errors(weight[rows], steps[own]) for rows, own in self.slabs(weight)])
+            runs = torch.cat(
+                [self._run_errors(weight[rows], steps[scale_rows]) for rows, scale_rows in self.slabs(weight)]
+            )
         if self.tile_rows > 1:
             runs = ordered_sum(split_padded(runs.T, self.tile_rows)).T
         return runs * steps.double().square()
 
     def _run_errors(self, weight: Tensor, steps: Tensor) -> Tensor:
-        """`[rows, tiles across]`: the error of each row of each tile, added up as the kernel's 16 lanes do."""
+        """Return the error of each row of each tile, `[rows, tiles across]`, added up as the kernel's 16 lanes do."""
         scaled = self.untile(self.tiles(weight.float()) / steps[..., None], weight.shape)
         squares = (scaled - self.element.round(scaled)).square_()
         return ordered_sum(
@@ -287,7 +282,7 @@ class WeightFormat(ABC):
 
 @dataclass(frozen=True, eq=False)
 class BlockSearch(Search):
-    """Each block has a stored scale of its own."""
+    """This search is for formats in which each block has a stored scale of its own."""
 
     weights: WeightFormat
     tensor_scale: Tensor | None

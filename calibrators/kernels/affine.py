@@ -37,7 +37,7 @@ _PAIR_BYTES = 8
 def choose_scales(
     weight: Tensor, group: int, bits: int, rule: tuple[float, tuple[float, ...], int], *, search: bool
 ) -> Tensor:
-    """float32 `[out, in / group, 2]`: MLX's unrounded pairs, or with `search` pairs that the weight's dtype holds.
+    """Return (step, offset) as float32 `[out, in / group, 2]`: MLX's, unrounded, or with `search` storable ones.
 
     `rule` is the smallest step, the trims to try and the number of refits.
     """
@@ -48,14 +48,14 @@ def choose_scales(
     return torch.stack(tuple(both), -1)
 
 
-def pack(weight: Tensor, pairs: Tensor, group: int, bits: int, codes: Tensor) -> None:
-    """Fill `codes`, under float32 `pairs`."""
-    _over_groups(_pack, weight, group, bits, weight.contiguous(), pairs.contiguous(), codes)
+def pack(weight: Tensor, scales: Tensor, group: int, bits: int, codes: Tensor) -> None:
+    """Fill `codes` under float32 `scales`, whose last axis is (step, offset)."""
+    _over_groups(_pack, weight, group, bits, weight.contiguous(), scales.contiguous(), codes)
 
 
-def decode(codes: Tensor, pairs: Tensor, group: int, bits: int, weight: Tensor) -> None:
+def decode(codes: Tensor, scales: Tensor, group: int, bits: int, weight: Tensor) -> None:
     """Fill `weight`, `[out, in]`."""
-    _over_groups(_decode, weight, group, bits, weight, pairs.contiguous(), codes.contiguous())
+    _over_groups(_decode, weight, group, bits, weight, scales.contiguous(), codes.contiguous())
 
 
 def _over_groups(kernel: Kernel, matrix: Tensor, group: int, bits: int, *rest: Tensor | int | float) -> None:
@@ -65,7 +65,7 @@ def _over_groups(kernel: Kernel, matrix: Tensor, group: int, bits: int, *rest: T
 
 @inlined
 def _nearest_code(x: Floats, top: int) -> Floats:
-    """NaN gives 0."""
+    """Round to a code from 0 to `top`. NaN gives 0."""
     return (at_most(where(x > 0.0, x, 0.0), top) + _WHOLE) - _WHOLE
 
 
@@ -153,9 +153,9 @@ def _choose_scales(first: int, last: int, job: Any) -> None:
 
 @Kernel
 def _pack(first: int, last: int, job: Any) -> None:
-    groups, group, bits, kind, source, pairs, codes = arguments(job, 7)
+    groups, group, bits, kind, source, scales, codes = arguments(job, 7)
     for at in range(first * LANES, min(last * LANES, groups)):
-        step, offset = float_at(pairs + _PAIR_BYTES * at), float_at(pairs + _PAIR_BYTES * at + 4)
+        step, offset = float_at(scales + _PAIR_BYTES * at), float_at(scales + _PAIR_BYTES * at + 4)
         for i in range(at * group, (at + 1) * group, LANES):
             code = _nearest_code((read(source, kind, i, LANES) - offset) / step, (1 << bits) - 1)
             store_codes(codes + (i * bits >> 3), bits, bits_of(code + _WHOLE) & 0xFF)
@@ -163,8 +163,8 @@ def _pack(first: int, last: int, job: Any) -> None:
 
 @Kernel
 def _decode(first: int, last: int, job: Any) -> None:
-    groups, group, bits, kind, target, pairs, codes = arguments(job, 7)
+    groups, group, bits, kind, target, scales, codes = arguments(job, 7)
     for at in range(first * LANES, min(last * LANES, groups)):
-        step, offset = float_at(pairs + _PAIR_BYTES * at), float_at(pairs + _PAIR_BYTES * at + 4)
+        step, offset = float_at(scales + _PAIR_BYTES * at), float_at(scales + _PAIR_BYTES * at + 4)
         for i in range(at * group, (at + 1) * group, LANES):
             write(target, kind, i, LANES, to_floats(load_codes(codes + (i * bits >> 3), bits)) * step + offset)

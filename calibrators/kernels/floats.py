@@ -54,25 +54,25 @@ def larger(a: Ints, b: Ints) -> Ints:
 
 @inlined
 def at_most(x: Floats, limit: float) -> Floats:
-    """NaN stays NaN."""
+    """Clamp from above. NaN stays NaN."""
     return where(x > limit, limit, x)
 
 
 @inlined
 def at_least(x: Floats, limit: float) -> Floats:
-    """NaN stays NaN."""
+    """Clamp from below. NaN stays NaN."""
     return where(x < limit, limit, x)
 
 
 @inlined
 def _magic(size: Floats, form: Format) -> Floats:
-    """The power of two whose last place is the grid's spacing at `size`."""
+    """Return the power of two whose last place is the grid's spacing at `size`."""
     return from_bits(larger(bits_of(size) & _EXPONENT, bits_of(form[1])) + ((23 - form[0]) << 23))
 
 
 @inlined
 def round_size(size: Floats, form: Format) -> Floats:
-    """The grid value nearest to a magnitude."""
+    """Return the grid value nearest to a magnitude."""
     size = at_most(size, form[2])
     magic = _magic(size, form)
     return (size + magic) - magic
@@ -95,7 +95,7 @@ def round_to_grid(x: Floats, grid: Any) -> Floats:
 
 @inlined
 def encode_size(size: Floats, form: Format) -> Ints:
-    """The code of the grid value nearest to a magnitude."""
+    """Return the code of the grid value nearest to a magnitude."""
     size = at_most(size, form[2])
     magic = _magic(size, form)
     binades = bits_of(magic) - bits_of(_magic(floats(0.0), form))
@@ -104,10 +104,10 @@ def encode_size(size: Floats, form: Format) -> Ints:
 
 @inlined
 def decode_size(code: Ints, form: Format) -> Floats:
-    """The magnitude of a code that has no sign bit."""
-    one = 1 << form[0]
-    normal = from_bits(((code - one) << (23 - form[0])) + bits_of(form[1]))
-    return where(code < one, to_floats(code) * (form[1] / one), normal)
+    """Return the magnitude of a code that has no sign bit."""
+    first_normal = 1 << form[0]
+    normal = from_bits(((code - first_normal) << (23 - form[0])) + bits_of(form[1]))
+    return where(code < first_normal, to_floats(code) * (form[1] / first_normal), normal)
 
 
 @inlined
@@ -135,7 +135,7 @@ def decode_e4m3(code: Ints) -> Floats:
 
 @inlined
 def read(tensor: int, kind: int, index: int, count: int) -> Floats:
-    """Up to 16 of the `count` elements from `index` on, as float32; lanes past them are zero."""
+    """Load up to 16 of the `count` elements from `index` on, as float32. Lanes past them are zero."""
     if kind == _FLOAT32:
         return from_bits(load32(tensor + 4 * index, count))
     half = load16(tensor + 2 * index, count)
@@ -148,7 +148,7 @@ def read(tensor: int, kind: int, index: int, count: int) -> Floats:
 
 @inlined
 def write(tensor: int, kind: int, index: int, count: int, x: Floats) -> None:
-    """The inverse of `read`, rounding to nearest even."""
+    """Store what `read` would load, rounding to nearest even."""
     bits = bits_of(x)
     if kind == _FLOAT32:
         store32(tensor + 4 * index, count, bits)

@@ -47,7 +47,7 @@ def _nearest(x: Floats, step: Floats, inverse: Floats, offset: Floats, grid: Any
 
 @inlined
 def _two_losses(shape: Any, grid: Any, block: int, factor: int, a: Any, b: Any, scratch: int) -> tuple[Floats, Floats]:
-    """`a` and `b` are (step, offset). Their errors are left in `scratch`, one after the other."""
+    """Return the losses of candidates `a` and `b`, each (step, offset), and leave their errors in `scratch`."""
     size, rows, count = shape
     other = scratch + size * VECTOR_BYTES
     inverse_a, inverse_b = 1.0 / a[0], 1.0 / b[0]
@@ -69,21 +69,35 @@ def _two_losses(shape: Any, grid: Any, block: int, factor: int, a: Any, b: Any, 
 
 @Kernel
 def _round_block(first: int, last: int, job: Any) -> None:
-    size, rows, choices, mantissa, normal, low, high, block, factor, steps, offsets, room, best, rounded, errors = (
-        arguments(job, 15)
-    )
+    (
+        size,
+        rows,
+        choices,
+        mantissa,
+        normal,
+        low,
+        high,
+        block,
+        factor,
+        steps,
+        offsets,
+        workspace,
+        best,
+        rounded,
+        errors,
+    ) = arguments(job, 15)
     grid = (mantissa, real(normal), real(low), real(high))
     for item in range(first, last):
-        at, count, scratch = item * VECTOR_BYTES, rows - item * LANES, room + 2 * item * size * VECTOR_BYTES
+        at, count, scratch = item * VECTOR_BYTES, rows - item * LANES, workspace + 2 * item * size * VECTOR_BYTES
         shape = (size, rows, count)
         winner, least = ints(0), floats(math.inf)
         step, offset = floats_at(steps + at, count), floats_at(offsets + at, count)
-        for one in range(0, choices, 2):
-            two = min(one + 1, choices - 1)
-            a = (floats_at(steps + 4 * one * rows + at, count), floats_at(offsets + 4 * one * rows + at, count))
-            b = (floats_at(steps + 4 * two * rows + at, count), floats_at(offsets + 4 * two * rows + at, count))
+        for index_a in range(0, choices, 2):
+            index_b = min(index_a + 1, choices - 1)
+            a = (floats_at(steps + 4 * index_a * rows + at, count), floats_at(offsets + 4 * index_a * rows + at, count))
+            b = (floats_at(steps + 4 * index_b * rows + at, count), floats_at(offsets + 4 * index_b * rows + at, count))
             loss_a, loss_b = _two_losses(shape, grid, block + at, factor, a, b, scratch)
-            for index, candidate, loss in ((one, a, loss_a), (two, b, loss_b)):
+            for index, candidate, loss in ((index_a, a, loss_a), (index_b, b, loss_b)):
                 wins = loss < least
                 winner, least = where(wins, index, winner), where(wins, loss, least)
                 step, offset = where(wins, candidate[0], step), where(wins, candidate[1], offset)

@@ -21,7 +21,7 @@ _given_up: dict[str, str] = {}
 
 
 def fallbacks() -> list[str]:
-    """A sentence for each kernel that has given way to torch in this process."""
+    """Return a sentence for each kernel that torch has had to replace in this process."""
     return list(_given_up.values())
 
 
@@ -33,7 +33,7 @@ class _Kernel:
     probe: Callable[..., tuple[Any, ...]]  # (a generator, the dtype, **settings) -> arguments on the CPU
 
     def __call__(self, reference: Callable[..., T], x: Tensor, *rest: Any, **settings: Hashable) -> T:
-        """`reference(x, *rest)`. Each device, dtype and choice of `settings` is a build, with a check of its own."""
+        """Compute `reference(x, *rest)`. The kernel is built and checked once for each device, dtype and settings."""
         if has_gpu_kernels(x) and self.title not in _given_up:
             try:
                 kernel = getattr(import_module(f"calibrators.kernels.cuda.{self.module}"), self.function)
@@ -72,7 +72,7 @@ def _same(ours: Any, theirs: Any) -> bool:
 
 
 def _blocks(generator: torch.Generator, dtype: torch.dtype) -> Tensor:
-    """More blocks than a program takes, with scales from nothing to the largest, and some values on ties."""
+    """Make test blocks: more than one program takes, with scales from zero to the largest, and some ties."""
     x = torch.randn(150, 16, generator=generator, dtype=torch.float32)
     x[::5] = (x[::5] * 8).round() / 4
     x *= 2.0 ** torch.randint(-14, 10, (150, 1), generator=generator)

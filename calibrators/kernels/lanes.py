@@ -54,7 +54,7 @@ def _as_vector(context: Any, builder: Any, value: Any, given: Any, vector: _Vect
 
 
 def _common(*operands: Any) -> Any:
-    """The one vector type among operands that are otherwise numbers, or None."""
+    """Return the single vector type among operands that are otherwise numbers, or None."""
     vectors = {operand for operand in operands if not isinstance(operand, types.Number)}
     return vectors.pop() if len(vectors) == 1 and vectors <= {_FLOATS, _INTS, _MASK} else None
 
@@ -96,7 +96,7 @@ for _function, _symbol in {
 
 
 def _unary(result: Any, operand: Any, emit: Callable[[Any, Any], Any]) -> Any:
-    """An intrinsic from `operand` to `result`; a scalar argument is first repeated in each lane."""
+    """Make an intrinsic from `operand` to `result`. A scalar argument is first repeated in each lane."""
 
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return emit(builder, _as_vector(context, builder, values[0], signature.args[0], operand))
@@ -115,7 +115,7 @@ def _largest_lane(builder: Any, x: Any) -> Any:
 
 
 def _sum_of_lanes(builder: Any, x: Any) -> Any:
-    """By halving, as `ordered_sum` does."""
+    """Add the lanes up by halving, as `ordered_sum` does."""
     while (half := x.type.count // 2) > 0:
         x = builder.fadd(*(_shuffle(builder, x, x, list(range(start, start + half))) for start in (0, half)))
     return builder.extract_element(x, _I32(0))
@@ -161,13 +161,13 @@ def _stored_type(width: int) -> Any:
 
 
 def _memory(width: int) -> tuple[Any, Any]:
-    """`load(address, count)` and `store(address, count, ints)` for unsigned lanes of `width` bits.
+    """Make `load(address, count)` and `store(address, count, ints)` for unsigned lanes of `width` bits.
 
     Only the first `count` lanes touch memory, and the others load as zero. Of two 4-bit lanes the first is low.
     """
     stored = _stored_type(width)
-    pairs = ir.VectorType(_I64, LANES // 2)
-    gap = ir.Constant(pairs, [28] * (LANES // 2))  # from a byte's high nibble to the upper lane of a pair
+    double_lanes = ir.VectorType(_I64, LANES // 2)
+    gap = ir.Constant(double_lanes, [28] * (LANES // 2))  # from a byte's high nibble to the upper lane of a pair
 
     def emit_load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         source, count = _pointer(builder, values[0], stored), values[1]
@@ -182,14 +182,14 @@ def _memory(width: int) -> tuple[Any, Any]:
         raw = builder.load(result)
         if width != 4:
             return builder.zext(raw, _INTS_IR)
-        wide = builder.zext(raw, pairs)
+        wide = builder.zext(raw, double_lanes)
         spread = builder.bitcast(builder.or_(wide, builder.shl(wide, gap)), _INTS_IR)
         return builder.and_(spread, ir.Constant(_INTS_IR, [15] * LANES))
 
     def emit_store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         target, count, lanes = _pointer(builder, values[0], stored), values[1], values[2]
         if width == 4:
-            wide = builder.bitcast(lanes, pairs)
+            wide = builder.bitcast(lanes, double_lanes)
             lanes = builder.or_(wide, builder.lshr(wide, gap))
         raw, padded = builder.trunc(lanes, stored), cgutils.alloca_once(builder, stored)
         with builder.if_else(builder.icmp_signed(">=", count, _I64(LANES)), likely=True) as (whole, part):
@@ -227,7 +227,7 @@ def _for_each_width(builder: Any, bits: Any, emit: Callable[[int], None]) -> Non
 
 
 def _joins(width: int) -> list[tuple[Any, int, int]]:
-    """How 16 bytes become one stream. A level is (its vector type, the bits in half a lane, the code bits there)."""
+    """List the steps that join 16 bytes into a stream, each as (vector type, bits in half a lane, code bits there)."""
     return [(ir.VectorType(ir.IntType(16 << i), 8 >> i), 8 << i, width << i) for i in range(4)]
 
 
@@ -237,7 +237,7 @@ def _filled(vector: Any, value: int) -> Any:
 
 @intrinsic
 def store_codes(typing: Any, address: Any, bits: Any, lanes: Any) -> Any:
-    """All 16 lanes as a little-endian stream of `bits` each, 2 to 8. No lane may hold more bits."""
+    """Store all 16 lanes as a little-endian stream of `bits` each, 2 to 8. No lane may hold more bits."""
 
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         def emit(width: int) -> None:
@@ -257,7 +257,7 @@ def store_codes(typing: Any, address: Any, bits: Any, lanes: Any) -> Any:
 
 @intrinsic
 def load_codes(typing: Any, address: Any, bits: Any) -> Any:
-    """The inverse of `store_codes`."""
+    """Load what `store_codes` has stored."""
 
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         result = cgutils.alloca_once(builder, _INTS_IR, zfill=True)
@@ -279,7 +279,7 @@ def load_codes(typing: Any, address: Any, bits: Any) -> Any:
 
 @intrinsic
 def float_at(typing: Any, address: Any) -> Any:
-    """The one float32 at `address`."""
+    """Load the single float32 at `address`."""
 
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load(_pointer(builder, values[0], ir.FloatType()), align=1)
@@ -289,7 +289,7 @@ def float_at(typing: Any, address: Any) -> Any:
 
 @intrinsic
 def square_on_stack(typing: Any) -> Any:
-    """The address of room for 16 vectors, valid until the calling function returns."""
+    """Return the address of space for 16 vectors, which is valid until the calling function returns."""
 
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(_INTS_IR, LANES)), _I64)
@@ -299,13 +299,13 @@ def square_on_stack(typing: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def squares_on_stack(typing: Any, count: Any) -> Any:
-    """Room for `count` squares, one after another."""
+    """Return the address of space for `count` squares of 16 vectors, one after another."""
     if not isinstance(count, types.IntegerLiteral):
         return None
 
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        room = ir.ArrayType(_INTS_IR, LANES * count.literal_value)
-        return builder.ptrtoint(cgutils.alloca_once(builder, room), _I64)
+        array_type = ir.ArrayType(_INTS_IR, LANES * count.literal_value)
+        return builder.ptrtoint(cgutils.alloca_once(builder, array_type), _I64)
 
     return types.int64(count), codegen
 

@@ -68,7 +68,7 @@ def _word(argument: Tensor | int | float) -> int:
 
 @intrinsic(prefer_literal=True)
 def arguments(typing: Any, job: Any, count: Any) -> Any:
-    """A job's `count` arguments, as integers. `real` recovers one that was a float."""
+    """Return a job's `count` arguments as integers. `real` recovers an argument that was a float."""
     if not isinstance(count, types.IntegerLiteral):
         return None
 
@@ -93,7 +93,7 @@ def _slot(builder: Any, job: Any, index: int) -> Any:
 
 @intrinsic
 def _claim(typing: Any, job: Any) -> Any:
-    """The first item of a chunk that no other thread has."""
+    """Claim a chunk that no other thread has, and return its first item."""
 
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         chunk = builder.load(_slot(builder, values[0], _CHUNK))
@@ -113,7 +113,7 @@ def _run(typing: Any, first: Any, last: Any, job: Any) -> Any:
     return types.void(types.int64, types.int64, job), codegen
 
 
-def _work(job: Any) -> None:
+def _run_chunks(job: Any) -> None:
     while True:
         first = _claim(job)
         if first >= job[_TOTAL]:
@@ -123,12 +123,12 @@ def _work(job: Any) -> None:
 
 @cache
 def _worker() -> Any:
-    return _compile(_work, types.void(_WORDS))
+    return _compile(_run_chunks, types.void(_WORDS))
 
 
 @cache
 def _openmp_parallel() -> Any:
-    """`GOMP_parallel` of the runtime that torch links to (GNU's, LLVM's and Intel's export it), or None."""
+    """Return `GOMP_parallel` of the OpenMP runtime that torch links to (GNU's, LLVM's or Intel's), or None."""
     try:
         parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
     except (OSError, AttributeError):

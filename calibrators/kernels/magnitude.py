@@ -1,4 +1,4 @@
-"""The range of a matrix, by a kernel where there is one. Importing this compiles nothing."""
+"""Finds the range of a matrix, by a kernel where there is one. Importing this compiles nothing."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from calibrators.numerics import has_kernels
 
 
 def largest_magnitude(x: Tensor) -> float:
-    """max |x| of a non-empty matrix; not finite if any element is not."""
+    """Return max |x| of a non-empty matrix. The result is not finite if any element is not."""
     if has_kernels(x):
         from calibrators.kernels import tiled
 

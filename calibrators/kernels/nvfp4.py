@@ -58,7 +58,7 @@ _FIRST_CODE_WITH_A_HALF = 16  # from here up, half of a scale is an allowed scal
 
 
 def choose_scales(weight: Tensor, tensor_scale: float, lowest_code: int, *, search: bool) -> Tensor:
-    """E4M3 block scales `[out, in / 16]`: from each block's peak, or with `search` those of least squared error."""
+    """Return E4M3 scales `[out, in / 16]`: from each block's peak, or with `search` those of least squared error."""
     scales = weight.new_empty((len(weight), weight.shape[1] // _BLOCK), dtype=torch.float8_e4m3fn)
     source = weight.contiguous(), KINDS[weight.dtype]
     _over_blocks(_choose_scales, weight, *source, tensor_scale, lowest_code, search, scales)
@@ -66,7 +66,7 @@ def choose_scales(weight: Tensor, tensor_scale: float, lowest_code: int, *, sear
 
 
 def weighted_scales(weight: Tensor, energy: Tensor, tensor_scale: float, lowest_code: int, moves: range) -> Tensor:
-    """Among the codes within `moves` of the peak's, those of least squared error, each column's times its `energy`."""
+    """Return the scales within `moves` codes of the peak's with the least squared error, weighted by `energy`."""
     scales = weight.new_empty((len(weight), weight.shape[1] // _BLOCK), dtype=torch.float8_e4m3fn)
     source = weight.contiguous(), KINDS[weight.dtype], by_lane(energy, _BLOCK), scales.shape[1]
     _over_blocks(_weighted_scales, weight, *source, tensor_scale, lowest_code, moves.start, moves.stop, scales)
@@ -84,7 +84,7 @@ def decode(codes: Tensor, scales: Tensor, tensor_scale: float, weight: Tensor) -
 
 
 def simulate(x: Tensor, input_scale: float) -> Tensor:
-    """`[tokens, in]` activations, quantized and decoded."""
+    """Quantize `[tokens, in]` activations and decode them again."""
     result = x.new_empty(x.shape)
     _over_blocks(_simulate, x, x.contiguous(), KINDS[x.dtype], input_scale, result)
     return result
@@ -124,7 +124,7 @@ def _four_misses(square: int, i: int, inverse: Floats) -> Floats:
 
 @inlined
 def _weighted(square: int, energy: Any, i: int, inverse: Floats) -> Floats:
-    """`energy` is an address and a stride."""
+    """Return the weighted squared error of value `i` of each block. `energy` is an address and a stride."""
     return _miss(square, i, inverse) * floats_at(energy[0] + i * energy[1], LANES)
 
 
@@ -137,7 +137,7 @@ def _four_weighted(square: int, energy: Any, i: int, inverse: Floats) -> Floats:
 
 @inlined
 def _error(square: int, scale: Floats, inverse: Floats) -> Floats:
-    """Each block's squared error under its scale, added up in the order of `ordered_sum`."""
+    """Return each block's squared error under its scale, added up in the order of `ordered_sum`."""
     even = _four_misses(square, 0, inverse) + _four_misses(square, 2, inverse)
     odd = _four_misses(square, 1, inverse) + _four_misses(square, 3, inverse)
     return (even + odd) * (scale * scale)
@@ -145,7 +145,7 @@ def _error(square: int, scale: Floats, inverse: Floats) -> Floats:
 
 @inlined
 def _search(square: int, peaks: Floats, start: Ints, lowest_code: int) -> Ints:
-    """The codes that a sweep of all scales would pick. `square` and `peaks` are in units of the tensor scale.
+    """Return the codes that trying every scale would pick. `square` and `peaks` are in units of the tensor scale.
 
     Lanes walk together until none can improve. A lane that is done tries more scales, which cannot mislead it.
     """

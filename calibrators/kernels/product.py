@@ -1,4 +1,4 @@
-"""A few tokens times a matrix, as in decoding, where converting the matrix would cost more than the product."""
+"""Multiplies a few tokens by a matrix, as in decoding, where converting the matrix would cost more than that."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _FLOAT32 = KINDS[torch.float32]
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """`F.linear(x, weight.to(x))` for `[tokens, in]`, but for the order of the sums. No gradient passes."""
+    """Compute `F.linear(x, weight.to(x))` for `[tokens, in]`, with the sums in another order and no gradient."""
     rows, columns = weight.shape
     fits = weight.is_contiguous() and rows % _ROWS == 0 and columns % LANES == 0
     if not (fits and has_kernels(weight) and x.dtype == torch.float32 and 0 < len(x) <= _MOST_TOKENS):

@@ -29,7 +29,7 @@ SIZES = range(LANES, 8 * LANES + 1, LANES)  # of the blocks that fit on the stac
 
 
 def by_lane(energy: Tensor, size: int) -> Tensor:
-    """`[in]` -> `[size, blocks + 16]`: a block's place down, and blocks across, running on into the next row's."""
+    """Lay `[in]` out as `[size, blocks + 16]`: a column for each block, and then the first 16 blocks again."""
     blocks = energy.float().view(-1, size)
     return blocks[torch.arange(len(blocks) + LANES) % len(blocks)].T.contiguous()
 
@@ -39,45 +39,34 @@ def best(
 ) -> tuple[Tensor, Tensor, Tensor]:
     choices, rows, across = steps.shape
     blocks, size = rows * across, weight.shape[1] // across
-    winners, found = steps.new_empty((rows, across), dtype=torch.int32), steps.new_empty(2, rows, across)
+    winners, fitted = steps.new_empty((rows, across), dtype=torch.int32), steps.new_empty(2, rows, across)
     source = weight.contiguous(), KINDS[weight.dtype], by_lane(energy, size)
     tried = choices, steps.contiguous(), 0 if offsets is None else offsets.contiguous()
-    results = winners, found[0], found[1]
-    _best(
-        -(-blocks // LANES),
-        LANES * size * choices,
-        blocks,
-        across,
-        size,
-        *source,
-        *tried,
-        *grid,
-        refits,
-        stress,
-        *results,
-    )
-    return winners.long(), found[0], found[1]
+    results = winners, fitted[0], fitted[1]
+    sizes, options = (blocks, across, size), (*grid, refits, stress)
+    _best(-(-blocks // LANES), LANES * size * choices, *sizes, *source, *tried, *options, *results)
+    return winners.long(), fitted[0], fitted[1]
 
 
 @inlined
-def _error(columns: int, shares: int, size: int, grid: Any, inverse: Floats, offset: Floats) -> Floats:
+def _error(columns: int, importances: int, size: int, grid: Any, inverse: Floats, offset: Floats) -> Floats:
     total = floats(0.0)
     for i in range(size):
         scaled = (floats_at(columns + i * VECTOR_BYTES, LANES) - offset) * inverse
         miss = scaled - round_to_grid(scaled, grid)
-        total = total + floats_at(shares + i * VECTOR_BYTES, LANES) * miss * miss
+        total = total + floats_at(importances + i * VECTOR_BYTES, LANES) * miss * miss
     return total
 
 
 @inlined
-def _sums(columns: int, shares: int, size: int, grid: Any, inverse: Floats, offset: Floats) -> tuple[Floats, ...]:
+def _sums(columns: int, importances: int, size: int, grid: Any, inverse: Floats, offset: Floats) -> tuple[Floats, ...]:
     n = q = qq = m = mq = mm = floats(0.0)
     for i in range(size):
         scaled = (floats_at(columns + i * VECTOR_BYTES, LANES) - offset) * inverse
-        code, share = round_to_grid(scaled, grid), floats_at(shares + i * VECTOR_BYTES, LANES)
+        code, importance = round_to_grid(scaled, grid), floats_at(importances + i * VECTOR_BYTES, LANES)
         miss = scaled - code
-        of_code, of_miss = share * code, share * miss
-        n, q, qq = n + share, q + of_code, qq + of_code * code
+        of_code, of_miss = importance * code, importance * miss
+        n, q, qq = n + importance, q + of_code, qq + of_code * code
         m, mq, mm = m + of_miss, mq + of_miss * code, mm + of_miss * miss
     return n, q, qq, m, mq, mm
 
@@ -88,7 +77,7 @@ def _best(first: int, last: int, job: Any) -> None:
     blocks, across, size, source, kind, energies, choices, steps, offsets = words[:9]
     mantissa, normal, low, high, refits, stress, winners, best_steps, best_offsets = words[9:]
     grid, columns = (mantissa, real(normal), real(low), real(high)), squares_on_stack(8)
-    shares = squares_on_stack(8)
+    importances = squares_on_stack(8)
     for at in range(first * LANES, last * LANES, LANES):
         count = blocks - at
         load_groups(source, kind, at, count, size, columns)
@@ -97,21 +86,21 @@ def _best(first: int, last: int, job: Any) -> None:
         for i in range(size):
             x = floats_at(columns + i * VECTOR_BYTES, LANES) / unit
             energy = floats_at(energies + 4 * (at % across + i * (across + LANES)), LANES)
-            store32(shares + i * VECTOR_BYTES, LANES, bits_of(energy + x * x * real(stress) if stress else energy))
+            store32(importances + i * VECTOR_BYTES, LANES, bits_of(energy + x * x * real(stress) if stress else energy))
         winner, least = ints(0), floats(math.inf)
         for choice in range(choices):
             step = floats_at(steps + 4 * (choice * blocks + at), count)
             offset = floats_at(offsets + 4 * (choice * blocks + at), count) if offsets else floats(0.0)
             ratio = step / unit
             if refits:
-                n, q, qq, m, mq, mm = _sums(columns, shares, size, grid, 1.0 / step, offset)
+                n, q, qq, m, mq, mm = _sums(columns, importances, size, grid, 1.0 / step, offset)
                 mean_q, mean_m = (q / n, m / n) if refits == 2 else (floats(0.0), floats(0.0))
                 covariance, spread = mq - m * mean_q, qq - q * mean_q
                 slope = where(spread > n * LEAST_SPREAD, covariance / spread, 0.0)
                 error = mm - m * mean_m - slope * covariance
                 step, offset = step + step * slope, offset + step * (mean_m - slope * mean_q)
             else:
-                error = _error(columns, shares, size, grid, 1.0 / step, offset)
+                error = _error(columns, importances, size, grid, 1.0 / step, offset)
             error = error * (ratio * ratio)
             wins = error < least
             winner, least = where(wins, choice, winner), where(wins, error, least)

@@ -1,4 +1,4 @@
-"""Kernels for SINQ. The references are `calibrators/sinq.py` and `formats/sinq.py`.
+"""Kernels for SINQ. The references are `solvers/sinq.py` and `formats/sinq.py`.
 
 Rounding and decoding give their references' values. Balancing and the kurtosis add up in another order, and so differ
 from theirs by float rounding. Weights are contiguous float32 `[out, in]`, and a group is a whole number of vectors.
@@ -37,7 +37,7 @@ _SIGN = -0x80000000
 
 
 def central_moments(weight: Tensor) -> tuple[float, float]:
-    """The second and the fourth, over the whole matrix."""
+    """Return the second and the fourth central moment of the whole matrix."""
     height, width = weight.shape
     sums = weight.new_empty(height, 2)
     _power_sums(height, width, weight, width, float(weight.numpy().mean()), sums)
@@ -46,7 +46,7 @@ def central_moments(weight: Tensor) -> tuple[float, float]:
 
 
 def balance(weight: Tensor, band: int, group: int, passes: int, limits: tuple[float, ...]) -> tuple[Tensor, Tensor]:
-    """The factors of the groups, `[out, groups across]`, and of the columns, `[bands, in]`."""
+    """Return the factors of the groups, `[out, groups across]`, and those of the columns, `[bands, in]`."""
     height, width = weight.shape
     rows, columns = weight.new_ones(height, width // group), weight.new_ones(height // band, width)
     _balance(columns.numel() // group, band * group, weight, width, band, group, passes, rows, columns, *limits)
@@ -56,7 +56,7 @@ def balance(weight: Tensor, band: int, group: int, passes: int, limits: tuple[fl
 def round_groups(
     weight: Tensor, rows: Tensor, columns: Tensor, top: int, reach: int, narrowest: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes, and each group's scale and zero."""
+    """Return the codes, and each group's scale and zero."""
     height, width = weight.shape
     results = weight.new_empty(weight.shape, dtype=torch.uint8), rows.new_empty(rows.shape), rows.new_empty(rows.shape)
     sources = weight.contiguous(), rows.contiguous(), columns.contiguous()
@@ -92,7 +92,7 @@ def _put_one(address: int, x: Any) -> None:
 
 @inlined
 def _highest(x: Floats) -> Floats:
-    """The largest lane, in every lane."""
+    """Put the largest lane's value in every lane."""
     size = bits_of(x) & MAGNITUDE
     rank = largest_lane(where(x < 0.0, 0 - size, size))
     return from_bits(rank if rank >= 0 else -rank | _SIGN)
@@ -125,35 +125,35 @@ def _gather(corner: int, width: int, band: int, group: int, tile: int) -> None:
 
 @inlined
 def _variances(tile: int, band: int, group: int, inverses: int, sums: int, target: int) -> None:
-    """Of each column and then each row, before its own factor is applied. `sums` has room for two vectors a column."""
+    """Compute each column's variance, then each row's, before its own factor. `sums` holds two vectors a column."""
     for i in range(2 * group):
         _put(sums + i * VECTOR_BYTES, floats(0.0))
     for top in range(group, group + band, LANES):
         of_rows, total, squares = _get(inverses + 4 * top), floats(0.0), floats(0.0)
         for column in range(group):
-            x, own = _get(tile), sums + 2 * column * VECTOR_BYTES
+            x, column_sums = _get(tile), sums + 2 * column * VECTOR_BYTES
             along, down = x * float_at(inverses + 4 * column), x * of_rows
             total, squares = total + along, squares + along * along
-            _put(own, _get(own) + down)
-            _put(own + VECTOR_BYTES, _get(own + VECTOR_BYTES) + down * down)
+            _put(column_sums, _get(column_sums) + down)
+            _put(column_sums + VECTOR_BYTES, _get(column_sums + VECTOR_BYTES) + down * down)
             tile += VECTOR_BYTES
         _put(target + 4 * top, at_least(squares - total * total / group, 0.0) / (group - 1))
     for column in range(group):
-        own = sums + 2 * column * VECTOR_BYTES
-        total, squares = floats(sum_of_lanes(_get(own))), floats(sum_of_lanes(_get(own + VECTOR_BYTES)))
+        column_sums = sums + 2 * column * VECTOR_BYTES
+        total, squares = floats(sum_of_lanes(_get(column_sums))), floats(sum_of_lanes(_get(column_sums + VECTOR_BYTES)))
         _put_one(target + 4 * column, at_least(squares - total * total / band, 0.0) / (band - 1))
 
 
 @Kernel
 def _balance(first: int, last: int, job: Any) -> None:
-    """A work item is one tile. The factors of its columns and of its rows lie end to end in one array."""
+    """Balance one tile for each work item. Its column factors and row factors lie end to end in one array."""
     source, width, band, group, passes, rows, columns, a, b, c, d, e, f, margin, tiniest = arguments(job, 15)
     min_std, max_std, min_step, max_step, min_factor, max_factor = real(a), real(b), real(c), real(d), real(e), real(f)
     across, count, padded = width // group, group + band, group + -(-band // LANES) * LANES
-    room = np.empty(4 * padded + LANES + (2 * LANES + padded - group) * group, np.float32)
-    factors, inverses = room[:padded], room[padded : 2 * padded]
-    spreads, best = room[2 * padded : 3 * padded], room[3 * padded : 4 * padded]
-    start = np.int64(room.ctypes.data)
+    workspace = np.empty(4 * padded + LANES + (2 * LANES + padded - group) * group, np.float32)
+    factors, inverses = workspace[:padded], workspace[padded : 2 * padded]
+    spreads, best = workspace[2 * padded : 3 * padded], workspace[3 * padded : 4 * padded]
+    start = np.int64(workspace.ctypes.data)
     sums = (start + 16 * padded + VECTOR_BYTES) & -VECTOR_BYTES
     tile = sums + 2 * group * VECTOR_BYTES
     for item in range(first, last):
@@ -192,8 +192,8 @@ def _round_groups(first: int, last: int, job: Any) -> None:
     for row in range(first, last):
         values, divisors = source + 4 * row * width, columns + 4 * (row // band) * width
         for left in range(0, width, group):
-            own = 4 * ((row * width + left) // group)
-            factor, low, high = float_at(rows + own), floats(math.inf), floats(-math.inf)
+            group_at = 4 * ((row * width + left) // group)
+            factor, low, high = float_at(rows + group_at), floats(math.inf), floats(-math.inf)
             for i in range(left, left + group, LANES):
                 x = _get(values + 4 * i) / _get(divisors + 4 * i) / factor
                 low, high = where(x < low, x, low), where(x > high, x, high)
@@ -202,8 +202,8 @@ def _round_groups(first: int, last: int, job: Any) -> None:
             low, high = where(position > reach, 0.0, low), where(position < -top - reach, 0.0, high)
             step = at_least(high - low, real(narrowest)) / top
             zero = _ROUNDER - (low / step + _ROUNDER)
-            _put_one(scales + own, step * factor)
-            _put_one(zeros + own, zero)
+            _put_one(scales + group_at, step * factor)
+            _put_one(zeros + group_at, zero)
             for i in range(left, left + group, LANES):
                 x = _get(values + 4 * i) / _get(divisors + 4 * i) / factor / step + zero
                 store8(codes + row * width + i, LANES, bits_of(at_most(at_least(x, 0.0), top) + _ROUNDER))

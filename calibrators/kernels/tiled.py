@@ -64,7 +64,7 @@ _ROUNDER = 1.5 * 2**23  # added to a small float32, it leaves the nearest intege
 
 
 def peaks(x: Tensor, columns: int) -> Tensor:
-    """float32 `[rows, ceil(in / columns)]`: the largest magnitude in each run of a row; NaN if it holds one."""
+    """Return the largest magnitude in each run of a row, float32 `[rows, ceil(in / columns)]`. NaN wins."""
     rows, width = x.shape
     result = x.new_empty((rows, -(-width // columns)), dtype=torch.float32)
     _peaks(rows, width, x.contiguous(), KINDS[x.dtype], width, columns, result)
@@ -72,7 +72,7 @@ def peaks(x: Tensor, columns: int) -> Tensor:
 
 
 def pack(weight: Tensor, steps: Tensor, tile: tuple[int, int], grid: Grid, codes: Tensor) -> None:
-    """Fill `codes`."""
+    """Round `weight` under its tiles' steps, and fill `codes`."""
     rows, width = weight.shape
     source = weight.contiguous(), KINDS[weight.dtype]
     _pack(rows, width, *source, width, steps.contiguous(), *tile, GRIDS[grid], codes)
@@ -86,7 +86,7 @@ def decode(codes: Tensor, steps: Tensor, tile: tuple[int, int], grid: Grid, weig
 
 
 def errors(weight: Tensor, steps: Tensor, tile: tuple[int, int], grid: Grid) -> Tensor:
-    """float32 `[out, tiles across]`: the squared rounding error, in steps, of each row of each tile."""
+    """Return the squared rounding error, in steps, of each row of each tile: float32 `[out, tiles across]`."""
     rows, width = weight.shape
     result = weight.new_empty((rows, steps.shape[1]), dtype=torch.float32)
     source = weight.contiguous(), KINDS[weight.dtype]
@@ -95,7 +95,7 @@ def errors(weight: Tensor, steps: Tensor, tile: tuple[int, int], grid: Grid) -> 
 
 
 def simulate(x: Tensor, grid: Grid, group: int, rule: int, scale: float = 0.0) -> Tensor:
-    """`[tokens, in]` activations, quantized and decoded. Under `PEAK`, `scale` is the smallest peak allowed."""
+    """Quantize `[tokens, in]` activations and decode them. Under `PEAK`, `scale` is the smallest peak allowed."""
     rows, width = x.shape
     result = x.new_empty(x.shape)
     _simulate(rows, width, x.contiguous(), KINDS[x.dtype], width, *grid[:2], grid[3], group, rule, scale, result)

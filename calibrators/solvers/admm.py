@@ -22,7 +22,7 @@ _FEWEST_TOKENS = 2.5  # for each input channel. With fewer, the steps cost more 
 
 @dataclass(frozen=True)
 class _Preconditioner:
-    """Exact ADMM needs (H + penalty)⁻¹ anew at each step. One (H + R)⁻¹ has the same fixed points, and does as well."""
+    """Exact ADMM inverts H + penalty at each step. A single (H + R)⁻¹ has the same fixed points, and does as well."""
 
     matrix: Tensor  # R(H + R)⁻¹, with the columns in their own order
     stiffness: Tensor  # [in]: the cost of an error in one column, once the others have made up for it under that ridge
@@ -53,12 +53,11 @@ class Admm(Descent):
         if type(self.steps) is not int or not 2 <= self.steps <= 1000:
             raise ValueError(f"steps must be a whole number from 2 to 1000; got {self.steps!r}")
 
-    @property
-    def sweeps(self) -> int:
-        return self.steps + 1
+    def solve_operations(self, rows: int, width: int) -> float:
+        return super().solve_operations(rows, width) + 2 * self.steps * rows * width**2
 
     def improve(self, columns: Tensor, scales: Tensor, target: Tensor, search: Search, factors: Factors) -> None:
-        """A row whose codes do not settle, as when the inputs span few directions, keeps those that it has."""
+        """Anneal the codes. A row that does not gain, as when the inputs span few directions, keeps its old ones."""
         if factors.tokens < _FEWEST_TOKENS * len(columns):
             super().improve(columns, scales, target, search, factors)
             return
@@ -74,13 +73,13 @@ class Admm(Descent):
         scales.copy_(select(torch.stack((scales, picked)), (excess < 0).long().expand(len(scales), -1)))
 
 
-def _anneal(target: Tensor, search: Search, given: _Preconditioner, steps: int) -> tuple[Tensor, Tensor]:
-    """The rounded `[out, in]`, and its scales. `free` less its rounding is ADMM's scaled dual variable."""
+def _anneal(target: Tensor, search: Search, preconditioner: _Preconditioner, steps: int) -> tuple[Tensor, Tensor]:
+    """Return the rounded `[out, in]` and its scales. `free` less its rounding is ADMM's scaled dual variable."""
     free, growth = target.clone(), (_STRONGEST / _WEAKEST) ** (1 / (steps - 1))
     for step in range(steps):
-        rounded, _ = search.project(free, given.stiffness)
+        rounded, _ = search.project(free, preconditioner.stiffness)
         penalty, kept = (_WEAKEST * growth ** (step - 1), 1 / growth) if step else (_WEAKEST, 1.0)
         dual = free.sub_(rounded)
-        pull = rounded.sub_(target).addcmul_(dual, given.over_ridge, value=-penalty)
-        torch.add(target, dual, alpha=kept, out=free).addmm_(pull, given.matrix)
-    return search.project(free, given.stiffness)
+        pull = rounded.sub_(target).addcmul_(dual, preconditioner.over_ridge, value=-penalty)
+        torch.add(target, dual, alpha=kept, out=free).addmm_(pull, preconditioner.matrix)
+    return search.project(free, preconditioner.stiffness)

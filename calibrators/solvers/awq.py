@@ -3,8 +3,6 @@
 The exponent is scored on the inputs' second moments, tr(ΔW·H·ΔWᵀ), so no candidate needs a forward pass.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,11 +24,12 @@ _STEPS = 20  # exponents 0, 0.05, ... 1
 _WIDEST = 2.0**6
 # Rows are independent, so a sample of each matrix's ranks the candidates, and a larger one the finalists.
 _ROWS_SEARCHED, _ROWS_JUDGED = 128, 1024
+_CANDIDATES, _FINALISTS = 18, 3  # how many `search` scores on each of those samples
 
 
 @dataclass(frozen=True, eq=False)
 class Consumer:
-    """A matrix that reads the input, and how much its error counts."""
+    """A consumer is a matrix that reads the rescaled input. `importance` says how much its error counts."""
 
     weight: Tensor
     scheme: Scheme
@@ -51,11 +50,13 @@ class Rescaled(Quantized):
 def search(
     consumers: Sequence[Consumer], inputs: Moments, last: Calibrator, storable: Callable[[Tensor], Tensor] | None = None
 ) -> Tensor | None:
-    """The factors [in] for the weights' columns that leave the least output error; None if no rescaling is best.
+    """Return the column factors `[in]` that leave the least output error, or None if no rescaling is best.
 
     `last` will pick the codes. `storable` moves a candidate to the nearest factors that the fold can hold exactly.
     """
-    few, many = ([some_rows(one.weight, count) for one in consumers] for count in (_ROWS_SEARCHED, _ROWS_JUDGED))
+    few, many = (
+        [some_rows(consumer.weight, count) for consumer in consumers] for count in (_ROWS_SEARCHED, _ROWS_JUDGED)
+    )
 
     def error(factors: Tensor | None, rounding: Calibrator, samples: list[Tensor]) -> float:
         total = 0.0
@@ -85,12 +86,17 @@ def search(
     return min(finalists, key=lambda factors: error(factors, Max() if isinstance(last, Max) else Mse(), many))
 
 
+def weights_tried(rows: int, width: int) -> int:
+    """Count the weights of one consumer that `search` rounds, over all of its trials."""
+    return (_CANDIDATES * min(rows, _ROWS_SEARCHED) + _FINALISTS * min(rows, _ROWS_JUDGED)) * width
+
+
 def some_rows(weight: Tensor, count: int) -> Tensor:
     return weight[:: -(-len(weight) // count)].float()
 
 
 def _families(inputs: Moments, weights: Sequence[Tensor], block: int) -> list[Callable[[float], Tensor]]:
-    """The published rule, and one that follows what the error really grows with: the input's and the weight's RMS."""
+    """Return two maps from an exponent to factors: the paper's, and the ratio of the input's RMS to the weight's."""
     stacked = torch.cat(list(weights))
     groups = stacked.abs().unflatten(1, (-1, block if block > 1 else stacked.shape[1]))
     relative = floored((groups / groups.amax(-1, keepdim=True).clamp_(min=1e-30)).flatten(1).mean(0))
@@ -100,7 +106,7 @@ def _families(inputs: Moments, weights: Sequence[Tensor], block: int) -> list[Ca
 
 
 def floored(sizes: Tensor) -> Tensor:
-    """Relative to their mean, with dead channels lifted off zero."""
+    """Divide sizes by their mean, and lift dead channels off zero."""
     return (sizes / sizes.mean().clamp(min=1e-30)).clamp_(min=1e-4)
 
 

@@ -1,4 +1,4 @@
-"""What every calibrator provides."""
+"""The base class of the calibrators."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from calibrators.solvers.moments import Moments
 
 @dataclass(frozen=True)
 class Calibrator(ABC):
-    """A way to choose scales and codes, written against `WeightFormat`, not one format. Its fields are its options."""
+    """A calibrator chooses scales and codes for any `WeightFormat` that it supports. Its fields are its options."""
 
     name: ClassVar[str]
     needs_data: ClassVar[bool] = False
@@ -30,30 +30,33 @@ class Calibrator(ABC):
     headroom: ClassVar[float] = 1.0
     # It has a scale for each column, so after `awq` it takes the inputs and does the rescaling itself.
     absorbs_awq: ClassVar[bool] = False
+    # It factors the inputs' Hessian, so that later columns make up for each error.
+    has_feedback: ClassVar[bool] = False
+    # Its memory at the peak: bytes for each weight of a fused group, and float32 `[in, in]` matrices.
+    bytes_per_weight: ClassVar[int] = 7
+    square_matrices: ClassVar[int] = 0
 
-    @property
-    def has_feedback(self) -> bool:
-        """Whether it factors the inputs' Hessian, so that later columns make up for each error."""
-        return self.follows_source
+    def factor_operations(self, width: int) -> float:
+        """Count the floating-point operations that a fused group's input costs, once its moments are known."""
+        return 0
 
-    @property
-    def sweeps(self) -> int:
-        """How often it multiplies the whole weight by an `[in, in]` matrix, after error feedback."""
+    def solve_operations(self, rows: int, width: int) -> float:
+        """Count the floating-point operations in the matrix products of one `encode`."""
         return 0
 
     def supports(self, scheme: Scheme) -> bool:
         return self.refusal(scheme) is None
 
     def refusal(self, scheme: Scheme) -> str | None:
-        """Why it cannot work on the scheme."""
+        """Say why this calibrator does not support the scheme, or return None if it does."""
         return None if scheme.weights.has_scales else "there are no scales to choose"
 
     def adapt(self, scheme: Scheme) -> Scheme:
-        """The scheme in the layout that this calibrator fills."""
+        """Return the scheme in the layout that this calibrator fills."""
         return scheme
 
     def apply(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
-        """`encode`, with the columns in the order that the scheme stores them in."""
+        """Call `encode` with the columns in the order that the scheme stores them in."""
         if (order := scheme.weights.column_order(weight.shape[1])) is None:
             return self.encode(weight, scheme, amax, inputs)
         order, in_order = order.to(weight.device), scheme.with_options(heads=None)

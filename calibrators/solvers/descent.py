@@ -31,7 +31,7 @@ _ROW_GROUPS = 8
 
 @dataclass(frozen=True, eq=False)
 class Factors:
-    """Of one input, in the order of rounding."""
+    """The factorisations of one input's Hessian, with the columns in the order of rounding."""
 
     solver: Solver
     hessian: Tensor  # damped
@@ -45,14 +45,14 @@ class Factors:
 
     @cached_property
     def blocks(self) -> tuple[Tensor, Tensor]:
-        """The inverses of its diagonal blocks, `[blocks, size, size]`, and their upper Cholesky factors."""
+        """The inverses of the Hessian's diagonal blocks, `[blocks, size, size]`, and their upper Cholesky factors."""
         blocks = diagonal_blocks(self.hessian, self.size).double()
         inverses = torch.cholesky_inverse(torch.linalg.cholesky_ex(blocks)[0])
         return inverses.float(), torch.linalg.cholesky_ex(inverses)[0].mT.float().contiguous()
 
     @cached_property
     def ridged(self) -> Tensor:
-        """The Cholesky factor under a strong ridge."""
+        """The Cholesky factor of the Hessian with a strong ridge added."""
         hessian = self.hessian.clone()
         hessian.diagonal().add_(_RIDGE)
         return torch.linalg.cholesky_ex(hessian)[0]
@@ -70,10 +70,11 @@ class Descent(Gptq):
     follows_source: ClassVar[bool] = True  # type: ignore[misc]
     shifts_rows: ClassVar[bool] = False  # type: ignore[misc]
     is_guided: ClassVar[bool] = True
+    bytes_per_weight: ClassVar[int] = 36
+    square_matrices: ClassVar[int] = 10
 
-    @property
-    def sweeps(self) -> int:
-        return 1
+    def solve_operations(self, rows: int, width: int) -> float:
+        return super().solve_operations(rows, width) + 2 * rows * width**2
 
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
         assert inputs is not None
@@ -105,8 +106,13 @@ class Descent(Gptq):
         _descend(columns, scales, target, search, factors)
 
 
+def correction_operations(rows: int, width: int) -> int:
+    """Count the floating-point operations of `_correction`, which a matrix with a guide needs."""
+    return 10 * rows * width**2
+
+
 def _correction(weight: Tensor, inputs: Guided, factors: Factors) -> Tensor:
-    """`[in, out]`: the blend of ridge regressions on the earlier errors that does best on the held-out tokens."""
+    """Return the blend of ridge regressions on the earlier errors that does best on held-out tokens, `[in, out]`."""
     solver, held_out, residual = factors.solver, inputs.held_out, inputs.guide.residual
     pulls = [] if residual is None else [tuple(residual)]
     if inputs.drift is not None and held_out.drift is not None:
@@ -124,10 +130,12 @@ def _correction(weight: Tensor, inputs: Guided, factors: Factors) -> Tensor:
 
     normal = torch.stack([overlaps(second @ trial) for trial in trials])
     normal.diagonal().mul_(1.01).add_(1e-30)
-    shares = torch.linalg.solve_ex(normal, overlaps(wanted))[0].mul_(_TRUST).nan_to_num_(0, 0, 0).clamp_(-1, 1).float()
+    coefficients = (
+        torch.linalg.solve_ex(normal, overlaps(wanted))[0].mul_(_TRUST).nan_to_num_(0, 0, 0).clamp_(-1, 1).float()
+    )
     total = torch.zeros_like(wanted)
-    for share, trial in zip(shares, trials, strict=True):
-        total.addcmul_(trial, share)
+    for coefficient, trial in zip(coefficients, trials, strict=True):
+        total.addcmul_(trial, coefficient)
     return total
 
 
@@ -135,16 +143,16 @@ def _descend(columns: Tensor, scales: Tensor, target: Tensor, search: Search, fa
     """Round each block again with all the others fixed, and keep that in the rows where it is better. In place."""
     miss, size, (inverses, uppers) = columns - target, search.size, factors.blocks
     for block, place in enumerate(factors.solver.places(size).split(1)):
-        own = slice(block * size, (block + 1) * size)
-        slope = factors.hessian[own] @ miss
+        span = slice(block * size, (block + 1) * size)
+        slope = factors.hessian[span] @ miss
         excess = inverses[block] @ slope
-        free = columns[own] - excess
+        free = columns[span] - excess
         candidates = search.candidates(free.T[:, None], (slice(None), place))[:, :, 0]
         best, again, errors = round_block(free, uppers[block], *search.grids(candidates), search.element)
         is_better = errors.square().sum(0) < (slope * excess).sum(0)
-        columns[own] = torch.where(is_better, again, columns[own])
+        columns[span] = torch.where(is_better, again, columns[span])
         scales[block] = select(torch.stack((scales[block], select(candidates, best))), is_better.long())
-        torch.sub(columns[own], target[own], out=miss[own])
+        torch.sub(columns[span], target[span], out=miss[span])
 
 
 def _by_rows(target: Tensor, sensitivity: Tensor, rounded: Callable[[Tensor], tuple[Tensor, Tensors]]) -> Tensors:
@@ -156,12 +164,15 @@ def _by_rows(target: Tensor, sensitivity: Tensor, rounded: Callable[[Tensor], tu
     order += rows * torch.arange(heads, device=order.device)[:, None]
     wanted, step, parts = target[:, order], -(-rows // _ROW_GROUPS), []  # [in, heads, rows]
     for first in range(0, rows, step):
-        own, later = slice(first, first + step), slice(first + step, None)
-        columns, stored = rounded(wanted[..., own].flatten(1))
+        current, later = slice(first, first + step), slice(first + step, None)
+        columns, stored = rounded(wanted[..., current].flatten(1))
         parts.append(stored)
-        pull = torch.linalg.solve_ex(metric[:, later, later], metric[:, later, own])[0]
-        wanted[..., later] -= torch.einsum("hlo,iho->ihl", pull, columns.unflatten(1, (heads, -1)) - wanted[..., own])
+        pull = torch.linalg.solve_ex(metric[:, later, later], metric[:, later, current])[0]
+        wanted[..., later] -= torch.einsum(
+            "hlo,iho->ihl", pull, columns.unflatten(1, (heads, -1)) - wanted[..., current]
+        )
     back = torch.cat([part.flatten() for part in order.split(step, 1)]).argsort()
     return {
-        name: torch.cat([part[name] for part in parts])[back] if one.ndim else one for name, one in parts[0].items()
+        name: torch.cat([part[name] for part in parts])[back] if tensor.ndim else tensor
+        for name, tensor in parts[0].items()
     }

@@ -1,4 +1,4 @@
-"""Rounds columns with error feedback, each block under the best of several scales. Torch, beside its kernels.
+"""Rounds columns with error feedback, each block under the best of several scales, in torch or by a kernel.
 
 A *panel* is the blocks whose errors are then passed on to all later columns in one matrix product.
 """
@@ -29,7 +29,7 @@ def panel_width(search: Search, columns: Tensor) -> int:
 
 
 def round_panel(panel: Tensor, factor: Tensor, search: Search, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Round float32 `[columns, out]` in place. Gives it, its scaled errors, and scales `[blocks, out, ...]`.
+    """Round float32 `[columns, out]` in place. Return it, its scaled errors, and the scales `[blocks, out, ...]`.
 
     `blocks` are the places of its blocks in a row of the weight.
     """
@@ -53,23 +53,23 @@ def _by_blocks(
 ) -> tuple[Tensor, Tensor, Tensor]:
     errors, scales = torch.empty_like(panel), []
     for first, place in zip(range(0, len(panel), search.size), blocks.split(1), strict=True):
-        feed(panel, factor, errors, own := slice(first, first + search.size))
-        candidates = search.candidates(panel[own].T[:, None], (slice(None), place))[:, :, 0]
-        best, panel[own], errors[own] = round_block(
-            panel[own], factor[own, own], *search.grids(candidates), search.element
+        feed(panel, factor, errors, span := slice(first, first + search.size))
+        candidates = search.candidates(panel[span].T[:, None], (slice(None), place))[:, :, 0]
+        best, panel[span], errors[span] = round_block(
+            panel[span], factor[span, span], *search.grids(candidates), search.element
         )
         scales.append(select(candidates, best))
     return panel, errors, torch.stack(scales)
 
 
-def _feed_at_once(panel: Tensor, factor: Tensor, errors: Tensor, own: slice) -> None:
-    panel[own].addmm_(factor[: own.start, own].T, errors[: own.start], alpha=-1)
+def _feed_at_once(panel: Tensor, factor: Tensor, errors: Tensor, span: slice) -> None:
+    panel[span].addmm_(factor[: span.start, span].T, errors[: span.start], alpha=-1)
 
 
-def _feed_in_order(panel: Tensor, factor: Tensor, errors: Tensor, own: slice) -> None:
-    """A column at a time, which a kernel can do to the same bits."""
-    for column in range(max(2 * own.start - own.stop, 0), own.start):
-        panel[own.start :] -= factor[column, own.start :, None] * errors[column]
+def _feed_in_order(panel: Tensor, factor: Tensor, errors: Tensor, span: slice) -> None:
+    """Feed the errors forward a column at a time, which a kernel can do to the same bits."""
+    for column in range(max(2 * span.start - span.stop, 0), span.start):
+        panel[span.start :] -= factor[column, span.start :, None] * errors[column]
 
 
 def round_block(

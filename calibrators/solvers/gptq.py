@@ -26,22 +26,22 @@ _TRIED_COLUMNS = 128  # the most important ones, which decide a row's scale; mor
 
 @dataclass(frozen=True)
 class Solver:
-    """What follows from the inputs alone, with the columns in the order of rounding."""
+    """A solver holds what follows from the inputs alone, with the columns in the order of rounding."""
 
     order: Tensor  # [in]
     factor: Tensor  # U, upper triangular, with UᵀU the inverse of the damped Hessian
     scale: float  # the Hessian's mean diagonal, which was divided out
 
     def columns(self, matrix: Tensor) -> Tensor:
-        """`[out, in]` -> `[in, out]`."""
+        """Turn `[out, in]` into `[in, out]`, in the order of rounding."""
         return matrix.T.contiguous().index_select(0, self.order)
 
     def rows(self, columns: Tensor) -> Tensor:
-        """The inverse of `columns`."""
+        """Undo `columns`."""
         return columns.index_select(0, self.order.argsort()).T.contiguous()
 
     def places(self, size: int) -> Tensor:
-        """Where each block lies in a row."""
+        """Return the index in a row of each block, in the order of rounding."""
         return self.order[::size] // size
 
     def correct(self, columns: Tensor, weight: Tensor, drift: Tensor | None) -> Tensor:
@@ -52,18 +52,18 @@ class Solver:
         return columns.addmm_(self.factor.T, self.factor @ pull, alpha=_CORRECTION / self.scale)
 
     def shift(self, columns: Tensor, search: Search) -> Search:
-        """With each row's scale picked by the loss that it leads to in the first columns."""
+        """Return the search with each row's scale picked by the loss that it leads to in the first columns."""
         block, factor = columns[:_TRIED_COLUMNS], self.factor[:_TRIED_COLUMNS, :_TRIED_COLUMNS]
         return search.shifted(lambda steps: round_block(block, factor, steps, None, search.element)[0])
 
     def round(self, columns: Tensor, search: Search) -> Tensor:
-        """In place. Gives the scales, `[blocks, out, ...]`."""
+        """Round the columns in place, and return the scales, `[blocks, out, ...]`."""
         scales, width, size, places = [], panel_width(search, columns), search.size, self.places(search.size)
         for start in range(0, len(columns), width):
-            own = slice(start, start + width)
-            blocks = places[start // size : own.stop // size]
-            _, errors, chosen = round_panel(columns[own], self.factor[own, own], search, blocks)
-            columns[own.stop :].addmm_(self.factor[own, own.stop :].T, errors, alpha=-1)
+            span = slice(start, start + width)
+            blocks = places[start // size : span.stop // size]
+            _, errors, chosen = round_panel(columns[span], self.factor[span, span], search, blocks)
+            columns[span.stop :].addmm_(self.factor[span, span.stop :].T, errors, alpha=-1)
             scales.append(chosen)
         return torch.cat(scales)
 
@@ -85,6 +85,7 @@ class Gptq(Hessian):
     name = "gptq"
     headroom: ClassVar[float] = 1.5
     leaves: ClassVar[float] = 0.3
+    has_feedback: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.damping, int | float) or not 1e-4 <= self.damping <= 100:
@@ -94,15 +95,20 @@ class Gptq(Hessian):
                 raise ValueError(f"{option} must be true or false; got {value!r}")
 
     @property
-    def has_feedback(self) -> bool:
-        return True
+    def square_matrices(self) -> int:  # type: ignore[override]
+        return 6 if self.follows_source else 1
+
+    def factor_operations(self, width: int) -> float:
+        return 4 / 3 * width**3
+
+    def solve_operations(self, rows: int, width: int) -> float:
+        # The error feedback is half a product, and making up for the drift takes three.
+        return (7 if self.follows_source else 1) * rows * width**2
 
     def refusal(self, scheme: Scheme) -> str | None:
-        return (
-            "the parts of a fused matrix are rounded as one, under one scale"
-            if scheme.weights.has_one_scale
-            else Calibrator.refusal(self, scheme)
-        )
+        if scheme.weights.has_one_scale:
+            return "the parts of a fused matrix are rounded as one, under one scale"
+        return Calibrator.refusal(self, scheme)
 
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
         assert inputs is not None
@@ -117,7 +123,7 @@ class Gptq(Hessian):
 
 
 def solve(inputs: Moments, size: int, damping: float, own_damping: float = 0.0) -> Solver:
-    """`damping` is relative to the Hessian's mean diagonal, and `own_damping` to each column's own entry."""
+    """Factor the Hessian. `damping` is relative to its mean diagonal, and `own_damping` to each column's entry."""
     energy = inputs.second.diagonal()
     within = energy.view(-1, size).argsort(dim=-1, descending=True, stable=True)
     blocks = energy.view(-1, size).amax(-1).argsort(descending=True, stable=True)

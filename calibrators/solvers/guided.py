@@ -1,4 +1,4 @@
-"""What a whole layer can tell about one of its matrices, beyond the moments of its input."""
+"""Holds what a whole layer can tell about one of its matrices, beyond the moments of its input."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ class Guide:
     sensitivity: Tensor | None = None
 
     def gain(self, change: Tensor) -> Tensor:
-        """By row: what a change in the weight takes from the held-out error, beyond what the moments show."""
+        """Return by row what a change in the weight takes off the held-out error, beyond what the moments show."""
         return change.new_zeros(len(change)) if self.residual is None else 2 * (change * self.residual[1]).sum(1)
 
     def can_split(self, parts: int) -> bool:
         return self.sensitivity is None or len(self.sensitivity) % parts == 0
 
     def part(self, index: int, parts: int) -> Guide:
-        """For that part of the rows, as `tensor_split` deals them."""
+        """Return the guide for one part of the rows, as `tensor_split` divides them."""
         return Guide(
             None if self.residual is None else self.residual.tensor_split(parts, 1)[index],
             None if self.sensitivity is None else self.sensitivity.tensor_split(parts)[index],
@@ -43,7 +43,7 @@ class Guided(Moments):
         return Guided(**vars(shared), shared=shared, held_out=held_out, guide=guide)
 
     def reordered(self, order: Tensor) -> Guided:
-        guide = (
-            self.guide if self.guide.residual is None else replace(self.guide, residual=self.guide.residual[..., order])
-        )
+        guide = self.guide
+        if guide.residual is not None:
+            guide = replace(guide, residual=guide.residual[..., order])
         return Guided.by(guide, self.shared.reordered(order), self.held_out.reordered(order))

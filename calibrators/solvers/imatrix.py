@@ -16,6 +16,8 @@ class Imatrix(Calibrator):
     reads_diagonal: ClassVar[bool] = True
     rows_are_independent: ClassVar[bool] = True
     leaves: ClassVar[float] = 0.6
+    bytes_per_weight: ClassVar[int] = 20
+    square_matrices: ClassVar[int] = 1
 
     def refusal(self, scheme: Scheme) -> str | None:
         return None if scheme.weights.has_short_blocks else "it picks a scale for each short block of a row"

@@ -1,4 +1,4 @@
-"""All that calibrators need to know about a matrix's inputs."""
+"""Defines the moments of a matrix's inputs, which are all that calibrators need to know about them."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _UNSEEN = 0.3
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """Means over tokens, in float32. x̃ is the input that the quantized matrix will get, and x the source model's."""
+    """Float32 means over tokens. x̃ is the input that the quantized matrix will get, and x is the source model's."""
 
     tokens: float
     second: Tensor  # x̃ᵀx̃, [in, in]; or its diagonal alone, for what reads no more
@@ -22,13 +22,13 @@ class Moments:
 
     @staticmethod
     def of(inputs: Tensor, source: Tensor | None = None, diagonal: bool = False) -> Moments:
-        """From `[tokens, in]` inputs, and the same tokens' inputs in the source model."""
+        """Measure `[tokens, in]` inputs. `source` holds the same tokens' inputs in the source model."""
         seen, count = inputs.detach().float(), max(len(inputs), 1)
         drift = None if source is None else _drift(seen, source).div_(count)
         return Moments(len(inputs), _gram(seen, diagonal).div_(count), seen.abs().sum(0).div_(count), drift)
 
     def absorb(self, inputs: Tensor, source: Tensor | None = None) -> Moments:
-        """`self + Moments.of(inputs, source)` in the memory of `self`, which is used up, and of one matrix more."""
+        """Return `self + Moments.of(inputs, source)`. The result takes over the memory of `self`."""
         seen, count = inputs.detach().float(), max(len(inputs), 1)
         share, drift = len(inputs) / ((self.tokens + len(inputs)) or 1), self.drift
         self.second.lerp_(_gram(seen, self.second.ndim == 1).div_(count), share)
@@ -39,7 +39,6 @@ class Moments:
         return Moments(self.tokens + len(inputs), self.second, mean_abs, drift)
 
     def __add__(self, other: Moments) -> Moments:
-        """The moments of both sets of tokens."""
         share = other.tokens / ((self.tokens + other.tokens) or 1)
         drift = None
         if self.drift is not None or other.drift is not None:
@@ -50,12 +49,12 @@ class Moments:
 
     @property
     def energy(self) -> Tensor:
-        """x̃², [in]."""
+        """The mean square of each input channel, `[in]`."""
         return self.second if self.second.ndim == 1 else self.second.diagonal()
 
     @property
     def importance(self) -> Tensor:
-        """How much each column's error counts: its energy over the mean, and something for what the data lacked."""
+        """How much each column's error counts: its energy over the mean, plus a floor for what the data lacked."""
         return self.energy / self.energy.mean().clamp(min=1e-30) + _UNSEEN
 
     @property
@@ -64,39 +63,36 @@ class Moments:
         return all(bool(torch.stack(tuple(part.aminmax())).isfinite().all()) for part in parts)
 
     def divided(self, factors: Tensor) -> Moments:
-        """The moments of the inputs divided by `factors`, [in], in the memory of `self`, which is used up."""
+        """Return the moments of the inputs divided by `factors`, `[in]`. They take over the memory of `self`."""
         square = (factors[:, None] if self.second.ndim == 2 else factors) * factors
         drift = None if self.drift is None else self.drift.div_(square)
         return Moments(self.tokens, self.second.div_(square), self.mean_abs / factors, drift)
 
     def reordered(self, order: Tensor) -> Moments:
-        second, drift = (
-            one if one is None else one[order][:, order] if one.ndim > 1 else one[order]
-            for one in (self.second, self.drift)
-        )
-        assert second is not None
+        second = self.second[order][:, order] if self.second.ndim == 2 else self.second[order]
+        drift = None if self.drift is None else self.drift[order][:, order]
         return Moments(self.tokens, second, self.mean_abs[order], drift)
 
     def damped(self, order: Tensor, scale: float, damping: float, own_damping: float) -> Tensor:
-        """A copy of the second moments, in that order and over `scale`, with the diagonal raised."""
+        """Return a copy of the second moments in that order, divided by `scale`, with the diagonal raised."""
         hessian = self.second.index_select(0, order).gather(1, order.expand(len(order), -1)).div_(scale)
         hessian.diagonal().mul_(1 + own_damping).add_(damping)
         return hessian
 
     def output_error(self, miss: Tensor) -> float:
-        """The mean squared length of the change in the output, when the weight changes by `miss`, [out, in]."""
+        """Return the mean squared length of the output's change when the weight changes by `miss`, `[out, in]`."""
         return (miss @ self.second).mul_(miss).sum().item()
 
-    def excess_error(self, one: Tensor, other: Tensor, weight: Tensor) -> Tensor:
-        """By row: the squared error of `one`, less that of `other`, against `weight` in the source model."""
-        slope = (one + other).sub_(weight, alpha=2) @ self.second
+    def excess_error(self, candidate: Tensor, baseline: Tensor, weight: Tensor) -> Tensor:
+        """Return by row the squared error of `candidate` less that of `baseline`, against the source's output."""
+        slope = (candidate + baseline).sub_(weight, alpha=2) @ self.second
         if self.drift is not None:
             slope.addmm_(weight, self.drift, alpha=-2)
-        return slope.mul_(one - other).sum(1)
+        return slope.mul_(candidate - baseline).sum(1)
 
 
 def diagonal_blocks(square: Tensor, size: int) -> Tensor:
-    """A view: `[blocks, size, size]`."""
+    """Return a view of the diagonal blocks, `[blocks, size, size]`."""
     return square.unflatten(0, (-1, size)).unflatten(2, (-1, size)).diagonal(0, 0, 2).permute(2, 0, 1)
 
 
@@ -105,7 +101,7 @@ def _drift(seen: Tensor, source: Tensor) -> Tensor:
 
 
 def _gram(x: Tensor, diagonal: bool = False) -> Tensor:
-    """xᵀx. It is symmetric, so only the upper panels are multiplied."""
+    """Compute xᵀx, or only its diagonal. It is symmetric, so only the upper panels are multiplied."""
     if diagonal:
         return (x * x).sum(0)
     width, step = x.shape[1], _PANEL if x.is_cpu else _GPU_PANEL

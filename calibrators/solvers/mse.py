@@ -20,13 +20,13 @@ class Mse(Calibrator):
         scales = scheme.weights.exact_scales(weight, amax)
         if scales is None:
             scales = scheme.weights.max_scales(weight, amax)
-            for rows, own in scheme.weights.independent_slabs(weight):
-                scales[own] = _search(weight[rows], scheme, scales[own], tensor_scale)
+            for rows, scale_rows in scheme.weights.independent_slabs(weight):
+                scales[scale_rows] = _search(weight[rows], scheme, scales[scale_rows], tensor_scale)
         return scheme.pack(weight, scales, tensor_scale)
 
 
 def _search(weight: Tensor, scheme: Scheme, start: Tensor, tensor_scale: Tensor | None) -> Tensor:
-    """A candidate replaces `start` only where it is strictly better."""
+    """Return the scales of least error. A candidate replaces `start` only where it is strictly better."""
     best, least = start, scheme.weights.errors(weight, scheme.weights.steps(start, tensor_scale))
     for candidate in scheme.weights.candidates(start):
         error = scheme.weights.errors(weight, scheme.weights.steps(candidate, tensor_scale))

@@ -16,6 +16,7 @@ from calibrators.formats.integer import AsymmetricInt
 from calibrators.formats.scheme import Quantized
 from calibrators.formats.sinq import WORDS, SinqInt, by_columns
 from calibrators.kernels.magnitude import largest_magnitude
+from calibrators.solvers.awq import floored
 from calibrators.solvers.calibrator import Calibrator
 from calibrators.solvers.moments import Moments
 
@@ -51,9 +52,9 @@ class Sinq(Calibrator):
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
         layout = scheme.weights
         assert isinstance(layout, SinqInt)
-        if amax > _LARGEST and (own := largest_magnitude(weight)) > _LARGEST:
+        if amax > _LARGEST and (top := largest_magnitude(weight)) > _LARGEST:
             raise ValueError(
-                f"SINQ works in float16, which ends at {_LARGEST:.0f}, and the weight holds a value of size {own:.3g}. "
+                f"SINQ works in float16, which ends at {_LARGEST:.0f}, and the weight holds a value of size {top:.3g}. "
                 "Leave this matrix unquantized"
             )
         weight = weight.half().float().contiguous()
@@ -70,12 +71,12 @@ class Sinq(Calibrator):
         columns = _rescaled(weight, layout, rows, columns, inputs)
         rescaled = Quantized(scheme, weight.shape, **layout.store(layout.round(weight, rows, columns), columns))
         # Scored on every row, as stored. An overflow scores NaN, and loses.
-        before, after = (inputs.output_error(one.dequantize().sub_(weight)) for one in (plain, rescaled))
+        before, after = (inputs.output_error(result.dequantize().sub_(weight)) for result in (plain, rescaled))
         return rescaled if after < before else plain
 
 
 def balance(weight: Tensor, layout: SinqInt) -> tuple[Tensor, Tensor]:
-    """Factors to divide a float32 weight by: of the groups, `[out, groups across]`, and the columns, `[bands, in]`."""
+    """Return the divisors of a float32 weight: by group, `[out, groups across]`, and by column, `[bands, in]`."""
     (height, width), band, group = weight.shape, layout.band(weight.shape), layout.block
     if band == 1:  # its columns have no spread
         return torch.ones_like(weight[:, ::group]), torch.ones_like(weight)
@@ -90,7 +91,7 @@ def balance(weight: Tensor, layout: SinqInt) -> tuple[Tensor, Tensor]:
 
 
 def _sinkhorn(tiles: Tensor) -> tuple[Tensor, Tensor]:
-    """For `[tiles, rows, columns]`, the factors `[tiles, rows, 1]` and `[tiles, 1, columns]` of least imbalance."""
+    """Return the factors `[tiles, rows, 1]` and `[tiles, 1, columns]` that balance `[tiles, rows, columns]` best."""
     logs = [torch.zeros_like(tiles[:, :, :1]), torch.zeros_like(tiles[:, :1])]
     best = [log.exp() for log in logs]
     least = torch.full_like(tiles[:, :1, :1], math.inf)
@@ -132,14 +133,14 @@ def _there_and_back(weight: Tensor, layout: SinqInt) -> Tensor:
 
 
 def _rescaled(weight: Tensor, layout: SinqInt, rows: Tensor, columns: Tensor, inputs: Moments) -> Tensor:
-    """A-SINQ: the column factors that leave the least output error on a sample of the rows."""
+    """Return A-SINQ's column factors: those that leave the least output error on a sample of the rows."""
     picked = torch.arange(0, len(weight), -(-len(weight) // _ROWS_SCORED), device=weight.device)
     sample, sample_rows = weight[picked], rows[picked]
     bands = picked // layout.band(weight.shape) if len(columns) > 1 else picked[:1]
 
-    # The published rule, and one that follows what the error grows with: the RMS of the input and of the weight.
-    mean_input, mean_weight = _floored(inputs.mean_abs), _floored(weight.abs().mean(0))
-    ratio = _floored(inputs.second.diagonal().sqrt()) * columns.square() / _floored(weight.square().mean(0).sqrt())
+    # The paper's rule, and one that follows what the error grows with: the RMS of the input and of the weight.
+    mean_input, mean_weight = floored(inputs.mean_abs), floored(weight.abs().mean(0))
+    ratio = floored(inputs.second.diagonal().sqrt()) * columns.square() / floored(weight.square().mean(0).sqrt())
     rules: list[Callable[[float], Tensor]] = [lambda a: mean_input**a / mean_weight ** (1 - a), lambda a: ratio**a]
 
     def candidate(rule: int, step: int) -> Tensor:
@@ -150,8 +151,8 @@ def _rescaled(weight: Tensor, layout: SinqInt, rows: Tensor, columns: Tensor, in
 
     @cache
     def error(choice: tuple[int, int]) -> float:
-        own = candidate(*choice)[bands]
-        total = inputs.output_error(layout.expand(layout.round(sample, sample_rows, own), own).sub_(sample))
+        factors = candidate(*choice)[bands]
+        total = inputs.output_error(layout.expand(layout.round(sample, sample_rows, factors), factors).sub_(sample))
         return total if math.isfinite(total) else math.inf
 
     # The error is close to convex in the exponent: look coarsely, then around the best.
@@ -159,8 +160,3 @@ def _rescaled(weight: Tensor, layout: SinqInt, rows: Tensor, columns: Tensor, in
     for reach in (3, 1):
         rule, step = min(((rule, step + move) for move in (0, -reach, reach)), key=error)
     return candidate(rule, step)
-
-
-def _floored(sizes: Tensor) -> Tensor:
-    """Relative to their mean, with dead channels lifted off zero."""
-    return (sizes / sizes.mean().clamp(min=1e-30)).clamp_(min=1e-4)

@@ -16,7 +16,8 @@ from calibrators.solvers.awq import Consumer, centred, floored, some_rows
 from calibrators.solvers.calibrator import Calibrator
 
 _STEPS = 10  # exponents 0.1, 0.2, ... 0.9
-_ROWS = 256
+_TRIALS = 11  # about how many sets of factors `search` scores
+_ROWS, TOKENS_SCORED = 256, 512
 _LOUDEST = 3.0  # times the median token's length. A few tokens, such as the first, would drown out all the others
 
 
@@ -26,11 +27,11 @@ def search(
     last: Calibrator,
     storable: Callable[[Tensor], Tensor] | None = None,
 ) -> Tensor | None:
-    """The factors [in] that leave the least output error on `tokens`, [some, in]; None if no rescaling is best.
+    """Return the factors `[in]` that leave the least output error on `tokens`, or None if no rescaling is best.
 
     `last` will pick the codes. `storable` moves a candidate to the nearest factors that the fold can hold exactly.
     """
-    x, weights = tokens.float() * levels(tokens.float()), [some_rows(one.weight, _ROWS) for one in consumers]
+    x, weights = tokens.float() * levels(tokens.float()), [some_rows(consumer.weight, _ROWS) for consumer in consumers]
 
     def error(factors: Tensor) -> float:
         total, smoothed, missed = 0.0, x / factors, {}
@@ -41,18 +42,16 @@ def search(
                 scale = scheme.input_scale(largest_magnitude(smoothed)).item() if is_static else None
                 missed[scheme.inputs] = scheme.simulate_input(smoothed, scale) - smoothed
             miss = scheme.plain(scaled, largest_magnitude(scaled)).dequantize().sub_(scaled)
-            of_inputs, of_weights = (
-                (a @ b.T).square_().sum() for a, b in ((missed[scheme.inputs], scaled), (smoothed, miss))
-            )
-            total += (
-                consumer.importance * len(consumer.weight) / len(weight) * (of_inputs + last.leaves * of_weights).item()
-            )
+            of_inputs = (missed[scheme.inputs] @ scaled.T).square_().sum()
+            of_weights = (smoothed @ miss.T).square_().sum()
+            importance = consumer.importance * len(consumer.weight) / len(weight)
+            total += importance * (of_inputs + last.leaves * of_weights).item()
         return total if math.isfinite(total) else math.inf
 
     stacked = torch.cat(weights)
     rms = [floored(side.square().mean(0).sqrt()) for side in (x, stacked)]
     peaks = [floored(side.abs().amax(0)) for side in (x, stacked)]
-    found: list[tuple[float, Tensor | None]] = [(error(torch.ones_like(x[0])), None)]
+    trials: list[tuple[float, Tensor | None]] = [(error(torch.ones_like(x[0])), None)]
     for of_input, of_weight in (rms, peaks):
 
         @cache
@@ -62,11 +61,16 @@ def search(
             return error(factors), factors
 
         step = min((2, 5, 8), key=lambda step: tried(step)[0])
-        found += map(tried, (step, step - 1, step + 1))
-    return min(found, key=lambda one: one[0])[1]
+        trials += map(tried, (step, step - 1, step + 1))
+    return min(trials, key=lambda trial: trial[0])[1]
+
+
+def search_operations(rows: int, width: int) -> int:
+    """Count the floating-point operations that `search` spends on one consumer. A trial takes two products."""
+    return _TRIALS * 2 * 2 * TOKENS_SCORED * min(rows, _ROWS) * width
 
 
 def levels(x: Tensor) -> Tensor:
-    """`[tokens, 1]`: what shortens each of the longest tokens to a few times the usual length."""
+    """Return factors `[tokens, 1]` that shorten the longest tokens to a few times the usual length."""
     lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32).clamp_(min=1e-30)
     return (_LOUDEST * lengths.median() / lengths).clamp_(max=1)

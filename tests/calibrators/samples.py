@@ -62,4 +62,4 @@ def assert_same_values(a, b):
 
 
 def tile_errors(quantized, weight):
-    return quantized.scheme.tiles(quantized.dequantize().double() - weight.double()).square().sum(-1)
+    return quantized.scheme.weights.tiles(quantized.dequantize().double() - weight.double()).square().sum(-1)

@@ -46,7 +46,7 @@ def test_n1_degenerate_weights_get_finite_positive_scales(scheme, calibrator, ca
     for dtype in DTYPES:
         weight = degenerate(case).to(dtype)
         quantized = encode(weight, scheme=scheme, calibrator=calibrator)
-        steps, decoded = scheme.steps(quantized.scales, quantized.tensor_scale), quantized.dequantize()
+        steps, decoded = scheme.weights.steps(quantized.scales, quantized.tensor_scale), quantized.dequantize()
         assert steps.isfinite().all() and (steps > 0).all()
         assert decoded.isfinite().all()
         assert (decoded[weight == 0] == 0).all()
@@ -64,7 +64,7 @@ def test_mse_is_never_worse_than_max_in_any_block(scheme, kind, dtype, seed):
     if scheme.name == "w4a8":  # the search moves each row's largest scale, and with it the grid of the others
         assert searched.sum() <= 1.001 * plain.sum()
     else:
-        assert_no_worse(searched, plain, scheme.tiles(weight))
+        assert_no_worse(searched, plain, scheme.weights.tiles(weight))
 
 
 @pytest.mark.parametrize(("name", "ratio"), [("nvfp4", 0.8), ("int", 0.9), ("mxfp4", 0.995), ("fp8_block", 0.999)])
@@ -120,7 +120,7 @@ def test_a_strided_parameter_is_encoded_like_its_copy_and_left_alone(name):
 def test_nbytes_is_what_is_stored(scheme):
     quantized = encode(matrix("normal", 130, 384, dtype=torch.bfloat16), scheme=scheme)
     stored = [quantized.codes, quantized.scales, quantized.tensor_scale]
-    assert scheme.nbytes((130, 384)) == sum(tensor.nbytes for tensor in stored if tensor is not None)
+    assert scheme.weights.nbytes((130, 384)) == sum(tensor.nbytes for tensor in stored if tensor is not None)
 
 
 @quick(40)

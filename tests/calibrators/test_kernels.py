@@ -150,7 +150,7 @@ def test_planning_imports_no_compiler():
     script = """
 import sys, calibrators.registry
 from calibrators.formats import SCHEMES, get_scheme
-[get_scheme(name).nbytes((256, 256)) for name in SCHEMES]
+[get_scheme(name).weights.nbytes((256, 256)) for name in SCHEMES]
 sys.exit(bool({"numba", "quantize", "transformers", "hydra"} & sys.modules.keys()))
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)

@@ -26,8 +26,8 @@ def test_max_gives_the_bytes_of_mlx(scheme, dtype):
     weight = corner_cases(dtype)
     if dtype == torch.float16 and scheme.name.startswith("mx"):
         # MLX encodes these in the weight's dtype, and differs where a scale or a quotient underflows float16.
-        peaks = scheme.tiles(weight).abs().amax(-1, keepdim=True)
-        weight = (scheme.tiles(weight) * ((peaks > 448 * 2.0**-14) & (peaks < 6))).flatten(1)
+        peaks = scheme.weights.tiles(weight).abs().amax(-1, keepdim=True)
+        weight = (scheme.weights.tiles(weight) * ((peaks > 448 * 2.0**-14) & (peaks < 6))).flatten(1)
     how = {"mode": "affine" if scheme.name == "int" else scheme.name, "bits": scheme.bits, "group_size": scheme.block}
     given = mx.array(weight.float().numpy()).astype(getattr(mx, str(dtype).removeprefix("torch.")))
     theirs = mx.quantize(given, **how)
@@ -49,7 +49,7 @@ def test_kernels_give_the_bytes_of_the_references(scheme, dtype, calibrator):
     with references_only():
         slow = encode(weight, scheme=scheme, calibrator=calibrator)
         decoded = slow.dequantize()
-    for field in scheme.layout(weight.shape):
+    for field in scheme.weights.layout(weight.shape):
         assert_same_bytes(getattr(fast, field), getattr(slow, field))
     assert_same_values(fast.dequantize(), decoded)
     assert decoded.isfinite().all()
@@ -60,7 +60,7 @@ def test_kernels_give_the_bytes_of_the_references(scheme, dtype, calibrator):
 def test_mse_makes_no_group_worse(scheme, dtype):
     weight = corner_cases(dtype)
     plain, searched = (tile_errors(encode(weight, scheme=scheme, calibrator=name), weight) for name in ("max", "mse"))
-    float_rounding = scheme.tiles(weight.double()).square().sum(-1) * 1e-12
+    float_rounding = scheme.weights.tiles(weight.double()).square().sum(-1) * 1e-12
     assert (searched <= plain * 1.001 + float_rounding).all()
 
 
@@ -74,12 +74,12 @@ def test_mse_lowers_the_error(scheme):
 @every_mode
 def test_a_calibrator_can_treat_scales_as_opaque(scheme):
     weight = matrix("normal", 5, 256, dtype=torch.bfloat16)
-    tiles = scheme.tiles(weight.float())
-    start = scheme.tile_scales(tiles, None, weight.dtype)
-    assert_same_bytes(start, scheme.max_scales(weight, 1.0))
-    for scales in (start, *list(scheme.candidates(start))[:9]):
+    tiles = scheme.weights.tiles(weight.float())
+    start = scheme.weights.tile_scales(tiles, None, weight.dtype)
+    assert_same_bytes(start, scheme.weights.max_scales(weight, 1.0))
+    for scales in scheme.weights.nearby(start)[:10]:
         packed = scheme.pack(weight, scales, None)
-        assert_same_values(scheme.nearest(tiles, scales, None).flatten(1), packed.dequantize())
+        assert_same_values(scheme.weights.search(weight, 1.0).nearest(tiles, scales).flatten(1), packed.dequantize())
 
 
 def test_the_variant_is_an_option_of_encode():

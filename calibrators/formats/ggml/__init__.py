@@ -1,6 +1,5 @@
 """llama.cpp's formats. `codes` holds each row's blocks as GGUF has them, scales included. `scales` is empty."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,12 +8,10 @@ from torch import Tensor
 
 from calibrators.formats.elements import Element
 from calibrators.formats.ggml.fields import Values
-from calibrators.formats.ggml.search import BlockTypeSearch
+from calibrators.formats.ggml.search import LARGEST_HALF, BlockTypeSearch
 from calibrators.formats.ggml.types import TYPES, BlockType
 from calibrators.formats.search import Tensors, slabs
 from calibrators.formats.weights import Slot, WeightFormat
-
-_LARGEST_HALF = 65504.0
 
 
 @dataclass(frozen=True)
@@ -46,9 +43,6 @@ class Ggml(WeightFormat):
 
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
         raise ValueError(f"{self.label} keeps its scales inside its blocks; `search` picks them")
-
-    def candidates(self, scales: Tensor) -> Iterator[Tensor]:
-        return iter(())
 
     def search(self, weight: Tensor, amax: float, energy: Tensor | None = None) -> BlockTypeSearch:
         _check_range(amax)
@@ -107,7 +101,7 @@ class Float16(Ggml):
 
 
 def _check_range(amax: float) -> None:
-    if amax > _LARGEST_HALF:
+    if amax > LARGEST_HALF:
         raise ValueError(f"llama.cpp's types have float16 scales, and a weight of size {amax:.3g} is beyond them")
 
 
@@ -116,4 +110,4 @@ def _format(name: str, kind: BlockType) -> type[Ggml]:
 
 
 FORMATS: dict[str, type[Ggml]] = {name: _format(name, kind) for name, kind in TYPES.items()} | {"f16": Float16}
-globals().update({one.__name__: one for one in FORMATS.values()})  # where pickle looks, to send one to another rank
+globals().update({cls.__name__: cls for cls in FORMATS.values()})  # pickle looks here, to send one to another rank

@@ -22,7 +22,7 @@ class Field(Protocol):
 
 
 def interleave(values: Tensor, bits: int, run: int) -> Tensor:
-    """Each `run` bytes take that many values in their lowest bits, the next above them, and so on until full."""
+    """Pack values so that each `run` bytes hold `run` values in their lowest bits, the next `run` above, and so on."""
     first, *rest = values.unflatten(-1, (-1, 8 // bits, run)).unbind(-2)
     for place, more in enumerate(rest, 1):
         first = first | (more << place * bits)
@@ -48,7 +48,7 @@ class Half:
 
 @dataclass(frozen=True)
 class Bits:
-    """`bits` bits of each value, from bit `shift` up."""
+    """This field holds `bits` bits of each value, from bit `shift` up."""
 
     key: str
     nbytes: int
@@ -67,7 +67,7 @@ class Bits:
 
 @dataclass(frozen=True)
 class Signed:
-    """Values that are held plus 128, as int8."""
+    """This field stores as int8 the values that are held here plus 128."""
 
     key: str
     nbytes: int
@@ -92,7 +92,7 @@ class FourBitPairs:
 
 @dataclass(frozen=True)
 class SixBitPairs:
-    """The first four of each have a byte, whose top holds the top bits of the other four."""
+    """The first four scales and offsets have a byte each, whose top holds the top bits of the other four."""
 
     nbytes: int = 12
 

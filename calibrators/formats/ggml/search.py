@@ -13,7 +13,7 @@ from calibrators.formats.ggml.types import BlockType
 from calibrators.formats.search import Search, Tensors, Where, best, select, slabs
 from calibrators.numerics import constant, divide
 
-_LEAST_HALF, _LARGEST_HALF = 2.0**-24, 65504.0
+_LEAST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
 # Where a block's peak is put, in steps past the end of the grid. The first is where `max` puts it.
 _REACHES = (0.0, -0.9, -0.6, -0.3, 0.25, 0.5, 0.8, 1.15, 1.6)
 _FINE_REACHES = (0.0, -2.4, -1.9, -1.4, -1.0, -0.6, -0.3, 0.3, 0.6)  # a fine grid gains by luck, and not by clipping
@@ -57,8 +57,8 @@ class BlockTypeSearch(Search):
         (steps, offsets), chosen = self.fitted or self._fit(weight, energy), []
         if self.units is None:
             return self._stored(steps, offsets, (slice(None), slice(None)))
-        pairs = product(_MOVES, _MOVES) if self.kind.has_offsets else ((move, 0.0) for move in (*_MOVES, -2.0, 2.0))
-        moves = [_column(row, weight.device) for row in zip(*pairs, strict=True)]
+        shifts = product(_MOVES, _MOVES) if self.kind.has_offsets else ((move, 0.0) for move in (*_MOVES, -2.0, 2.0))
+        moves = [_column(row, weight.device) for row in zip(*shifts, strict=True)]
         for rows in slabs(weight):
             near = self._stored(steps[rows], offsets[rows], (rows, slice(None)), *moves)
             chosen.append(select(near, self._best(weight[rows], energy, *self.grids(near))[0]))
@@ -80,7 +80,7 @@ class BlockTypeSearch(Search):
     def _best(
         self, weight: Tensor, energy: Tensor | None, steps: Tensor, offsets: Tensor | None, refits: int = 0
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """With nothing known of the inputs, large weights count for more: they tend to meet large inputs."""
+        """Pick among candidates. Without `energy`, large weights count for more: they tend to meet large inputs."""
         reach = (self.element.grid[3] - self.element.grid[2]) / 2
         return best(weight, energy, steps, offsets, self.element, refits, _STRESS / reach**2 if energy is None else 0.0)
 
@@ -94,7 +94,7 @@ class BlockTypeSearch(Search):
         return {"d": d[:, :1].half(), "m": m[:, :1].half(), "s": s, "o": o}
 
     def _trials(self, tiles: Tensor) -> tuple[Tensor, Tensor]:
-        """Steps and offsets `[trials, rows, blocks]`, before they are rounded to what can be stored."""
+        """Return steps and offsets to try, `[trials, rows, blocks]`, not yet rounded to what can be stored."""
         if not self.kind.has_offsets:
             peaks = _signed_peaks(tiles)
             steps = _nonzero(
@@ -127,7 +127,7 @@ class BlockTypeSearch(Search):
         step_moves: Tensor | float = 0.0,
         offset_moves: Tensor | float = 0.0,
     ) -> Tensor:
-        """The nearest scales that can be stored, or those so many sub-block scales away."""
+        """Return the nearest scales that can be stored, moved by the given numbers of sub-block scale steps."""
         if self.units is None or (grid := self.kind.sub_scales) is None:
             return torch.stack((_half(steps), _half(offsets)), -1) if self.kind.has_offsets else _half(steps)
         d, m = self.units[where].unbind(-1)
@@ -141,7 +141,7 @@ class BlockTypeSearch(Search):
 
 @cache
 def _ends(kind: BlockType) -> tuple[float, ...]:
-    """The values that a block's peak may be given. A step takes either sign, so it goes to the grid's longer side."""
+    """List the values that a block's peak may be given. A step takes either sign, so the grid's longer side is used."""
     _, _, lowest, highest = kind.element.grid
     if isinstance(kind.element, Nonlinear):
         return tuple(end + reach * _IQ4_STEP * end / abs(end) for end in (lowest, highest) for reach in _REACHES)
@@ -164,4 +164,4 @@ def _nonzero(x: Tensor) -> Tensor:
 
 
 def _half(x: Tensor) -> Tensor:
-    return _nonzero(x).clamp_(-_LARGEST_HALF, _LARGEST_HALF).half().float()
+    return _nonzero(x).clamp_(-LARGEST_HALF, LARGEST_HALF).half().float()

@@ -13,7 +13,7 @@ EXACT = {"enable_fp_fusion": False}
 
 @triton.jit
 def read(address: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """As float32; zero where `mask` is false."""
+    """Load values as float32, with zero where `mask` is false."""
     if address.dtype.element_ty == tl.bfloat16:
         bits = tl.load(address.to(tl.pointer_type(tl.int16)), mask, other=0)
         x = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
@@ -34,13 +34,13 @@ def write(address: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 
 @triton.jit
 def peak(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    """The largest magnitude. Compared as integers, so that NaN wins."""
+    """Return the largest magnitude. The values are compared as integers, so that NaN wins."""
     return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def round_size(size: tl.tensor, mantissa: tl.constexpr, normal: tl.constexpr, largest: tl.constexpr) -> tl.tensor:
-    """A magnitude to the nearest value of a grid, as `elements._round_minifloat` does it. NaN stays NaN."""
+    """Round a magnitude to a grid, as `elements._round_minifloat` does. NaN stays NaN."""
     size = tl.minimum(size, largest, propagate_nan=tl.PropagateNan.ALL)
     binade = (size.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     magic = tl.maximum(binade, normal) * (1 << (23 - mantissa))
@@ -61,12 +61,12 @@ def round_e4m3(size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def encode_e4m3(size: tl.tensor) -> tl.tensor:
-    """A finite magnitude's byte, as int32."""
+    """Return the E4M3 byte of a finite magnitude, as int32."""
     size = round_e4m3(size)
     return tl.where(size < 2.0**-6, (size * 512.0).to(tl.int32), (size.to(tl.int32, bitcast=True) >> 20) - (120 << 3))
 
 
 @triton.jit
 def decode_e4m3(code: tl.tensor) -> tl.tensor:
-    """For the bytes 0 to 126."""
+    """Return the value of an E4M3 byte from 0 to 126."""
     return tl.where(code < 8, code.to(tl.float32) * 2.0**-9, ((code + (120 << 3)) << 20).to(tl.float32, bitcast=True))

@@ -35,7 +35,7 @@ def round_block(
 def round_nvfp4_panel(
     panel: Tensor, factor: Tensor, tensor_scale: Tensor, *, lowest_code: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`panel` is contiguous, and so is each row of `factor`."""
+    """Round a panel in one launch. `panel` must be contiguous, and so must each row of `factor`."""
     blocks, count = len(panel) // 16, panel.shape[1]
     errors, codes = torch.empty_like(panel), panel.new_empty((blocks, count), dtype=torch.uint8)
     sizes = count, blocks, factor.stride(0), lowest_code, _PANEL_ROWS
@@ -45,7 +45,7 @@ def round_nvfp4_panel(
 
 @triton.jit
 def _pick(x: tl.tensor, chosen: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    """The one value along `axis` that is `chosen`, bit for bit. Registers cannot be indexed."""
+    """Return the value along `axis` that is `chosen`, bit for bit, since registers cannot be indexed."""
     return tl.sum(tl.where(chosen, x.to(tl.int32, bitcast=True), 0), axis).to(tl.float32, bitcast=True)
 
 
@@ -125,8 +125,8 @@ def _round_nvfp4_panel(
         wanted = tl.div_rn(peak(x, 0), 6.0 * tensor_scale)
         start = tl.maximum(encode_e4m3(tl.where(wanted == 0.0, 1.0, wanted)), lowest_code)
         offered = tl.minimum(tl.maximum(start[None, :] + moves, lowest_code), 126)
-        step, own = decode_e4m3(offered) * tensor_scale, factor + block * 16 * (stride + 1)
-        best, values, misses = _best(x, own, stride, step, offset, 16, 14, 16, 16, rows, 1, 1.0, -6.0, 6.0)
+        step, block_factor = decode_e4m3(offered) * tensor_scale, factor + block * 16 * (stride + 1)
+        best, values, misses = _best(x, block_factor, stride, step, offset, 16, 14, 16, 16, rows, 1, 1.0, -6.0, 6.0)
         code = tl.sum(tl.where(choice == best[None, :], offered, 0), 0)
         tl.store(codes + (block * count + row), code.to(tl.uint8), row < count)
         tl.store(panel + at, values, (row < count)[None, :])
@@ -151,7 +151,7 @@ def _best(
     low: tl.constexpr,
     high: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Of `[tall, rows]` under `[wide, rows]` candidates: the winners, the rounded values and their scaled errors."""
+    """Try `[wide, rows]` candidates on `[tall, rows]` values. Return the winners, rounded values and scaled errors."""
     place = tl.arange(0, tall)
     choice = tl.arange(0, wide)[:, None]
     inverse = tl.div_rn(1.0, step)

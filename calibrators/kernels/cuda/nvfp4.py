@@ -23,7 +23,7 @@ _LAST_CODE_WITHOUT_A_HALF = tl.constexpr(15)  # above it, half of a scale is an 
 
 
 def search(weight: Tensor, tensor_scale: Tensor, *, lowest_code: int) -> Tensor:
-    """The E4M3 block scales `[out, in / 16]` of least squared error."""
+    """Return the E4M3 block scales `[out, in / 16]` of least squared error."""
     codes = weight.new_empty((len(weight), weight.shape[1] // 16), dtype=torch.uint8)
     programs = (triton.cdiv(codes.numel(), _BLOCKS),)
     _search[programs](weight.contiguous(), tensor_scale, codes, codes.numel(), lowest_code, _BLOCKS, **EXACT)
@@ -31,7 +31,7 @@ def search(weight: Tensor, tensor_scale: Tensor, *, lowest_code: int) -> Tensor:
 
 
 def weighted_search(weight: Tensor, energy: Tensor, tensor_scale: Tensor, *, lowest_code: int, moves: range) -> Tensor:
-    """Among the codes within `moves` of the peak's, those of least squared error, each column's times its `energy`."""
+    """Return the scales within `moves` codes of the peak's with the least squared error, weighted by `energy`."""
     codes = weight.new_empty((len(weight), weight.shape[1] // 16), dtype=torch.uint8)
     tensors, programs = (
         (weight.contiguous(), energy.contiguous(), tensor_scale, codes),
@@ -43,19 +43,19 @@ def weighted_search(weight: Tensor, energy: Tensor, tensor_scale: Tensor, *, low
 
 
 def simulate(x: Tensor, input_scale: float) -> Tensor:
-    """`[tokens, in]` activations, quantized and decoded."""
+    """Quantize `[tokens, in]` activations and decode them again."""
     result, count = x.new_empty(x.shape), x.numel() // 16
     _simulate[(triton.cdiv(count, _BLOCKS),)](x.contiguous(), input_scale, result, count, _BLOCKS, **EXACT)
     return result
 
 
 @triton.jit
-def _error(sizes: tl.tensor, shares: tl.tensor, code: tl.tensor, blocks: tl.constexpr) -> tl.tensor:
-    """The squared error of each column of `[16, blocks]`. Sums of two at a time keep the order of `ordered_sum`."""
+def _error(sizes: tl.tensor, importances: tl.tensor, code: tl.tensor, blocks: tl.constexpr) -> tl.tensor:
+    """Return the squared error of each column of `[16, blocks]`, added up in the order of `ordered_sum`."""
     scale = decode_e4m3(code)
     x = sizes * tl.div_rn(1.0, scale)[None, :]
     miss = x - round_size(x, 1, 1.0, 6.0)
-    squares = tl.reshape(miss * miss * shares, (2, 2, 2, 2, blocks))
+    squares = tl.reshape(miss * miss * importances, (2, 2, 2, 2, blocks))
     return tl.sum(tl.sum(tl.sum(tl.sum(squares, 0), 0), 0), 0) * (scale * scale)
 
 
@@ -118,7 +118,7 @@ def _weighted_search(
     block = tl.program_id(0).to(tl.int64) * blocks + tl.arange(0, blocks)
     within = tl.max_contiguous(tl.arange(0, 16), 1)
     sizes = tl.abs(read(source + (block[None, :] * 16 + within[:, None]), (block < count)[None, :]))
-    shares = tl.load(energy + ((block % across)[None, :] * 16 + within[:, None]))
+    importances = tl.load(energy + ((block % across)[None, :] * 16 + within[:, None]))
     tensor_scale = tl.load(scale_at)
     wanted = tl.div_rn(peak(sizes, 0), 6.0 * tensor_scale)
     start = tl.maximum(encode_e4m3(tl.where(wanted == 0.0, 1.0, wanted)), lowest_code)
@@ -127,7 +127,7 @@ def _weighted_search(
     least = tl.full((blocks,), float("inf"), tl.float32)
     for move in range(first, stop):
         code = tl.maximum(tl.minimum(start + move, _LARGEST_CODE), lowest_code)
-        error = _error(sizes, shares, code, blocks)
+        error = _error(sizes, importances, code, blocks)
         best = tl.where(error < least, code, best)
         least = tl.minimum(error, least)
     tl.store(target + block, best.to(tl.uint8), block < count)
