@@ -6,15 +6,15 @@ from pathlib import Path
 
 from calibrators.kernels import gpu
 from quantize.engine.compute import CPU, Compute
+from quantize.engine.layers.context import Calibration, Target
+from quantize.engine.layers.feeds import CachedStats, LayerFeed
+from quantize.engine.layers.observers import Observers
 from quantize.engine.loop import sweep
 from quantize.engine.methods import methods_of
 from quantize.engine.methods.scales import write_given_input_scales, write_input_scales, write_kv_scales
 from quantize.engine.model.architecture import model_errors
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.record import Record, TensorWriter
-from quantize.engine.replay.layer import Calibration
-from quantize.engine.replay.observers import Observers
-from quantize.engine.replay.replays import CachedStats, Replay
 from quantize.engine.store.journal import Journal
 from quantize.planning.plan import Plan
 from quantize.progress import log, progress
@@ -24,36 +24,38 @@ def quantize_weights(
     plan: Plan,
     writer: TensorWriter,
     compute: Compute = CPU,
-    replay: Replay | None = None,
+    feed: LayerFeed | None = None,
     ranks: Communicator = ALONE,
     folder: Path | None = None,
 ) -> Record:
-    """`folder` is the writer's. Given one, finished layers are recorded there, and those that it holds are not redone.
+    """Quantize the plan's matrices into `writer`, which ends complete on every rank. The main rank's record is too.
 
-    The writer is complete on every rank, and the record on the main one.
+    `folder` is the writer's. If it is given, finished layers are recorded there, and those that it holds are not
+    redone.
     """
     sizes = {name: math.prod(plan.source.matrices[name].shape) for name in plan.choices}
     observers, record = Observers(ranks), Record()
     with (
-        progress("Calibrating and quantizing" if replay else "Quantizing", sum(sizes.values())) as advance,
+        progress("Calibrating and quantizing" if feed else "Quantizing", sum(sizes.values())) as advance,
         closing(Journal(folder, writer, observers, record, ranks)) as journal,
         model_errors(),
     ):
         if record.resumed_layers:
             log.info("Resuming: %s finished layers are reused.", record.resumed_layers)
             advance(-sum(sizes[name] for name in journal.finished_matrices()))
-        run = Calibration(plan, compute, ranks, observers, writer, record, advance)
-        methods = methods_of(run)
-        needs = frozenset().union(*(method.needs for method in methods))
-        with closing((replay or CachedStats()).layers(run, needs, journal)) as layers:
+        target = Target(plan, writer, record, advance)
+        run = Calibration(plan.source, compute, ranks, observers, [target])
+        methods = methods_of(run, target)
+        required = frozenset().union(*(method.requirements for method in methods))
+        with closing((feed or CachedStats()).layers(run, required, journal)) as layers:
             sweep(layers, methods, journal)
     record.warnings += dict.fromkeys(warning for part in ranks.gather(gpu.fallbacks()) for warning in part)
-    if replay and ranks.is_main:
-        record.tasks, record.statistics = list(replay.tasks), observers.snapshot()
-        write_input_scales(run)
-        write_kv_scales(run)
+    if feed and ranks.is_main:
+        record.tasks, record.statistics = list(feed.tasks), observers.snapshot()
+        write_input_scales(target, observers)
+        write_kv_scales(target, observers)
     if ranks.is_main:
-        write_given_input_scales(run)
+        write_given_input_scales(target)
     for index in ranks.gather(writer.take_index()):
         writer.adopt(index)
     return record

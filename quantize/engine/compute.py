@@ -1,4 +1,4 @@
-"""Where forward passes run, and in what precision. Moments and solves are float32 whatever it is."""
+"""Says where forward passes run, and in what precision. Moments and solves are always float32."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ CPU = Compute()
 
 @contextmanager
 def tf32(is_allowed: bool) -> Iterator[None]:
-    """In CUDA's float32 matrix products."""
+    """Allow or forbid TF32 in CUDA's float32 matrix products."""
     matmul = torch.backends.cuda.matmul
     earlier, matmul.fp32_precision = matmul.fp32_precision, "tf32" if is_allowed else "ieee"
     try:

@@ -1,4 +1,4 @@
-"""A checkpoint's logits: a sweep with no method, and then the head."""
+"""Computes a checkpoint's logits with one layer in memory at a time."""
 
 import shutil
 import uuid
@@ -8,27 +8,22 @@ from pathlib import Path
 
 from quantize.data import Batch
 from quantize.engine.compute import Compute
-from quantize.engine.loop import sweep
 from quantize.engine.model.hooks import FakeQuantHooks, Switch
 from quantize.engine.model.meta_model import MetaModel
+from quantize.engine.passes.forwards import Forwards, batches_of_rank
+from quantize.engine.passes.head import Logits
+from quantize.engine.passes.pause import Pass, Stream
+from quantize.engine.passes.streams import run_unit
 from quantize.engine.ranks import ALONE, Communicator
-from quantize.engine.replay.forwards import Forwards
-from quantize.engine.replay.head import Logits
-from quantize.engine.replay.pause import Pass, Stream
-from quantize.engine.replay.streams import PlainLayer
 from quantize.engine.store.activations import ActivationStore
 from quantize.engine.store.checkpoint import ActivationCheckpoint, CannotResumeError, files
 from quantize.engine.store.seal import are_intact, write_with_hashes
 from quantize.jsonfile import read_sealed
-from quantize.planning.needs import LOGITS_AT_ONCE
 from quantize.progress import log
 from quantize.source.weights import Weights
 
+LOGITS_AT_ONCE = 2**23
 _POSITIONS = "marks.json"
-
-
-def own_batches(batches: Sequence[Batch], ranks: Communicator) -> list[tuple[int, Batch]]:
-    return ranks.mine(list(enumerate(batches)), lambda one: one[1].tokens)
 
 
 def stream_logits(
@@ -41,18 +36,18 @@ def stream_logits(
     memo: Path | None = None,
     ranks: Communicator = ALONE,
 ) -> Iterator[Logits]:
-    """The logits of each of `own_batches`, with activations and the KV cache quantized as the checkpoint says.
+    """Yield the logits of each of `batches_of_rank`, with activations and KV cache rounded as the checkpoint says.
 
     The folder `memo`, which is for one rank alone, gets the last layer's outputs. If it has them, no layer is run.
     """
     meta_model, switch = MetaModel(weights, compute, trust_remote_code), Switch()
     meta_model.hook(switch, weights.packed, kv=bool(weights.kv_scales))
-    hooks = FakeQuantHooks(weights.packed, weights.kv_scales, kv_format=weights.kv_format)
-    passes = {Pass(Stream.SOURCE, index): batch for index, batch in own_batches(batches, ranks)}
+    hooks = FakeQuantHooks(weights.packed, weights.kv_scales, weights.kv_format)
+    passes = {Pass(Stream.SOURCE, index): batch for index, batch in batches_of_rank(batches, ranks)}
     try:
         forwards = Forwards(meta_model, passes, store or ActivationStore(), switch, lambda key: hooks, ranks)
         with closing(forwards):
-            sweep(_layers(forwards, on_layer, memo))
+            _run_layers(forwards, on_layer, memo)
             if memo and forwards.checkpoint:
                 _keep(forwards.checkpoint, memo)
             yield from forwards.logits(LOGITS_AT_ONCE)
@@ -61,7 +56,7 @@ def stream_logits(
         yield from stream_logits(weights, batches, compute, trust_remote_code, on_layer, store)
 
 
-def _layers(forwards: Forwards, on_layer: Callable[[], None], memo: Path | None) -> Iterator[PlainLayer]:
+def _run_layers(forwards: Forwards, on_layer: Callable[[], None], memo: Path | None) -> None:
     layers = forwards.meta_model.layers
 
     def resume() -> None:
@@ -73,7 +68,7 @@ def _layers(forwards: Forwards, on_layer: Callable[[], None], memo: Path | None)
     for unit, keys in forwards.units(resume):
         if memo and unit is layers[-1]:
             forwards.checkpoint = ActivationCheckpoint(memo.with_name(uuid.uuid4().hex))
-        yield PlainLayer(forwards, unit, keys)
+        run_unit(forwards, unit, keys)
         if unit in layers:
             on_layer()
 

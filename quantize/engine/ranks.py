@@ -24,7 +24,7 @@ _THREADS = "OMP_NUM_THREADS"
 
 
 class Transfer(NamedTuple):
-    """`rows` are for each rank in turn. The counts are of rows, by rank."""
+    """`rows` holds the rows for each rank in turn. The lists count the rows that go to and come from each rank."""
 
     rows: Tensor
     outgoing: list[int]
@@ -36,7 +36,7 @@ class Communicator(Workers):
         """Sum in place, on every rank."""
 
     def exchange(self, transfers: Sequence[Transfer]) -> list[Tensor]:
-        """For each transfer, the rows that the ranks have sent to this one, by rank."""
+        """Return for each transfer the rows that the ranks have sent to this one, in the order of ranks."""
         return [transfer.rows for transfer in transfers]
 
     def broadcast(self, tensor: Tensor, origin: int) -> None:
@@ -44,7 +44,7 @@ class Communicator(Workers):
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """An error on one rank is raised on all."""
+        """Raise an error of one rank on all ranks."""
         yield
 
 
@@ -53,7 +53,7 @@ ALONE = Communicator()
 
 @dataclass(frozen=True)
 class _Failure:
-    """Sent in place of a rank's next value, whatever the others are gathering."""
+    """A rank sends this in place of its next value, whatever the others are gathering."""
 
     message: str
     is_a_check: bool
@@ -82,7 +82,7 @@ class _Distributed(Communicator):
             dist.all_reduce(tensor)
 
     def exchange(self, transfers: Sequence[Transfer]) -> list[Tensor]:
-        received = [one.rows.new_empty(sum(one.incoming), one.rows.shape[1]) for one in transfers]
+        received = [sent.rows.new_empty(sum(sent.incoming), sent.rows.shape[1]) for sent in transfers]
         self.gather(None)
         with self._connected():
             for transfer, rows in zip(transfers, received, strict=True):
@@ -124,13 +124,13 @@ def launched_ranks() -> int:
 
 
 def launched_rank() -> int:
-    """This process's rank, as torchrun and `accelerate launch` set it."""
+    """Return this process's rank, as torchrun and `accelerate launch` set it."""
     return int(os.environ.get("RANK", 0)) if launched_ranks() > 1 else 0
 
 
 @contextmanager
 def unseen_ranks() -> Iterator[None]:
-    """For what one rank does by itself. A library that sees the others, as ModelOpt would, waits for them for ever."""
+    """Hide the other ranks while one acts alone. A library that sees them, as ModelOpt would, waits for ever."""
     if launched_ranks() == 1:
         yield
         return
@@ -143,7 +143,7 @@ def unseen_ranks() -> Iterator[None]:
 
 
 def join(device: torch.device) -> Communicator:
-    """The ranks that a launcher started beside this process. Each gets the GPU of its local rank."""
+    """Join the ranks that a launcher started beside this process. Each gets the GPU of its local rank."""
     return _join(device.type) if launched_ranks() > 1 else ALONE
 
 
@@ -163,7 +163,7 @@ def _join(device_type: str) -> Communicator:
 
 
 def _has_chosen_threads() -> bool:
-    """A launcher sets OMP_NUM_THREADS=1 if the user has not, so the launcher's own environment tells."""
+    """Tell whether the user set OMP_NUM_THREADS. A launcher sets it to 1 if not, so its own environment is read."""
     if os.environ.get(_THREADS) != "1" or "TORCHELASTIC_RUN_ID" not in os.environ:
         return _THREADS in os.environ
     try:

@@ -1,4 +1,4 @@
-"""What the engine hands on: quantized matrices to a writer, and a record of what it measured."""
+"""The engine's results: quantized matrices go to a writer, and what it has measured goes into a record."""
 
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -21,15 +21,15 @@ class TensorWriter(Protocol):
     def input_amax(self, matrix: Matrix, choice: Choice, amax: float) -> None: ...
 
     def tensor(self, name: str, values: Tensor) -> None:
-        """New values for a source tensor that is not quantized."""
+        """Store new values for a source tensor that is not quantized."""
 
     def kv_amax(self, block: str, keys: float, values: float) -> None: ...
 
     def write_to(self, file: str) -> None:
-        """Where the tensors that follow go, within the writer's folder."""
+        """Name the file, within the writer's folder, that the following tensors go to."""
 
     def take_index(self) -> Json:
-        """Where the tensors that came since the last call lie."""
+        """Return where the tensors that have come since the last call lie."""
 
     def adopt(self, index: Json) -> None:
         """Count in the tensors of another rank, or of an earlier attempt."""

@@ -9,7 +9,7 @@ import quantize
 from calibrators import numerics
 from calibrators.solvers.gptq import Gptq
 from quantize import QuantizeError
-from quantize.engine.replay.dispatch import TokenDispatch
+from quantize.engine.passes.dispatch import TokenDispatch
 from quantize.source.opening import open_source
 from tests import tiny
 from tests.counts import Launches, Live, Products

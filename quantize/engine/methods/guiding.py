@@ -7,31 +7,33 @@ from torch import Tensor
 
 from calibrators.solvers.guided import Guide
 from calibrators.solvers.smooth import levels
-from quantize.engine.replay.input_stats import InputStats, runs_kept_out
-from quantize.engine.replay.stages import PairedStage
+from quantize.engine.layers.input_stats import InputStats, runs_kept_out
+from quantize.engine.layers.layer import Layer
+from quantize.engine.layers.stage import Group, LayerProbes
 from quantize.planning.attention import head_size
-from quantize.planning.work import GRADIENT_TOKENS
 from quantize.source.matrices import Matrix, text_config
 
+GRADIENT_TOKENS = 4096  # on which the rows of attention are measured
 _HEAD = 64  # rows that are taken for a head, where the model's own heads do not divide a matrix
 
 
-def measure(stage: PairedStage) -> tuple[InputStats, dict[Matrix, Guide]]:
-    """With all ranks. The guides are pooled, and for the matrices as any rescaling leaves them."""
-    (group,), stats = stage.groups, InputStats(holds_out=True)
-    residual = _add_pairs(stage, stats)
-    if residual is not None and (factors := stage.layer.rescaling.columns.get(group[0].name)) is not None:
+def measure(layer: Layer, group: Group, probes: LayerProbes) -> tuple[InputStats, dict[Matrix, Guide]]:
+    """Call it on all ranks. The guides come pooled, and are for the matrices as any rescaling leaves them."""
+    stats = InputStats(holds_out=True)
+    residual = _add_batches(layer, group[0], probes, stats)
+    if residual is not None and (factors := layer.rescaling.columns.get(group[0].name)) is not None:
         residual /= factors
-    sensitivities = _sensitivities(stage)
+    sensitivities = _sensitivities(layer, group, probes)
     return stats, {matrix: Guide(_finite(residual), _finite(sensitivities.get(matrix))) for matrix in group}
 
 
-def _add_pairs(stage: PairedStage, stats: InputStats) -> Tensor | None:
-    """Gives `Guide.residual`. No token counts for much more than the usual one."""
-    matrix, device = stage.groups[0][0], stage.layer.run.compute.device
+def _add_batches(layer: Layer, matrix: Matrix, probes: LayerProbes, stats: InputStats) -> Tensor | None:
+    """Fill `stats`, and return `Guide.residual`. No token counts for much more than the usual one."""
+    ranks, device = layer.run.ranks, layer.run.compute.device
     sums, counts = None, torch.zeros(2, 1, 1, device=device)
-    for pair, error in stage.pairs_and_errors():
-        served, source = (x.flatten(0, -2) for x in pair)
+    for batch, error in probes.batches_with_errors():
+        assert batch.source is not None
+        served, source = batch.served.flatten(0, -2), batch.source.flatten(0, -2)
         level = levels(source).to(source.dtype)
         stats.add(served := served * level, source * level)
         if error is None:
@@ -44,36 +46,35 @@ def _add_pairs(stage: PairedStage, stats: InputStats) -> Tensor | None:
             picks = mask.nonzero()[:, 0].to(device, non_blocking=True)
             total.addmm_(error[picks].T, served[picks].float())
             count += len(picks)
-    if not any(stage.ranks.gather(sums is not None)):
+    if not any(ranks.gather(sums is not None)):
         return None
     sums = torch.zeros(2, *matrix.shape, device=device) if sums is None else sums
-    stage.ranks.reduce(sums)
-    stage.ranks.reduce(counts)
+    ranks.reduce(sums)
+    ranks.reduce(counts)
     return sums.div_(counts.clamp_(min=1))
 
 
-def _sensitivities(stage: PairedStage) -> dict[Matrix, Tensor]:
-    """Only the inputs of attention gain: elsewhere, what a layer does with one row's error says little of another's."""
-    (group,), run = stage.groups, stage.layer.run
-    config = text_config(run.plan.source.config)
+def _sensitivities(layer: Layer, group: Group, probes: LayerProbes) -> dict[Matrix, Tensor]:
+    """Return `Guide.sensitivity` for the inputs of attention. Elsewhere one row's error says little of another's."""
+    run, ranks, config = layer.run, layer.run.ranks, text_config(layer.run.source.config)
     is_output = len(group) == 1 and group[0].shape[0] in (config.get("hidden_size"), config.get("n_embd"))
     if group[0].role != "attention" or is_output:
         return {}
-    head, own, tokens = head_size(run.plan.source) or _HEAD, dict[str, Tensor](), 0
-    for batch in stage.gradients():
+    head, sums, tokens = head_size(run.source) or _HEAD, dict[str, Tensor](), 0
+    for batch in probes.gradients():
         for matrix, gradient in batch.items():
             g = gradient.flatten(0, -2).float()
-            if (factors := stage.layer.rescaling.rows.get(matrix.name)) is not None:
+            if (factors := layer.rescaling.rows.get(matrix.name)) is not None:
                 g = g * factors
             g = g * torch.linalg.vector_norm(g, dim=1, keepdim=True).clamp_(min=1e-20).rsqrt_()
             by_head = g.unflatten(1, (-1, math.gcd(g.shape[1], _HEAD) if g.shape[1] % head else head)).transpose(0, 1)
-            own[matrix.name] = own.get(matrix.name, 0) + by_head.mT @ by_head
+            sums[matrix.name] = sums.get(matrix.name, 0) + by_head.mT @ by_head
         tokens += max((gradient.shape[:-1].numel() for gradient in batch.values()), default=0)
-        if tokens * stage.ranks.size >= GRADIENT_TOKENS:
+        if tokens * ranks.size >= GRADIENT_TOKENS:
             break
-    parts = stage.ranks.gather({name: one.cpu() for name, one in own.items()})
-    found = {matrix: [part[matrix.name] for part in parts if matrix.name in part] for matrix in group}
-    return {matrix: torch.stack(some).sum(0).to(run.compute.device) for matrix, some in found.items() if some}
+    parts = ranks.gather({name: total.cpu() for name, total in sums.items()})
+    by_matrix = {matrix: [part[matrix.name] for part in parts if matrix.name in part] for matrix in group}
+    return {matrix: torch.stack(totals).sum(0).to(run.compute.device) for matrix, totals in by_matrix.items() if totals}
 
 
 def _finite(values: Tensor | None) -> Tensor | None:

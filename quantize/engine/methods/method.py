@@ -1,26 +1,27 @@
-"""What every method provides. engine/loop.py calls the hooks in this order, for each layer, and on every rank."""
+"""The base class of the methods. engine/loop.py calls the hooks in this order, for each layer, and on every rank."""
 
-from typing import Generic, TypeVar
-
-from quantize.engine.replay.layer import Need, Stage
-
-L = TypeVar("L")  # the kind of layer that it works on
+from quantize.engine.layers.context import Calibration, Requirement, Target
+from quantize.engine.layers.layer import Layer
+from quantize.engine.layers.stage import Stage
 
 
-class Method(Generic[L]):
-    needs: frozenset[Need] = frozenset()
+class Method:
+    requirements: frozenset[Requirement] = frozenset()
 
-    def watch(self, layer: L) -> None:
-        """Before any data passes: say which inputs to record."""
+    def __init__(self, run: Calibration, target: Target) -> None:
+        self.run, self.plan = run, target.plan
 
-    def observe(self, stage: Stage) -> None:
-        """With `Need.OBSERVATION`: the source has just passed one of this rank's experts, which is still in memory."""
+    def watch(self, layer: Layer) -> None:
+        """Say which inputs to record, before any data passes."""
 
-    def prepare(self, layer: L) -> None:
-        """Before anything is rounded: smooth, or rotate."""
+    def observe(self, layer: Layer, stage: Stage) -> None:
+        """Look at an expert that the source has just passed, while it is in memory. It takes `OBSERVATION`."""
 
-    def fit(self, stage: Stage) -> None:
-        """Round."""
+    def prepare(self, layer: Layer) -> None:
+        """Smooth or rotate the layer, before anything is rounded."""
 
-    def refine(self, layer: L) -> None:
-        """Every matrix is set, and may be set again."""
+    def fit(self, layer: Layer, stage: Stage) -> None:
+        """Round the stage's groups."""
+
+    def refine(self, layer: Layer) -> None:
+        """Improve on the results: every matrix is set, and may be set again."""

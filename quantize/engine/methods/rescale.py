@@ -1,4 +1,4 @@
-"""`awq` and `smooth` in a model: picks the factors of each fold, and rescales the tensors that it touches."""
+"""Applies `awq` and `smooth` to a layer: picks the factors of each fold, and rescales the tensors that it touches."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -9,17 +9,16 @@ from torch import Tensor, nn
 
 from calibrators.registry import AWQ, SMOOTH, Chain
 from calibrators.solvers import awq, smooth
+from quantize.engine.layers.context import Calibration, Requirement, Target
+from quantize.engine.layers.input_stats import FEWEST_TOKENS, InputStats
+from quantize.engine.layers.layer import Layer, Probe, Traceable
+from quantize.engine.layers.stage import Stage
+from quantize.engine.methods.folding import Fold, find_folds, possible_consumers, producer_factors
 from quantize.engine.methods.method import Method
 from quantize.engine.model.experts import ExpertBlock, Read
-from quantize.engine.replay.input_stats import FEWEST_TOKENS, InputStats
-from quantize.engine.replay.layer import Calibration, Layer, Need, Stage, Traceable
-from quantize.engine.replay.loops import WholeModel
-from quantize.engine.replay.stages import ExpertStage
-from quantize.engine.transforms.folding import Fold, Probe, find_folds, possible_consumers, producer_factors
 from quantize.source.matrices import Matrix
 
-_EXPERTS_SCORED = 4
-_TOKENS_SMOOTHED = 512  # that `smooth` scores its factors on
+EXPERTS_SCORED = 4  # on how many experts the factors of the input that they share are scored
 _NO_FOLD = {"all": "nothing before it can absorb a rescaling", "norms": "no norm before it can absorb a rescaling"}
 _NO_DATA = f"it saw fewer than {FEWEST_TOKENS} tokens"
 _NOT_FINITE = "its inputs are too large to measure"
@@ -28,7 +27,7 @@ _NO_GAIN = "no rescaling did better than none"
 
 @dataclass(frozen=True, eq=False)
 class _Site:
-    """A fold, in the checkpoint's names."""
+    """A site is a fold, in the checkpoint's names."""
 
     fold: Fold
     consumers: tuple[Matrix, ...]
@@ -42,38 +41,38 @@ class _Site:
 
 
 @dataclass(frozen=True)
-class _Found:
+class _Factors:
     factors: Tensor
     amax: float  # of the input, once it is divided by them
 
 
-class Rescale(Method[Layer]):
-    needs = frozenset({Need.OBSERVATION, Need.PROBE})
+class Rescale(Method):
+    requirements = frozenset({Requirement.OBSERVATION, Requirement.PROBE})
 
-    def __init__(self, run: Calibration) -> None:
-        self._plan, self._observers, self._ranks, self._device = run.plan, run.observers, run.ranks, run.compute.device
-        self._folds_into_matrices = run.plan.recipe.awq.folds == "all"
-        self._smooths = any(choice.chain.rescaler == SMOOTH for choice in set(run.plan.choices.values()))
-        self._smooths_only = self._smooths and not any(c.chain.rescaler == AWQ for c in set(run.plan.choices.values()))
-        self._by_tensor = {m.tensor: m for m in run.plan.source.matrices.values() if not m.stacked and not m.tied}
-        # The layer's, by the name of what is watched.
+    def __init__(self, run: Calibration, target: Target) -> None:
+        super().__init__(run, target)
+        self._observers, self._ranks, self._device = run.observers, run.ranks, run.compute.device
+        self._folds_into_matrices = self.plan.recipe.awq.folds == "all"
+        self._rescalers = {choice.chain.rescaler for choice in self.plan.choices.values()}
+        self._by_tensor = {m.tensor: m for m in run.source.matrices.values() if not m.stacked and not m.tied}
+        # Both are for the current layer, by the name of the matrix that is watched.
         self._sites: dict[str, _Site] = {}
-        self._outcomes: dict[str, _Found | str] = {}  # or why there are no factors
+        self._outcomes: dict[str, _Factors | str] = {}  # a string says why there are no factors
 
     def watch(self, layer: Layer) -> None:
-        if isinstance(layer, WholeModel):  # a fold has to hold on the path of every task, which is known only later
-            layer.on_first_call = self._watch_candidates
-        else:
+        if layer.can_trace_early:
             self._trace(layer)
+        else:
+            layer.on_first_call = self._watch_candidates
 
-    def observe(self, stage: Stage) -> None:
-        assert isinstance(stage, ExpertStage)
-        site = self._sites.get(stage.block.experts[stage.tokens.index]["down"].name)
+    def observe(self, layer: Layer, stage: Stage) -> None:
+        assert stage.expert
+        site = self._sites.get(stage.expert["down"].name)
         if site and (stats := self._observers.take(self, site.watched)):
             self._outcomes[site.watched] = self._search(site, stats, stage.read)
 
     def prepare(self, layer: Layer) -> None:
-        if isinstance(layer, WholeModel):
+        if not layer.can_trace_early:
             self._trace(layer)
         self._observers.pool()
         taken = [(site, self._observers.take(self, site.watched) or self._stats()) for site in self._sites.values()]
@@ -84,31 +83,32 @@ class Rescale(Method[Layer]):
             self._outcomes[site.watched] = self._search(site, stats, layer.run.read)
         outcomes = {name: outcome for part in self._ranks.gather(self._outcomes) for name, outcome in part.items()}
         for matrix in self._wanting(layer):
-            self._skip(layer, matrix, _NO_FOLD[self._plan.recipe.awq.folds])
+            self._skip(layer, matrix, _NO_FOLD[self.plan.recipe.awq.folds])
         for name, site in self._sites.items():
             self._adopt(layer, site, outcomes.get(name, _NO_DATA))
         self._sites, self._outcomes = {}, {}
 
     def refine(self, layer: Layer) -> None:
         """Write the unquantized matrices that the folds have changed."""
-        source, rescaling = self._plan.source, layer.rescaling
-        for name in sorted((rescaling.columns.keys() | rescaling.rows.keys()) - self._plan.choices.keys()):
+        source, rescaling = self.plan.source, layer.rescaling
+        for name in sorted((rescaling.columns.keys() | rescaling.rows.keys()) - self.plan.choices.keys()):
             matrix = source.matrices[name]
             values = rescaling.apply(matrix, source.read(matrix), self._device)
             layer.rewrite(matrix.tensor, values.T if matrix.transposed else values)
 
     def _wants(self, matrix: Matrix) -> bool:
-        return matrix.name in self._plan.choices and self._plan.choices[matrix.name].chain.folds
+        return matrix.name in self.plan.choices and self.plan.choices[matrix.name].chain.folds
 
     def _chain(self, site: _Site) -> Chain:
-        """Where its consumers' rules differ, the first decides."""
-        return next(self._plan.choices[matrix.name].chain for matrix in site.consumers if self._wants(matrix))
+        """Return the chain of a site. Where its consumers' rules differ, the first decides."""
+        return next(self.plan.choices[matrix.name].chain for matrix in site.consumers if self._wants(matrix))
 
     def _stats(self) -> InputStats:
-        return InputStats(diagonal=self._smooths_only, keeps=_TOKENS_SMOOTHED * self._smooths)
+        keeps = smooth.TOKENS_SCORED if SMOOTH in self._rescalers else 0
+        return InputStats(diagonal=AWQ not in self._rescalers, keeps=keeps)
 
     def _skip(self, layer: Layer, matrix: Matrix, reason: str) -> None:
-        layer.skip(matrix, str(self._plan.choices[matrix.name].chain.rescaler), reason)
+        layer.skip(matrix, str(self.plan.choices[matrix.name].chain.rescaler), reason)
 
     def _wanting(self, layer: Layer) -> list[Matrix]:
         return [matrix for group in layer.groups.values() for matrix in group if self._wants(matrix)]
@@ -120,12 +120,10 @@ class Rescale(Method[Layer]):
     def _trace(self, layer: Layer) -> None:
         """Find the layer's folds, and have their inputs recorded."""
         for traced in layer.traceables() if self._wanting(layer) else ():
-            found = (
-                find_folds(traced.module, traced.probes, traced.blocks, self._folds_into_matrices)
-                if traced.probes
-                else []
-            )
-            parts = self._ranks.gather([_moved(fold, "cpu") for fold in found])
+            folds = []
+            if traced.probes:
+                folds = find_folds(traced.module, traced.probes, traced.blocks, self._folds_into_matrices)
+            parts = self._ranks.gather([_moved(fold, "cpu") for fold in folds])
             sites = [self._translate(_moved(fold, self._device), traced) for part in parts for fold in part]
             sites += self._within_experts(layer.block) if layer.block and self._folds_into_matrices else ()
             for site in sites:
@@ -134,7 +132,7 @@ class Rescale(Method[Layer]):
                     self._sites[site.watched] = site
 
     def _translate(self, fold: Fold, traced: Traceable) -> _Site | None:
-        """None if a tensor of the fold cannot be rewritten."""
+        """Put a fold in the checkpoint's names. Return None if one of its tensors cannot be rewritten."""
         layer, tensors, blocks = traced.module, traced.tensors, traced.blocks
         weight, bias = (tensors.get(f"{fold.producer}.{leaf}") for leaf in ("weight", "bias"))
         dense = [self._by_tensor.get(tensors.get(name, "")) for name in fold.consumers]
@@ -144,19 +142,19 @@ class Rescale(Method[Layer]):
         has_bias = getattr(layer.get_submodule(fold.producer), "bias", None) is not None
         if not (weight and watched and all(dense)) or has_bias != bool(bias):
             return None
-        if any(matrix.name not in self._plan.choices for matrix in routed):
+        if any(matrix.name not in self.plan.choices for matrix in routed):
             return None
         consumers = (*filter(None, dense), *routed)
         if fold.rows is None:
             return _Site(fold, consumers, watched, weight, bias)
         producer = self._by_tensor.get(weight)
         # Rescaled values would spoil the one scale of a quantized KV cache.
-        if not producer or (producer.role == "attention" and self._plan.recipe.kv_cache != "none"):
+        if not producer or (producer.role == "attention" and self.plan.recipe.kv_cache != "none"):
             return None
         return _Site(fold, consumers, watched, producer, bias)
 
     def _within_experts(self, block: ExpertBlock) -> Iterator[_Site]:
-        """Each expert's up_proj can take its down_proj's factors, if the gating is linear in it."""
+        """Yield a site for each expert: its up_proj can take its down_proj's factors, if the gating is linear in it."""
         width = block.experts[0]["up"].shape[0]
         gate, up = torch.randn(2, 8, width, generator=torch.Generator().manual_seed(0)).to(self._device)
 
@@ -166,10 +164,10 @@ class Rescale(Method[Layer]):
         if not torch.allclose(gated(1024.0), gated(1.0) * 1024.0):
             return
         fold = Fold("", (), rows=torch.arange(width, device=self._device))
-        whole = (expert for expert in block.experts if expert["up"].name in self._plan.choices)
+        whole = (expert for expert in block.experts if expert["up"].name in self.plan.choices)
         yield from (_Site(fold, (expert["down"],), expert["down"].name, expert["up"]) for expert in whole)
 
-    def _search(self, site: _Site, stats: InputStats, read: Read) -> _Found | str:
+    def _search(self, site: _Site, stats: InputStats, read: Read) -> _Factors | str:
         if not stats.moments or stats.peaks is None or stats.moments.tokens < FEWEST_TOKENS:
             return _NO_DATA
         if not stats.moments.second.isfinite().all():
@@ -180,9 +178,9 @@ class Rescale(Method[Layer]):
         else:
             assert stats.kept
             factors = smooth.search(consumers, stats.kept[1], chain.last, self._storable(site))
-        return _NO_GAIN if factors is None else _Found(factors.cpu(), (stats.peaks / factors).max().item())
+        return _NO_GAIN if factors is None else _Factors(factors.cpu(), (stats.peaks / factors).max().item())
 
-    def _adopt(self, layer: Layer, site: _Site, outcome: _Found | str) -> None:
+    def _adopt(self, layer: Layer, site: _Site, outcome: _Factors | str) -> None:
         if isinstance(outcome, str):
             for matrix in filter(self._wants, site.consumers):
                 self._skip(layer, matrix, outcome)
@@ -196,22 +194,21 @@ class Rescale(Method[Layer]):
             layer.skipped.get(matrix.name, {}).pop(method, None)
             self._observers.set_amax(matrix.name, outcome.amax)
         if isinstance(site.weight, Matrix):
-            divisors = layer.rescaling.rows[site.weight.name] = producer_factors(
-                site.fold, factors, site.weight.shape[0]
-            )
+            divisors = producer_factors(site.fold, factors, site.weight.shape[0])
+            layer.rescaling.rows[site.weight.name] = divisors
         else:
             layer.rewrite(site.weight, (self._read(site.weight) + site.fold.offset) / factors - site.fold.offset)
         if site.bias:
             layer.rewrite(site.bias, self._read(site.bias) / divisors)
 
     def _scored(self, site: _Site, read: Read) -> list[awq.Consumer]:
-        """The quantized consumers. The busiest few experts stand for all."""
-        chosen = [matrix for matrix in site.consumers if matrix.name in self._plan.choices]
+        """Return the quantized consumers that factors are scored on. The busiest few experts stand for all."""
+        chosen = [matrix for matrix in site.consumers if matrix.name in self.plan.choices]
         tokens = {m.parent: self._observers.tokens[m.name].total() for m in chosen if m.expert}
-        busiest = sorted(tokens, key=lambda expert: -tokens[expert])[:_EXPERTS_SCORED]
+        busiest = sorted(tokens, key=lambda expert: -tokens[expert])[:EXPERTS_SCORED]
         return [
             awq.Consumer(
-                read(m).to(self._device), self._plan.choices[m.name].scheme, 1 / len(busiest) if m.expert else 1
+                read(m).to(self._device), self.plan.choices[m.name].scheme, 1 / len(busiest) if m.expert else 1
             )
             for m in chosen
             if not m.expert or m.parent in busiest
@@ -221,11 +218,11 @@ class Rescale(Method[Layer]):
         if isinstance(site.weight, Matrix):
             assert site.fold.rows is not None
             return partial(_shared_by_row, site.fold.rows)
-        dtype = self._plan.source.tensors[site.weight].dtype
+        dtype = self.plan.source.tensors[site.weight].dtype
         return partial(_exact_in_norm, self._read(site.weight), site.fold.offset, dtype)
 
     def _read(self, name: str) -> Tensor:
-        return self._plan.source.tensors[name].read().to(self._device, torch.float32)
+        return self.plan.source.tensors[name].read().to(self._device, torch.float32)
 
 
 def _moved(fold: Fold, device: torch.device | str) -> Fold:
@@ -233,16 +230,13 @@ def _moved(fold: Fold, device: torch.device | str) -> Fold:
 
 
 def _shared_by_row(rows: Tensor, factors: Tensor) -> Tensor:
-    """Channels that one row of the producer makes get the geometric mean of their factors."""
-    return (
-        factors.new_zeros(int(rows.max()) + 1)
-        .scatter_reduce_(0, rows, factors.log(), "mean", include_self=False)[rows]
-        .exp()
-    )
+    """Give the channels that one row of the producer makes the geometric mean of their factors."""
+    means = factors.new_zeros(int(rows.max()) + 1).scatter_reduce_(0, rows, factors.log(), "mean", include_self=False)
+    return means[rows].exp()
 
 
 def _exact_in_norm(weight: Tensor, offset: float, dtype: torch.dtype, factors: Tensor) -> Tensor:
-    """The nearest factors that the norm's own dtype can undo without rounding."""
+    """Return the nearest factors that the norm's own dtype can undo without rounding."""
     gain = weight + offset
     exact = gain / ((gain / factors - offset).to(dtype).float() + offset)
     return torch.where(exact.isfinite() & (exact > 0), exact, 1.0)

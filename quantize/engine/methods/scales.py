@@ -1,13 +1,15 @@
-"""The static scales of inputs and of the KV cache, from the ranges that the source's passes have shown."""
+"""Writes the static scales of inputs and of the KV cache, from the ranges that the source's passes have shown."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from quantize.data import Batch
+from quantize.engine.layers.context import Target
+from quantize.engine.layers.layer import Layer
+from quantize.engine.layers.observers import Observers
 from quantize.engine.methods.method import Method
 from quantize.engine.model.meta_model import MetaModel
-from quantize.engine.replay.layer import Calibration, Layer
 from quantize.errors import QuantizeError, some
 from quantize.planning.names import condense
 from quantize.planning.plan import Plan
@@ -33,25 +35,24 @@ def _static(plan: Plan) -> list[str]:
     return [name for name, choice in plan.choices.items() if choice.calibrates_input]
 
 
-class RequireInputs(Method[Layer]):
+class RequireInputs(Method):
     """Ends a run at the first layer with a matrix that needs an input scale, and that no data has reached."""
 
     def refine(self, layer: Layer) -> None:
-        if layer.index is None or not layer.can_rerun:
+        if layer.index is None or not layer.has_activations:
             return
-        choices, observers = layer.run.plan.choices, layer.run.observers
+        choices, observers = self.plan.choices, self.run.observers
         observers.pool()
         dense = (matrix.name for group in layer.groups.values() for matrix in group if not matrix.expert)
         static = (name for name in dense if choices[name].calibrates_input)
         if idle := [name for name in static if name not in observers.input_amax]:
-            raise no_data(
-                idle, "no calibration sample reached them, or the model uses their weights without calling them"
-            )
+            why = "no calibration sample reached them, or the model uses their weights without calling them"
+            raise no_data(idle, why)
 
 
-def write_input_scales(run: Calibration) -> None:
-    """One input scale for each fused group. A block's experts share two: one before gate and up, one before down."""
-    plan, observers, record, sharing = run.plan, run.observers, run.record, defaultdict(list)
+def write_input_scales(target: Target, observers: Observers) -> None:
+    """Write an input scale for each fused group. A block's experts share two: before gate and up, and before down."""
+    plan, record, sharing = target.plan, target.record, defaultdict(list)
     for matrix in map(plan.source.matrices.__getitem__, plan.choices):
         record.modules[matrix.name].tokens = dict(observers.tokens[matrix.name])
         if plan.choices[matrix.name].calibrates_input:
@@ -68,18 +69,18 @@ def write_input_scales(run: Calibration) -> None:
             if matrix.name not in observers.input_amax:
                 borrowed = "it saw no tokens, so its input scale is that of the other experts of its layer"
                 module.fallback = "; ".join(filter(None, (module.fallback, borrowed)))
-            run.writer.input_amax(matrix, plan.choices[matrix.name], amax)
+            target.writer.input_amax(matrix, plan.choices[matrix.name], amax)
 
 
-def write_given_input_scales(run: Calibration) -> None:
-    for name, choice in run.plan.choices.items():
+def write_given_input_scales(target: Target) -> None:
+    for name, choice in target.plan.choices.items():
         if choice.input_amax is not None:
-            run.record.modules[name].input_amax = choice.input_amax
-            run.writer.input_amax(run.plan.source.matrices[name], choice, choice.input_amax)
+            target.record.modules[name].input_amax = choice.input_amax
+            target.writer.input_amax(target.plan.source.matrices[name], choice, choice.input_amax)
 
 
-def write_kv_scales(run: Calibration) -> None:
-    plan, observers, record = run.plan, run.observers, run.record
+def write_kv_scales(target: Target, observers: Observers) -> None:
+    plan, record = target.plan, target.record
     if not plan.recipe.calibrates_kv:
         return
     owners = plan.source.kv_owners  # engines read a shared cache with the reader's own scales
@@ -89,7 +90,7 @@ def write_kv_scales(run: Calibration) -> None:
         # Latent attention caches one vector, of which transformers calls one end keys and the other values.
         record.kv_amax[block] = (largest, largest) if is_latent(matrices) else seen
         is_seen = owners[block] in observers.kv_amax
-        run.writer.kv_amax(block, *(map(plan.recipe.kv_range, record.kv_amax[block]) if is_seen else seen))
+        target.writer.kv_amax(block, *(map(plan.recipe.kv_range, record.kv_amax[block]) if is_seen else seen))
     if unseen := [block for block, owner in owners.items() if owner not in observers.kv_amax]:
         record.warnings.append(f"KV scales of 1, because they cached nothing: {', '.join(condense(unseen))}")
 

@@ -1,1 +1,1 @@
-"""A transformers model without its weights: how it is built, filled, hooked and run. No calibration."""
+"""Builds a transformers model without its weights, and fills, hooks and runs it. Nothing here calibrates."""

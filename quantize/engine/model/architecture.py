@@ -23,7 +23,7 @@ class UnknownArchitectureError(QuantizeError):
 
 
 def build_on_meta(weights: Weights, trust_remote_code: bool = False, dtype: torch.dtype = torch.float32) -> Any:
-    """A model whose parameters are on the meta device."""
+    """Build the model with its parameters on the meta device."""
     if not weights.config:
         raise UnknownArchitectureError("It is a custom model: only quantize.load(..., into=model) can put it together.")
     import transformers
@@ -38,10 +38,10 @@ def build_on_meta(weights: Weights, trust_remote_code: bool = False, dtype: torc
         else:
             config, trust_remote_code = _stock_config(weights.config), False
         config = getattr(config, table.THINKER, config)
-        for one in (config, config.get_text_config()):
-            one.__dict__.pop("quantization_config", None)
-        sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        for part in (config, config.get_text_config()):
+            part.__dict__.pop("quantization_config", None)
+        takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        auto = transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
         # Remote code may compute its buffers only when it is constructed, so there they have to be real.
         with init_empty_weights() if trust_remote_code and "auto_map" in weights.config else torch.device("meta"):
             model = auto.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code)
@@ -58,7 +58,7 @@ def build_on_meta(weights: Weights, trust_remote_code: bool = False, dtype: torc
 
 
 def writes_no_text(config: Json, has_vocabulary: bool) -> bool:
-    """Whether transformers knows the family, and not as one that holds a decoder. One that hears may hold one."""
+    """Tell whether transformers knows the family as one without a decoder. An audio model may hold one."""
     from transformers.models.auto import configuration_auto
     from transformers.models.auto import modeling_auto as auto
 
@@ -73,7 +73,7 @@ def writes_no_text(config: Json, has_vocabulary: bool) -> bool:
 
 
 def decoder_settings(config: Json) -> Any:
-    """The decoder's settings, with transformers' defaults."""
+    """Return the decoder's settings, with transformers' defaults filled in."""
     try:
         return _stock_config(config).get_text_config()
     except Exception as error:  # configs are validated with exceptions of many libraries
@@ -112,15 +112,14 @@ def assign(model: nn.Module, name: str, values: torch.Tensor) -> None:
 
 @contextmanager
 def model_errors() -> Iterator[None]:
-    """Turns an exception from a model's own code into a message that says where it came from."""
+    """Turn an exception from a model's own code into a message that says where it came from."""
     try:
         yield
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         ours = [frame for frame in frames if Path(frame.filename).is_relative_to(Path(__file__).parents[2])]
-        theirs = [
-            frame for frame in frames[frames.index(ours[-1]) :] if Path(frame.filename).name.startswith("modeling")
-        ]
+        after_ours = frames[frames.index(ours[-1]) :]
+        theirs = [frame for frame in after_ours if Path(frame.filename).name.startswith("modeling")]
         if not theirs:
             raise
         raise QuantizeError(
@@ -139,7 +138,7 @@ class _WithoutHooks(nn.Module):
 
 
 def call_again(module: nn.Module, weights: Mapping[str, torch.Tensor], args: Any, kwargs: Any) -> Any:
-    """A module's `forward`, whose own hooks have already run, with other values for the parameters named."""
+    """Call a module's `forward` without its own hooks, which have run already, and with these parameters replaced."""
     if not weights:
         return module.forward(*args, **kwargs)
     named = {f"inner.{name}": values for name, values in weights.items()}
@@ -148,12 +147,12 @@ def call_again(module: nn.Module, weights: Mapping[str, torch.Tensor], args: Any
 
 @contextmanager
 def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """The module's hooks still run."""
-    own = vars(module)
-    earlier = {key: own[key] for key in own.keys() & {"forward"}}
-    own["forward"] = forward
+    """Replace a module's `forward` for a while. Its hooks still run."""
+    attributes = vars(module)
+    earlier = {key: attributes[key] for key in attributes.keys() & {"forward"}}
+    attributes["forward"] = forward
     try:
         yield
     finally:
-        del own["forward"]
-        own.update(earlier)
+        del attributes["forward"]
+        attributes.update(earlier)

@@ -1,4 +1,4 @@
-"""Which of a checkpoint's tensors fill which of a model's, by transformers' own renaming and conversion rules."""
+"""Finds which of a checkpoint's tensors fill which of a model's, by transformers' own renaming and conversion rules."""
 
 import copy
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ class Binding:
 
 
 def bind(model: Any, names: Iterable[str]) -> list[Binding]:
-    """Tensors that the model has no place for, such as an MTP layer's, get no binding."""
+    """Bind the named tensors to the model. Those that it has no place for, such as an MTP layer's, are left out."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
@@ -62,7 +62,7 @@ class _SideBySide(nn.Module):
 
 
 def unjoined(model: Any, binding: Binding, weights: Weights) -> list[Binding]:
-    """A linear layer that transformers joins from several matrices is parted again, so that each has a module."""
+    """Split a linear layer that transformers joins from several matrices, so that each matrix has a module."""
     from transformers.core_model_loading import Concatenate
 
     path, _, leaf = binding.targets[0].rpartition(".")

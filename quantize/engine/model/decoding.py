@@ -1,4 +1,4 @@
-"""Several prompts decoded together by a transformers model, so that each weight is decoded once for each step."""
+"""Decodes several prompts together with a transformers model, so that each weight is decoded once for each step."""
 
 import inspect
 from collections.abc import Sequence
@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+PROMPTS_AT_ONCE, LONGEST_ANSWER = 32, 384  # when a model writes its own calibration text
+
 
 class Decoder:
     """Call it with the prompts, and then with each row's next token. It gives the logits [rows, vocabulary].
 
-    Not `generate`, which would apply the penalties and processors of the model's own generation config.
+    It does not use `generate`, which would apply the penalties and processors of the model's own generation config.
     """
 
     def __init__(self, model: Any) -> None:
@@ -31,7 +33,7 @@ class Decoder:
             self._cache = None
 
     def last(self, tokens: Sequence[int], count: int) -> Tensor:
-        """The logits [count, vocabulary] after each of the last tokens of one sequence. The rows are left alone."""
+        """Return the logits `[count, vocabulary]` after the last tokens of one sequence. The rows are left alone."""
         options = {"logits_to_keep": count} if "logits_to_keep" in self._accepted else {}
         return self._model(input_ids=self._ids.new_tensor([tokens]), use_cache=False, **options).logits[0, -count:]
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantize.engine.compute import tf32
-from quantize.engine.model.kinds import Routing
+from quantize.engine.model.kinds import ModelKind
 from quantize.source.derived import Fetched
 from quantize.source.matrices import Matrix
 from quantize.source.weights import Weights
@@ -33,7 +33,7 @@ class ExpertBlock:
 
     @cached_property
     def _has_plain_gate(self) -> bool:
-        """transformers' default one would only part gate and up again."""
+        """Whether the gating is just `act_fn(gate) * up`, so that gate and up need not be joined."""
         name = getattr(getattr(self.module, "_apply_gate", None), "__name__", None)
         return name is None or (
             name == "_default_apply_gate"
@@ -42,7 +42,7 @@ class ExpertBlock:
         )
 
     def hidden(self, index: int, x: Tensor, product: Product) -> Tensor:
-        """The input of an expert's down projection."""
+        """Return the input of an expert's down projection."""
         module, expert = self.module, self.experts[index]
         up = self._times(product, expert["up"], x)
         if "gate" not in expert:
@@ -61,8 +61,9 @@ class ExpertBlock:
     def run(self, index: int, x: Tensor, product: Product) -> Tensor:
         return self.output(index, self.hidden(index, x, product), product)
 
-    def forward(self, routing: Routing, product: Callable[[], Product]) -> Tensor:
-        """The whole block on one call, with a fresh `product` for each expert. Gradients pass through."""
+    def forward(self, kind: ModelKind, product: Callable[[], Product], /, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        """Run the whole block on one call's arguments, with a fresh `product` for each expert. Gradients pass."""
+        routing = kind.routing((*args, *kwargs.values()), len(self.experts))
         total = torch.zeros_like(routing.x)
         for index in routing.experts.unique().tolist():
             picks = (routing.experts == index).nonzero()[:, 0]
@@ -79,14 +80,14 @@ class ExpertBlock:
 
 
 def scattered(rows: Tensor, positions: Tensor, shape: torch.Size) -> Tensor:
-    """A block's output, from the rows of a `Routing`."""
+    """Return a block's output, given the outputs for the rows of a `Routing`."""
     if len(rows) != (count := shape[:-1].numel()):
         rows = rows.new_zeros(count, shape[-1]).index_copy(0, positions, rows)
     return rows.view(shape)
 
 
 def linear(weight: Read, hook: Callable[[str, Tensor], Tensor] = lambda matrix, x: x) -> Product:
-    """It keeps each weight as it has converted it, so make one for each expert."""
+    """Return a product that keeps each weight once it has converted it. Make a new one for each expert."""
     converted: dict[str, Tensor] = {}
 
     def product(matrix: Matrix, x: Tensor) -> Tensor:
@@ -100,7 +101,7 @@ def linear(weight: Read, hook: Callable[[str, Tensor], Tensor] = lambda matrix, 
 def read_ahead(
     weights: Weights, block: ExpertBlock, indices: Sequence[int], device: torch.device
 ) -> Iterator[tuple[int, Read]]:
-    """Each expert with a reader that holds its weights, while a thread reads the next one's from the disk."""
+    """Yield each expert with a reader that holds its weights, while a thread reads the next one's from the disk."""
 
     def load(index: int) -> dict[Matrix, Fetched]:
         return {matrix: weights.fetch(matrix) for matrix in block.experts[index].values()}

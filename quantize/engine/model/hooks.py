@@ -1,4 +1,4 @@
-"""Sees, and may replace, each matrix's input and what attention caches."""
+"""Hooks see, and may replace, each matrix's input and what attention caches."""
 
 import copy
 import inspect
@@ -19,14 +19,14 @@ _HOOKED_ATTENTION = "quantize_hooked"
 
 
 class Hooks:
-    """Changes nothing. `matrix` and `block` are names in the checkpoint."""
+    """These hooks change nothing. `matrix` and `block` are names in the checkpoint."""
 
     def repeated(self) -> "Hooks":
-        """For the part of a layer that is run again: it must compute the same, and record nothing twice."""
+        """Return hooks for a part of a layer that is run again: they compute the same, and record nothing twice."""
         return self
 
     def routed(self, weights: torch.Tensor) -> "Hooks":
-        """For an expert's tokens, which have these routing weights, [tokens, 1]."""
+        """Return hooks for an expert's tokens, which have these routing weights, `[tokens, 1]`."""
         return self
 
     def input(self, matrix: str, x: torch.Tensor) -> torch.Tensor:
@@ -40,7 +40,7 @@ class Hooks:
 
 
 class Switch(Hooks):
-    """Is installed once, and passes on to the hooks of whichever batch is running. Between batches it does nothing."""
+    """A switch is installed once, and passes on to the hooks of the batch that is running, if any."""
 
     def __init__(self) -> None:
         self.current = Hooks()
@@ -67,14 +67,10 @@ class FakeQuantHooks(Hooks):
     """Rounds activations and the KV cache as a serving engine would."""
 
     def __init__(
-        self,
-        packed: Mapping[str, Packed],
-        kv_scales: Mapping[str, tuple[float, float]],
-        rounds_queries: bool = True,
-        kv_format: str = "fp8",
+        self, packed: Mapping[str, Packed], kv_scales: Mapping[str, tuple[float, float]], kv_format: str = "fp8"
     ) -> None:
         self._inputs = {name: (module.scheme, module.input_scale) for name, module in packed.items()}
-        self._kv_scales, self._rounds_queries, self._cache = kv_scales, rounds_queries, KV_CACHES[kv_format]
+        self._kv_scales, self._cache = kv_scales, KV_CACHES[kv_format]
 
     def input(self, matrix: str, x: torch.Tensor) -> torch.Tensor:
         if matrix not in self._inputs:
@@ -89,8 +85,8 @@ class FakeQuantHooks(Hooks):
         return self._cache.fake_quantize(keys, key_scale), self._cache.fake_quantize(values, value_scale)
 
     def queries(self, block: str, queries: torch.Tensor) -> torch.Tensor:
-        """Beside a quantized cache, vLLM's CUDA backends round these to FP8, under a scale of 1."""
-        return KV_CACHE.fake_quantize(queries, 1.0) if self._rounds_queries and block in self._kv_scales else queries
+        """Round the queries to FP8 under a scale of 1, as vLLM's CUDA backends do beside a quantized cache."""
+        return KV_CACHE.fake_quantize(queries, 1.0) if block in self._kv_scales else queries
 
 
 def hook_input(module: nn.Module, matrix: str, hooks: Hooks) -> RemovableHandle:
@@ -102,14 +98,14 @@ def _on_input(hooks: Hooks, matrix: str, module: nn.Module, args: tuple[Any, ...
 
 
 def hook_cache(attention: nn.Module, argument: str, block: str, config: Any, hooks: Hooks) -> None:
-    """Hooks the cache, not the attention function: latent attention caches something other than it attends to."""
+    """Hook the cache, not the attention function, since latent attention does not cache what it attends to."""
     position = list(inspect.signature(attention.forward).parameters).index(argument)
     hook = partial(_on_attention, partial(hooks.kv, block), config, argument, position)
     attention.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def hook_queries(attention: Any, block: str, hooks: Hooks) -> None:
-    """The module gets a config of its own that names our attention function. Masks still follow the model's."""
+    """Give the module a config of its own that names our attention function. Masks still follow the model's."""
     from transformers import AttentionInterface
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 

@@ -1,4 +1,4 @@
-"""All that the engine knows of how architectures differ when they run. Their tensors' names are in source/table.py.
+"""Holds what the engine knows of how architectures differ when they run. Tensors' names are in source/table.py.
 
 `ModelKind` holds what most models do. A family that does otherwise overrides that, under its model_type in `KINDS`.
 """
@@ -18,7 +18,7 @@ _CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past", "past_key_value")
 
 @dataclass(frozen=True)
 class Routing:
-    """One call to a block of experts. A *pick* sends one row of `x` to one expert."""
+    """A routing describes one call to a block of experts. A *pick* sends one row of `x` to one expert."""
 
     shape: torch.Size  # of the call's input and output
     x: Tensor  # [rows, in]
@@ -35,18 +35,18 @@ class ModelKind:
         """Change what would keep the model from running in parts."""
 
     def layers(self, model: Any, count: int) -> list[nn.Module]:
-        """The decoder's layers; none, if there is no list of `count`."""
+        """Return the decoder's layers, or none if the model has no list of `count`."""
         in_decoder = set(model.get_decoder().modules())
         fitting = [layers for layers in layer_lists(model).values() if len(layers) == count]
         return list(max(fitting, key=in_decoder.__contains__, default=()))
 
     def ends(self, model: Any) -> tuple[Any, Any]:
-        """The embedding table and the head. Some wrappers leave them to the language model within."""
+        """Return the embedding table and the head. Some wrappers leave them to the language model within."""
         whole = model if model.get_output_embeddings() is not None else getattr(model, "language_model", model)
         return whole.get_input_embeddings(), whole.get_output_embeddings()
 
     def expert_stacks(self, module: nn.Module) -> list[str]:
-        """The names of the module's own stacked weights, if it is a block of experts that can be run one by one."""
+        """Name the module's own stacked weights, if it is a block of experts that can be run one by one."""
         names = [name for name, weight in module.named_parameters(recurse=False) if weight.ndim == 3]
         if len(names) != 2 or not set(names) < set(_STACKS):
             return []
@@ -54,13 +54,13 @@ class ModelKind:
         return names if is_routed and (hasattr(module, "_apply_gate") or hasattr(module, "act_fn")) else []
 
     def expert_shape(self, module: Any) -> tuple[int, int, int]:
-        """The number of experts, the model's width and an expert's."""
+        """Return the number of experts, the model's width and an expert's width."""
         count, hidden, width = module.down_proj.shape
         is_transposed = getattr(module, "is_transposed", not hasattr(module, "_apply_gate"))
         return (count, width, hidden) if is_transposed else (count, hidden, width)
 
     def routing(self, arguments: Sequence[Tensor], count: int) -> Routing:
-        """From the arguments of a call to a block of `count` experts."""
+        """Read the routing from the arguments of a call to a block of `count` experts."""
         inputs, experts, weights = arguments[:3]
         x, picks = inputs.flatten(0, -2), torch.arange(experts.numel(), device=inputs.device)
         return Routing(
@@ -72,9 +72,9 @@ class ModelKind:
         return next((name for name in _CACHE_ARGUMENTS if name in parameters), None)
 
     def side_state(self, arguments: Sequence[Any]) -> dict[int, Any]:
-        """By position, copies of the arguments that a layer may write to for later ones, as Gemma 4's share keys."""
-        containers = {i: copy.copy(one) for i, one in enumerate(arguments) if isinstance(one, MutableMapping | list)}
-        caches = {i: copy.deepcopy(one) for i, one in enumerate(arguments) if hasattr(one, "get_seq_length")}
+        """Copy, by position, the arguments that a layer may write to for later ones, as Gemma 4's do to share keys."""
+        containers = {i: copy.copy(arg) for i, arg in enumerate(arguments) if isinstance(arg, MutableMapping | list)}
+        caches = {i: copy.deepcopy(arg) for i, arg in enumerate(arguments) if hasattr(arg, "get_seq_length")}
         return containers | caches
 
     def restore_side_state(self, arguments: Sequence[Any], state: Mapping[int, Any]) -> None:
@@ -92,7 +92,7 @@ class Llama4(ModelKind):
     routing_arguments = 0
 
     def routing(self, arguments: Sequence[Tensor], count: int) -> Routing:
-        """It gives every expert a scaled copy of every token, which is zero where it is not routed."""
+        """Llama 4 gives every expert a scaled copy of every token, which is zero where the token is not routed."""
         (inputs,) = arguments
         positions = inputs.any(dim=-1).nonzero()[:, 0]
         rows = torch.arange(len(positions), device=inputs.device)
@@ -102,7 +102,7 @@ class Llama4(ModelKind):
 
 class Rwkv(ModelKind):
     def adjust(self, model: Any) -> None:
-        """Against float16's overflow it divides its weights in place, by factors that its norms take out again."""
+        """Stop RWKV from dividing its weights in place against float16's overflow. Its norms take that out again."""
         model.config.rescale_every = 0
 
 
@@ -114,16 +114,16 @@ def kind_of(model: Any) -> ModelKind:
 
 
 def layer_lists(module: nn.Module, prefix: str = "") -> dict[str, nn.ModuleList]:
-    """The outermost lists of modules: the decoder's layers, a vision tower's blocks."""
-    found = {}
+    """Return the outermost lists of modules, such as the decoder's layers and a vision tower's blocks."""
+    lists = {}
     for name, child in module.named_children():
         if isinstance(child, nn.ModuleList):
-            found[prefix + name] = child
+            lists[prefix + name] = child
         else:
-            found |= layer_lists(child, f"{prefix}{name}.")
-    return found
+            lists |= layer_lists(child, f"{prefix}{name}.")
+    return lists
 
 
 def reads_in_out(module: nn.Module) -> bool:
-    """GPT-2's layers keep their weight as [in, out]."""
+    """Tell whether a module keeps its weight as `[in, out]`, as GPT-2's layers do."""
     return type(module).__name__ == "Conv1D"

@@ -1,4 +1,4 @@
-"""A model without weights, matched against a checkpoint's headers: a strict load, short of the values."""
+"""Matches a model without weights against a checkpoint's headers, as a strict load would but without the values."""
 
 import re
 from collections import defaultdict
@@ -34,11 +34,11 @@ class MetaModel:
         if not self.layers:
             raise self._mismatch(f"the model has no list of {weights.layers} layers")
         self.table, self.head = self.kind.ends(self.model)
-        self.towers: list[nn.Module] = [one for each in lists.values() for one in each if one not in set(self.layers)]
+        self.towers: list[nn.Module] = [part for each in lists.values() for part in each if part not in self.layers]
         self.blocks = self._take_experts()
-        taken = {matrix.tensor for block in self.blocks.values() for one in block.experts for matrix in one.values()}
-        self.bindings = bind(self.model, (name for name in weights.tensors if name not in taken))
-        self.bindings = [one for binding in self.bindings for one in unjoined(self.model, binding, weights)]
+        taken = {matrix.tensor for matrix in self._expert_matrices()}
+        joined = bind(self.model, (name for name in weights.tensors if name not in taken))
+        self.bindings = [part for binding in joined for part in unjoined(self.model, binding, weights)]
         self.names: dict[nn.Module, str] = {module: name for name, module in self.model.named_modules()}
         self._bind_tied()
         self._slots = {name: (slot.shape, slot.dtype) for name, slot in self.model.state_dict().items()}
@@ -50,7 +50,7 @@ class MetaModel:
         self.clear(self.bindings)
 
     def fill(self, bindings: Iterable[Binding], rows: torch.Tensor | None = None) -> None:
-        """`rows` are all that will be looked up in an embedding table. The rest, never touched, takes no memory."""
+        """Load the bindings' tensors. Of an embedding table only `rows` are read, and the rest takes no memory."""
         for binding in bindings:
             tensor = self.weights.tensors[next(iter(binding.sources))]
             if binding.converter is None and isinstance(tensor, Stored) and len(tensor.shape) == 2:
@@ -73,7 +73,7 @@ class MetaModel:
             assign(self.model, name, torch.full((), value, dtype=dtype, device=self.device).expand(shape))
 
     def is_transposed(self, binding: Binding) -> bool:
-        """A quantized weight is [out, in], and GPT-2's layers want [in, out]."""
+        """Tell whether a quantized weight, which is `[out, in]`, fills a module that wants `[in, out]`."""
         packed = isinstance(self.weights.tensors[next(iter(binding.sources))], Packed)
         return packed and reads_in_out(self.owner(binding.targets[0]))
 
@@ -99,38 +99,37 @@ class MetaModel:
         }
 
     def unused_tensors(self) -> list[str]:
-        """Those that the model has no place for, and that transformers would not pass over in silence."""
-        experts = (matrix for block in self.blocks.values() for one in block.experts for matrix in one.values())
-        used = {source for one in self.bindings for source in one.sources} | {matrix.tensor for matrix in experts}
-        mtp = {
-            f"{m.name.partition(f'.{m.layer}.')[0]}.{m.layer}."
-            for m in self.weights.matrices.values()
-            if m.part == "mtp"
-        }
+        """List the tensors that the model has no place for, and that transformers would not pass over in silence."""
+        used = {source for binding in self.bindings for source in binding.sources}
+        used |= {matrix.tensor for matrix in self._expert_matrices()}
+        in_mtp = (matrix for matrix in self.weights.matrices.values() if matrix.part == "mtp")
+        mtp = {f"{m.name.partition(f'.{m.layer}.')[0]}.{m.layer}." for m in in_mtp}
         expected = [*(self.model._keys_to_ignore_on_load_unexpected or ()), *map(re.escape, mtp), _NEVER_LOADED]
         return [name for name in self.weights.tensors if name not in used and not re.search("|".join(expected), name)]
 
     def parameter_sources(self) -> dict[str, str]:
-        """The tensor of each parameter that is loaded just as it is stored."""
-        return {one.targets[0]: next(iter(one.sources)) for one in self.bindings if one.converter is None}
+        """Name the checkpoint's tensor for each parameter that is loaded just as it is stored."""
+        return {bound.targets[0]: next(iter(bound.sources)) for bound in self.bindings if bound.converter is None}
 
     def as_parameters(self, unit: nn.Module, weights: Mapping[Matrix, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """[out, in] weights, as the parameters of `unit` that hold them. Experts that are run apart have none."""
-        found = {}
+        """Turn `[out, in]` weights into the parameters of `unit` that hold them. Experts that run apart have none."""
+        parameters = {}
         for matrix, weight in weights.items():
             for module in self.modules.get(matrix.name, ())[:1]:
                 name = f"{self.names[module]}.weight".removeprefix(f"{self.names[unit]}.")
-                found[name] = (weight.T if reads_in_out(module) else weight).to(self.device, self.compute.dtype)
-        return found
+                parameters[name] = (weight.T if reads_in_out(module) else weight).to(self.device, self.compute.dtype)
+        return parameters
 
     def linear_layers(self) -> set[str]:
         matrices = self.weights.matrices
         return {name for name in self.modules if matrices[name].role and len(matrices[name].shape) == 2}
 
     def reachable(self) -> set[str]:
-        """The matrices whose inputs can be seen."""
-        experts = (one for block in self.blocks.values() for one in block.experts)
-        return {*self.modules, *(matrix.name for one in experts for matrix in one.values())}
+        """Name the matrices whose inputs can be seen."""
+        return {*self.modules, *(matrix.name for matrix in self._expert_matrices())}
+
+    def _expert_matrices(self) -> list[Matrix]:
+        return [matrix for block in self.blocks.values() for expert in block.experts for matrix in expert.values()]
 
     def _take_experts(self) -> dict[nn.Module, ExpertBlock]:
         """Remove the stacked weights of each MoE block whose experts the checkpoint gives one by one."""
@@ -159,9 +158,9 @@ class MetaModel:
                     f"gate and up alternate in {matrix.tensor}, and the table of names does not say so"
                 )
         for index in range(max(count, *(index + 1 for index in experts))):
-            found = {projection: matrix.shape for projection, matrix in experts[index].items()}
-            if found != (wanted if index < count else {}):
-                raise self._mismatch(f"{name} should be {count} experts of {wanted}, but expert {index} has {found}")
+            shapes = {projection: matrix.shape for projection, matrix in experts[index].items()}
+            if shapes != (wanted if index < count else {}):
+                raise self._mismatch(f"{name} should be {count} experts of {wanted}, but expert {index} has {shapes}")
         for stack in self.kind.expert_stacks(module):
             delattr(module, stack)
         return ExpertBlock(name, module, [experts[index] for index in range(count)], self.compute.tf32)
@@ -174,19 +173,16 @@ class MetaModel:
                     self.bindings.append(Binding([target], None, bound[origin].sources))
 
     def _find_modules(self) -> dict[str, list[nn.Module]]:
-        """By matrix name, the modules that multiply by it."""
+        """Return the modules that multiply by each matrix, by the matrix's name."""
         targets: dict[str, list[nn.Module]] = defaultdict(list)
         for binding in self.bindings:
             for source in binding.sources:
                 targets[source] += [self.owner(name) for name in binding.targets if name.endswith(".weight")]
-        head = self.head
-        found = {
-            name: [head]
-            if matrix.tied
-            else [m for m in targets[matrix.tensor] if m is not head or matrix.role == "lm_head"]
-            for name, matrix in self.weights.matrices.items()
-        }
-        return {name: modules for name, modules in found.items() if modules and modules[0] is not None}
+        by_matrix = {}
+        for name, matrix in self.weights.matrices.items():
+            modules = [m for m in targets[matrix.tensor] if m is not self.head or matrix.role == "lm_head"]
+            by_matrix[name] = [self.head] if matrix.tied else modules
+        return {name: modules for name, modules in by_matrix.items() if modules and modules[0] is not None}
 
     def _check(self) -> None:
         bound = {target for binding in self.bindings for target in binding.targets}
@@ -209,11 +205,8 @@ class MetaModel:
             matrix = self.weights.matrices[name]
             if matrix.role and name not in self.weights.packed and matrix.transposed != reads_in_out(modules[0]):
                 raise self._mismatch(f"{name} is stored in the other orientation than the table of names says")
-        reachable = self.reachable()
-        idle = [
-            name for name in self.weights.packed if self.weights.matrices[name].part != "mtp" and name not in reachable
-        ]
-        if idle and (unused := set(idle) - {s.removesuffix(".weight") for b in self.bindings for s in b.sources}):
+        idle = {name for name in self.weights.packed if self.weights.matrices[name].part != "mtp"} - self.reachable()
+        if idle and (unused := idle - {s.removesuffix(".weight") for b in self.bindings for s in b.sources}):
             raise self._mismatch(f"the model has no place for the quantized {some(sorted(unused))}")
 
     def _mismatch(self, what: str) -> QuantizeError:

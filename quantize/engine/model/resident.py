@@ -1,4 +1,4 @@
-"""A whole model in memory, with its matrices as they are stored. Each is decoded when it is used."""
+"""Holds a whole model in memory, with its matrices as they are stored. Each is decoded when it is used."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ class StoredWeight(nn.Module):
             self.register_buffer(name, fields[name].contiguous().view(_INTEGERS[dtype.itemsize]))
 
     def forward(self, like: Tensor) -> Tensor:
-        """The weights, in the dtype of `like`."""
+        """Return the weights in the dtype of `like`."""
         tensors = {name: self.get_buffer(name).view(dtype) for name, dtype in self._dtypes.items()}
         if not self._settings:
             return tensors["values"].to(like.dtype)
@@ -53,35 +53,33 @@ class _ResidentExperts(nn.Module):
         self.weights = nn.ModuleList(_hold(meta_model.weights, matrix) for matrix in matrices)
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        routing = self.kind.routing((*args, *kwargs.values()), len(self.block.experts))
+        x = (*args, *kwargs.values())[0]
 
         def weight(matrix: Matrix) -> Tensor:
             if self.read and matrix.name not in self.positions:
                 return self.read(matrix)
-            return self.weights[self.positions[matrix.name]](routing.x)
+            return self.weights[self.positions[matrix.name]](x)
 
         def few_tokens(matrix: Matrix, x: Tensor) -> Tensor:
             from calibrators.kernels import product
 
             return product.linear(self.hooks.input(matrix.name, x), weight(matrix))
 
-        return self.block.forward(routing, lambda: few_tokens if self.read else linear(weight, self.hooks.input))
+        return self.block.forward(
+            self.kind, lambda: few_tokens if self.read else linear(weight, self.hooks.input), *args, **kwargs
+        )
 
 
 def load_resident(
-    weights: Weights,
-    device: torch.device,
-    trust_remote_code: bool = False,
-    rounds_queries: bool = True,
-    holds_experts: bool = True,
+    weights: Weights, device: torch.device, trust_remote_code: bool = False, holds_experts: bool = True
 ) -> Any:
-    """A transformers model that computes in float32, with activations and KV quantized as the checkpoint says.
+    """Load a transformers model that computes in float32, with activations and KV quantized as the checkpoint says.
 
     Without `holds_experts` it is made for decoding on a CPU: unquantized experts are read when they are used, from the
-    system's cache if it has room, and no gradient passes through experts.
+    system's cache if they fit there, and no gradient passes through experts.
     """
     meta_model = MetaModel(weights, trust_remote_code=trust_remote_code)
-    hooks = FakeQuantHooks(weights.packed, weights.kv_scales, rounds_queries, weights.kv_format)
+    hooks = FakeQuantHooks(weights.packed, weights.kv_scales, weights.kv_format)
     meta_model.hook(hooks, weights.packed, kv=bool(weights.kv_scales))
     held: dict[str, nn.Module] = {}  # tied modules share what they hold
     for binding in meta_model.bindings:
@@ -107,7 +105,7 @@ def load_resident(
 
 
 def _already_tied(*args: Any, **kwargs: Any) -> None:
-    """Tools such as lm-eval tie again, which would fail on a packed table."""
+    """Do nothing. Tools such as lm-eval tie the weights again, which would fail on a packed table."""
 
 
 def load_into(weights: Weights, model: nn.Module) -> nn.Module:
@@ -145,7 +143,7 @@ def load_into(weights: Weights, model: nn.Module) -> nn.Module:
 
 
 def _sources(weights: Weights, slots: dict[str, Tensor]) -> tuple[dict[str, Lazy], list[str]]:
-    """What fills each of a module's tensors, and why some cannot be filled. Tied names get one object."""
+    """Return what fills each of a module's tensors, and why some cannot be filled. Tied names get one object."""
     # A tensor that the module ties needs only one of its names, and an unquantized one goes before the others.
     named = sorted((name for name in slots if name in weights.tensors), key=lambda name: _is_packed(weights, name))
     twins = {id(slots[name]): name for name in reversed(named)}
@@ -176,7 +174,7 @@ def _tie(model: nn.Module, name: str, kept: Tensor) -> None:
 
 
 def _install(owner: nn.Module, leaf: str, stored: nn.Module, dtype: torch.dtype) -> None:
-    """What is left of the parameter is empty, and only tells `stored` the dtype that the model has been given."""
+    """Compute a parameter from `stored`. What is left of it is empty, and only carries the model's dtype."""
     assign(owner, leaf, torch.empty(0, dtype=dtype))
     parametrize.register_parametrization(owner, leaf, stored, unsafe=True)
 

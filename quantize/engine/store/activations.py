@@ -26,7 +26,7 @@ _ALL = object()
 
 @dataclass(eq=False)
 class _Buffer:
-    """One storage, and the tensors that view it."""
+    """A buffer is one storage, and the tensors that view it."""
 
     nbytes: int
     device: torch.device
@@ -40,8 +40,8 @@ class _Buffer:
 
 class ActivationStore:
     def __init__(self, limit: float = math.inf, folder: Path | None = None, host_limit: float = 0) -> None:
-        """What a GPU has no room for goes to the host's memory, up to `host_limit`, and only then to `folder`."""
-        self.limit, self._folder, self._host_room = limit, folder, host_limit
+        """What exceeds `limit` on a GPU goes to the host's memory, up to `host_limit`, and only then to `folder`."""
+        self.limit, self._folder, self._host_free = limit, folder, host_limit
         self.spilled = 0  # bytes written so far
         # Tensors that others may read at any time, such as the model's own. They are never offloaded.
         self.shared: Callable[[], Iterable[Tensor]] = tuple
@@ -53,42 +53,39 @@ class ActivationStore:
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def put(self, key: Hashable, value: Any) -> None:
-        """`value` is a tensor, or tuples, lists and mappings of some. It replaces the key's earlier one."""
-        buffers = (
-            {self._track(tensor) for tensor in tensors_in(value) if self._is_tracked(tensor)}
-            if self.limit < math.inf
-            else set()
-        )
+        """Store a tensor, or tuples, lists and mappings of tensors, in place of the key's earlier value."""
+        tensors = tensors_in(value) if self.limit < math.inf else ()
+        buffers = {self._track(tensor) for tensor in tensors if self._is_tracked(tensor)}
         _, earlier = self._values.get(key, (None, set()))
         self._values[key] = value, buffers
         for buffer in buffers:
             buffer.keys.add(key)
         self._release(key, earlier - buffers)
-        self._make_room()
+        self._free_memory()
 
     @contextmanager
     def borrow(self, key: Hashable, part: Any = _ALL) -> Iterator[Any]:
-        """The key's value, in memory. Given a `part` of it, only that is sure to be."""
+        """Yield the key's value, and hold it in memory meanwhile. Given a `part` of it, hold only that."""
         value, buffers = self._values[key]
         if part is not _ALL:
             buffers = buffers & {self._by_view.get(id(tensor)) for tensor in tensors_in(part)}
         for buffer in buffers:
             buffer.borrowers += 1
         try:
-            self._make_room(sum(buffer.nbytes for buffer in buffers if buffer.geometry))
+            self._free_memory(sum(buffer.nbytes for buffer in buffers if buffer.geometry))
             for buffer in buffers:
                 self._load(buffer)
             yield value
         finally:
             for buffer in buffers:
                 buffer.borrowers -= 1
-        self._make_room()
+        self._free_memory()
 
     def drop(self, key: Hashable) -> None:
         self._release(key, self._values.pop(key, (None, set()))[1])
 
     def cache(self, key: Hashable, value: Any) -> None:
-        """Keep what can be computed again, for as long as there is room. It is never written."""
+        """Keep a value that can be computed again, for as long as memory is free. It is never offloaded."""
         self._uncache(key)
         tensors = list(tensors_in(value))
         if self._used + (size := sum(tensor.nbytes for tensor in tensors)) <= self.limit:
@@ -96,7 +93,7 @@ class ActivationStore:
             self._used += size
 
     def cached(self, key: Hashable) -> Any:
-        """None if it has gone, or if its reader has since changed it in place."""
+        """Return a cached value, or None if it has been dropped or its reader has since changed it in place."""
         value, versions, _ = self._cache.get(key, (None, [], 0))
         return value if versions == [tensor._version for tensor in tensors_in(value)] else None
 
@@ -106,7 +103,7 @@ class ActivationStore:
 
     def zeros(self, shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> Rows:
         size = math.prod(shape) * dtype.itemsize
-        if not size or self._make_room(size):
+        if not size or self._free_memory(size):
             return self._counted(Rows(torch.zeros(shape, dtype=dtype, device=device), device), size)
         if (on_host := self._on_host(shape, dtype, device)) is not None:
             return Rows(on_host.zero_(), device)
@@ -114,7 +111,7 @@ class ActivationStore:
         return Rows.in_file(self._file(), shape, dtype, device)
 
     def concatenate(self, parts: Iterable[Tensor], empty: Tensor) -> Rows:
-        """`empty` is [0, width]. The parts are taken one at a time, and all move down once one has no room."""
+        """Join the parts, taking one at a time. All are offloaded once one does not fit. `empty` is `[0, width]`."""
         held, file, count, size, is_on_device = [empty], None, 0, 0, True
         try:
             for part in parts:
@@ -122,12 +119,12 @@ class ActivationStore:
                 count += len(part)
                 if is_on_device:
                     size, self._used = size + part.nbytes, self._used + part.nbytes
-                    if part.numel() and not self._make_room():
+                    if part.numel() and not self._free_memory():
                         is_on_device, size, self._used = False, 0, self._used - size
                 if not is_on_device:
-                    held = [one.cpu() for one in held]
-                    # Joining them takes their room twice.
-                    if not file and (empty.is_cpu or 2 * sum(one.nbytes for one in held) > self._host_room):
+                    held = [rows.cpu() for rows in held]
+                    # Joining them takes their memory twice.
+                    if not file and (empty.is_cpu or 2 * sum(rows.nbytes for rows in held) > self._host_free):
                         file = self._file()
                 while file and held:
                     self.spilled += file.write(raw(held.pop(0)))
@@ -189,8 +186,8 @@ class ActivationStore:
             buffer.copy.unlink(missing_ok=True)
         buffer.views, buffer.geometry, buffer.copy = {}, None, None
 
-    def _make_room(self, wanted: int = 0) -> bool:
-        """Batches take turns, so the one that was used last is needed latest, and goes first."""
+    def _free_memory(self, wanted: int = 0) -> bool:
+        """Offload until `wanted` bytes fit, and say if they do. Batches take turns, so the last one used goes first."""
         while self._cache and self._used + wanted > self.limit:
             self._uncache(next(reversed(self._cache)))
         if self._used + wanted > self.limit:
@@ -231,15 +228,15 @@ class ActivationStore:
 
     def _on_host(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor | None:
         size = math.prod(shape) * dtype.itemsize
-        if device.type == "cpu" or size > self._host_room:
+        if device.type == "cpu" or size > self._host_free:
             return None
-        self._host_room -= size
+        self._host_free -= size
         values = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=torch.cuda.is_available())
         weakref.finalize(values, self._give_back_on_host, size)
         return values
 
     def _give_back_on_host(self, size: int) -> None:
-        self._host_room += size
+        self._host_free += size
 
     def _file(self) -> IO[bytes]:
         return tempfile.TemporaryFile(dir=self._scratch_folder())

@@ -1,4 +1,4 @@
-"""The latest layer's output of each forward pass, on disk, so that a later pass can go straight there.
+"""Keeps each forward pass's latest layer output on disk, so that a later pass can go straight there.
 
 The model's own code still runs between the layers that are skipped. A pass's *position* tells whether that has brought
 it to where the first one was: how many layers it has passed, and the norms of what it brings to the next.
@@ -57,7 +57,7 @@ def _storable(leaf: Any) -> Any:
 
 
 def _sizes(arguments: Any) -> list[float]:
-    """Norms, not a hash: another machine may round the model's own arithmetic differently."""
+    """Return the tensors' norms. A hash would not do: another machine may round the model's arithmetic differently."""
     tensors = (leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))
     return [torch.linalg.vector_norm(leaf if leaf.is_complex() else leaf.float()).item() for leaf in tensors]
 

@@ -1,4 +1,4 @@
-"""Finished layers on disk, so that a run that was stopped can go on from the last.
+"""Keeps finished layers on disk, so that a run that was stopped can go on from the last.
 
 Each rank writes an entry for each layer, with the hashes of the files that it names. A layer is finished when all its
 entries exist. What lies outside the decoder's layers (embeddings, vision towers, the head) is always redone.
@@ -29,7 +29,7 @@ def has_layers(folder: Path) -> bool:
 
 
 class Observed(Protocol):
-    """What the passes have measured."""
+    """The journal saves and restores what the passes have measured through this interface."""
 
     def pool(self) -> None: ...
 
@@ -39,18 +39,13 @@ class Observed(Protocol):
 
 
 class Journal:
-    """`folder` is the writer's. Without one nothing is kept."""
+    """The journal lies in `folder`, which is the writer's. Without a folder it keeps nothing."""
 
     def __init__(
         self, folder: Path | None, writer: TensorWriter, observers: Observed, record: Record, ranks: Communicator
     ) -> None:
-        self._folder, self._writer, self._observers, self._record, self._ranks = (
-            folder,
-            writer,
-            observers,
-            record,
-            ranks,
-        )
+        self._folder, self._writer, self._observers = folder, writer, observers
+        self._record, self._ranks = record, ranks
         self._steps: list[list[Json]] = ranks.from_main(self._recover) if folder else []
         self._next = len(self._steps)
         self._thread = ThreadPoolExecutor(1)
@@ -76,7 +71,7 @@ class Journal:
 
     @contextmanager
     def committing(self, layer: int | None) -> Iterator[None]:
-        """Around the work on a decoder layer, or with None on anything else. Afterwards all ranks know all of it."""
+        """Wrap the quantizing of a decoder layer, or with None of anything else. All ranks then know its results."""
         record, ranks = self._record, self._ranks
         name = _REST if layer is None else _step_name(self._next)
         modules, rescaled = len(record.modules), len(record.rescaled)
@@ -87,7 +82,7 @@ class Journal:
             "layer": layer,
             "ranks": ranks.size,
             "tensors": self._writer.take_index(),
-            "modules": {key: asdict(one) for key, one in islice(record.modules.items(), modules, None)},
+            "modules": {key: asdict(module) for key, module in islice(record.modules.items(), modules, None)},
             "rescaled": record.rescaled[rescaled:],
             "marks": dict(self.checkpoint.positions) if self.checkpoint else {},
         }
@@ -125,7 +120,7 @@ class Journal:
         self._record.rescaled += entry["rescaled"]
 
     def _drop_old_outputs(self, positions: Json) -> None:
-        """The layer before this one is now safe on every rank, so the outputs of the one before that can go."""
+        """Delete the outputs of the layer before last, since the last one is now safe on every rank."""
         if positions and self.checkpoint and self._ranks.is_main:
             older, previous = self._checkpoint_files
             self._checkpoint_files = [previous, files(positions)]
@@ -133,7 +128,7 @@ class Journal:
                 (self.checkpoint.folder / file).unlink(missing_ok=True)
 
     def _recover(self) -> list[list[Json]]:
-        """The entries of each finished layer. All else is removed."""
+        """Return the entries of each finished layer, and remove everything else from the folder."""
         assert self._folder
         steps = []
         for number in count():
@@ -168,7 +163,7 @@ def _positions(entries: Iterable[Json]) -> Json:
 
 
 def _read_step(folder: Path, number: int) -> list[Json]:
-    """Nothing, unless every rank's entry is whole."""
+    """Return every rank's entry for a layer, or nothing unless all of them are whole."""
     step = folder / _step_name(number)
     first = read_sealed(step / "0.json")
     entries = [first, *(read_sealed(step / f"{rank}.json") for rank in range(1, first["ranks"] if first else 0))]
@@ -176,10 +171,13 @@ def _read_step(folder: Path, number: int) -> list[Json]:
 
 
 def _is_intact(folder: Path, entries: list[Json], within: str) -> bool:
-    return are_intact(folder, (pair for one in entries for pair in one["files"].items() if pair[0].startswith(within)))
+    hashes = ((name, sha) for entry in entries for name, sha in entry["files"].items() if name.startswith(within))
+    return are_intact(folder, hashes)
 
 
 def _commit(folder: Path, name: str, rank: int, entry: Json) -> None:
-    """In a thread, while the next layer is being worked on."""
-    named = [f"{name}/{rank}.bin"] * bool(entry["tensors"]) + [f"{_PASSES}/{f}" for f in files(entry["marks"])]
+    """Write a rank's entry. This runs in a thread, while the next layer is being quantized."""
+    named = [f"{_PASSES}/{file}" for file in files(entry["marks"])]
+    if entry["tensors"]:
+        named.append(f"{name}/{rank}.bin")
     write_with_hashes(folder / name / f"{rank}.json", entry, folder, named)

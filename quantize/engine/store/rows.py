@@ -1,4 +1,4 @@
-"""The tokens of all of a rank's batches as one array, which experts read and add to by scattered rows."""
+"""Holds the tokens of all of a rank's batches as one array, which experts read and add to by scattered rows."""
 
 import math
 import mmap
@@ -12,14 +12,14 @@ _ROWS_AT_ONCE = 2048
 
 
 class Rows:
-    """[tokens, width], on a device or in a mapped file. Values go in and come out on the device."""
+    """The `[tokens, width]` values lie on a device or in a mapped file. They go in and come out on the device."""
 
     def __init__(self, values: Tensor, device: torch.device, mapped: mmap.mmap | None = None) -> None:
         self._values, self.device, self._mapped = values, device, mapped
 
     @staticmethod
     def in_file(file: IO[bytes], shape: tuple[int, int], dtype: torch.dtype, device: torch.device) -> "Rows":
-        """What the file holds, and then zeros. It is closed."""
+        """Map what the file holds, followed by zeros, and close the file."""
         size = math.prod(shape) * dtype.itemsize
         with file:
             file.flush()
@@ -42,7 +42,7 @@ class Rows:
         return torch.cat(parts).to(self.device)
 
     def span(self, rows: slice, dtype: torch.dtype) -> Tensor:
-        """A copy of a run of rows."""
+        """Return a copy of a run of rows."""
         values = self._values[rows].to(self.device, dtype, copy=True)
         self._forget()
         return values
@@ -53,6 +53,6 @@ class Rows:
             self._forget()
 
     def _forget(self) -> None:
-        """The pages stay in the system's cache, which can give them up, but no longer count as this process's."""
+        """Release the mapped pages. They stay in the system's cache, but no longer count as this process's memory."""
         if self._mapped is not None and hasattr(mmap, "MADV_DONTNEED"):
             self._mapped.madvise(mmap.MADV_DONTNEED)

@@ -1,4 +1,4 @@
-"""Records that vouch for the files that they name too, so that damaged work is never taken over."""
+"""Writes records with the hashes of the files that they name, so that damaged files are never taken over."""
 
 import os
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from quantize.jsonfile import Json, file_sha256, write_sealed
 
 
 def write_with_hashes(path: Path, content: Json, folder: Path, files: Iterable[str]) -> None:
-    """Once `files`, in `folder`, are safely on the disk. Their hashes go under "files"."""
+    """Flush `files`, in `folder`, to the disk, and then write `content` with their hashes under "files"."""
     hashes = {}
     for name in sorted(files):
         with (folder / name).open("r+b") as file:

@@ -1,0 +1,1 @@
+"""Estimates from headers what a run will cost in time, memory and disk."""

@@ -1,0 +1,163 @@
+"""Counts the operations of a run from headers. Each calibrator states its own; timing.py turns them into time."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from calibrators.formats import Scheme
+from calibrators.registry import AWQ, SMOOTH
+from calibrators.solvers import awq, smooth
+from calibrators.solvers.calibrator import Calibrator
+from calibrators.solvers.descent import correction_operations
+from calibrators.solvers.max import Max
+from calibrators.solvers.mse import Mse
+from quantize.config.settings import Settings
+from quantize.engine import backward
+from quantize.engine.attribution import ATTRIBUTED_TOKENS
+from quantize.engine.methods.guiding import GRADIENT_TOKENS
+from quantize.engine.methods.rescale import EXPERTS_SCORED
+from quantize.engine.model.decoding import LONGEST_ANSWER, PROMPTS_AT_ONCE
+from quantize.engine.sensitivity import SENSITIVITY_TOKENS
+from quantize.planning.plan import Choice, Plan
+from quantize.source.matrices import Matrix, text_config
+
+# These depend on the text, so they are typical values.
+_SENSITIVITY_BATCHES = 5
+_FIXTURE_TOKENS, _FIXTURE_STEPS = 500, 16
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`forward`, `moments` and `float32` count operations in matrix products, `hash` bytes, and the rest values."""
+
+    name: Literal["forward", "moments", "float32", "hash", "convert", "encode", "decode", "round_input"]
+    scheme: Scheme | None = None
+    calibrator: Calibrator | None = None
+
+
+Counts = dict[Kind, float]
+FORWARD, MOMENTS, FLOAT32 = Kind("forward"), Kind("moments"), Kind("float32")
+HASH, CONVERT = Kind("hash"), Kind("convert")
+
+
+class _Counter:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._config = plan, text_config(plan.source.config)
+        self.stages: dict[str, Counts] = defaultdict(lambda: defaultdict(float))
+        matrices = [m for m in plan.source.matrices.values() if len(m.shape) == 2 and m.layer is not None]
+        self._width, self._vocabulary = self._config.get("hidden_size") or 0, self._config.get("vocab_size") or 0
+        self._experts = 1 + max((m.expert.index for m in matrices if m.expert), default=0)
+        self._weights = sum(math.prod(matrix.shape) for matrix in matrices)
+        self._active = sum(self._reach(matrix) * math.prod(matrix.shape) for matrix in matrices)
+        chosen = (matrix for matrix in matrices if matrix.name in plan.choices)
+        self._quantized = Counter((m.shape, self._reach(m), plan.choices[m.name].scheme) for m in chosen)
+
+    def _reach(self, matrix: Matrix) -> float:
+        """Return the fraction of all tokens that reach a matrix."""
+        return (self._config.get("num_experts_per_tok") or 1) / self._experts if matrix.expert else 1.0
+
+    def _forward(self, tokens: int, length: int) -> float:
+        return 2 * tokens * (self._active + self._plan.source.layers * length * self._width)
+
+    def _round_inputs(self, counts: Counts, tokens: int) -> None:
+        for (shape, reach, scheme), number in self._quantized.items():
+            counts[Kind("round_input", scheme)] += number * tokens * reach * shape[1] if scheme.inputs else 0
+
+    def _decode(self, counts: Counts, times: float) -> None:
+        for (shape, _, scheme), number in self._quantized.items():
+            counts[Kind("decode", scheme)] += times * number * math.prod(shape)
+
+    def calibrate(self, tokens: int, length: int) -> None:
+        plan, counts = self._plan, self.stages["calibrate"]
+        if plan.needs_data:
+            counts[FORWARD] += self._forward(tokens, length)
+            counts[CONVERT] += self._weights
+        if any(choice.chain.last.follows_source for choice in set(plan.choices.values())):
+            counts[FORWARD] += self._forward(tokens, length)
+            self._round_inputs(counts, 2 * tokens)
+            self._decode(counts, 1)
+        if plan.recipe.has_budget:
+            counts[FORWARD] += backward.PASSES * self._forward(min(tokens, SENSITIVITY_TOKENS), 0)
+        for group in plan.groups.values():
+            self._measure(counts, group[0], plan.choices[group[0].name], tokens)
+            for matrix in group:
+                self._fit(counts, matrix, plan.choices[matrix.name], tokens)
+
+    def _measure(self, counts: Counts, matrix: Matrix, choice: Choice, tokens: int) -> None:
+        """Count the moments of a group's input, which are symmetric, any drift, which is not, and their factoring."""
+        chain, width = choice.chain, matrix.shape[-1]
+        halves = 1 if chain.rescaler == AWQ else 0
+        if chain.reads_moments and not chain.last.reads_diagonal:
+            halves += 3 if chain.last.follows_source else 1
+        counts[MOMENTS] += halves * tokens * self._reach(matrix) * width**2
+        counts[FLOAT32] += chain.last.factor_operations(width)
+
+    def _fit(self, counts: Counts, matrix: Matrix, choice: Choice, tokens: int) -> None:
+        last, scheme, size = choice.chain.last, choice.scheme, math.prod(matrix.shape)
+        rows, width = size // matrix.shape[-1], matrix.shape[-1]
+        counts[Kind("encode", scheme, last)] += size
+        counts[Kind("decode", scheme)] += size
+        counts[CONVERT] += 3 * size
+        counts[FLOAT32] += last.solve_operations(rows, width)
+        if last.needs_data and not last.reads_diagonal:  # it is checked against mse, on held-out tokens
+            counts[Kind("encode", scheme, Mse())] += size
+            counts[Kind("decode", scheme)] += 2 * size
+            counts[FLOAT32] += (4 if last.follows_source else 2) * size * width
+        if last.is_guided and not matrix.expert:  # of an MLP's three matrices, one has a residual measured
+            guiding = min(tokens, GRADIENT_TOKENS) if matrix.role == "attention" else tokens // 3
+            counts[FLOAT32] += 2 * guiding * size + correction_operations(rows, width)
+        plainly_rounded = 0.0
+        if self._plan.recipe.has_budget:  # each batch rounds it in every scheme
+            plainly_rounded += _SENSITIVITY_BATCHES * (1 + len(self._plan.recipe.ladder)) * size
+        if choice.chain.folds:
+            scored = min(1, 1 / 3 + EXPERTS_SCORED / self._experts) if matrix.expert else 1  # every down_proj is
+            plainly_rounded += (tried := scored * awq.weights_tried(rows, width))
+            counts[FLOAT32] += 2 * tried * width
+            counts[FLOAT32] += scored * smooth.search_operations(rows, width) if choice.chain.rescaler == SMOOTH else 0
+        counts[Kind("encode", scheme, Max())] += plainly_rounded
+        counts[Kind("decode", scheme)] += plainly_rounded
+
+    def write_text(self, tokens: float) -> None:
+        counts, head = self.stages["calibrate"], self._vocabulary * self._width
+        counts[FLOAT32] += self._forward(round(tokens), LONGEST_ANSWER) + 2 * tokens * head
+        counts[CONVERT] += tokens / PROMPTS_AT_ONCE * (self._weights + head)
+
+    def check_and_write(self) -> None:
+        counts = self.stages["write"]
+        counts[HASH] += self._plan.source_bytes + 4 * self._plan.output_bytes  # staged, read back, written, verified
+        counts[CONVERT] += self._plan.parameters
+        self._decode(counts, 1)
+
+    def score(self, tokens: int, length: int, has_fixtures: bool) -> None:
+        counts, head = self.stages["score"], self._vocabulary * self._width
+        if has_fixtures:  # each step reads the weights that its tokens reach
+            tokens += _FIXTURE_TOKENS
+            counts[CONVERT] += _FIXTURE_STEPS * (self._active + 2 * head)
+            self._decode(counts, 1 + _FIXTURE_STEPS * self._active / max(self._weights, 1))
+        counts[FLOAT32] += 2 * (self._forward(tokens, length) + 2 * tokens * head)
+        counts[CONVERT] += 2 * self._weights + 10 * tokens * self._vocabulary
+        self._round_inputs(counts, tokens)
+        self._decode(counts, 1)
+
+    def trace(self, tokens: int, length: int) -> None:
+        counts = self.stages["score"]
+        counts[FLOAT32] += backward.PASSES * self._forward(tokens, length)
+        counts[CONVERT] += 4 * self._weights
+        self._round_inputs(counts, tokens)
+        self._decode(counts, 1)
+
+
+def count_operations(plan: Plan, settings: Settings) -> dict[str, Counts]:
+    """Count each stage's operations, for all ranks together."""
+    counter, length, options = _Counter(plan), settings.calib.seq_len or 1, settings.eval
+    counter.calibrate(tokens := (settings.calib.samples or 0) * length, length)
+    if plan.needs_data:
+        data = settings.data
+        counter.write_text(tokens * sum(part for name, part in data.shares.items() if data.tasks[name].written_by))
+    counter.check_and_write()
+    if options.enabled:
+        counter.score(options.samples * options.seq_len, options.seq_len, options.fixtures)
+    if options.enabled and options.losses:
+        counter.trace(min(options.samples * options.seq_len, ATTRIBUTED_TOKENS), options.seq_len)
+    return {stage: {kind: n for kind, n in counts.items() if n} for stage, counts in counter.stages.items()}

@@ -1,0 +1,67 @@
+"""Turns counted operations into time, by timing each kind of them for a moment on this device."""
+
+import hashlib
+import time
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+
+import torch
+
+from calibrators.api import pick
+from calibrators.solvers.moments import Moments
+from quantize.engine.compute import Compute, tf32
+from quantize.engine.cost.operations import FLOAT32, FORWARD, MOMENTS, Counts, Kind
+
+_SIDE = {"cpu": 768, "cuda": 4096}  # of the matrices that are timed
+_ENOUGH = 0.05  # seconds
+
+
+def estimate_seconds(stages: Mapping[str, Counts], compute: Compute, ranks: int = 1) -> dict[str, float]:
+    return {
+        stage: sum(amount / throughput(kind, compute) for kind, amount in counts.items()) / ranks
+        for stage, counts in stages.items()
+    }
+
+
+@cache
+def throughput(kind: Kind, compute: Compute) -> float:
+    """Measure how many of the kind's units this device does in a second."""
+    side = _SIDE[compute.device.type]
+    weight = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(compute.device)
+    stored, timed = weight.bfloat16(), partial(_seconds, compute.device)
+    if kind in (FORWARD, MOMENTS, FLOAT32):
+        operand = weight.to(compute.dtype) if kind == FORWARD else weight
+        with tf32(compute.tf32 if kind == FORWARD else kind == MOMENTS and compute.dtype == torch.bfloat16):
+            return 2 * side**3 / timed(lambda: operand @ operand.T)
+    if kind.name == "hash":
+        content = bytes(2**23)
+        return len(content) / timed(lambda: hashlib.sha256(content))
+    if (scheme := kind.scheme) is None:
+        many = stored.repeat(8, 1)  # more than a cache holds
+        return many.numel() / timed(many.float)
+    if kind.name == "round_input":
+        scale = float(scheme.input_scale(5.0)) if scheme.activations == "static" else None
+        return side**2 / timed(lambda: scheme.simulate_input(weight, scale))
+    if (calibrator := kind.calibrator) is None:
+        return side**2 / timed(scheme.plain(stored, 6.0).dequantize)
+    seconds = timed(lambda: pick(stored, scheme, calibrator, None, _moments(weight) if calibrator.needs_data else None))
+    # Products grow faster than the weights, so they are counted apart.
+    products = calibrator.solve_operations(side, side) + calibrator.factor_operations(side)
+    return side**2 / max(seconds - products / throughput(FLOAT32, compute), seconds / 4)
+
+
+def _moments(weight: torch.Tensor) -> Moments:
+    energy = weight.square().mean(0)
+    return Moments(len(weight), energy.diag(), energy.sqrt(), torch.zeros_like(weight))
+
+
+def _seconds(device: torch.device, action: Callable[[], object]) -> float:
+    """Return the shortest of a few timings. The first call may have to build a kernel."""
+    times: list[float] = []
+    while len(times) < 2 or (sum(times[1:]) < _ENOUGH and len(times) < 6):
+        started = time.perf_counter()
+        action()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - started)
+    return max(min(times), 1e-9)

@@ -1,0 +1,90 @@
+"""The base class of the layers that methods act on.
+
+It has no activations. As it is, it serves recipes that need no data, and what lies outside a model's layers.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from calibrators import Quantized
+from quantize.engine.layers.context import Calibration, Target
+from quantize.engine.layers.rescaling import Rescaling
+from quantize.engine.layers.stage import Group, Stage
+from quantize.engine.model.experts import ExpertBlock, Read
+from quantize.engine.record import ModuleRecord
+from quantize.source.matrices import Matrix
+
+Probe = Callable[[Mapping[str, Tensor]], Any]  # runs a module on a small input, with these parameters replaced
+
+
+@dataclass(frozen=True)
+class Traceable:
+    """A module that can be run again on a small input, to find out how its parts are connected."""
+
+    module: nn.Module
+    probes: Sequence[Probe]  # on one rank
+    tensors: Mapping[str, str]  # the checkpoint's names of the parameters that may be changed
+    hooked: Collection[str]  # the matrices whose inputs can be watched
+    blocks: Mapping[nn.Module, ExpertBlock] = field(default_factory=dict)
+
+
+class Layer:
+    """A layer holds the matrices of one part of the model, as one target quantizes them."""
+
+    has_activations = False
+    has_quantized_stream = False
+    can_trace_early = True  # `traceables` can be called before `observe`
+    block: ExpertBlock | None = None  # its experts, if they are run one at a time
+
+    def __init__(self, run: Calibration, target: Target, matrices: Iterable[Matrix], index: int | None = None) -> None:
+        """`index` is that of a decoder layer, and None for anything else."""
+        self.run, self.target, self.matrices, self.index = run, target, list(matrices), index
+        due = (m for m in self.matrices if m.name in target.plan.choices and m.name not in target.record.modules)
+        self.groups: dict[str, Group] = {matrix.group: target.plan.groups[matrix.group] for matrix in due}
+        self.rescaling = Rescaling()
+        self.skipped: dict[str, dict[str, str]] = {}  # by matrix and method: why it was not applied
+        # Unless it can trace early, this gets each part's prefix, module and probe when a task first enters the part.
+        self.on_first_call: Callable[[str, nn.Module, Probe], None] = lambda *_: None
+
+    def traceables(self) -> Iterator[Traceable]:
+        return iter(())
+
+    def observe(self) -> Iterator[Stage]:
+        """Pass the source through, if a method requires that first. Yield each expert while it is in memory."""
+        return iter(())
+
+    def stages(self) -> Iterator[Stage]:
+        yield Stage(list(self.groups.values()), self.run.ranks, self.run.read)
+
+    def advance(self) -> None:
+        """Hand the outputs on to the next layer."""
+
+    def weight(self, matrix: Matrix, read: Read) -> Tensor:
+        """Return the `[out, in]` weight that is to be quantized: the source's, after any rescaling."""
+        return self.rescaling.apply(matrix, read(matrix), self.run.compute.device)
+
+    def set(self, matrix: Matrix, quantized: Quantized, record: ModuleRecord) -> None:
+        """Store a matrix's result, in place of any earlier one. In `refine`, call it on every rank."""
+        target = self.target
+        target.writer.weight(matrix, target.plan.choices[matrix.name], quantized)
+        if matrix.name not in target.record.modules:
+            target.advance(math.prod(matrix.shape) * self._solved_at_once(matrix))
+        target.record.modules[matrix.name] = record
+
+    def _solved_at_once(self, matrix: Matrix) -> int:
+        """Return how many matrices like this one all the ranks together solve at the same time."""
+        return self.run.ranks.size
+
+    def skip(self, matrix: Matrix, method: str, reason: str) -> None:
+        """Note for the manifest that a method which the matrix's rule names was not applied to it."""
+        self.skipped.setdefault(matrix.name, {})[method] = reason
+
+    def rewrite(self, tensor: str, values: Tensor) -> None:
+        """Store new values for a source tensor that is not quantized. Call it on every rank."""
+        if self.run.ranks.is_main:
+            self.target.writer.tensor(tensor, values.to(self.run.source.tensors[tensor].dtype))
+            self.target.record.rescaled.append(tensor)

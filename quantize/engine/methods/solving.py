@@ -1,0 +1,170 @@
+"""Solves the matrices of a fused group: the scales that they share, their split over ranks, and the held-out check."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from calibrators import Quantized
+from calibrators.api import pick
+from calibrators.solvers.calibrator import Calibrator
+from calibrators.solvers.guided import Guide, Guided
+from calibrators.solvers.moments import Moments
+from calibrators.solvers.mse import Mse
+from quantize.engine.layers.input_stats import FEWEST_TOKENS, InputStats
+from quantize.engine.ranks import ALONE, Communicator
+from quantize.errors import QuantizeError
+from quantize.planning.plan import Choice, Plan
+from quantize.source.matrices import Matrix
+from quantize.source.tensors import peak
+
+_NO_MOMENTS = "it saw too few tokens, or inputs too large to measure"
+_ONE_SCALE = "it shares its one scale with the rest of its fused group"
+_NO_BETTER = "it did no better than mse on tokens kept out of the fit"
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Holds what calibration has shown of one fused group."""
+
+    stats: InputStats | None = None
+    guides: Mapping[Matrix, Guide] = field(default_factory=dict)
+
+
+class Rounded(NamedTuple):
+    quantized: Quantized
+    calibrator: Calibrator
+    amax: float
+    refusal: str | None = None  # why that is not quite what the rule asked for
+
+
+def solve_group(
+    plan: Plan, weights: Mapping[Matrix, Tensor], measured: Measured, factors: Tensor | None, ranks: Communicator
+) -> Iterator[tuple[Matrix, Rounded]]:
+    """Yield each matrix's result, in order. The group's input will be divided by `factors`, if there are any."""
+    choices = {matrix: plan.choices[matrix.name] for matrix in weights}
+    amax, moments = _ranges(weights, choices), _usable_moments(measured.stats, factors)
+    under_one_scale = {m: weights[m] for m in weights if choices[m].scheme.weights.has_one_scale}
+
+    def solve(matrix: Matrix) -> dict[Matrix, Rounded]:
+        if matrix in under_one_scale and len(under_one_scale) > 1 and plan.recipe.share_fp8_scales:
+            return _round_as_one(under_one_scale, choices, max(amax[m] for m in under_one_scale))
+        choice, guide = choices[matrix], measured.guides.get(matrix)
+        # A GPU pays by the launch. On a CPU stacking gains little, and could change the last bits.
+        can_stack = choice.scheme.weights.shares_tensor_scale and not weights[matrix].is_cpu and not guide
+        stack = [m for m in weights if choices[m] == choice] if can_stack else [matrix]
+        results = _round_stack([weights[m] for m in stack], choice, amax[matrix], *moments, ranks, guide)
+        return dict(zip(stack, results, strict=True))
+
+    solved: dict[Matrix, Rounded] = {}
+    for matrix in weights:
+        try:
+            solved |= {} if matrix in solved else solve(matrix)
+        except ValueError as error:
+            raise QuantizeError(f"{matrix.name}: {error}.") from error
+        yield matrix, solved.pop(matrix)
+
+
+def _ranges(weights: Mapping[Matrix, Tensor], choices: Mapping[Matrix, Choice]) -> dict[Matrix, float]:
+    """Return the magnitude that each matrix's scales must cover. Engines keep one tensor scale for a fused matrix."""
+    peaks = {matrix: peak(weight) for matrix, weight in weights.items()}
+    sharing = [matrix for matrix in weights if choices[matrix].scheme.weights.shares_tensor_scale]
+    shared = max((peaks[matrix] * choices[matrix].chain.last.headroom for matrix in sharing), default=0)
+    return peaks | dict.fromkeys(sharing, shared)
+
+
+def _usable_moments(stats: InputStats | None, factors: Tensor | None) -> tuple[Moments | None, Moments | None]:
+    """Return the moments to fit on and those to check on, for the input divided by any `factors`."""
+    if not (stats and stats.moments) or (stats.holds_out and not (stats.held_out and stats.held_out.tokens)):
+        return None, None
+    if stats.moments.tokens < FEWEST_TOKENS or not all(
+        part.is_finite for part in (stats.moments, stats.held_out) if part
+    ):
+        return None, None
+    if factors is None:
+        return stats.moments, stats.held_out
+    return stats.moments.divided(factors), stats.held_out and stats.held_out.divided(factors)
+
+
+def _round_stack(
+    weights: Sequence[Tensor],
+    choice: Choice,
+    amax: float,
+    moments: Moments | None,
+    held_out: Moments | None,
+    ranks: Communicator,
+    guide: Guide | None = None,
+) -> list[Rounded]:
+    """Round matrices with one input and tensor scale. Each keeps its fit only if it beats `mse` on held-out tokens."""
+    last, scheme = choice.chain.last, choice.scheme
+    if not last.needs_data or (last.reads_diagonal and moments):  # a diagonal is too little to overfit
+        wanted = choice.chain.reads_moments
+        given, refusal = moments if wanted else None, _NO_MOMENTS if wanted and not moments else None
+        return [Rounded(pick(weight, scheme, last, amax, given), last, amax, refusal) for weight in weights]
+    if moments is None or held_out is None:
+        return [Rounded(pick(weight, scheme, Mse(), amax, None), Mse(), amax, _NO_MOMENTS) for weight in weights]
+    by_row = last.rows_are_independent and scheme.weights.tile_rows == 1
+    if not by_row and len(weights) > 1:
+        return [_round_stack([weight], choice, amax, moments, held_out, ranks)[0] for weight in weights]
+    if not by_row or min(map(len, weights)) < ranks.size or (guide and not guide.can_split(ranks.size)):
+        ranks = ALONE
+    local = [weight.tensor_split(ranks.size)[ranks.rank] for weight in weights]
+    rows, sizes = torch.cat(local) if len(local) > 1 else local[0], [len(part) for part in local]
+    plain = fitted = pick(rows, scheme, Mse(), amax, None)
+    try:
+        inputs = Guided.by(guide.part(ranks.rank, ranks.size), moments, held_out) if guide else moments
+        fitted = pick(rows, scheme, last, amax, inputs)
+        ours, baseline = fitted.dequantize(), plain.dequantize()
+        losses = held_out.excess_error(ours, baseline, rows.float()).cpu()
+        if isinstance(inputs, Guided):
+            losses -= inputs.guide.gain(ours.sub_(baseline)).cpu()
+        excess, refusal = [part.sum().item() for part in losses.split(sizes)], _NO_BETTER
+    except ValueError as error:
+        excess, refusal = [math.nan] * len(sizes), str(error)
+    totals = map(sum, zip(*ranks.gather(excess), strict=True))
+    return [
+        Rounded(_all_rows(better, ranks), last, amax)
+        if total < 0
+        else Rounded(_all_rows(fallback, ranks), Mse(), amax, refusal)
+        for total, better, fallback in zip(totals, _split(fitted, sizes), _split(plain, sizes), strict=True)
+    ]
+
+
+def _split(whole: Quantized, sizes: list[int]) -> list[Quantized]:
+    if len(sizes) == 1:
+        return [whole]
+    results = []
+    for rows in map(slice, accumulate(sizes, initial=0), accumulate(sizes)):
+        tensors = {name: (tensor[rows] if tensor.ndim else tensor).clone() for name, tensor in whole.tensors.items()}
+        results.append(Quantized(whole.scheme, (rows.stop - rows.start, whole.shape[1]), **tensors))
+    return results
+
+
+def _all_rows(local: Quantized, ranks: Communicator) -> Quantized:
+    """Join the rows that each rank has solved."""
+    if ranks.size == 1:
+        return local
+    # As bytes: not every dtype can be pickled.
+    parts = ranks.gather({name: rows.cpu().view(torch.uint8) for name, rows in local.tensors.items() if rows.ndim})
+    joined = {name: torch.cat([part[name] for part in parts]).view(local.tensors[name].dtype) for name in parts[0]}
+    return Quantized(local.scheme, (len(joined["codes"]), local.shape[1]), **local.tensors | joined).to(
+        local.codes.device
+    )
+
+
+def _round_as_one(
+    weights: Mapping[Matrix, Tensor], choices: Mapping[Matrix, Choice], amax: float
+) -> dict[Matrix, Rounded]:
+    """Round the parts of a fused matrix under one scale, which is searched for if any part's rule asks for that."""
+    asked = {matrix: choices[matrix].chain.last for matrix in weights}
+    searching = [calibrator for calibrator in asked.values() if isinstance(calibrator, Mse)]
+    last, results = next(iter(searching or asked.values())), {}
+    whole = pick(torch.cat(list(weights.values())), choices[next(iter(weights))].scheme, last, amax, None)
+    for matrix, codes in zip(weights, whole.codes.split([len(weight) for weight in weights.values()]), strict=True):
+        refusal = None if asked[matrix] == last else _ONE_SCALE
+        results[matrix] = Rounded(replace(whole, shape=codes.shape, codes=codes), last, amax, refusal)
+    return results

@@ -1,1 +1,0 @@
-"""Changes to a layer's weights that leave its results as they were."""
