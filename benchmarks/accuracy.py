@@ -105,7 +105,7 @@ def ours(bench: Bench, *overrides: str) -> Json:
     weights, modules = open_checkpoint(done.checkpoint).weights, done.manifest["modules"]
     layers = [m for m in bench.source.matrices.values() if m.layer is not None and m.role != "router"]
     sizes = [(m.shape[0] * m.shape[1], weights.packed.get(m.name), m.shape) for m in layers]
-    stored = sum(packed.scheme.nbytes(shape) if packed else 2 * count for count, packed, shape in sizes)
+    stored = sum(packed.scheme.weights.nbytes(shape) if packed else 2 * count for count, packed, shape in sizes)
     shards = [sha for file, sha in done.manifest["files"].items() if not file.endswith((".json", ".txt", ".md"))]
     schemes = sorted({module["scheme"] for module in modules.values()}), done.manifest["recipe"]["kv_cache"]
     return Shared(bench.folder).once("scores", [shards, schemes], partial(bench.score, weights)) | {

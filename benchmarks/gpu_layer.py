@@ -24,9 +24,9 @@ from benchmarks.common import parser, print_table
 from quantize.config.compose import run_settings
 from quantize.data import Batch
 from quantize.engine.calibration import quantize_weights
+from quantize.engine.layers.feeds import BatchFeed
+from quantize.engine.layers.layer import Layer
 from quantize.engine.model.meta_model import MetaModel
-from quantize.engine.replay.layer import Layer
-from quantize.engine.replay.replays import LayerReplay
 from quantize.engine.store.activations import ActivationStore
 from quantize.export.staging import StagingWriter
 from quantize.pipeline.preparation import prepare
@@ -94,7 +94,7 @@ class Cost:
         return model.layers * self.fixed / 3600, model.layers * self.per_sample * SAMPLES / model.gpus / 3600
 
 
-class TimedReplay(LayerReplay):
+class TimedFeed(BatchFeed):
     seconds = 0.0  # in decoder layers, from reading their weights to storing their outputs
 
     def layers(self, *arguments: Any) -> Generator[Layer, None, None]:
@@ -137,14 +137,14 @@ class Bench:
         share = samples * model.gpus / SAMPLES
         with tempfile.TemporaryDirectory() as scratch:
             store = ActivationStore(share * job.activation_limit, Path(scratch), share * host_limit())
-            replay, folder = TimedReplay(MetaModel(job.plan.source, job.compute), batches, store), Path(scratch, "out")
-            record = quantize_weights(job.plan, StagingWriter(job.export, folder), job.compute, replay, folder=folder)
+            feed, folder = TimedFeed(MetaModel(job.plan.source, job.compute), batches, store), Path(scratch, "out")
+            record = quantize_weights(job.plan, StagingWriter(job.export, folder), job.compute, feed, folder=folder)
         reasons = {module.fallback for module in record.modules.values() if module.fallback}
         self.problems += [
             f"{calibrator} was skipped for a matrix: {why}." for why in reasons if _SOLVED_IN_VAIN not in why
         ]
         self.problems += record.warnings
-        return replay.seconds
+        return feed.seconds
 
     def timings(self, model: Model, samples: Sequence[int]) -> Iterator[tuple[str, list[float]]]:
         with tempfile.TemporaryDirectory() as source:

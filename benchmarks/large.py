@@ -12,9 +12,9 @@ import transformers
 from benchmarks.common import parser, print_table
 from benchmarks.gpu_layer import MODELS, SAMPLES, SEQ_LEN
 from quantize.config.compose import run_settings
+from quantize.engine.cost.footprint import estimate
+from quantize.engine.cost.operations import Kind, count_operations
 from quantize.pipeline.preparation import prepare
-from quantize.planning.needs import estimate
-from quantize.planning.work import Kind, count_work
 from tests.headers import meta_shapes, save_headers
 
 # Of one rank with an H100, for each second.
@@ -43,7 +43,7 @@ def row(name: str) -> list[str]:
     given += [f"calib.samples={SAMPLES}", f"calib.seq_len={SEQ_LEN}", "compute_dtype=bfloat16", "device=cpu"]
     with tempfile.TemporaryDirectory() as scratch:
         job = prepare(run_settings([*given, f"model={save_headers(Path(scratch), meta_shapes(config), config)}"]))
-        needs, stages = estimate(job.plan, job.settings, LIMIT, model.gpus), count_work(job.plan, job.settings)
+        needs, stages = estimate(job.plan, job.settings, LIMIT, model.gpus), count_operations(job.plan, job.settings)
     hours = [sum(n / assumed(kind) for kind, n in work.items()) / model.gpus / 3600 for work in stages.values()]
     sizes = (needs.memory, needs.disk, job.plan.output_bytes)
     return [

@@ -9,7 +9,6 @@ import torch
 from quantize.check.limit import require_within_limit
 from quantize.check.verification import Validation, verify_checkpoint
 from quantize.config.compose import run_settings
-from quantize.config.recipe import is_corrected
 from quantize.config.settings import Settings
 from quantize.engine.model.resident import load_into, load_resident
 from quantize.errors import CheckError, QuantizeError
@@ -81,10 +80,7 @@ def load(
         raise CheckError("\n".join(opened.problems))
     if into is not None:
         return load_into(opened.weights, into).to(device)
-    # What a release made before queries were rounded still gives the logits that it gave then.
-    manifest = read_manifest(opened.weights.files)
-    is_earlier = manifest is not None and not is_corrected(manifest.get("recipe"))
-    return load_resident(opened.weights, torch.device(device), trust_remote_code, rounds_queries=not is_earlier)
+    return load_resident(opened.weights, torch.device(device), trust_remote_code)
 
 
 def _settings(overrides: Iterable[str], **named: PathLike | None) -> Settings:

@@ -5,7 +5,7 @@ from itertools import count
 import pytest
 
 from benchmarks import gpu_layer
-from benchmarks.gpu_layer import MODELS, Cost, TimedReplay
+from benchmarks.gpu_layer import MODELS, Cost, TimedFeed
 
 TINY = ["--device", "cpu", "--shrink", "64"]
 
@@ -14,7 +14,7 @@ TINY = ["--device", "cpu", "--shrink", "64"]
 def clock(monkeypatch):
     """Each reading is later by 18 s, and by 9 s for each sample."""
     readings = count()
-    monkeypatch.setattr(TimedReplay, "_now", lambda replay: next(readings) * (18 + 9 * len(replay.batches)))
+    monkeypatch.setattr(TimedFeed, "_now", lambda feed: next(readings) * (18 + 9 * len(feed.batches)))
 
 
 def rows(text):

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from quantize.check.scores import counted_tokens
 from quantize.data import Batch, Samples
+from quantize.engine.attribution import ATTRIBUTED_TOKENS, Attribution
 from quantize.engine.compute import Compute
-from quantize.engine.methods.attribution import Attribution
 from quantize.engine.model.meta_model import MetaModel
-from quantize.engine.sensitivity import sweep_back
+from quantize.engine.sensitivity import sum_output_changes
 from quantize.engine.store.activations import ActivationStore
-from quantize.planning.work import ATTRIBUTED_TOKENS
 from quantize.source.weights import Weights
 
 
@@ -46,7 +45,7 @@ def attribute(
         MetaModel(source, Compute(device), trust_remote_code),
     )
     batches, counted = zip(*_sample(source, text), strict=True)
-    sweep_back("Tracing the loss", meta_model, batches, method, tape, 0, counted)
+    sum_output_changes("Tracing the loss", meta_model, batches, method, tape, 0, counted)
     tokens = sum(int(mask.sum()) for mask in counted)
     matrices = {name: tuple((sums / (2 * tokens)).tolist()) for name, sums in method.sums.items()}
     return Losses(tokens, matrices, {block: total / (2 * tokens) for block, total in method.cache.items()})

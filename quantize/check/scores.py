@@ -11,11 +11,10 @@ from torch import Tensor
 
 from quantize.data import Batch, Samples
 from quantize.engine.compute import Compute
-from quantize.engine.logits import own_batches, stream_logits
+from quantize.engine.logits import LOGITS_AT_ONCE, batches_of_rank, stream_logits
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
 from quantize.jsonfile import Json
-from quantize.planning.needs import LOGITS_AT_ONCE
 from quantize.progress import progress
 from quantize.source.matrices import text_config
 from quantize.source.weights import Weights
@@ -54,7 +53,7 @@ def measure(
 ) -> Tables:
     """The figures of each token that counts."""
     tables: dict[int, list[Tensor]] = defaultdict(list)
-    own = own_batches(text.batches, ranks)
+    own = batches_of_rank(text.batches, ranks)
     step = max(1, LOGITS_AT_ONCE // (text_config(source.config).get("vocab_size") or 1))
     head = 2 + source.layers / 3  # in layers, roughly
     with progress("Scoring", 2 * source.layers + head) as advance:

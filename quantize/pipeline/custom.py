@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from quantize.config.settings import Settings
-from quantize.engine.replay.loops import Loop
+from quantize.engine.layers.whole_model import Loop
 from quantize.errors import QuantizeError
 from quantize.jsonfile import Json
 

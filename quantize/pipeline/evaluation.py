@@ -22,6 +22,7 @@ from quantize.check.tasks import Tasks
 from quantize.config.settings import EvalSettings, ScoringSettings
 from quantize.data.answers import choose_tokens, scored_tokens
 from quantize.data.prompts import Prompt, read_prompts
+from quantize.engine.cost.footprint import tracing_bytes
 from quantize.engine.ranks import ALONE, Communicator, join
 from quantize.engine.store.activations import ActivationStore
 from quantize.errors import CheckError, QuantizeError
@@ -37,7 +38,6 @@ from quantize.pipeline.pairs import find_source, is_recorded_source, require_sam
 from quantize.pipeline.reporting import save_scores, write_reports
 from quantize.pipeline.resources import activation_limit, bytes_to_hold, free_memory, pick_device, require_room_to_hold
 from quantize.pipeline.sharing import Shared
-from quantize.planning.needs import tracing_bytes
 from quantize.progress import log, quiet
 from quantize.report.facts import kl_verdict, scoring_text
 from quantize.source.files import Files, HubFiles

@@ -10,12 +10,12 @@ from torch import Tensor
 from quantize.check.speaking import Speaker
 from quantize.config.settings import Settings
 from quantize.data import Encoder, seeds
+from quantize.engine.model.decoding import LONGEST_ANSWER, PROMPTS_AT_ONCE
 from quantize.engine.ranks import Communicator
 from quantize.errors import QuantizeError
 from quantize.jsonfile import Json
 from quantize.pipeline.resources import require_room_to_hold
 from quantize.pipeline.sharing import cached
-from quantize.planning.work import LONGEST_ANSWER, PROMPTS_AT_ONCE
 from quantize.progress import progress
 from quantize.source.heads import require_next_token_head
 from quantize.source.identity import identity

@@ -13,10 +13,13 @@ from quantize import data
 from quantize.config.settings import Settings
 from quantize.data.builtin import BUILTIN_TOKENS
 from quantize.engine.compute import CPU, Compute
+from quantize.engine.cost.footprint import Footprint, estimate
+from quantize.engine.cost.operations import count_operations
+from quantize.engine.cost.timing import estimate_seconds
+from quantize.engine.layers.feeds import BatchFeed, LayerFeed
+from quantize.engine.layers.whole_model import ForwardLoops
 from quantize.engine.methods.scales import check_images
 from quantize.engine.ranks import ALONE, Communicator, launched_ranks
-from quantize.engine.replay.loops import ForwardLoops
-from quantize.engine.replay.replays import LayerReplay, Replay
 from quantize.engine.store.activations import ActivationStore
 from quantize.errors import QuantizeError
 from quantize.export.base import Export
@@ -29,7 +32,6 @@ from quantize.pipeline.evaluation import Evaluation, prepare_evaluation
 from quantize.pipeline.folder import RunFolder
 from quantize.pipeline.inputs import calibration_size, check_fit
 from quantize.pipeline.preflight import check_model, require_decoder, without_meaningless_scores
-from quantize.pipeline.rates import estimate_seconds
 from quantize.pipeline.resources import activation_limit, free_for_rank, host_limit, pick_device
 from quantize.pipeline.room import check_memory, peak
 from quantize.pipeline.run_inputs import input_files
@@ -37,9 +39,7 @@ from quantize.pipeline.sharing import SHARD_HASHES, Shared
 from quantize.planning.build import assignment_of, make_plan
 from quantize.planning.fit import Fit, fit
 from quantize.planning.ladder import for_hardware
-from quantize.planning.needs import Needs, estimate
 from quantize.planning.plan import Plan
-from quantize.planning.work import count_work
 from quantize.progress import log
 from quantize.source.identity import outline
 from quantize.source.matrices import family
@@ -126,16 +126,16 @@ class Job:
 
     def estimate_seconds(self) -> dict[str, float]:
         """By stage. This times the device."""
-        return estimate_seconds(count_work(self.plan, self.settings), self.compute, launched_ranks())
+        return estimate_seconds(count_operations(self.plan, self.settings), self.compute, launched_ranks())
 
     @property
-    def needs(self) -> Needs:
+    def needs(self) -> Footprint:
         return estimate(self.plan, self.settings, self.activation_limit, launched_ranks())
 
 
 @dataclass(frozen=True)
 class Inputs:
-    replay: Replay | None = None
+    feed: LayerFeed | None = None
     samples: data.Samples | None = None
     evaluation: Evaluation | None = None
     calibration: Json | None = None  # for the manifest
@@ -265,15 +265,15 @@ def gather(job: Job, scratch: Path, ranks: Communicator = ALONE) -> Inputs:
     if meta_model is None or not (plan.needs_data or settings.eval.enabled):
         return Inputs(warnings=tuple(warnings))
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
-    samples = replay = None
+    samples = feed = None
     evaluation = prepare_evaluation(settings, source, encoder) if settings.eval.enabled else None
     if plan.needs_data:
         samples = draw_samples(job, encoder, ranks)
         log.info("Calibration: %s samples of up to %s tokens", samples.record["samples"], settings.calib.seq_len)
-        replay = LayerReplay(meta_model, samples.batches, ActivationStore(job.activation_limit, scratch, host_limit()))
+        feed = BatchFeed(meta_model, samples.batches, ActivationStore(job.activation_limit, scratch, host_limit()))
         warnings += samples.warnings
     evaluation = evaluation and replace(evaluation.after(samples), activation_limit=job.activation_limit)
-    return Inputs(replay, samples, evaluation, samples.record if samples else None, tuple(warnings))
+    return Inputs(feed, samples, evaluation, samples.record if samples else None, tuple(warnings))
 
 
 def _gather_custom(job: Job, custom: Custom) -> Inputs:

@@ -8,10 +8,10 @@ import yaml
 
 from quantize.config.recipe import Recipe
 from quantize.engine.calibration import quantize_weights
+from quantize.engine.layers.feeds import CachedStats
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.ranks import Communicator
 from quantize.engine.record import Record
-from quantize.engine.replay.replays import CachedStats
 from quantize.engine.sensitivity import measure
 from quantize.engine.store.checkpoint import CannotResumeError
 from quantize.errors import QuantizeError, matrix_count
@@ -97,7 +97,7 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ra
 def quantize(
     job: Job, inputs: Inputs, folder: RunFolder, sweep: Shared, ranks: Communicator
 ) -> tuple[StagingWriter, Record]:
-    plan, replay, staging = job.plan, inputs.replay, StagingWriter(job.export, folder.layers)
+    plan, feed, staging = job.plan, inputs.feed, StagingWriter(job.export, folder.layers)
     require_as_hashed(plan.source)
     basis = {
         SOURCE_FILES: None if job.custom else identity(plan.source),
@@ -116,13 +116,13 @@ def quantize(
     can_share = inputs.samples and not any(choice.chain.needs_data for choice in set(plan.choices.values()))
     has_kv = plan.recipe.calibrates_kv
     roleless = [name for name in plan.choices if not plan.source.matrices[name].role]  # hooked only when chosen
-    if can_share and replay:
+    if can_share and feed:
         kept = (sweep.get("statistics", [_pass_of(job, inputs), roleless, kv]) for kv in (True, has_kv))
         if snapshot := ranks.from_main(lambda: next(filter(None, kept), None)):
             log.info("Using the calibration statistics of an earlier run of the sweep.")
-            replay, can_share = CachedStats(list(replay.tasks), snapshot), False
+            feed, can_share = CachedStats(list(feed.tasks), snapshot), False
     try:
-        record = quantize_weights(plan, staging, job.compute, replay, ranks, folder.layers)
+        record = quantize_weights(plan, staging, job.compute, feed, ranks, folder.layers)
     except CannotResumeError as error:
         raise QuantizeError(f"The run cannot be resumed ({error}). Delete {folder.work} to start again.") from error
     if can_share and record.statistics:

@@ -13,8 +13,8 @@ import torch
 
 from quantize import heap
 from quantize.config.settings import ScoringSettings
+from quantize.engine.cost.footprint import Footprint
 from quantize.errors import QuantizeError
-from quantize.planning.needs import Needs
 from quantize.source.weights import Weights
 
 _STATUS = Path("/proc/self/status")
@@ -96,7 +96,7 @@ def reset_peak_memory() -> None:
         _STATUS.with_name("clear_refs").write_text("5")
 
 
-def check_disk(needs: Needs, folder: Path, work: Path) -> None:
+def check_disk(needs: Footprint, folder: Path, work: Path) -> None:
     """What `work` holds of an earlier attempt counts as done."""
     from huggingface_hub.constants import HF_HUB_CACHE
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from quantize.config.settings import Settings
+from quantize.engine.cost.footprint import estimate, libraries
 from quantize.errors import QuantizeError
-from quantize.planning.needs import estimate, libraries
 from quantize.planning.plan import Plan
 
 _MARGIN = 1.3  # an estimate may be this many times the peak, so only what is beyond that surely does not fit

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 
+from quantize.engine.cost.footprint import Footprint
 from quantize.jsonfile import Json
 from quantize.planning.fit import Fit
 from quantize.planning.names import condense
-from quantize.planning.needs import Needs
 from quantize.planning.plan import Plan
 from quantize.report.facts import serve_command
 from quantize.report.hardware import print_fit
@@ -15,7 +15,7 @@ from quantize.report.summary import print_notes, print_serving
 from quantize.report.terminal import duration, figure, say, size, table
 
 
-def plan_json(plan: Plan, needs: Needs, seconds: Mapping[str, float] | None = None, fit: Fit | None = None) -> Json:
+def plan_json(plan: Plan, needs: Footprint, seconds: Mapping[str, float] | None = None, fit: Fit | None = None) -> Json:
     """`seconds` are by stage."""
     content = {
         "model": plan.source.files.name,
@@ -50,7 +50,9 @@ def plan_json(plan: Plan, needs: Needs, seconds: Mapping[str, float] | None = No
     return content | {"serve_command": serve_command(content, content, "CHECKPOINT") or None}
 
 
-def print_plan(plan: Plan, needs: Needs, seconds: Mapping[str, float] | None = None, fit: Fit | None = None) -> None:
+def print_plan(
+    plan: Plan, needs: Footprint, seconds: Mapping[str, float] | None = None, fit: Fit | None = None
+) -> None:
     content = plan_json(plan, needs, fit=fit)
     say(f"{plan.source.files.name}: {plan.parameters:,} weights in {plan.source.layers} layers", "")
     table(

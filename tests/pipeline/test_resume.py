@@ -10,8 +10,8 @@ import pytest
 
 import quantize
 from quantize import QuantizeError
-from quantize.engine.replay.layer import Layer
-from quantize.engine.replay.rerun import Rerunner
+from quantize.engine.layers.layer import Layer
+from quantize.engine.passes.runner import LayerRunner
 from quantize.export.staging import StagingWriter
 from tests import tiny
 from tests.conftest import NO_STATE, SMALL
@@ -68,13 +68,13 @@ def stopped(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_every_architecture_resumes_without_running_its_finished_layers(name, model, stopped, monkeypatch):
     again = stopped("fp8", model(name), *NO_STATE)
-    whole, ran, run = again(out="whole"), [], Rerunner.run
+    whole, ran, run = again(out="whole"), [], LayerRunner.run
 
     def noted(self, *rest):
         ran.extend(index for index, layer in enumerate(self._forwards.meta_model.layers) if layer is self._unit)
         return run(self, *rest)
 
-    monkeypatch.setattr(Rerunner, "run", noted)
+    monkeypatch.setattr(LayerRunner, "run", noted)
     done = again()
     assert ran[0] == done.manifest["resumed_layers"] == 1 and whole.manifest["resumed_layers"] == 0
     assert all(done.manifest[key] == whole.manifest[key] for key in ("files", "modules"))

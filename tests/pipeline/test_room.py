@@ -9,11 +9,11 @@ import torch
 from quantize import QuantizeError
 from quantize.cli import main
 from quantize.config.compose import run_settings
+from quantize.engine.cost.footprint import estimate
+from quantize.engine.cost.operations import FLOAT32, FORWARD, MOMENTS, count_operations
 from quantize.pipeline import resources
 from quantize.pipeline.preparation import prepare
 from quantize.pipeline.room import peak
-from quantize.planning.needs import estimate
-from quantize.planning.work import FLOAT32, FORWARD, MOMENTS, count_work
 from tests.conftest import NO_STATE
 from tests.counts import Operations
 
@@ -41,16 +41,18 @@ def free(monkeypatch):
 def test_the_counted_products_are_those_that_a_run_does(model, run, family, calibrator):
     source, chosen = model(family, hidden_size=256, intermediate_size=256), f"recipe.calibrator={calibrator}"
     planned = job(source, chosen)
-    work = count_work(planned.plan, planned.settings)["calibrate"]
+    work = count_operations(planned.plan, planned.settings)["calibrate"]
     with Operations() as done:
         run("nvfp4", source, *DATA, chosen)
     assert 0.6 < sum(work.get(kind, 0) for kind in (FORWARD, MOMENTS, FLOAT32)) / done.count < 1.4
 
 
 def test_the_time_is_the_work_over_the_rates(model, monkeypatch, capsys):
-    monkeypatch.setattr("quantize.pipeline.rates.rate", lambda kind, compute: 1e5 if kind == FORWARD else float("inf"))
+    monkeypatch.setattr(
+        "quantize.engine.cost.timing.throughput", lambda kind, compute: 1e5 if kind == FORWARD else float("inf")
+    )
     planned, arguments = job(model("llama")), ["plan", f"model={model('llama')}", "recipe=nvfp4", *DATA]
-    expected = count_work(planned.plan, planned.settings)["calibrate"][FORWARD] / 1e5
+    expected = count_operations(planned.plan, planned.settings)["calibrate"][FORWARD] / 1e5
     assert main([*arguments, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["estimates"]["seconds"] == {"calibrate": expected, "write": 0}
     assert main(arguments) == 0
@@ -69,7 +71,7 @@ def test_the_time_is_the_work_over_the_rates(model, monkeypatch, capsys):
     ],
 )
 def test_every_kind_of_work_has_a_rate(model, monkeypatch, settings):
-    monkeypatch.setattr("quantize.pipeline.rates._SIDE", {"cpu": 128})
+    monkeypatch.setattr("quantize.engine.cost.timing._SIDE", {"cpu": 128})
     seconds = prepare(run_settings([f"model={model('llama')}", "recipe.serve=[]", *settings])).estimate_seconds()
     assert list(seconds) == ["calibrate", "write", "score"] and all(0 < one < float("inf") for one in seconds.values())
 

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from quantize.config.compose import run_settings
-from quantize.engine.replay.forwards import Forwards
+from quantize.engine.passes.forwards import Forwards
 from quantize.pipeline.running import execute
 from tests.conftest import NO_STATE, SMALL
 

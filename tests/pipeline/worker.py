@@ -13,7 +13,7 @@ import quantize
 from calibrators.solvers.gptq import Gptq
 from quantize.check import values
 from quantize.cli import main
-from quantize.engine.replay.dispatch import TokenDispatch
+from quantize.engine.passes.dispatch import TokenDispatch
 from quantize.export.containers import Safetensors
 from quantize.export.staging import StagingWriter
 from quantize.source import scan

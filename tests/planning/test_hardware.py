@@ -30,7 +30,7 @@ LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "max_position
 
 @pytest.fixture(scope="module", autouse=True)
 def _untimed():
-    with mock.patch("quantize.pipeline.rates.rate", return_value=1e9):
+    with mock.patch("quantize.engine.cost.timing.throughput", return_value=1e9):
         yield
 
 

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import quantize
 from quantize import QuantizeError
+from quantize.engine.cost.footprint import Footprint
 from quantize.planning.globs import expand_braces
 from quantize.planning.names import condense
-from quantize.planning.needs import Needs
 from quantize.report.plans import print_plan
 from tests import tiny
 
@@ -31,7 +31,7 @@ def test_a_glob_with_a_typo_is_refused_with_near_matches(plan, model):
 
 
 def test_the_plan_shows_all_that_a_greedy_glob_took(plan, model, capsys):
-    print_plan(plan(rule("names: ['layers.1*']"), model("llama", num_hidden_layers=12)), Needs(0, 0, 0, 0))
+    print_plan(plan(rule("names: ['layers.1*']"), model("llama", num_hidden_layers=12)), Footprint(0, 0, 0, 0))
     taken = capsys.readouterr().out.partition("only takes")[2].partition("Not quantized")[0]
     assert taken.split() == [
         "model.layers.{1,10..11}.mlp.{down_proj,gate_proj,up_proj}",

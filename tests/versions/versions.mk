@@ -1,7 +1,7 @@
 # The oldest and the newest torch and transformers that pyproject.toml allows. Each pair has an environment of its own,
 # which borrows all else from the project's.
 VERSION_SITE := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
-VERSION_TESTS ?= tests/engine tests/calibrators/test_triton.py
+VERSION_TESTS ?= tests/layerwise tests/calibrators/test_triton.py
 
 .PHONY: test-versions test-oldest test-newest
 test-versions: test-oldest test-newest
