@@ -23,13 +23,13 @@ from transformers import AutoModelForCausalLM
 from benchmarks.common import MODELS, NO_EXTRAS, add_data_option, parser, print_table, timed
 from benchmarks.peers import METHODS
 from quantize import data
-from quantize.check.scores import Tables, measure, summarise
 from quantize.config.compose import run_settings
-from quantize.export.registry import open_checkpoint
+from quantize.evaluation.scores import Tables, measure, summarise
+from quantize.formats.registry import open_checkpoint
+from quantize.formats.sources import open_source
 from quantize.jsonfile import Json
-from quantize.pipeline.running import Run, execute
-from quantize.pipeline.sharing import Shared
-from quantize.source.opening import open_source
+from quantize.runs.running import Run, execute
+from quantize.runs.workspace.shared_results import Shared
 from quantize.source.weights import Weights
 
 SEEN_MODULES = ("argparse", "calendar", "configparser", "csv", "difflib", "fractions", "gzip", "pathlib", "tarfile")

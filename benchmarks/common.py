@@ -30,7 +30,7 @@ def add_data_option(arguments: argparse.ArgumentParser) -> None:
 
 
 def download(model: str) -> None:
-    from quantize.source.opening import open_source
+    from quantize.formats.sources import open_source
 
     source = open_source(MODELS[model])
     source.files.folder()

@@ -31,7 +31,7 @@ CASES = {
 
 
 def write_model(name: str, folder: Path) -> None:
-    from quantize.source.opening import open_source
+    from quantize.formats.sources import open_source
     from tests import tiny
 
     family, sizes = MODEL_SHAPES[name]

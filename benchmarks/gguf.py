@@ -23,7 +23,7 @@ from benchmarks.common import print_table
 from benchmarks.schemes import open_bench, options_of
 from quantize import data
 from quantize.jsonfile import Json, write_json
-from quantize.pipeline.sharing import Shared
+from quantize.runs.workspace.shared_results import Shared
 from tests.engines.llama.programs import call, first_file
 
 LENGTH, CHUNKS = 256, 10  # the second half of each chunk is scored

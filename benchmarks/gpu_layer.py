@@ -28,10 +28,10 @@ from quantize.engine.layers.feeds import BatchFeed
 from quantize.engine.layers.layer import Layer
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.store.activations import ActivationStore
-from quantize.export.staging import StagingWriter
-from quantize.pipeline.preparation import prepare
-from quantize.pipeline.resources import host_limit
+from quantize.formats.staging import StagingWriter
 from quantize.progress import quiet
+from quantize.runs.preparing.preparation import prepare
+from quantize.runs.workspace.machine import host_limit
 
 SAMPLES, SEQ_LEN = 512, 2048  # of a real calibration
 CALIBRATORS = ("mse", "gptq")

@@ -14,7 +14,7 @@ from benchmarks.gpu_layer import MODELS, SAMPLES, SEQ_LEN
 from quantize.config.compose import run_settings
 from quantize.engine.cost.footprint import estimate
 from quantize.engine.cost.operations import Kind, count_operations
-from quantize.pipeline.preparation import prepare
+from quantize.runs.preparing.preparation import prepare
 from tests.headers import meta_shapes, save_headers
 
 # Of one rank with an H100, for each second.

@@ -13,12 +13,12 @@ import torch
 
 from benchmarks.common import NO_EXTRAS, parser, print_table
 from quantize import data
-from quantize.check.scores import score
 from quantize.config.compose import run_settings
-from quantize.export.registry import open_checkpoint
-from quantize.pipeline.running import Run, execute
-from quantize.pipeline.sharing import Shared
-from quantize.source.opening import open_source
+from quantize.evaluation.scores import score
+from quantize.formats.registry import open_checkpoint
+from quantize.formats.sources import open_source
+from quantize.runs.running import Run, execute
+from quantize.runs.workspace.shared_results import Shared
 
 
 def ablations(done: Run, shared: Shared) -> list[tuple[str, str, str]]:

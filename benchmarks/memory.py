@@ -17,8 +17,8 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 
 from benchmarks.common import MODELS, metrics, parser, print_table, python
-from quantize.export.containers import Safetensors
-from quantize.source.opening import open_source
+from quantize.formats.containers import Safetensors
+from quantize.formats.sources import open_source
 from quantize.source.tensors import Computed
 
 NARROW = {"hidden_size": 512, "moe_intermediate_size": 512, "num_experts": 16, "num_attention_heads": 4}

@@ -21,13 +21,13 @@ import calibrators
 import quantize
 from benchmarks.common import MODELS, add_data_option, timed
 from quantize import data
-from quantize.check.scores import score
 from quantize.config.settings import ExportSettings
 from quantize.engine.calibration import quantize_weights
-from quantize.export.mlx import MlxExport
-from quantize.export.registry import open_checkpoint
-from quantize.export.staging import StagingWriter
-from quantize.source.opening import open_source
+from quantize.evaluation.scores import score
+from quantize.formats.mlx import MlxExport
+from quantize.formats.registry import open_checkpoint
+from quantize.formats.sources import open_source
+from quantize.formats.staging import StagingWriter
 from quantize.source.weights import Weights
 
 KL_TARGET, SPEED_TARGET = 0.85, 3.0

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 
 from benchmarks.common import MODELS, download, metrics, parser, print_table, python, timed
 from quantize.jsonfile import Json
-from quantize.pipeline.sharing import Shared
+from quantize.runs.workspace.shared_results import Shared
 
 SETTINGS = ("recipe=nvfp4_moe", "eval=none", "calib.seq_len=256")
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")

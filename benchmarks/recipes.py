@@ -15,8 +15,8 @@ from benchmarks.schemes import open_bench, options_of
 from quantize.config.files import load_recipe
 from quantize.config.locations import RECIPES, shipped
 from quantize.jsonfile import read_json, write_json
-from quantize.pipeline.sharing import Shared
 from quantize.planning.advice import ANCHOR, MEASURED
+from quantize.runs.workspace.shared_results import Shared
 
 
 def main() -> int:

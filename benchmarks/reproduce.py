@@ -16,8 +16,8 @@ import torch
 import transformers
 
 from benchmarks.common import MODELS, NO_EXTRAS, parser, print_table
+from quantize.formats.sources import open_source
 from quantize.reproduction import reproduce
-from quantize.source.opening import open_source
 
 
 def write_with_modelopt(source: Path, folder: Path, dump: bool = False) -> Path:

@@ -16,12 +16,12 @@ from importlib import import_module
 from benchmarks.accuracy import SCORED, W4A4, W4A16, Bench, mean_kl
 from benchmarks.common import print_table, timed
 from benchmarks.schemes import open_bench, options_of
-from quantize.check.paired import difference
-from quantize.check.scores import kl_by_sample, summarise
-from quantize.export.registry import open_checkpoint
+from quantize.evaluation.paired import difference
+from quantize.evaluation.scores import kl_by_sample, summarise
+from quantize.formats.registry import open_checkpoint
+from quantize.formats.sources import open_source
 from quantize.jsonfile import Json
-from quantize.pipeline.sharing import Shared
-from quantize.source.opening import open_source
+from quantize.runs.workspace.shared_results import Shared
 from quantize.source.weights import Weights
 
 RECIPES = {"weights": W4A16, "w4a4": W4A4, "moe": ("recipe=nvfp4_moe_gptq",)}

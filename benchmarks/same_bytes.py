@@ -143,7 +143,7 @@ def measure(checkout: Path, folder: Path, path: Path, only: str, ranks: int) -> 
 def save_models(folder: Path) -> None:
     for model in {case.model for case in cases()} - {path.name for path in folder.glob("*")}:
         from tests import tiny
-        from tests.export import gguf_models
+        from tests.formats import gguf_models
 
         if model.startswith(GGUF):
             gguf_models.save(folder / model, model.removeprefix(GGUF))

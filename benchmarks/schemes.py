@@ -19,9 +19,9 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.accuracy import Bench, mean_kl, ours, write_mixes
 from benchmarks.common import MODELS, add_data_option, parser, print_table, timed
-from quantize.export.registry import open_checkpoint
+from quantize.formats.registry import open_checkpoint
 from quantize.jsonfile import Json
-from quantize.pipeline.sharing import Shared
+from quantize.runs.workspace.shared_results import Shared
 
 CALIBRATION = {"smollm2": 32, "smollm2-360m": 32, "granite": 16}  # samples of 256 tokens
 SCORED = 28

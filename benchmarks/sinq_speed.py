@@ -26,10 +26,10 @@ import quantize
 from benchmarks.common import MODELS
 from quantize.config.compose import run_settings
 from quantize.engine.calibration import quantize_weights
-from quantize.export.registry import open_checkpoint
-from quantize.export.staging import StagingWriter
-from quantize.pipeline.preparation import prepare
-from quantize.source.opening import open_source
+from quantize.formats.registry import open_checkpoint
+from quantize.formats.sources import open_source
+from quantize.formats.staging import StagingWriter
+from quantize.runs.preparing.preparation import prepare
 from quantize.source.weights import Weights
 
 TARGET = 10.0

@@ -7,7 +7,7 @@ import json
 import sys
 from pathlib import Path
 
-from quantize.data import builtin
+from quantize.data.builtin import text as builtin
 from quantize.data.request import Request
 
 

@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 
-from quantize.check.limit import require_within_limit
-from quantize.check.verification import Validation, verify_checkpoint
 from quantize.config.compose import run_settings
 from quantize.config.settings import Settings
 from quantize.engine.model.resident import load_into, load_resident
 from quantize.errors import CheckError, QuantizeError
-from quantize.export.registry import open_checkpoint
-from quantize.pipeline.custom import Custom
-from quantize.pipeline.integrity import model_files, require_unchanged
-from quantize.pipeline.manifest import read_manifest
-from quantize.pipeline.preparation import prepare, rehearse
-from quantize.pipeline.running import Run, execute
+from quantize.evaluation.kl_limit import require_within_limit
+from quantize.evaluation.verification import Validation, verify_checkpoint
+from quantize.formats.registry import open_checkpoint
+from quantize.inspection.modelopt_recipes import translate
 from quantize.planning.plan import Plan
-from quantize.published.modelopt_recipes import translate
+from quantize.records.integrity import model_files, require_unchanged
+from quantize.records.manifest import read_manifest
+from quantize.runs.preparing.custom import Custom
+from quantize.runs.preparing.preparation import prepare, rehearse
+from quantize.runs.running import Run, execute
 
 __all__ = ["Plan", "Run", "Validation", "load", "plan", "run", "verify"]
 

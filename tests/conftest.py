@@ -88,7 +88,7 @@ def run(tmp_path_factory):
         recipe = as_recipe(recipe, folder)
         is_modelopt = quantize.plan(recipe, source, overrides=overrides).export == "modelopt"
         options = [*SMALL, *(NO_STATE if is_modelopt and not state else ()), *overrides]
-        with mock.patch("quantize.pipeline.reporting.write_report"):  # drawing takes longer than a tiny run
+        with mock.patch("quantize.runs.workspace.reporting.write_report"):  # drawing takes longer than a tiny run
             return quantize.run(recipe, source, out=folder / "out", overrides=options)
 
     return quick

@@ -13,7 +13,7 @@ from quantize.cli import main
 from quantize.config.base import validate
 from quantize.config.files import load_recipe
 from quantize.config.settings import Settings
-from quantize.export.registry import EXPORTS
+from quantize.formats.registry import EXPORTS
 from tests import tiny
 
 STORED = Path(__file__).parent / "stored"

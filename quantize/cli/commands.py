@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from quantize import api
-from quantize.check.limit import require_within_limit
 from quantize.cli.comparing import compare
 from quantize.cli.launch import launch
 from quantize.cli.options import has_key, take_count
@@ -15,17 +14,18 @@ from quantize.config.settings import EvalSettings
 from quantize.config.text import require_unicode
 from quantize.engine.ranks import launched_rank
 from quantize.errors import QuantizeError, suggest
-from quantize.pipeline.advising import advise
-from quantize.pipeline.evaluation import evaluate
-from quantize.pipeline.generation import generate
-from quantize.pipeline.preparation import rehearse
-from quantize.pipeline.preview import preview
-from quantize.published.modelopt_recipes import translate
+from quantize.evaluation.kl_limit import require_within_limit
+from quantize.inspection.modelopt_recipes import translate
 from quantize.report.evidence import print_answers
 from quantize.report.hardware import print_advice
 from quantize.report.plans import plan_json, print_plan
 from quantize.report.preview import print_preview
 from quantize.report.summary import print_failure, print_notes, print_scores, print_validation
+from quantize.runs.preparing.advising import advise
+from quantize.runs.preparing.data_preview import preview
+from quantize.runs.preparing.preparation import rehearse
+from quantize.runs.scoring.evaluating import evaluate
+from quantize.runs.scoring.generating import generate
 
 
 @dataclass(frozen=True)

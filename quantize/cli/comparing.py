@@ -9,15 +9,15 @@ from quantize.config.arguments import unquoted
 from quantize.config.compose import scoring_settings
 from quantize.errors import QuantizeError, some
 from quantize.jsonfile import read_json
-from quantize.pipeline.contest import contest
-from quantize.pipeline.folder import CHECKPOINT, METRICS, is_run_folder
-from quantize.pipeline.integrity import require_unchanged
-from quantize.pipeline.manifest import read_manifest
 from quantize.progress import log
+from quantize.records.integrity import require_unchanged
+from quantize.records.manifest import read_manifest
 from quantize.report.comparison import Entry, entry, grouped
 from quantize.report.comparison_files import CSV, check_destination, print_comparison, records, write_comparison
-from quantize.report.contest import RESULTS, earlier_results, print_contest, save_contest
 from quantize.report.pages import REPORT
+from quantize.report.paired_comparison import RESULTS, earlier_results, print_contest, save_contest
+from quantize.runs.scoring.comparing import contest
+from quantize.runs.workspace.folder import CHECKPOINT, METRICS, is_run_folder
 from quantize.source.files import locate
 
 _DEFAULT_OUT = Path("outputs/comparison")

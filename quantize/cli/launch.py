@@ -15,7 +15,6 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from quantize.check.limit import require_within_limit
 from quantize.cli.comparing import check_out, present
 from quantize.cli.ledger import Ledger, Outcome
 from quantize.cli.output import log_to_stderr, print_error
@@ -24,14 +23,15 @@ from quantize.config.compose import hydra_errors, typed
 from quantize.config.locations import CONF
 from quantize.engine.ranks import launched_rank
 from quantize.errors import CheckError, QuantizeError
-from quantize.pipeline.running import Run, execute
-from quantize.pipeline.sharing import FOLDER, SHARD_HASHES, Shared
-from quantize.pipeline.sweep_plan import check_run
+from quantize.evaluation.kl_limit import require_within_limit
+from quantize.inspection.modelopt_recipes import translate
 from quantize.progress import quiet
-from quantize.published.modelopt_recipes import translate
 from quantize.report.comparison import entry
 from quantize.report.summary import print_run
 from quantize.report.terminal import plain
+from quantize.runs.preparing.sweep_plan import check_run
+from quantize.runs.running import Run, execute
+from quantize.runs.workspace.shared_results import FOLDER, SHARD_HASHES, Shared
 
 _TAKES_A_VALUE = ("--cfg", "-c", "--package", "-p", "--info", "-i", "--config-dir", "-cd", "--config-name", "-cn")
 _RUNS_NOTHING = {"--cfg", "-c", "--info", "-i", "--hydra-help", "--shell-completion", "-sc"}

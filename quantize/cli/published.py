@@ -2,10 +2,10 @@
 
 from quantize.cli.output import print_json
 from quantize.errors import QuantizeError
-from quantize.published.differences import differences
-from quantize.published.overview import overview
-from quantize.published.reading import describe, find
-from quantize.report.published import print_differences, print_overview, print_reproduction
+from quantize.inspection.differences import differences
+from quantize.inspection.overview import overview
+from quantize.inspection.reading import describe, find
+from quantize.report.inspection import print_differences, print_overview, print_reproduction
 from quantize.reproduction import reproduce as make_again
 
 _DRY_RUN = "dry_run="

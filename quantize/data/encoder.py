@@ -6,8 +6,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from quantize.data.chat.template import Template
 from quantize.data.rows import Message
-from quantize.data.template import Template
 from quantize.errors import QuantizeError
 from quantize.tokens import ModelTokens, read_tokens
 from quantize.tokens.loading import loading, read_settings

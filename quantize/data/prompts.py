@@ -8,19 +8,19 @@ from itertools import islice
 from typing import Any
 
 from quantize.config.text import require_unicode
-from quantize.data import parsing
-from quantize.data.cells import is_blank
-from quantize.data.columns import ColumnFinder
+from quantize.data.chat.template import parts_of
+from quantize.data.chat.tools import as_text
+from quantize.data.chat.transcript import spell_out
 from quantize.data.encoder import Encoder
-from quantize.data.mixing import scoring_settings
-from quantize.data.names import plain_name
+from quantize.data.parsing.cells import is_blank
+from quantize.data.parsing.column_names import plain_name
+from quantize.data.parsing.columns import ColumnFinder
+from quantize.data.readers import entries as parsing
 from quantize.data.readers import local
 from quantize.data.readers.lines import FENCE
 from quantize.data.readers.parts import Entry
 from quantize.data.rows import Message, Row, clean
-from quantize.data.template import parts_of
-from quantize.data.tools import as_text
-from quantize.data.transcript import spell_out
+from quantize.data.sampling.mixing import scoring_settings
 from quantize.errors import QuantizeError
 
 MOST_PROMPTS = 200

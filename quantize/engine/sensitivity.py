@@ -14,7 +14,7 @@ from torch import Tensor
 
 from calibrators.formats import Scheme
 from quantize.data import Batch
-from quantize.data.samples import batches as stack
+from quantize.data.sampling.samples import batches as stack
 from quantize.engine.backward import GradientObserver, sweep_backward
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.store.activations import ActivationStore

@@ -10,8 +10,8 @@ from pathlib import Path
 from calibrators.formats import SCHEMES
 from quantize.config.recipe import Recipe
 from quantize.jsonfile import Json, read_json
-from quantize.planning.fit import Fit
 from quantize.planning.plan import Plan
+from quantize.serving.deployment import Fit
 from quantize.source.weights import Weights
 
 MEASURED = Path(__file__).with_name("measured.json")  # written by benchmarks/recipes.py

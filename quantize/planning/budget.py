@@ -11,8 +11,8 @@ from calibrators.formats import Scheme
 from calibrators.registry import get_chain
 from quantize.config.recipe import Recipe, Rule
 from quantize.errors import QuantizeError
+from quantize.module_names import condense
 from quantize.planning.limits import Limits
-from quantize.planning.names import condense
 from quantize.planning.plan import Choice, Draft, Plan
 from quantize.source.matrices import Matrix
 from quantize.tokens import corrected_files

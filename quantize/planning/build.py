@@ -7,16 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from calibrators.registry import get_chain
 from quantize.config.recipe import Recipe, Rule
 from quantize.errors import QuantizeError, some
+from quantize.families.table import KeepRow
+from quantize.module_names import condense
 from quantize.planning.budget import Budget
-from quantize.planning.cache import nvfp4_fault
 from quantize.planning.limits import Limits
-from quantize.planning.names import condense
 from quantize.planning.plan import Choice, Draft, Fate, Plan, RuleSummary
 from quantize.planning.select import rule_of_each
-from quantize.planning.serving import Assignment, Verdict, verdicts
+from quantize.serving import Assignment, Verdict, verdicts
+from quantize.serving.kv_cache import nvfp4_fault
 from quantize.source.derived import Derived, Encoded
 from quantize.source.matrices import Matrix
-from quantize.source.table import KeepRow
 from quantize.source.tensors import nbytes
 from quantize.source.weights import Weights
 

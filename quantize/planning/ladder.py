@@ -4,7 +4,7 @@ from calibrators.formats import SCHEMES
 from quantize.config.recipe import Rule
 from quantize.config.settings import Settings
 from quantize.errors import QuantizeError
-from quantize.planning.serving.kernels import ENGINE_EXPORTS, support
+from quantize.serving.kernels import ENGINE_EXPORTS, support
 
 # By export, in order of preference.
 _FOUR_BITS = {"modelopt": ("nvfp4_w4a16",), "compressed_tensors": ("int",)}

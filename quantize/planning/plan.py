@@ -10,7 +10,7 @@ from calibrators.formats import Scheme
 from calibrators.formats.carrying import can_carry
 from calibrators.registry import Chain
 from quantize.config.recipe import Recipe
-from quantize.planning.serving import Verdict
+from quantize.serving import Verdict
 from quantize.source.matrices import Matrix
 from quantize.source.weights import Weights
 

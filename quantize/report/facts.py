@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from quantize.check.limit import failure
 from quantize.config.recipe import UNCORRECTED, Recipe
-from quantize.export.registry import EXPORTS
+from quantize.evaluation.kl_limit import failure
+from quantize.formats.registry import EXPORTS
 from quantize.jsonfile import Json
 from quantize.report.terminal import figure
 

@@ -3,9 +3,9 @@
 from pathlib import PurePath
 
 from quantize.jsonfile import Json
-from quantize.planning.serving.kernels import WORDS
 from quantize.report.facts import IMATRIX_TIP
 from quantize.report.terminal import duration, figure, say, size, table
+from quantize.serving.kernels import WORDS
 
 
 def machine(hardware: Json) -> str:

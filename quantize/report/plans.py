@@ -6,13 +6,13 @@ from dataclasses import asdict
 
 from quantize.engine.cost.footprint import Footprint
 from quantize.jsonfile import Json
-from quantize.planning.fit import Fit
-from quantize.planning.names import condense
+from quantize.module_names import condense
 from quantize.planning.plan import Plan
 from quantize.report.facts import serve_command
 from quantize.report.hardware import print_fit
 from quantize.report.summary import print_notes, print_serving
 from quantize.report.terminal import duration, figure, say, size, table
+from quantize.serving.deployment import Fit
 
 
 def plan_json(plan: Plan, needs: Footprint, seconds: Mapping[str, float] | None = None, fit: Fit | None = None) -> Json:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from quantize.check.verification import Validation
+from quantize.evaluation.verification import Validation
 from quantize.jsonfile import Json
 from quantize.report import facts
 from quantize.report.evidence import print_evidence

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from quantize.inspection.reading import describe, find
 from quantize.jsonfile import Json
-from quantize.pipeline.manifest import read_manifest
-from quantize.published.reading import describe, find
+from quantize.records.manifest import read_manifest
 from quantize.reproduction import ours, theirs
 from quantize.source.files import Files
 

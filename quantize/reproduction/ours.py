@@ -12,16 +12,16 @@ from quantize.config.recipe import UNCORRECTED, is_corrected
 from quantize.config.settings import Settings
 from quantize.engine.record import NO_DRIFT
 from quantize.errors import QuantizeError, some
+from quantize.inspection.contents import contents
+from quantize.inspection.description import NONE
+from quantize.inspection.differences import tally, tensors
+from quantize.inspection.reading import describe, find
 from quantize.jsonfile import Json, file_sha256
-from quantize.pipeline.manifest import FILE
-from quantize.pipeline.preparation import prepare
-from quantize.pipeline.public_record import PRIVATE, private_keys
-from quantize.pipeline.running import execute
-from quantize.published.contents import contents
-from quantize.published.description import NONE
-from quantize.published.differences import tally, tensors
-from quantize.published.reading import describe, find
+from quantize.records.manifest import FILE
+from quantize.records.public import PRIVATE, private_keys
 from quantize.reproduction.workspace import Workspace
+from quantize.runs.preparing.preparation import prepare
+from quantize.runs.running import execute
 from quantize.source.files import Files, HubFiles, locate
 
 # Only the user sets these. Two of them run code, and two say where to write.

@@ -6,20 +6,20 @@ from pathlib import Path
 from quantize.config.compose import settings_over
 from quantize.config.recipe import UNCORRECTED
 from quantize.errors import QuantizeError
+from quantize.formats.sources import open_source
+from quantize.inspection import differences
+from quantize.inspection.assignment import Assignment, assign, planned, refuse_unsupported
+from quantize.inspection.contents import contents
+from quantize.inspection.description import Description
+from quantize.inspection.inference import infer_recipe
+from quantize.inspection.reading import describe, find
 from quantize.jsonfile import Json
-from quantize.pipeline.custom import Custom, instantiate
-from quantize.pipeline.preparation import prepare
-from quantize.pipeline.running import execute
 from quantize.planning.plan import Plan
-from quantize.published import differences
-from quantize.published.assignment import Assignment, assign, planned, refuse_unsupported
-from quantize.published.contents import contents
-from quantize.published.description import Description
-from quantize.published.inference import infer_recipe
-from quantize.published.reading import describe, find
 from quantize.reproduction.workspace import Workspace
+from quantize.runs.preparing.custom import Custom, instantiate
+from quantize.runs.preparing.preparation import prepare
+from quantize.runs.running import execute
 from quantize.source.module import open_module
-from quantize.source.opening import open_source
 from quantize.source.weights import Weights
 
 # Their checkpoint is what it is, whether or not an engine serves it or its scales stay above our floor.

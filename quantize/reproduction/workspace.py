@@ -12,7 +12,7 @@ from quantize.config.recipe import Recipe
 from quantize.config.settings import Settings
 from quantize.errors import QuantizeError
 from quantize.jsonfile import Json, digest, read_json, write_json
-from quantize.pipeline.preparation import Job
+from quantize.runs.preparing.preparation import Job
 from quantize.source.identity import outline
 
 RECIPE = "recipe.yaml"

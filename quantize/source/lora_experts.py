@@ -12,9 +12,9 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
+from quantize.families.table import GATE_UP_INTERLEAVED
 from quantize.source.derived import Derived, Fetched, ReadPart
 from quantize.source.matrices import Matrix
-from quantize.source.table import GATE_UP_INTERLEAVED
 from quantize.source.tensors import Lazy, Stored
 from quantize.source.weights import fetch
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from quantize.config.recipe import Part, Role
+from quantize.families import table
 from quantize.jsonfile import Json
-from quantize.source import table
 from quantize.source.naming import expert_leaf
 from quantize.source.tensors import Lazy
 

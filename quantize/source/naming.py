@@ -6,8 +6,8 @@ transformers also loads a tensor that lacks the `model.` prefix or has it twice,
 import re
 from collections.abc import Collection
 
+from quantize.families.table import TEXT_CONFIG_KEYS
 from quantize.jsonfile import Json
-from quantize.source.table import TEXT_CONFIG_KEYS
 
 _BASE = "model."
 _IN_DECODER = ("layers.", "embed_tokens.", "norm.")

@@ -12,11 +12,11 @@ import torch
 from calibrators import Quantized
 from calibrators.formats import Scheme
 from quantize.errors import QuantizeError, some
+from quantize.families.table import NO_KV_CACHE
 from quantize.jsonfile import Json, read_json
 from quantize.source.derived import CPU, Derived, Encoded, Fetched
 from quantize.source.files import Files
 from quantize.source.matrices import Matrix, find_matrices, kv_owners, layer_count
-from quantize.source.table import NO_KV_CACHE
 from quantize.source.tensors import Lazy, Stored, nbytes
 
 # transformers builds a module or an entry of a table for each, whatever the shards hold.

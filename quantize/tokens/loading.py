@@ -37,6 +37,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> tuple[Any, 
     import transformers
 
     settings = read_settings(folder)
+    corrections: dict[str, bytes]
     with loading(folder, "tokenizer"):
         if trust_remote_code and has_own_code(settings):
             tokenizer, corrections = load_stock(folder, trust_remote_code), {}

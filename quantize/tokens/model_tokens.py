@@ -78,6 +78,6 @@ def _stop_ids(folder: Path, tokenizer: Any) -> tuple[int, ...]:
     """Return the tokenizer's EOS, at which vLLM stops, and then those at which `generate` in transformers does."""
     config = read_settings(folder, "config.json")
     sections = (read_settings(folder, "generation_config.json"), config, text_config(config))
-    given = next((ids for section in sections if (ids := section.get("eos_token_id")) is not None), [])
+    given: Any = next((ids for section in sections if (ids := section.get("eos_token_id")) is not None), [])
     ids = [tokenizer.eos_token_id, *(given if isinstance(given, list) else [given])]
     return tuple(dict.fromkeys(index for index in ids if type(index) is int and index >= 0))

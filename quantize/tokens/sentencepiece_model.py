@@ -62,7 +62,7 @@ def convert(path: Path, settings: Json) -> tuple[Tokenizer, dict[str, str]] | No
     if keeps_prefix and tokenizer.encode(probes.PLAIN).ids != original.encode(probes.PLAIN):
         raise ValueError(f"{path.name} has no equal in the tokenizers library")
     named = {"bos_token": original.bos_id(), "eos_token": original.eos_id(), "unk_token": original.unk_id()}
-    special = {key: tokenizer.id_to_token(index) for key, index in named.items() if index >= 0}
+    special = {key: str(tokenizer.id_to_token(index)) for key, index in named.items() if index >= 0}
     tokenizer.post_processor = _framing(tokenizer, special | {k: v for k, v in settings.items() if v}, settings)
     return tokenizer, special
 

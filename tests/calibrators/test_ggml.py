@@ -12,7 +12,7 @@ from calibrators import encode
 from calibrators.formats import get_scheme
 from calibrators.formats.ggml import TYPES
 from calibrators.numerics import references_only
-from quantize.export.gguf import blocks
+from quantize.formats.gguf import blocks
 from tests.calibrators.samples import DTYPES, KINDS, SEEDS, assert_same_bytes, assert_same_values, matrix, quick
 from tests.calibrators.test_gptq import error, problem
 

@@ -11,8 +11,8 @@ from modelopt.torch.quantization.qtensor import MXFP8QTensor, NVFP4QTensor
 from modelopt.torch.quantization.utils import reduce_block_amax, reduce_block_padding
 
 from calibrators import encode
-from quantize.export.compressed_tensors.spelling import group
-from quantize.export.compressed_tensors.tensors import store
+from quantize.formats.compressed_tensors.spelling import group
+from quantize.formats.compressed_tensors.tensors import store
 from tests.calibrators.samples import DTYPES, KINDS, assert_same_bytes, assert_same_values, matrix, raw, tile_errors
 
 ORDINARY = [kind for kind in KINDS if kind != "tiny"]

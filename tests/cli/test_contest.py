@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from quantize.check.paired import difference
-from quantize.pipeline.contest import judge
+from quantize.evaluation.paired import difference
+from quantize.runs.scoring.comparing import judge
 from tests import tiny
-from tests.export.test_foreign import pack
+from tests.formats.test_foreign import pack
 
 SMALL = ("eval.samples=10", "eval.seq_len=16")
 
@@ -77,7 +77,7 @@ def test_tensors_that_the_scores_ignore_are_named(cli, model, own_model):
 
 
 def test_mistakes_exit_2_before_any_scoring(cli, runs, model, tmp_path, monkeypatch):
-    monkeypatch.delattr("quantize.pipeline.contest.measure")
+    monkeypatch.delattr("quantize.runs.scoring.comparing.measure")
     (tmp_path / "taken").mkdir()
     (tmp_path / "taken/scores.json").write_text("{}")
     for words, message in {

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from quantize.cli import launch, main
-from quantize.pipeline.resources import peak_memory, reset_peak_memory
+from quantize.runs.workspace.machine import peak_memory, reset_peak_memory
 from tests.conftest import NO_STATE, SMALL
 
 SCORED = ("eval=quick", "eval.seq_len=16", "eval.fixtures=false")
@@ -18,7 +18,7 @@ SCORED = ("eval=quick", "eval.seq_len=16", "eval.fixtures=false")
 def sweep(capfd, tmp_path, monkeypatch, model):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
-    monkeypatch.setattr("quantize.pipeline.reporting.write_report", lambda *args: None)
+    monkeypatch.setattr("quantize.runs.workspace.reporting.write_report", lambda *args: None)
 
     def call(*words):
         settings = [word for word in (*SMALL, *NO_STATE) if word != "eval=none" or "eval=quick" not in words]
@@ -108,7 +108,7 @@ def test_a_run_is_not_charged_with_an_earlier_peak(sweep, tmp_path):
 def test_joblib_runs_a_sweep_in_other_processes(sweep, tmp_path, monkeypatch):
     loky = pytest.importorskip("joblib.externals.loky")
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
-    monkeypatch.setattr("quantize.pipeline.running.prepare", None)  # no run can succeed in this process
+    monkeypatch.setattr("quantize.runs.running.prepare", None)  # no run can succeed in this process
     (tmp_path / "mine.yaml").write_text("extends: mxfp8")
     try:
         status, _, _ = sweep("recipe=fp8,mine.yaml", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")

@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import quantize
-from quantize.check.lineage import foreign_tensors
-from quantize.export.registry import open_checkpoint
+from quantize.evaluation.lineage import foreign_tensors
+from quantize.formats.registry import open_checkpoint
+from quantize.formats.sources import open_source
 from quantize.report import charts
-from quantize.source.opening import open_source
 from tests import tiny
 
 SCORING = ("eval.samples=10", "eval.seq_len=16")

@@ -5,8 +5,9 @@ import json
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from quantize.config.data import CalibSettings, DataSettings
-from quantize.data import Encoder, calibration, sources
+from quantize.data import Encoder, calibration
 from quantize.data.request import Request
+from quantize.data.sampling import sources
 from quantize.source.files import locate
 
 TURNS = "{% for m in messages %}<t>{{ m.role }}:{{ m.content }}</t>{% endfor %}"

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from quantize.config.data import BUILTIN_WEIGHTS
-from quantize.data import Encoder, builtin, overlap, problems, scoring
+from quantize.data import Encoder, overlap, scoring
+from quantize.data.builtin import problems
+from quantize.data.builtin import text as builtin
 from quantize.data.request import Request
 from tests.data.helpers import draw, real_folder
 

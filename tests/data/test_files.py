@@ -12,10 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantize.config.data import DataSettings
-from quantize.data import check, fingerprint, sampling
-from quantize.data.messages import clean
+from quantize.data import check, fingerprint
+from quantize.data.parsing.messages import clean
 from quantize.data.readers import lines
 from quantize.data.readers.parts import ROW_LIMIT
+from quantize.data.sampling import drawing as sampling
 from quantize.errors import QuantizeError
 from tests.data.helpers import jsonl, pool, read, write
 

@@ -9,11 +9,13 @@ import pytest
 from PIL import ExifTags, Image, ImageOps
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from quantize.data import Encoder, long_text, opening_images, quoting
-from quantize.data.images import roles_among_images
-from quantize.data.opening_images import open_images
+from quantize.data import Encoder
+from quantize.data.parsing import quoting
 from quantize.data.roles import Role
 from quantize.data.rows import Picture
+from quantize.data.sampling import long_text, opening_images
+from quantize.data.sampling.image_samples import roles_among_images
+from quantize.data.sampling.opening_images import open_images
 from quantize.errors import QuantizeError
 from tests.data.helpers import byte_encoder, draw, jsonl, real_folder, texts
 

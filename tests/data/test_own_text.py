@@ -7,8 +7,8 @@ import pytest
 
 from quantize import QuantizeError
 from quantize.cli import main
-from quantize.data import seeds
-from quantize.pipeline import own_text
+from quantize.data.builtin import seeds
+from quantize.runs.preparing import self_data as own_text
 
 OWN = ("data=self", "recipe.calibrator=imatrix", "calib.samples=8")
 
@@ -34,7 +34,7 @@ def test_the_source_writes_the_text_once_and_the_same_each_time(model, run, monk
 
 def test_a_source_that_does_not_fit_is_refused_by_the_plan(model, plan):
     with (
-        mock.patch("quantize.pipeline.resources.bytes_to_hold", return_value=10**15),
+        mock.patch("quantize.runs.workspace.machine.bytes_to_hold", return_value=10**15),
         pytest.raises(QuantizeError, match="data=self holds the whole"),
     ):
         plan("nvfp4_w4a16", model("llama"), *OWN)

@@ -12,8 +12,8 @@ from quantize.data import Batch
 from quantize.engine.compute import Compute
 from quantize.engine.logits import stream_logits
 from quantize.engine.model.resident import load_resident
-from quantize.export.registry import open_checkpoint
-from quantize.source.opening import open_source
+from quantize.formats.registry import open_checkpoint
+from quantize.formats.sources import open_source
 from tests import tiny
 from tests.families import configs
 

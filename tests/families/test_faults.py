@@ -11,7 +11,7 @@ from PIL import Image
 
 import quantize
 from quantize import QuantizeError
-from quantize.export.registry import open_checkpoint
+from quantize.formats.registry import open_checkpoint
 from tests import tiny
 from tests.engines.vllm import pictures
 from tests.families import deepseek, sweep

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import quantize
-from quantize.export.registry import open_checkpoint
+from quantize.formats.registry import open_checkpoint
 from tests import tiny
 from tests.calibrators.samples import assert_same_bytes
 

@@ -9,8 +9,8 @@ from quantize.engine.compute import Compute
 from quantize.engine.logits import stream_logits
 from quantize.engine.model.decoding import Decoder
 from quantize.engine.model.resident import load_resident
-from quantize.export.registry import open_checkpoint
-from quantize.source.opening import open_source
+from quantize.formats.registry import open_checkpoint
+from quantize.formats.sources import open_source
 from tests import tiny
 from tests.families.sweep import round_in_place
 

@@ -5,7 +5,7 @@ import torch
 
 import quantize
 from quantize.cli import main
-from quantize.export.registry import open_checkpoint
+from quantize.formats.registry import open_checkpoint
 from tests import tiny
 
 

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 import calibrators
 import quantize
 from quantize.engine.layers.layer import Layer
-from quantize.export.registry import open_checkpoint
-from quantize.source.opening import open_source
+from quantize.formats.registry import open_checkpoint
+from quantize.formats.sources import open_source
 from tests import tiny
 
 AWQ = ("recipe.calibrator=awq", "recipe.serve=[]")

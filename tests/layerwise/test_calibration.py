@@ -12,7 +12,7 @@ from quantize.engine.calibration import quantize_weights
 from quantize.engine.compute import CPU
 from quantize.engine.layers.feeds import BatchFeed
 from quantize.engine.model.meta_model import MetaModel
-from quantize.export.registry import open_checkpoint
+from quantize.formats.registry import open_checkpoint
 from quantize.source.weights import Weights
 from tests import tiny
 from tests.conftest import NO_STATE, SMALL

@@ -16,8 +16,8 @@ from quantize.engine.layers.context import Requirement
 from quantize.engine.methods.method import Method
 from quantize.engine.methods.rounding import relative_error
 from quantize.engine.passes.pause import Stream
-from quantize.export.compressed_tensors import spelling
-from quantize.export.registry import open_checkpoint
+from quantize.formats.compressed_tensors import spelling
+from quantize.formats.registry import open_checkpoint
 from tests import tiny
 
 

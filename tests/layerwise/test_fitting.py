@@ -17,7 +17,7 @@ from quantize.engine.layers.input_stats import InputStats
 from quantize.engine.methods.rounding import Rounding
 from quantize.engine.methods.solving import _round_stack
 from quantize.engine.ranks import ALONE
-from quantize.export.registry import open_checkpoint
+from quantize.formats.registry import open_checkpoint
 from quantize.planning.plan import Choice
 from tests import tiny
 from tests.layerwise import expert_choice

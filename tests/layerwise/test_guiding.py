@@ -6,7 +6,7 @@ import torch
 import quantize
 from quantize.engine.methods import guiding
 from tests import tiny
-from tests.export import gguf_models
+from tests.formats import gguf_models
 from tests.layerwise.test_fitting import ENOUGH, miss
 
 

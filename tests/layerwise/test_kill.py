@@ -1,4 +1,4 @@
-"""A process that is killed outright resumes to the same bytes. tests/pipeline/test_resume.py tries many more points."""
+"""A process that is killed outright resumes to the same bytes. tests/runs/test_resume.py tries many more points."""
 
 import multiprocessing
 import os

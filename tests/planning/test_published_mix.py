@@ -8,7 +8,7 @@ import transformers
 
 import quantize
 from quantize.config.settings import ExportSettings
-from quantize.export.registry import get_export, open_checkpoint
+from quantize.formats.registry import get_export, open_checkpoint
 from tests import headers, tiny
 
 

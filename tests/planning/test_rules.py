@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import quantize
 from quantize import QuantizeError
 from quantize.engine.cost.footprint import Footprint
+from quantize.module_names import condense
 from quantize.planning.globs import expand_braces
-from quantize.planning.names import condense
 from quantize.report.plans import print_plan
 from tests import tiny
 

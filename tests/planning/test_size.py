@@ -6,7 +6,7 @@ import re
 import pytest
 
 import quantize
-from tests.export import gguf_models
+from tests.formats import gguf_models
 
 SLOW = pytest.mark.slow
 RECIPES = [

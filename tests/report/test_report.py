@@ -7,8 +7,8 @@ import pytest
 from torch import nn
 
 import quantize
-from quantize.check.limit import judged
 from quantize.cli import main
+from quantize.evaluation.kl_limit import judged
 from quantize.report import charts, grids
 from quantize.report.run_page import write_report
 from quantize.report.summary import print_run

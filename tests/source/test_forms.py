@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 import quantize
 from quantize import QuantizeError
-from quantize.source.opening import open_source
+from quantize.formats.sources import open_source
 from tests import tiny
 
 ONLY_MLP = "rules: {mlp: {roles: [mlp], scheme: nvfp4_w4a16}}\nserve: []"

@@ -14,7 +14,7 @@ import quantize
 from quantize import QuantizeError
 from quantize.source.files import locate
 from quantize.source.hub import download, require_as_published
-from tests.pipeline.test_integrity import flip
+from tests.runs.test_integrity import flip
 from tests.source.mock_hub import COMMIT, MODEL, STALL, Hub
 from tests.source.test_lora import train
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import quantize
 from quantize import QuantizeError
-from quantize.source.opening import open_source
+from quantize.formats.sources import open_source
 from tests import tiny
 
 ADAPTER = "adapter_model.safetensors"

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import quantize
 from quantize import QuantizeError
-from quantize.source.opening import open_source
+from quantize.formats.sources import open_source
 from quantize.source.tensors import chunks
 from tests import tiny
 from tests.source.test_lora import ADAPTER, train

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 import quantize
 from quantize import QuantizeError
-from quantize.source.opening import open_source
+from quantize.formats.sources import open_source
 from tests import tiny
 from tests.source.mock_hub import MODEL
 from tests.source.test_hub import hub  # noqa: F401

@@ -8,8 +8,8 @@ import torch
 
 import quantize
 from quantize import QuantizeError
-from quantize.export.registry import open_checkpoint
-from quantize.source.opening import open_source
+from quantize.formats.registry import open_checkpoint
+from quantize.formats.sources import open_source
 from tests import tiny
 from tests.source import releases
 from tests.source.releases import integer_config, release, release_gpt_oss

@@ -10,10 +10,10 @@ from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from quantize.data import Encoder
 from quantize.errors import QuantizeError
-from quantize.export.tokenizers import tokenizer_difference
+from quantize.formats.tokenizers import tokenizer_difference
 from quantize.source.files import locate
 from quantize.tokens import corrected_files, read_tokens, tokenizer_warnings
-from tests.export.gguf_models import corpus
+from tests.formats.gguf_models import corpus
 from tests.tokens import vocabularies as made
 from tests.tokens.vocabularies import TEXT, plain_ids, trained, write_json
 

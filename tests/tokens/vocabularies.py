@@ -9,7 +9,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Tokenizer
 
 from tests import tiny
-from tests.export import gguf_models
+from tests.formats import gguf_models
 
 ROWS = 1024
 TEXT = "Hello world, it's 12345 o'clock.\n\n    def f(x):\n            return  x * 2  # Привет 中文 🙂\n  7 and so on"

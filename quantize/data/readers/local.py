@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from quantize.data.columns import ColumnFinder
+from quantize.data.parsing.columns import ColumnFinder
 from quantize.data.readers import arrow, json_rows, plain, tables
 from quantize.data.readers.compressed import COMPRESSIONS
 from quantize.data.readers.lines import TextFile

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from quantize.data.columns import ColumnFinder
-from quantize.data.names import plain_name, steps
+from quantize.data.parsing.column_names import plain_name, steps
+from quantize.data.parsing.columns import ColumnFinder
 from quantize.data.readers.lines import FENCE, Place, TextFile
 from quantize.data.readers.parts import ROW_LIMIT, Entries, Entry, Part, too_long
 from quantize.errors import QuantizeError

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from calibrators.registry import Chain
 from quantize.config.settings import EvalSettings, Settings
-from quantize.data.samples import TOKENS_PER_BATCH
+from quantize.data.sampling.samples import TOKENS_PER_BATCH
 from quantize.engine.attribution import ATTRIBUTED_TOKENS
 from quantize.engine.logits import LOGITS_AT_ONCE
+from quantize.families.table import COPIES_TOKENS, EAGER_ATTENTION
 from quantize.planning.plan import Plan
 from quantize.source.matrices import Matrix, text_config
-from quantize.source.table import COPIES_TOKENS, EAGER_ATTENTION
 from quantize.source.tensors import nbytes
 
 _LIBRARIES = 700 * 2**20

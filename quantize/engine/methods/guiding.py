@@ -10,7 +10,7 @@ from calibrators.solvers.smooth import levels
 from quantize.engine.layers.input_stats import InputStats, runs_kept_out
 from quantize.engine.layers.layer import Layer
 from quantize.engine.layers.stage import Group, LayerProbes
-from quantize.planning.attention import head_size
+from quantize.serving.attention import head_size
 from quantize.source.matrices import Matrix, text_config
 
 GRADIENT_TOKENS = 4096  # on which the rows of attention are measured

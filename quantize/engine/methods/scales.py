@@ -11,7 +11,7 @@ from quantize.engine.layers.observers import Observers
 from quantize.engine.methods.method import Method
 from quantize.engine.model.meta_model import MetaModel
 from quantize.errors import QuantizeError, some
-from quantize.planning.names import condense
+from quantize.module_names import condense
 from quantize.planning.plan import Plan
 from quantize.source.matrices import is_latent
 

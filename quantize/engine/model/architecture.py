@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from quantize.errors import QuantizeError, some
+from quantize.families import table
 from quantize.jsonfile import Json
-from quantize.source import table
 from quantize.source.matrices import family
 from quantize.source.weights import Weights
 

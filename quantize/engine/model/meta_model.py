@@ -15,8 +15,8 @@ from quantize.engine.model.experts import ExpertBlock
 from quantize.engine.model.hooks import Hooks, hook_cache, hook_input, hook_queries
 from quantize.engine.model.kinds import kind_of, layer_lists, reads_in_out
 from quantize.errors import QuantizeError, some
+from quantize.families.table import THINKER
 from quantize.source.matrices import Matrix, is_latent
-from quantize.source.table import THINKER
 from quantize.source.tensors import Stored, read_as
 from quantize.source.weights import Packed, Weights
 

@@ -12,8 +12,8 @@ import torch
 
 import quantize
 from tests import tiny, variations
-from tests.export import gguf_models
-from tests.export.gguf_edits import keys_of
+from tests.formats import gguf_models
+from tests.formats.gguf_edits import keys_of
 
 CONVERTER = Path(os.environ.get("LLAMA_CONVERTER") or Path(__file__).resolve().parents[3] / ".venv-llama-converter")
 pytestmark = [

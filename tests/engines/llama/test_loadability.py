@@ -8,8 +8,8 @@ import torch
 
 import quantize
 from tests.engines.llama import programs
-from tests.export import gguf_edits, gguf_models
-from tests.export.gguf_edits import DAMAGES, edited
+from tests.formats import gguf_edits, gguf_models
+from tests.formats.gguf_edits import DAMAGES, edited
 
 pytestmark = pytest.mark.slow
 # llama.cpp runs a file without these, but as a model that is not read here or with other tokens.

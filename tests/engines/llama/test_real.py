@@ -5,7 +5,7 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from tests.engines.llama import programs
-from tests.export.gguf_models import corpus
+from tests.formats.gguf_models import corpus
 
 pytestmark = [pytest.mark.real, pytest.mark.slow]
 

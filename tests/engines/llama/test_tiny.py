@@ -10,12 +10,12 @@ from tokenizers import Tokenizer
 
 import quantize
 from quantize.cli import main
-from quantize.export.gguf.transforms import Transforms
+from quantize.formats.gguf.transforms import Transforms
 from tests import tiny
 from tests.engines.llama import programs
 from tests.engines.llama.programs import gap
-from tests.export import gguf_models
-from tests.export.gguf_models import CASES, SPLITTERS, TEXT
+from tests.formats import gguf_models
+from tests.formats.gguf_models import CASES, SPLITTERS, TEXT
 
 QUICK = ("llama", "qwen3_5_moe", "deepseek_v3")
 FAMILIES = [pytest.param(case, marks=[] if case in QUICK else [pytest.mark.slow]) for case in CASES]

@@ -5,14 +5,14 @@ import pytest
 import transformers
 from tokenizers import AddedToken, normalizers, processors
 
-from quantize.export.gguf.splitting import SPLITTERS
-from quantize.export.gguf.stop_tokens import KNOWN_TEXTS
-from quantize.export.tokenizers import served_tokens
+from quantize.formats.gguf.splitting import SPLITTERS
+from quantize.formats.gguf.stop_tokens import KNOWN_TEXTS
+from quantize.formats.tokenizers import served_tokens
 from quantize.source.files import locate
 from quantize.tokens import read_tokens
 from tests import tiny
 from tests.engines.llama import programs
-from tests.export.gguf_models import corpus
+from tests.formats.gguf_models import corpus
 from tests.tokens import vocabularies as made
 from tests.tokens.vocabularies import CHATML, HI, TEXT, trained, write_json
 

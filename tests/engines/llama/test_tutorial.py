@@ -10,7 +10,7 @@ import pytest
 
 from quantize.cli import main
 from tests.engines.llama import programs
-from tests.export import gguf_models
+from tests.formats import gguf_models
 
 ROOT = Path(__file__).parents[3]
 

@@ -5,11 +5,11 @@ import torch
 from tokenizers import Tokenizer
 
 import quantize
-from quantize.export.gguf.families import FAMILIES as EXPORTED
+from quantize.formats.gguf.families import FAMILIES as EXPORTED
 from tests import tiny, variations
 from tests.engines.llama import programs
-from tests.export import gguf_models
-from tests.export.gguf_models import TEXT
+from tests.formats import gguf_models
+from tests.formats.gguf_models import TEXT
 
 ALL = tuple(variations.FAMILIES)
 QWEN3_5 = ("qwen3_5", "qwen3_5_moe")

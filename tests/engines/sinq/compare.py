@@ -16,8 +16,8 @@ import quantize
 from calibrators.formats.sinq import WORDS
 from calibrators.numerics import references_only
 from quantize.config.compose import scoring_settings
-from quantize.export.sinq import META, loader, tensors
-from quantize.pipeline.evaluation import evaluate
+from quantize.formats.sinq import META, loader, tensors
+from quantize.runs.scoring.evaluating import evaluate
 from tests import tiny
 
 PYTHON = Path(__file__).resolve().parents[3] / ".venv-sinq/bin/python"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from quantize.source.opening import open_source
+from quantize.formats.sources import open_source
 from tests import tiny
 from tests.engines.vllm.environment import stock_configs
 

@@ -7,12 +7,12 @@ from unittest import mock
 import pytest
 
 from quantize.config.hardware import Hardware
-from quantize.planning.cache import Cache
-from quantize.planning.serving.backends import cache_gaps, model_gaps
-from quantize.source.opening import open_source
+from quantize.formats.sources import open_source
+from quantize.serving.backends import cache_gaps, model_gaps
+from quantize.serving.kv_cache import Cache
 from tests.engines.vllm import environment
 from tests.families import deepseek, sweep
-from tests.planning.test_cache import source_of
+from tests.serving.test_cache import source_of
 
 TOKENS = 4096
 CHANGES = {

@@ -9,8 +9,8 @@ import transformers
 from huggingface_hub.errors import StrictDataclassClassValidationError
 from transformers.models.auto import modeling_auto
 
-from quantize.export.registry import open_checkpoint
-from quantize.source.opening import open_source
+from quantize.formats.registry import open_checkpoint
+from quantize.formats.sources import open_source
 from tests import headers
 from tests.engines.vllm import declared, structure
 from tests.engines.vllm.declared import NEVER_QUANTIZED_TOGETHER

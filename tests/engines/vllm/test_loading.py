@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import quantize
-from quantize.planning.serving import vllm
+from quantize.serving import vllm
 from tests import tiny
 from tests.engines.vllm.cases import CHANGES, compressed, named, recipe, rule
 from tests.engines.vllm.compare import differences

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import quantize
-from quantize.planning.serving.vllm import LOADED
+from quantize.serving.vllm import LOADED
 from tests import tiny
 from tests.engines.vllm import pictures
 from tests.engines.vllm.cases import CHANGES, EXPORTS, PLAIN_FP8, export_of, named, recipe, rule, shipped_recipes

@@ -1,0 +1,1 @@
+"""The model-written text that ships with the package."""

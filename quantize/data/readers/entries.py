@@ -1,0 +1,115 @@
+"""Entries of any source, as rows."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import closing
+
+from quantize.config.text import is_unicode
+from quantize.data.parsing.cells import is_blank, unquote
+from quantize.data.parsing.columns import ColumnFinder, Layout
+from quantize.data.parsing.exchange import Exchange
+from quantize.data.parsing.responses import NOTES, Outcome, settle
+from quantize.data.parsing.unused import Leftovers
+from quantize.data.readers.parts import ROW_LIMIT, Entry, Part, too_long
+from quantize.data.rows import BadRow, Row
+from quantize.errors import QuantizeError
+
+_PASSAGE_CHARS_PER_TOKEN = 6
+"""Enough that a passage of running text usually fills a sample."""
+
+_PIECE_CHARS = 2**16
+"""A longer text is divided, so that no more is tokenized than may be used."""
+
+_MIN_ROW_COST = 128
+"""A row takes time to parse however short it is, so it counts as at least this many characters."""
+
+
+def read(part: Part, finder: ColumnFinder, seq_len: int, counts: Counter[str]) -> Generator[Row | None, None, None]:
+    """The rows of `part`, with a None after each entry so that the caller can stop even where none has text.
+
+    `counts` gains the "characters" read, and the entries that were "read", "empty" and "unasked", or had each
+    `Outcome` of a response.
+    """
+    passage_chars = _PASSAGE_CHARS_PER_TOKEN * seq_len
+    passage: list[str] = []
+    where, size = None, 0
+    with closing(part.read()) as entries:
+        for entry in entries:
+            counts["characters"] += entry.size if part.running_text else max(entry.size, _MIN_ROW_COST)
+            if part.running_text:
+                text = unicodedata.normalize("NFC", entry.value.rstrip())
+                counts["read"] += bool(text)
+            elif (row := parse(entry, part, finder, counts)) and row.text and finder.task.running_text:
+                text = row.text
+            else:
+                text = ""
+                if row:
+                    yield from _pieces(row, max(_PIECE_CHARS, 2 * passage_chars))
+            if text:
+                where = where or entry.where
+                passage.append(text)
+                size += len(text) + 1
+            if size >= passage_chars:
+                yield from _pieces(Row(where, "\n".join(passage)), 2 * passage_chars)
+                passage, where, size = [], None, 0
+            yield None
+    if passage:
+        yield Row(where, "\n".join(passage))
+
+
+def _pieces(row: Row, limit: int) -> Iterator[Row]:
+    """`row`, divided at line ends or else at spaces if its text is longer than `limit`."""
+    text, start = row.text, 0
+    while len(text) - start > limit:
+        breaks = (text.rfind(mark, start + limit // 2, start + limit) for mark in "\n ")
+        end = next((at for at in breaks if at > 0), start + limit)
+        if text[start:end].strip():
+            yield Row(row.where, text[start:end])
+        start = end
+    yield Row(row.where, text[start:]) if start else row
+
+
+def parse(entry: Entry, part: Part, finder: ColumnFinder, counts: Counter[str]) -> Row | None:
+    value = entry.value
+    if all(map(is_blank, value.values() if isinstance(value, dict) else [value])):
+        return None
+    if isinstance(value, dict):
+        cells, layout, outcome = finder.find(value, entry.where, part.path)
+    elif isinstance(value, str | list):
+        cells, layout = {"": unquote("text", value) if isinstance(value, str) else value}, Layout(main="")
+        outcome = settle(cells, "") if isinstance(cells[""], list) else None
+    else:
+        raise QuantizeError(
+            f'{entry.where}: this row is not text. Write it as {{"text": ...}} or {{"messages": [...]}}.'
+        )
+    left, folder = Leftovers(), part.path and part.path.parent
+    try:
+        row = Exchange(cells, layout, left).row(entry.where, folder, with_images=finder.task.image_column is not False)
+    except BadRow as error:
+        raise QuantizeError(f"{entry.where}: {error}.") from None
+    content = row.content()
+    if len(content) > ROW_LIMIT:
+        raise too_long(entry.where)
+    require_whole_characters(content, entry.where)
+    left.count(row, finder.unused)
+    counts["read" if content else "empty"] += 1
+    if outcome:
+        counts[outcome] += 1
+    if row.messages:
+        counts["unasked"] += all(message["role"] != "user" for message in row.messages)
+    return row if content else None
+
+
+def require_whole_characters(text: str, where: object) -> None:
+    if not is_unicode(text):
+        raise QuantizeError(f"{where}: this row has half of a character, such as \\ud83d alone. Remove it.")
+
+
+def response_faults(counts: Counter[str]) -> dict[str, int]:
+    """Return how many responses had each `Outcome` that occurred, for the manifest."""
+    return {outcome.value: counts[outcome] for outcome in Outcome if counts[outcome]}
+
+
+def response_warnings(counts: Counter[str]) -> list[str]:
+    return [f"{note} ({counts[outcome]:,} in all)" for outcome, note in NOTES.items() if counts[outcome]]

@@ -1,0 +1,1 @@
+"""Draws rows from each task and packs them into samples of tokens."""

@@ -1,0 +1,72 @@
+"""Each matrix's part in a checkpoint's KL, estimated from one pass forth and back through the source."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quantize.data import Batch, Samples
+from quantize.engine.attribution import ATTRIBUTED_TOKENS, Attribution
+from quantize.engine.compute import Compute
+from quantize.engine.model.meta_model import MetaModel
+from quantize.engine.sensitivity import sum_output_changes
+from quantize.engine.store.activations import ActivationStore
+from quantize.evaluation.scores import counted_tokens
+from quantize.source.weights import Weights
+
+
+@dataclass(frozen=True)
+class Losses:
+    """In nats a token. They leave out how errors add to or make up for each other, so their sum is not quite the KL."""
+
+    tokens: int
+    matrices: dict[str, tuple[float, float]]  # of the weights, and of the rounded input
+    cache: dict[str, float]  # by attention block
+
+    @property
+    def total(self) -> float:
+        return sum(map(sum, self.matrices.values())) + sum(self.cache.values())
+
+
+def attribute(
+    source: Weights,
+    quantized: Weights,
+    text: Samples,
+    is_rescaled: bool,
+    device: torch.device,
+    trust_remote_code: bool,
+    tape: ActivationStore,
+) -> Losses:
+    names = [name for name in quantized.packed if name in source.matrices and source.matrices[name].part == "text"]
+    method, meta_model = (
+        Attribution(quantized, names, is_rescaled),
+        MetaModel(source, Compute(device), trust_remote_code),
+    )
+    batches, counted = zip(*_sample(source, text), strict=True)
+    sum_output_changes("Tracing the loss", meta_model, batches, method, tape, 0, counted)
+    tokens = sum(int(mask.sum()) for mask in counted)
+    matrices = {name: tuple((sums / (2 * tokens)).tolist()) for name, sums in method.sums.items()}
+    return Losses(tokens, matrices, {block: total / (2 * tokens) for block, total in method.cache.items()})
+
+
+def _sample(source: Weights, text: Samples) -> Iterator[tuple[Batch, Tensor]]:
+    """Samples spread evenly through the text, in few batches, each with a mask of the positions that are scored."""
+    found = []
+    for batch in text.batches:
+        stop = ATTRIBUTED_TOKENS if len(batch.inputs) == 1 else None  # an image cannot be cut
+        for sample, ids in enumerate(batch.inputs["input_ids"][:, :stop]):
+            counts = counted_tokens(source, text, batch, sample)[:stop]
+            if counts[1:].any():
+                found.append((batch.inputs | {"input_ids": ids[None]}, torch.cat([counts[1:], counts.new_zeros(1)])))
+    if not found:
+        raise ValueError(f"no scored token is among the first {ATTRIBUTED_TOKENS:,} of a sample")
+    count = min(len(found), max(1, ATTRIBUTED_TOKENS * len(found) // sum(len(mask) for _, mask in found)))
+    alike = defaultdict(list)
+    for index in range(count):
+        inputs, mask = found[(2 * index + 1) * len(found) // (2 * count)]
+        alike[len(mask) if len(inputs) == 1 else -index].append((inputs, mask))
+    for group in alike.values():
+        ids = torch.cat([inputs["input_ids"] for inputs, _ in group])
+        yield Batch("scored", group[0][0] | {"input_ids": ids}), torch.stack([mask for _, mask in group])

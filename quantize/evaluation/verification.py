@@ -1,0 +1,187 @@
+"""Structural checks of a quantized checkpoint: every byte hashed, every module decoded, every parameter placed."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from quantize.engine.model.architecture import UnknownArchitectureError
+from quantize.engine.model.meta_model import MetaModel
+from quantize.errors import QuantizeError, some
+from quantize.evaluation.requantizing import requantizing_warnings
+from quantize.evaluation.stored_values import Values, read_values
+from quantize.formats.base import Checkpoint
+from quantize.jsonfile import Json
+from quantize.module_names import condense
+from quantize.serving import Assignment, verdicts
+from quantize.source.listed import differing_files
+from quantize.source.scan import Scan
+from quantize.source.tensors import dtype_name
+from quantize.source.weights import Weights
+
+FORMAT_VERSION = 1
+_READER = "quantize's reader, into the stock transformers architecture"
+
+
+@dataclass(frozen=True)
+class Validation:
+    """The outcome of `quantize.verify`. `report` is what validation.json holds."""
+
+    errors: tuple[str, ...]
+    warnings: tuple[str, ...]
+    report: Json
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+
+def verify_checkpoint(
+    checkpoint: Checkpoint, manifest: Json | None, trust_remote_code: bool = False, values: Values | None = None
+) -> Validation:
+    """With a manifest, the files must also be the ones that it lists, and its `serve` says whose rules are errors."""
+    weights, export = checkpoint.weights, checkpoint.export
+    errors, warnings = [*checkpoint.problems], []
+    values = values or read_values(weights)
+    found = values.stored
+    if damaged := found.damaged:
+        errors.append(f"{some(condense(damaged))}: holds NaN or infinite values")
+    modules, undecodable = _modules(checkpoint, values)
+    errors += undecodable
+    errors += _stray_files(weights)
+    side_files = {file: weights.files.sha256(file) for file in weights.files.side_files()}
+    if manifest:
+        errors += _against_manifest(checkpoint, found, manifest)
+
+    reloaded = None
+    serving = {}
+    backend = f"{_READER}; no serving engine was run"
+    if not checkpoint.problems:  # modules that could not be read would only be reported again, as missing
+        errors += checkpoint.export.audit(checkpoint)
+        try:
+            MetaModel(weights, trust_remote_code=trust_remote_code)
+            reloaded = True
+        except UnknownArchitectureError as error:
+            warnings.append(f"The strict reload was skipped. {error}")
+        except QuantizeError as error:
+            reloaded = False
+            errors.append(str(error))
+        if native := export.native(weights):
+            faults = list(native.reload())
+            errors += faults
+            reloaded = reloaded is not False and not faults
+            backend = f"{native.name}: {native.checks}. Every row: {_READER}"
+        elif export.native_package:
+            backend = f"{_READER}; {export.native_package} is not installed, so it was not run"
+        serving = verdicts(assignment_in(checkpoint), _tp(manifest))
+        warnings += requantizing_warnings(weights)
+        for engine in manifest["serve"] if manifest else checkpoint.export.default_serve:
+            if engine not in serving:
+                errors.append(f"The manifest names {engine!r}, which does not serve the {export.name} export")
+            elif serving[engine].status == "no":
+                errors += [f"{engine} cannot serve this: {reason}" for reason in serving[engine].reasons]
+
+    kinds = {(module["mode"], module["bits"], module["group_size"]) for module in modules}
+    mode, bits, group_size = export.declared_mode(weights) or (
+        kinds.pop() if len(kinds) == 1 else ("mixed", None, None)
+    )
+    report = {
+        "format_version": FORMAT_VERSION,
+        "key": manifest["recipe_name"] if manifest else mode,
+        "export": checkpoint.export.name,
+        "mode": mode,
+        "bits": bits,
+        "group_size": group_size,
+        **({"kv_cache": weights.kv_format} if weights.kv_scales else {}),
+        "scope": "Every stored tensor and decoded module is checked. The fixtures are a smoke test, no benchmark.",
+        "backend": backend,
+        "ok": not errors,
+        "errors": errors,
+        "warnings": warnings,
+        "serving": {engine: one.as_json() for engine, one in serving.items()},
+        "files": [
+            {"file": file, "bytes": weights.files.sizes[file], "sha256": sha} for file, sha in found.hashes.items()
+        ],
+        "weight_bytes": sum(weights.files.sizes[file] for file in found.hashes),
+        "all_stored_floating_values_finite": all(map(math.isfinite, found.peaks.values())),
+        "all_dequantized_values_finite": all(module["all_dequantized_values_finite"] for module in modules),
+        "strict_stock_reload": reloaded,
+        "tokenizer_source_files": side_files,
+        "tensor_checks": [_tensor_check(weights, found, name) for name in weights.stored],
+        "quantized_modules": modules,
+    }
+    return Validation(tuple(errors), tuple(warnings), report)
+
+
+def assignment_in(checkpoint: Checkpoint) -> Assignment:
+    weights = checkpoint.weights
+    schemes = {name: module.scheme for name, module in weights.packed.items()}
+    encoded = frozenset(name for name, module in weights.packed.items() if module.scale_encoding)
+    is_scaled = any(scales != (1.0, 1.0) for scales in weights.kv_scales.values())
+    return Assignment(
+        checkpoint.export.name, weights, schemes, encoded, bool(weights.kv_scales), is_scaled, weights.kv_format
+    )
+
+
+def _tp(manifest: Json | None) -> int | None:
+    tp = manifest["settings"].get("tp") if manifest else None
+    return tp if isinstance(tp, int) and tp > 0 else None
+
+
+def _tensor_check(weights: Weights, found: Scan, name: str) -> Json:
+    tensor = weights.stored[name]
+    check: Json = {"name": name, "shape": list(tensor.shape), "dtype": dtype_name(tensor.dtype)}
+    return check | ({"all_stored_values_finite": math.isfinite(found.peaks[name])} if name in found.peaks else {})
+
+
+def _modules(checkpoint: Checkpoint, values: Values) -> tuple[list[Json], list[str]]:
+    """One entry for each module as it is stored, so a stack of experts has one."""
+    weights, export = checkpoint.weights, checkpoint.export
+    modules: dict[str, Json] = {}
+    faults = defaultdict(list)
+    for name, module in weights.packed.items():
+        if fault := values.faults[name]:
+            faults[fault].append(name)
+        scheme, stored = module.scheme, export.stored_module(weights, name)
+        entry = modules.setdefault(
+            stored,
+            {
+                "module": stored,
+                "mode": export.mode(scheme),
+                "bits": scheme.bits,
+                "group_size": scheme.block if scheme.block > 1 else None,
+                "rows_checked": 0,
+                "columns": module.shape[1],
+                "all_dequantized_values_finite": True,
+            },
+        )
+        entry["rows_checked"] += module.shape[0]
+        entry["all_dequantized_values_finite"] &= not fault
+    if not modules:
+        return [], ["It holds no quantized module that can be read."]
+    return list(modules.values()), [f"{some(condense(names))}: {fault}" for fault, names in faults.items()]
+
+
+def _stray_files(weights: Weights) -> Iterator[str]:
+    shards = set(weights.shards)
+    top = (file for file in weights.files.sizes if file.startswith("model") and file.endswith(".safetensors"))
+    if stray := [file for file in top if file not in shards]:
+        yield f"{some(stray)}: not in the index, yet some loaders read every shard in the folder"
+
+
+def _against_manifest(checkpoint: Checkpoint, found: Scan, manifest: Json) -> Iterator[str]:
+    weights, files = checkpoint.weights, checkpoint.weights.files
+    listed = manifest["files"]
+    for file in differing_files(files, listed, None, lambda file: found.hashes.get(file) or files.sha256(file)):
+        if file not in files.sizes:
+            yield f"{file} is in the manifest but not in the folder"
+        elif file in listed or file in found.hashes:
+            yield f"{file} has changed since it was written: its SHA-256 is not the manifest's"
+        else:
+            yield f"{file} is not in the manifest, yet loaders would read it"
+    held = partial(checkpoint.export.stored_module, weights)
+    planned = Counter((held(name), module["scheme"]) for name, module in manifest["modules"].items())
+    stored = Counter((held(name), module.scheme.label) for name, module in weights.packed.items())
+    if differing := sorted({name for name, _ in (planned - stored) + (stored - planned)}):
+        yield f"{some(condense(differing))}: not stored in the scheme that the manifest gives"

@@ -1,0 +1,192 @@
+"""GGUF files. The `gguf` package writes each header, and the tensors are streamed after it."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValue, GGUFValueType, GGUFWriter, Keys
+
+from quantize.errors import QuantizeError, some
+from quantize.formats.containers import Container, Shard, fill
+from quantize.source.files import Files
+from quantize.source.gguf_header import FLOAT_TYPES, SUFFIX, Header, read_gguf
+from quantize.source.hashing import Hasher
+from quantize.source.tensors import Lazy, Stored, chunks, nbytes, raw
+
+_PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
+_FIXED_BYTES = 24  # the magic, the version, and the counts of tensors and keys
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Rows of blocks, as bytes."""
+
+    kind: str
+    rows: Lazy
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rows.shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.uint8
+
+    def read(self, rows: slice | None = None) -> torch.Tensor:
+        return self.rows.read(rows)
+
+
+@dataclass(frozen=True)
+class Gguf(Container):
+    metadata: Mapping[str, GGUFValue] = field(default_factory=dict)
+    tensor_count: int = 0
+
+    def layout(self, tensors: Mapping[str, Lazy], shard_size: int) -> list[Shard]:
+        parts = fill(tensors, shard_size)
+        if len(parts) == 1:
+            return [Shard(f"model{SUFFIX}", parts[0])]
+        return [Shard(f"model-{n:05d}-of-{len(parts):05d}{SUFFIX}", part) for n, part in enumerate(parts, 1)]
+
+    def write(self, shard: Shard, folder: Path, advance: Callable[[float], None]) -> str:
+        writer = self._header(shard, path := folder / shard.file)
+        sha = Hasher(path.read_bytes())
+        with path.open("ab") as file:
+
+            def put(data: bytes | memoryview) -> None:
+                sha.update(memoryview(data))
+                file.write(data)
+
+            for tensor in shard.tensors.values():
+                put(bytes(-file.tell() % writer.data_alignment))
+                for chunk in chunks(tensor.rows if isinstance(tensor, Blocks) else tensor):
+                    put(data := raw(chunk.to(tensor.dtype)))
+                    advance(len(data))
+            put(bytes(-file.tell() % writer.data_alignment))
+            file.flush()
+            os.fsync(file.fileno())
+        return sha.hexdigest()
+
+    def _header(self, shard: Shard, path: Path) -> GGUFWriter:
+        writer, part = listing(shard.tensors, path), _PART.fullmatch(shard.file)
+        writer.kv_data = [{} if part and int(part[2]) > 1 else dict(self.metadata)]
+        if part:
+            writer.add_key_value(Keys.Split.LLM_KV_SPLIT_NO, int(part[2]) - 1, GGUFValueType.UINT16)
+            writer.add_key_value(Keys.Split.LLM_KV_SPLIT_COUNT, int(part[3]), GGUFValueType.UINT16)
+            writer.add_key_value(Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT, self.tensor_count, GGUFValueType.INT32)
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+        finally:
+            writer.close()
+        return writer
+
+    def write_index(self, shards: Sequence[Shard], folder: Path) -> None:
+        """The files' names say how many they are."""
+
+    def open(self, files: Files) -> dict[str, Stored]:
+        return {name: tensor.stored for name, tensor in read_model(files).tensors.items()}
+
+
+class Listed(NamedTuple):
+    kind: str
+    shape: tuple[int, ...]  # of its values
+
+
+def listing(tensors: Mapping[str, Lazy], path: Path | None = None) -> GGUFWriter:
+    """A writer that knows these tensors' names, types and shapes."""
+    writer, floats = GGUFWriter(path, "unset"), {dtype: kind for kind, dtype in FLOAT_TYPES.items()}
+    for name, tensor in tensors.items():
+        kind, unit = (tensor.kind, np.uint8) if isinstance(tensor, Blocks) else (floats[tensor.dtype], np.float32)
+        writer.add_tensor_info(name, tensor.shape, np.dtype(unit), nbytes(tensor), GGMLQuantizationType[kind.upper()])
+    return writer
+
+
+def entries(tensors: Mapping[str, Lazy]) -> dict[str, Listed]:
+    """What a file's header will say of each tensor."""
+    infos = listing(tensors).tensors[0]
+    return {name: Listed(info.dtype.name.lower(), tuple(info.shape)) for name, info in infos.items()}
+
+
+def type_name(entry: GGUFValue) -> str:
+    """Name a key's type as `Header.types` does."""
+    return f"ARRAY of {_element_type(entry).name}" if entry.type == GGUFValueType.ARRAY else entry.type.name
+
+
+def framing_bytes(metadata: Mapping[str, GGUFValue], tensors: Mapping[str, Lazy]) -> int:
+    """The size of one file's header and padding. To have `gguf` write a large vocabulary would take a second."""
+    header = _FIXED_BYTES
+    for key, entry in metadata.items():
+        header += _value_bytes([key], GGUFValueType.STRING) + 4
+        is_array = entry.type == GGUFValueType.ARRAY
+        header += (
+            12 + _value_bytes(entry.value, _element_type(entry))
+            if is_array
+            else _value_bytes([entry.value], entry.type)
+        )
+    # Each tensor has a name, a count of axes, their sizes, a type and an offset.
+    header += _value_bytes(list(tensors), GGUFValueType.STRING) + sum(16 + 8 * len(t.shape) for t in tensors.values())
+    return header + sum(-size % GGUF_DEFAULT_ALIGNMENT for size in (header, *map(nbytes, tensors.values())))
+
+
+def _element_type(entry: GGUFValue) -> GGUFValueType:
+    return GGUFValueType.get_type(entry.value[0]) if entry.sub_type is None else entry.sub_type
+
+
+def _value_bytes(values: Sequence[Any], kind: GGUFValueType) -> int:
+    if kind == GGUFValueType.STRING:
+        return sum(8 + len(text.encode() if isinstance(text, str) else text) for text in values)
+    return len(values) * np.dtype(kind.name.lower()).itemsize
+
+
+def models_in(files: Files) -> dict[str, list[str]]:
+    """The files of each model, by its first. A vision projector is no model."""
+    found: dict[str, list[str]] = {}
+    for file in (file for file in files.sizes if file.endswith(SUFFIX) and "mmproj" not in file.lower()):
+        part = _PART.fullmatch(file)
+        parts = [f"{part[1]}-{n:05d}-of-{part[3]}{SUFFIX}" for n in range(1, int(part[3]) + 1)] if part else []
+        found.setdefault((parts or [file])[0], parts or [file])
+    return found
+
+
+def only(files: Files, file: str) -> Files:
+    """Of a folder with many models: the one that `file` is a part of."""
+    own = next((parts for parts in models_in(files).values() if file in parts and file in files.sizes), None)
+    if own is None:
+        raise QuantizeError(f"{files.name} has no model in {file}. It has {some(models_in(files)) or 'no GGUF file'}.")
+    others = {name for name in files.sizes if name.endswith((SUFFIX, ".safetensors", "config.json"))} - set(own)
+    others |= {"manifest.json"} if len(models_in(files)) > 1 else set()
+    return replace(
+        files,
+        sizes={
+            name: size
+            for name, size in files.sizes.items()
+            if name not in others - {"tokenizer_config.json", "generation_config.json"}
+        },
+    )
+
+
+def read_model(files: Files) -> Header:
+    """The first file's keys, with the tensors of all."""
+    (first, parts), *others = models_in(files).items()
+    if others:
+        raise QuantizeError(
+            f"{files.name} holds several models: {some(models_in(files))}. Name one, as in {files.name}/{first}."
+        )
+    if missing := [file for file in parts if file not in files.sizes]:
+        raise QuantizeError(f"{files.name} lacks {some(missing)}. Download or copy all parts of the model.")
+    headers = [read_gguf(files, file) for file in parts]
+    tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
+    if headers[0].metadata.get(Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT, len(tensors)) not in (0, len(tensors)):
+        raise QuantizeError(f"{first} in {files.name} is one part of a model, and the others are missing or renamed.")
+    flaws = [flaw for header in headers for flaw in header.flaws]
+    if len(parts) > 1 and [header.metadata.get(Keys.Split.LLM_KV_SPLIT_NO) for header in headers] != [
+        *range(len(parts))
+    ]:
+        flaws.append("its files' names do not give the order that their headers give")
+    return replace(headers[0], tensors=tensors, flaws=tuple(flaws))

@@ -1,0 +1,163 @@
+"""The tensors that llama.cpp loads for each architecture, with the shapes that a file's keys give them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from quantize.formats.gguf import rotary
+from quantize.jsonfile import Json
+
+EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
+Shape = tuple[int, ...]  # slowest axis first
+Shapes = dict[str, Shape]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """How one of llama.cpp's architectures differs from the plainest decoder."""
+
+    needs_head: bool = False  # it cannot use the embedding table as its head
+    heads_fill_width: bool = False  # its queries are as wide as the model, whatever the keys say
+    takes_biases: bool = False  # on the attention's output and in dense MLPs
+    takes_rope_factors: bool = False
+    norms: tuple[str, ...] = ("attn_norm", "ffn_norm")
+    norms_heads: bool = False
+    window_period: int = 0  # by default, one layer in this many attends to everything. With 0 it has no window
+    experts_have_mlp_width: bool = False  # it reads feed_forward_length for them, and no key of their own
+    has_gated_shared_expert: bool = False
+    has_expert_biases: bool = False  # and attention sinks
+    has_linear_attention: bool = False  # and a gate beside the queries of its other layers
+    has_latent_attention: bool = False
+    required_keys: tuple[str, ...] = ()
+
+
+_EXPERTS = ("expert_count", "expert_used_count")
+_POST_NORM = ("attn_norm", "post_attention_norm")
+_LINEAR = tuple(f"ssm.{key}" for key in ("conv_kernel", "inner_size", "state_size", "time_step_rank", "group_count"))
+_LINEAR += ("rope.dimension_sections",)
+GRAPHS = {
+    "llama": Graph(takes_biases=True, takes_rope_factors=True, experts_have_mlp_width=True),
+    "qwen2": Graph(heads_fill_width=True),
+    "qwen2moe": Graph(needs_head=True, heads_fill_width=True, has_gated_shared_expert=True, required_keys=_EXPERTS),
+    "qwen3": Graph(norms_heads=True),
+    "qwen3moe": Graph(norms_heads=True, required_keys=_EXPERTS),
+    "qwen35": Graph(norms=_POST_NORM, norms_heads=True, has_linear_attention=True, required_keys=_LINEAR),
+    "qwen35moe": Graph(
+        norms=_POST_NORM,
+        norms_heads=True,
+        has_linear_attention=True,
+        has_gated_shared_expert=True,
+        required_keys=_LINEAR + _EXPERTS,
+    ),
+    "gemma3": Graph(norms=(*_POST_NORM, "ffn_norm", "post_ffw_norm"), norms_heads=True, window_period=6),
+    "granite": Graph(takes_biases=True, takes_rope_factors=True, required_keys=("logit_scale",)),
+    "granitemoe": Graph(
+        takes_biases=True,
+        takes_rope_factors=True,
+        experts_have_mlp_width=True,
+        required_keys=("logit_scale", *_EXPERTS),
+    ),
+    "gpt-oss": Graph(
+        needs_head=True,
+        norms=_POST_NORM,
+        window_period=2,
+        has_expert_biases=True,
+        required_keys=(*_EXPERTS, "expert_feed_forward_length", "attention.sliding_window"),
+    ),
+    "deepseek2": Graph(
+        has_latent_attention=True,
+        required_keys=("attention.kv_lora_rank", "expert_feed_forward_length", "expert_shared_count"),
+    ),
+}
+
+
+def tensors_of(graph: Graph, keys: Json, tokens: int) -> tuple[Shapes, Shapes]:
+    """The tensors that must be in a file, and those that may be. `keys` hold llama.cpp's defaults too."""
+    width = keys["embedding_length"]
+    required: Shapes = {EMBEDDINGS: (tokens, width), "output_norm.weight": (width,)}
+    optional: Shapes = {rotary.FACTORS: (keys["rope.dimension_count"] // 2,)} if graph.takes_rope_factors else {}
+    (required if graph.needs_head else optional)[HEAD] = tokens, width
+    for layer in range(keys["block_count"]):
+        for name, shape, is_required in _layer(graph, keys, layer):
+            (required if is_required else optional)[f"blk.{layer}.{name}"] = shape
+    return required, optional
+
+
+def _layer(graph: Graph, keys: Json, layer: int) -> Iterator[tuple[str, Shape, bool]]:
+    """Yield each tensor's name, its shape and whether it is required."""
+    weights: Shapes = dict.fromkeys(graph.norms, (keys["embedding_length"],))
+    if graph.has_latent_attention:
+        weights |= _latent_attention(keys)
+    elif graph.has_linear_attention and (layer + 1) % keys["full_attention_interval"]:
+        weights |= _linear_attention(keys)
+        yield from ((name, (keys["ssm.time_step_rank"],), True) for name in ("ssm_a", "ssm_dt.bias"))
+    else:
+        weights |= _attention(graph, keys)
+        yield from ((f"attn_{side}.bias", weights[f"attn_{side}"][:1], False) for side in "qkv")
+    is_sparse = keys["expert_count"] and layer >= keys["leading_dense_block_count"]
+    weights |= _experts(graph, keys) if is_sparse else _mlp("", keys["feed_forward_length"], keys["embedding_length"])
+    yield from ((f"{name}.weight", shape, True) for name, shape in weights.items())
+
+    if graph.takes_biases:
+        biased = (name for name in ("attn_output", "ffn_gate", "ffn_up", "ffn_down") if name in weights)
+        yield from ((f"{name}.bias", weights[name][:1], False) for name in biased)
+    if graph.has_expert_biases:
+        always_biased = (name for name in weights if name.startswith(("attn_output", "ffn_")))
+        yield from ((f"{name}.bias", weights[name][:-1], True) for name in always_biased)
+        yield "attn_sinks.weight", (keys["attention.head_count"],), True
+    if graph.has_latent_attention and is_sparse:
+        yield "exp_probs_b.bias", (keys["expert_count"],), False
+
+
+def _attention(graph: Graph, keys: Json) -> Shapes:
+    width, size = keys["embedding_length"], keys["attention.key_length"]
+    queries = width if graph.heads_fill_width else size * keys["attention.head_count"]
+    shapes: Shapes = dict.fromkeys(("attn_k", "attn_v"), (size * keys["attention.head_count_kv"], width))
+    shapes["attn_q"] = 2 * queries if graph.has_linear_attention else queries, width
+    shapes["attn_output"] = width, queries
+    return shapes | ({"attn_q_norm": (size,), "attn_k_norm": (size,)} if graph.norms_heads else {})
+
+
+def _linear_attention(keys: Json) -> Shapes:
+    width, size, heads = keys["embedding_length"], keys["ssm.state_size"], keys["ssm.time_step_rank"]
+    mixed = size * (2 * keys["ssm.group_count"] + heads)
+    return {
+        "attn_qkv": (mixed, width),
+        "attn_gate": (size * heads, width),
+        "ssm_conv1d": (mixed, keys["ssm.conv_kernel"]),
+        "ssm_alpha": (heads, width),
+        "ssm_beta": (heads, width),
+        "ssm_norm": (size,),
+        "ssm_out": (width, size * heads),
+    }
+
+
+def _latent_attention(keys: Json) -> Shapes:
+    width, heads, rotated = keys["embedding_length"], keys["attention.head_count"], keys["rope.dimension_count"]
+    key_size, value_size = keys["attention.key_length_mla"], keys["attention.value_length_mla"]
+    rank, query_rank = keys["attention.kv_lora_rank"], keys["attention.q_lora_rank"]
+    shapes: Shapes = {
+        "attn_kv_a_mqa": (rank + rotated, width),
+        "attn_kv_a_norm": (rank,),
+        "attn_k_b": (heads, rank, key_size - rotated),
+        "attn_v_b": (heads, value_size, rank),
+        "attn_output": (width, heads * value_size),
+    }
+    if not query_rank:
+        return shapes | {"attn_q": (heads * key_size, width)}
+    shapes |= {"attn_q_a": (query_rank, width), "attn_q_a_norm": (query_rank,)}
+    return shapes | {"attn_q_b": (heads * key_size, query_rank)}
+
+
+def _experts(graph: Graph, keys: Json) -> Shapes:
+    width, count, inner = keys["embedding_length"], keys["expert_count"], keys["expert_feed_forward_length"]
+    shapes: Shapes = {name: (count, *shape) for name, shape in _mlp("_exps", inner, width).items()}
+    shapes["ffn_gate_inp"] = count, width
+    if graph.has_gated_shared_expert:
+        shapes |= _mlp("_shexp", keys["expert_shared_feed_forward_length"], width) | {"ffn_gate_inp_shexp": (width,)}
+    if graph.has_latent_attention:
+        shapes |= _mlp("_shexp", inner * keys["expert_shared_count"], width)
+    return shapes
+
+
+def _mlp(suffix: str, inner: int, width: int) -> Shapes:
+    return {f"ffn_gate{suffix}": (inner, width), f"ffn_up{suffix}": (inner, width), f"ffn_down{suffix}": (width, inner)}

@@ -1,0 +1,126 @@
+"""Mistakes in a ModelOpt-format checkpoint that an engine would load without an error."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from quantize.errors import some
+from quantize.formats.exclusions import Modules
+from quantize.formats.modelopt import config
+from quantize.formats.modelopt.config import MIXED, Declared
+from quantize.formats.reading import unequal_tensor_scales
+from quantize.jsonfile import read_json
+from quantize.module_names import condense
+from quantize.serving import common, vllm
+from quantize.serving.assignment import is_passed_over, layer_of
+from quantize.source.matrices import Matrix
+from quantize.source.weights import Weights
+
+_LINEAR = ("attention", "linear_attention", "mlp", "routed_expert", "shared_expert", "projector", "lm_head")
+
+
+def mistakes(weights: Weights) -> Iterator[str]:
+    """A missing tensor is not among them: the reader reports that."""
+    places = config.declarations(weights.files, weights.config)
+    file, declared = next(iter(places.items()))
+    yield from _disagreements(places)
+    yield from _unlisted(weights, declared)
+    yield from _wide_exclusions(weights, declared)
+    yield from _entries(weights, declared)
+    yield from _kv_cache(weights, file, declared)
+    names = ", ".join(common.EXPERT_NAMES.get(str(weights.config.get("model_type")), ()))
+    yield from _at(common.misnamed_experts(weights), f"engines skip an expert's matrices unless they are {names}")
+    yield from unequal_tensor_scales(weights, "weight_scale_2")
+
+
+def _at(names: Iterable[str], mistake: str) -> Iterator[str]:
+    if condensed := condense(names):
+        yield f"{some(condensed)}: {mistake}"
+
+
+def _disagreements(places: dict[str, Declared]) -> Iterator[str]:
+    """vLLM reads config.json first, and TensorRT-LLM the other file."""
+    if len(places) < 2:
+        return
+    first, second = places.values()
+    differing = {
+        "quant_algo": first.algorithm != second.algorithm,
+        "quantized_layers": bool(first.layers and second.layers) and _algorithms(first) != _algorithms(second),
+        "the excluded modules": set(first.excluded) != set(second.excluded),
+        "the KV cache": first.kv_cache != second.kv_cache,
+    }
+    if keys := [key for key, differs in differing.items() if differs]:
+        yield f"config.json and {config.FILE} disagree about {', '.join(keys)}, and engines differ in which they read"
+
+
+def _algorithms(declared: Declared) -> dict[str, object]:
+    return {name: entry.get("quant_algo") for name, entry in declared.layers.items()}
+
+
+def _unlisted(weights: Weights, declared: Declared) -> Iterator[str]:
+    """Unquantized matrices that vLLM would cast to a quantized layer's dtype, leaving its scales unfilled."""
+    plain = [matrix for matrix in weights.matrices.values() if _is_plain_linear(matrix, weights)]
+    modules = Modules(plain)
+    covered = {name for entry in declared.excluded for name in modules.in_vllm(entry)}
+    covered |= {entry.partition(".experts.")[0] + ".experts" for entry in declared.excluded if ".experts." in entry}
+    exact = set(declared.excluded)
+    quantized = {layer_of(weights.matrices[name]) for name in weights.packed}
+    # An unlisted block of experts takes the algorithm of any entry beside it.
+    parents = {name[:end] for name in declared.layers for end, sign in enumerate(name) if sign == "."}
+    found = defaultdict(list)
+    for matrix in plain:
+        layer = layer_of(matrix)
+        # Only an exact name excludes the layer that its matrix is fused into. A divided layer is the engines' to judge.
+        if layer in covered or matrix.name in (covered if layer in quantized else exact):
+            continue
+        if declared.algorithm_of(matrix.name):
+            found[f"the config gives it {declared.algorithm_of(matrix.name)}"].append(matrix)
+        elif layer in quantized:
+            found["it takes the algorithm of the matrices that it is fused with"].append(matrix)
+        elif matrix.expert and layer.rpartition(".")[0] in parents:
+            found["it takes the algorithm of the shared expert beside it"].append(matrix)
+    for why, matrices in found.items():
+        listed = dict.fromkeys(matrix.expert.block if matrix.expert else matrix.name for matrix in matrices)
+        yield from _at(listed, f"not quantized, yet {why}. List it under ignore and exclude_modules")
+
+
+def _is_plain_linear(matrix: Matrix, weights: Weights) -> bool:
+    """Unquantized, and a layer that vLLM hands its quantization config."""
+    family = weights.config.get("model_type")
+    if matrix.name in weights.packed or matrix.tied or is_passed_over(matrix.name):
+        return False
+    if matrix.part == "vision" and family not in vllm.LOADED:
+        return False
+    return matrix.role in _LINEAR or (matrix.role == "router" and family in vllm.QUANTIZES_ROUTER)
+
+
+def _wide_exclusions(weights: Weights, declared: Declared) -> Iterator[str]:
+    packed = Modules(weights.matrices[name] for name in weights.packed)
+    covered = {entry: names for entry in declared.excluded if (names := list(packed.in_any_engine(entry)))}
+    hit = dict.fromkeys(name for names in covered.values() for name in names)
+    yield from _at(hit, f"quantized, yet an engine reads the exclusion {some(map(repr, covered), 3)} as covering it")
+
+
+def _entries(weights: Weights, declared: Declared) -> Iterator[str]:
+    known = {name.rpartition(".")[0] for name in weights.tensors}
+    known |= {name for matrix in weights.matrices.values() for name in (matrix.name, layer_of(matrix))}
+    unknown = (name for name in declared.layers if name not in known)
+    strays = [name for name in unknown if not any(module.startswith(f"{name}.") for module in known)]
+    yield from _at(strays, "listed in quantized_layers, but the checkpoint has no such module")
+    yield from _at(
+        (
+            name
+            for name, module in weights.packed.items()
+            if module.scale_encoding and declared.entry_of(name).get("weight_scale_encoding") != module.scale_encoding
+        ),
+        "its block scales are packed, but the config gives it no such weight_scale_encoding",
+    )
+
+
+def _kv_cache(weights: Weights, file: str, declared: Declared) -> Iterator[str]:
+    scales = [name for name in weights.stored if name.endswith((".k_scale", ".v_scale"))]
+    if not declared.kv_cache:
+        yield from _at(scales, "a KV scale, but the config declares no quantized KV cache")
+        return
+    is_flat = file != config.FILE or "quantization" not in read_json(weights.files.path(file))
+    if scales and is_flat and declared.algorithm == MIXED and not declared.content.get("kv_cache_scheme"):
+        yield f"{file} has kv_cache_quant_algo where a flat config needs kv_cache_scheme, so vLLM drops the KV scales"

@@ -1,0 +1,146 @@
+"""The two places that describe the quantization: config.json (flat) and hf_quant_config.json (nested, or flat)."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from quantize.errors import QuantizeError
+from quantize.formats.base import source_config
+from quantize.formats.exclusions import exclusions
+from quantize.formats.stock_transformers import refusal
+from quantize.jsonfile import Json, read_json
+from quantize.planning.plan import Choice, Plan
+from quantize.serving import Assignment
+from quantize.source.files import Files
+
+FILE = "hf_quant_config.json"
+MIXED = "MIXED_PRECISION"
+ALGORITHMS = {"nvfp4": "NVFP4", "nvfp4_w4a16": "W4A16_NVFP4", "fp8": "FP8", "fp8_block": "FP8_PB_WO", "mxfp8": "MXFP8"}
+_FLOAT8 = {"dynamic": False, "num_bits": 8, "type": "float"}
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What one of the two places says."""
+
+    algorithm: str | None
+    layers: dict[str, Json]
+    excluded: tuple[str, ...]
+    kv_cache: str | None  # fp8, nvfp4, or the file's words for another format
+    content: Json
+
+    def entry_of(self, module: str) -> Json:
+        """Exclusions aside. In a mixed checkpoint an entry also covers the modules below it."""
+        if self.algorithm != MIXED:
+            return self.content
+        while module and module not in self.layers:
+            module = module.rpartition(".")[0]
+        return self.layers.get(module, {})
+
+    def algorithm_of(self, module: str) -> str | None:
+        return self.entry_of(module).get("quant_algo")
+
+
+def declarations(files: Files, content: Json) -> dict[str, Declared]:
+    """By file; the one that engines read comes first."""
+    found = {"config.json": content.get("quantization_config")}
+    if FILE in files.sizes:
+        side = read_json(files.path(FILE))
+        found[FILE] = side.get("quantization", side)
+    try:
+        declared = {file: _declared(section) for file, section in found.items() if section}
+    except (TypeError, AttributeError, ValueError) as error:
+        raise QuantizeError(f"The quantization config of {files.name} is malformed ({error}).") from error
+    if not declared:
+        raise QuantizeError(f"{FILE} in {files.name} describes no quantization.")
+    first = next(iter(declared.values()))
+    return dict(reversed(declared.items())) if first.algorithm == MIXED and not first.layers else declared
+
+
+def _declared(section: Json) -> Declared:
+    layers = {name: dict(entry) for name, entry in (section.get("quantized_layers") or {}).items()}
+    excluded = tuple(map(str, section.get("ignore") or section.get("exclude_modules") or ()))
+    return Declared(section.get("quant_algo"), layers, excluded, kv_format(section), section)
+
+
+def kv_format(section: Json) -> str | None:
+    said = section.get("kv_cache_quant_algo") or section.get("kv_cache_scheme")
+    if isinstance(said, dict):
+        kind = f"{said.get('type')}{said.get('num_bits')}"
+        return {"float8": "fp8", "float4": "nvfp4"}.get(kind, kind)
+    return str(said).lower() if said else None
+
+
+def write(plan: Plan, flat: bool) -> dict[str, Json]:
+    first = next(iter(plan.choices.values()))
+    schemes = {name: choice.scheme for name, choice in plan.choices.items()}
+    encoded = frozenset(name for name, choice in plan.choices.items() if choice.scale_encoding)
+    has_kv, kv_algorithm = plan.recipe.kv_cache != "none", plan.recipe.kv_format.upper()
+    is_mixed = Assignment(plan.export, plan.source, schemes, encoded, has_kv).is_mixed
+    entries = _entries(plan)
+    common: Json = {"quant_algo": MIXED} if is_mixed else _entry(first, flat=False)
+    if is_mixed:
+        common["quantized_layers"] = {name: _entry(choice, flat) for name, choice in entries.items()}
+    excluded = exclusions(plan)
+    kv_scheme = {"kv_cache_scheme": _FLOAT8 if kv_algorithm == "FP8" else kv_algorithm} if has_kv else {}
+    # Engines and ModelOpt's own loader go by this name.
+    producer = {"name": "modelopt", "version": version("nvidia-modelopt")}
+
+    inline = {"quant_method": "modelopt", **common, "ignore": excluded, **kv_scheme}
+    inline |= {"config_groups": _groups(entries, is_mixed), "producer": producer}
+    if flat:
+        side = {"quant_method": "modelopt", **common, "exclude_modules": excluded, **kv_scheme}
+    else:
+        nested = {**common, "kv_cache_quant_algo": kv_algorithm if has_kv else None, "exclude_modules": excluded}
+        side = {"producer": producer, "quantization": nested}
+    return {"config.json": source_config(plan) | {"quantization_config": inline} | _refusal(plan), FILE: side}
+
+
+def _refusal(plan: Plan) -> Json:
+    """Stock transformers does not know this format. It raises by itself only if a layer's codes have another shape."""
+    matrices = plan.source.matrices
+    halved = (matrices[name] for name, choice in plan.choices.items() if choice.scheme.bits == 4)
+    raises = any(matrix.part == "text" and not matrix.expert for matrix in halved)
+    return refusal(None if raises else "take the codes for weights, without their scales")
+
+
+def _entries(plan: Plan) -> dict[str, Choice]:
+    """A block's experts get one entry, if they are all stored alike."""
+    whole = set()
+    for block, members in plan.source.expert_blocks.items():
+        kinds = {(c.scheme, c.scale_encoding) if (c := plan.choices.get(m.name)) else None for m in members}
+        if len(kinds) == 1:
+            whole.add(block)
+    entries = {}
+    for name, choice in plan.choices.items():
+        expert = plan.source.matrices[name].expert
+        entries[expert.block if expert and expert.block in whole else name] = choice
+    return entries
+
+
+def _entry(choice: Choice, flat: bool) -> Json:
+    scheme = choice.scheme
+    entry: Json = {"quant_algo": ALGORITHMS[scheme.name]}
+    if flat and scheme.name in ("mxfp8", "fp8_block"):
+        entry["weight_block_size"] = [scheme.weights.tile_rows, scheme.block]
+    elif scheme.block > 1:
+        entry["group_size"] = scheme.block
+    return entry | ({"weight_scale_encoding": choice.scale_encoding} if choice.scale_encoding else {})
+
+
+def _groups(entries: dict[str, Choice], is_mixed: bool) -> Json:
+    targets = defaultdict(list)
+    for name, choice in entries.items():
+        targets[choice.scheme].append(name)
+    groups = {}
+    for index, (scheme, names) in enumerate(targets.items()):
+        weights: Json = {"dynamic": False, "num_bits": scheme.bits, "type": "float"}
+        if scheme.name == "fp8_block":
+            weights |= {"strategy": "block", "block_structure": [scheme.weights.tile_rows, scheme.block]}
+        elif scheme.block > 1:
+            weights |= {"group_size": scheme.block} | ({"strategy": "group"} if scheme.name == "mxfp8" else {})
+        group: Json = {"weights": weights, "targets": sorted(names) if is_mixed else ["Linear"]}
+        if scheme.activations != "none" and scheme.name != "fp8_block":
+            group["input_activations"] = weights | {"dynamic": scheme.activations == "dynamic"}
+        groups[f"group_{index}"] = group
+    return groups

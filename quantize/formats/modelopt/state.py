@@ -1,0 +1,179 @@
+"""ModelOpt's own quantizers, on a model without weights, holding our values: its summary dump and its state."""
+
+import io
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from calibrators.formats.elements import E4M3_MAX
+from quantize.config.settings import ExportSettings
+from quantize.engine.model.architecture import UnknownArchitectureError, build_on_meta
+from quantize.engine.model.meta_model import MetaModel
+from quantize.engine.record import KEPT, Record
+from quantize.errors import some
+from quantize.formats.containers import Safetensors
+from quantize.module_names import condense
+from quantize.planning.plan import Choice, Plan
+from quantize.progress import log
+from quantize.source.matrices import Matrix
+from quantize.source.tensors import Computed, Lazy, peak
+from quantize.source.weights import Weights
+
+SUMMARY = "quant_summary.txt"
+FOLDER = "quantizer_state"
+_SHARD_BYTES = 5 * 10**9
+
+_FP8 = {"num_bits": (4, 3), "axis": None}
+_NVFP4 = {"num_bits": (2, 1), "block_sizes": {-1: 16, "type": "dynamic", "scale_bits": (4, 3)}}
+_NVFP4_STATIC = {"num_bits": (2, 1), "block_sizes": {-1: 16, "type": "static", "scale_bits": (4, 3)}}
+_MXFP8 = {"num_bits": (4, 3), "block_sizes": {-1: 32, "type": "dynamic", "scale_bits": (8, 0)}}
+_FP8_TILES = {"num_bits": (4, 3), "block_sizes": {-1: 128, -2: 128}}
+# By scheme: the attributes of the weight's quantizer and of the input's.
+_ATTRIBUTES: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
+    "nvfp4": (_NVFP4, _NVFP4),
+    "nvfp4_w4a16": (_NVFP4, None),
+    "fp8": (_FP8, _FP8),
+    "fp8_block": (_FP8_TILES, None),
+    "mxfp8": (_MXFP8, _MXFP8),
+}
+
+
+@dataclass(frozen=True)
+class _Setting:
+    """One enabled quantizer."""
+
+    covers: tuple[str, ...]
+    attributes: dict[str, Any]
+    amax: Callable[[], Tensor] | None = None
+    global_amax: float | None = None  # makes it a static block-scale quantizer
+
+
+def write(plan: Plan, record: Record, written: Weights, options: ExportSettings, trust_remote_code: bool) -> list[str]:
+    if not options.summary and not options.state:
+        return []
+    log.info("Building ModelOpt's quantizers")
+    try:
+        meta_model = MetaModel(plan.source, trust_remote_code=trust_remote_code)
+        model = _with_quantizers(build_on_meta(plan.source, trust_remote_code))
+    except (UnknownArchitectureError, NotImplementedError) as error:
+        return [f"No {SUMMARY} and no {FOLDER}/, because ModelOpt needs the model: {error}"]
+    import modelopt.torch.opt as mto
+    from modelopt.torch.quantization.nn import TensorQuantizer
+
+    settings = dict(_settings(plan, record, written, meta_model))
+    lines = []
+    values: dict[str, Lazy] = {}
+    for name, quantizer in model.named_modules():
+        if isinstance(quantizer, TensorQuantizer):
+            setting = settings.pop(name, None)
+            values |= _configure(name, quantizer, setting) if setting else {}
+            lines.append(f"{name:80} {quantizer}\n")
+            if setting and setting.amax:  # the state holds only its shape, so the memory can go
+                quantizer._amax = torch.zeros(()).expand(quantizer._amax.shape)
+    folder = Path(written.files.name)
+    if options.summary:
+        (folder / SUMMARY).write_text(f"{''.join(lines)}{len(lines)} TensorQuantizers found in model\n", "utf-8")
+    if options.state:
+        Safetensors("amax").write_all(values, folder.parent / FOLDER, _SHARD_BYTES)
+        torch.save(mto.modelopt_state(model), folder.parent / FOLDER / "modelopt_state.pth")
+    built = meta_model.reachable()
+    left = {name for setting in settings.values() for name in setting.covers} | (plan.choices.keys() - built)
+    if not left:
+        return []
+    return [f"{SUMMARY} and {FOLDER}/ omit what ModelOpt has no fitting quantizer for: {some(condense(sorted(left)))}"]
+
+
+def _with_quantizers(model: Any) -> Any:
+    with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        import modelopt.torch.quantization as mtq
+
+        return mtq.quantize(model, {"quant_cfg": [{"quantizer_name": "*", "enable": False}], "algorithm": None})
+
+
+def _configure(name: str, quantizer: Any, setting: _Setting) -> dict[str, Lazy]:
+    from modelopt.torch.quantization.calib import NVFP4MSECalibrator
+    from modelopt.torch.quantization.config import QuantizerAttributeConfig
+    from modelopt.torch.quantization.nn import NVFP4StaticQuantizer
+
+    quantizer.set_from_attribute_config(QuantizerAttributeConfig(**setting.attributes, enable=True))
+    if setting.amax is None:
+        return {}
+    quantizer.amax = setting.amax()
+    values: dict[str, Lazy] = {f"{name}._amax": Computed(torch.float32, tuple(quantizer.amax.shape), setting.amax)}
+    if setting.global_amax is not None:
+        global_amax = partial(torch.tensor, setting.global_amax)
+        NVFP4StaticQuantizer.from_tensor_quantizer(quantizer, global_amax())
+        quantizer._calibrator = NVFP4MSECalibrator(global_amax(), global_amax())  # never run: the dump prints its class
+        values[f"{name}._global_amax"] = Computed(torch.float32, (), global_amax)
+    return values
+
+
+def _settings(plan: Plan, record: Record, written: Weights, meta_model: MetaModel) -> Iterator[tuple[str, _Setting]]:
+    def pair(weight: str, inputs: str, matrices: list[Matrix]) -> Iterator[tuple[str, _Setting]]:
+        names = tuple(matrix.name for matrix in matrices)
+        choices = {plan.choices.get(name) for name in names}
+        if len({choice and choice.scheme for choice in choices}) > 1:
+            yield f"{weight} (unlike parts)", _Setting(tuple(name for name in names if name in plan.choices), {})
+        elif choice := choices.pop():
+            yield weight, _weight_setting(names, choice, record, written)
+            if attributes := _ATTRIBUTES[choice.scheme.name][1]:
+                yield inputs, _Setting(names, attributes, _constant(record.modules[names[0]].input_amax))
+
+    for name, modules in meta_model.modules.items():
+        for prefix in (meta_model.names[module] for module in modules):
+            yield from pair(f"{prefix}.weight_quantizer", f"{prefix}.input_quantizer", [plan.source.matrices[name]])
+            if name in plan.convolutions and plan.convolutions[name].scheme.name == "fp8":
+                largest = peak(plan.source.read(plan.source.matrices[name]))
+                yield f"{prefix}.weight_quantizer", _Setting((), _FP8, _constant(largest))
+                yield f"{prefix}.input_quantizer", _Setting((), _FP8)
+    for module, block in meta_model.blocks.items():
+        for index, expert in enumerate(block.experts):
+            first = [expert[projection] for projection in ("gate", "up") if projection in expert]
+            for stack, matrices in (
+                ("gate_up_proj" if len(first) == 2 else "up_proj", first),
+                ("down_proj", [expert["down"]]),
+            ):
+                prefix = f"{meta_model.names[module]}.{stack}"
+                yield from pair(f"{prefix}_weight_quantizers.{index}", f"{prefix}_input_quantizer", matrices)
+    for name, attention in meta_model.attention_modules().items() if plan.recipe.kv_cache != "none" else ():
+        ranges = [E4M3_MAX * scale for scale in written.kv_scales[name]] if name in record.kv_amax else [None, None]
+        for side, amax in zip("kv", ranges, strict=True):
+            attributes = (_FP8 if plan.recipe.kv_format == "fp8" else _NVFP4) | {"use_constant_amax": amax is None}
+            yield f"{meta_model.names[attention]}.{side}_bmm_quantizer", _Setting((name,), attributes, _constant(amax))
+
+
+def _weight_setting(names: tuple[str, ...], choice: Choice, record: Record, written: Weights) -> _Setting:
+    """`names` are the parts of what ModelOpt sees as one weight."""
+    attributes = _ATTRIBUTES[choice.scheme.name][0]
+    largest = max(record.modules[name].weight_amax for name in names)
+
+    def amax(top_code: float, shape: Callable[[Tensor], Tensor]) -> Tensor:
+        parts = (written.packed[name].load() for name in names)
+        return (
+            shape(torch.cat([torch.atleast_1d(q.scheme.weights.steps(q.scales, q.tensor_scale)) for q in parts]))
+            * top_code
+        )
+
+    match choice.scheme.name:
+        case "mxfp8":
+            return _Setting(names, attributes)
+        case "fp8_block":
+            return _Setting(names, attributes, partial(amax, 448, lambda steps: steps[:, None, :, None]))
+        case _ if choice.chain.last.name == "max" and record.modules[names[0]].calibrator != KEPT:
+            return _Setting(names, attributes, _constant(largest))
+        case "fp8":
+            return _Setting(names, attributes, partial(amax, 448, torch.max))
+        case _:
+            return _Setting(names, _NVFP4_STATIC, partial(amax, 6, lambda steps: steps.reshape(-1, 1)), largest)
+
+
+def _constant(value: float | None) -> Callable[[], Tensor] | None:
+    return None if value is None else partial(torch.tensor, value)

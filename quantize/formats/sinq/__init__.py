@@ -1,0 +1,124 @@
+"""SINQ's own format, which `AutoSINQHFModel.from_quantized_safetensors` loads."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from calibrators import Quantized
+from calibrators.formats import Scheme
+from calibrators.formats.sinq import SinqInt
+from calibrators.solvers.sinq import Sinq
+from quantize.config.recipe import Recipe, Rule
+from quantize.config.settings import ExportSettings
+from quantize.engine.model.architecture import UnknownArchitectureError
+from quantize.errors import some
+from quantize.formats.base import Checkpoint, Export, source_config
+from quantize.formats.reading import Own, read_packed
+from quantize.formats.sinq import loader, tensors
+from quantize.jsonfile import Json, read_json
+from quantize.module_names import condense
+from quantize.planning.plan import Choice, Draft, Plan
+from quantize.source.files import Files
+from quantize.source.matrices import Matrix
+from quantize.source.tensors import Computed, Lazy
+from quantize.source.weights import Packed, Weights
+
+INDEX = "model.safetensors.index.json"
+META = f"{INDEX}.meta.json"
+
+
+class SinqExport(Export):
+    name = "sinq"
+    schemes = ("int",)
+
+    def __init__(self, settings: ExportSettings) -> None:
+        super().__init__(settings)
+        self._built: dict[str, loader.Modules] = {}
+
+    def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
+        return Sinq(**recipe.sinq.model_dump()).adapt(super().scheme(rule, recipe))
+
+    def problems(self, draft: Draft) -> Iterator[str]:
+        choices = set(draft.choices.values())
+        if others := sorted({choice.chain.label for choice in choices if not isinstance(choice.chain.last, Sinq)}):
+            yield f"its scales come from calibrator sinq, not {some(others)}. Set the calibrator to sinq or [awq,sinq]."
+        if draft.recipe.kv_cache != "none":
+            yield "it has no quantized KV cache. Set recipe.kv_cache=none."
+        misfits = defaultdict(list)
+        for name, choice in draft.choices.items():
+            shape = draft.source.matrices[name].shape
+            try:
+                choice.scheme.weights.check_shape(shape)
+            except ValueError as error:
+                misfits[f"{error}. Set recipe.sinq.tiling=1D"].append(name)
+            if shape == (1, choice.scheme.block):
+                misfits["stock SINQ misreads a matrix of one group. Choose a smaller group_size"].append(name)
+        yield from (f"{some(condense(names))}: {why}, or leave these out." for why, names in misfits.items())
+        try:
+            yield from loader.problems(draft, self._modules(draft.source))
+        except UnknownArchitectureError as error:
+            yield f"stock SINQ loads only the architectures that come with transformers. {error.__cause__}"
+
+    def warnings(self, draft: Draft) -> Iterator[str]:
+        return loader.warnings(draft, self._modules(draft.source))
+
+    def weight_tensors(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> Mapping[str, Tensor]:
+        return {f"{matrix.name}.{leaf}": tensor for leaf, tensor in tensors.store(quantized).items()}
+
+    def configs(self, plan: Plan) -> Mapping[str, Json]:
+        config, dtype, meta = loader.for_both_releases(source_config(plan)), _compute_dtype(plan), {}
+        # The loader picks the model's class by this name.
+        config["architectures"] = [self._modules(plan.source).architecture]
+        for name, choice in plan.choices.items():
+            assert isinstance(choice.scheme.weights, SinqInt)
+            meta[name] = tensors.entry(choice.scheme.weights, plan.source.matrices[name].shape, choice.chain.awq, dtype)
+        return {"config.json": config, META: meta}
+
+    def arrange(self, plan: Plan, tensors: Mapping[str, Lazy]) -> Mapping[str, Lazy]:
+        found = self._modules(plan.source).buffers.items()
+        buffers = {name: Computed(buffer.dtype, tuple(buffer.shape), buffer.clone) for name, buffer in found}
+        return {**tensors, **buffers}
+
+    @classmethod
+    def recognises(cls, files: Files, content: Json) -> bool:
+        return META in files.sizes
+
+    def read(self, files: Files, content: Json) -> Checkpoint:
+        entries = read_json(files.path(META))
+
+        def packed(module: str, own: Own) -> Packed:
+            return tensors.describe(entries.get(module), own)
+
+        return Checkpoint(self, *read_packed(self.container, files, content, tensors.LEAVES, packed, None))
+
+    def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
+        weights = checkpoint.weights
+        entries = read_json(weights.files.path(META))
+        if INDEX not in weights.files.sizes:
+            yield f"{INDEX} is missing, and stock SINQ reads no shard without it"
+        eight_bit = (name for name, module in weights.packed.items() if module.scheme.bits == 8)
+        if named := [name for name in eight_bit if entries[name]["meta"].get("packing")]:
+            yield f"{some(condense(named))}: stock SINQ runs 8-bit modules only if their packing is null in {META}"
+        try:
+            needed = {name.rpartition(".")[0] for name in self._modules(weights).buffers}
+        except UnknownArchitectureError:  # the strict reload reports it
+            return
+        # Each release of transformers has its own names and places for them, so any one will do.
+        if needed and not any(
+            name.endswith("inv_freq") or name.rpartition(".")[0] in needed for name in weights.stored
+        ):
+            yield f"{some(condense(sorted(needed)))}: its buffers are not stored, and stock SINQ needs them"
+
+    def _modules(self, weights: Weights) -> loader.Modules:
+        if weights.files.name not in self._built:
+            self._built[weights.files.name] = loader.Modules.of(weights)
+        return self._built[weights.files.name]
+
+
+def _compute_dtype(plan: Plan) -> torch.dtype:
+    """The source's own. The loader takes one for the whole model."""
+    counts = Counter(plan.source.tensors[plan.source.matrices[name].tensor].dtype for name in plan.choices)
+    dtype = counts.most_common(1)[0][0]
+    return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32

@@ -1,0 +1,101 @@
+"""A quantized module in SINQ's layout, which is its tensors and its entry in the meta file: storing beside loading."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from calibrators import Quantized
+from calibrators.formats import Scheme
+from calibrators.formats.sinq import WORDS, SinqInt
+from quantize.formats.reading import Own, require
+from quantize.jsonfile import Json
+from quantize.source.weights import Packed
+
+# The end of each tensor's name, by its field in `DualScaled`.
+_PLAIN = {"codes": "W_q", "column_scales": "meta.scale2", "scales": "meta.scale", "offsets": "meta.zero"}
+_AUX = _PLAIN | {
+    "scales": "meta.scale.x",
+    "scale_steps": "meta.scale.s",
+    "scale_lows": "meta.scale.m",
+    "offsets": "meta.zero.x",
+    "offset_steps": "meta.zero.s",
+    "offset_lows": "meta.zero.m",
+}
+LEAVES = tuple(dict.fromkeys([*_PLAIN.values(), *_AUX.values()]))
+# In a method's name, these stand for codebooks and for a grid without zeros.
+_OTHER_GRIDS = ("nf3", "nf4", "noz")
+
+
+def store(quantized: Quantized) -> dict[str, Tensor]:
+    """By the end of each name."""
+    assert isinstance(quantized.scheme.weights, SinqInt)
+    return {leaf: getattr(quantized, field) for field, leaf in _leaves(quantized.scheme.weights).items()}
+
+
+def entry(scheme: SinqInt, shape: tuple[int, ...], awq: bool, compute_dtype: torch.dtype) -> Json:
+    """Stock SINQ's keys, in its order. `quant_scale` and `quant_zero` are in files that its earlier releases wrote."""
+    scale_shape = list(scheme.scale_shape(shape))
+    meta: Json = {
+        "nbits": scheme.bits,
+        "group_size": scheme.block,
+        "shape": list(shape),
+        "scale.shape": scale_shape,
+        "awq_scale": None,
+        "zero.shape": scale_shape,
+        "axis": 1,
+        # Stock SINQ deletes the key where each code has a word to itself, and then fails to find it.
+        "packing": None if scheme.bits == 8 else _packing(scheme.bits),
+        "method": "sinq" + "_awq" * awq + "_quantAux" * scheme.aux,
+        "compute_dtype": str(compute_dtype),
+        "unpack_view_dtype": str(WORDS[scheme.bits][0]),
+        "view_as_float": False,
+        "quant_scale": False,
+        "quant_zero": False,
+    }
+    if not scheme.aux:
+        del meta["scale.shape"], meta["zero.shape"]
+    if scheme.tiling == "2D":  # keeps stock SINQ from handing the module to GemLite, which knows only 1D
+        meta["tiling_mode"] = "2D"
+    return {"meta": meta}
+
+
+def describe(content: object, own: Own) -> Packed:
+    """An entry or tensors that cannot be decoded raise ValueError, here or when they are loaded."""
+    meta = content.get("meta") if isinstance(content, dict) else None
+    if not isinstance(meta, dict):
+        raise ValueError("it has quantized tensors, but no entry in the meta file")
+    method, shape = str(meta.get("method")).lower(), meta.get("shape")
+    if any(grid in method for grid in _OTHER_GRIDS):
+        raise ValueError(f"its method is {meta['method']}, and only SINQ's uniform grid with zeros is read")
+    if meta.get("axis") != 1 or any(map(meta.get, ("view_as_float", "quant_scale", "quant_zero"))):
+        raise ValueError("only axis 1, without view_as_float, quant_scale and quant_zero, is read")
+    if not isinstance(shape, list) or any(type(size) is not int for size in shape):
+        raise ValueError("its entry in the meta file has no valid shape")
+    aux = "quantaux" in method
+    require(own, (_AUX if aux else _PLAIN).values(), f"method {meta.get('method')}")
+    if len(own["W_q"].shape) != 2:
+        raise ValueError("its W_q is not two-dimensional")
+    # Stock SINQ halves a group that does not divide the width, and records the size that was asked for.
+    tiling = "2D" if len(own["meta.scale2"].shape) == 3 else "1D"
+    scheme = SinqInt(meta.get("nbits", 0), own["W_q"].shape[1], tiling, aux)
+    scheme.check_shape(tuple(shape))
+    if meta.get("packing") not in (_packing(scheme.bits), *[None] * (scheme.bits == 8)):
+        raise ValueError(f"its packing {meta.get('packing')} does not fit its {scheme.bits} bits")
+    if aux and not meta.get("scale.shape") == meta.get("zero.shape") == list(scheme.scale_shape(tuple(shape))):
+        raise ValueError("its scale.shape and zero.shape do not fit its shape")
+    return Packed(Scheme("int", scheme), tuple(shape), partial(_load, scheme, tuple(shape), own))
+
+
+def _load(scheme: SinqInt, shape: tuple[int, ...], own: Own) -> Quantized:
+    return Quantized(
+        Scheme("int", scheme), shape, **{field: own[leaf].read() for field, leaf in _leaves(scheme).items()}
+    )
+
+
+def _leaves(scheme: SinqInt) -> dict[str, str]:
+    return _AUX if scheme.aux else _PLAIN
+
+
+def _packing(bits: int) -> str:
+    return f"{bits}bit_{'u8' if WORDS[bits][0] == torch.uint8 else '32'}"

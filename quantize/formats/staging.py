@@ -1,0 +1,69 @@
+"""Holds finished tensors on disk until the shards can be laid out, which needs the size of every one."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from calibrators import Quantized
+from quantize.formats.base import Export
+from quantize.jsonfile import Json
+from quantize.planning.plan import Choice, Plan
+from quantize.source.files import Files
+from quantize.source.matrices import Matrix, natural
+from quantize.source.tensors import DTYPE_CODES, DTYPES, Computed, Lazy, Stored, raw
+
+
+class StagingWriter:
+    """The engine's `TensorWriter`."""
+
+    def __init__(self, export: Export, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._export, self._files = export, Files(str(folder), {})
+        self._tensors: dict[str, Lazy] = {}
+        self._file, self._index = "tensors.bin", Json()
+
+    def weight(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> None:
+        self._append(self._export.weight_tensors(matrix, choice, quantized))
+
+    def input_amax(self, matrix: Matrix, choice: Choice, amax: float) -> None:
+        self._append(self._export.input_tensors(matrix, choice, amax))
+
+    def tensor(self, name: str, values: Tensor) -> None:
+        self._append({name: values})
+
+    def kv_amax(self, block: str, keys: float, values: float) -> None:
+        self._append(self._export.kv_tensors(block, keys, values))
+
+    def write_to(self, file: str) -> None:
+        self._file = file
+
+    def take_index(self) -> Json:
+        index, self._index = self._index, {}
+        return index
+
+    def adopt(self, index: Json) -> None:
+        for name, (file, offset, dtype, shape) in index.items():
+            self._tensors[name] = Stored(self._files, file, offset, DTYPES[dtype], tuple(shape))
+
+    def tensors(self, plan: Plan) -> dict[str, Lazy]:
+        """All that the checkpoint holds, in an order that does not depend on the order of the work."""
+        source = plan.source
+        tensors = {
+            name: source.tensors[name] for name, fate in plan.fates.items() if fate.kind in ("copied", "converted")
+        }
+        for matrix in plan.unstacked:
+            dtype = source.tensors[matrix.tensor].dtype
+            tensors[f"{matrix.name}.weight"] = Computed(dtype, matrix.shape, partial(source.read, matrix))
+        tensors |= self._tensors
+        return {name: tensors[name] for name in sorted(tensors, key=natural)}
+
+    def _append(self, tensors: Mapping[str, Tensor]) -> None:
+        index = {}
+        with self._files.path(self._file).open("ab") as file:
+            for name, tensor in tensors.items():
+                index[name] = (self._file, file.tell(), DTYPE_CODES[tensor.dtype], tuple(tensor.shape))
+                file.write(raw(tensor.cpu()))
+        self._index |= index
+        self.adopt(index)

@@ -1,0 +1,174 @@
+"""One file of NVFP4 tensors under the model's own names, for models that no serving engine knows."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from calibrators import Quantized
+from calibrators.formats import get_scheme
+from quantize.config.recipe import Recipe, Rule
+from quantize.engine.record import Record
+from quantize.errors import some
+from quantize.formats.base import Checkpoint, Export, source_config
+from quantize.formats.containers import OneSafetensorsFile
+from quantize.formats.reading import Own, read_packed, require
+from quantize.formats.underflow import underflow_warnings
+from quantize.jsonfile import Json, read_json, write_json
+from quantize.module_names import condense
+from quantize.planning.plan import Choice, Draft, Fate, Plan
+from quantize.source.files import Files
+from quantize.source.matrices import Matrix
+from quantize.source.tensors import Lazy, same_bytes
+from quantize.source.weights import Packed, Weights
+from quantize.workers import ONE_PROCESS, Workers
+
+WEIGHTS = "nvfp4_state_dict.safetensors"
+META = "nvfp4_meta.json"
+TIES = "tied_weights.json"
+_LEAVES = ("qweight", "scales_fp8", "scales_bf16")
+_SCHEME = get_scheme("nvfp4", variant="mlx")  # like MLX, the layout has no tensor scale
+
+
+class StateDictExport(Export):
+    name = "state_dict"
+    container = OneSafetensorsFile(WEIGHTS.removesuffix(".safetensors"))
+    schemes = ("nvfp4", "nvfp4_w4a16")
+
+    def scheme_options(self, rule: Rule, recipe: Recipe) -> Json:
+        return {"variant": "mlx"}
+
+    def problems(self, draft: Draft) -> Iterator[str]:
+        if draft.recipe.kv_cache != "none":
+            yield "it has no KV cache settings. Set recipe.kv_cache=none."
+        if any(choice.scale_encoding for choice in draft.choices.values()):
+            yield "it has no packed scales. Leave out scale_encoding."
+
+    def warnings(self, draft: Draft) -> Iterator[str]:
+        if any(rule.scheme == "nvfp4" for rule in draft.recipe.rules.values()):
+            yield "The state_dict export stores weights only, so nvfp4 is written as nvfp4_w4a16."
+
+    def fates(self, draft: Draft) -> Mapping[str, Fate]:
+        quantized = {draft.source.matrices[name].tensor for name in draft.choices}
+        fates: dict[str, Fate] = {}
+        for names in _tied_names(draft.source):
+            plain = [name for name in names if name not in quantized]
+            fates |= {name: Fate("dropped", f"tied to {plain[0]}") for name in plain[1:]}
+        return fates
+
+    def nbytes(self, matrix: Matrix, choice: Choice) -> int:
+        return super().nbytes(matrix, choice) + 2 * matrix.shape[0] * matrix.shape[1] // _SCHEME.block
+
+    def weight_tensors(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> Mapping[str, Tensor]:
+        tensors = (quantized.codes, quantized.scales.view(torch.uint8), quantized.scales.to(torch.bfloat16))
+        return {f"{matrix.name}.{leaf}": tensor for leaf, tensor in zip(_LEAVES, tensors, strict=True)}
+
+    def configs(self, plan: Plan) -> Mapping[str, Json]:
+        return {"config.json": source_config(plan)} if plan.source.config else {}
+
+    def write(
+        self, plan: Plan, tensors: Mapping[str, Lazy], folder: Path, shard_size: int, workers: Workers = ONE_PROCESS
+    ) -> dict[str, str]:
+        tensors, ties = _stored_once(plan, tensors)
+        if ties and workers.is_main:
+            write_json(folder / TIES, ties)
+        return super().write(plan, tensors, folder, shard_size, workers)
+
+    def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
+        stored = _stored_modules(checkpoint.weights)
+        chosen = [name for name in plan.choices if name in stored]
+        rescaled = [name for name in chosen if record.modules[name].calibrator.startswith("awq")]
+        kinds = dict.fromkeys(rescaled, "nvfp4_awq")
+        kinds |= {name: "nvfp4_minmax" for name in chosen if name not in kinds}
+        meta = {
+            "block_size": _SCHEME.block,
+            "scheme": "nvfp4_e2m1_block_fp8scale",
+            "awq_linears": len(rescaled),
+            "plain_linears": len(kinds) - len(rescaled),
+            "tasks_calibrated": record.tasks,
+            "fp4_lut_pos": [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0],
+            "per_weight": {
+                f"{name}.weight": {
+                    "shape": list(plan.source.matrices[name].shape),
+                    "block_size": _SCHEME.block,
+                    "scheme": kind,
+                }
+                for name, kind in kinds.items()
+            },
+        }
+        write_json(Path(checkpoint.weights.files.name) / META, meta)
+        remedy = "Leave those matrices out of the recipe."
+        return underflow_warnings(plan, record, lambda name: checkpoint.weights.packed[name].load(), remedy)
+
+    @classmethod
+    def recognises(cls, files: Files, content: Json) -> bool:
+        return WEIGHTS in files.sizes
+
+    def read(self, files: Files, content: Json) -> Checkpoint:
+        weights, problems = read_packed(self.container, files, content, _LEAVES, _describe, None)
+        ties = read_json(files.path(TIES)) if TIES in files.sizes else {}
+        held = weights.tensors
+        tied = {name: held[to] for name, to in ties.items() if isinstance(to, str) and to in held and name not in held}
+        if loose := [name for name in ties if name not in tied]:
+            problems += (f"{some(loose)}: {TIES} must tie a name that is not in {WEIGHTS} to one that is",)
+        return Checkpoint(self, replace(weights, tensors={**held, **tied}), problems)
+
+    def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
+        weights = checkpoint.weights
+        listed = read_json(weights.files.path(META)).get("per_weight") if META in weights.files.sizes else None
+        if not isinstance(listed, dict) or not all(isinstance(entry, dict) for entry in listed.values()):
+            yield f"{META} is missing, or has no valid per_weight"
+            return
+        said = {name.removesuffix(".weight"): entry.get("shape") for name, entry in listed.items()}
+        stored = {name: list(module.shape) for name, module in _stored_modules(weights).items()}
+        if differing := sorted(name for name in said | stored if said.get(name) != stored.get(name)):
+            yield f"{some(condense(differing))}: {META} and {WEIGHTS} disagree"
+        twins = ((name, (weights.stored[f"{name}.{leaf}"].read() for leaf in _LEAVES[1:])) for name in stored)
+        if unequal := [
+            name for name, (a, b) in twins if not torch.equal(a.view(torch.float8_e4m3fn).float(), b.float())
+        ]:
+            yield f"{some(condense(unequal))}: scales_fp8 and scales_bf16 differ, so readers would disagree"
+
+
+def _tied_names(source: Weights) -> list[list[str]]:
+    names = defaultdict(list)
+    for name, tensor in source.tensors.items():
+        names[id(tensor)].append(name)
+    return [group for group in names.values() if len(group) > 1]
+
+
+def _stored_once(plan: Plan, tensors: Mapping[str, Lazy]) -> tuple[dict[str, Lazy], dict[str, str]]:
+    """The tensors without copies, and the name that each copy is tied to. Calibration may have made ties differ."""
+    stored, ties = dict(tensors), {}
+    for names in _tied_names(plan.source):
+        forms: dict[str, list[Lazy]] = {}
+        for name in names:
+            packed = [f"{name.removesuffix('.weight')}.{leaf}" for leaf in _LEAVES]
+            parts = packed if packed[0] in stored else [name]
+            form = [stored.pop(part, plan.source.tensors[name]) for part in parts]
+            if twin := next((other for other in forms if all(map(same_bytes, form, forms[other]))), None):
+                ties[name] = twin
+            else:
+                forms[name] = form
+                stored |= zip(parts, form, strict=True)
+    return {name: stored[name] for name in {**tensors, **stored} if name in stored}, ties
+
+
+def _stored_modules(weights: Weights) -> dict[str, Packed]:
+    return {name: module for name, module in weights.packed.items() if f"{name}.qweight" in weights.stored}
+
+
+def _describe(module: str, own: Own) -> Packed:
+    require(own, _LEAVES, "NVFP4")
+    if len(own["qweight"].shape) != 2:
+        raise ValueError("its qweight is not two-dimensional")
+    shape = (own["qweight"].shape[0], 2 * own["qweight"].shape[1])
+    return Packed(_SCHEME, shape, partial(_load, shape, own))
+
+
+def _load(shape: tuple[int, int], own: Own) -> Quantized:
+    return Quantized(_SCHEME, shape, own["qweight"].read(), own["scales_fp8"].read().view(torch.float8_e4m3fn))

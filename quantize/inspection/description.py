@@ -1,0 +1,131 @@
+"""What a file or a checkpoint says about a quantization, whatever its kind."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from calibrators.formats import SCHEMES, Scheme
+from calibrators.formats.integer import AsymmetricInt
+from quantize.families.table import PROJECTIONS
+from quantize.jsonfile import Json
+from quantize.source.tensors import Stored
+
+Shape = tuple[int, ...]
+NONE = "none"
+KV_CACHES = (NONE, "fp8", "fp8_cast", "nvfp4", "nvfp4_cast")  # those that a recipe can ask for
+
+_SPELLINGS = (
+    ("language_model.", ""),
+    (".switch_mlp.", ".experts."),
+    (".block_sparse_moe.", ".mlp."),
+    (".router.layer", ".router"),
+)
+_EXPERT = re.compile(r"(.+\.experts)(?:\.(\d+))?(?:\.(\w+))?")
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a module is stored, in a rule's words. A scheme that we lack keeps the file's words."""
+
+    scheme: str
+    bits: int | None = None
+    group_size: int | None = None
+    scale_encoding: str | None = None
+    calibrator: tuple[str, ...] | None = None  # None if the file does not tell
+    symmetric: bool = True
+
+    @classmethod
+    def of(cls, scheme: Scheme) -> "Storage":
+        if scheme.name == "int":
+            return cls("int", scheme.bits, scheme.block, symmetric=not isinstance(scheme.weights, AsymmetricInt))
+        return cls("nvfp4_w4a16" if scheme.name == "nvfp4" and scheme.activations == "none" else scheme.name)
+
+    @property
+    def is_ours(self) -> bool:
+        return self.scheme in SCHEMES and self.scale_encoding in (None, "csf_32x2_v1")
+
+    @property
+    def format(self) -> str:
+        name = (
+            f"int{self.bits}{'' if self.symmetric else '_asym'}/g{self.group_size}"
+            if self.scheme == "int"
+            else self.scheme
+        )
+        return f"{name}+{self.scale_encoding}" if self.scale_encoding else name
+
+    @property
+    def label(self) -> str:
+        return f"{self.format} ({'+'.join(self.calibrator)})" if self.calibrator else self.format
+
+
+def agree(a: Storage | None, b: Storage | None) -> bool:
+    """A calibrator counts only where both sides tell it."""
+    if a is None or b is None:
+        return a is b
+    return a.format == b.format and (a.calibrator == b.calibrator or not a.calibrator or not b.calibrator)
+
+
+@dataclass(frozen=True)
+class Description:
+    """An entry of `modules` may stand for a block of experts, or for one projection of all its experts."""
+
+    origin: str
+    kind: str
+    export: str | None  # ours that writes this kind
+    modules: Mapping[str, Storage]  # the quantized ones
+    plain: tuple[str, ...] = ()  # modules that it names as not quantized
+    default: Storage | None = None  # for every linear layer outside `excluded`, where no module is named
+    excluded: tuple[str, ...] = ()
+    kv_cache: str | None = NONE  # None if it does not tell
+    counts: Mapping[str, int] = field(default_factory=dict)
+    shapes: Mapping[str, Shape] = field(default_factory=dict)  # [out, in], by module
+    tensors: Mapping[str, tuple[Shape, str]] = field(default_factory=dict)  # with dtypes, as stored
+    ranges: Mapping[str, float] = field(default_factory=dict)  # the largest amax, by quantizer
+    recipe: Json = field(default_factory=dict)  # keys of a recipe that it settles, beside the rules
+    export_options: Json = field(default_factory=dict)
+    suspects: tuple[str, ...] = ()
+    unsupported: tuple[str, ...] = ()  # what no recipe can say, beside schemes that we lack
+    untold: tuple[str, ...] = ()  # what a reproduction has to assume
+    # Of a checkpoint only
+    config: Json = field(default_factory=dict)
+    stored: Mapping[str, Stored] = field(default_factory=dict)
+    dump: "Description | None" = None
+
+    @cached_property
+    def by_key(self) -> dict[str, str]:
+        return {key_of(name): name for name in self.modules}
+
+    def entry_of(self, module: str) -> str | None:
+        """The name in `modules` that covers a module, however the other side spells it."""
+        return next((self.by_key[key] for key in _covering(key_of(module)) if key in self.by_key), None)
+
+    def excludes(self, module: str) -> bool:
+        return bool(self._exclusion and self._exclusion.match(module))
+
+    @cached_property
+    def _exclusion(self) -> re.Pattern[str] | None:
+        globs = [spelling for glob in self.excluded for spelling in (glob, f"{glob}.*")]
+        return re.compile("|".join(map(fnmatch.translate, globs))) if globs else None
+
+
+def key_of(module: str) -> str:
+    """One spelling for what the hub, transformers and MLX call a module."""
+    for theirs, ours in _SPELLINGS:
+        module = module.replace(theirs, ours)
+    block, index, leaf = split_expert(module)
+    if leaf not in PROJECTIONS:
+        return module
+    return ".".join(filter(None, (block, index, f"{PROJECTIONS[leaf]}_proj")))
+
+
+def split_expert(module: str) -> tuple[str, str | None, str | None]:
+    """The block, the expert's number and the projection. The block is empty for any other module."""
+    match = _EXPERT.fullmatch(module) if ".experts" in module else None
+    return (match[1], match[2], match[3]) if match else ("", None, None)
+
+
+def _covering(key: str) -> Iterable[str]:
+    block, _, leaf = split_expert(key)
+    return (key, f"{block}.{leaf}", block) if block else (key,)

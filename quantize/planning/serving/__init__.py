@@ -1,6 +1,0 @@
-"""Whether each serving engine can serve an assignment. The plan and `verify` ask the same rules."""
-
-from quantize.planning.serving.assignment import Assignment, Verdict
-from quantize.planning.serving.rules import verdicts
-
-__all__ = ["Assignment", "Verdict", "verdicts"]

@@ -1,0 +1,1 @@
+"""What a run writes down about itself: the manifest and the metrics."""

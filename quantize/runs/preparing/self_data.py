@@ -1,0 +1,75 @@
+"""`data=self`: calibration text that the source model writes."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from quantize.config.settings import Settings
+from quantize.data import Encoder
+from quantize.data.builtin import seeds
+from quantize.engine.model.decoding import LONGEST_ANSWER, PROMPTS_AT_ONCE
+from quantize.engine.ranks import Communicator
+from quantize.errors import QuantizeError
+from quantize.evaluation.generation import Speaker
+from quantize.jsonfile import Json
+from quantize.progress import progress
+from quantize.runs.workspace.machine import require_room_to_hold
+from quantize.runs.workspace.shared_results import cached
+from quantize.source.heads import require_next_token_head
+from quantize.source.identity import identity
+from quantize.source.weights import Weights
+
+_SPARE = 1.1  # packing drops some of the template's tokens
+_LEAST_ODDS = 0.02  # of a token that may be drawn, against the likeliest
+
+
+def check(settings: Settings, source: Weights) -> None:
+    if any(task.written_by for task in settings.data.tasks.values()):
+        require_next_token_head(source, "data=self")
+        require_room_to_hold(source, torch.device(settings.device), "data=self")
+
+
+def write(settings: Settings, source: Weights, encoder: Encoder, ranks: Communicator, tokens: int) -> list[Json]:
+    """Prompts with their answers, of at least so many tokens. They are kept, so a resumed run has the same."""
+    most = min(settings.calib.seq_len or LONGEST_ANSWER, LONGEST_ANSWER)
+    basis = [identity(source), seeds.VERSION, settings.seed, tokens, most, settings.device.partition(":")[0]]
+    return cached(
+        "text", basis, lambda: {"rows": _answers(settings, source, encoder, ranks, _SPARE * tokens, most)}, ranks
+    )["rows"]
+
+
+def _answers(
+    settings: Settings, source: Weights, encoder: Encoder, ranks: Communicator, tokens: float, most: int
+) -> list[Json]:
+    """Each batch has a seed of its own, so the text does not depend on which rank writes it."""
+    speaker = Speaker(source, encoder, torch.device(settings.device), settings.trust_remote_code)
+    prompts, rows, count = seeds.prompts(settings.seed), list[Json](), 0
+    with progress("The source is writing its calibration text", tokens) as advance:
+        while count < tokens:
+            asked = [list(islice(prompts, PROMPTS_AT_ONCE)) for _ in range(ranks.size)][ranks.rank]
+            draws = torch.Generator().manual_seed(settings.seed + len(rows) + ranks.rank * PROMPTS_AT_ONCE)
+            for batch in ranks.gather(_batch(speaker, encoder, asked, most, partial(_draw, draws))):
+                if count < tokens:
+                    rows += batch
+                    count += (size := sum(len(encoder.encode(f"{one['prompt']} {one['answer']}")) for one in batch))
+                    advance(size)
+    return rows
+
+
+def _batch(
+    speaker: Speaker, encoder: Encoder, asked: list[str], most: int, draw: Callable[[Tensor], int]
+) -> list[Json]:
+    prompts = [encoder.prompt([{"role": "user", "content": text}]) for text in asked]
+    answers = speaker.answer(prompts, most, lambda _: None, choose=draw)
+    return [{"prompt": text, "answer": answer.text(encoder)} for text, answer in zip(asked, answers, strict=True)]
+
+
+def _draw(draws: torch.Generator, logits: Tensor) -> int:
+    odds = (logits.float() - logits.max()).exp_()
+    if not odds.isfinite().all():
+        raise QuantizeError("The source gives NaN or infinite logits, so it cannot write text. Check that it runs.")
+    (likely,) = (odds >= _LEAST_ODDS).nonzero(as_tuple=True)
+    return int(likely[int(torch.multinomial(odds[likely].cpu(), 1, generator=draws))])

@@ -1,0 +1,1 @@
+"""The commands that score a checkpoint, in a run or after it."""

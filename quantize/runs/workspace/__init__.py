@@ -1,0 +1,1 @@
+"""Where a run works: its folder, the machine, and results that runs share."""

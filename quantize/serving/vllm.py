@@ -1,0 +1,264 @@
+"""What vLLM 0.35.0 serves. `make test-engines` holds these rules to the engine itself."""
+
+from quantize.families import table
+from quantize.serving import common
+from quantize.serving.assignment import Assignment, Layer, is_passed_over
+from quantize.serving.attention import decoder_family, kinds_in
+from quantize.serving.backends import cache_gaps, model_gaps
+from quantize.serving.findings import Findings, argument, no, note, unknown
+from quantize.serving.routing import missing_routing_keys, routing_keys
+from quantize.source.matrices import text_config
+
+# By model_type: the families whose exports its loader was seen to fill rightly.
+LOADED = (
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_5_moe",
+    "qwen3_5_moe_text",
+    "granitemoe",
+    "mixtral",
+    "deepseek_v3",
+    "gemma3_text",
+    "llama4_text",
+    "phi3",
+    "idefics3",
+)
+# It has no model for these, and its fallback on transformers refuses them.
+NO_MODEL = ("gpt_neo", "mpt", "openai-gpt")
+QUANTIZES_ROUTER = ("qwen3_moe",)
+_PLAIN_ROUTER = ("deepseek_v3", "glm5_next", "granitemoe", "mixtral", "qwen3_5_moe", "qwen3_5_moe_text")
+# It builds a head or a pooler of these under a name that no exclusion matches.
+_UNEXCLUDED = ("bert", "ernie", "exaone_moe", "modernbert-decoder", "roc_bert")
+_TILE = 128
+
+
+def findings(assignment: Assignment) -> Findings:
+    yield from _architecture(assignment)
+    yield from _routing(assignment)
+    yield from common.one_scheme_a_layer(layer for layer in assignment.layers if not _is_split(assignment, layer))
+    yield from common.expert_names(assignment)
+    yield from _roles(assignment)
+    yield from _parts(assignment)
+    yield from _latent_attention(assignment)
+    yield from _by_gpu(assignment)
+    yield from _attention_by_gpu(assignment)
+    yield from _block_fp8(assignment)
+    yield from _nvfp4_cache(assignment)
+    yield from _modelopt(assignment) if assignment.export == "modelopt" else _compressed_tensors(assignment)
+
+
+def _architecture(assignment: Assignment) -> Findings:
+    family = assignment.model_type
+    if family in NO_MODEL:
+        yield from no(f"it has no model for {family}")
+    elif family not in LOADED:
+        yield from unknown(f"its loader for {family} was not checked")
+    if family in table.STORED_AS_IN_OUT:
+        # It transposes whatever ends in `.weight`, which spares compressed-tensors' `weight_packed`.
+        can_pack = assignment.export == "compressed_tensors"
+        turned = (
+            one for one in assignment.layers if not can_pack or (one.scheme.bits == 8 and one.scheme.name != "int")
+        )
+        yield from no(
+            "it transposes the quantized Conv1D weights of {}, which only compressed_tensors' packed schemes escape",
+            (layer.name for layer in turned if layer.first.transposed),
+        )
+    if family in ("gpt_oss", "zaya"):
+        yield from no(
+            f"it takes {family} experts only as stacks, and {{}} would be one matrix for each expert",
+            (layer.name for layer in assignment.layers if layer.first.expert),
+        )
+
+
+def _routing(assignment: Assignment) -> Findings:
+    weights = assignment.weights
+    config = text_config(weights.config) | ({} if weights.packed else missing_routing_keys(weights))
+    for key, value in routing_keys(weights).items():
+        if config.get(key) != value:
+            yield from no(f"it picks other experts than the scores do unless config.json has {key}: {value}")
+
+
+def _is_split(assignment: Assignment, layer: Layer) -> bool:
+    """Say whether this is Bailing's fused layer with only b_proj left out of block FP8, which vLLM then runs apart."""
+    unquantized = [matrix.leaf for matrix in layer.members if matrix.name not in assignment.schemes]
+    return assignment.export == "fp8" and layer.name.endswith(".qkvb_proj") and unquantized == ["b_proj"]
+
+
+def _attention_by_gpu(assignment: Assignment) -> Findings:
+    weights, kv_format = assignment.weights, assignment.kv_format if assignment.kv_cache else "none"
+    for gap in (*model_gaps(weights), *cache_gaps(weights, kv_format)):
+        yield from note(gap.reason)
+    if kv_format != "none":
+        return
+    if "compressed" in kinds_in(weights):
+        yield from note("it keeps this model's KV cache in FP8, and the scores do not")
+    elif "sparse latent" in kinds_in(weights):
+        yield from note("on RTX Blackwell it keeps sparse latent attention's cache in FP8, and the scores do not")
+    if decoder_family(weights) in table.FP8_CACHE_ON_B200:
+        yield from note("on B200 and B300 its KV cache is in FP8 unless it is given --kv-cache-dtype bfloat16")
+
+
+def _latent_attention(assignment: Assignment) -> Findings:
+    yield from no(
+        "to decode, it recovers {} by passing an identity through it, which a static input scale rounds or clips",
+        (one.name for one in assignment.layers if one.first.is_absorbed and one.scheme.activations == "static"),
+    )
+    yield from note(
+        "it rounds the inputs of {} only in a prompt, and the scores round them for every token",
+        (one.name for one in assignment.layers if one.first.is_absorbed and one.scheme.activations == "dynamic"),
+    )
+    if assignment.kv_cache and text_config(assignment.weights.config).get("kv_lora_rank"):
+        if assignment.kv_scales and assignment.export == "modelopt" and assignment.is_mixed:
+            yield from no("in a MIXED_PRECISION checkpoint it drops latent attention's KV scales; fp8_cast has none")
+        yield from unknown("an FP8 KV cache was not checked with latent attention")
+
+
+def _by_gpu(assignment: Assignment) -> Findings:
+    if any(not layer.first.expert for layer in assignment.having("nvfp4_w4a16")):
+        yield from note("on AMD GPUs it has no kernel for dense nvfp4_w4a16")
+    if any(assignment.having("w4a8")):
+        yield from note("only Hopper GPUs, such as the H100, have a kernel for w4a8")
+    if any(assignment.having("int8")):
+        yield from note("its default int8 kernel fails on Blackwell GPUs")
+    if any(assignment.having("mxfp4_w4a4")):
+        yield from note(
+            "it rounds the inputs of mxfp4_w4a4 only on Blackwell and MI355X; elsewhere they are left exact"
+        )
+    if any(not layer.first.expert for layer in assignment.having("mxfp4")):
+        yield from argument("--linear-backend marlin")
+        yield from note(
+            "on Blackwell and MI355X it also rounds the inputs of dense mxfp4 layers, which the scores do not; "
+            "on NVIDIA GPUs --linear-backend marlin prevents that"
+        )
+    if any(layer.first.expert for layer in assignment.having("mxfp4")):
+        yield from note("on Blackwell it also rounds the inputs of mxfp4 experts, so the scores do not hold there")
+
+
+def _roles(assignment: Assignment) -> Findings:
+    def named(role: str) -> list[Layer]:
+        return [layer for layer in assignment.layers if layer.first.role == role]
+
+    routers = (layer.name for layer in named("router"))
+    if assignment.model_type in _PLAIN_ROUTER:
+        yield from no("it never quantizes this family's routers, such as {}", routers)
+    else:
+        yield from unknown("a quantized router was not checked: {}", routers)
+    yield from no(
+        "it keeps an indexer's weights_proj unquantized, and takes its wk only in an 8-bit float scheme: {}",
+        (layer.name for layer in named("indexer") if _is_plain_in_indexer(layer)),
+    )
+    yield from no(
+        "it builds {} unquantized",
+        (one.name for one in assignment.layers if one.first.keep and one.first.keep.kind == "plain"),
+    )
+    yield from unknown("a quantized embedding table was not checked: {}", (one.name for one in named("embedding")))
+    yield from unknown(
+        "it may not treat {} as a linear layer", (layer.name for layer in assignment.layers if not layer.first.role)
+    )
+
+
+def _is_plain_in_indexer(layer: Layer) -> bool:
+    is_fp8 = layer.scheme.name in ("fp8", "fp8_block", "fp8_dynamic", "mxfp8")
+    return layer.name.endswith(".weights_proj") or (layer.name.endswith(".wk") and not is_fp8)
+
+
+def _parts(assignment: Assignment) -> Findings:
+    yield from common.mtp(assignment)
+    if assignment.model_type == "glm5_next":
+        vision = (layer.name for layer in assignment.layers if layer.first.part == "vision")
+        yield from no("it never quantizes this family's vision tower: {}", vision)
+
+
+def _modelopt(assignment: Assignment) -> Findings:
+    if not assignment.is_mixed:
+        passed_over = (layer.name for layer in assignment.layers if is_passed_over(layer.name))
+        yield from no("it quantizes {} only in a MIXED_PRECISION checkpoint", passed_over)
+        if assignment.model_type in _UNEXCLUDED:
+            yield from no("outside a MIXED_PRECISION checkpoint it takes this family's head or pooler for quantized")
+    if any(assignment.having("mxfp8")) and common.is_float16(assignment):
+        if assignment.is_mixed:
+            yield from unknown("its MXFP8 kernels are meant for bfloat16, and this model is float16")
+        else:
+            yield from no("it runs MXFP8 only in bfloat16, and this model is float16")
+    weights, experts = assignment.weights, (layer for layer in assignment.having("fp8_block") if layer.first.expert)
+    yield from no(
+        "it takes the block-FP8 experts of {} only in a MIXED_PRECISION checkpoint, with a weight_scale_inv",
+        (
+            layer.name
+            for layer in experts
+            if not assignment.is_mixed or (weights.packed and f"{layer.first.name}.weight_scale" in weights.stored)
+        ),
+    )
+
+
+def _nvfp4_cache(assignment: Assignment) -> Findings:
+    if not assignment.kv_cache or assignment.kv_format != "nvfp4":
+        return
+    if assignment.kv_scales and assignment.is_mixed:
+        yield from no("in a MIXED_PRECISION checkpoint it drops the scales of an NVFP4 cache; nvfp4_cast has none")
+    yield from unknown("its NVFP4 KV cache needs FlashInfer on an NVIDIA GPU, and has not been run")
+
+
+def _block_fp8(assignment: Assignment) -> Findings:
+    layers = list(assignment.having("fp8_block"))
+    yield from no(
+        f"block FP8 needs an input width that is a multiple of {_TILE}, unlike that of {{}}",
+        (layer.name for layer in layers if any(matrix.shape[1] % _TILE for matrix in layer.members)),
+    )
+    yield from no(
+        f"it stacks the parts of {{}}, so in block FP8 each needs a multiple of {_TILE} rows",
+        (layer.name for layer in layers if any(rows % _TILE for rows in _inner_rows(assignment, layer))),
+    )
+    yield from no(
+        "it splits a head's scales by vocabulary row, which does not fit the block FP8 of {}",
+        (layer.name for layer in layers if layer.first.role == "lm_head"),
+    )
+    if assignment.model_type.startswith("llama4"):
+        yield from no(
+            "it reorders the rows of {}, which it cannot do in block FP8",
+            (layer.name for layer in layers if layer.name.endswith(".qkv_proj") and layer.first.part == "text"),
+        )
+
+
+def _inner_rows(assignment: Assignment, layer: Layer) -> list[int]:
+    """The heights of the parts of a fused layer that another part follows. The last may be ragged."""
+    if not layer.is_fused:
+        return []
+    leaves = {matrix.leaf for matrix in layer.members}
+    order = next(row.members for row in table.FUSED if layer.name.endswith(f".{row.name}") and leaves <= {*row.members})
+    members = sorted(layer.members, key=lambda matrix: order.index(matrix.name.rpartition(".")[2]))
+    rows = [matrix.shape[0] for matrix in members[:-1]]
+    if layer.name.endswith(".in_proj_qkvz"):  # it splits in_proj_qkv into q, k and v
+        config = text_config(assignment.weights.config)
+        rows.append(config.get("linear_num_key_heads", 0) * config.get("linear_key_head_dim", 0))
+    return rows
+
+
+def _compressed_tensors(assignment: Assignment) -> Findings:
+    yield from unknown(
+        "its Marlin kernel takes integer groups of 32, 64 or 128, and no other kernel was checked for {}",
+        (layer.name for layer in assignment.having("int") if layer.scheme.block not in common.MARLIN_GROUPS),
+    )
+    yield from unknown(
+        "its Marlin kernel takes zero points only at 4 bits, and no other kernel was checked for {}",
+        (layer.name for layer in common.with_zero_points(assignment) if layer.scheme.bits != 4),
+    )
+    fused, rows = [layer for layer in common.with_zero_points(assignment) if layer.is_fused], common.ZERO_POINT_ROWS
+    yield from no(
+        f"it stacks the packed zero points of the parts of {{}}, and silently drops some unless each has a multiple of "
+        f"{rows} rows",
+        (layer.name for layer in fused if any(matrix.shape[0] % rows for matrix in layer.members)),
+    )
+    layers = list(assignment.having("w4a8"))
+    if layers and common.is_float16(assignment):
+        yield from no("it runs w4a8 only in bfloat16, and this model is float16")
+    yield from no(
+        f"w4a8 needs a multiple of {_TILE} outputs, unlike those of {{}}",
+        (one.name for one in layers if not one.first.expert and sum(m.shape[0] for m in one.members) % _TILE),
+    )
+    yield from no(
+        f"w4a8 needs experts whose sides are multiples of {2 * _TILE}, unlike those of {{}}",
+        (one.name for one in layers if one.first.expert and any(side % (2 * _TILE) for side in one.first.shape)),
+    )

@@ -1,0 +1,183 @@
+"""Two ranks on gloo, started once: they do several runs, and one of them dies in the last."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import quantize
+from quantize.engine.ranks import _has_chosen_threads
+from tests import tiny
+from tests.conftest import NO_STATE, SMALL
+from tests.formats import gguf_models
+
+COMMON = (*SMALL, "calib.samples=16", "calib.seq_len=64", "recipe.serve=[]")
+EXACT = {
+    "mse": ("nvfp4_moe", "granitemoe", *NO_STATE, "recipe.kv_cache=fp8"),
+    "max": ("nvfp4", "qwen3_5_moe_text", *NO_STATE, "memory_limit=0"),
+    "one_batch": ("nvfp4", "granitemoe", *NO_STATE, "calib.samples=1"),
+    "many_batches": ("nvfp4_moe", "granitemoe", *NO_STATE, "recipe.kv_cache=fp8", "calib.batch_size=1"),
+    "shallow": ("nvfp4_moe", "granitemoe", *NO_STATE, "recipe.kv_cache=fp8"),
+    "many_shards": ("int4", "llama", "shard_size=40KB"),
+    "gguf": ("gguf_q4_k_m", "granitemoe", "recipe.calibrator=mse", "shard_size=900KB"),
+    "no_data": ("mlx_nvfp4", "qwen3_moe"),
+    "auto": ("auto", "llama", *NO_STATE),
+    "dump_and_scores": ("nvfp4_moe", "granitemoe", "eval=quick", "eval.samples=2", "eval.seq_len=32"),
+    "many_scored": ("int4", "llama", "eval=quick", "eval.samples=12", "eval.seq_len=512", "eval.fixtures=false"),
+    "modelopt_recipe": ("modelopt:general/ptq/fp8_default-kv_fp8", "llama", *NO_STATE),
+}
+CLOSE = {
+    "awq": ("int4_awq", "qwen3_moe"),
+    "gptq": ("nvfp4_w4a16", "granitemoe", *NO_STATE, "recipe.calibrator=[awq,gptq]"),
+    "dense_gptq": ("nvfp4", "llama", *NO_STATE, "recipe.calibrator=gptq"),
+    "best": ("nvfp4", "llama", *NO_STATE, "recipe.calibrator=best"),
+    "gguf_gptq": ("gguf_q4_k_m", "granitemoe"),
+    "hessian": ("nvfp4_w4a16", "llama", *NO_STATE, "recipe.calibrator=hessian"),
+}
+
+
+@pytest.fixture(scope="module")
+def arguments(model, tmp_path_factory):
+    wide = gguf_models.save(tmp_path_factory.mktemp("gguf"), "granitemoe")
+
+    def of(name):
+        recipe, family, *more = (EXACT | CLOSE)[name]
+        source = wide if "gguf" in name else model(family, num_hidden_layers=2 if name == "shallow" else 4)
+        return [recipe, str(source), *COMMON, *more]
+
+    return of
+
+
+@pytest.fixture(scope="module")
+def ranks(arguments, tmp_path_factory):
+    """Their folder, and each one's exit status and stderr."""
+    folder, (recipe, source, *rest) = tmp_path_factory.mktemp("ranks"), arguments("mse")
+    runs = [["refused", arguments("mse")], *([name, arguments(name)] for name in EXACT | CLOSE)]
+    last = [f"recipe={recipe}", f"model={source}", *rest, f"out={folder / 'killed'}"]
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.runs.worker", folder, json.dumps([*runs, last])],
+            env=os.environ | place | {"WORLD_SIZE": "2", "RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": "1"},
+            stderr=(folder / f"stderr-{rank}").open("w"),
+        )
+        for rank in "01"
+    ]
+    try:
+        statuses = [process.wait(timeout=400) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return folder, statuses, [(folder / f"stderr-{rank}").read_text() for rank in "01"]
+
+
+@pytest.fixture
+def alone(arguments):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield lambda name, out: quantize.run(*arguments(name)[:2], out=out, overrides=arguments(name)[2:])
+    torch.set_num_threads(threads)
+
+
+def manifest(folder):
+    return json.loads((folder / "checkpoint/manifest.json").read_text())
+
+
+def written(folder):
+    """What lies beside the checkpoint."""
+    state = {path.name: path.read_bytes() for path in folder.glob("quantizer_state/*.safetensors")}
+    return state, (json.loads((folder / "metrics.json").read_text())["eval"] or {}).get("scores")
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_two_ranks_write_the_bytes_of_one(name, ranks, alone, tmp_path):
+    two, one = manifest(ranks[0] / name), alone(name, tmp_path).manifest
+    assert (two["machine"]["ranks"], one["machine"]["ranks"]) == (2, 1)
+    assert all(two[key] == one[key] for key in ("files", "modules", "calibration", "kv_amax"))
+    assert written(ranks[0] / name) == written(tmp_path)
+
+
+@pytest.mark.parametrize("name", CLOSE)
+def test_two_ranks_fit_as_well_as_one(name, ranks, arguments, alone, tmp_path):
+    # Any change of rounding moves the KL of a W4A4 model: by up to 21% on 512 tokens, and 6% on these.
+    one, ids = alone(name, tmp_path), tiny.token_ids(64, 64)
+    exact = tiny.stock(arguments(name)[1])(ids).logits.log_softmax(-1)
+    kls = [
+        (exact.exp() * (exact - quantize.load(path)(ids).logits.log_softmax(-1))).sum().item()
+        for path in (one.checkpoint, ranks[0] / name)
+    ]
+    assert kls[1] == pytest.approx(kls[0], rel=0.15)
+    two = manifest(ranks[0] / name)["modules"]
+    agreeing = [two[module]["calibrator"] == entry["calibrator"] for module, entry in one.manifest["modules"].items()]
+    assert sum(agreeing) > 0.85 * len(agreeing)
+
+
+def counts(ranks, name, key):
+    return [json.loads((ranks[0] / f"counts-{rank}.json").read_text())[name].get(key, 0) for rank in "01"]
+
+
+def test_a_rank_holds_its_own_tokens_and_sends_each_pick_there_and_back(ranks):
+    tokens = 4 * manifest(ranks[0] / "many_batches")["calibration"]["tokens"]  # in each of four layers
+    held, sent = (counts(ranks, "many_batches", key) for key in ("rows held", "rows sent"))
+    assert sum(held) == tokens and max(held) < 0.55 * tokens
+    assert sum(sent) == 2 * tiny.TOP2["num_experts_per_tok"] * tokens
+
+
+def test_collectives_do_not_grow_with_the_batches(ranks):
+    assert counts(ranks, "many_batches", "collectives") == counts(ranks, "mse", "collectives")
+    deeper, shallower = (counts(ranks, name, "collectives")[0] for name in ("mse", "shallow"))
+    assert 0 < (deeper - shallower) / 2 <= 3 + 10  # for each layer, which has one wave
+
+
+@pytest.mark.parametrize("key", ["bytes written", "weights decoded"])
+def test_ranks_share_the_writing_and_verifying(ranks, key):
+    first, second = counts(ranks, "many_shards", key)
+    assert 0.4 < first / (first + second) < 0.6
+
+
+def test_ranks_share_the_hashing_but_for_one_shard(ranks, arguments):
+    source = Path(arguments("many_shards")[1], "model.safetensors").stat().st_size
+    first, second = counts(ranks, "many_shards", "bytes hashed")
+    assert 0.4 < (first - source) / (first - source + second) < 0.6
+
+
+def test_ranks_share_the_rows_of_a_dense_solve(ranks):
+    rows = sum(module["shape"][0] for module in manifest(ranks[0] / "dense_gptq")["modules"].values())
+    assert counts(ranks, "dense_gptq", "rows solved") == [rows / 2] * 2
+
+
+@pytest.mark.parametrize(
+    ("own", "launchers", "is_chosen"),
+    [
+        ({}, {}, False),
+        ({"OMP_NUM_THREADS": "1"}, {}, False),
+        ({"OMP_NUM_THREADS": "1"}, {"OMP_NUM_THREADS": "1"}, True),
+    ],
+)
+def test_the_one_thread_that_a_launcher_sets_is_not_the_users_choice(monkeypatch, own, launchers, is_chosen):
+    monkeypatch.setattr(os, "environ", own | {"TORCHELASTIC_RUN_ID": "none"})
+    monkeypatch.setattr("psutil.Process.environ", lambda self: launchers)
+    assert _has_chosen_threads() == is_chosen
+
+
+def test_one_ranks_error_is_raised_on_both(ranks):
+    errors = [json.loads((ranks[0] / f"errors-{rank}.json").read_text()) for rank in "01"]
+    assert errors == [
+        {"refused": "Rank 1 failed: this rank alone sees a fault"},
+        {"refused": "this rank alone sees a fault"},
+    ]
+
+
+def test_a_dead_rank_ends_the_job_and_one_process_resumes_it(ranks, alone):
+    folder, statuses, messages = ranks
+    assert statuses == [2, -9] and "Rank 0 lost another rank" in messages[0] and "Traceback" not in messages[0]
+    done = alone("mse", folder / "killed").manifest
+    assert done["resumed_layers"] in (1, 2)  # the dead rank may not have made the second safe
+    assert all(done[key] == manifest(folder / "mse")[key] for key in ("files", "modules"))

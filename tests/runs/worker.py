@@ -1,0 +1,74 @@
+"""One rank: runs the cases given, and writes what became of each."""
+
+import json
+import os
+import signal
+import sys
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+import quantize
+from calibrators.solvers.gptq import Gptq
+from quantize.cli import main
+from quantize.engine.passes.dispatch import TokenDispatch
+from quantize.evaluation import stored_values as values
+from quantize.formats.containers import Safetensors
+from quantize.formats.staging import StagingWriter
+from quantize.source import scan
+
+RANK, store = int(os.environ["RANK"]), StagingWriter.weight
+COUNTS = Counter()
+
+
+def failing(action):
+    def weight(self, matrix, *rest):
+        if (RANK, matrix.layer) == (1, 2):
+            action()
+        store(self, matrix, *rest)
+
+    return weight
+
+
+def refuse():
+    raise quantize.QuantizeError("this rank alone sees a fault")
+
+
+def count(owner, name, key, amount=lambda *args, **kwargs: 1):
+    function = getattr(owner, name)
+
+    def counted(*args, **kwargs):
+        COUNTS[key] += amount(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    setattr(owner, name, counted)
+
+
+def count_everything():
+    for collective in ("all_gather_object", "all_to_all_single", "all_reduce", "broadcast"):
+        count(torch.distributed, collective, "collectives")
+    count(torch.distributed, "all_to_all_single", "rows sent", lambda received, sent, *sizes: len(sent))
+    count(TokenDispatch, "experts", "rows held", lambda self: len(self._inputs))
+    count(Safetensors, "write", "bytes written", lambda self, shard, *rest: shard.nbytes)
+    count(scan, "scan_shard", "bytes hashed", lambda files, shard, *rest: files.sizes[shard])
+    count(values, "_fault", "weights decoded", lambda module, advance: module.shape[0] * module.shape[1])
+    count(Gptq, "encode", "rows solved", lambda self, weight, *rest: len(weight))
+
+
+if __name__ == "__main__":
+    folder, *runs, last = Path(sys.argv[1]), *json.loads(sys.argv[2])
+    errors, counts = {}, {}
+    count_everything()
+    for name, arguments in runs:
+        StagingWriter.weight = failing(refuse) if name == "refused" else store
+        try:
+            quantize.run(arguments[0], arguments[1], out=folder / name, overrides=arguments[2:])
+        except quantize.QuantizeError as error:
+            errors[name] = str(error)
+        counts[name] = dict(COUNTS)
+        COUNTS.clear()
+    (folder / f"counts-{RANK}.json").write_text(json.dumps(counts))
+    (folder / f"errors-{RANK}.json").write_text(json.dumps(errors))
+    StagingWriter.weight = failing(lambda: os.kill(os.getpid(), signal.SIGKILL))
+    sys.exit(main(last))
