@@ -1,7 +1,8 @@
-"""Users' text files, in whichever Unicode encoding and with whichever line ends they were saved."""
+"""Decodes users' text files, in whichever Unicode encoding and with whichever line ends they were saved."""
 
 import codecs
 import io
+import os
 import re
 from pathlib import Path
 from typing import IO
@@ -10,43 +11,33 @@ import chardet
 
 from quantize.errors import QuantizeError, brief
 
-HEAD_BYTES = 4096
-"""How much of a file `detect_encoding` needs."""
-
-UNDECODABLE = "\udcff"
-"""Stands for bytes that are not valid in the encoding. No valid file decodes to a lone surrogate."""
+HEAD_BYTES = 4096  # how much of a file `detect_encoding` needs
+UNDECODABLE = "\udcff"  # stands for invalid bytes; no valid file decodes to a lone surrogate
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_SMALL_FILE_BYTES = 16 * 2**20
+_NOT_TEXT = re.compile(f"[\0{UNDECODABLE}]")  # UTF-16 that is read as UTF-8 may be valid, but is full of NULs
+_MOST_CHARACTERS = 16 * 2**20
 _MARK_ERRORS = "quantize.mark"
-_WIDE = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
-_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+_WITH_MARK = ("utf-8-sig", "utf-16", "utf-32")
+_WITHOUT_MARK = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 
 codecs.register_error(_MARK_ERRORS, lambda error: (UNDECODABLE, getattr(error, "end")))  # noqa: B009
 
 
 def detect_encoding(head: bytes, default: str = "utf-8") -> str:
-    """The encoding of a file that begins with `head`. A byte-order mark decodes to U+FEFF under it.
-
-    Only Unicode's encodings are told apart, and a wide `default` gives way to nothing but a mark.
-    """
-    candidates = ("utf-8", *_MARKED, *(() if default in _WIDE else _WIDE))
-    found = chardet.detect(head, include_encodings=candidates, no_match_encoding="utf-8")["encoding"]
-    name = codecs.lookup(found or "utf-8").name
-    # Blocks in the middle of a file have no mark, so the codec must not expect one.
-    order = "le" if head.startswith(codecs.BOM_UTF16_LE) else "be"
-    return {"utf-8": default, "utf-8-sig": "utf-8", "utf-16": f"utf-16-{order}", "utf-32": f"utf-32-{order}"}.get(
-        name, name
-    )
+    """Return the Unicode encoding that chardet sees in a file's `head`, or `default` if it sees none."""
+    candidates = _WITH_MARK if default in _WITHOUT_MARK else _WITH_MARK + _WITHOUT_MARK
+    seen = chardet.detect(head, include_encodings=candidates, no_match_encoding=None, empty_input_encoding=None)
+    return seen["encoding"] or default
 
 
 def decode(stream: IO[bytes], encoding: str) -> io.TextIOWrapper:
-    """`stream` as text in which every line ends in a line feed and invalid bytes are `UNDECODABLE`."""
+    """Return `stream` as text in which every line ends in a line feed and invalid bytes are `UNDECODABLE`."""
     return io.TextIOWrapper(stream, encoding=encoding, errors=_MARK_ERRORS, newline=None)
 
 
 def is_unicode(text: str) -> bool:
-    """False if `text` has a lone surrogate: an escape such as JSON's \\ud83d, or an argument's undecodable byte."""
+    """Return whether `text` has no lone surrogate, such as JSON's \\ud83d or an argument's undecodable byte."""
     return text.isascii() or not _SURROGATE.search(text)
 
 
@@ -59,19 +50,31 @@ def require_unicode(argument: str) -> None:
         )
 
 
+def find_flaw(text: str, encoding: str) -> tuple[int, str] | None:
+    """Return how many lines precede the first thing in `text` that is not text, and a clause that says what it is."""
+    if not (flaw := _NOT_TEXT.search(text)):
+        return None
+    cause = f"this is not {encoding.upper().removesuffix('-SIG')} text"
+    if flaw[0] != UNDECODABLE:
+        cause = "there is a NUL character, so this is not text, or is UTF-16 with no byte-order mark"
+    return text.count("\n", 0, flaw.start()), cause
+
+
 def read_text(path: str | Path) -> str:
-    """The whole of a small text file, with no byte-order mark and with line feeds for line ends."""
+    """Return a small text file's content, with no byte-order mark and with line feeds for line ends."""
     try:
         with Path(path).open("rb") as stream:
-            raw = stream.read(_SMALL_FILE_BYTES + 1)
+            encoding = detect_encoding(stream.peek()[:HEAD_BYTES])
+            text = decode(stream, encoding).read(_MOST_CHARACTERS + 1)
     except OSError as error:
         raise QuantizeError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if len(raw) > _SMALL_FILE_BYTES:
-        raise QuantizeError(f"{path} is over {_SMALL_FILE_BYTES // 2**20} MiB, too large for settings. Check the path.")
-    encoding = detect_encoding(raw[:HEAD_BYTES])
-    text = decode(io.BytesIO(raw), encoding).read().lstrip("\ufeff")
-    flaws = [at for at in (text.find(UNDECODABLE), text.find("\0")) if at >= 0]
-    if flaws:
-        line = text.count("\n", 0, min(flaws)) + 1
-        raise QuantizeError(f"{path}, line {line}: this is not {encoding.upper()} text. Save the file as UTF-8.")
-    return text
+    if len(text) > _MOST_CHARACTERS:
+        raise QuantizeError(f"{path} is over {_MOST_CHARACTERS // 2**20} MiB, too large for settings. Check the path.")
+    if flaw := find_flaw(text, encoding):
+        raise QuantizeError(f"{path}, line {flaw[0] + 1}: {flaw[1]}. Save the file as UTF-8.")
+    return text.lstrip("\ufeff")
+
+
+def user_path(text: str) -> Path:
+    """Return `text` as a path with `~` expanded. Path.expanduser would raise at a name such as `~draft.yaml`."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111

@@ -9,16 +9,14 @@ from typing import Any
 
 from quantize.config.text import require_unicode
 from quantize.data.chat.template import parts_of
-from quantize.data.chat.tools import as_text
 from quantize.data.chat.transcript import spell_out
+from quantize.data.columns.layout import ColumnFinder
 from quantize.data.encoder import Encoder
-from quantize.data.parsing.cells import is_blank
-from quantize.data.parsing.column_names import plain_name
-from quantize.data.parsing.columns import ColumnFinder
-from quantize.data.readers import entries as parsing
-from quantize.data.readers import local
-from quantize.data.readers.lines import FENCE
+from quantize.data.fields.names import plain_name
+from quantize.data.fields.values import as_text, is_blank
+from quantize.data.readers import entries, local
 from quantize.data.readers.parts import Entry
+from quantize.data.readers.text_file import FENCE
 from quantize.data.rows import Message, Row, clean
 from quantize.data.sampling.mixing import scoring_settings
 from quantize.errors import QuantizeError
@@ -52,8 +50,8 @@ def read_prompts(path: str, encoder: Encoder, warnings: list[str] | None = None)
         messages = list(row.messages) or [{"role": "user", "content": row.text}]
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
-        if row.pictures or all(message["role"] == "system" for message in messages):
-            fault = "images, which prompts may not" if row.pictures else "no prompt"
+        if row.images or all(message["role"] == "system" for message in messages):
+            fault = "images, which prompts may not" if row.images else "no prompt"
             raise QuantizeError(f"{row.where}: this row has {fault}. Correct the row, or remove it.")
         prompts.append(_prompt(str(row.where), messages, row.tools, expected, encoder))
     if not 0 < len(prompts) <= MOST_PROMPTS:
@@ -78,9 +76,9 @@ def _rows(path: str, warnings: list[str]) -> Iterator[tuple[Row, str | None]]:
             raise QuantizeError(f"eval.prompts={path} has a task with no `path`. Prompts are read from files only.")
         listing, finder = local.listing(task.path), ColumnFinder(task, "`{key}: {value}` in a data .yaml")
         for part in local.parts(listing, finder, scan=2**62):
-            with closing(part.read()) as entries:
-                for entry in entries:
-                    row = _line(entry) if part.running_text else parsing.parse(entry, part, finder, counts)
+            with closing(part.read()) as part_entries:
+                for entry in part_entries:
+                    row = _line(entry) if part.running_text else entries.parse(entry, part, finder, counts)
                     if row:
                         yield row, _expected(entry.value, entry.where)
         skipped_files += len(listing.skipped)
@@ -104,5 +102,5 @@ def _expected(cells: Any, where: object) -> str | None:
         return None
     if not isinstance(named[0], str | int | float):
         raise QuantizeError(f"{where}: `{_EXPECTED}` is not text. Give the words that a right answer holds.")
-    parsing.require_whole_characters(str(named[0]), where)
+    entries.require_whole_characters(str(named[0]), where)
     return clean(str(named[0]))

@@ -21,7 +21,7 @@ def clean(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Picture:
+class ImageSource:
     """An image file or its bytes. `name` identifies it on any machine."""
 
     name: str
@@ -30,19 +30,19 @@ class Picture:
 
 @dataclass(frozen=True)
 class Row:
-    """Either `text`, or `messages` with one picture for each image part. `where` is for error messages."""
+    """Either `text`, or `messages` with one image for each image part. `where` is for error messages."""
 
     where: object
     text: str = ""
     messages: tuple[Message, ...] = ()
-    pictures: tuple[Picture, ...] = ()
+    images: tuple[ImageSource, ...] = ()
     tools: tuple[dict[str, Any], ...] = ()
 
     def content(self) -> str:
         """A string that two rows share only if they say the same."""
         if not self.messages:
             return self.text
-        names = [picture.name for picture in self.pictures]
+        names = [image.name for image in self.images]
         return json.dumps([self.messages, names, self.tools], ensure_ascii=False, sort_keys=True, default=str)
 
 

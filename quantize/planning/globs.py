@@ -3,8 +3,11 @@
 import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise, product
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import pairwise
+
+import bracex
 
 from quantize.source.matrices import Matrix
 
@@ -14,25 +17,39 @@ LONGEST_ALTERNATIVE = 1_000
 # Work is counted in comparisons of a pattern with a name. Compiling a pattern takes a few for each character.
 _WORK, _WORK_FOR_EACH_NAME, _WORK_TO_COMPILE = 1_000_000, 200, 5
 _BRACES = re.compile(r"\{([^{}]*)\}")
-_SPAN = re.compile(r"(\d{1,4})\.\.(\d{1,4})")
+_NESTED_BRACES = re.compile(r"\{[^{}]*\{")
+_SPAN = re.compile(r"\d{1,4}\.\.\d{1,4}")
 _WILDCARD = re.compile(r"[*?]|\[.*", re.DOTALL)  # what follows a bracket is left to the pattern
-
-_Place = list[Sequence[object]]  # what may stand at one place of a glob: ranges, and single words
 
 
 class TooCostlyError(ValueError):
-    """Completes a sentence whose subject is the glob."""
+    """A glob is past a limit. The message completes a sentence whose subject is the glob."""
 
 
-def expand_braces(glob: str) -> Iterator[str]:
-    """`{a,b}` is either, and `{4..7}` any number of that range."""
-    places = _places(glob)
-    if _count(places):
-        yield from map("".join, product(*([str(one) for options in place for one in options] for place in places)))
+def expand_braces(glob: str, limit: int = MOST_ALTERNATIVES) -> list[str]:
+    """Return the alternatives of `glob`, in which `{a,b}` is either word and `{4..7}` any number of that range."""
+    if _NESTED_BRACES.search(glob):
+        raise TooCostlyError("has braces inside braces")
+    alternatives = []
+    with suppress(bracex.ExpansionLimitException):
+        # To bracex, a limit of 0 is no limit.
+        for alternative in bracex.iexpand(_BRACES.sub(_as_in_bash, glob), True, limit + 1, return_empty=True):
+            if len(alternative) > LONGEST_ALTERNATIVE:
+                raise TooCostlyError(f"has an alternative of over {LONGEST_ALTERNATIVE:,} characters")
+            alternatives.append(alternative)
+        if len(alternatives) <= limit:
+            return alternatives
+    raise TooCostlyError(f"takes the recipe's globs past {MOST_ALTERNATIVES:,} alternatives")
+
+
+def _as_in_bash(braces: re.Match[str]) -> str:
+    """Respell `{1, 4..7}`, as plans print it and people type it, as `{1,{4..7}}`."""
+    items = [f"{{{item}}}" if _SPAN.fullmatch(item) else item for item in map(str.strip, braces[1].split(","))]
+    return items[0] if len(items) == 1 else f"{{{','.join(items)}}}"
 
 
 class Names:
-    """The names that matrices answer to, and how much more matching against them is allowed."""
+    """An index of the names that matrices answer to, with a budget for matching globs against them."""
 
     def __init__(self, matrices: Iterable[Matrix]) -> None:
         self._matrices: dict[str, list[Matrix]] = defaultdict(list)
@@ -45,17 +62,13 @@ class Names:
         for name in self._all:
             for term in _terms(name.split(".")):
                 self._holding[term].append(name)
-        self._alternatives, self._work = MOST_ALTERNATIVES, _WORK + _WORK_FOR_EACH_NAME * len(self._all)
+        self._alternatives_left, self._work = MOST_ALTERNATIVES, _WORK + _WORK_FOR_EACH_NAME * len(self._all)
 
     def matching(self, glob: str) -> list[Matrix]:
-        """A glob matches a whole name, or its end from any dot. A matrix may come more than once."""
-        places = _places(glob)
-        self._alternatives -= _count(places)
-        if self._alternatives < 0:
-            raise TooCostlyError(f"takes the recipe's globs past {MOST_ALTERNATIVES:,} alternatives")
-        if sum(map(_longest, places)) > LONGEST_ALTERNATIVE:
-            raise TooCostlyError(f"has an alternative of over {LONGEST_ALTERNATIVE:,} characters")
-        names = {name for pattern in expand_braces(glob) for name in self._match(pattern)}
+        """Return the matrices whose name, or its end from any dot, matches `glob`. One may come more than once."""
+        patterns = expand_braces(glob, self._alternatives_left)
+        self._alternatives_left -= len(patterns)
+        names = {name for pattern in patterns for name in self._match(pattern)}
         return [matrix for name in names for matrix in self._matrices[name]]
 
     def _match(self, pattern: str) -> Iterable[str]:
@@ -73,27 +86,5 @@ class Names:
 
 
 def _terms(parts: list[str]) -> set[object]:
-    """A name's dotted parts, and its successive numbers in pairs: a layer's and an expert's tell it from all others."""
+    """Return a name's dotted parts and its successive numbers in pairs, since a layer and an expert identify it."""
     return {*parts, *pairwise(filter(str.isdigit, parts))}
-
-
-def _places(glob: str) -> list[_Place]:
-    pieces = enumerate(_BRACES.split(glob))
-    return [[_options(one.strip()) for one in piece.split(",")] if at % 2 else [[piece]] for at, piece in pieces]
-
-
-def _options(text: str) -> Sequence[object]:
-    span = _SPAN.fullmatch(text)
-    return range(int(span[1]), int(span[2]) + 1) if span else [text]
-
-
-def _longest(place: _Place) -> int:
-    return max((len(str(options[-1])) for options in place if options), default=0)
-
-
-def _count(places: list[_Place]) -> int:
-    """Of the alternatives; any number over the limit stands for all such."""
-    count = 1
-    for place in places:
-        count = min(count * sum(map(len, place)), MOST_ALTERNATIVES + 1)
-    return count

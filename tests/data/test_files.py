@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from quantize.config.data import DataSettings
 from quantize.data import check, fingerprint
-from quantize.data.parsing.messages import clean
-from quantize.data.readers import lines
+from quantize.data.apis.turns import clean
+from quantize.data.readers import text_file
 from quantize.data.readers.parts import ROW_LIMIT
-from quantize.data.sampling import drawing as sampling
+from quantize.data.sampling import scanning
 from quantize.errors import QuantizeError
 from tests.data.helpers import jsonl, pool, read, write
 
@@ -93,6 +93,18 @@ def test_a_legacy_encoding_is_read_once_named(tmp_path):
     with pytest.raises(QuantizeError, match=r"line 3: .*data\.encoding=cp1252"):
         read(path)
     assert read(path, encoding="cp1252") == ["café", "plain"]
+
+
+def test_a_named_encoding_that_needs_a_mark_is_refused_without_one(tmp_path):
+    with pytest.raises(QuantizeError, match="does not start with BOM"):
+        read(write(tmp_path / "a.txt", "plain words\n"), encoding="utf-16")
+
+
+def test_a_whole_file_is_read_unpacked_and_within_a_limit(tmp_path):
+    file = text_file.TextFile(write(tmp_path / "a.json", gzip.compress("é\r\nb".encode("utf-16"))))
+    assert file.read(3) == "é\nb"
+    with pytest.raises(QuantizeError, match="over 2 characters"):
+        file.read(2)
 
 
 cells = st.text(st.characters(exclude_categories=["Cs", "Cc", "Cf"]) | st.sampled_from(',;\t"\n |'), min_size=1)
@@ -186,19 +198,25 @@ def test_the_fingerprint_follows_content_and_settings_but_not_place(tmp_path):
 @pytest.fixture
 def small_scan(monkeypatch):
     """Makes a file of a few hundred kilobytes a large one."""
-    monkeypatch.setattr(sampling, "scan_size", lambda *_, **__: 200_000)
-    monkeypatch.setattr(lines, "_BLOCK_BYTES", 1024)
+    monkeypatch.setattr(scanning, "scan_size", lambda *_, **__: 200_000)
+    monkeypatch.setattr(text_file, "_BLOCK_BYTES", 1024)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-be"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["bare", "marked"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-def test_blocks_give_every_line_once_with_its_number(tmp_path, small_scan, encoding, end):
+def test_blocks_give_every_line_once_with_its_number(tmp_path, small_scan, encoding, mark, end):
     # In UTF-16 the bytes of these two characters hold a line feed's, out of step.
     expected = [f"{number} \u0a05\u4e00" + "x" * (number * 37 % 1500) + "\n" for number in range(1, 80)]
-    file = lines.TextFile(write(tmp_path / "a.txt", "".join(expected).replace("\n", end).encode(encoding)), "utf-8", "")
+    file = text_file.TextFile(write(tmp_path / "a.txt", (mark + "".join(expected)).replace("\n", end).encode(encoding)))
     found = [pair for block in file.blocks(0) for pair in block()]
     assert [line for _, line in found] == expected
     assert all(str(place).endswith(f"line {line.split()[0]}") for place, line in found)
+
+
+def test_blocks_get_no_mark_that_the_file_lacks(tmp_path, small_scan):
+    file = text_file.TextFile(write(tmp_path / "a.txt", "one line\n" * 999), "utf-8-sig")
+    assert [line for block in file.blocks(0) for _, line in block()] == ["one line\n"] * 999
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])

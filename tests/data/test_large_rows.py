@@ -10,12 +10,12 @@ from PIL import ExifTags, Image, ImageOps
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from quantize.data import Encoder
-from quantize.data.parsing import quoting
+from quantize.data.fields import values
 from quantize.data.roles import Role
-from quantize.data.rows import Picture
-from quantize.data.sampling import long_text, opening_images
+from quantize.data.rows import ImageSource
+from quantize.data.sampling import image_decoding, long_text
+from quantize.data.sampling.image_decoding import open_images
 from quantize.data.sampling.image_samples import roles_among_images
-from quantize.data.sampling.opening_images import open_images
 from quantize.errors import QuantizeError
 from tests.data.helpers import byte_encoder, draw, jsonl, real_folder, texts
 
@@ -55,14 +55,14 @@ def test_image_tokens_are_found_in_a_long_text():
 
 def saved(image, kind="PNG", **options):
     image.save(out := io.BytesIO(), kind, **options)
-    return Picture("a", out.getvalue())
+    return ImageSource("a", out.getvalue())
 
 
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF", "WEBP"])
 @pytest.mark.parametrize("factor", [1, 4])
 def test_an_image_is_upright_and_shrunk_if_it_is_large(monkeypatch, kind, factor):
-    monkeypatch.setattr(opening_images, "_MOST_PIXELS", 128 * 64 // factor**2)
-    monkeypatch.setattr(opening_images, "_STRIP_PIXELS", 1000)
+    monkeypatch.setattr(image_decoding, "_MOST_PIXELS", 128 * 64 // factor**2)
+    monkeypatch.setattr(image_decoding, "_STRIP_PIXELS", 1000)
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     picture = saved(Image.linear_gradient("L").resize((128, 64)).convert("RGB"), kind, exif=exif)
@@ -79,13 +79,13 @@ def test_transparency_is_white_and_sixteen_bit_grey_is_grey():
 
 
 def test_the_images_of_a_row_share_a_limit(monkeypatch):
-    monkeypatch.setattr(opening_images, "_MOST_PIXELS_IN_A_ROW", 64 * 64)
+    monkeypatch.setattr(image_decoding, "_MOST_PIXELS_IN_A_ROW", 64 * 64)
     assert [image.size for image in open_images([saved(Image.new("L", (64, 64)))] * 4, "here")] == [(32, 32)] * 4
 
 
 def test_an_image_that_cannot_be_held_is_refused_before_it_is_decoded(monkeypatch):
-    monkeypatch.setattr(opening_images, "_MOST_BYTES_TO_DECODE", 100 * 100)
-    monkeypatch.setattr(opening_images, "_on_white", None)
+    monkeypatch.setattr(image_decoding, "_MOST_BYTES_TO_DECODE", 100 * 100)
+    monkeypatch.setattr(image_decoding, "_on_white", None)
     for picture in (saved(Image.new("RGB", (60, 60))), saved(Image.new("L", (60, 60)), "JPEG", progressive=True)):
         with pytest.raises(QuantizeError, match="here: the image is too large to decode"):
             open_images([picture], "here")
@@ -115,5 +115,5 @@ def test_huge_rows_and_images_take_under_one_and_a_half_gibibytes(tmp_path):
 
 
 def test_a_cell_in_pythons_spelling_with_very_many_items_is_not_parsed():
-    assert quoting.parse("{'a': [" + "1," * 1000 + "]}") == {"a": [1] * 1000}
-    assert quoting.parse("{'a': [" + "1," * 2**19 + "]}") is None
+    assert values.parse("{'a': [" + "1," * 1000 + "]}") == {"a": [1] * 1000}
+    assert values.parse("{'a': [" + "1," * 2**19 + "]}") is None

@@ -51,6 +51,10 @@ def test_the_index_finds_what_trying_every_name_finds(glob):
     assert set(Names(FEW).matching(glob)) == expected
 
 
+def test_braces_may_mix_words_and_ranges():
+    assert expand_braces("{1, 10..11}.{up}_{a,}") == ["1.up_a", "1.up_", "10.up_a", "10.up_", "11.up_a", "11.up_"]
+
+
 @pytest.mark.parametrize("ending", ["_proj", "_*"])
 def test_every_name_pasted_in_takes_work_in_proportion_to_their_number(ending):
     """The limit on work is linear in the names, so trying each name on each glob would pass it many times over."""
@@ -72,8 +76,9 @@ def test_the_line_that_the_plan_prints_for_the_largest_model_is_within_the_limit
         ("{,}" * 40, "past 500,000 alternatives"),
         ("{a}" * 5000, "over 1,000 characters"),
         ("*{0..9999}*{0..9}*", "too long to match"),
+        ("{a,{b,c}}", "braces inside braces"),
     ],
-    ids=["ranges", "commas", "long", "wildcards"],
+    ids=["ranges", "commas", "long", "wildcards", "nested"],
 )
 def test_a_glob_that_expands_hugely_is_refused_by_name(plan, model, glob, message):
     with pytest.raises(QuantizeError, match=f"Rule 'a': '{re.escape(glob[:40])}.*{message}"):

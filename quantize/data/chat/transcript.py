@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from quantize.data.chat.template import REASONING_KEYS, REJECTED, Template, parts_of
-from quantize.data.chat.tools import as_text
+from quantize.data.fields.values import as_text
 from quantize.data.roles import Role, run_of
 from quantize.data.rows import Message
 

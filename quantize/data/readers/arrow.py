@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quantize.data.parsing.column_names import IMAGE, leaf
-from quantize.data.parsing.columns import ColumnFinder
+from quantize.data.columns.layout import ColumnFinder
+from quantize.data.fields.names import IMAGE, leaf
 from quantize.data.readers.compressed import check_expansion
 from quantize.data.readers.parts import Entries, Entry, Part, size_of
 from quantize.errors import QuantizeError

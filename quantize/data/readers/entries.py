@@ -6,11 +6,12 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 
 from quantize.config.text import is_unicode
-from quantize.data.parsing.cells import is_blank, unquote
-from quantize.data.parsing.columns import ColumnFinder, Layout
-from quantize.data.parsing.exchange import Exchange
-from quantize.data.parsing.responses import NOTES, Outcome, settle
-from quantize.data.parsing.unused import Leftovers
+from quantize.data.apis.responses import NOTES, Outcome, settle
+from quantize.data.columns.cells import unquote
+from quantize.data.columns.exchange import Exchange
+from quantize.data.columns.layout import ColumnFinder, Layout
+from quantize.data.fields.unused import Leftovers
+from quantize.data.fields.values import is_blank
 from quantize.data.readers.parts import ROW_LIMIT, Entry, Part, too_long
 from quantize.data.rows import BadRow, Row
 from quantize.errors import QuantizeError

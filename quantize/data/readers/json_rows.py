@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import IO, Any
 
-from quantize.data.parsing.column_names import CONTEXT, KNOWN, OTHER_PROMPT, PROMPT, leaf, names_messages
-from quantize.data.parsing.messages import is_structured, is_turn
-from quantize.data.parsing.streams import is_stream
-from quantize.data.readers.lines import FENCE, Lines, Place, TextFile
+from quantize.data.apis.streams import is_stream
+from quantize.data.apis.turns import is_structured, is_turn
+from quantize.data.fields.names import CONTEXT, KNOWN, OTHER_PROMPT, PROMPT, leaf, names_messages
 from quantize.data.readers.parts import ROW_LIMIT, Entries, Entry, Part, size_of, too_long
+from quantize.data.readers.text_file import FENCE, Lines, Place, TextFile
 from quantize.errors import QuantizeError
 
 # Not strict: a raw tab inside a string has one meaning.

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from quantize.data.parsing.columns import ColumnFinder
+from quantize.data.columns.layout import ColumnFinder
 from quantize.data.readers import arrow, json_rows, plain, tables
 from quantize.data.readers.compressed import COMPRESSIONS
-from quantize.data.readers.lines import TextFile
 from quantize.data.readers.parts import ROW_LIMIT, Entries, Entry, Part, too_long
+from quantize.data.readers.text_file import TextFile
 from quantize.errors import QuantizeError, some, suggest
 
 _PLAIN = (".txt", ".text", ".md")
@@ -134,7 +134,7 @@ def _is_known(path: Path) -> bool:
 
 
 def _text_file(path: Path, finder: ColumnFinder) -> TextFile:
-    remedy = f"name its encoding, as in {finder.key('encoding', 'cp1252')}"
+    remedy = f"Save the file as UTF-8, or name its encoding, as in {finder.key('encoding', 'cp1252')}"
     return TextFile(path, finder.task.encoding or "utf-8", remedy)
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from quantize.data.readers.lines import Lines, TextFile
 from quantize.data.readers.parts import Entries, Entry, Part
+from quantize.data.readers.text_file import Lines, TextFile
 
 
 def parts(file: TextFile, name: str, scan: int) -> list[Part]:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
-from quantize.data.parsing.column_names import plain_name, steps
-from quantize.data.parsing.columns import ColumnFinder
-from quantize.data.readers.lines import FENCE, Place, TextFile
+from quantize.data.columns.layout import ColumnFinder
+from quantize.data.fields.names import plain_name, steps
 from quantize.data.readers.parts import ROW_LIMIT, Entries, Entry, Part, too_long
+from quantize.data.readers.text_file import FENCE, Place, TextFile
 from quantize.errors import QuantizeError
 
 _DELIMITERS = (",", ";", "\t", "|")

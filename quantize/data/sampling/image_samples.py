@@ -9,10 +9,10 @@ import torch
 from quantize.data.encoder import Encoder
 from quantize.data.roles import Role, run_of
 from quantize.data.rows import Row
-from quantize.data.sampling.drawing import MAX_CHARS_PER_TOKEN
+from quantize.data.sampling.image_decoding import open_images
 from quantize.data.sampling.long_text import STRETCH_CHARACTERS
-from quantize.data.sampling.opening_images import open_images
 from quantize.data.sampling.samples import Inputs
+from quantize.data.sampling.scanning import MAX_CHARS_PER_TOKEN
 from quantize.errors import QuantizeError, suggest
 
 _MIN_TEXT_AFTER_IMAGE = 8
@@ -35,12 +35,12 @@ def process(row: Row, text: str, encoder: Encoder, options: Mapping[str, Any]) -
     """The model's inputs for `row`, whose conversation reads `text`. `input_ids` is [1, length]."""
     processor = encoder.processor
     _check_options(processor, options)
-    pictures = open_images(row.pictures, row.where)
+    images = open_images(row.images, row.where)
     has_bos = tuple(encoder.encode(text)[: len(encoder.bos)]) == encoder.bos
     try:
         inputs = processor(
             text=[text],
-            images=[pictures],
+            images=[images],
             add_special_tokens=not has_bos,
             return_tensors="pt",
             verbose=False,

@@ -11,7 +11,7 @@ from quantize.data.chat.transcript import transcribe
 from quantize.data.encoder import Encoder
 from quantize.data.roles import Role, run_of
 from quantize.data.rows import Row
-from quantize.data.sampling import image_samples as images
+from quantize.data.sampling import image_samples
 from quantize.data.sampling.long_text import LongText
 from quantize.data.sampling.samples import Sample
 
@@ -97,7 +97,7 @@ class Packer:
 
     def __next__(self) -> Sample:
         while self._rows or self._tails:
-            if self._rows and self._rows[0].pictures:
+            if self._rows and self._rows[0].images:
                 return self._image_sample(self._rows.popleft())
             tokens, roles = self._fill()
             if len(tokens) >= _MIN_TOKENS and tokens not in self._seen:
@@ -133,7 +133,7 @@ class Packer:
         return piece.start
 
     def _next_piece(self) -> _Piece | None:
-        at = next((at for at, row in enumerate(self._rows) if not row.pictures), None)
+        at = next((at for at, row in enumerate(self._rows) if not row.images), None)
         if at is None:
             return self._tails.popleft() if self._tails else None
         row = self._rows[at]
@@ -178,9 +178,9 @@ class Packer:
     def _image_sample(self, row: Row) -> Sample:
         transcript = transcribe(self._encoder.image_template, row.messages, row.tools)
         self.notes += transcript.notes
-        text = transcript.text[: images.usable_length(row, transcript.text, self._encoder, self._seq_len)]
-        whole = images.process(row, text, self._encoder, self._options)
-        sample = images.shorten(whole, self._encoder, self._seq_len)
+        text = transcript.text[: image_samples.usable_length(row, transcript.text, self._encoder, self._seq_len)]
+        whole = image_samples.process(row, text, self._encoder, self._options)
+        sample = image_samples.shorten(whole, self._encoder, self._seq_len)
         length = sample["input_ids"].shape[1]
         if length > self._seq_len:
             self.notes[_LONG_IMAGES] += 1
@@ -188,6 +188,6 @@ class Packer:
         unencoded = round((len(transcript.text) - len(text)) * len(bare_tokens) / max(1, len(text)))
         self._cut_for_good += whole["input_ids"].shape[1] - length + unencoded
         self.rows_used += 1
-        self.images += len(row.pictures)
-        roles = images.roles_among_images(bare_tokens, bare_roles, whole["input_ids"][0].tolist())
+        self.images += len(row.images)
+        roles = image_samples.roles_among_images(bare_tokens, bare_roles, whole["input_ids"][0].tolist())
         return Sample(sample, roles[:length])

@@ -12,12 +12,11 @@ from typing import Any
 from quantize.config.data import DataSettings, TaskSettings
 from quantize.data.builtin import seeds
 from quantize.data.builtin import text as builtin
-from quantize.data.parsing.columns import ColumnFinder
-from quantize.data.readers import entries as parsing
-from quantize.data.readers import hub, local
+from quantize.data.columns.layout import ColumnFinder
+from quantize.data.readers import entries, hub, local
 from quantize.data.request import Request
 from quantize.data.rows import Pool, Row
-from quantize.data.sampling import drawing as sampling
+from quantize.data.sampling import scanning
 from quantize.errors import QuantizeError, some
 
 _QUICK = Request("calibration", samples=1, seq_len=2, seed=0)
@@ -94,7 +93,7 @@ def _check_task(task: TaskSettings, finder: ColumnFinder) -> None:
     found = local.listing(task.path)
     first = local.Listing(found.root, found.files[:1], found.attached)
     for part in local.parts(first, finder, scan=2**62)[:1]:
-        with closing(parsing.read(part, finder, _QUICK.seq_len, Counter())) as rows:
+        with closing(entries.read(part, finder, _QUICK.seq_len, Counter())) as rows:
             seen = 0
             for seen, row in enumerate(islice(rows, _QUICK_ENTRIES), 1):  # noqa: B007
                 if row:
@@ -109,7 +108,7 @@ def _no_text(task: TaskSettings) -> QuantizeError:
 
 def _pool(data: DataSettings, name: str, request: Request) -> Pool:
     task, finder, warnings = data.tasks[name], _finder(data, name, request), []
-    limit = sampling.scan_size(request, data.shares[name], is_local=bool(task.path))
+    limit = scanning.scan_size(request, data.shares[name], is_local=bool(task.path))
     if task.path:
         found = local.listing(task.path)
         parts = local.parts(found, finder, limit)
@@ -118,7 +117,7 @@ def _pool(data: DataSettings, name: str, request: Request) -> Pool:
             warnings.append(f"skipped {some(map(found.name, found.skipped))}, being empty or of an unknown kind")
     else:
         parts, source = hub.open_set(task)
-    scan = sampling.sample(parts, finder, request, limit)
+    scan = scanning.sample(parts, finder, request, limit)
     if not scan.rows:
         raise _no_text(task)
     if heads := [part.path.name for part in scan.unfinished if part.path and part.is_whole_file]:
@@ -126,7 +125,7 @@ def _pool(data: DataSettings, name: str, request: Request) -> Pool:
             f"only the beginning of {some(heads)} was sampled; an uncompressed .jsonl or .txt file, or a Parquet "
             "file with many row groups, is sampled from end to end"
         )
-    if task.path and found.attached and not any(row.pictures for row in scan.rows):
+    if task.path and found.attached and not any(row.images for row in scan.rows):
         warnings.append(f"no row names the folder's images; pick their column with {finder.key('image_column')}")
     if scan.counts["empty"]:
         warnings.append(
@@ -136,11 +135,11 @@ def _pool(data: DataSettings, name: str, request: Request) -> Pool:
         warnings.append(f"skipped rows that repeat another (at least {scan.counts['duplicate']:,})")
     if scan.counts["unasked"]:
         warnings.append(f"conversations with no user's turn were read as they are ({scan.counts['unasked']:,} in all)")
-    warnings += parsing.response_warnings(scan.counts)
+    warnings += entries.response_warnings(scan.counts)
     if finder.unused:
         warnings.append(_unused_text(finder, scan.counts["read"] + scan.counts["empty"]))
     source |= {"columns": sorted(finder.used), "read": "part" if scan.unfinished else "whole"}
-    counts = {key: scan.counts[key] for key in ("read", "empty", "duplicate")} | parsing.response_faults(scan.counts)
+    counts = {key: scan.counts[key] for key in ("read", "empty", "duplicate")} | entries.response_faults(scan.counts)
     notes = tuple(f"Task {name}: {warning}." for warning in warnings)
     return Pool(tuple(scan.rows), source, counts, notes, dict(sorted(finder.unused.items())))
 

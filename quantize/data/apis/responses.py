@@ -6,10 +6,11 @@ from enum import StrEnum
 from functools import lru_cache
 from typing import Any
 
-from quantize.data.parsing import column_names as names
-from quantize.data.parsing import failures, quoting, streams, wire
-from quantize.data.parsing.cells import Cells, is_blank
-from quantize.data.parsing.messages import is_structured
+from quantize.data.apis import failures, streams
+from quantize.data.apis.events import read_events
+from quantize.data.apis.turns import is_structured
+from quantize.data.fields import names, values
+from quantize.data.fields.values import Cells, is_blank
 
 _REQUEST_WRAPPERS = ("request", "req", "params", "request_body")
 _OF_A_REQUEST = frozenset(
@@ -98,7 +99,7 @@ def _fields(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
         return
     yield path, value
     if isinstance(value, str) and _WRAPS_A_RESPONSE.match(value):
-        value = quoting.parse(value)
+        value = values.parse(value)
     if isinstance(value, dict) and depth < _DEEPEST_FIELD and not is_structured(value):
         for key, inner in value.items():
             if names.leaf(str(key)) not in _NOT_LOOKED_INTO:
@@ -121,7 +122,7 @@ def _are_texts(value: Any) -> bool:
 
 def _read_response(value: Any, is_response: bool) -> tuple[list[Any] | None, Outcome | None] | None:
     """Return the answer in `value` and what went wrong with it, or None if it is not in an API's form."""
-    if (read := wire.read_events(value)) is None:
+    if (read := read_events(value)) is None:
         return None
     events = read.events
     if len(events) == 1 and read.rest and not read.is_framed and not read.rest.startswith(("{", "<")):

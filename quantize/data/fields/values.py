@@ -6,6 +6,8 @@ import re
 import warnings
 from typing import Any
 
+Cells = dict[str, Any]  # a row's values by dotted name
+
 MAPPING = re.compile(r"""\s*\{\s*["']""")
 LIST = re.compile(r"""\s*\[\s*[{\[]\s*["']""")
 
@@ -29,3 +31,21 @@ def parse(text: str) -> Any:
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return None
+
+
+def is_blank(value: Any) -> bool:
+    """Return whether `value` is missing. pandas writes that as NaN, the one value that differs from itself."""
+    return not value.strip() if isinstance(value, str) else value is None or value == [] or value != value
+
+
+def first(mapping: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    """Return the first value under `keys` that is not None, which Parquet gives for keys that only other rows have."""
+    return next((mapping[key] for key in keys if mapping.get(key) is not None), None)
+
+
+def listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -6,8 +6,8 @@ from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from quantize.data.parsing.columns import ColumnFinder
-from quantize.data.readers import entries as parsing
+from quantize.data.columns.layout import ColumnFinder
+from quantize.data.readers import entries
 from quantize.data.readers.parts import Part
 from quantize.data.request import Request
 from quantize.data.rows import Row, rank
@@ -53,7 +53,7 @@ def sample(parts: list[Part], finder: ColumnFinder, request: Request, limit: int
                 copies[place] += 1
                 continue
             # A long row counts for half a sample at most, so that there are rows to spare.
-            worth = half_sample if row.pictures else min(_text_size(row), half_sample)
+            worth = half_sample if row.images else min(_text_size(row), half_sample)
             kept[place] = row, worth
             heapq.heappush(highest_first, -place)
             total += worth
@@ -80,7 +80,7 @@ def _rows(
         while (waiting or reading) and scan.counts["characters"] <= limit:
             if waiting and len(reading) < _OPEN_PARTS:
                 part = waiting.popleft()
-                reading.appendleft((part, parsing.read(part, finder, request.seq_len, scan.counts)))
+                reading.appendleft((part, entries.read(part, finder, request.seq_len, scan.counts)))
             for row in reading[0][1]:
                 if row is None:
                     reading.rotate(-1)

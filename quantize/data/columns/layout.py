@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from quantize.config.data import TaskSettings
-from quantize.data.parsing import column_names as usual
-from quantize.data.parsing.cells import ABSENT, Cells, dig, is_blank, spread
-from quantize.data.parsing.column_names import leaf, lies_in, plain_name, steps
-from quantize.data.parsing.messages import is_structured
-from quantize.data.parsing.responses import Outcome, settle
+from quantize.data.apis.responses import Outcome, settle
+from quantize.data.apis.turns import is_structured
+from quantize.data.columns.cells import ABSENT, dig, spread
+from quantize.data.fields import names as usual
+from quantize.data.fields.names import leaf, lies_in, plain_name, steps
+from quantize.data.fields.values import Cells, is_blank
 from quantize.data.rows import BadRow
 from quantize.errors import QuantizeError, some, suggest
 

@@ -1,4 +1,4 @@
-"""The lines of a text file, from its start or from blocks anywhere in it."""
+"""Reads a text file that may be compressed: whole, line by line, or in blocks of lines from anywhere in it."""
 
 import codecs
 import io
@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from quantize.config.text import HEAD_BYTES, UNDECODABLE, decode, detect_encoding
+from quantize.config.text import HEAD_BYTES, decode, detect_encoding, find_flaw
 from quantize.data.readers.compressed import Opener, Unpacked, opener_for
 from quantize.data.readers.parts import ROW_LIMIT, too_long
 from quantize.errors import QuantizeError
@@ -21,8 +21,8 @@ _BLOCK_BYTES = 2**18
 _MAX_BLOCKS = 2**16
 _LFS_POINTER = b"version https://git-lfs."
 
+# The line before or after a block of Markdown, which stays in a file that was pasted from a chat or a web page.
 FENCE = re.compile(r"[ \t]*(?:`{3,}|~{3,})[\w+-]*[ \t]*$", re.MULTILINE)
-"""The line before or after a block of Markdown, which stays in a file that was pasted from a chat or a web page."""
 
 
 class Place(NamedTuple):
@@ -41,11 +41,9 @@ Lines = Generator[tuple[Place, str], None, None]
 
 @dataclass(frozen=True)
 class TextFile:
-    """`fallback` is the encoding of a file that does not show its own; `remedy` says how the user sets it."""
-
     path: Path
-    fallback: str
-    remedy: str
+    default_encoding: str = "utf-8"  # for a file that does not show its own
+    remedy: str = "Save the file as UTF-8"  # for a file that cannot be decoded
 
     @cached_property
     def encoding(self) -> str:
@@ -53,7 +51,7 @@ class TextFile:
             head = stream.read(HEAD_BYTES)
         if head.startswith(_LFS_POINTER):
             raise QuantizeError(f"{self.path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-        return detect_encoding(head, self.fallback)
+        return detect_encoding(head, self.default_encoding)
 
     @contextmanager
     def text(self) -> Iterator[IO[str]]:
@@ -61,13 +59,22 @@ class TextFile:
         with self._bytes() as stream:
             yield decode(stream, encoding)
 
+    def read(self, limit: int) -> str:
+        """Return the whole text without its byte-order mark, and refuse one of over `limit` characters."""
+        with self.text() as stream:
+            text = stream.read(limit + 1)
+        self.check(text, Place(self, 1))
+        if len(text) > limit:
+            raise QuantizeError(f"{self.path} holds over {limit:,} characters, which is too many. Check the path.")
+        return text.lstrip("\ufeff")
+
     def lines(self) -> Lines:
-        """Every line, with its line feed."""
+        """Yield every line with its place and its line feed."""
         with self.text() as stream:
             yield from self._numbered(stream, 0)
 
     def blocks(self, larger_than: int) -> list[Callable[[], Lines]]:
-        """Readers that between them give every line once: one, unless the file is large and allows seeking."""
+        """Return readers that between them give every line once: one, unless the file is large and allows seeking."""
         size = self.path.stat().st_size
         if size <= larger_than or self._decompressor:
             return [self.lines]
@@ -76,17 +83,8 @@ class TextFile:
 
     def check(self, text: str, place: Place) -> None:
         """Refuse `text`, which begins at `place`, if it was not text in this file's encoding."""
-        if UNDECODABLE in text or "\0" in text:
-            at = min(at for at in (text.find(UNDECODABLE), text.find("\0")) if at >= 0)
-            place = place._replace(line=place.line + text.count("\n", 0, at))
-            if text[at] == "\0":
-                raise QuantizeError(
-                    f"{place}: there is a NUL character, which text never holds. Remove it. "
-                    f"If the file is UTF-16 with no byte-order mark, save it as UTF-8, or {self.remedy}."
-                )
-            raise QuantizeError(
-                f"{place}: this is not {self.encoding.upper()} text. Save the file as UTF-8, or {self.remedy}."
-            )
+        if flaw := find_flaw(text, self.encoding):
+            raise QuantizeError(f"{place._replace(line=place.line + flaw[0])}: {flaw[1]}. {self.remedy}.")
 
     def lines_before(self, offset: int) -> int:
         decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(self.encoding)("replace"), translate=True)
@@ -107,11 +105,11 @@ class TextFile:
         with self._bytes() as stream:
             start, stop = self._line_start(stream, start), self._line_start(stream, stop)
             stream.seek(start)
-            raw = stream.read(stop - start)
+            raw = (self._mark if start else b"") + stream.read(stop - start)
         yield from self._numbered(decode(io.BytesIO(raw), self.encoding), start)
 
     def _line_start(self, stream: IO[bytes], offset: int) -> int:
-        """The byte after the first line end at or beyond `offset`, which is a multiple of any character's width."""
+        """Return the byte after the first line end from `offset`, which is a multiple of any character's width."""
         if not offset:
             return 0
         end, step = self._line_end, 2**14
@@ -130,7 +128,16 @@ class TextFile:
         with self._bytes() as stream:
             head = stream.read(_BLOCK_BYTES).decode(self.encoding, "replace")
         end = "\r" if "\r" in head and "\n" not in head else "\n"
-        return end.encode(self.encoding).removeprefix("".encode(self.encoding))
+        native_mark = "".encode(self.encoding)
+        encoded = end.encode(self.encoding).removeprefix(native_mark)
+        return encoded if self._mark in (native_mark, b"") else encoded[::-1]
+
+    @cached_property
+    def _mark(self) -> bytes:
+        """The file's byte-order mark, if its codec expects one. A block from the middle needs it too."""
+        with self._bytes() as stream:
+            head = stream.read(len("".encode(self.encoding)))
+        return b"" if head.decode(self.encoding, "replace") else head
 
     @cached_property
     def _decompressor(self) -> Opener | None:
@@ -143,6 +150,6 @@ class TextFile:
             with self.path.open("rb") as stream:
                 opener = self._decompressor
                 yield io.BufferedReader(Unpacked(self.path, stream, opener)) if opener else stream
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
             reason = getattr(error, "strerror", None) or error
             raise QuantizeError(f"Cannot read {self.path}: {reason}. Check the file, or copy it again.") from None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from PIL import ExifTags, Image, ImageOps
 
-from quantize.data.rows import Picture
+from quantize.data.rows import ImageSource
 from quantize.errors import QuantizeError
 
 # Pillow also reads formats that start other programs (EPS).
@@ -22,15 +22,15 @@ _MOST_ELONGATION = 500  # A processor that enlarges the short side would make a 
 _STRIP_PIXELS = 2**20
 
 
-def open_images(pictures: Sequence[Picture], where: object) -> list[Image.Image]:
+def open_images(images: Sequence[ImageSource], where: object) -> list[Image.Image]:
     """Open one row's images in RGB: upright, on white where they are transparent, and shrunk if they are huge."""
-    most_pixels = min(_MOST_PIXELS, _MOST_PIXELS_IN_A_ROW // len(pictures))
-    return [_open(picture, most_pixels, where) for picture in pictures]
+    most_pixels = min(_MOST_PIXELS, _MOST_PIXELS_IN_A_ROW // len(images))
+    return [_open(image, most_pixels, where) for image in images]
 
 
-def _open(picture: Picture, most_pixels: int, where: object) -> Image.Image:
-    source = io.BytesIO(picture.source) if isinstance(picture.source, bytes) else picture.source
-    name = "the image" if isinstance(picture.source, bytes) else picture.source
+def _open(image: ImageSource, most_pixels: int, where: object) -> Image.Image:
+    source = io.BytesIO(image.source) if isinstance(image.source, bytes) else image.source
+    name = "the image" if isinstance(image.source, bytes) else image.source
     too_large = QuantizeError(f"{where}: {name} is too large to decode. Shrink it to {_MOST_PIXELS:,} pixels or fewer.")
     try:
         with (

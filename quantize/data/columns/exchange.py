@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from quantize.data.chat.image_parts import place_images, without_images
-from quantize.data.chat.tools import definitions
-from quantize.data.parsing import column_names as names
-from quantize.data.parsing.cells import Cells, is_blank
-from quantize.data.parsing.columns import Layout
-from quantize.data.parsing.messages import TurnReader, extend, is_turn
-from quantize.data.parsing.unused import Leftovers
+from quantize.data.apis.tools import definitions
+from quantize.data.apis.turns import TurnReader, extend, is_turn
+from quantize.data.columns.images import place_images, without_images
+from quantize.data.columns.layout import Layout
+from quantize.data.fields import names
+from quantize.data.fields.unused import Leftovers
+from quantize.data.fields.values import Cells, is_blank
 from quantize.data.rows import BadRow, Message, Row, clean
 from quantize.jsonfile import TOO_DEEP, is_too_deep
 
@@ -53,9 +53,9 @@ class Exchange:
             messages[:0] = [{"role": "system", "content": system}] * bool(system)
         if not with_images:
             messages = without_images(messages)
-        messages, pictures = place_images(messages, images, folder)
+        messages, images = place_images(messages, images, folder)
         tools = self._take(layout.tools) if isinstance(self._peek(layout.tools), list) else []
-        return Row(where, "", tuple(messages), tuple(pictures), tuple(definitions(tools)))
+        return Row(where, "", tuple(messages), tuple(images), tuple(definitions(tools)))
 
     def _answered(self, messages: list[Message]) -> list[Message]:
         layout = self._layout

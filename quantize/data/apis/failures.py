@@ -5,7 +5,7 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
-from quantize.data.parsing.column_names import plain_name
+from quantize.data.fields.names import plain_name
 from quantize.jsonfile import Json
 
 _STATUS_KEYS = re.compile(r"(http|response|res|resp)?_?status_?(code)?|(http|response)_?code")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from quantize.data.parsing import quoting
+from quantize.data.fields import values
 from quantize.jsonfile import Json
 
 _DECODER = json.JSONDecoder(strict=False)
@@ -41,9 +41,9 @@ def read_events(value: Any) -> Events | None:
     """Read server-sent events, lines of JSON, a JSON array, AWS frames, or a list of events or of pieces of those."""
     if isinstance(value, str) and value.startswith(("b'", 'b"')):  # Python's spelling of a body that is bytes.
         with suppress(ValueError, SyntaxError, AttributeError, TypeError, RecursionError, MemoryError):
-            value = quoting.python_literal(value).decode(errors="ignore")
+            value = values.python_literal(value).decode(errors="ignore")
     if isinstance(value, str) and value.lstrip()[:1] == "[" and not _JSON.match(value):
-        value = (quoting.parse(f"[{value}]") or [None])[0] if _LISTED_TEXTS.match(value) else quoting.parse(value)
+        value = (values.parse(f"[{value}]") or [None])[0] if _LISTED_TEXTS.match(value) else values.parse(value)
     if isinstance(value, bytes):
         value = value.decode(errors="ignore")
     if isinstance(value, list) and value and all(isinstance(piece, str) for piece in value):
@@ -60,8 +60,8 @@ def read_events(value: Any) -> Events | None:
 def _from_text(text: str) -> Events | None:
     if _JSON.match(text):
         return _scan(text, is_framed=False)
-    if quoting.MAPPING.match(text):  # In Python's spelling.
-        return Events([_opened(event)]) if isinstance(event := quoting.parse(text), dict) else None
+    if values.MAPPING.match(text):  # In Python's spelling.
+        return Events([_opened(event)]) if isinstance(event := values.parse(text), dict) else None
     if _SERVER_SENT.match(text):
         return _scan(_FRAMING.sub("", text.lstrip("\ufeff \t").replace("\r", "\n")), is_framed=True)
     if "\0" in text[:16] and (headers := list(_AWS_HEADER.finditer(text))):
@@ -97,7 +97,7 @@ def _opened(event: Json) -> Json:
         if isinstance(inner, bytes):
             inner = inner.decode(errors="replace")
         if isinstance(inner, str):
-            inner = quoting.parse(inner)
+            inner = values.parse(inner)
         if isinstance(inner, dict):
             event = inner
     return event

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from quantize.data.chat.tools import first
+from quantize.data.fields.values import first
 from quantize.jsonfile import Json, parse_json
 
 _EVENTS_TO_RECOGNISE = 8

@@ -3,13 +3,12 @@
 import re
 from typing import Any
 
-from quantize.data.parsing import column_names as names
-from quantize.data.parsing.messages import is_structured, is_turn
-from quantize.data.parsing.quoting import LIST, MAPPING, parse
+from quantize.data.apis.turns import is_structured, is_turn
+from quantize.data.fields import names
+from quantize.data.fields.values import LIST, MAPPING, Cells, is_blank, parse
 from quantize.data.rows import BadRow
 from quantize.jsonfile import TOO_DEEP, is_too_deep
 
-Cells = dict[str, Any]
 ABSENT = object()
 
 _DEEPEST_WRAPPER = 5
@@ -71,11 +70,6 @@ def dig(row: dict[Any, Any], path: str) -> Any:
             return ABSENT
         value, rest = value.get(found[1]), rest[found[0] :]
     return unquote(path, value) if isinstance(value, str) else value
-
-
-def is_blank(value: Any) -> bool:
-    """pandas writes a missing value as NaN, the one value that differs from itself."""
-    return not value.strip() if isinstance(value, str) else value is None or value == [] or value != value
 
 
 def unquote(name: str, text: str) -> Any:

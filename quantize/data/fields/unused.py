@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from quantize.data.parsing.column_names import leaf
-from quantize.data.parsing.quoting import parse
+from quantize.data.fields.names import leaf
+from quantize.data.fields.values import parse
 from quantize.data.rows import Row, clean
 
 _MOST_NAMES = 30

@@ -1,18 +1,13 @@
 """Tool calls and tool definitions of any API, in the form that chat templates take."""
 
-import json
 from contextlib import suppress
 from typing import Any
 
+from quantize.data.fields.values import first
 from quantize.jsonfile import Json, parse_json
 
 _ARGUMENTS = ("arguments", "args", "input", "parameters")
 _SCHEMA = ("parameters", "input_schema", "inputSchema")
-
-
-def first(mapping: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    """Parquet gives every mapping of a column all the keys that any has, so None means absent."""
-    return next((mapping[key] for key in keys if mapping.get(key) is not None), None)
 
 
 def tool_call(call: Any) -> Json | None:
@@ -55,7 +50,3 @@ def _definition(tool: Any) -> Any:
         return tool
     function = {"name": tool["name"], "description": tool.get("description"), "parameters": first(tool, _SCHEMA)}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from quantize.data.chat.tools import as_text, first, tool_call
-from quantize.data.parsing import streams
-from quantize.data.parsing.unused import Leftovers
+from quantize.data.apis import streams
+from quantize.data.apis.tools import tool_call
+from quantize.data.fields.unused import Leftovers
+from quantize.data.fields.values import as_text, first, listed
 from quantize.data.rows import BadRow, Message, clean
 from quantize.jsonfile import Json
 
@@ -119,9 +120,9 @@ class TurnReader:
         content, results = turn.get(key), list[Message]()
         if role == "tool" and not _is_content(content):
             content = as_text(content)
-        for part in (*_listed(content), *_listed(turn.get("refusal") or None)):
+        for part in (*listed(content), *listed(turn.get("refusal") or None)):
             self._part(part, message, results)
-        for call in (call for name in _CALL_KEYS for call in _listed(turn.get(name) or None)):
+        for call in (call for name in _CALL_KEYS for call in listed(turn.get(name) or None)):
             self._call(call, message)
         for name in turn.keys() - used - {key}:
             self._leave(name, turn[name])
@@ -139,7 +140,7 @@ class TurnReader:
         if kind in _THOUGHT or (kind == "text" and part.get("thought")):
             self._thought(body["reasoningText"] if isinstance(body.get("reasoningText"), dict) else part, message)
         elif kind == "citationsContent":
-            for cited in _listed(body.get("content")):
+            for cited in listed(body.get("content")):
                 self._part(cited, message, results)
             self._leave("citations", body.get("citations"))
         elif kind == "guardContent":
@@ -168,7 +169,7 @@ class TurnReader:
             self._left.add(self._name(kind), part, is_text=True)
 
     def _thought(self, part: Json, message: Message) -> None:
-        texts = _listed(part.get("thinking") or part.get("text") or part.get("content") or part.get("summary") or None)
+        texts = listed(part.get("thinking") or part.get("text") or part.get("content") or part.get("summary") or None)
         for text in texts:
             _add_reasoning(message, as_text(text.get("text") or "" if isinstance(text, dict) else text))
         if part.get("content"):
@@ -218,7 +219,7 @@ def _is_content(value: Any) -> bool:
     """False for the data that a tool returned as it is."""
     if isinstance(value, dict | list):
         known = (*_TEXT, *_IMAGE, *_RESULT, *_UNTYPED, "document")
-        return all(isinstance(part, dict) and _kind(part) in known and _is_bare(part) for part in _listed(value))
+        return all(isinstance(part, dict) and _kind(part) in known and _is_bare(part) for part in listed(value))
     return True
 
 
@@ -271,10 +272,6 @@ def _role(turn: Json) -> str | None:
     if role is None and turn.get("type") in ("system", "human", "ai", "tool"):  # LangChain's
         role = turn["type"]
     return _ROLES.get(role.strip().lower()) if isinstance(role, str) else None
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _lower_keys(mapping: dict[Any, Any]) -> Json:

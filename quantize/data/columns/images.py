@@ -7,16 +7,16 @@ import re
 from pathlib import Path
 from typing import Any
 
-from quantize.data.chat.tools import first
-from quantize.data.rows import BadRow, Message, Picture
+from quantize.data.fields.values import first
+from quantize.data.rows import BadRow, ImageSource, Message
 
 _IMAGE_MARK = re.compile(r"\n?<image>\n?")
 
 
 def place_images(
     messages: list[Message], images: list[Any], folder: Path | None
-) -> tuple[list[Message], list[Picture]]:
-    """The messages, and one picture for each of their image parts.
+) -> tuple[list[Message], list[ImageSource]]:
+    """The messages, and one image for each of their image parts.
 
     `images` fill the parts that name none and the `<image>` marks, in order; with neither, they open the first
     user turn.
@@ -36,7 +36,7 @@ def place_images(
         raise BadRow(f"the turns have places for {len(empty)} images, but the row has {len(images)}. Make them agree")
     for part, image in zip(empty, images, strict=True):
         part["source"] = image
-    return messages, [_picture(part.pop("source"), folder) for part in slots]
+    return messages, [_image(part.pop("source"), folder) for part in slots]
 
 
 def without_images(messages: list[Message]) -> list[Message]:
@@ -54,7 +54,7 @@ def _split(part: dict[str, Any]) -> list[dict[str, Any]]:
     return parts
 
 
-def _picture(image: Any, folder: Path | None) -> Picture:
+def _image(image: Any, folder: Path | None) -> ImageSource:
     if isinstance(image, dict):
         image = first(image, ("bytes", "path", "url"))
     if isinstance(image, str) and image.startswith("data:"):
@@ -63,7 +63,7 @@ def _picture(image: Any, folder: Path | None) -> Picture:
         except (binascii.Error, ValueError):
             raise BadRow("an image's data: URI is not valid base64. Correct the row, or remove it") from None
     if isinstance(image, bytes):
-        return Picture(hashlib.sha256(image).hexdigest(), image)
+        return ImageSource(hashlib.sha256(image).hexdigest(), image)
     if not isinstance(image, str):
         raise BadRow("an image is neither a path nor bytes. Correct the row, or set image_column to false")
     if "://" in image:
@@ -72,4 +72,4 @@ def _picture(image: Any, folder: Path | None) -> Picture:
         )
     if folder is None:
         raise BadRow("an image is a path, which a hub set may not name. Download the set and give its folder as path")
-    return Picture(image, folder / image.strip().replace("\\", "/"))
+    return ImageSource(image, folder / image.strip().replace("\\", "/"))

@@ -1,1 +1,0 @@
-"""Finds the text or the conversation in a row of a dataset or in an API's log."""
