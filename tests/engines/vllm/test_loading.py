@@ -1,4 +1,7 @@
-"""vLLM's loader against our exports, and against what the plan says of them."""
+"""vLLM's loader reads our exports rightly, and fails on those that the plan refuses."""
+
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -38,7 +41,7 @@ RECIPES = {
 
 @pytest.fixture
 def export(model, run, plan):
-    """A checkpoint, and the plan's verdict on it."""
+    """Return a function that writes a tiny checkpoint, and gives it with the plan's verdict for vLLM."""
 
     def made(family, text, *overrides, dtype=torch.bfloat16, **changes):
         source = model(family, dtype, **CHANGES.get(family, {}) | changes)
@@ -122,34 +125,134 @@ def test_either_style_of_the_side_file_loads_beside_config_json_and_alone(export
     assert differences(loaded, checkpoint) == []
 
 
+class Refusal(NamedTuple):
+    """A checkpoint that the plan refuses for vLLM, and how vLLM's loader fails on it."""
+
+    family: str
+    recipe: str
+    reason: str  # words of the plan's reason
+    error: type[Exception]
+    function: str  # the function of vLLM in which the error arises
+    message: str | None = None  # None for a bare assert
+    changes: dict | None = None  # to the tiny model
+
+
 REFUSED = {
-    "q and k differ": ("llama", recipe(rule("nvfp4"), named("fp8", "k_proj")), {}),
-    "up_proj left out": ("llama", recipe(rule("fp8"), named("none", "up_proj")), {}),
-    "one expert differs": ("qwen3_moe", recipe(rule("nvfp4"), named("fp8", "experts.1.*")), {}),
-    "one expert left out": ("qwen3_moe", compressed(rule("int"), named("none", "experts.1.*")), {}),
-    "router": ("granitemoe", recipe(rule("fp8", "router")), {}),
-    "ragged k in block FP8": ("llama", recipe(rule("fp8_block")), {"head_dim": 32}),
-    "in_proj_ba in block FP8": ("qwen3_5_moe_text", recipe(rule("fp8_block")), {}),
-    "head in block FP8": ("llama", recipe(rule("fp8_block", "lm_head")), {}),
-    "llama4's q in block FP8": ("llama4", recipe(rule("fp8_block", "attention")), {}),
-    "MXFP8 in float16": ("llama", recipe(rule("mxfp8")), {"dtype": torch.float16}),
-    "Conv1D": ("gpt2", recipe(rule("fp8")), {}),
-    "gpt_oss experts": ("gpt_oss", recipe(rule("nvfp4_w4a16")), {}),
-    "compressed gpt_oss experts": ("gpt_oss", compressed(rule("mxfp4")), {}),
+    "q and k differ": Refusal(
+        "llama",
+        recipe(rule("nvfp4"), named("fp8", "k_proj")),
+        reason="qkv_proj, whose parts must all have the same scheme",
+        error=ValueError,
+        function="_resolve_quant_algo",
+        message="Mixed quant_algo within fused layer .*qkv_proj",
+    ),
+    "up_proj left out": Refusal(
+        "llama",
+        recipe(rule("fp8"), named("none", "up_proj")),
+        reason="gate_up_proj, whose parts must all have the same scheme",
+        error=ValueError,
+        function="is_layer_skipped",
+        message="some but not all shards of .*gate_up_proj are quantized",
+    ),
+    "one expert differs": Refusal(
+        "qwen3_moe",
+        recipe(rule("nvfp4"), named("fp8", "experts.1.*")),
+        reason="experts and projections must all have the same scheme",
+        error=RuntimeError,
+        function="_load_w2",
+        message=r"tensor a \(128\) must match the size of tensor b \(256\)",
+    ),
+    "one expert left out": Refusal(
+        "qwen3_moe",
+        compressed(rule("int"), named("none", "experts.1.*")),
+        reason="experts and projections must all have the same scheme",
+        error=AttributeError,
+        function="load_weights",
+        message=r"no parameter 'w2_weight' for checkpoint weight '.*experts\.1\.down_proj",
+    ),
+    "router": Refusal(
+        "granitemoe",
+        recipe(rule("fp8", "router")),
+        reason="never quantizes this family's routers",
+        error=ValueError,
+        function="_load_module",
+        message="no module or parameter named '.*router'",
+    ),
+    "ragged k in block FP8": Refusal(
+        "llama",
+        recipe(rule("fp8_block")),
+        reason="qkv_proj, so in block FP8 each needs a multiple of 128 rows",
+        error=RuntimeError,
+        function="load_qkv_weight",
+        message="exceeds dimension size",
+        changes={"head_dim": 32},
+    ),
+    "in_proj_ba in block FP8": Refusal(
+        "qwen3_5_moe_text",
+        recipe(rule("fp8_block")),
+        reason="in_proj_ba, so in block FP8 each needs a multiple of 128 rows",
+        error=RuntimeError,
+        function="load_merged_column_weight",
+        message="exceeds dimension size",
+    ),
+    "head in block FP8": Refusal(
+        "llama",
+        recipe(rule("fp8_block", "lm_head")),
+        reason="splits a head's scales by vocabulary row",
+        error=AssertionError,
+        function="vocab_parallel_embedding.weight_loader",
+    ),
+    "llama4's q in block FP8": Refusal(
+        "llama4",
+        recipe(rule("fp8_block", "attention")),
+        reason="reorders the rows of",
+        error=ValueError,
+        function="permute_qk_weight_for_rotary",
+        message="too many values to unpack",
+    ),
+    "MXFP8 in float16": Refusal(
+        "llama",
+        recipe(rule("mxfp8")),
+        reason="MXFP8 only in bfloat16",
+        error=ValueError,
+        function="create_engine_config",
+        message="float16 is not supported for quantization method modelopt_mxfp8",
+        changes={"dtype": torch.float16},
+    ),
+    "Conv1D": Refusal(
+        "gpt2",
+        recipe(rule("fp8")),
+        reason="transposes the quantized Conv1D weights",
+        error=AssertionError,
+        function="load_qkv_weight",
+    ),
+    "gpt_oss experts": Refusal(
+        "gpt_oss",
+        recipe(rule("nvfp4_w4a16")),
+        reason="gpt_oss experts only as stacks",
+        error=RuntimeError,
+        function="_load_unquantized_expert",
+        message="must match the size of tensor",
+    ),
+    "compressed gpt_oss experts": Refusal(
+        "gpt_oss",
+        compressed(rule("mxfp4")),
+        reason="gpt_oss experts only as stacks",
+        error=RuntimeError,
+        function="_load_unquantized_expert",
+        message="must match the size of tensor",
+    ),
 }
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_what_the_plan_refuses_fails_or_loads_wrongly(export, load, name):
-    family, text, changes = REFUSED[name]
-    checkpoint, verdict = export(family, text, **changes)
-    assert verdict.status == "no"
-    try:
-        loaded, _ = load(checkpoint)
-    except (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, ValueError) as error:
-        print(repr(error))
-    else:
-        assert differences(loaded, checkpoint)
+@pytest.mark.parametrize("case", REFUSED.values(), ids=list(REFUSED))
+def test_what_the_plan_refuses_fails_in_vllm_for_the_reason_given(export, load, case):
+    checkpoint, verdict = export(case.family, case.recipe, **case.changes or {})
+    assert verdict.status == "no" and case.reason in " ".join(verdict.reasons)
+    with pytest.raises(case.error, match=case.message) as caught:
+        load(checkpoint)
+    innermost = [f"{Path(frame.path).stem}.{frame.name}" for frame in caught.traceback[-2:]]
+    assert any(place.endswith(case.function) for place in innermost), innermost
 
 
 @pytest.mark.parametrize(
