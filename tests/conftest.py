@@ -14,6 +14,8 @@ from hypothesis import HealthCheck, settings
 import quantize
 from tests import tiny
 
+pytest_plugins = ["tests.skips"]
+
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 # Little data, no scores, and nothing that needs ModelOpt to be imported.
 SMALL = ("calib.samples=5", "calib.seq_len=32", "eval=none")
@@ -27,7 +29,7 @@ settings.load_profile("timeless")
 
 @pytest.fixture(scope="session", autouse=True)
 def _remote_code_cache(tmp_path_factory):
-    """One for all tests: Python goes on looking in the first that it has imported from."""
+    """Give all tests one cache of remote code, since Python keeps looking in the first that it imported from."""
     with mock.patch("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path_factory.mktemp("modules"))):
         yield
 
@@ -45,14 +47,14 @@ def _own_cache(_not_the_users_cache, monkeypatch):
 
 @pytest.fixture(scope="module", autouse=True)
 def _short_collections():
-    """Every run collects garbage, and would walk all that pytest and the libraries hold each time."""
+    """Freeze what pytest and the libraries hold, which each run's garbage collection would otherwise walk."""
     gc.collect()
     gc.freeze()
 
 
 @pytest.fixture(scope="session")
 def shared():
-    """Finds a reference file, or skips the test."""
+    """Return a function that finds a reference file, and skips the test if it is absent."""
 
     def find(name):
         if not (SHARED / name).exists():
@@ -64,7 +66,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """The folder of a tiny model, shared between tests: do not change it."""
+    """Return a function that gives a tiny model's folder. Tests share these folders, and must not change them."""
 
     @cache
     def saved(name, dtype=torch.bfloat16, **changes):
@@ -75,13 +77,13 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def own_model(model, tmp_path):
-    """A copy of a tiny model that the test may change."""
+    """Return a function that gives a copy of a tiny model, which the test may change."""
     return lambda *args, **changes: Path(shutil.copytree(model(*args, **changes), tmp_path / "source"))
 
 
 @pytest.fixture(scope="session")
 def run(tmp_path_factory):
-    """A quick run in a fresh folder. `recipe` is a name, a path, or the text of a YAML file."""
+    """Return a function that makes a quick run in a fresh folder. Its recipe is a name, a path or YAML text."""
 
     def quick(recipe, source, *overrides, state=False):
         folder = tmp_path_factory.mktemp("run")
