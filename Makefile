@@ -21,10 +21,10 @@ lint: install
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
-# vLLM, SINQ's loader and llama.cpp, each in an environment of its own, and the long sweeps.
+# The tests against vLLM, SINQ and llama.cpp, each of which has an environment of its own, and the slow tests.
 test-engines: test-vllm test-sinq test-llama test-slow
 
-# Every figure in docs/benchmarks.md. A benchmark that misses its target does not stop the rest.
+# Every figure in docs/benchmarks.md. A benchmark that fails does not stop the rest.
 BENCH := -$(VENV)/bin/python -m benchmarks.
 ONE_THREAD := -OMP_NUM_THREADS=1 $(VENV)/bin/python -m benchmarks.
 bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed llama
@@ -37,8 +37,6 @@ bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed llama
 	$(BENCH)releases
 	$(BENCH)pipeline_speed
 	$(BENCH)pipeline_speed --only ranks --calibrator gptq --samples 16
-	mkdir -p outputs/first-release && git archive 9240fde | tar -x -C outputs/first-release
-	$(BENCH)earlier outputs/first-release --score ../shared/data/wikitext2.test.txt
 	$(ONE_THREAD)sweep
 	$(ONE_THREAD)accuracy weights
 	$(ONE_THREAD)accuracy activations
@@ -65,8 +63,10 @@ $(VENV)/.runtime: pyproject.toml constraints.txt | $(VENV)/bin/pip
 	$(PIP) --editable .
 	touch $@
 
+# pyproject.toml says why lm_eval is installed apart from its dependencies.
 $(VENV)/.tests: pyproject.toml constraints.txt | $(VENV)/bin/pip
-	$(PIP) --editable ".[test,mlx,sweep]"
+	$(PIP) --editable ".[test,mlx,sweep,lm-eval]"
+	$(PIP) --no-deps --no-compile lm_eval
 	touch $@ $(VENV)/.runtime
 
 $(VENV)/.bench: $(VENV)/.tests

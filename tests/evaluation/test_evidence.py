@@ -116,7 +116,6 @@ def test_tasks_without_lm_eval_name_the_extra(folder, monkeypatch):
         scored(folder, "eval.tasks=gsm8k")
 
 
-@pytest.mark.slow
 def test_a_local_task_gives_each_models_own_accuracy(folder, model, tmp_path):
     pytest.importorskip("lm_eval")
     items = [{"question": f"Item {at * 7919}:", "options": ["a", "b", "c"], "right": at % 3} for at in range(40)]
