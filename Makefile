@@ -28,6 +28,7 @@ test-engines: test-vllm test-sinq test-llama test-slow
 BENCH := -$(VENV)/bin/python -m benchmarks.
 ONE_THREAD := -OMP_NUM_THREADS=1 $(VENV)/bin/python -m benchmarks.
 bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed llama
+	$(BENCH)texts
 	$(BENCH)headline
 	$(BENCH)encode_speed
 	$(BENCH)reproduce

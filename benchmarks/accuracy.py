@@ -20,8 +20,9 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.common import MODELS, NO_EXTRAS, add_data_option, parser, print_table, timed
+from benchmarks.common import MODELS, NO_EXTRAS, parser, print_table, timed
 from benchmarks.peers import METHODS
+from benchmarks.texts import GSM8K, add_data_option, text_file
 from quantize import data
 from quantize.config.compose import run_settings
 from quantize.evaluation.scores import Tables, measure, summarise
@@ -35,19 +36,19 @@ from quantize.source.weights import Weights
 SEEN_MODULES = ("argparse", "calendar", "configparser", "csv", "difflib", "fractions", "gzip", "pathlib", "tarfile")
 UNSEEN_MODULES = ("heapq", "ipaddress", "mailbox", "pprint", "shlex", "statistics")
 SAMPLES, SEQ_LEN = 64, 256
-# Samples that leave at least 4,096 scored tokens in each domain. A chat template's own tokens are not scored.
+# These numbers of samples leave at least 4,096 scored tokens in each domain. A template's own tokens are not scored.
 SCORED = {"WikiText": 17, "GSM8K": 23, "code": 17}
 
 
 def write_mixes(texts: Path, folder: Path) -> None:
-    """valid.yaml to calibrate on, and test.yaml to score on."""
-    problems = (texts / "gsm8k.train1000.jsonl").read_text().splitlines(keepends=True)
+    """Write two data mixes into `folder`: valid.yaml to calibrate on, and test.yaml to score on."""
+    problems = text_file(texts, GSM8K).read_text().splitlines(keepends=True)
     for split, rows, modules in (("valid", problems[:800], SEEN_MODULES), ("test", problems[800:], UNSEEN_MODULES)):
         (folder / split).mkdir(parents=True)
         (folder / f"{split}.jsonl").write_text("".join(rows))
         for module in modules:
             shutil.copy(Path(sysconfig.get_path("stdlib")) / f"{module}.py", folder / split / f"{module}.txt")
-        paths = texts / f"wikitext2.{split}.txt", folder / f"{split}.jsonl", folder / split
+        paths = text_file(texts, f"wikitext2.{split}.txt"), folder / f"{split}.jsonl", folder / split
         tasks = {
             name: {"path": str(path), "weight": count if split == "test" else 1}
             for (name, count), path in zip(SCORED.items(), paths, strict=True)
@@ -77,7 +78,7 @@ class Bench:
             f"calib.seq_len={SEQ_LEN}",
             "eval=none",
         ]
-        mix = [] if any(one.startswith("data=") for one in overrides) else [f"data={self.folder / 'valid.yaml'}"]
+        mix = [] if any(key.startswith("data=") for key in overrides) else [f"data={self.folder / 'valid.yaml'}"]
         arguments = [*common, *mix, *overrides, f"out={self.folder}"]
         return [*arguments, *NO_EXTRAS] if run_settings(arguments).export_name == "modelopt" else arguments
 
@@ -118,8 +119,8 @@ def ours(bench: Bench, *overrides: str) -> Json:
 
 
 def with_input_scales(bench: Bench, weights_from: tuple[str, ...], factor: float) -> Json:
-    """The weights of one run, served with 4-bit activations whose calibrated tensor scales are `factor` times max's."""
-    weights, plain = (open_checkpoint(bench.run(*one).checkpoint).weights for one in (weights_from, W4A4))
+    """Score one run's weights with 4-bit activations, whose input scales are `factor` times those of `max`."""
+    weights, plain = (open_checkpoint(bench.run(*keys).checkpoint).weights for keys in (weights_from, W4A4))
     changed = {
         f"{name}.weight": replace(packed, load=weights.packed[name].load, input_scale=packed.input_scale * factor)
         for name, packed in plain.packed.items()
@@ -153,7 +154,7 @@ def rows(recipe: tuple[str, ...], *calibrators: str) -> dict[str, Callable[[Benc
     return {name: row(*recipe, f"recipe.calibrator={name}") for name in calibrators}
 
 
-# By table: the model, and the rows. The first row is the yardstick.
+# Each table's model and rows. Ratios are taken against the first row.
 TABLES = {
     "weights": (
         "smollm2",

@@ -4,7 +4,8 @@
 
 Ours is timed for a whole run, from the source's folder to a verified checkpoint. Theirs is timed for `oneshot` alone,
 on a model already loaded in float32. Imports and kernel compilation are not timed. The error is the relative change
-in the last layer's normalised output, on WikiText-2 test. Exits 1 below a target.
+in the last layer's normalised output, on WikiText-2 test. Exits 1 if our speed-up is under MIN_SPEED_UP, or
+our error is the larger.
 """
 
 import contextlib
@@ -23,10 +24,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import quantize
-from benchmarks.common import MODELS, add_data_option, parser, print_table, timed
+from benchmarks.common import MODELS, parser, print_table, timed
+from benchmarks.texts import WIKITEXT_TEST, WIKITEXT_VALID, add_data_option, text_file
 from quantize import data
 
-SPEED_TARGET = 5.0
+MIN_SPEED_UP = 5.0
 INT4 = {"weights": {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}}
 THEIR_SCHEMES = {
     "int4_awq": {"config_groups": {"group_0": {"targets": ["Linear"], **INT4}}},
@@ -56,12 +58,13 @@ def main() -> int:
     arguments.add_argument("--recipe", nargs="+", choices=THEIR_SCHEMES, default=list(THEIR_SCHEMES))
     add_data_option(arguments)
     options = arguments.parse_args()
-    rows, met = [], True
+    seen, unseen = text_file(options.data, WIKITEXT_VALID), text_file(options.data, WIKITEXT_TEST)
+    rows, passed = [], True
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch) / "source"
         save_first_layers(options.layers, source)
         load = partial(AutoModelForCausalLM.from_pretrained, source, dtype=torch.float32)
-        text = data.scoring(str(options.data / "wikitext2.test.txt"), data.Encoder(source), samples=16, seq_len=256)
+        text = data.scoring(str(unseen), data.Encoder(source), samples=16, seq_len=256)
 
         @torch.no_grad()
         def outputs(model: torch.nn.Module) -> torch.Tensor:
@@ -71,7 +74,7 @@ def main() -> int:
         for recipe in options.recipe:
             out = Path(scratch) / recipe
             settings = ["eval=none", "export=compressed_tensors", "recipe.calibrator=awq", "recipe.awq.folds=all"]
-            run = partial(quantize.run, recipe, source, data=options.data / "wikitext2.valid.txt", out=out)
+            run = partial(quantize.run, recipe, source, data=seen, out=out)
             run(overrides=[*settings, "calib.samples=1"])  # compiles the kernels
             ours, _ = timed(partial(run, overrides=[*settings, f"calib.samples={options.samples}", "overwrite=true"]))
             ids = torch.cat(list(load_file(out / "calibration_tokens.safetensors").values())).long()
@@ -79,10 +82,10 @@ def main() -> int:
             peer = load()
             theirs, _ = timed(partial(run_theirs, peer, recipe, ids, source))
             errors = [((outputs(model) - exact).norm() / exact.norm()).item() for model in (quantize.load(out), peer)]
-            met &= theirs / ours >= SPEED_TARGET and errors[0] <= errors[1]
+            passed &= theirs / ours >= MIN_SPEED_UP and errors[0] <= errors[1]
             rows.append((recipe, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}", *(f"{e:.4f}" for e in errors)))
     print_table(("Recipe", "Our seconds", "llm-compressor's", "Speed-up", "Our error", "llm-compressor's"), rows)
-    return int(not met)
+    return int(not passed)
 
 
 if __name__ == "__main__":

@@ -22,13 +22,6 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
 
 
-def add_data_option(arguments: argparse.ArgumentParser) -> None:
-    default = Path(__file__).resolve().parents[2] / "shared" / "data"
-    arguments.add_argument(
-        "--data", type=Path, default=default, help="holds wikitext2.valid.txt and wikitext2.test.txt"
-    )
-
-
 def download(model: str) -> None:
     from quantize.formats.sources import open_source
 
@@ -39,7 +32,7 @@ def download(model: str) -> None:
 
 
 def timed(work: Callable[[], object]) -> tuple[float, float]:
-    """Wall and CPU seconds."""
+    """Run `work`, and return its wall and CPU seconds."""
     wall, cpu = time.perf_counter(), time.process_time()
     work()
     return time.perf_counter() - wall, time.process_time() - cpu
@@ -53,7 +46,7 @@ class Process:
 
 
 def python(*arguments: object, threads: int | None = None) -> Process:
-    """A whole Python process, measured from outside. With several, the peak is that of the largest."""
+    """Run Python, and measure the whole process. If it starts others, the peak is that of the largest."""
     environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
     started = time.perf_counter()
     child = subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, stdout=subprocess.PIPE, text=True)
@@ -73,7 +66,7 @@ def metrics(run: Path) -> dict:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """In Markdown, a row at a time."""
+    """Print a Markdown table, each row as soon as it is ready."""
     print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)

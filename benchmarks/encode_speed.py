@@ -2,7 +2,8 @@
 
     python -m benchmarks.encode_speed [--threads N] [--repeats N]
 
-Both get the same bfloat16 matrices and threads, in turns; the best pass of each counts. Exits 1 below the target.
+Both get the same bfloat16 matrices and threads, in turns; the best pass of each counts.
+Exits 1 if the speed-up is under MIN_SPEED_UP.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from torch import Tensor
 
 import calibrators
 
-TARGET = 5.0
+MIN_SPEED_UP = 5.0
 
 
 def read(model: str, wanted: Callable[[str], bool]) -> list[Tensor]:
@@ -27,7 +28,7 @@ def read(model: str, wanted: Callable[[str], bool]) -> list[Tensor]:
 
 
 def granite_experts() -> list[Tensor]:
-    """Gate, up and down of the 32 experts of one layer."""
+    """Return the gate, up and down matrices of one layer's 32 experts."""
     model, prefix = "ibm-granite/granite-3.1-1b-a400m-instruct", "model.layers.12.block_sparse_moe."
     (gate_up,) = read(model, lambda name: name == prefix + "input_linear.weight")
     (down,) = read(model, lambda name: name == prefix + "output_linear.weight")
@@ -35,7 +36,7 @@ def granite_experts() -> list[Tensor]:
 
 
 def smollm2_linears() -> list[Tensor]:
-    """The linear layers of every third decoder layer."""
+    """Return the matrices of every third decoder layer."""
     return read(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         lambda name: name.endswith("_proj.weight") and int(name.split(".")[2]) % 3 == 0,
@@ -58,7 +59,7 @@ def seconds(encoder: Callable[[Tensor], object], weights: list[Tensor]) -> float
 
 
 def error_ratio(weights: list[Tensor]) -> float:
-    """Our squared error over ModelOpt's."""
+    """Return our squared error divided by ModelOpt's."""
     mine = theirs = 0.0
     for weight in weights:
         packed, scales, tensor_scale = modelopt(weight)
@@ -90,9 +91,7 @@ def main() -> int:
         speed_ups.append(theirs / mine)
         speeds = f"{millions / mine:.0f} | {millions / theirs:.1f} | {theirs / mine:.1f}x"
         print(f"| {title} | {millions:.0f} | {speeds} | {error:.3f} |")
-    met = min(speed_ups) >= TARGET
-    print(f"\nTarget of {TARGET:.0f}x: {'met' if met else 'missed'}.")
-    return 0 if met else 1
+    return int(min(speed_ups) < MIN_SPEED_UP)
 
 
 if __name__ == "__main__":

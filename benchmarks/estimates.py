@@ -1,6 +1,8 @@
 """The plan's estimates of memory and time beside a run's peak and the sum of its stages, on synthetic models.
 
-python -m benchmarks.estimates [--only NAME ...]
+    python -m benchmarks.estimates [--only NAME ...]
+
+Models and texts are prepared in child processes, since a new process starts with the peak memory of its parent.
 """
 
 import json
@@ -8,7 +10,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import MODELS, NO_EXTRAS, add_data_option, metrics, parser, print_table, python
+from benchmarks.common import MODELS, NO_EXTRAS, metrics, parser, print_table, python
+from benchmarks.texts import WIKITEXT_TEST, add_data_option
 
 WIDE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
 EXPERTS = WIDE | {"intermediate_size": 512, "num_local_experts": 16, "num_experts_per_tok": 2}
@@ -35,19 +38,19 @@ def write_model(name: str, folder: Path) -> None:
     from tests import tiny
 
     family, sizes = MODEL_SHAPES[name]
-    tiny.build(family, **{"vocab_size": 49152, "max_position_embeddings": 8192} | sizes).bfloat16().save_pretrained(
-        folder
-    )
+    model = tiny.build(family, **{"vocab_size": 49152, "max_position_embeddings": 8192} | sizes)
+    model.bfloat16().save_pretrained(folder)
     for path in open_source(MODELS["smollm2"]).files.folder().glob("tokenizer*"):
         shutil.copy(path, folder)
 
 
 def measured(name: str, folder: Path, text: Path) -> tuple[str, ...]:
     model, *settings = CASES[name]
-    if not (folder / model).exists():  # in a process of its own: a new one starts with the peak of its parent
+    if not (folder / model).exists():
         python("-m", "benchmarks.estimates", "--child", model, folder / model)
     settings += [*NO_EXTRAS, f"model={folder / model}", f"out={folder / 'runs' / name}"]
-    settings += [f"eval.data={text}"] * ("eval=none" not in settings)
+    if "eval=none" not in settings:
+        settings.append(f"eval.data={text}")
     estimates = json.loads(python("-m", "quantize", "plan", *settings, "--json").stdout)["estimates"]
     planned = max(estimates["memory_bytes"], estimates["scoring_memory_bytes"]) / 2**30
     peak = python("-m", "quantize", *settings).peak_gib
@@ -63,8 +66,9 @@ def main() -> None:
     options = arguments.parse_args()
     if options.child:
         return write_model(options.child[0], Path(options.child[1]))
+    python("-m", "benchmarks.texts", "--data", options.data)
     with tempfile.TemporaryDirectory() as scratch:
-        rows = (measured(name, Path(scratch), options.data / "wikitext2.test.txt") for name in options.only)
+        rows = (measured(name, Path(scratch), options.data / WIKITEXT_TEST) for name in options.only)
         print_table(("Case", "Peak GiB", "Planned", "Ratio", "Seconds", "Planned"), rows)
     return None
 

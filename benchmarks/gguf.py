@@ -2,8 +2,8 @@
 
     python -m benchmarks.gguf MODEL [--only MIX[:ROW,...] ...] [--folder DIR] [--converter convert_hf_to_gguf.py]
 
-Both sides calibrate on the same text, and are scored on three others: those of `schemes`. LLAMA_CPP names the folder of
-llama.cpp's programs. With --folder, what is done there is not done again. `picture` draws what two folders hold.
+Both sides calibrate on the same text, and are scored on unseen text of the three domains of `accuracy`. LLAMA_CPP names
+the folder of llama.cpp's programs. With --folder, results that are there already are reused, and `picture` plots them.
 """
 
 import re
@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -28,7 +28,7 @@ from tests.engines.llama.programs import call, first_file
 
 LENGTH, CHUNKS = 256, 10  # the second half of each chunk is scored
 RESULTS = "gguf.json"
-ROWS = ("plain", "imatrix", "mse", "gptq")  # llama-quantize without data and with, and then ours
+ROWS = ("plain", "imatrix", "mse", "gptq")  # llama-quantize without and with data, then our two calibrators
 CASES = {"smollm2": ("iq4_nl", "q4_0"), "granite": ("q4_k_m", "q3_k_m:imatrix,gptq", "auto:gptq")}
 
 
@@ -66,24 +66,14 @@ class Engine:
         return base
 
     def _perplexity(self, model: Path, base: Path, *options: object) -> str:
-        return call(
-            "perplexity",
-            "-m",
-            model,
-            "-c",
-            LENGTH,
-            "--kl-divergence-base",
-            base,
-            "--no-warmup",
-            *self.threads,
-            *options,
-        )
+        fixed = ("-c", LENGTH, "--kl-divergence-base", base, "--no-warmup")
+        return call("perplexity", "-m", model, *fixed, *self.threads, *options)
 
     def score(self, model: Path) -> Json:
         outputs = {task: self._perplexity(model, self._reference(task), "--kl-divergence") for task in SCORED}
-        found = {task: re.search(r"Mean\s+KLD:\s+(\S+)\s+±\s+(\S+)", text).groups() for task, text in outputs.items()}
-        kl, stderr = ({task: float(pair[side]) for task, pair in found.items()} for side in (0, 1))
-        mean = {"kl": sum(kl.values()) / len(kl), "stderr": sum(one**2 for one in stderr.values()) ** 0.5 / len(kl)}
+        means = {task: re.search(r"Mean\s+KLD:\s+(\S+)\s+±\s+(\S+)", text).groups() for task, text in outputs.items()}
+        kl, stderr = ({task: float(pair[side]) for task, pair in means.items()} for side in (0, 1))
+        mean = {"kl": sum(kl.values()) / len(kl), "stderr": sum(error**2 for error in stderr.values()) ** 0.5 / len(kl)}
         return mean | {"tasks": kl, "bytes": model.stat().st_size}
 
     def theirs(self, mix: str, has_data: bool) -> Json:
@@ -91,22 +81,11 @@ class Engine:
 
         def observe() -> Json:
             text = self._text("calibration", self.bench.calibration_ids())
-            options = (
-                "-f",
-                text,
-                "-o",
-                matrix,
-                "-c",
-                SEQ_LEN,
-                "--no-ppl",
-                "--parse-special",
-                "--no-escape",
-                *self.threads,
-            )
-            return {"seconds": processor_seconds(partial(call, "imatrix", "-m", self.exact, *options))}
+            options = ("-f", text, "-o", matrix, "-c", SEQ_LEN, "--no-ppl", "--parse-special", "--no-escape")
+            return {"seconds": processor_seconds(partial(call, "imatrix", "-m", self.exact, *options, *self.threads))}
 
         seconds = self.once("imatrix", [], observe)["seconds"] if has_data else 0
-        given = ("--imatrix", matrix) * has_data
+        given = ("--imatrix", matrix) if has_data else ()
         seconds += processor_seconds(partial(call, "quantize", *given, self.exact, out, mix, self.threads[1]))
         return self.score(out) | {"seconds": seconds}
 
@@ -117,12 +96,10 @@ class Engine:
         return self.score(first_file(run().checkpoint)) | {"seconds": seconds}
 
     def row(self, mix: str, name: str) -> Json:
-        is_theirs = name in ROWS[:2]
-        measure = (
-            partial(self.theirs, mix, name == "imatrix")
-            if is_theirs
-            else partial(self.ours, mix, name.removeprefix("our_"))
-        )
+        if name in ROWS[:2]:
+            measure = partial(self.theirs, mix, name == "imatrix")
+        else:
+            measure = partial(self.ours, mix, name.removeprefix("our_"))
         return self.once("gguf", [mix, name], measure)
 
 
@@ -132,7 +109,7 @@ def main() -> int:
     options = arguments.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         engine, results = Engine(open_bench(options, scratch)), {}
-        for mix, _, names in (one.partition(":") for one in options.only or CASES[options.model]):
+        for mix, _, names in (case.partition(":") for case in options.only or CASES[options.model]):
             results[mix] = {name: engine.row(mix, name) for name in (names.split(",") if names else ROWS)}
         write_json(engine.folder / RESULTS, results)
         if options.converter:
@@ -141,22 +118,18 @@ def main() -> int:
                 subprocess.run, [*command, "--outfile", f"{scratch}/f16.gguf"], check=True, capture_output=True
             )
             print(f"llama.cpp's converter takes {processor_seconds(convert):.0f} s more.")
-    print_table(
-        ("Mix", "Made by", "MB", *SCORED, "Mean KL", "Of imatrix's", "Seconds"),
-        (
-            (
-                *(mix, name, f"{one['bytes'] / 1e6:.1f}", *(f"{one['tasks'][task]:.4f}" for task in SCORED)),
-                f"{one['kl']:.4f} ± {one['stderr']:.4f}",
-                f"{one['kl'] / peer['kl']:.2f}"
-                if (peer := results.get("q4_k_m" if mix == "auto" else mix, {}).get("imatrix"))
-                else "",
-                f"{one['seconds']:.0f}",
-            )
-            for mix, rows in results.items()
-            for name, one in rows.items()
-        ),
-    )
+    print_table(("Mix", "Made by", "MB", *SCORED, "Mean KL", "Of imatrix's", "Seconds"), table_rows(results))
     return 0
+
+
+def table_rows(results: Json) -> Iterator[list[str]]:
+    for mix, rows in results.items():
+        peer = results.get("q4_k_m" if mix == "auto" else mix, {}).get("imatrix")
+        for name, row in rows.items():
+            domains = [f"{row['tasks'][task]:.4f}" for task in SCORED]
+            mean = f"{row['kl']:.4f} ± {row['stderr']:.4f}"
+            ratio = f"{row['kl'] / peer['kl']:.2f}" if peer else ""
+            yield [mix, name, f"{row['bytes'] / 1e6:.1f}", *domains, mean, ratio, f"{row['seconds']:.0f}"]
 
 
 if __name__ == "__main__":

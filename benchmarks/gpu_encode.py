@@ -3,7 +3,7 @@
     python -m benchmarks.gpu_encode [--shape OUT IN] [--repeats N]
 
 The weight is random bfloat16, by default in the shape of an expert of the largest published model. The best pass
-counts, after one to warm up. Exits 1 if a kernel gave way to torch, or if our scales leave more error than ModelOpt's.
+counts, after one to warm up. Exits 1 if a kernel fell back to torch, or if our scales leave more error than ModelOpt's.
 """
 
 import sys
@@ -41,7 +41,7 @@ def squared_error(weight: Tensor, steps: Tensor) -> float:
 
 
 def beside_modelopt(weight: Tensor, amax: float, repeats: int) -> bool:
-    """Scales alone, since that is all that ModelOpt's sweep gives. Returns whether ours are as good."""
+    """Time the search for scales, which is all that ModelOpt's sweep does. Return whether ours are as good."""
     from modelopt.torch.kernels.quantization.gemm.nvfp4_fp8_sweep import nvfp4_fp8_scale_sweep
 
     ours = partial(NVFP4.exact_scales, weight, amax)

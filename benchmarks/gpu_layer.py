@@ -3,7 +3,7 @@
     python -m benchmarks.gpu_layer [--only NAME ...] [--samples FEW MANY] [--seq-len N] [--shrink N] [--device DEVICE]
 
 Weights and tokens are random. A layer is timed on few samples and on many, and the line through the two splits its time
-into a fixed part and one that grows with the tokens. It needs 13 GB of temporary disk. Exits 1 if a kernel gave way to
+into a fixed part and one that grows with the tokens. It needs 13 GB of temporary disk. Exits 1 if a kernel fell back to
 torch, or if a calibrator was skipped, since the times would then be of something else.
 """
 
@@ -33,11 +33,11 @@ from quantize.progress import quiet
 from quantize.runs.preparing.preparation import prepare
 from quantize.runs.workspace.machine import host_limit
 
-SAMPLES, SEQ_LEN = 512, 2048  # of a real calibration
+SAMPLES, SEQ_LEN = 512, 2048  # the size of a full calibration
 CALIBRATORS = ("mse", "gptq")
 MOST_SHRINK = 64
 _SHRUNK = ("vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size", "head_dim")
-_SOLVED_IN_VAIN = "no better than mse"  # usual on random inputs, and known only after all of the work
+_SOLVED_IN_VAIN = "no better than mse"  # usual on random inputs; all of the work was done, so the time counts
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Model:
     layers: int
     gpus: int
     recipe: str
-    config: dict[str, Any]  # of one GPU's share of a layer
+    config: dict[str, Any]  # describes one GPU's share of a layer
     note: str
 
     def shrunk(self, factor: int) -> "Model":
@@ -79,7 +79,7 @@ MODELS = {
 
 @dataclass(frozen=True)
 class Cost:
-    """Of a layer, in seconds."""
+    """The seconds that one layer takes."""
 
     fixed: float
     per_sample: float
@@ -90,7 +90,7 @@ class Cost:
         return Cost(seconds[0] - per_sample * samples[0], per_sample)
 
     def hours(self, model: Model) -> tuple[float, float]:
-        """Of a real calibration: the fixed part, and that which grows with the tokens."""
+        """Return the hours of a full calibration: the fixed part, and the part that grows with the tokens."""
         return model.layers * self.fixed / 3600, model.layers * self.per_sample * SAMPLES / model.gpus / 3600
 
 
@@ -186,9 +186,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(f"\nThe hours are implied for {SAMPLES} samples of {options.seq_len:,} tokens.")
     for name in options.only:
         model = MODELS[name]
-        print(
-            f"- {name}: {model.recipe}, {model.layers} layers on {model.gpus} GPU{'s' * (model.gpus > 1)}. {model.note}"
-        )
+        print(f"- {name}: {model.recipe}, {model.layers} layers on {model.gpus} GPU(s). {model.note}")
     print("- Left out: reading from a cold disk, exchanges between GPUs, and checking, writing, verifying and scoring.")
     if options.shrink > 1:
         print(f"- Widths were divided by {options.shrink}, so the hours are not those of the real models.")

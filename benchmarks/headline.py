@@ -21,9 +21,9 @@ def main() -> int:
     download("granite")
     with tempfile.TemporaryDirectory() as scratch:
         process = python("-m", "quantize", "recipe=nvfp4_moe", f"out={out or scratch}")
-        found = metrics(out or Path(scratch))
-    scores = found["eval"]["scores"]
-    stages = ", ".join(f"{stage} {seconds:.0f}" for stage, seconds in found["seconds"].items())
+        figures = metrics(out or Path(scratch))
+    scores = figures["eval"]["scores"]
+    stages = ", ".join(f"{stage} {seconds:.0f}" for stage, seconds in figures["seconds"].items())
     quality = f"{scores['kl']:.4f} ± {scores['kl_stderr']:.4f}", f"{scores['top1_agreement']:.1%}"
     row = (*quality, f"{process.seconds:.0f}", stages, f"{process.peak_gib:.1f}")
     print_table(("KL", "Top-1 agreement", "Seconds", "Of which", "Peak GiB"), [row])

@@ -17,7 +17,7 @@ from quantize.engine.cost.operations import Kind, count_operations
 from quantize.runs.preparing.preparation import prepare
 from tests.headers import meta_shapes, save_headers
 
-# Of one rank with an H100, for each second.
+# What one rank with an H100 is assumed to do in a second, for each kind of operation.
 ASSUMED = {"forward": 300e12, "moments": 200e12, "float32": 40e12, "hash": 1e9}
 ASSUMED |= {"convert": 10e9, "decode": 10e9, "round_input": 100e9, "max": 5e9, "mse": 5e9, "gptq": 0.5e9}
 LIMIT = 30 * 10**9
@@ -56,18 +56,8 @@ def row(name: str) -> list[str]:
 
 def main() -> None:
     parser(__doc__).parse_args()
-    header = (
-        "Case",
-        "GPUs",
-        "Calibrating, h",
-        "Checking and writing",
-        "Scoring",
-        "All",
-        "GB a rank",
-        "Disk",
-        "Checkpoint",
-    )
-    print_table(header, map(row, CASES))
+    hours = ("Calibrating, h", "Checking and writing", "Scoring", "All")
+    print_table(("Case", "GPUs", *hours, "GB a rank", "Disk", "Checkpoint"), map(row, CASES))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""The report's shares of the KL beside real ablations, and its first override beside what that really gains.
+"""Check the report's shares of the KL against ablations, and its first suggested override against a real run.
 
     python -m benchmarks.losses [KEY=VALUE ...] [--ablate]
 
-The keys are a run's. An ablation scores the source with only one kind of group taken from the checkpoint.
+KEY=VALUE are a run's settings. An ablation quantizes only one kind of group, and leaves the rest as in the source.
 """
 
 import sys
@@ -28,7 +28,7 @@ def ablations(done: Run, shared: Shared) -> list[tuple[str, str, str]]:
     text = data.scoring(result["settings"]["data"], data.Encoder(source.files.folder()), **size)
 
     def kl(taken: dict) -> float:
-        tensors = {**source.tensors, **{f"{name}.weight": one for name, one in taken.items()}}
+        tensors = {**source.tensors, **{f"{name}.weight": module for name, module in taken.items()}}
         return score(
             source, replace(source, tensors=tensors), text, torch.device("cpu"), memo=shared.path("ablated", 0)
         )["kl"]
@@ -37,10 +37,10 @@ def ablations(done: Run, shared: Shared) -> list[tuple[str, str, str]]:
     real, estimated = {}, {}
     for kind in dict.fromkeys(group["kind"] for group in groups if ": " in group["kind"]):
         leaves = tuple(kind.partition(": ")[2].split(", "))
-        real[kind] = kl({name: one for name, one in packed.items() if name.endswith(leaves)})
+        real[kind] = kl({name: module for name, module in packed.items() if name.endswith(leaves)})
         estimated[kind] = sum(group["weights"] + group["activations"] for group in groups if group["kind"] == kind)
     rows = [(kind, f"{estimated[kind]:.0%}", f"{real[kind] / sum(real.values()):.0%}") for kind in real]
-    weights = kl({name: replace(one, scheme=replace(one.scheme, inputs=None)) for name, one in packed.items()})
+    weights = kl({name: replace(module, scheme=replace(module.scheme, inputs=None)) for name, module in packed.items()})
     share = sum(group["weights"] for group in groups)
     return [*rows, ("all weights", f"{share:.0%}", f"{weights / result['scores']['kl']:.0%}")]
 

@@ -39,7 +39,7 @@ def values(shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def write_model(sizes: dict[str, int], layers: int, folder: Path) -> None:
-    """Tensor by tensor, since the model need not fit in memory."""
+    """Write a random model one tensor at a time, since it need not fit in memory."""
     common = {"vocab_size": 49152, "head_dim": 128, "num_key_value_heads": 4, "num_hidden_layers": layers}
     if experts := sizes.get("num_experts", 0):
         config = Qwen3MoeConfig(**sizes, **common, num_experts_per_tok=4, architectures=["Qwen3MoeForCausalLM"])

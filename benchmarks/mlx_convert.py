@@ -3,7 +3,8 @@
     python -m benchmarks.mlx_convert [--model smollm2|granite|ID] [--data FOLDER] [--samples N] [--also CHAIN]
 
 Each side is timed once from the source's folder to written files, with imports done and kernels compiled. Our checks
-of the source and of the result are not timed. Both are scored in torch, through our reader. Exits 1 below a target.
+of the source and of the result are not timed. Both are scored in torch, through our reader.
+Exits 1 if the ratio of the KLs is over MAX_KL_RATIO, or the speed-up under MIN_SPEED_UP.
 """
 
 import argparse
@@ -19,7 +20,8 @@ import torch
 
 import calibrators
 import quantize
-from benchmarks.common import MODELS, add_data_option, timed
+from benchmarks.common import MODELS, timed
+from benchmarks.texts import WIKITEXT_TEST, add_data_option, text_file
 from quantize import data
 from quantize.config.settings import ExportSettings
 from quantize.engine.calibration import quantize_weights
@@ -30,8 +32,8 @@ from quantize.formats.sources import open_source
 from quantize.formats.staging import StagingWriter
 from quantize.source.weights import Weights
 
-KL_TARGET, SPEED_TARGET = 0.85, 3.0
-TEXT, SEQ_LEN = "wikitext2.test.txt", 256
+MAX_KL_RATIO, MIN_SPEED_UP = 0.85, 3.0
+SEQ_LEN = 256
 CPU = torch.device("cpu")
 
 
@@ -64,7 +66,7 @@ def warm_up(source: Path) -> None:
 def compare(
     model: str, text: Path, samples: int, folder: Path, also: list[str]
 ) -> Iterator[tuple[str, float, float, float, float]]:
-    """For mlx-lm, for us, and for each of `also`: a label, KL, its standard error, and wall and CPU seconds."""
+    """Yield a label, the KL, its standard error, and wall and CPU seconds: for mlx-lm, us, and each of `also`."""
     source = open_source(model)
     for shard in source.shards:
         source.files.path(shard).read_bytes()  # both sides find it in the page cache
@@ -89,38 +91,30 @@ def compare(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", action="append", help="may be repeated; by default smollm2 and granite")
+    parser.add_argument("--model", action="append", help="may be repeated; by default each model of common.py")
     add_data_option(parser)
     parser.add_argument("--samples", type=int, default=8, help=f"of {SEQ_LEN} tokens each")
     parser.add_argument("--also", nargs="*", default=[], help="other calibrators, run whole on the built-in mix")
     parser.add_argument("--keep", type=Path, help="leave the checkpoints in this new folder")
     options = parser.parse_args()
-    if not (options.data / TEXT).is_file():
-        parser.error(f"{options.data / TEXT} does not exist. Give --data a folder with WikiText-2's test text")
     if options.samples < 2:
         parser.error("--samples must be at least 2")
     if options.keep and options.keep.exists():
         parser.error(f"{options.keep} exists already")
 
     print("| Model | Tool | KL | Wall s | CPU s |\n|---|---|---|---|---|")
-    missed = False
+    text, failed = text_file(options.data, WIKITEXT_TEST), False
     for name in options.model or MODELS:
         with tempfile.TemporaryDirectory() as scratch:
             folder = (options.keep or Path(scratch)) / Path(name).name
             folder.mkdir(parents=True)
-            theirs, ours, *others = compare(
-                MODELS.get(name, name), options.data / TEXT, options.samples, folder, options.also
-            )
+            theirs, ours, *others = compare(MODELS.get(name, name), text, options.samples, folder, options.also)
         for label, kl, stderr, wall, cpu in (theirs, ours, *others):
             print(f"| {name} | {label} | {kl:.4f} ± {stderr:.4f} | {wall:.1f} | {cpu:.1f} |")
         share, speed = ours[1] / theirs[1], theirs[3] / ours[3]
-        print(
-            f"| {name} | ratio | {share:.2f} (target ≤ {KL_TARGET}) | {speed:.1f}× (target ≥ {SPEED_TARGET:g}) "
-            f"| {theirs[4] / ours[4]:.1f}× |",
-            flush=True,
-        )
-        missed |= share > KL_TARGET or speed < SPEED_TARGET
-    return int(missed)
+        print(f"| {name} | ratio | {share:.2f} | {speed:.1f}× | {theirs[4] / ours[4]:.1f}× |", flush=True)
+        failed |= share > MAX_KL_RATIO or speed < MIN_SPEED_UP
+    return int(failed)
 
 
 if __name__ == "__main__":

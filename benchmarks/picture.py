@@ -1,4 +1,4 @@
-"""docs/gguf.svg: KL against size, from the results that `gguf` has left in folders.
+"""Draw docs/gguf.svg, a plot of KL against size, from the results that `benchmarks.gguf --folder` has saved.
 
 python -m benchmarks.picture SMOLLM2_FOLDER GRANITE_FOLDER
 """

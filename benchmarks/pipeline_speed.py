@@ -72,11 +72,11 @@ def main() -> int:
     settings = [f"recipe.calibrator={options.calibrator}", f"calib.samples={options.samples}"]
     with tempfile.TemporaryDirectory() as scratch:
         folder = (options.folder or Path(scratch)).resolve()
-        found = {
+        results = {
             name: Shared(folder).once("row", [name, settings], partial(ROWS[name][1], name, folder, settings))
             for name in dict.fromkeys(["ours", *options.only])
         }
-    first = found["ours"]
+    first = results["ours"]
     print_table(
         ("", "Seconds of work", "Ours over this", "Whole process", "Ours over this", "Peak GiB"),
         (
@@ -85,10 +85,10 @@ def main() -> int:
                 *(text for key in ("work", "seconds") for text in (f"{row[key]:.0f}", f"{first[key] / row[key]:.2f}")),
                 f"{row['peak_gib']:.2f}",
             )
-            for name, row in found.items()
+            for name, row in results.items()
         ),
     )
-    if options.calibrator in ("max", "mse") and found.get("ranks", first)["files"] != first["files"]:
+    if options.calibrator in ("max", "mse") and results.get("ranks", first)["files"] != first["files"]:
         sys.exit("Two ranks wrote other bytes than one.")
     return 0
 

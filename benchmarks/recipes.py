@@ -30,8 +30,12 @@ def main() -> int:
         once = partial(Shared(bench.folder).once, "recipe")
         results = {name: once(name, partial(ours, bench, f"recipe={name}")) for name in names}
     rows = {
-        name: {"kl": round(mean_kl(one), 4), "stderr": round(one["kl_stderr"], 4), "bits": round(one["whole_bits"], 2)}
-        for name, one in results.items()
+        name: {
+            "kl": round(mean_kl(result), 4),
+            "stderr": round(result["kl_stderr"], 4),
+            "bits": round(result["whole_bits"], 2),
+        }
+        for name, result in results.items()
     }
     models = read_json(MEASURED)["models"] if MEASURED.exists() else {}
     write_json(MEASURED, {"models": models | {model: models.get(model, {}) | rows}})

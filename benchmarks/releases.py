@@ -18,8 +18,8 @@ from tests.families.deepseek import released_name
 from tests.headers import meta_shapes, save_headers
 from tests.source.releases import integer_config
 
-TARGET_SECONDS = 60
-Stored = dict[str, tuple[str, tuple[int, ...]]]  # by name, a dtype and a shape
+MAX_SECONDS = 60
+Stored = dict[str, tuple[str, tuple[int, ...]]]  # each tensor's dtype and shape
 
 _LARGE = {"num_hidden_layers": 61, "hidden_size": 7168, "n_routed_experts": 384}
 _KIMI = _LARGE | {"first_k_dense_replace": 1}
@@ -51,10 +51,7 @@ def gpt_oss(name: str, shape: tuple[int, ...]) -> Stored:
 
 CASES: dict[str, tuple[Callable[[str, tuple[int, ...]], Stored], dict[str, object]]] = {
     "deepseek_v4": (deepseek, _LARGE | {"moe_intermediate_size": 3072, "quantization_config": {"quant_method": "fp8"}}),
-    "kimi_k25": (
-        kimi,
-        {"text_config": _LARGE | {"first_k_dense_replace": 1}, "quantization_config": integer_config(4)},
-    ),
+    "kimi_k25": (kimi, {"text_config": _KIMI, "quantization_config": integer_config(4)}),
     "gpt_oss": (gpt_oss, {"quantization_config": {"quant_method": "mxfp4"}}),
 }
 
@@ -62,8 +59,8 @@ CASES: dict[str, tuple[Callable[[str, tuple[int, ...]], Stored], dict[str, objec
 def row(family: str) -> list[str]:
     encode, settings = CASES[family]
     config = transformers.AutoConfig.for_model(family, **settings)
-    stored = {key: one for name, shape in meta_shapes(config).items() for key, one in encode(name, shape).items()}
-    dtypes, shapes = ({name: one[side] for name, one in stored.items()} for side in (0, 1))
+    stored = {key: entry for name, shape in meta_shapes(config).items() for key, entry in encode(name, shape).items()}
+    dtypes, shapes = ({name: entry[side] for name, entry in stored.items()} for side in (0, 1))
     with tempfile.TemporaryDirectory() as scratch:
         source = save_headers(Path(scratch), shapes, config, dtypes)
         command = [sys.executable, "-m", "quantize", "plan", "recipe=nvfp4_moe", f"model={source}", "recipe.serve=[]"]
@@ -71,7 +68,7 @@ def row(family: str) -> list[str]:
         plan = json.loads(subprocess.run([*command, "--json"], stdout=subprocess.PIPE, check=True).stdout)
         seconds = time.perf_counter() - start
     sizes = (f"{plan[key] / 1e9:,.0f}" for key in ("source_bytes", "output_bytes"))
-    return [f"`{family}`", f"{len(stored):,}", *sizes, f"{seconds:.0f}", "yes" if seconds < TARGET_SECONDS else "no"]
+    return [f"`{family}`", f"{len(stored):,}", *sizes, f"{seconds:.0f}", "yes" if seconds < MAX_SECONDS else "no"]
 
 
 def main() -> None:

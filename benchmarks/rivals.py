@@ -3,7 +3,7 @@
     python -m benchmarks.rivals MODEL [--only TABLE[:ROW,...] ...] [--folder DIR]
 
 A row is one of our calibrators, or TOOL-STEPS. Every checkpoint is read back from its files. The ratio is that of the
-table's first row to this one, with the 95% interval of the paired difference. With --folder, nothing is done twice.
+table's first row to this one, with the 95% interval of the paired difference. With --folder, results are reused.
 """
 
 import contextlib
@@ -84,12 +84,12 @@ def main() -> int:
                 (
                     (
                         row,
-                        *(f"{one['tasks'][task]['kl']:.4f}" for task in SCORED),
-                        f"{mean_kl(one):.4f}",
-                        ratio(first, one),
-                        f"{one['seconds']:.0f}",
+                        *(f"{result['tasks'][task]['kl']:.4f}" for task in SCORED),
+                        f"{mean_kl(result):.4f}",
+                        ratio(first, result),
+                        f"{result['seconds']:.0f}",
                     )
-                    for row, one in results.items()
+                    for row, result in results.items()
                 ),
             )
     return 0

@@ -3,7 +3,7 @@
     python -m benchmarks.schemes MODEL [--only SCHEME[:STEPS] ...] [--folder DIR]
 
 Both tools write compressed-tensors checkpoints, which are scored with activations rounded as vLLM rounds them. The
-texts are those of `accuracy`. STEPS may be `ours` or `ours=CALIBRATOR`. With --folder, nothing is done twice.
+texts are those of `accuracy`. STEPS may be `ours` or `ours=CALIBRATOR`. With --folder, results are reused.
 """
 
 import argparse
@@ -18,7 +18,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.accuracy import Bench, mean_kl, ours, write_mixes
-from benchmarks.common import MODELS, add_data_option, parser, print_table, timed
+from benchmarks.common import MODELS, parser, print_table, timed
+from benchmarks.texts import add_data_option
 from quantize.formats.registry import open_checkpoint
 from quantize.jsonfile import Json
 from quantize.runs.workspace.shared_results import Shared
@@ -26,7 +27,7 @@ from quantize.runs.workspace.shared_results import Shared
 CALIBRATION = {"smollm2": 32, "smollm2-360m": 32, "granite": 16}  # samples of 256 tokens
 SCORED = 28
 _NARROW = r"re:.*([qkvo]|gate|up)_proj"  # SmolLM2's other inputs are 576 wide, which 128 does not divide
-# Like theirs: DeepGEMM would round such scales again, which is not scored.
+# Our scales are left free, as theirs are. DeepGEMM would round them to powers of two, which the scores leave out.
 _FREE_SCALES = ("recipe=fp8_block", "export=fp8", "recipe.power_of_two_scales=false")
 # The drift that FP8 leaves in a dense model is mostly noise, which nothing can make up for.
 _ONE_STREAM = ("recipe.gptq.follows_source=false",)
@@ -37,10 +38,10 @@ class Case:
     recipe: tuple[str, ...]
     calibrator: str
     preset: str
-    theirs: tuple[str, ...]  # the last is the one to run on Granite
+    theirs: tuple[str, ...]  # llm-compressor's chains; only the last is run on Granite
     weights: Json = field(default_factory=dict)
     is_wide: bool = False  # it needs inputs in multiples of 128
-    if_dense: tuple[str, ...] = ()  # more of our settings
+    if_dense: tuple[str, ...] = ()  # our extra settings for a dense model
 
 
 CASES = {
@@ -59,7 +60,7 @@ def write_theirs(bench: Bench, case: Case, steps: str, narrow: bool, out: Path) 
     ids, folder = bench.calibration_ids().long(), bench.source.files.folder()
     model = AutoModelForCausalLM.from_pretrained(bench.model, dtype=torch.float32)
     modifiers = llmcompressor.chain(
-        steps, case.preset, [_NARROW] * narrow, bench.model == MODELS["granite"], **case.weights
+        steps, case.preset, [_NARROW] if narrow else [], bench.model == MODELS["granite"], **case.weights
     )
     with contextlib.redirect_stdout(sys.stderr):
         _, seconds = timed(partial(llmcompressor.calibrate, model, modifiers, ids, folder))
@@ -92,7 +93,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         bench = open_bench(options, scratch)
         header = ("Scheme", "Tool", "Recipe", "Mean KL", "Of their best", "Seconds")
-        print_table(header, (row for one in options.only or CASES for row in rows(bench, one, options.write_only)))
+        print_table(header, (row for case in options.only or CASES for row in rows(bench, case, options.write_only)))
     return 0
 
 
@@ -104,11 +105,11 @@ def rows(bench: Bench, asked: str, write_only: bool) -> list[tuple[str, ...]]:
     for steps in only.split(",") if only else usual:
         if steps.startswith("ours"):
             calibrator = steps.partition("=")[2] or case.calibrator
-            fit = ("recipe.misfit=copy", "recipe.serve=[]") * narrow
+            fit = ("recipe.misfit=copy", "recipe.serve=[]") if narrow else ()
             dense = () if bench.model == MODELS["granite"] else case.if_dense
             settings = [*case.recipe, *fit, *dense, f"recipe.calibrator={calibrator}"]
-            found = kept.once("row", settings, partial(ours, bench, *settings))
-            results["quantize", calibrator] = found | {"seconds": found["processor_seconds"]}
+            result = kept.once("row", settings, partial(ours, bench, *settings))
+            results["quantize", calibrator] = result | {"seconds": result["processor_seconds"]}
             continue
         out = bench.folder / f"llmcompressor-{name}-{steps}"
         settings = [bench.model, case.preset, case.weights, steps]
@@ -116,16 +117,16 @@ def rows(bench: Bench, asked: str, write_only: bool) -> list[tuple[str, ...]]:
         if not write_only:
             scores = kept.once("row", settings, lambda out=out: bench.score(open_checkpoint(out).weights))
             results["llm-compressor", steps] = scores | written
-    best = min((mean_kl(one) for (tool, _), one in results.items() if tool != "quantize"), default=torch.nan)
+    best = min((mean_kl(result) for (tool, _), result in results.items() if tool != "quantize"), default=torch.nan)
     return [
         (
             name,
             *key,
-            f"{mean_kl(one):.4f} ± {one['kl_stderr']:.4f}",
-            f"{mean_kl(one) / best:.2f}",
-            f"{one['seconds']:.0f}",
+            f"{mean_kl(result):.4f} ± {result['kl_stderr']:.4f}",
+            f"{mean_kl(result) / best:.2f}",
+            f"{result['seconds']:.0f}",
         )
-        for key, one in results.items()
+        for key, result in results.items()
     ]
 
 

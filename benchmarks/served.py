@@ -15,19 +15,20 @@ from itertools import tee
 from pathlib import Path
 
 import quantize
-from benchmarks.common import NO_EXTRAS, add_data_option, metrics, parser, print_table, python
+from benchmarks.common import NO_EXTRAS, metrics, parser, print_table, python
+from benchmarks.texts import WIKITEXT_TEST, add_data_option, text_file
 from tests.engines.vllm import engine, real
 from tests.engines.vllm.cases import shipped_recipes
 
 
 def sweeps(recipes: list[str]) -> dict[str, dict[str, list[str]]]:
-    """The recipes that vLLM serves, by demo model and export."""
-    found: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    """Return the recipes that vLLM serves, by demo model and export."""
+    served: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for recipe in recipes:
         plan = quantize.plan(recipe)
         if plan.verdicts["vllm"].status == "yes":
-            found[plan.source.files.name][plan.export].append(recipe)
-    return found
+            served[plan.source.files.name][plan.export].append(recipe)
+    return served
 
 
 def measure(recipes: list[str], text: Path, folder: Path) -> Iterator[tuple[str, str, real.Estimate, real.Estimate]]:
@@ -52,8 +53,9 @@ def main() -> int:
     arguments.add_argument("--folder", type=Path, help="keep the runs here")
     add_data_option(arguments)
     options = arguments.parse_args()
+    text = text_file(options.data, WIKITEXT_TEST)
     with tempfile.TemporaryDirectory() as scratch, engine.on_cpu(scratch):
-        shown, rows = tee(measure(options.only, options.data / "wikitext2.test.txt", options.folder or Path(scratch)))
+        shown, rows = tee(measure(options.only, text, options.folder or Path(scratch)))
         print_table(("Recipe", "Model", "Reported KL", "Served KL"), shown)
     return int(any(not abs(served.mean - reported.mean) <= 2 * reported.error for *_, reported, served in rows))
 

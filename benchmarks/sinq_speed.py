@@ -5,7 +5,8 @@
 Both sides get the same matrices and threads, with imports done, kernels compiled and the source in the page cache.
 Stock: `quantize_model` on a loaded model, then `save_quantized_safetensors`.
 Ours: reading, encoding and measuring each matrix, then writing the shards, which includes their SHA-256 and an fsync.
-Our whole run adds the plan, a check of the source and the verification. Exits 1 below the target.
+Our whole run adds the plan, a check of the source and the verification.
+Exits 1 if the speed-up in quantizing and writing is under MIN_SPEED_UP.
 """
 
 import argparse
@@ -32,7 +33,7 @@ from quantize.formats.staging import StagingWriter
 from quantize.runs.preparing.preparation import prepare
 from quantize.source.weights import Weights
 
-TARGET = 10.0
+MIN_SPEED_UP = 10.0
 STOCK_PYTHON = Path(__file__).resolve().parents[1] / ".venv-sinq/bin/python"
 # Stock SINQ passes over experts that are stored fused, as Granite's are.
 RECIPE, OVERRIDES = "sinq_3bit", ["recipe.rules.experts=null", "eval=none", "device=cpu"]
@@ -121,9 +122,7 @@ def main() -> int:
     for name in [options.model] if options.model else MODELS:
         with tempfile.TemporaryDirectory() as folder:
             speed_ups.append(compare(name, Path(folder)))
-    met = min(speed_ups) >= TARGET
-    print(f"\nTarget of {TARGET:.0f}x for both steps together: {'met' if met else 'missed'}.")
-    return 0 if met else 1
+    return int(min(speed_ups) < MIN_SPEED_UP)
 
 
 if __name__ == "__main__":

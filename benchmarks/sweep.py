@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.common import MODELS, download, metrics, parser, print_table, python
 
-RECIPES, CALIBRATORS, TARGET = ("nvfp4_moe", "nvfp4"), ("max", "mse"), 0.6
+RECIPES, CALIBRATORS, MAX_TIME_RATIO = ("nvfp4_moe", "nvfp4"), ("max", "mse"), 0.6
 
 
 def shards(run: Path) -> str:
@@ -40,7 +40,7 @@ def main() -> int:
             )
     rows.append(("Whole processes", "", "", round(alone), f"{together:.0f} ({together / alone:.2f})"))
     print_table(("Recipe", "Calibrator", "KL", "Seconds alone", "In the sweep"), rows)
-    return int(together > TARGET * alone or any(kl[recipe, "mse"] >= kl[recipe, "max"] for recipe in RECIPES))
+    return int(together > MAX_TIME_RATIO * alone or any(kl[recipe, "mse"] >= kl[recipe, "max"] for recipe in RECIPES))
 
 
 if __name__ == "__main__":

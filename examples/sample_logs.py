@@ -1,4 +1,4 @@
-"""Two files of request logs for the tutorial, in OpenAI's form, from the package's model-written conversations.
+"""Write the tutorial's two files of request logs, in OpenAI's form, from the built-in model-written conversations.
 
 python examples/sample_logs.py FOLDER
 """

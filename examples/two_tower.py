@@ -27,7 +27,7 @@ def linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
 
 
 def norm() -> nn.RMSNorm:
-    """A few channels are far larger than the rest, as in trained models. Those are what AWQ protects."""
+    """Return a norm with a few very large channels, as trained models have. Those are what AWQ protects."""
     layer = nn.RMSNorm(WIDTH)
     layer.weight.data = 0.2 * torch.randn(WIDTH).exp()
     return layer
@@ -43,7 +43,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, tower: str) -> Tensor:
         projected = (getattr(self, f"{name}_proj{tower}")(x) for name in "qkv")
-        q, k, v = (one.unflatten(-1, (-1, WIDTH // HEADS)).transpose(1, 2) for one in projected)
+        q, k, v = (part.unflatten(-1, (-1, WIDTH // HEADS)).transpose(1, 2) for part in projected)
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=not tower, enable_gqa=True)
         return getattr(self, "o_proj" + tower)(mixed.transpose(1, 2).flatten(2))
 
@@ -85,7 +85,7 @@ class TwoTower(nn.Module):
 
 
 def build(tasks: Sequence[str] = tuple(TOWERS), layers: int = LAYERS) -> tuple[nn.Module, dict[str, Callable]]:
-    """The model, and for each task a loop that runs it. A real loop would read the task's data here."""
+    """Return the model, and for each task a loop that runs it. A real loop would read the task's data."""
 
     def loop(task: str) -> Callable[[nn.Module], None]:
         def run(model: nn.Module) -> None:

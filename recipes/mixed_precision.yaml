@@ -2,7 +2,8 @@ description: The published GLM-5.3-Flash mix of NVFP4, block FP8 and MXFP8, visi
 demo_model: ibm-granite/granite-3.1-1b-a400m-instruct
 export: modelopt
 calibrator: max
-# Stock vLLM fuses q, k and v of GLM's linear attention with matrices that stay as they are, and never quantizes its vision tower.
+# No engine's rules are enforced, since stock vLLM cannot serve this mix on GLM: it fuses q, k and v of the linear
+# attention with matrices that stay unquantized, and it never quantizes the vision tower.
 serve: []
 power_of_two_scales: false  # as published
 rules:

@@ -20,7 +20,7 @@ BATCH_SIZE = 8
 
 
 def _method(tool: str, recipe: str) -> Method:
-    """Imports late, so that neither tool counts toward the other's time or memory."""
+    """Return a method that imports its tool only when called, so that no tool adds to another's time or memory."""
 
     def run(model: torch.nn.Module, ids: torch.Tensor, folder: Path) -> None:
         with contextlib.redirect_stdout(sys.stderr):

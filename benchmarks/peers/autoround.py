@@ -1,4 +1,4 @@
-"""AutoRound on a CPU, in float32, with its second algorithm.
+"""AutoRound on a CPU, in float32, with `enable_alg_ext`.
 
 Its default is 200 steps a layer on batches of a sixteenth of the samples. Batches here are that share of ours.
 """
@@ -15,7 +15,7 @@ _BATCHES = 16
 
 
 def write(steps: str, rounds_inputs: bool, ids: torch.Tensor, folder: Path, out: Path) -> None:
-    """It exports NVFP4 only with 4-bit activations, so weights alone are saved decoded."""
+    """Write a checkpoint. AutoRound exports NVFP4 only with 4-bit activations, so weights alone are saved decoded."""
     tool = AutoRound(
         AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32),
         AutoTokenizer.from_pretrained(folder),

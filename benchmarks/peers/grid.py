@@ -14,14 +14,14 @@ Scales = tuple[torch.Tensor, torch.Tensor]  # of the blocks, `[out, in / 16]`, a
 
 
 def nearest(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """The nearest E2M1 multiples of `scales`, with ties to the even code. Float32."""
+    """Round float32 `values` to the nearest E2M1 multiples of `scales`, with ties to the even code."""
     units = (values / scales.clamp(min=torch.finfo(torch.float32).tiny)).clamp_(-E2M1_MAX, E2M1_MAX)
     step = (units.view(torch.int32) & EXPONENT_BITS).view(torch.float32).clamp_(min=1).mul_(0.5)
     return units.div_(step).round_().mul_(step).mul_(scales)
 
 
 def linears(model: torch.nn.Module) -> dict[str, torch.nn.Linear]:
-    """What a method has to quantize."""
+    """Return the layers that a method must quantize: every linear layer but the head."""
     if any(parameter.ndim > 2 or parameter.dtype != torch.float32 for parameter in model.parameters()):
         raise ValueError("The peers' methods take a float32 model without fused experts or convolutions.")
     head = model.get_output_embeddings()

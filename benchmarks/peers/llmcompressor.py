@@ -22,7 +22,7 @@ logger.remove()  # it logs to stdout, among the tables, and its own switch for t
 
 SCHEME = {"targets": ["Linear"], "ignore": ["lm_head"], "scheme": "NVFP4A16"}
 AWQ = {"duo_scaling": "both"}  # as in its NVFP4 example for Qwen3.8
-# It has none for Granite's MoE. These are its mappings for other MoEs, under Granite's names.
+# It has no AWQ mappings for Granite's MoE. These are its mappings for other MoEs, under Granite's names.
 _GRANITE_AWQ = [
     AWQMapping("re:.*input_layernorm$", ["re:.*q_proj$", "re:.*k_proj$", "re:.*v_proj$"]),
     AWQMapping("re:.*post_attention_layernorm$", ["re:.*router$", "re:.*gate_proj$", "re:.*up_proj$"]),
@@ -56,7 +56,7 @@ def calibrate(model: torch.nn.Module, modifiers: list, ids: torch.Tensor, folder
 
 
 def chain(steps: str, preset: str, ignore: list[str], is_moe: bool = False, **weights: object) -> list:
-    """`steps` such as "smooth+imatrix+gptq", for one of its preset schemes with other settings for the weights."""
+    """Return the modifiers for `steps`, such as "smooth+imatrix+gptq". `weights` change the preset scheme."""
     scheme, asked = preset_name_to_scheme(preset, ["Linear"]), steps.split("+")
     search = "nvfp4_expanded_imatrix" if preset.startswith("NVFP4") else "imatrix_mse"
     observer = {"observer": search} if "imatrix" in asked else {}

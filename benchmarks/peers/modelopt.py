@@ -67,7 +67,7 @@ def write(steps: str, rounds_inputs: bool, ids: torch.Tensor, folder: Path, out:
 
 @torch.no_grad()
 def max_and_export(model: torch.nn.Module, ids: torch.Tensor, out: Path) -> None:
-    """Stock ModelOpt's `max` with the schemes of recipes/nvfp4_moe.yaml, then its export. Uses up `model`."""
+    """Run ModelOpt's `max` with the schemes of recipes/nvfp4_moe.yaml, and export. This changes `model`."""
     schemes = {"*self_attn*": FP8, "*.experts.*": NVFP4}
     quantizers = {f"{part}{side}_quantizer": cfg for part, cfg in schemes.items() for side in ("weight", "input")}
     quantizers["*[kv]_bmm_quantizer"] = FP8 | {"use_constant_amax": True}
@@ -111,7 +111,7 @@ def _fake_quantize_inputs(values: torch.Tensor, block: int, global_amax: torch.T
 
 
 def _gptq_by_column(weight: torch.Tensor, h_inv: torch.Tensor, block_size: int, quantizer: torch.nn.Module) -> None:
-    """For each column in turn, the loop rounds the whole matrix and reads that column. Round only what it reads."""
+    """Run ModelOpt's GPTQ loop, rounding only the column that each step reads and not the whole matrix."""
     scales = _block_scales(quantizer.amax, quantizer.global_amax).reshape(len(weight), -1)
     columns = iter(range(weight.shape[1]))
 

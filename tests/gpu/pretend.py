@@ -92,7 +92,7 @@ class PretendGpu(TorchFunctionMode):
 
 @contextmanager
 def pretend_gpu():
-    """Also for the threads that start meanwhile."""
+    """Pretend to have a GPU inside this context, also in the threads that start meanwhile."""
     start = threading.Thread._bootstrap_inner
 
     def start_pretending(thread):

@@ -41,8 +41,8 @@ def test_the_other_calibrators_do_as_well_as_on_a_cpu(scheme, chain):
         encode(weight.to(where), scheme=scheme, calibrator=chain, inputs=inputs) for where in ("cpu", "cuda")
     )
     assert all(tensor.is_cuda for tensor in stored(there).values())
-    expected, found = (((one.dequantize().cpu() - weight) @ inputs.T).norm().item() for one in (here, there))
-    assert found == pytest.approx(expected, rel=0.05)
+    expected, actual = (((one.dequantize().cpu() - weight) @ inputs.T).norm().item() for one in (here, there))
+    assert actual == pytest.approx(expected, rel=0.05)
 
 
 @pytest.mark.parametrize("scheme", [scheme for scheme in SCHEMES if scheme.activations != "none"], ids=str)

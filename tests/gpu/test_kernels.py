@@ -33,11 +33,11 @@ def launches(cuda, monkeypatch):
 
 
 def assert_same_search(weight, **options):
-    found = encode(weight.cuda(), calibrator="mse", **options)
+    actual = encode(weight.cuda(), calibrator="mse", **options)
     with references_only():
         expected = encode(weight, calibrator="mse", **options)
-    assert_same_bytes(found.scales.cpu(), expected.scales)
-    assert_same_bytes(found.codes.cpu(), expected.codes)
+    assert_same_bytes(actual.scales.cpu(), expected.scales)
+    assert_same_bytes(actual.codes.cpu(), expected.codes)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -49,10 +49,10 @@ def test_the_search_picks_the_scales_of_the_full_sweep(kind, dtype, floor):
 @pytest.mark.parametrize("kind", ["heavy_tails", "wide_range"])
 def test_the_weighted_search_equals_the_reference(kind):
     weight, inputs = matrix(kind, 3 * ROWS, 5 * 16, 33, torch.bfloat16), matrix("ties", 1, 5 * 16)
-    found = encode(weight.cuda(), scheme="nvfp4", calibrator="imatrix", inputs=inputs)
+    actual = encode(weight.cuda(), scheme="nvfp4", calibrator="imatrix", inputs=inputs)
     with references_only():
         assert_same_bytes(
-            found.scales.cpu(), encode(weight.cuda(), scheme="nvfp4", calibrator="imatrix", inputs=inputs).scales.cpu()
+            actual.scales.cpu(), encode(weight.cuda(), scheme="nvfp4", calibrator="imatrix", inputs=inputs).scales.cpu()
         )
 
 
@@ -66,11 +66,11 @@ def test_simulated_activations_equal_the_reference(dtype, scale):
     x = torch.cat([matrix(kind, 3 * ROWS, 21 * 16, 33, dtype) for kind in KINDS])
     x[0, 0], x[1, 0], x[2, 0], x[3, :16] = torch.nan, torch.inf, -torch.inf, 0
     scheme = get_scheme("nvfp4")
-    found = scheme.simulate_input(x.cuda()[:, :-16], scale).cpu()
+    actual = scheme.simulate_input(x.cuda()[:, :-16], scale).cpu()
     with references_only():
         expected = scheme.simulate_input(x[:, :-16], scale)
-    assert_same_values(found, expected)
-    assert_same_bytes(found[1:], expected[1:])  # the signs of zeros too
+    assert_same_values(actual, expected)
+    assert_same_bytes(actual[1:], expected[1:])  # the signs of zeros too
 
 
 STEPS = [(E2M1(), 16, 14), (E4M3(), 8, 3), (Integer(3), 24, 2), (Integer(8), 8, 1), (Unsigned(4), 8, 10)]
@@ -88,9 +88,9 @@ def test_the_gptq_step_equals_the_reference(element, size, choices):
     offsets = -2 * torch.rand_like(steps) * isinstance(element, Unsigned)
     # A row in which all candidates tie, one whose first step is zero, and one with no other.
     steps[:, 0], offsets[:, :3], steps[0, 1], steps[:, 2], block[0, 1:3] = 0.5, 0, 0, 0, 0
-    found = round_block(*(tensor.cuda() for tensor in (block, factor, steps, offsets)), element)
+    actual = round_block(*(tensor.cuda() for tensor in (block, factor, steps, offsets)), element)
     with references_only():
-        assert_same_values([part.cpu() for part in found], list(round_block(block, factor, steps, offsets, element)))
+        assert_same_values([part.cpu() for part in actual], list(round_block(block, factor, steps, offsets, element)))
 
 
 @pytest.mark.parametrize("floor", [False, True])
@@ -100,19 +100,19 @@ def test_the_gptq_panel_equals_the_reference(floor):
     columns = torch.cat([matrix(kind, 2 * ROWS, width, 5) for kind in KINDS]).clamp(-50, 50).T.contiguous().cuda()
     whole = (torch.randn(width + 16, width + 16).triu(1) / width + (torch.rand(width + 16) + 0.5).diag()).cuda()
     rest = whole[16:, 16:], weights.search(columns.T, 75), torch.arange(width // 16)
-    found = round_panel(columns.clone(), *rest)
+    actual = round_panel(columns.clone(), *rest)
     with references_only():
         expected = round_panel(columns.clone(), *rest)
-    assert_same_values([part.cpu() for part in found[:2]], [part.cpu() for part in expected[:2]])
-    assert_same_bytes(found[2].cpu(), expected[2].cpu())
+    assert_same_values([part.cpu() for part in actual[:2]], [part.cpu() for part in expected[:2]])
+    assert_same_bytes(actual[2].cpu(), expected[2].cpu())
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4"])
 def test_gptq_writes_the_same_bytes_with_its_kernel_and_without(scheme):
     width = 32 if INTERPRETED else 1120
     weight, inputs = matrix("heavy_tails", 9 * ROWS, width).cuda(), matrix("normal", 100, width, 1).cuda()
-    found = encode(weight, scheme=scheme, calibrator="gptq", inputs=inputs)
+    actual = encode(weight, scheme=scheme, calibrator="gptq", inputs=inputs)
     with references_only():
         expected = encode(weight, scheme=scheme, calibrator="gptq", inputs=inputs)
-    assert_same_bytes(found.scales, expected.scales)
-    assert_same_bytes(found.codes, expected.codes)
+    assert_same_bytes(actual.scales, expected.scales)
+    assert_same_bytes(actual.codes, expected.codes)

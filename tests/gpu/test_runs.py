@@ -31,8 +31,8 @@ def test_a_run_on_the_gpu_is_as_good_as_one_on_the_cpu(model, run, name, recipe,
     ids = torch.randint(3, tiny.VOCAB, (8, 64), generator=torch.Generator().manual_seed(0))
     exact = tiny.stock(source)(ids).logits
     expected = (quantize.load(here.checkpoint)(ids).logits - exact).norm()
-    found = (quantize.load(there.checkpoint, device="cuda")(ids.cuda()).logits.cpu() - exact).norm()
-    assert found.item() == pytest.approx(expected.item(), rel=0.2)
+    actual = (quantize.load(there.checkpoint, device="cuda")(ids.cuda()).logits.cpu() - exact).norm()
+    assert actual.item() == pytest.approx(expected.item(), rel=0.2)
 
     if calibrator in ("max", "mse"):
         ours, theirs = (open_checkpoint(str(done.checkpoint)).weights for done in (here, there))

@@ -12,7 +12,7 @@ def main(converter, *sources):
     sys.path[:0] = [converter, f"{converter}/gguf-py"]
     from conversion.base import ModelBase, TextModel
 
-    # It knows a tokenizer by a hash of its tokens, and so none that was trained for a test.
+    # The converter recognises a tokenizer by a hash of its tokens, so it cannot know one that was trained for a test.
     TextModel.get_vocab_base_pre = lambda *_: "smollm"
     ModelBase.no_mtp = True  # the tiny models have no such layers
     for source in sources:

@@ -1,4 +1,4 @@
-"""llama.cpp's own programs."""
+"""Wrappers that run llama.cpp's programs."""
 
 import json
 import os
@@ -45,23 +45,14 @@ def tokens(checkpoint, text, folder):
 
 
 def log_probabilities(checkpoint, text, folder, length=64):
-    """The first `length` tokens, and what follows each of the second half but the last. They are stored in 16 bits."""
+    """Return the first `length` tokens, and llama.cpp's log-probabilities for their second half.
+
+    llama-perplexity stores those in 16 bits, and leaves out the last position.
+    """
     (file := folder / "text.txt").write_bytes(text.encode())
     exact = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--threads", 1, "--no-warmup")
-    scored = (
-        "-f",
-        file,
-        "-c",
-        length,
-        "-b",
-        length,
-        "--chunks",
-        1,
-        "--no-escape",
-        "--kl-divergence-base",
-        folder / "base",
-    )
-    call("perplexity", "-m", first_file(checkpoint), *scored, *exact)
+    scored = ("-f", file, "-c", length, "-b", length, "--chunks", 1, "--no-escape")
+    call("perplexity", "-m", first_file(checkpoint), *scored, "--kl-divergence-base", folder / "base", *exact)
     content = (folder / "base").read_bytes()
     _, _, words, _ = struct.unpack_from("<8siii", content)
     ids = np.frombuffer(content, np.int32, length, 20)
@@ -71,13 +62,16 @@ def log_probabilities(checkpoint, text, folder, length=64):
 
 
 def gap(served, logits):
-    """The median over positions of the RMS difference, over the spread. Rounding now and then tips a router."""
+    """Return the RMS difference in log-probability, relative to their spread, at the median position.
+
+    The median ignores the few positions at which rounding changes a router's choice.
+    """
     expected = logits[0, -len(served) - 1 : -1].log_softmax(-1)
     return ((served - expected).square().mean(-1).sqrt() / expected.std(-1)).median().item()
 
 
 def chat(question, *options, **more):
-    """llama-server's answer, on a port of its own."""
+    """Start llama-server on a free local port, and return its answer."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [find("server"), *map(str, (*options, "--port", port, "--threads", 1, "--no-warmup"))]

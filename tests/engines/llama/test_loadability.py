@@ -12,7 +12,7 @@ from tests.formats import gguf_edits, gguf_models
 from tests.formats.gguf_edits import DAMAGES, edited
 
 pytestmark = pytest.mark.slow
-# llama.cpp runs a file without these, but as a model that is not read here or with other tokens.
+# llama.cpp runs a file without these keys, but then as a model that we do not read, or with other tokens.
 NOT_READ = ("tokenizer.ggml.pre", "deepseek2.expert_gating_func")
 
 
@@ -22,7 +22,7 @@ def file(run, tmp_path_factory):
 
 
 def served(path):
-    """The tokens and what llama.cpp computes from them, or None if it stops."""
+    """Return the tokens and llama.cpp's log-probabilities, or None if llama.cpp fails on the file."""
     try:
         return programs.log_probabilities(path.parent, gguf_models.TEXT, path.parent)
     except programs.StoppedError:

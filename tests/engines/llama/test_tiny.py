@@ -17,8 +17,9 @@ from tests.engines.llama.programs import gap
 from tests.formats import gguf_models
 from tests.formats.gguf_models import CASES, SPLITTERS, TEXT
 
-QUICK = ("llama", "qwen3_5_moe", "deepseek_v3")
-FAMILIES = [pytest.param(case, marks=[] if case in QUICK else [pytest.mark.slow]) for case in CASES]
+
+def slow_except(cases, *quick):
+    return [pytest.param(case, marks=[] if case in quick else [pytest.mark.slow]) for case in cases]
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +27,7 @@ def source(tmp_path_factory):
     return cache(lambda case, **changes: gguf_models.save(tmp_path_factory.mktemp(case), case, **changes))
 
 
-@pytest.mark.parametrize("case", FAMILIES)
+@pytest.mark.parametrize("case", slow_except(CASES, "llama", "qwen3_5_moe", "deepseek_v3"))
 def test_in_16_bits_it_has_the_tokens_and_logits_of_transformers(source, run, case, tmp_path):
     checkpoint = run("gguf_f16", source(case), "shard_size=1MB").checkpoint
     ids, served = programs.log_probabilities(checkpoint, TEXT, tmp_path)
@@ -44,14 +45,14 @@ def test_rotary_rows_that_are_not_reordered_differ(source, run, tmp_path, monkey
 
 
 def assert_served_as_scored(checkpoint, source, folder):
-    """llama.cpp rounds the inputs of experts to 8 bits, which the scores leave out."""
+    """Allow a small gap: llama.cpp rounds the inputs of experts to 8 bits, which the scores leave out."""
     ids, served = programs.log_probabilities(checkpoint, TEXT, folder)
     with torch.no_grad():
         ours, stock = quantize.load(checkpoint)(ids[None]).logits, tiny.stock(source)(ids[None]).logits
     assert gap(served, ours) < 0.15 * gap(served, stock)
 
 
-@pytest.mark.parametrize("case", [pytest.param(case, marks=[pytest.mark.slow] * (case != "qwen3_5")) for case in CASES])
+@pytest.mark.parametrize("case", slow_except(CASES, "qwen3_5"))
 def test_a_fitted_mix_is_served_as_it_is_scored(source, run, case, tmp_path):
     assert_served_as_scored(run("gguf_q3_k_m", source(case)).checkpoint, source(case), tmp_path)
 
@@ -67,13 +68,10 @@ def test_every_type_is_served_as_it_is_scored(source, run, case, scheme, tmp_pat
     assert_served_as_scored(made.checkpoint, source(case), tmp_path)
 
 
-@pytest.mark.parametrize(
-    "splitter",
-    [pytest.param(one, marks=[pytest.mark.slow] * (one not in ("llama-bpe", "default"))) for one in SPLITTERS],
-)
+@pytest.mark.parametrize("splitter", slow_except(SPLITTERS, "llama-bpe", "default"))
 def test_it_tokenizes_as_the_source_does(run, splitter, tmp_path):
     folder = tiny.save(tmp_path / "source", "llama", vocab_size=2048, num_hidden_layers=1)
-    gguf_models.save_tokenizer(folder, own := gguf_models.tokenizer(splitter, 2000))
+    gguf_models.save_tokenizer(folder, tokenizer := gguf_models.tokenizer(splitter, 2000))
     checkpoint, text = run("gguf_f16", folder).checkpoint, "\n".join(gguf_models.corpus())
     assert (
         gguf.GGUFReader(programs.first_file(checkpoint)).get_field("tokenizer.ggml.pre").contents()
@@ -81,14 +79,15 @@ def test_it_tokenizes_as_the_source_does(run, splitter, tmp_path):
     )
     if splitter in ("gpt-4o", "tekken"):  # llama.cpp's forms of these split a word at a combining mark
         text = "".join(sign for sign in text if not unicodedata.category(sign).startswith("M"))
-    assert programs.tokens(checkpoint, text, tmp_path) == own.encode(text).ids
+    assert programs.tokens(checkpoint, text, tmp_path) == tokenizer.encode(text).ids
 
 
 def types(file):
-    found = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
-    return {name: kind for name, kind in found.items() if "attn_k_b" not in name and "attn_v_b" not in name}
+    kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
+    return {name: kind for name, kind in kinds.items() if "attn_k_b" not in name and "attn_v_b" not in name}
 
 
+MIXES = ("q4_k_m", "q8_0", "q6_k", "q5_k_m", "q3_k_m", "iq4_nl", "iq4_xs")
 MIXED = {
     "deep": ("llama", {"num_hidden_layers": 16, "num_key_value_heads": 1, "intermediate_size": 288}),
     "eight experts": ("mixtral", {"num_local_experts": 8}),
@@ -96,17 +95,8 @@ MIXED = {
 }
 
 
-@pytest.mark.parametrize(
-    "mix",
-    [
-        "q4_k_m",
-        *(
-            pytest.param(one, marks=pytest.mark.slow)
-            for one in ("q8_0", "q6_k", "q5_k_m", "q3_k_m", "iq4_nl", "iq4_xs")
-        ),
-    ],
-)
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "deep")) for name in MIXED])
+@pytest.mark.parametrize("mix", slow_except(MIXES, "q4_k_m"))
+@pytest.mark.parametrize("name", slow_except(MIXED, "deep"))
 def test_each_tensor_has_the_type_that_llama_quantize_gives_it(source, run, name, mix, tmp_path):
     folder = source(MIXED[name][0], **MIXED[name][1])
     programs.call("quantize", programs.first_file(run("gguf_f16", folder).checkpoint), tmp_path / "theirs.gguf", mix, 1)

@@ -28,7 +28,7 @@ def about_llama(made_run):
 
 
 def llama_tokens(checkpoint, text, folder):
-    """They must also be those that `generate` takes from the file."""
+    """Return llama.cpp's tokens for `text`, after checking that `generate` gets the same from the file."""
     ids = programs.tokens(checkpoint, text, folder)
     assert served_tokens(locate(str(checkpoint))).tokenizer(text)["input_ids"] == ids
     return ids
@@ -62,7 +62,7 @@ def ending(folder):
 
 
 def like_gemma(folder):
-    """Its runs of spaces and of line ends are added tokens."""
+    """Save a tokenizer in which, as in Gemma's, runs of spaces and of line ends are added tokens."""
     made.save_sentencepiece(folder, add_dummy_prefix=False)
     tokenizer = read_tokens(folder).tokenizer.backend_tokenizer
     runs = [token for token in tokenizer.get_vocab() if len(token) > 1 and not token.strip("▁")]
@@ -179,7 +179,7 @@ def test_other_names_of_a_pre_tokenizer_split_as_it_does(run, tmp_path, name, al
 
 
 def ask(result, *options, index=2, **more):
-    """The model is made to write the token `index`: the server fails on the random bytes that it would write."""
+    """Ask llama-server, forcing the token `index`: the server fails on the bytes that a random model writes."""
     file = programs.first_file(result.checkpoint)
     return programs.chat("hi", "-m", file, "--verbose", *options, logit_bias=[[index, 100]], **more)
 

@@ -36,7 +36,7 @@ def label(options):
 
 @pytest.fixture(scope="module")
 def stock(tmp_path_factory):
-    """Runs jobs in one stock process, and returns a function that gives a job's result by name."""
+    """Return a function that runs jobs in one process of stock SINQ, and gives a lookup of their results by name."""
 
     def run_jobs(jobs):
         folder = tmp_path_factory.mktemp("stock")
@@ -59,7 +59,7 @@ def our_logits(folder):
 
 @pytest.fixture(scope="module")
 def matrices():
-    """Real ones on each side of the kurtosis gate, and one with a dead row and a dead column."""
+    """Return a real matrix on each side of SINQ's kurtosis threshold, and one with a dead row and a dead column."""
     with safe_open(hf_hub_download(SMOLLM2, "model.safetensors"), "pt") as file:
         balanced, heavy = (file.get_tensor(f"model.layers.{name}.weight") for name in REAL)
     dead = balanced.clone()

@@ -15,15 +15,15 @@ def settings(bits, group_size, tiling, aux):
 
 
 def encode(weight, **options):
-    """One matrix's tensors by the ends of their names, and their decoding."""
+    """Return the tensors that stock SINQ stores for one matrix, keyed by suffix, and the decoded matrix."""
     linear = torch.nn.Linear(*weight.shape[::-1], bias=False)
     linear.weight.data = weight
     layer = SINQLinear(linear, settings(**options), compute_dtype=torch.float32, device="cpu")
-    found = {"W_q": layer.W_q}
+    tensors = {"W_q": layer.W_q}
     for key, value in layer.state_dict()["meta"].items():
-        parts = {f"{key}.{part}": one for part, one in value.items()} if isinstance(value, dict) else {key: value}
-        found |= {f"meta.{name}": one for name, one in parts.items() if isinstance(one, torch.Tensor)}
-    return found, layer.dequantize()
+        parts = {f"{key}.{part}": item for part, item in value.items()} if isinstance(value, dict) else {key: value}
+        tensors |= {f"meta.{name}": item for name, item in parts.items() if isinstance(item, torch.Tensor)}
+    return tensors, layer.dequantize()
 
 
 def logits(folder, ids, dtype=torch.float32):

@@ -14,7 +14,7 @@ _RECIPES = Path(__file__).resolve().parents[3] / "recipes"
 _WIDE = {"intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}
 _QWEN3_5 = {"moe_intermediate_size": 256, "num_key_value_heads": 4, "linear_key_head_dim": 64}
 _QWEN3_5 |= {"num_hidden_layers": 2, "full_attention_interval": 2}
-# By family: its differences from `tiny.ARCHITECTURES`.
+# How each family's config differs from `tiny.ARCHITECTURES`.
 CHANGES = {
     "llama": _WIDE,
     "qwen3_moe": _WIDE | {"moe_intermediate_size": 256},
@@ -29,7 +29,7 @@ CHANGES = {
 
 
 def shipped_recipes():
-    """Those that write one of the exports that vLLM reads."""
+    """Return the names of the shipped recipes whose export vLLM reads."""
     return [file.stem for file in sorted(_RECIPES.glob("*.yaml")) if export_of(file.stem) in (*EXPORTS, PLAIN_FP8)]
 
 
@@ -39,7 +39,7 @@ def export_of(name):
 
 
 def recipe(*rules, export="modelopt", kv_cache="none"):
-    named = {f"rule{index}": one for index, one in enumerate(rules)}
+    named = {f"rule{index}": entry for index, entry in enumerate(rules)}
     return json.dumps({"export": export, "kv_cache": kv_cache, "serve": [], "rules": named})
 
 

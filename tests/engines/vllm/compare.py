@@ -1,6 +1,6 @@
-"""Holds each parameter of a model that vLLM loaded against the checkpoint's tensors, piece by piece.
+"""Compare each parameter of a model that vLLM loaded with the checkpoint's tensors, piece by piece.
 
-The names are matched here, by rules that owe nothing to vLLM's loaders or to the product's tables.
+The names are matched here, independently of vLLM's loaders and of the product's tables.
 """
 
 import json
@@ -42,26 +42,26 @@ def spelled(name):
 
 
 def differences(model, checkpoint):
-    """What vLLM holds that the checkpoint does not, and the reverse."""
+    """Return a message for each parameter that differs or has no source, and each tensor that was not loaded."""
     config = json.loads((Path(checkpoint) / "config.json").read_text())
     written = _written(checkpoint)
     if config["model_type"] == "llama4_text":
         written |= _unpaired(written, config["head_dim"])
     no_inputs = _weight_only(written, config)
-    unused, found = set(written), []
+    unused, problems = set(written), []
     for name, parameter in model.named_parameters():
         for held, sources in _pieces(spelled(name), parameter.data, written):
             unused -= set(sources)
             if all(source in written for source in sources):
                 if not _holds(held, [written[source] for source in sources]):
-                    found.append(f"{name} differs from {', '.join(sources)}")
+                    problems.append(f"{name} differs from {', '.join(sources)}")
             elif not (_is_poison(held) and _is_optional(sources, no_inputs)):
-                found.append(f"{name} has no source")
-    return list(dict.fromkeys(found)) + [f"{name} was not loaded" for name in sorted(unused)]
+                problems.append(f"{name} has no source")
+    return list(dict.fromkeys(problems)) + [f"{name} was not loaded" for name in sorted(unused)]
 
 
 def misfits(model):
-    """What is wrong with a rank's share that vLLM loaded without complaint."""
+    """Yield what is wrong with a rank's share of a model that vLLM loaded without complaint."""
     parameters = dict(model.named_parameters())
     for name, values in parameters.items():
         if not OPTIONAL.search(name) and values.float().isnan().any():
@@ -78,7 +78,7 @@ def misfits(model):
 
 
 def _written(checkpoint):
-    """The tensors, with packed scales unpacked and Granite's unquantized stacks split by expert."""
+    """Return the checkpoint's tensors, with packed scales unpacked and Granite's unquantized stacks split by expert."""
     stored = {spelled(name): tensor for name, tensor in tiny.tensors(checkpoint).items()}
     written = {}
     for name, tensor in stored.items():
@@ -99,16 +99,16 @@ def _written(checkpoint):
 
 def _unpaired(written, head_dim):
     """Llama 4 stores the rows of q and k in rotary pairs; vLLM wants each head's even rows, then its odd ones."""
-    found = {}
+    reordered = {}
     for name, tensor in written.items():
         if re.search(r"\.[qk]_proj\.", name) and tensor.ndim == 2:
             heads = tensor.split(head_dim)
-            found[name] = torch.cat([head[start::2] for head in heads for start in (0, 1)])
-    return found
+            reordered[name] = torch.cat([head[start::2] for head in heads for start in (0, 1)])
+    return reordered
 
 
 def _weight_only(written, config):
-    """The NVFP4 modules that have no input scale, if the config allows for some. vLLM drops that parameter."""
+    """Return the NVFP4 modules whose input scale may be absent, since the config has a weight-only group."""
     declared = config["quantization_config"]
     if all(group.get("input_activations") for group in declared["config_groups"].values()):
         return set()
@@ -116,7 +116,7 @@ def _weight_only(written, config):
 
 
 def _pieces(name, values, written):
-    """Parts of a parameter, each with the tensors that it should be the rows of."""
+    """Yield each part of a parameter, with the names of the tensors whose rows it should hold."""
     module, _, leaf = name.rpartition(".")
     parent, _, last = module.rpartition(".")
     if name not in written and last == "experts" and leaf.startswith(("w13_", "w2_")):
@@ -145,7 +145,10 @@ def _holds(held, tensors):
 
 
 def _holds_scalars(held, scalars):
-    """One slot for each part. A part that vLLM splits further has several, and parts that agree may share one."""
+    """Compare the scalars of a fused layer with those of its parts.
+
+    Each part has one slot. A part that vLLM splits further has several, and parts that agree may share one.
+    """
     if len(held) == len(scalars):
         return held == scalars
     if len(held) == 4 and len(scalars) == 2:  # q, k and v of in_proj_qkv, then z

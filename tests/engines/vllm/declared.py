@@ -24,7 +24,7 @@ _MODEL_IMPORT = re.compile(r"^\s*from (\.\w+|vllm\.model_executor\.models\.\w+|v
 
 
 def matrices(shapes, config):
-    """Our matrices in a checkpoint with tensors of these shapes."""
+    """Return the matrices that we find in a checkpoint with tensors of these shapes."""
     return find_matrices({name: torch.empty(shape, device="meta") for name, shape in shapes.items()}, config)
 
 
@@ -33,13 +33,13 @@ def model_files():
 
 
 def label(file):
-    """`llama` for a model in one file, and `kimi_k3` for any file of a model that has a folder."""
+    """Return the name of the model that a file belongs to: its folder's, as `kimi_k3`, or its own, as `llama`."""
     parts = file.relative_to(ROOT).parts
     return parts[1] if parts[0] == "models" else file.stem
 
 
 def files_of(module):
-    """The files of a module of vLLM's registry, and those of the models that they import."""
+    """Return the files of a module in vLLM's registry, and those of the models that they import."""
     files = _files(module if module.startswith("vllm.") else f".{module}")
     imported = (name for file in files for name in _MODEL_IMPORT.findall(file.read_text("utf-8")))
     return sorted({*files, *(file for name in imported for file in _files(name))})
@@ -52,7 +52,7 @@ def _files(module):
 
 @cache
 def groups_in(file):
-    """By the last part of a fused layer's name, the last parts of the names of the modules that it is filled from."""
+    """Map each fused layer that `file` declares, such as `qkv_proj`, to its parts, such as `q_proj`."""
     source, groups = file.read_text("utf-8"), defaultdict(set)
     for node in ast.walk(ast.parse(source)) if re.search("stacked|packed_modules|shard", source, re.I) else ():
         for fused, part in (*_stacked(node), *_packed(node)):
@@ -62,7 +62,7 @@ def groups_in(file):
 
 
 def _stacked(node):
-    """A loader says `(fused, part, shard)` or `{part: (fused, shard)}`."""
+    """Yield (fused, part) from a loader's `(fused, part, shard)` or `{part: (fused, shard)}`."""
     match node:
         case ast.Tuple([ast.Constant(str(fused)), ast.Constant(str(part)), shard]) if _is_shard(shard):
             yield fused, part
@@ -78,7 +78,7 @@ def _is_shard(node):
 
 
 def _packed(node):
-    """A class says `packed_modules_mapping = {fused: [parts]}`, or sets one key of it."""
+    """Yield (fused, part) from `packed_modules_mapping = {fused: [parts]}`, or from an assignment to one key."""
     if not isinstance(node, ast.Assign | ast.AnnAssign) or node.value is None:
         return
     target = node.targets[0] if isinstance(node, ast.Assign) else node.target

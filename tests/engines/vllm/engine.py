@@ -17,7 +17,7 @@ STAND_INS = ("machine", "runner", "attention", "linear_attention", "linear", "ex
 
 @contextmanager
 def on_cpu(folder):
-    """`serve` works inside this."""
+    """Patch vLLM to run on a CPU. `serve` works only inside this context."""
     with ExitStack() as stack:
         stack.enter_context(importable(folder))
         for name in STAND_INS:
@@ -28,7 +28,7 @@ def on_cpu(folder):
 
 @contextmanager
 def serve(checkpoint, *, length=128, cache_bytes=2**25, **options):
-    """An engine that learns the quantization and the KV cache's type from the checkpoint alone."""
+    """Yield an engine that takes the quantization and the KV cache's type from the checkpoint alone."""
     from vllm import LLM
 
     # vLLM collects garbage many times as it starts and stops, which takes longer than a tiny model's whole test.
@@ -72,14 +72,14 @@ class Engine:
         (self.model,) = llm.apply_model(lambda model: model)
 
     def answer(self, prompts, tokens, score_prompts=False):
-        """Greedily, and all in one batch. A prompt is a tensor of token ids, or anything that vLLM takes."""
+        """Answer all prompts greedily, in one batch. A prompt is a tensor of token ids, or anything that vLLM takes."""
         outputs = self._generate(
             prompts, tokens, logprobs=-1, prompt_logprobs=-1 if score_prompts else None, flat_logprobs=True
         )
         return [self._answer(output, score_prompts) for output in outputs]
 
     def prompt_logits(self, ids):
-        """[len(ids), vocabulary], read as vLLM computes them: its own report takes a Python object for each number."""
+        """Return the logits [len(ids), vocabulary] through a hook, since vLLM reports one Python object a number."""
         seen = []
         with self.model.logits_processor.register_forward_hook(lambda *call: seen.append(call[-1].clone())):
             (output,) = self._generate([ids], 1, prompt_logprobs=0)
@@ -92,7 +92,7 @@ class Engine:
     def _generate(self, prompts, tokens, **options):
         from vllm import SamplingParams
 
-        prompts = [{"prompt_token_ids": one.tolist()} if isinstance(one, torch.Tensor) else one for one in prompts]
+        prompts = [{"prompt_token_ids": item.tolist()} if torch.is_tensor(item) else item for item in prompts]
         sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, **options)
         return self.llm.generate(prompts, sampling, use_tqdm=False)
 
@@ -107,7 +107,7 @@ class Engine:
 
 
 def _table(rows):
-    """Each row lists the chosen token, and then every token by rank."""
+    """Return [positions, vocabulary] from vLLM's rows, which list the chosen token and then all tokens by rank."""
     tokens, logprobs = (
         torch.tensor(column[:]).view(len(rows), -1)[:, 1:] for column in (rows.token_ids, rows.logprobs)
     )

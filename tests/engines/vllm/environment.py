@@ -35,7 +35,7 @@ class _Absent(MetaPathFinder, Loader):
 
 @contextmanager
 def importable(folder):
-    """vLLM keeps its caches in `folder`. Every model that it is given is a local folder too."""
+    """Make vLLM importable inside this context, with its caches in `folder`."""
     # transformers remembers its first answer, and so prepares images with Pillow.
     transformers.utils.is_torchvision_available()
     with (
@@ -50,5 +50,5 @@ def importable(folder):
 
 
 def stock_configs():
-    """vLLM registers config classes of its own over those of transformers. This takes them out again."""
+    """Return a context that, on exit, removes the config classes that vLLM registered over those of transformers."""
     return mock.patch.dict(transformers.CONFIG_MAPPING._extra_content)

@@ -14,7 +14,7 @@ POISON = 0xFF  # NaN in every float format that a checkpoint uses
 
 @contextmanager
 def engine(folder):
-    """One rank, which meets itself through a file in `folder`."""
+    """Set up vLLM as a single rank, with a rendezvous file in `folder`."""
     with ExitStack() as stack:
         stack.enter_context(importable(folder))
         from vllm import distributed
@@ -44,7 +44,7 @@ def _replace_kernel_choosers(stack):
 
     root = "vllm.model_executor.layers.quantization"
     package = import_module(f"{root}.compressed_tensors")
-    names = [found.name for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
+    names = [module.name for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}.")]
     for name in (f"{root}.modelopt", f"{root}.fp8", *(n for n in names if "flydsl" not in n)):
         module = import_module(name)
         for chooser in filter(KERNEL_CHOOSER.fullmatch, dir(module)):
@@ -54,8 +54,9 @@ def _replace_kernel_choosers(stack):
 
 
 def load(checkpoint, rank=0, ranks=1, **options):
-    """The model with its weights loaded over poison, before any kernel repacks them; and vLLM's config.
+    """Return the loaded model, before any kernel repacks its weights, and vLLM's config.
 
+    Parameters are first filled with POISON, so that one which is never loaded shows.
     With `ranks`, this process pretends to be one of them. Loading sends nothing to the others.
     """
     from vllm.config import set_current_vllm_config

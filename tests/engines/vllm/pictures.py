@@ -10,7 +10,7 @@ from PIL import Image
 from tests import tiny
 
 _FIRST_ID = tiny.IMAGE_IDS["image_token_id"]
-# By family, from `_FIRST_ID` on.
+# Each family's special tokens, whose ids count up from `_FIRST_ID`.
 _TOKENS = {
     "idefics3": ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"],
     "qwen3_5_moe": ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"],
@@ -53,7 +53,7 @@ def add_processor(folder, family):
 
 
 def no_videos():
-    """Qwen's processor always builds one for videos, which needs torchvision. The one for images takes its place."""
+    """Replace Qwen's video processor, which is always built and needs torchvision, by its image processor."""
 
     def parts(folder, *args, **kwargs):
         images = transformers.AutoImageProcessor.from_pretrained(folder)
@@ -65,7 +65,7 @@ def no_videos():
 
 
 def prompt(family, ids):
-    """A request with a random picture after its first token, where every later token sees it."""
+    """Return a request with a random picture after its first token, so that every later token sees it."""
     noise = torch.Generator().manual_seed(int(ids.sum()))
     picture = Image.fromarray(torch.randint(256, (16, 16, 3), generator=noise, dtype=torch.uint8).numpy())
     text = "".join(chr(ord("a") + token % 26) for token in ids.tolist())
@@ -73,7 +73,7 @@ def prompt(family, ids):
 
 
 def inputs(folder, family, request, ids):
-    """What transformers takes for that request, beside the `ids` [1, length] that vLLM made of it."""
+    """Return the inputs that transformers needs for `request`, besides the `ids` [1, length] that vLLM made of it."""
     processor = transformers.AutoImageProcessor.from_pretrained(folder)
     pixels = dict(processor([request["multi_modal_data"]["image"]], return_tensors="pt"))
     return pixels | ({"mm_token_type_ids": (ids == _FIRST_ID).int()} if family == "qwen3_5_moe" else {})

@@ -32,17 +32,17 @@ class Estimate:
 
 @torch.no_grad()
 def logprobs(model, ids):
-    """[samples, length] to [samples, length - 1, vocabulary], by a transformers model."""
+    """Return a transformers model's log-probabilities [samples, length - 1, vocabulary] for `ids`."""
     return torch.cat([model(rows).logits[:, :-1].log_softmax(-1) for rows in ids.split(8)])
 
 
 def kl(expected, got):
-    """For each sample, the mean over its positions."""
+    """Return each sample's KL, as the mean over its positions."""
     return torch.stack([(p.exp() * (p - q)).sum(-1).mean() for p, q in zip(expected, got, strict=True)])
 
 
 class Source:
-    """As stock transformers runs it, in float32."""
+    """The source model as stock transformers runs it, in float32."""
 
     def __init__(self, name, text):
         files = locate(name)
@@ -56,14 +56,14 @@ class Source:
         self.logprobs = logprobs(self.load(), self.ids)
 
     def load(self):
-        """Anew each time, so that it never shares the memory with an engine."""
+        """Load the model anew, so that it is never in memory while an engine is."""
         return AutoModelForCausalLM.from_pretrained(self._folder, dtype=torch.float32).eval()
 
     def served_kl(self, engine):
         return kl(self.logprobs, (engine.prompt_logits(ids)[:-1].log_softmax(-1) for ids in self.ids))
 
     def reported_kl(self, metrics):
-        """From a run's metrics.json, which must be about the same tokens."""
+        """Return the KL in a run's metrics, which must have been scored on the same tokens."""
         scores = metrics["eval"]["scores"]
         assert metrics["eval"]["data"]["sha256"] == self.record["sha256"]
         assert scores["tokens"] == self.ids[:, 1:].numel()

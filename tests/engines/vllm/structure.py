@@ -21,7 +21,7 @@ class Layer:
 
 
 def layers(load, source, folder):
-    """Each of vLLM's modules that holds a linear layer of the decoder. Routed experts are left out."""
+    """Find each of vLLM's modules that holds a linear layer of the decoder. Routed experts are left out."""
     from vllm.model_executor.layers.linear import LinearBase
 
     matrices = open_source(str(source)).matrices.values()

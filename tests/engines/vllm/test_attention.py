@@ -23,7 +23,7 @@ CHANGES = {
 
 
 def cached_by_vllm(config):
-    """The bytes that its layers ask for, before they are rounded to pages."""
+    """Return the bytes of cache that vLLM's layers ask for, before they are rounded to pages."""
     from vllm.config import set_current_vllm_config
     from vllm.v1.kv_cache_interface import MambaSpec
 
@@ -67,7 +67,7 @@ CAPABILITIES |= {"rtx5090": (12, 0)}
 
 @pytest.fixture(scope="module")
 def cuda(load):
-    """vLLM's CUDA platform, whose kernels' packages are stand-ins."""
+    """Yield vLLM's CUDA platform, with mocks for the packages of its kernels."""
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(environment, "ABSENT", (*environment.ABSENT, "flashinfer", "cutlass")))
         stack.enter_context(mock.patch.dict(sys.modules, {"vllm._C_stable_libtorch": mock.MagicMock()}))
@@ -78,7 +78,7 @@ def cuda(load):
 
 
 def has_backend(cuda, capability, kv_format, head_size, is_latent, is_sparse):
-    """By what each of the platform's backends declares, and by what Triton's check as they are built."""
+    """Return whether a backend declares support, and if it is a Triton one, also passes its constructor's check."""
     from vllm.platforms.interface import DeviceCapability
 
     capability, dtype = DeviceCapability(*capability), {"none": "auto"}.get(kv_format, kv_format)

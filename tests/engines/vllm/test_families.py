@@ -9,9 +9,9 @@ from tests.engines.vllm.environment import stock_configs
 from tests.families import configs, sweep, table
 
 PROMPTS = list(tiny.token_ids(6, 12))
-EQUAL = 1e-3  # in log-probability, at the first quartile of positions: noise now and then tips a rounding
-SAME_SOURCE = 2e-5  # above float32's noise the two compute differently, and 4-bit inputs magnify that
-# By what `plan` says.
+EQUAL = 1e-3  # in log-probability, at the first quartile of positions, since noise sometimes flips a rounding
+SAME_SOURCE = 2e-5  # a larger gap is no float32 noise: the two compute differently, which 4-bit inputs magnify
+# Words of the plan's refusal, and the row of the table that they belong to.
 REFUSALS = {
     "an encoder and a decoder": "Refused: it has an encoder",
     "from text alone": "Refused: it cannot run on text alone",

@@ -51,7 +51,7 @@ def test_what_vllm_fuses_is_one_group_and_what_it_never_quantizes_is_kept(load, 
 
 
 def compare_without_building(family):
-    """Holds the family's own tensors to what vLLM would fuse, and says how that was learned."""
+    """Compare our groups for the family with what vLLM would fuse, and return how vLLM's were found."""
     from vllm.model_executor.models.registry import _VLLM_MODELS
 
     architecture = configs.SEEING.get(family) or modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]
@@ -81,7 +81,7 @@ def compare_without_building(family):
 
 
 def fallback_groups(config, family):
-    """What vLLM's own tracer finds to fuse, where it has no model but runs that of transformers."""
+    """Return the groups that vLLM's tracer fuses in a family for which it runs transformers' model."""
     from vllm.model_executor.models.transformers.fuser import get_fusers
 
     with torch.device("meta"):
@@ -94,7 +94,7 @@ def fallback_groups(config, family):
 
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
-    """Its last two layers read the caches of the first two, and layer 1 has no v_proj."""
+    """Return a Gemma 4 whose last two layers read the caches of the first two, and whose layer 1 has no v_proj."""
     return sweep.save(tmp_path_factory.mktemp("gemma"), "gemma4_text", enable_moe_block=False, attention_k_eq_v=True)
 
 

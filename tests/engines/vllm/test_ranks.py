@@ -8,7 +8,8 @@ from tests.engines.vllm.compare import misfits
 SIZES = (2, 3, 4, 8)
 HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128}
 HYBRID = {"num_attention_heads": 8, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
-# Shares of 192 are 96, 48 and 24, which part blocks of 32, 16 and 1. Those of 512 are whole tiles for 4 ranks.
+# A width of 192 gives 2, 4 and 8 ranks shares of 96, 48 and 24: whole blocks of 32, only of 16, and of neither.
+# A width of 512 gives up to 4 ranks whole tiles.
 SHAPES = {
     "dense": ("llama", HEADS | {"intermediate_size": 192}),
     "wide dense": ("llama", HEADS | {"intermediate_size": 512}),
@@ -33,7 +34,7 @@ CASES = [
 
 
 def failure(load, checkpoint, size):
-    """Why the first rank that cannot load its share cannot."""
+    """Return the error of the first rank that fails to load its share, or None if all load."""
     for rank in range(size):
         try:
             model, _ = load(checkpoint, rank, size)
@@ -55,5 +56,5 @@ def test_listed_sizes_load_on_every_rank_and_refused_ones_do_not(load, model, ru
         verdict = plan(recipe, source, *overrides, f"tp={size}", "recipe.serve=[]").verdicts["vllm"]
         assert (verdict.status == "yes") == (size in listed)
         if verdict.status != "unknown":
-            found = failure(load, checkpoint, size)
-            assert (found is None) == (size in listed), (size, found, verdict.reasons)
+            error = failure(load, checkpoint, size)
+            assert (error is None) == (size in listed), (size, error, verdict.reasons)

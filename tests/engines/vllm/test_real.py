@@ -14,7 +14,10 @@ PROMPTS, PROMPT_LENGTH, DECODED = 16, 16, 32
 
 
 def assert_within_noise(label, served, ours, resolution):
-    """Sample by sample, which takes out the text's own variance. The noise must be too small to hide `resolution`."""
+    """Compare two KLs sample by sample, which takes out the variance of the text.
+
+    The noise must be too small to hide a relative difference of `resolution`.
+    """
     difference = real.Estimate.of(served - ours)
     print(f"{label}: served {real.Estimate.of(served)}, ours {real.Estimate.of(ours)}, paired {difference}")
     noise = 4 * difference.error + 1e-6  # there is no error at all if float32 happens to tip no rounding

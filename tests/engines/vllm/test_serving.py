@@ -17,7 +17,7 @@ from tests.engines.vllm import pictures
 from tests.engines.vllm.cases import CHANGES, EXPORTS, PLAIN_FP8, export_of, named, recipe, rule, shipped_recipes
 from tests.engines.vllm.stand_ins import GPU
 
-# Dense, two kinds of experts, latent attention, linear attention, and two that see.
+# Dense, two kinds of experts, latent attention, linear attention, and two vision models.
 FAMILIES = ("llama", "qwen3_moe", "granitemoe", "deepseek_v3", "qwen3_5_moe_text", *pictures.FAMILIES)
 # Of unequal lengths, so that a batch has to be taken apart rightly.
 PROMPTS = [ids[: 6 + index] for index, ids in enumerate(tiny.token_ids(12, 18))]
@@ -58,12 +58,12 @@ QUICK = (
     "nvfp4-*-deepseek_v3",
     "fp8-modelopt-idefics3",
 )
-WIDER = {"w4a8": {"hidden_size": 256}}  # for experts
-GPUS = {"w4a8": "hopper", "mxfp4_w4a4": "blackwell"}  # that the stand-ins stand for
+WIDER = {"w4a8": {"hidden_size": 256}}  # its experts need sides that are multiples of 256
+GPUS = {"w4a8": "hopper", "mxfp4_w4a4": "blackwell"}  # the GPU whose kernels the stand-ins imitate
 
 
 class Gaps(NamedTuple):
-    """In log-probability, the largest over the vocabulary."""
+    """The largest difference in log-probability over the vocabulary, in the prompt and in decoding."""
 
     prompt: float
     decoding: float
@@ -104,8 +104,8 @@ def gaps(serve, source, run):
     return measure
 
 
-def is_equal(found):
-    return found.prompt < EQUAL and found.decoding < EQUAL
+def is_equal(gap):
+    return gap.prompt < EQUAL and gap.decoding < EQUAL
 
 
 def shipped_cases(served):
@@ -119,7 +119,7 @@ def shipped_cases(served):
 
 
 def obstacles(plan, *arguments):
-    """Why the export cannot store it, or why vLLM's verdict is not "yes"."""
+    """Return why the export cannot store a plan or why vLLM's verdict is not "yes", or "" if neither holds."""
     try:
         verdict = plan(*arguments).verdicts["vllm"]
     except quantize.QuantizeError as error:
@@ -194,16 +194,16 @@ def test_separate_fp8_scales_are_requantized_and_so_differ(gaps, family, export)
 @pytest.mark.parametrize("scheme", [pytest.param("fp8", marks=pytest.mark.quick), "nvfp4"])
 def test_kv_b_proj_with_a_static_input_scale_differs_only_in_decoding(gaps, plan, source, scheme):
     text = recipe(named(scheme, "kv_b_proj"))
-    found = gaps("deepseek_v3", text)
-    assert found.prompt < EQUAL < DIFFERENT < found.decoding
+    gap = gaps("deepseek_v3", text)
+    assert gap.prompt < EQUAL < DIFFERENT < gap.decoding
     assert obstacles(plan, text, source("deepseek_v3")).startswith("no:")
 
 
 @pytest.mark.parametrize("scheme", ["fp8_block", "mxfp8"])
 def test_kv_b_proj_with_dynamic_input_scales_differs_in_decoding_as_the_verdict_notes(gaps, plan, source, scheme):
     text = recipe(named(scheme, "kv_b_proj"))
-    found = gaps("deepseek_v3", text)
-    assert found.prompt < EQUAL < DIFFERENT < found.decoding
+    gap = gaps("deepseek_v3", text)
+    assert gap.prompt < EQUAL < DIFFERENT < gap.decoding
     assert "only in a prompt" in plan(text, source("deepseek_v3")).verdicts["vllm"].notes[0]
 
 

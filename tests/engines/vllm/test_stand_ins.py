@@ -1,4 +1,4 @@
-"""The stand-ins owe nothing to the product, and round as vLLM's own slow references do."""
+"""The stand-ins import nothing of the product, and round as vLLM's own slow references do."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("serve")]
 
 @pytest.fixture
 def x():
-    """Rows from far below the scales' range to far above it, and one of zeros."""
+    """Return rows whose sizes run from far below the scales' range to far above it, and one row of zeros."""
     rows = torch.randn(32, 256, generator=torch.Generator().manual_seed(0)) * torch.logspace(-6, 4, 32)[:, None]
     return torch.cat([rows, torch.zeros(1, 256)])
 

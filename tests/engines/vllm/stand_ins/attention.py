@@ -25,13 +25,13 @@ def store(keys, values, key_cache, value_cache, slots, isa, k_scale, v_scale, kv
 
 
 def _stored(cache, blocks, length, scale):
-    """One sequence, as [1, heads, length, width]."""
+    """Return one sequence's cached keys or values, as [1, heads, length, width]."""
     held = cache[blocks[: -(-length // cache.shape[2])]].transpose(0, 1).flatten(1, 2)[None, :, :length]
     return formats.from_e4m3(held) * scale if held.itemsize == 1 else held
 
 
 def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, scale, **options):
-    """Each sequence's queries are its last positions."""
+    """Write causal attention into `output`. Each sequence's queries are its last positions."""
     assert options["causal"] and not options["softcap"] and options["alibi_slopes"] is options["s_aux"] is None
     sequences = zip(pairwise(query_start_loc.tolist()), seq_lens.tolist(), block_table, strict=True)
     for (start, end), length, blocks in sequences:

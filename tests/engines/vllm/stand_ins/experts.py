@@ -24,7 +24,7 @@ class Experts(TritonExperts):
 
     @staticmethod
     def _supports_current_device():
-        """Asked of CUTLASS's MXFP4 kernel."""
+        """Answer for CUTLASS's MXFP4 kernel, which runs only on Blackwell."""
         return GPU["family"] == "blackwell"
 
     @staticmethod

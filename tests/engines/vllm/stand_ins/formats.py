@@ -9,7 +9,7 @@ _FLOAT32_EXPONENT = 0x7F800000
 
 
 def _nearest(x, mantissa_bits, smallest_normal, largest):
-    """Ties go to the even neighbour, and anything too large saturates."""
+    """Round to a small float format. Ties go to the even neighbour, and anything too large saturates."""
     x = x.clamp(-largest, largest)
     binade = (x.view(torch.int32) & _FLOAT32_EXPONENT).view(torch.float32)
     step = binade.clamp_(min=smallest_normal).mul_(2.0**-mantissa_bits)
@@ -33,7 +33,7 @@ def _look_up(table, codes):
 
 
 def _nibbles(table, packed):
-    """[..., n] bytes to [..., 2n] values of `table`, the low half of each byte first."""
+    """Unpack [..., n] bytes to [..., 2n] values of `table`, the low half of each byte first."""
     byte = torch.arange(256)
     pairs = torch.stack([table[byte & 15], table[byte >> 4]], dim=1)
     packed = packed.clone(memory_format=torch.contiguous_format).view(torch.uint8)  # an axis of 1 needs a stride of 1
@@ -41,7 +41,7 @@ def _nibbles(table, packed):
 
 
 def _by_group(values, scales):
-    """[..., in] times [..., groups]."""
+    """Multiply values [..., in] by their groups' scales [..., groups]."""
     return (values.unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]).flatten(-2)
 
 
@@ -53,7 +53,7 @@ def _from_e8m0(exponents):
 
 
 def fp8_weight(codes, scale):
-    """There may also be a scale for each row."""
+    """Decode FP8 weights with one scale for the matrix, or one for each row."""
     return from_e4m3(codes) * scale.view(*codes.shape[:-2], -1, 1)
 
 
@@ -78,7 +78,7 @@ def nvfp4_weight(packed, scales, global_scale):
 
 
 def int4_weight(packed, scales, zero_points=None):
-    """Zero points are packed down the columns."""
+    """Decode 4-bit integer weights. Zero points are packed down the columns."""
     values = _nibbles(torch.arange(16.0), packed).unflatten(-1, (scales.shape[-1], -1))
     zeros = 8 if zero_points is None else _nibbles(torch.arange(16.0), zero_points.mT).mT[..., None]
     return _by_group((values - zeros).flatten(-2), scales.float())

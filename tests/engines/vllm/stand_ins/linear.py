@@ -34,7 +34,7 @@ class Kernel:
         return declared
 
     def input_quant_key(self):
-        """It takes no input that an earlier kernel has quantized."""
+        """Tell vLLM that this kernel takes no input that an earlier one has quantized."""
 
     def process_weights_after_loading(self, layer):
         DEQUANTIZED[layer] = self.weight(layer)
@@ -128,7 +128,7 @@ class _AsIfOnGpu(torch.Tensor):
 
 
 def split_w4a8_scales(scales):
-    """By vLLM's own functions: E4M3 shares, as float32, and a scale for each row."""
+    """Split group scales, with vLLM's own functions, into E4M3 shares (as float32) and a scale for each row."""
     by_token = QuantFP8(static=False, group_shape=GroupShape.PER_TOKEN).forward_native
     shares, rows = convert_bf16_scales_to_fp8(by_token, scales.contiguous().as_subclass(_AsIfOnGpu))
     return shares.float().as_subclass(torch.Tensor), rows.as_subclass(torch.Tensor)
@@ -139,7 +139,7 @@ def _choose_nvfp4(use_a16=False):
 
 
 def _quantize_to_fp8(output, x, scale, group_shape):
-    """What vLLM's requantizing calls."""
+    """Stand in for the kernel with which vLLM requantizes FP8 weights."""
     output.copy_(formats.to_e4m3(x.float() / scale))
 
 

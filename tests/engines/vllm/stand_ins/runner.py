@@ -10,7 +10,7 @@ import torch
 
 
 def _tokens(rows, starts):
-    """For each token of the batch: its request's row, and its place among that request's tokens in this step."""
+    """Return, for each token of the batch, its request's row and its place among that request's new tokens."""
     starts = starts[: len(rows) + 1].long()
     counts = starts.diff()
     offsets = torch.arange(int(starts[-1])) - starts[:-1].repeat_interleave(counts)
