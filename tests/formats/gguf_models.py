@@ -9,7 +9,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 
 from tests import tiny, variations
 
-TEXT = (files("quantize.data") / "corpus/v1/scoring/prose.txt").read_text("utf-8")[:1500]
+TEXT = (files("quantize.data.builtin") / "corpus/v1/scoring/prose.txt").read_text("utf-8")[:1500]
 WORDS = 512
 _WIDE = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": WORDS, "head_dim": 64}
 _EXPERTS = _WIDE | {"moe_intermediate_size": 256}
@@ -74,7 +74,7 @@ _SPECIAL = ["<pad>", "<s>", "</s>"]
 
 
 def corpus():
-    folder = files("quantize.data") / "corpus/v1/scoring"
+    folder = files("quantize.data.builtin") / "corpus/v1/scoring"
     return [file.read_text("utf-8") for file in sorted(folder.iterdir(), key=str)]
 
 
