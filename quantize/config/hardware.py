@@ -53,12 +53,12 @@ class Hardware:
 
     @property
     def is_personal(self) -> bool:
-        """The kind of machine that llama.cpp is mostly run on."""
+        """Say whether this is the kind of machine that llama.cpp is mostly run on."""
         return not self.is_gpu or self.name.startswith(("rtx", "spark"))
 
     @staticmethod
     def parse(text: str) -> "Hardware":
-        """`h100`, `h100:8` or `mac:64GB`. Anything else raises ValueError."""
+        """Parse `h100`, `h100:8` or `mac:64GB`. Anything else raises ValueError."""
         if not (match := _FORM.fullmatch(text.strip())):
             raise ValueError(
                 f"{brief(text)!r} is not of the form NAME, NAME:COUNT or NAME:MEMORY, as in h100:2 or mac:64GB"

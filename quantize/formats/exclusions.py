@@ -28,11 +28,11 @@ class Modules:
     def __init__(self, matrices: Iterable[Matrix]) -> None:
         self._matrices = {matrix.name: matrix for matrix in matrices}
         # Engines ask about a block of experts as a whole, which keeps this list short.
-        own = (name for name, matrix in self._matrices.items() if not matrix.expert)
-        self._names = list(dict.fromkeys((*own, *map(layer_of, self._matrices.values()))))
+        dense = (name for name, matrix in self._matrices.items() if not matrix.expert)
+        self._names = list(dict.fromkeys((*dense, *map(layer_of, self._matrices.values()))))
 
     def in_vllm(self, entry: str) -> Iterator[str]:
-        """Any substring, or a glob of the whole name."""
+        """Yield the names that vLLM excludes by `entry`, which is a substring or a glob of a whole name."""
         if entry in self._matrices:
             yield entry
         if _EXPERT.search(entry) and not is_glob(entry):
@@ -58,7 +58,7 @@ class Modules:
 
 
 def unquantized(draft: Draft) -> list[str]:
-    """Full names. A block whose experts are all unquantized is named once."""
+    """Return the full names of the unquantized modules. A block whose experts are all unquantized is named once."""
     blocks = draft.source.expert_blocks
     untouched = {block for block, members in blocks.items() if not any(m.name in draft.choices for m in members)}
     names = (
@@ -70,7 +70,7 @@ def unquantized(draft: Draft) -> list[str]:
 
 
 def exclusions(draft: Draft) -> list[str]:
-    """`unquantized`, spelled for engines that read ModelOpt's format.
+    """Return `unquantized`, spelled for engines that read ModelOpt's format.
 
     A plain name can cover more than its module: to vLLM, `mlp.gate` also means `mlp.gate_up_proj`. Such an entry is
     written `mlp.gat[e]`: no substring of anything, yet an exact match as a glob and as a regex.
@@ -89,7 +89,7 @@ def exclusions(draft: Draft) -> list[str]:
 
 
 def filled_from(draft: Draft, name: str) -> list[str]:
-    """The parts of a fused layer that engines fill from this matrix, and look for in the config: Gemma 4's v_proj."""
+    """Name what engines fill from this matrix and look for in the config, as Gemma 4's v_proj from its k_proj."""
     matrix = draft.source.matrices.get(name)
     if not (matrix and matrix.leaf == "k_proj" and matrix.group.endswith(".qkv_proj")):
         return []
@@ -98,7 +98,7 @@ def filled_from(draft: Draft, name: str) -> list[str]:
 
 
 def _other_names(draft: Draft, name: str, is_bracketed: bool) -> list[str]:
-    """What else an unquantized module must be listed as."""
+    """Return what else an unquantized module must be listed as."""
     if name == "embed_out":  # GPT-NeoX's head, which transformers renames as it loads
         return ["lm_head"]
     group = draft.source.matrices[name].group if name in draft.source.matrices else name
@@ -111,17 +111,17 @@ def _other_names(draft: Draft, name: str, is_bracketed: bool) -> list[str]:
 
 
 def names_in_transformers(plan: Draft) -> dict[str, list[str]]:
-    """Where they differ from the checkpoint's. It renames as it loads, and matches the config against its own names."""
+    """Map the modules that transformers renames as it loads to its names, which it matches the config against."""
     try:
         meta_model = MetaModel(plan.source)
     except UnknownArchitectureError:
         return {}
-    found = {
+    loaded_as = {
         name: [meta_model.names[m] for m in modules if isinstance(m, nn.Linear)]
         for name, modules in meta_model.modules.items()
     }
     # A source without the `model.` prefix may be loaded without a head, and its modules then have their former names.
     for name, former in plan.source.former_names.items():
-        if name == f"model.{former}" and (module := name.removesuffix(".weight")) in found:
-            found[module].append(former.removesuffix(".weight"))
-    return {name: others for name, others in found.items() if others != [name]}
+        if name == f"model.{former}" and (module := name.removesuffix(".weight")) in loaded_as:
+            loaded_as[module].append(former.removesuffix(".weight"))
+    return {name: others for name, others in loaded_as.items() if others != [name]}

@@ -12,7 +12,7 @@ from torch import nn
 from calibrators.formats import Scheme
 from quantize.engine.model.architecture import UnknownArchitectureError, build_on_meta
 from quantize.engine.model.binding import bind
-from quantize.families.table import BUILT_AS
+from quantize.families import family_named
 from quantize.formats.decoding import WEIGHTS_KEY
 from quantize.jsonfile import Json
 from quantize.planning.plan import Draft
@@ -35,7 +35,7 @@ def loadings(draft: Draft) -> Iterator[Loading]:
     There are none for a model that stock transformers does not build.
     """
     source = draft.source
-    if source.config.get("model_type") in BUILT_AS:
+    if family_named(str(source.config.get("model_type"))).built_as:
         return
     try:
         model = build_on_meta(source)

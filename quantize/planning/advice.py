@@ -31,33 +31,31 @@ class Option:
         return self.plan.needs_data
 
     def is_outdone_by(self, better: "Option") -> bool:
-        """Whether one of less KL is also no larger, no slower to serve and no harder to make."""
-        is_as_small = self.fit.weight_bytes + self.fit.cache_bytes >= _NO_SMALLER * (
-            better.fit.weight_bytes + better.fit.cache_bytes
-        )
+        """Say whether an option of less KL is also no larger, no slower to serve and no harder to make."""
+        size, better_size = (option.fit.weight_bytes + option.fit.cache_bytes for option in (self, better))
         is_as_fast = (better.fit.support == "native" or self.fit.support != "native") and better.speed >= self.speed
-        return is_as_small and is_as_fast and better.is_fitted <= self.is_fitted
+        return size >= _NO_SMALLER * better_size and is_as_fast and better.is_fitted <= self.is_fitted
 
     @property
     def speed(self) -> int:
-        """Products are faster where the hardware takes rounded activations too."""
+        """Return 1 where the hardware takes rounded activations too, which makes products faster, and else 0."""
         schemes = {choice.scheme for choice in self.plan.choices.values()}
         return int(self.fit.support == "native" and all(scheme.inputs for scheme in schemes))
 
 
 @cache
 def measured() -> Mapping[str, Json]:
-    """By recipe, least damage first: its KL, the model that it was measured on, and its `rank` among all."""
+    """Return each recipe's KL, the model that it was measured on and its `rank` among all, least damage first."""
     models = read_json(MEASURED)["models"]
     rows: dict[str, Json] = {}
-    for model, found in models.items():
-        for name, row in found.items():
-            rows.setdefault(name, row | {"model": model, "rank": row["kl"] / found[ANCHOR]["kl"]})
+    for model, recipes in models.items():
+        for name, row in recipes.items():
+            rows.setdefault(name, row | {"model": model, "rank": row["kl"] / recipes[ANCHOR]["kl"]})
     return dict(sorted(rows.items(), key=lambda item: item[1]["rank"]))
 
 
 def least_bytes(recipe: Recipe, weights_by_role: Mapping[str | None, int]) -> float:
-    """Less than any plan of it comes to. A plan of a large model takes seconds, and this none."""
+    """Return a lower bound on the recipe's size, at once. A plan of a large model takes seconds."""
     bits = dict.fromkeys(weights_by_role, 16)
     for rule in (rule for rule in recipe.rules.values() if rule.scheme != "none"):
         for role in bits.keys() & set(rule.roles or bits):
@@ -67,13 +65,14 @@ def least_bytes(recipe: Recipe, weights_by_role: Mapping[str | None, int]) -> fl
 
 def weights_by_role(source: Weights) -> Counter[str | None]:
     counts = Counter[str | None]()
-    for matrix in (one for one in source.matrices.values() if one.part == "text" and not one.tied):
-        counts[matrix.role] += math.prod(matrix.shape)
+    for matrix in source.matrices.values():
+        if matrix.part == "text" and not matrix.tied:
+            counts[matrix.role] += math.prod(matrix.shape)
     return counts
 
 
 def worth_offering(options: Iterator[Option], most: int) -> list[Option]:
-    """`options` come least damage first."""
+    """Return the first `most` options that no earlier one outdoes. They must come least damage first."""
     kept: list[Option] = []
     for option in options:
         if not any(map(option.is_outdone_by, kept)):

@@ -68,27 +68,26 @@ class Budget:
         return spare
 
     def _side_bytes(self) -> int:
-        """The size of the configs, the tokenizer and the other side files, as they will be written."""
+        """Return the size of the configs, the tokenizer and the other side files, as they will be written."""
         files = self._plan.source.files
         sizes = {file: files.path(file).stat().st_size for file in files.side_files()}  # a mirror may list no sizes
         sizes |= {file: len(content) for file, content in corrected_files(files).items()}
-        sizes |= {
-            file: len(json.dumps(content, indent=2)) for file, content in self._limits.configs(self._plan).items()
-        }
+        configs = self._limits.configs(self._plan)
+        sizes |= {file: len(json.dumps(content, indent=2)) for file, content in configs.items()}
         return sum(sizes.values())
 
     def schemes(self, matrix: Matrix) -> tuple[Scheme, ...]:
-        """Those whose damage `spend` has to be told: the rule's, and then the ladder's."""
+        """Return the schemes whose damage `spend` has to be told: the rule's, and then the ladder's."""
         return tuple(choice.scheme for choice in self._choices(matrix))
 
     def spend(self, damage: Mapping[str, Sequence[float]]) -> Recipe:
-        """An ordinary recipe. `damage` is by matrix, for each of its `schemes`."""
+        """Return an ordinary recipe that spends the budget best. `damage` is by matrix, for each of its `schemes`."""
         recipe, costs, harms = self._plan.recipe, [], []
         for matrices in self.units.values():
             sizes = np.sum([self._sizes(matrix) for matrix in matrices], axis=0)
             costs.append([math.ceil(max(size - sizes[0], 0) * _CELLS / max(self.spare, 1)) for size in sizes])
             harms.append([*np.sum([damage.get(m.name, [0] * (len(sizes) - 1)) for m in matrices], axis=0), 0.0])
-            if matrices[0].role == "embedding" and not any(one.tied for one in self._plan.source.matrices.values()):
+            if matrices[0].role == "embedding" and not any(m.tied for m in self._plan.source.matrices.values()):
                 # Damage is that of plain rounding. A fit lessens it in every matrix, but not in a table of lookups.
                 harms[-1] = [harm / self._plan.choices[matrices[0].name].chain.last.leaves for harm in harms[-1]]
             for option, scheme in list(enumerate(self.schemes(matrices[0])))[1:]:
@@ -98,12 +97,12 @@ class Budget:
         picks = dict(zip(self.units, cheapest(costs, harms, _CELLS), strict=True))
         rules, raised = dict(recipe.rules), {name: rule for name, (rule, _) in self._rungs.items()}
         for option, (name, rule) in enumerate((raised | {_NONE: Rule(scheme="none")}).items(), 1):
-            if names := condense(one for unit, pick in picks.items() if pick == option for one in self._names(unit)):
-                rules[name + "_" * (name in rules)] = rule.model_copy(update={"names": tuple(names)})
+            units = (unit for unit, pick in picks.items() if pick == option)
+            if names := condense(module for unit in units for module in self._names(unit)):
+                rules[f"{name}_" if name in rules else name] = rule.model_copy(update={"names": tuple(names)})
         settled = {key: Recipe.model_fields[key].default for key in ("bits", "size", "ladder")}
-        return recipe.model_copy(
-            update=settled | {"description": f"What {self.asked} chose for one model", "rules": rules}
-        )
+        description = f"What {self.asked} chose for one model"
+        return recipe.model_copy(update=settled | {"description": description, "rules": rules})
 
     def _names(self, unit: str) -> list[str]:
         first = (matrices := self.units[unit])[0]
@@ -125,7 +124,7 @@ class Budget:
 
 
 def _rung(name: str, draft: Draft, limits: Limits, key: str) -> tuple[Rule, Choice]:
-    """Eight bits gain too little from a fit to be worth its time."""
+    """Return the rule and choice for one scheme of the ladder. Eight bits gain too little to be worth a slow fit."""
     recipe = draft.recipe
     try:
         scheme = limits.scheme(Rule(scheme=name), recipe)
@@ -139,7 +138,7 @@ def _rung(name: str, draft: Draft, limits: Limits, key: str) -> tuple[Rule, Choi
 
 
 def cheapest(costs: Sequence[Sequence[int]], harms: Sequence[Sequence[float]], budget: int) -> list[int]:
-    """One option for each item, with the least total harm at a total cost within `budget`. First options cost 0."""
+    """Pick an option for each item, for the least harm at a total cost within `budget`. First options cost 0."""
     least, options = np.zeros(budget + 1), []
     for item_costs, item_harms in zip(costs, harms, strict=True):
         totals = np.full((len(item_costs), budget + 1), np.inf)

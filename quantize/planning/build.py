@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from calibrators.registry import get_chain
 from quantize.config.recipe import Recipe, Rule
 from quantize.errors import QuantizeError, some
-from quantize.families.table import KeepRow
+from quantize.families.family import KeepRow
 from quantize.module_names import condense
 from quantize.planning.budget import Budget
 from quantize.planning.limits import Limits
@@ -51,7 +51,7 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = 
     taken = defaultdict(list)
     for matrix in (matrix for matrix in source.matrices.values() if matrix.name not in draft.kept):
         taken[owners.get(matrix.name)].append(matrix)
-    rules = tuple(one for name in recipe.rules for one in _summaries(name, options[name], taken[name], draft, limits))
+    rules = tuple(row for name in recipe.rules for row in _summaries(name, options[name], taken[name], draft, limits))
     kept = [name for name, fate in fates.items() if fate.kind in ("copied", "converted")]
     loose = sum(math.prod(matrix.shape) * source.tensors[matrix.tensor].dtype.itemsize for matrix in draft.unstacked)
     output_bytes = sum(limits.plain_bytes(source, name) for name in kept) + loose
@@ -59,17 +59,17 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = 
     output_bytes += _KV_SCALE_BYTES * len(source.attention_blocks) if recipe.calibrates_kv else 0
     overhead_bytes = limits.overhead_bytes(draft)
     plan = Plan(
-        *(source, recipe, draft.choices, draft.kept, draft.convolutions),
+        source,
+        recipe,
+        draft.choices,
+        draft.kept,
+        draft.convolutions,
         export=limits.name,
         fates=fates,
         rules=rules,
         serve=serve,
         verdicts=answers,
-        warnings=(
-            *source.notes,
-            *_warnings(draft, fates, serve, answers),
-            *limits.warnings(draft),
-        ),
+        warnings=(*source.notes, *_warnings(draft, fates, serve, answers), *limits.warnings(draft)),
         parameters=sum(math.prod(source.tensors[name].shape) for name in fates if fates[name].kind != "dropped"),
         source_bytes=sum(map(nbytes, source.originals.values())),
         output_bytes=output_bytes + overhead_bytes,
@@ -79,8 +79,8 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = 
 
 
 def _way_out(verdict: Verdict) -> str:
-    other = f"Use a tp of {' or '.join(map(str, verdict.tp_sizes))}, c" if verdict.tp_sizes else "C"
-    return f"{other}hange the rules, or set recipe.serve=[] to write it all the same."
+    start = f"Use a tp of {' or '.join(map(str, verdict.tp_sizes))}, change" if verdict.tp_sizes else "Change"
+    return f"{start} the rules, or set recipe.serve=[] to write it all the same."
 
 
 def _budget_note(budget: Budget) -> str:
@@ -91,8 +91,8 @@ def _budget_note(budget: Budget) -> str:
 
 
 def _refuse(problems: Iterable[str]) -> None:
-    if found := list(problems):
-        raise QuantizeError("\n".join(found))
+    if lines := list(problems):
+        raise QuantizeError("\n".join(lines))
 
 
 def _choice(name: str, rule: Rule, recipe: Recipe, limits: Limits) -> Choice | None:
@@ -105,9 +105,8 @@ def _choice(name: str, rule: Rule, recipe: Recipe, limits: Limits) -> Choice | N
         raise QuantizeError(f"Rule {name!r}: {error}.") from None
     if chain.last.adapt(scheme) != scheme:
         raise QuantizeError(f"Rule {name!r}: the {limits.name} export cannot store what {chain.last.name} makes.")
-    return Choice(
-        name, scheme, chain, rule.scale_encoding, recipe.input_amax if scheme.activations == "static" else None
-    )
+    input_amax = recipe.input_amax if scheme.activations == "static" else None
+    return Choice(name, scheme, chain, rule.scale_encoding, input_amax)
 
 
 def _draft(recipe: Recipe, source: Weights, wanted: Mapping[str, Choice], limits: Limits) -> Draft:
@@ -128,10 +127,8 @@ def _draft(recipe: Recipe, source: Weights, wanted: Mapping[str, Choice], limits
         elif _is_spared(matrix, choice, recipe):
             kept[name] = "engines absorb it into the attention when they decode, where its input cannot be rounded"
         elif matrix.shape[1] % choice.scheme.block:
-            reason = (
-                f"its input width {matrix.shape[1]} is no multiple of {choice.scheme.label}'s {choice.scheme.block}"
-            )
-            misfits[reason].append(name)
+            width, scheme = matrix.shape[1], choice.scheme
+            misfits[f"its input width {width} is no multiple of {scheme.label}'s {scheme.block}"].append(name)
     if recipe.misfit == "error":
         _refuse(
             f"{', '.join(condense(names))}: {reason}. Use another scheme there, or set recipe.misfit=copy."
@@ -201,18 +198,16 @@ def _too_many_roleless(draft: Draft) -> str | None:
 def assignment_of(draft: Draft, export: str) -> Assignment:
     schemes = {name: choice.scheme for name, choice in draft.choices.items()}
     encoded = frozenset(name for name, choice in draft.choices.items() if choice.scale_encoding)
-    kv_cache = draft.recipe.kv_cache != "none", draft.recipe.calibrates_kv, draft.recipe.kv_format
-    return Assignment(export, draft.source, schemes, encoded, *kv_cache)
+    recipe, has_cache = draft.recipe, draft.recipe.kv_cache != "none"
+    return Assignment(export, draft.source, schemes, encoded, has_cache, recipe.calibrates_kv, recipe.kv_format)
 
 
 def _fates(draft: Draft) -> dict[str, Fate]:
     source = draft.source
-    fates = {
-        name: Fate("converted", f"it is {one.origin}, and no rule takes it")
-        if isinstance(one, Derived)
-        else Fate("copied")
-        for name, one in source.tensors.items()
-    }
+    fates = dict.fromkeys(source.tensors, Fate("copied"))
+    for name, tensor in source.tensors.items():
+        if isinstance(tensor, Derived):
+            fates[name] = Fate("converted", f"it is {tensor.origin}, and no rule takes it")
     fates |= {name: Fate("dropped", reason) for name, reason in source.dropped.items()}
     for matrix in source.matrices.values():
         if matrix.tied:
@@ -229,12 +224,12 @@ def _fates(draft: Draft) -> dict[str, Fate]:
 def _summaries(
     name: str, choice: Choice | None, taken: list[Matrix], draft: Draft, limits: Limits
 ) -> list[RuleSummary]:
-    """One for each scheme that the export has made of the rule's."""
+    """Summarize a rule once for each scheme that the export has made of its own."""
     by_scheme = defaultdict(list)
     for matrix in taken:
         by_scheme[draft.choices[matrix.name].scheme.label if choice else None].append(matrix)
-    parts = [(draft.choices[own[0].name] if choice else None, own) for own in by_scheme.values()] or [(choice, [])]
-    return [_summary(name, one, tuple(matrices), draft, limits) for one, matrices in parts]
+    parts = [(draft.choices[group[0].name] if choice else None, tuple(group)) for group in by_scheme.values()]
+    return [_summary(name, fitted, matrices, draft, limits) for fitted, matrices in parts or [(choice, ())]]
 
 
 def _summary(name: str, choice: Choice | None, taken: tuple[Matrix, ...], draft: Draft, limits: Limits) -> RuleSummary:

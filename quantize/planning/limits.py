@@ -20,34 +20,34 @@ class Limits(Protocol):
 
     @property
     def quantizes_tied_head(self) -> bool:
-        """A tied lm_head that a rule selects becomes a matrix of its own."""
+        """Say whether a tied lm_head that a rule selects becomes a matrix of its own."""
 
     def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
-        """The rule's scheme as this format stores it. Raises ValueError if it cannot."""
+        """Return the rule's scheme as this format stores it, or raise ValueError."""
 
     def fitted(self, source: Weights, recipe: Recipe, matrix: Matrix, choice: Choice) -> Choice | str:
-        """What its rule's choice becomes for this matrix, or why it is not quantized."""
+        """Return what the rule's choice becomes for this matrix, or why it is not quantized."""
 
     def unit_of(self, source: Weights, matrix: Matrix) -> str | None:
-        """The name of all that must share its scheme. None if a budget cannot raise it."""
+        """Name the matrices that must share this one's scheme, or return None if a budget cannot raise it."""
 
     def plain_bytes(self, source: Weights, name: str) -> int:
-        """What a tensor that is not quantized takes."""
+        """Return the bytes written for a tensor that is not quantized."""
 
     def problems(self, draft: Draft) -> Iterable[str]:
-        """Why the assignment cannot be stored."""
+        """Say why the assignment cannot be stored."""
 
     def warnings(self, draft: Draft) -> Iterable[str]:
-        """What can be stored, but the user should know."""
+        """Say what the user should know of an assignment that can be stored."""
 
     def fates(self, draft: Draft) -> Mapping[str, Fate]:
-        """The source tensors that this format treats in a way of its own."""
+        """Return the fates of the source's tensors that this format treats in a way of its own."""
 
     def nbytes(self, matrix: Matrix, choice: Choice) -> int:
-        """All that is written for the matrix."""
+        """Return the bytes written for a quantized matrix, scales included."""
 
     def overhead_bytes(self, draft: Draft) -> int:
-        """What the weight files hold beside the source's tensors, if the format adds much."""
+        """Return the bytes that the weight files hold beside the source's tensors, if the format adds much."""
 
     def configs(self, plan: Plan) -> Mapping[str, Json]:
-        """config.json and the format's other JSON files, by name."""
+        """Return config.json and the format's other JSON files, by name."""

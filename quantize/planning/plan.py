@@ -36,7 +36,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Fate:
-    """`converted` is not quantized, but decoded or merged on its way."""
+    """What happens to one tensor. A `converted` one is not quantized, but decoded or merged on its way."""
 
     kind: Literal["quantized", "copied", "converted", "dropped"]
     reason: str | None = None
@@ -64,7 +64,7 @@ class Draft:
 
     @cached_property
     def groups(self) -> dict[str, list[Matrix]]:
-        """The matrices to quantize, gathered as engines fuse them."""
+        """Gather the matrices to quantize as engines fuse them."""
         groups = defaultdict(list)
         for name in self.choices:
             groups[self.source.matrices[name].group].append(self.source.matrices[name])
@@ -72,13 +72,13 @@ class Draft:
 
     @cached_property
     def unstacked(self) -> list[Matrix]:
-        """Expert matrices that are not quantized, but leave their 3-D tensor: others in their block are, or must."""
+        """Return the unquantized matrices that leave their stack, because one in their block is quantized or has to."""
         blocks = self.source.expert_blocks.values()
         touched = (block for block in blocks if any(m.name in self.choices or m.must_leave_stack for m in block))
         return [matrix for block in touched for matrix in block if matrix.stacked and matrix.name not in self.choices]
 
     def may_keep_codes(self, group: Sequence[Matrix]) -> bool:
-        """Whether the source has the whole group in one format, whose codes its one scheme can take over."""
+        """Say whether the source has the whole group in one format, whose codes its one scheme can take over."""
         pairs = {(self._source_format(matrix), self.choices[matrix.name].scheme) for matrix in group}
         if not self.recipe.keep_codes or len(pairs) > 1:
             return False
@@ -119,12 +119,12 @@ class Plan(Draft):
 
     @property
     def unquantized_tensors(self) -> list[str]:
-        """The stored tensors that no quantized one is made from."""
+        """Name the stored tensors that no quantized one is made from."""
         quantized = (name for name, fate in self.fates.items() if fate.kind == "quantized")
         used = {part for name in quantized for part in self.source.parts(name)}
         return [name for name in self.source.originals if name not in used]
 
     @property
     def bits_per_weight(self) -> float:
-        """Over the whole model, scales and untouched tensors included."""
+        """Return the mean over the whole model, scales and untouched tensors included."""
         return 8 * (self.output_bytes - self.overhead_bytes) / self.parameters

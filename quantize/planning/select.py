@@ -17,13 +17,13 @@ _WORD = re.compile(r"[A-Za-z_]\w*")
 
 
 def rule_of_each(rules: Mapping[str, Rule], source: Weights) -> dict[str, str]:
-    """By matrix name, the name of the last rule that selects it."""
+    """Map each matrix's name to that of the last rule that selects it."""
     selector = Selector(source)
     return {matrix.name: name for name, rule in rules.items() for matrix in selector.select(name, rule)}
 
 
 class Selector:
-    """For the rules of one recipe, whose globs share one limit."""
+    """Selects matrices for the rules of one recipe, whose globs share one limit on their cost."""
 
     def __init__(self, source: Weights) -> None:
         self._source = source
@@ -32,7 +32,7 @@ class Selector:
             self._parts[matrix.part].append(matrix)
 
     def select(self, name: str, rule: Rule) -> list[Matrix]:
-        """A matrix that has no role is selected only by name."""
+        """Return the matrices that the rule selects. One that has no role is selected only by name."""
         in_part = self._parts[rule.part]
         if rule.names:
             named = (matrix for glob in dict.fromkeys(rule.names) for matrix in self._named(name, glob, rule))

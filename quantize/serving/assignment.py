@@ -1,14 +1,15 @@
 """The question put to an engine's rules, and their answer."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 from calibrators.formats import Scheme
+from quantize.families.family import Family
 from quantize.jsonfile import Json
-from quantize.source.matrices import Matrix, family
+from quantize.source.matrices import Matrix, family, model_family
 from quantize.source.weights import Weights
 
 # Outside a mixed checkpoint, vLLM never quantizes a module whose name contains one of these.
@@ -16,7 +17,7 @@ _VISION_NAMES = ("vision_tower", "vision_model", "vit_large_projector")
 
 
 def layer_of(matrix: Matrix) -> str:
-    """The layer that an engine runs the matrix in: its block of experts, its fused group, or itself."""
+    """Name the layer that an engine runs the matrix in: its block of experts, its fused group, or itself."""
     return matrix.expert.block if matrix.expert else matrix.group
 
 
@@ -32,7 +33,11 @@ class Layer:
     members: tuple[Matrix, ...]  # the unquantized ones too
     first: Matrix  # of the quantized ones
     scheme: Scheme  # of `first`
-    is_uniform: bool
+    is_uniform: bool  # all members have that scheme
+
+    @property
+    def kind(self) -> Literal["dense", "experts"]:
+        return "experts" if self.first.expert else "dense"
 
     @property
     def is_fused(self) -> bool:
@@ -55,9 +60,13 @@ class Assignment:
     def model_type(self) -> str:
         return family(self.weights.config)
 
+    @property
+    def family(self) -> Family:
+        return model_family(self.weights.config)
+
     @cached_property
     def layers(self) -> list[Layer]:
-        """Rules read these: there are hundreds of them where there are a hundred thousand matrices."""
+        """The rules read layers, of which there are hundreds where there are a hundred thousand matrices."""
         members = defaultdict(list)
         for matrix in self.weights.matrices.values():
             members[layer_of(matrix)].append(matrix)
@@ -70,12 +79,12 @@ class Assignment:
                 layers.append(Layer(name, tuple(matrices), first, scheme, is_uniform))
         return layers
 
-    def having(self, *schemes: str) -> Iterable[Layer]:
-        return (layer for layer in self.layers if layer.scheme.name in schemes)
+    def having(self, scheme: str) -> list[Layer]:
+        return [layer for layer in self.layers if layer.scheme.name == scheme]
 
     @cached_property
     def is_mixed(self) -> bool:
-        """Whether a config in ModelOpt's format gives each layer its algorithm, instead of one for all."""
+        """Say whether a config in ModelOpt's format gives each layer its algorithm, instead of one for all."""
         if self.weights.packed and (declared := self.weights.config.get("quantization_config")):
             return declared.get("quant_algo") == "MIXED_PRECISION"
         return (

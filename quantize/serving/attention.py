@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from quantize.families import table
 from quantize.jsonfile import Json
-from quantize.source.matrices import Matrix, family, is_latent, text_config
+from quantize.source.matrices import Matrix, decoder_family, is_latent, text_config
 from quantize.source.weights import Weights
 
 # `compressed` is DeepSeek V4's: a short window of latents, and one pooled latent for every few older tokens.
@@ -17,17 +16,10 @@ def count_in(config: Json, *keys: str) -> int | None:
     return next((config[key] for key in keys if isinstance(config.get(key), int) and config[key] > 0), None)
 
 
-def decoder_family(weights: Weights) -> str:
-    """Return the model_type of the part of the model that reads and writes text."""
-    config = text_config(weights.config)
-    return family(config if "model_type" in config else weights.config)
-
-
 def head_size(weights: Weights) -> int | None:
     config = text_config(weights.config)
-    heads, width = (
-        config.get(a) or config.get(b) for a, b in (("num_attention_heads", "n_head"), ("hidden_size", "n_embd"))
-    )
+    heads = config.get("num_attention_heads") or config.get("n_head")
+    width = config.get("hidden_size") or config.get("n_embd")
     return config.get("head_dim") or (width // heads if heads and width else None)
 
 
@@ -52,11 +44,11 @@ def kind_of(weights: Weights, matrices: Sequence[Matrix]) -> Kind:
     """Return what vLLM caches for the attention block that has these matrices."""
     if any(matrix.leaf == "wkv" for matrix in matrices):
         return "compressed"
-    name = decoder_family(weights)
-    if not is_latent(matrices) or name in table.EXPANDS_ITS_LATENT:
+    vllm = decoder_family(weights.config).vllm
+    if not is_latent(matrices) or vllm.expands_latent:
         return "heads"
     config = text_config(weights.config)
-    is_sparse = (config.get("index_topk") or config.get("dsa_config")) and name not in table.IGNORES_ITS_INDEXER
+    is_sparse = (config.get("index_topk") or config.get("dsa_config")) and not vllm.ignores_indexer
     return "sparse latent" if is_sparse else "latent"
 
 
@@ -73,10 +65,10 @@ def window_of(weights: Weights, layer: int) -> int | None:
         return window if "sliding" in layer_type else chunk if "chunked" in layer_type else None
     if chunk and layer < len(has_rope := config.get("no_rope_layers") or ()):
         return chunk if has_rope[layer] else None
-    period = count_in(config, "sliding_window_pattern") or table.FULL_ATTENTION_EVERY.get(decoder_family(weights))
-    if period:
+    vllm = decoder_family(weights.config).vllm
+    if period := count_in(config, "sliding_window_pattern") or vllm.window_period:
         return window if (layer + 1) % period else None
-    return window if decoder_family(weights) in table.SLIDES_IN_EVERY_LAYER else None
+    return window if vllm.windows_every_layer else None
 
 
 def reuses_an_index(weights: Weights, layer: int) -> bool:

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 from quantize.config.hardware import Hardware
 from quantize.config.settings import Settings
 from quantize.errors import QuantizeError
-from quantize.families import table
 from quantize.jsonfile import Json
 from quantize.serving import Assignment
-from quantize.serving.attention import decoder_family
 from quantize.serving.backends import cache_gaps, model_gaps
-from quantize.serving.kernels import ENGINE_EXPORTS, Support, rounds_exact_inputs, support
+from quantize.serving.kernels import ENGINE_EXPORTS, rounds_exact_inputs, support
 from quantize.serving.kv_cache import Cache
-from quantize.serving.tensor_parallel import Shares
-from quantize.source.matrices import context_length, text_config
+from quantize.serving.schemes import Support, row_of
+from quantize.serving.tensor_parallel import Sharding
+from quantize.source.matrices import context_length, decoder_family, text_config
 from quantize.source.weights import Weights
 
 _CONTEXT = 32_768
@@ -24,6 +23,8 @@ _ATTENTION = "this attention"
 
 @dataclass(frozen=True)
 class Fit:
+    """How a checkpoint would be served on given hardware."""
+
     hardware: Hardware
     context: int
     kernels: dict[str, Support]  # by scheme, and for a quantized cache
@@ -40,7 +41,7 @@ class Fit:
 
     @property
     def room(self) -> int:
-        """Bytes left for the sequences' caches."""
+        """Return the bytes left for the sequences' caches."""
         return self.usable_bytes - self.weight_bytes - self.prompt_bytes
 
     @property
@@ -49,23 +50,25 @@ class Fit:
 
     @property
     def support(self) -> Support:
-        """That of its worst part."""
+        """Return the support of the worst served part."""
         order: tuple[Support, ...] = ("no", "unknown", "emulated", "fallback", "native")
-        return next(one for one in order if one in self.kernels.values())
+        return next(how for how in order if how in self.kernels.values())
+
+    @property
+    def _lacking(self) -> list[str]:
+        return [name for name, how in self.kernels.items() if how == "no"]
 
     @property
     def refusal(self) -> str | None:
-        lacking = [name for name, one in self.kernels.items() if one == "no"]
         why = f": {'; '.join(self.obstacles)}" if self.obstacles else ""
-        return f"{self.hardware.name} does not serve {', '.join(lacking)}{why}." if lacking else None
+        return f"{self.hardware.name} does not serve {', '.join(self._lacking)}{why}." if self._lacking else None
 
     @property
     def remedy(self) -> str:
         """Return what to change so that the hardware serves the result."""
-        lacking = [name for name, how in self.kernels.items() if how == "no"]
-        if _ATTENTION in lacking:
+        if _ATTENTION in self._lacking:
             return "Choose other hardware"
-        if all(name.endswith("KV cache") for name in lacking):
+        if all(name.endswith("KV cache") for name in self._lacking):
             return "Set recipe.kv_cache=none"
         return "Take a recipe that `quantize advise` lists"
 
@@ -94,6 +97,7 @@ def usable_bytes(hardware: Hardware) -> int:
 
 
 def context_of(settings: Settings, weights: Weights) -> int:
+    """Return the number of tokens in a sequence that the cache is sized for."""
     longest = context_length(weights.config)
     config = text_config(weights.config)
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
@@ -105,23 +109,22 @@ def context_of(settings: Settings, weights: Weights) -> int:
 
 
 def fit(assignment: Assignment, weight_bytes: int, settings: Settings) -> Fit | None:
-    """None without `hardware`. GPUs that tensor parallelism cannot use become stages of a pipeline."""
+    """Place the checkpoint on `hardware`, if that is set. GPUs that tensor parallelism cannot use form a pipeline."""
     if (hardware := settings.served_on) is None:
         return None
     weights, context = assignment.weights, context_of(settings, assignment.weights)
     is_divided = hardware.count > 1 and assignment.export in ENGINE_EXPORTS and not settings.tp
-    sizes = Shares(assignment).sizes() if is_divided else ()
+    sizes = Sharding(assignment).sizes() if is_divided else ()
     tp = settings.tp or max((size for size in sizes if hardware.count % size == 0), default=1)
     kernels, obstacles = _kernels(assignment, hardware)
     kv_format = assignment.kv_format if assignment.kv_cache else "none"
     is_vllm_on_gpu = hardware.is_gpu and assignment.export in ENGINE_EXPORTS
     cache = Cache(weights, kv_format, tp, hardware.family if is_vllm_on_gpu else None)
     prompt_bytes = cache.prompt_bytes(context, tokens_in_flight(hardware, tp)) if is_vllm_on_gpu else 0
-    would_round_cache = hardware.family == "blackwell" and decoder_family(weights) in table.FP8_CACHE_ON_B200
+    would_round_cache = hardware.family == "blackwell" and decoder_family(weights.config).vllm.fp8_cache_on_b200
     arguments = ("--kv-cache-dtype bfloat16",) if is_vllm_on_gpu and would_round_cache and kv_format == "none" else ()
-    return Fit(
-        hardware, context, kernels, weight_bytes, cache.sequence_bytes(context), tp, prompt_bytes, obstacles, arguments
-    )
+    cache_bytes = cache.sequence_bytes(context)
+    return Fit(hardware, context, kernels, weight_bytes, cache_bytes, tp, prompt_bytes, obstacles, arguments)
 
 
 def tokens_in_flight(hardware: Hardware, tp: int) -> int:
@@ -140,9 +143,8 @@ def _kernels(assignment: Assignment, hardware: Hardware) -> tuple[dict[str, Supp
         if kernels.get(label) != "no":
             kernels[label] = support(layer.scheme, assignment.export, hardware, in_experts)
         if assignment.export in ENGINE_EXPORTS and rounds_exact_inputs(layer.scheme, hardware, in_experts):
-            obstacles.append(
-                f"it would round the inputs of {label}, unlike the scores; the scheme for that is mxfp4_w4a4"
-            )
+            other = row_of(layer.scheme.name).with_rounded_inputs
+            obstacles.append(f"it would round the inputs of {label}, unlike the scores; the scheme for that is {other}")
     cache_label = f"{assignment.kv_format} KV cache"
     gaps = {_ATTENTION: model_gaps(assignment.weights)} if assignment.export in ENGINE_EXPORTS else {}
     if assignment.kv_cache:

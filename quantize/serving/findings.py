@@ -1,6 +1,7 @@
 """What one rule finds, and the verdict that an engine's findings add up to."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Literal, NamedTuple
 
 from quantize.errors import some
@@ -18,36 +19,23 @@ class Finding(NamedTuple):
 Findings = Iterator[Finding]
 
 
-def no(reason: str, names: Iterable[str] | None = None) -> Findings:
-    """With `names`, there is a finding only if there are some, and they fill the `{}` in the reason."""
-    return _found("no", reason, names)
-
-
-def unknown(reason: str, names: Iterable[str] | None = None) -> Findings:
-    return _found("unknown", reason, names)
-
-
-def note(text: str, names: Iterable[str] | None = None) -> Findings:
-    return _found("note", text, names)
-
-
-def argument(text: str) -> Findings:
-    return _found("argument", text, None)
-
-
-def _found(kind: Kind, text: str, names: Iterable[str] | None) -> Findings:
+def find(kind: Kind, text: str, names: Iterable[str] | None = None) -> Findings:
+    """Yield one finding. If `names` are given they fill the `{}` in the text, and if they are none, yield nothing."""
     if names is None:
         yield Finding(kind, text)
     elif condensed := condense(names):
         yield Finding(kind, text.replace("{}", some(condensed), 1))
 
 
+no, unknown, note = partial(find, "no"), partial(find, "unknown"), partial(find, "note")
+
+
 def verdict(findings: Iterable[Finding]) -> Verdict:
-    """Doubts and notes are left out once there is a certain obstacle."""
-    found = list(dict.fromkeys(findings))
+    """Add up the findings. Doubts and notes are left out once there is a certain obstacle."""
+    distinct = list(dict.fromkeys(findings))
 
     def texts(kind: Kind) -> tuple[str, ...]:
-        return tuple(finding.text for finding in found if finding.kind == kind)
+        return tuple(finding.text for finding in distinct if finding.kind == kind)
 
     if texts("no"):
         return Verdict("no", texts("no"))

@@ -1,11 +1,9 @@
-"""How each family of hardware runs each scheme, by vLLM 0.35.0's default kernels. Read in its source; none was run."""
-
-from typing import Literal
+"""How given hardware runs a scheme in an export, by the rows of `schemes`."""
 
 from calibrators.formats import Scheme
 from quantize.config.hardware import Hardware
+from quantize.serving.schemes import EXPORTS, Support, export_row, row_of
 
-Support = Literal["native", "fallback", "emulated", "no", "unknown"]
 WORDS: dict[Support, str] = {
     "native": "native",
     "fallback": "slower fallback: weights only",
@@ -13,42 +11,23 @@ WORDS: dict[Support, str] = {
     "no": "not served",
     "unknown": "not known",
 }
-ENGINE_EXPORTS = ("modelopt", "compressed_tensors", "fp8")
-
-_LETTERS: dict[str, Support] = {"N": "native", "W": "fallback", "E": "emulated", "X": "no"}
-_FAMILIES = ("ampere", "ada", "hopper", "blackwell", "blackwell_rtx", "cdna3", "cdna4")
-_KERNELS = {
-    "fp8": "WNNNNNN",
-    "fp8_dynamic": "WNNNNNN",
-    "fp8_block": "WWNNNNN",
-    "mxfp8": "WWWNNEN",
-    "int8": "NNNXXNN",
-    "int": "NNNNNNN",
-    "w4a8": "XXNXXXX",
-    "nvfp4": "WWWNNEE",
-    "nvfp4_w4a16": "NNNNNXX",
-    "mxfp4": "NNNNNEN",
-    "mxfp4_w4a4": "WWWNNEN",
-}
+ENGINE_EXPORTS = tuple(name for name, row in EXPORTS.items() if row.runs_on == "engines")
 
 
 def support(scheme: Scheme, export: str, hardware: Hardware, in_experts: bool = False) -> Support:
-    if export not in ENGINE_EXPORTS:
-        if export == "mlx":
-            return "native" if hardware.family == "mac" else "no"
-        return "native" if export == "gguf" else "unknown"
+    runs_on, row = export_row(export).runs_on, row_of(scheme.name)
+    if runs_on == "mac":
+        return "native" if hardware.family == "mac" else "no"
+    if runs_on != "engines":
+        return "native" if runs_on == "anything" else "unknown"
     if not hardware.is_gpu:
         return "unknown" if hardware.family == "cpu" else "no"
-    if scheme.name not in _KERNELS:
-        return "unknown"
-    if in_experts and scheme.weights.name == "mxfp4" and hardware.family.startswith("cdna"):
-        return "no"  # these take Marlin, which AMD lacks
-    if rounds_exact_inputs(scheme, hardware, in_experts):
+    if (in_experts and hardware.family in row.no_experts_on) or rounds_exact_inputs(scheme, hardware, in_experts):
         return "no"
-    return _LETTERS[_KERNELS[scheme.name][_FAMILIES.index(hardware.family)]]
+    return getattr(row.kernels, hardware.family)
 
 
 def rounds_exact_inputs(scheme: Scheme, hardware: Hardware, in_experts: bool) -> bool:
-    """Say whether vLLM rounds the inputs of a weight-only scheme to 4 bits, with no option that prevents it."""
-    families = ("blackwell", "blackwell_rtx") if in_experts else ("cdna4",)
-    return scheme.name == "mxfp4" and hardware.family in families
+    """Say whether vLLM rounds the inputs of a weight-only scheme, with no option that prevents it."""
+    row = row_of(scheme.name)
+    return hardware.family in (row.rounds_expert_inputs_on if in_experts else row.rounds_dense_inputs_on)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from quantize.serving.attention import count_in, has_sinks, head_size, head_size_in, kind_of, reuses_an_index, window_of
+from quantize.serving.schemes import AMD
 from quantize.source.matrices import Matrix, is_latent, text_config
 from quantize.source.weights import Weights
 
@@ -92,7 +93,7 @@ class Cache:
         """Say whether a sparse latent is in DeepSeek's own FP8 layout, as FlashMLA needs. It is 656 bytes for 576."""
         if self.gpu_family == "blackwell_rtx":
             return True
-        if self.kv_format != "fp8" or self.gpu_family in ("cdna3", "cdna4"):
+        if self.kv_format != "fp8" or self.gpu_family in AMD:
             return False
         return has_sinks(self.weights) or (has_rotary_part and self.gpu_family != "blackwell")
 
@@ -130,6 +131,7 @@ class Cache:
 
 
 def nvfp4_fault(weights: Weights) -> str | None:
+    """Complete "An NVFP4 KV cache ..." with why this model cannot have one, or return None."""
     if any(map(is_latent, weights.attention_blocks.values())):
         return "is not known for latent attention"
     size = head_size(weights)

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from quantize.serving import common, sglang, tensorrt_llm, vllm
 from quantize.serving.assignment import Assignment, Verdict
-from quantize.serving.findings import argument, verdict
+from quantize.serving.findings import find, verdict
 from quantize.serving.kernels import ENGINE_EXPORTS
-from quantize.serving.tensor_parallel import Shares
+from quantize.serving.tensor_parallel import Sharding
 
 # Each engine's rules, and its option for the tensor-parallel size.
 _ENGINES = {
@@ -17,13 +17,14 @@ _ENGINES = {
 
 
 def verdicts(assignment: Assignment, tp: int | None = None) -> dict[str, Verdict]:
-    """By engine, on `tp` ranks or on one. Empty for an export that is not meant for these engines."""
+    """Return each engine's verdict for `tp` ranks. An export that is not meant for these engines has none."""
     if assignment.export not in ENGINE_EXPORTS:
         return {}
-    shares = Shares(assignment)
-    divided, sizes, answers = list(shares.findings(tp or 1)), shares.sizes(), {}
+    sharding, ranks = Sharding(assignment), tp or 1
+    divided, sizes, answers = list(sharding.findings(ranks)), sharding.sizes(), {}
     for engine, (findings, option) in _ENGINES.items():
         whole = [*findings(assignment), *common.unheard_of(assignment)]
-        answer = verdict([*whole, *divided, *(argument(f"{option} {tp}") if (tp or 1) > 1 else ())])
+        arguments = find("argument", f"{option} {tp}") if ranks > 1 else ()
+        answer = verdict([*whole, *divided, *arguments])
         answers[engine] = replace(answer, tp=tp, tp_sizes=() if verdict(whole).status == "no" else sizes)
     return answers

@@ -10,14 +10,14 @@ from typing import NamedTuple
 from calibrators.formats import Scheme
 from calibrators.formats.integer import AsymmetricInt
 from quantize.serving.assignment import Assignment
+from quantize.serving.attention import count_in
 from quantize.serving.common import ZERO_POINT_ROWS
 from quantize.serving.findings import Findings, no, note, unknown
+from quantize.serving.schemes import row_of
 from quantize.source.matrices import Matrix, is_latent, text_config
 
 _LARGEST_LISTED = 64
 _VOCABULARY_PADDING = 64
-_CUTLASS_EXPERT_WIDTH = 64
-_TRITON_EXPERT_WIDTH = 32
 # By the last part of a name. Each rank holds the whole of any other matrix.
 _BY_INPUT = {"o_proj", "out_proj", "down_proj", "w2", "fc2", "linear_fc2", "c_proj", "proj", "dense", "dense_4h_to_h"}
 _BY_KV_HEAD = {"k_proj", "v_proj"}
@@ -28,7 +28,6 @@ _BY_OUTPUT = {
 }
 _DIVIDED_ROLES = ("attention", "linear_attention", "mlp", "routed_expert", "shared_expert", "projector")
 _HEADS = ("num_attention_heads", "n_head", "linear_num_key_heads", "linear_num_value_heads", "linear_num_heads")
-_NEEDS_AN_EXPERT_A_RANK = ("qwen3_moe", "qwen3_5_moe", "qwen3_5_moe_text")
 _VISION_ADVICE = "unless --mm-encoder-tp-mode data keeps the vision tower whole"
 
 
@@ -46,14 +45,17 @@ class _Axis(NamedTuple):
     def multiple(self) -> int:
         if self.scheme is None:
             return 1
-        if self.scheme.name == "w4a8":
-            return self.scheme.block * (1 + self.is_expert)
+        row = row_of(self.scheme.name)
+        if for_kernel := row.expert_multiple if self.is_expert else row.dense_multiple:
+            return for_kernel
         if self.what == "outputs" and isinstance(self.scheme.weights, AsymmetricInt):
             return ZERO_POINT_ROWS
         return self.scheme.block if self.what == "inputs" else self.scheme.weights.tile_rows
 
 
-class Shares:
+class Sharding:
+    """Judges how the ranks would divide an assignment's matrices."""
+
     def __init__(self, assignment: Assignment) -> None:
         weights = assignment.weights
         self._assignment, self._config = assignment, text_config(weights.config)
@@ -67,6 +69,7 @@ class Shares:
                     self._axes[_Axis(*axis, *kind)][matrix.expert.block if matrix.expert else matrix.name] = None
 
     def sizes(self) -> tuple[int, ...]:
+        """Return the numbers of ranks that surely work."""
         tried = range(1, _LARGEST_LISTED + 1)
         return tuple(tp for tp in tried if all(finding.kind == "note" for finding in self.findings(tp)))
 
@@ -80,7 +83,7 @@ class Shares:
             yield from _share(axis, tp, list(names))
 
     def _counts(self, tp: int) -> Findings:
-        """What no scheme can help."""
+        """Yield the counts of heads, tokens and experts that `tp` does not suit, whatever the schemes."""
         weights, kv_heads = self._assignment.weights, self._kv_heads
         for key in _HEADS:
             if (heads := self._count(key)) and heads % tp:
@@ -90,7 +93,7 @@ class Shares:
         if (vocabulary := self._count("vocab_size")) and (vocabulary + -vocabulary % _VOCABULARY_PADDING) % tp:
             yield from no(f"{tp} ranks cannot divide the vocabulary, padded to a multiple of {_VOCABULARY_PADDING}")
         experts = self._count("num_experts") or self._count("num_local_experts") or tp
-        if self._assignment.model_type in _NEEDS_AN_EXPERT_A_RANK and weights.expert_blocks and experts < tp:
+        if self._assignment.family.vllm.needs_an_expert_a_rank and weights.expert_blocks and experts < tp:
             yield from no(f"{tp} ranks are more than the {experts} experts")
         tower = weights.config.get("vision_config")
         heads = tower.get("num_heads") or tower.get("num_attention_heads") if isinstance(tower, dict) else None
@@ -98,7 +101,7 @@ class Shares:
             yield from unknown(f"{tp} ranks cannot divide the vision tower's {heads} heads, {_VISION_ADVICE}")
 
     def _sides(self, matrix: Matrix) -> Iterator[tuple[str, int, int | None]]:
-        """A matrix that is stored fused is divided part by part."""
+        """Yield each divided side's name, size and most shares. A matrix that is stored fused has one for each part."""
         rows, columns = matrix.shape
         kv_heads = self._kv_heads if (matrix.part, matrix.role) == ("text", "attention") else None
         if matrix.role == "projector" and not matrix.leaf.startswith("linear_fc"):
@@ -117,20 +120,21 @@ class Shares:
             yield "outputs", rows, kv_heads if matrix.leaf in _BY_KV_HEAD else None
 
     def _count(self, key: str) -> int | None:
-        value = self._config.get(key)
-        return value if isinstance(value, int) and value > 0 else None
+        return count_in(self._config, key)
 
 
 def _share(axis: _Axis, tp: int, names: list[str]) -> Findings:
     share, rest = divmod(axis.size, min(tp, axis.most_shares or tp))
     label = axis.scheme.label if axis.scheme else ""
+    row = row_of(label)
+    triton, cutlass = (row.triton_expert_multiple, row.cutlass_expert_multiple) if axis.is_expert else (0, 0)
     each = f"each of {tp} ranks gets {share} of the {axis.size} {axis.what} of {{}}"
     refuse, advice = (unknown, f", {_VISION_ADVICE}") if axis.is_vision else (no, "")
     if rest:
         yield from refuse(f"{tp} ranks cannot divide the {axis.size} {axis.what} of {{}}{advice}", names)
-    elif share % axis.multiple and axis.is_expert and label == "fp8_block" and not share % _TRITON_EXPERT_WIDTH:
+    elif share % axis.multiple and triton and not share % triton:
         yield from unknown(f"{each}, which only Triton's kernel takes, in smaller groups than are scored", names)
     elif share % axis.multiple:
         yield from refuse(f"{each}, and {label} needs a multiple of {axis.multiple}{advice}", names)
-    elif axis.is_expert and axis.what == "inputs" and label == "nvfp4" and share % _CUTLASS_EXPERT_WIDTH:
-        yield from note(f"{each}, and CUTLASS's kernels need a multiple of {_CUTLASS_EXPERT_WIDTH}", names)
+    elif axis.what == "inputs" and cutlass and share % cutlass:
+        yield from note(f"{each}, and CUTLASS's kernels need a multiple of {cutlass}", names)

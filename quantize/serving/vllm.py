@@ -1,36 +1,17 @@
 """What vLLM 0.35.0 serves. `make test-engines` holds these rules to the engine itself."""
 
-from quantize.families import table
+from calibrators.formats.integer import AsymmetricInt
+from quantize.families import family_named
+from quantize.families.table import fused_rows
 from quantize.serving import common
 from quantize.serving.assignment import Assignment, Layer, is_passed_over
-from quantize.serving.attention import decoder_family, kinds_in
+from quantize.serving.attention import kinds_in
 from quantize.serving.backends import cache_gaps, model_gaps
-from quantize.serving.findings import Findings, argument, no, note, unknown
+from quantize.serving.findings import Findings, no, note, unknown
 from quantize.serving.routing import missing_routing_keys, routing_keys
-from quantize.source.matrices import text_config
+from quantize.serving.schemes import SUPPORT, row_of
+from quantize.source.matrices import decoder_family, text_config
 
-# By model_type: the families whose exports its loader was seen to fill rightly.
-LOADED = (
-    "llama",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-    "qwen3_5_moe",
-    "qwen3_5_moe_text",
-    "granitemoe",
-    "mixtral",
-    "deepseek_v3",
-    "gemma3_text",
-    "llama4_text",
-    "phi3",
-    "idefics3",
-)
-# It has no model for these, and its fallback on transformers refuses them.
-NO_MODEL = ("gpt_neo", "mpt", "openai-gpt")
-QUANTIZES_ROUTER = ("qwen3_moe",)
-_PLAIN_ROUTER = ("deepseek_v3", "glm5_next", "granitemoe", "mixtral", "qwen3_5_moe", "qwen3_5_moe_text")
-# It builds a head or a pooler of these under a name that no exclusion matches.
-_UNEXCLUDED = ("bert", "ernie", "exaone_moe", "modernbert-decoder", "roc_bert")
 _TILE = 128
 
 
@@ -42,32 +23,39 @@ def findings(assignment: Assignment) -> Findings:
     yield from _roles(assignment)
     yield from _parts(assignment)
     yield from _latent_attention(assignment)
-    yield from _by_gpu(assignment)
+    yield from common.scheme_caveats(assignment, "vllm")
     yield from _attention_by_gpu(assignment)
     yield from _block_fp8(assignment)
     yield from _nvfp4_cache(assignment)
-    yield from _modelopt(assignment) if assignment.export == "modelopt" else _compressed_tensors(assignment)
+    yield from _modelopt(assignment) if assignment.export == "modelopt" else _integers(assignment)
+    yield from _multiples(assignment)
+
+
+def is_checked(model_type: str) -> bool:
+    """Say whether vLLM's loader was seen to fill the exports of this model_type rightly."""
+    family = family_named(model_type)
+    return family.vllm.loads == "yes" or (family.vllm.loads == "text only" and model_type == family.model_type)
 
 
 def _architecture(assignment: Assignment) -> Findings:
-    family = assignment.model_type
-    if family in NO_MODEL:
-        yield from no(f"it has no model for {family}")
-    elif family not in LOADED:
-        yield from unknown(f"its loader for {family} was not checked")
-    if family in table.STORED_AS_IN_OUT:
-        # It transposes whatever ends in `.weight`, which spares compressed-tensors' `weight_packed`.
-        can_pack = assignment.export == "compressed_tensors"
-        turned = (
-            one for one in assignment.layers if not can_pack or (one.scheme.bits == 8 and one.scheme.name != "int")
-        )
+    name, family = assignment.model_type, assignment.family
+    if family.vllm.loads == "no":  # and its fallback on transformers refuses the family
+        yield from no(f"it has no model for {name}")
+    elif not is_checked(name):
+        yield from unknown(f"its loader for {name} was not checked")
+
+    def is_packed(layer: Layer) -> bool:
+        return assignment.export == "compressed_tensors" and (layer.scheme.bits != 8 or layer.scheme.name == "int")
+
+    # It transposes whatever ends in `.weight`, which spares compressed-tensors' `weight_packed`.
+    if family.stores_in_out:
         yield from no(
             "it transposes the quantized Conv1D weights of {}, which only compressed_tensors' packed schemes escape",
-            (layer.name for layer in turned if layer.first.transposed),
+            (layer.name for layer in assignment.layers if layer.first.transposed and not is_packed(layer)),
         )
-    if family in ("gpt_oss", "zaya"):
+    if family.vllm.needs_stacked_experts:
         yield from no(
-            f"it takes {family} experts only as stacks, and {{}} would be one matrix for each expert",
+            f"it takes {name} experts only as stacks, and {{}} would be one matrix for each expert",
             (layer.name for layer in assignment.layers if layer.first.expert),
         )
 
@@ -96,18 +84,19 @@ def _attention_by_gpu(assignment: Assignment) -> Findings:
         yield from note("it keeps this model's KV cache in FP8, and the scores do not")
     elif "sparse latent" in kinds_in(weights):
         yield from note("on RTX Blackwell it keeps sparse latent attention's cache in FP8, and the scores do not")
-    if decoder_family(weights) in table.FP8_CACHE_ON_B200:
+    if decoder_family(weights.config).vllm.fp8_cache_on_b200:
         yield from note("on B200 and B300 its KV cache is in FP8 unless it is given --kv-cache-dtype bfloat16")
 
 
 def _latent_attention(assignment: Assignment) -> Findings:
+    absorbed = [layer for layer in assignment.layers if layer.first.is_absorbed]
     yield from no(
         "to decode, it recovers {} by passing an identity through it, which a static input scale rounds or clips",
-        (one.name for one in assignment.layers if one.first.is_absorbed and one.scheme.activations == "static"),
+        (layer.name for layer in absorbed if layer.scheme.activations == "static"),
     )
     yield from note(
         "it rounds the inputs of {} only in a prompt, and the scores round them for every token",
-        (one.name for one in assignment.layers if one.first.is_absorbed and one.scheme.activations == "dynamic"),
+        (layer.name for layer in absorbed if layer.scheme.activations == "dynamic"),
     )
     if assignment.kv_cache and text_config(assignment.weights.config).get("kv_lora_rank"):
         if assignment.kv_scales and assignment.export == "modelopt" and assignment.is_mixed:
@@ -115,33 +104,12 @@ def _latent_attention(assignment: Assignment) -> Findings:
         yield from unknown("an FP8 KV cache was not checked with latent attention")
 
 
-def _by_gpu(assignment: Assignment) -> Findings:
-    if any(not layer.first.expert for layer in assignment.having("nvfp4_w4a16")):
-        yield from note("on AMD GPUs it has no kernel for dense nvfp4_w4a16")
-    if any(assignment.having("w4a8")):
-        yield from note("only Hopper GPUs, such as the H100, have a kernel for w4a8")
-    if any(assignment.having("int8")):
-        yield from note("its default int8 kernel fails on Blackwell GPUs")
-    if any(assignment.having("mxfp4_w4a4")):
-        yield from note(
-            "it rounds the inputs of mxfp4_w4a4 only on Blackwell and MI355X; elsewhere they are left exact"
-        )
-    if any(not layer.first.expert for layer in assignment.having("mxfp4")):
-        yield from argument("--linear-backend marlin")
-        yield from note(
-            "on Blackwell and MI355X it also rounds the inputs of dense mxfp4 layers, which the scores do not; "
-            "on NVIDIA GPUs --linear-backend marlin prevents that"
-        )
-    if any(layer.first.expert for layer in assignment.having("mxfp4")):
-        yield from note("on Blackwell it also rounds the inputs of mxfp4 experts, so the scores do not hold there")
-
-
 def _roles(assignment: Assignment) -> Findings:
     def named(role: str) -> list[Layer]:
         return [layer for layer in assignment.layers if layer.first.role == role]
 
     routers = (layer.name for layer in named("router"))
-    if assignment.model_type in _PLAIN_ROUTER:
+    if assignment.family.vllm.quantizes_router is False:
         yield from no("it never quantizes this family's routers, such as {}", routers)
     else:
         yield from unknown("a quantized router was not checked: {}", routers)
@@ -151,22 +119,23 @@ def _roles(assignment: Assignment) -> Findings:
     )
     yield from no(
         "it builds {} unquantized",
-        (one.name for one in assignment.layers if one.first.keep and one.first.keep.kind == "plain"),
+        (layer.name for layer in assignment.layers if layer.first.keep and layer.first.keep.kind == "plain"),
     )
-    yield from unknown("a quantized embedding table was not checked: {}", (one.name for one in named("embedding")))
+    tables = (layer.name for layer in named("embedding"))
+    yield from unknown("a quantized embedding table was not checked: {}", tables)
     yield from unknown(
         "it may not treat {} as a linear layer", (layer.name for layer in assignment.layers if not layer.first.role)
     )
 
 
 def _is_plain_in_indexer(layer: Layer) -> bool:
-    is_fp8 = layer.scheme.name in ("fp8", "fp8_block", "fp8_dynamic", "mxfp8")
+    is_fp8 = row_of(layer.scheme.name).is_fp8
     return layer.name.endswith(".weights_proj") or (layer.name.endswith(".wk") and not is_fp8)
 
 
 def _parts(assignment: Assignment) -> Findings:
     yield from common.mtp(assignment)
-    if assignment.model_type == "glm5_next":
+    if not assignment.family.vllm.quantizes_vision:
         vision = (layer.name for layer in assignment.layers if layer.first.part == "vision")
         yield from no("it never quantizes this family's vision tower: {}", vision)
 
@@ -175,9 +144,9 @@ def _modelopt(assignment: Assignment) -> Findings:
     if not assignment.is_mixed:
         passed_over = (layer.name for layer in assignment.layers if is_passed_over(layer.name))
         yield from no("it quantizes {} only in a MIXED_PRECISION checkpoint", passed_over)
-        if assignment.model_type in _UNEXCLUDED:
+        if not assignment.family.vllm.excludes_head:
             yield from no("outside a MIXED_PRECISION checkpoint it takes this family's head or pooler for quantized")
-    if any(assignment.having("mxfp8")) and common.is_float16(assignment):
+    if assignment.having("mxfp8") and common.is_float16(assignment):
         if assignment.is_mixed:
             yield from unknown("its MXFP8 kernels are meant for bfloat16, and this model is float16")
         else:
@@ -202,7 +171,7 @@ def _nvfp4_cache(assignment: Assignment) -> Findings:
 
 
 def _block_fp8(assignment: Assignment) -> Findings:
-    layers = list(assignment.having("fp8_block"))
+    layers = assignment.having("fp8_block")
     yield from no(
         f"block FP8 needs an input width that is a multiple of {_TILE}, unlike that of {{}}",
         (layer.name for layer in layers if any(matrix.shape[1] % _TILE for matrix in layer.members)),
@@ -215,7 +184,7 @@ def _block_fp8(assignment: Assignment) -> Findings:
         "it splits a head's scales by vocabulary row, which does not fit the block FP8 of {}",
         (layer.name for layer in layers if layer.first.role == "lm_head"),
     )
-    if assignment.model_type.startswith("llama4"):
+    if assignment.family.vllm.reorders_qkv:
         yield from no(
             "it reorders the rows of {}, which it cannot do in block FP8",
             (layer.name for layer in layers if layer.name.endswith(".qkv_proj") and layer.first.part == "text"),
@@ -223,11 +192,12 @@ def _block_fp8(assignment: Assignment) -> Findings:
 
 
 def _inner_rows(assignment: Assignment, layer: Layer) -> list[int]:
-    """The heights of the parts of a fused layer that another part follows. The last may be ragged."""
+    """Return the heights of the parts of a fused layer that another part follows. The last may be ragged."""
     if not layer.is_fused:
         return []
     leaves = {matrix.leaf for matrix in layer.members}
-    order = next(row.members for row in table.FUSED if layer.name.endswith(f".{row.name}") and leaves <= {*row.members})
+    fused = fused_rows(decoder_family(assignment.weights.config))
+    order = next(row.members for row in fused if layer.name.endswith(f".{row.name}") and leaves <= {*row.members})
     members = sorted(layer.members, key=lambda matrix: order.index(matrix.name.rpartition(".")[2]))
     rows = [matrix.shape[0] for matrix in members[:-1]]
     if layer.name.endswith(".in_proj_qkvz"):  # it splits in_proj_qkv into q, k and v
@@ -236,29 +206,34 @@ def _inner_rows(assignment: Assignment, layer: Layer) -> list[int]:
     return rows
 
 
-def _compressed_tensors(assignment: Assignment) -> Findings:
+def _integers(assignment: Assignment) -> Findings:
+    asymmetric = [layer for layer in assignment.layers if isinstance(layer.scheme.weights, AsymmetricInt)]
     yield from unknown(
         "its Marlin kernel takes integer groups of 32, 64 or 128, and no other kernel was checked for {}",
         (layer.name for layer in assignment.having("int") if layer.scheme.block not in common.MARLIN_GROUPS),
     )
     yield from unknown(
         "its Marlin kernel takes zero points only at 4 bits, and no other kernel was checked for {}",
-        (layer.name for layer in common.with_zero_points(assignment) if layer.scheme.bits != 4),
+        (layer.name for layer in asymmetric if layer.scheme.bits != 4),
     )
-    fused, rows = [layer for layer in common.with_zero_points(assignment) if layer.is_fused], common.ZERO_POINT_ROWS
+    fused, rows = [layer for layer in asymmetric if layer.is_fused], common.ZERO_POINT_ROWS
     yield from no(
         f"it stacks the packed zero points of the parts of {{}}, and silently drops some unless each has a multiple of "
         f"{rows} rows",
         (layer.name for layer in fused if any(matrix.shape[0] % rows for matrix in layer.members)),
     )
-    layers = list(assignment.having("w4a8"))
-    if layers and common.is_float16(assignment):
-        yield from no("it runs w4a8 only in bfloat16, and this model is float16")
-    yield from no(
-        f"w4a8 needs a multiple of {_TILE} outputs, unlike those of {{}}",
-        (one.name for one in layers if not one.first.expert and sum(m.shape[0] for m in one.members) % _TILE),
-    )
-    yield from no(
-        f"w4a8 needs experts whose sides are multiples of {2 * _TILE}, unlike those of {{}}",
-        (one.name for one in layers if one.first.expert and any(side % (2 * _TILE) for side in one.first.shape)),
-    )
+
+
+def _multiples(assignment: Assignment) -> Findings:
+    for scheme, row in SUPPORT.items():
+        for_dense, for_experts = row.dense_multiple or 1, row.expert_multiple or 1
+        dense = (layer for layer in assignment.having(scheme) if layer.kind == "dense")
+        yield from no(
+            f"{scheme} needs a multiple of {for_dense} outputs, unlike those of {{}}",
+            (layer.name for layer in dense if sum(matrix.shape[0] for matrix in layer.members) % for_dense),
+        )
+        experts = (layer for layer in assignment.having(scheme) if layer.kind == "experts")
+        yield from no(
+            f"{scheme} needs experts whose sides are multiples of {for_experts}, unlike those of {{}}",
+            (layer.name for layer in experts if any(side % for_experts for side in layer.first.shape)),
+        )

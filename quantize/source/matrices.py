@@ -1,4 +1,4 @@
-"""Finds the matrices in a checkpoint's tensors, and the role of each, by the rows of `table`."""
+"""Finds the matrices in a checkpoint's tensors, and the role of each, by general patterns and the family's record."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from quantize.config.recipe import Part, Role
-from quantize.families import table
+from quantize.families import family_named, table
+from quantize.families.family import Family, KeepRow
 from quantize.jsonfile import Json
-from quantize.source.naming import expert_leaf
 from quantize.source.tensors import Lazy
 
 _LAYER = re.compile(r"(.+?)\.(\d+)\.")
@@ -36,7 +36,7 @@ class Matrix:
     transposed: bool = False  # stored as [in, out]
     stacked: tuple[int, int, int] | None = None  # its rows (start, stop, step) in its expert's slice of a 3-D tensor
     tied: bool = False  # an lm_head that is the embedding table
-    keep: table.KeepRow | None = None
+    keep: KeepRow | None = None
 
     @property
     def parent(self) -> str:
@@ -48,29 +48,39 @@ class Matrix:
 
     @property
     def must_leave_stack(self) -> bool:
-        """Where a family calls an expert's matrices w1, w2 and w3, vLLM does not load transformers' stacks of them."""
+        """vLLM does not load transformers' stacks where a family calls an expert's matrices w1, w2 and w3."""
         return self.stacked is not None and not self.name.endswith("_proj")
 
     @property
     def is_absorbed(self) -> bool:
-        """When they decode, engines fold it into the attention itself, and never form its input."""
+        """Engines fold kv_b_proj into the attention when they decode, and never form its input."""
         return self.part == "text" and self.leaf == "kv_b_proj"
 
 
 def is_latent(attention: Iterable[Matrix]) -> bool:
-    """Whether an attention block caches one latent vector, in place of keys and values."""
+    """Say whether an attention block caches one latent vector, in place of keys and values."""
     return any(".kv_a_proj" in matrix.name for matrix in attention)
 
 
 def natural(name: str) -> list[int | str]:
-    """A sort key that puts layer 2 before layer 10."""
+    """Return a sort key that puts layer 2 before layer 10."""
     return [int(piece) if index % 2 else piece for index, piece in enumerate(re.split(r"(\d+)", name))]
 
 
 def family(config: Json) -> str:
-    """The model_type under which the model is built."""
+    """Return the model_type under which the model is built."""
     declared = str(config.get("model_type"))
-    return table.BUILT_AS.get(declared, declared)
+    return family_named(declared).built_as or declared
+
+
+def model_family(config: Json) -> Family:
+    """Return the record of the whole model."""
+    return family_named(family(config))
+
+
+def decoder_family(config: Json) -> Family:
+    """Return the record of the part of the model that reads and writes text."""
+    return model_family(text_config(config) if "model_type" in text_config(config) else config)
 
 
 def _thinker(config: Json) -> Json:
@@ -97,7 +107,7 @@ def context_length(config: Json) -> int | None:
 
 
 def kv_owners(config: Json) -> dict[int, int]:
-    """For each layer that has no KV cache of its own, the last layer of its type that does."""
+    """Map each layer that has no KV cache of its own to the last layer of its type that has one."""
     shared, types = (text_config(config).get(key) for key in ("num_kv_shared_layers", "layer_types"))
     if not isinstance(shared, int) or not isinstance(types, list) or not 0 < shared < len(types):
         return {}
@@ -107,15 +117,15 @@ def kv_owners(config: Json) -> dict[int, int]:
 
 
 def find_matrices(tensors: Mapping[str, Lazy], config: Json) -> dict[str, Matrix]:
-    """One entry for each weight of two or more axes. One that no row explains has the role None."""
+    """Return an entry for each weight of two or more axes. A weight that no pattern explains has the role None."""
     finder = _Finder(tensors, config)
-    found = [
+    unsorted = [
         matrix
         for name, tensor in tensors.items()
         if len(tensor.shape) > 1 and tensor.dtype.is_floating_point and not name.endswith("bias")
         for matrix in finder.unstacked(name) or [finder.single(name, tensor.shape)]
     ]
-    matrices = {matrix.name: matrix for matrix in sorted(found, key=lambda matrix: natural(matrix.name))}
+    matrices = {matrix.name: matrix for matrix in sorted(unsorted, key=lambda matrix: natural(matrix.name))}
     return matrices | {head.name: head for head in _tied_head(matrices, config)}
 
 
@@ -123,10 +133,9 @@ class _Finder:
     def __init__(self, tensors: Mapping[str, Lazy], config: Json) -> None:
         self.tensors = tensors
         self.layers = layer_count(config)
-        self.model_type = config.get("model_type")
-        self.decoder_type = family(text_config(config) if "model_type" in text_config(config) else config)
+        self.family, self.decoder = model_family(config), decoder_family(config)
         self.kv_owners = kv_owners(config)
-        self.fused = [row for row in table.FUSED if re.fullmatch(row.families, self.decoder_type)]
+        self.fused = table.fused_rows(self.decoder)
 
     def single(self, tensor: str, shape: tuple[int, ...]) -> Matrix:
         name = tensor.removesuffix(".weight")
@@ -139,7 +148,7 @@ class _Finder:
         expert = None
         if role == "routed_expert" and (match := _EXPERT.fullmatch(name)):
             expert = Expert(match[1], int(match[2]), table.PROJECTIONS.get(match[3]))
-        transposed = self.model_type in table.STORED_AS_IN_OUT and role in ("attention", "mlp")
+        transposed = self.family.stores_in_out and role in ("attention", "mlp")
         shape = shape[::-1] if transposed else shape
         in_decoder = part == "text" and layer is not None and not expert
         reads_cache = in_decoder and layer in self.kv_owners and role == "attention"
@@ -148,7 +157,7 @@ class _Finder:
         return Matrix(name, tensor, shape, role, part, layer, group, expert, transposed, keep=keep)
 
     def unstacked(self, tensor: str) -> list[Matrix]:
-        """The matrices of each expert, if `tensor` is one of a block's stacks."""
+        """Return the matrices of each expert, if `tensor` is one of a block's stacks."""
         for row in table.STACKS if len(self.tensors[tensor].shape) == 3 else ():
             suffixes = list(filter(None, (row.gate_up, row.down, row.up)))
             for moe in map(tensor.removesuffix, suffixes):
@@ -168,7 +177,7 @@ class _Finder:
             if row.up or first != (count, hidden, 2 * width):
                 return
         gate_rows, up_rows = (0, width, 1), (0, width, 1) if row.up else (width, 2 * width, 1)
-        if row.interleaved or self.model_type in table.GATE_UP_INTERLEAVED:
+        if row.interleaved or self.family.interleaves_gate_up:
             gate_rows, up_rows = (0, 2 * width, 2), (1, 2 * width, 2)
         pieces = (
             ("gate", gate, (width, hidden), gate_rows),
@@ -177,23 +186,22 @@ class _Finder:
         )
         part, layer = self._place(block)
         for index in range(count):
-            for projection, tensor, shape, rows in pieces:
-                name = f"{block}.{index}.{expert_leaf(projection, self.decoder_type)}"
-                expert = Expert(block, index, projection)
-                yield Matrix(
-                    name, tensor, shape, "routed_expert", part, layer, self._group(name), expert, transposed, rows
-                )
+            for leaf, (projection, tensor, shape, rows) in zip(self.decoder.expert_names, pieces, strict=True):
+                name = f"{block}.{index}.{leaf}"
+                group, expert = self._group(name), Expert(block, index, projection)
+                yield Matrix(name, tensor, shape, "routed_expert", part, layer, group, expert, transposed, rows)
 
-    def _keep(self, name: str, reads_cache: bool) -> table.KeepRow | None:
+    def _keep(self, name: str, reads_cache: bool) -> KeepRow | None:
         parent, layer = name.rpartition(".")[0], ".".join(_LAYER.findall(name)[0])
-        for row in (table.SHARED_KV,) * reads_cache + table.KEPT:
-            holds = re.search(row.pattern, f".{name}") and re.fullmatch(row.families, self.decoder_type)
-            if holds and self._has(parent, row.sibling) and self._has(layer, row.in_layer_with):
+        rows = (*table.KEPT, *self.decoder.kept)
+        for row in (table.SHARED_KV, *rows) if reads_cache else rows:
+            has_neighbours = self._has(parent, row.sibling) and self._has(layer, row.in_layer_with)
+            if has_neighbours and re.search(row.pattern, f".{name}"):
                 return row
         return None
 
     def _place(self, name: str) -> tuple[Part | None, int | None]:
-        part = _part(_NUMBER.sub("0", name), table.VISION.get(str(self.model_type)))
+        part = _part(_NUMBER.sub("0", name), self.family.vision)
         match = _LAYER.match(name)
         layer = int(match[2]) if match else None
         if part == "text" and layer is not None and self.layers is not None and layer >= self.layers:

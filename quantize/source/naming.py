@@ -6,36 +6,13 @@ transformers also loads a tensor that lacks the `model.` prefix or has it twice,
 import re
 from collections.abc import Collection
 
-from quantize.families.table import TEXT_CONFIG_KEYS
+from quantize.families import family_named
+from quantize.families.table import EMBEDDINGS, TEXT_CONFIG_KEYS
 from quantize.jsonfile import Json
 
 _BASE = "model."
 _IN_DECODER = ("layers.", "embed_tokens.", "norm.")
 _OUTSIDE_BASE = (_BASE, "lm_head.", "mtp.")
-
-_MIXTRAL = ((r"\.mlp\.", ".block_sparse_moe."),)
-_GRANITE = (
-    (r"\.experts\.gate_up_proj$", ".input_linear.weight"),
-    (r"\.experts\.down_proj$", ".output_linear.weight"),
-    (r"\.router\.weight$", ".router.layer.weight"),
-)
-# By model_type: a pattern of a name in memory, and what stands in its place in the files.
-_IN_MEMORY: dict[str, tuple[tuple[str, str], ...]] = {
-    **dict.fromkeys(("mixtral", "minimax", "minimax_m2"), _MIXTRAL),
-    **dict.fromkeys(("granitemoe", "granitemoeshared", "granitemoehybrid"), _GRANITE),
-    "phimoe": ((r"\.mlp\.router\.", ".mlp.gate."), *_MIXTRAL),
-}
-_NUMBERED_EXPERTS = ("mixtral", "minimax", "minimax_m2", "phimoe", "lfm2_moe")
-
-# By the name of the list of layers: the embedding table, where that is not `embed_tokens` beside the list.
-_TABLES = {
-    "transformer.h": "transformer.wte",
-    "transformer.blocks": "transformer.wte",
-    "backbone.layers": "backbone.embeddings",
-    "gpt_neox.layers": "gpt_neox.embed_in",
-    "gpt_neox_japanese.layers": "gpt_neox_japanese.embed_in",
-}
-_TABLES_BY_FAMILY = dict.fromkeys(("bloom", "falcon"), "transformer.word_embeddings")
 
 
 def usual_names(names: Collection[str], config: Json) -> dict[str, str]:
@@ -48,22 +25,15 @@ def usual_names(names: Collection[str], config: Json) -> dict[str, str]:
 
 def name_in_files(name: str, model_type: str) -> str:
     """Translate the name that a tensor has in a loaded model."""
-    for pattern, replacement in _IN_MEMORY.get(model_type, ()):
+    for pattern, replacement in family_named(model_type).renames:
         name = re.sub(pattern, replacement, name)
     return name
-
-
-def expert_leaf(projection: str, model_type: str) -> str:
-    """Return what the family's loaders call an expert's gate, up or down matrix."""
-    if model_type in _NUMBERED_EXPERTS:
-        return {"gate": "w1", "up": "w3", "down": "w2"}[projection]
-    return f"{projection}_proj"
 
 
 def table_name(layers: str, model_type: str) -> str | None:
     """Return the name of the embedding table of a decoder whose list of layers is `layers`, if it is known."""
     beside = f"{layers.removesuffix('layers')}embed_tokens" if layers.endswith(".layers") else None
-    module = _TABLES_BY_FAMILY.get(model_type) or _TABLES.get(layers) or beside
+    module = family_named(model_type).embedding or EMBEDDINGS.get(layers) or beside
     return module and f"{module}.weight"
 
 

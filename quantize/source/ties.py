@@ -15,7 +15,7 @@ _SAMPLED_BYTES = 2**18
 
 
 def settle_ties(source: Weights) -> Weights:
-    """A table that is stored only as the head gets its own name. A head that differs from the table is untied."""
+    """Name a table that is stored only as the head, and untie a head that differs from the table."""
     if tie_setting(source.config) is False:
         return source
     ends = {matrix.role: matrix for matrix in source.matrices.values() if matrix.part == "text"}

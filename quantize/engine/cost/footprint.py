@@ -10,9 +10,8 @@ from quantize.config.settings import EvalSettings, Settings
 from quantize.data.sampling.samples import TOKENS_PER_BATCH
 from quantize.engine.attribution import ATTRIBUTED_TOKENS
 from quantize.engine.logits import LOGITS_AT_ONCE
-from quantize.families.table import COPIES_TOKENS, EAGER_ATTENTION
 from quantize.planning.plan import Plan
-from quantize.source.matrices import Matrix, text_config
+from quantize.source.matrices import Matrix, decoder_family, text_config
 from quantize.source.tensors import nbytes
 
 _LIBRARIES = 700 * 2**20
@@ -41,7 +40,7 @@ class _Sizes:
     """Holds the sizes of the largest layer, counted in values."""
 
     def __init__(self, plan: Plan) -> None:
-        self.config = text_config(plan.source.config)
+        self.config, self.family = text_config(plan.source.config), decoder_family(plan.source.config)
         matrices = [matrix for matrix in plan.source.matrices.values() if len(matrix.shape) == 2]
         in_layers = [matrix for matrix in matrices if matrix.layer is not None]
         tables = [matrix for matrix in matrices if matrix.role in ("embedding", "lm_head")]
@@ -67,9 +66,8 @@ class _Sizes:
 
     def forward(self, samples: int, length: int) -> int:
         """Count the values that one batch makes on its way through a layer."""
-        family = self.config.get("model_type")
-        copies = self.config.get("num_local_experts", 0) if family in COPIES_TOKENS else 0
-        heads = (self.config.get("num_attention_heads") or 0) if family in EAGER_ATTENTION else 0
+        copies = self.config.get("num_local_experts", 0) if self.family.copies_tokens else 0
+        heads = (self.config.get("num_attention_heads") or 0) if self.family.has_eager_attention else 0
         scores = _SCORE_COPIES * samples * heads * length**2
         return max(samples * length * max(_BATCH_COPIES * self.widest, _ROUTED_COPIES * copies * self.width), scores)
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from quantize.errors import QuantizeError, some
-from quantize.families import table
+from quantize.families.table import THINKER
 from quantize.jsonfile import Json
 from quantize.source.matrices import family
 from quantize.source.weights import Weights
@@ -30,14 +30,14 @@ def build_on_meta(weights: Weights, trust_remote_code: bool = False, dtype: torc
     from accelerate import init_empty_weights
 
     transformers.logging.set_verbosity_error()
-    has_config_file = "config.json" in weights.files.sizes  # a GGUF model has its settings inside
+    has_config_file = "config.json" in weights.files.sizes  # some formats hold their settings in the weights' file
     folder = weights.files.folder() if has_config_file else Path(weights.files.name)
     try:
-        if has_config_file and str(weights.config.get("model_type")) not in table.BUILT_AS:
+        if has_config_file and family(weights.config) == str(weights.config.get("model_type")):
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         else:
             config, trust_remote_code = _stock_config(weights.config), False
-        config = getattr(config, table.THINKER, config)
+        config = getattr(config, THINKER, config)
         for part in (config, config.get_text_config()):
             part.__dict__.pop("quantization_config", None)
         takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
@@ -78,6 +78,10 @@ def decoder_settings(config: Json) -> Any:
         return _stock_config(config).get_text_config()
     except Exception as error:  # configs are validated with exceptions of many libraries
         raise QuantizeError(f"transformers rejects the source's config.json: {' '.join(str(error).split())}") from error
+
+
+def head_size(settings: Any) -> int:
+    return getattr(settings, "head_dim", None) or settings.hidden_size // settings.num_attention_heads
 
 
 def _stock_config(config: Json) -> Any:

@@ -1,7 +1,4 @@
-"""Holds what the engine knows of how architectures differ when they run. Tensors' names are in source/table.py.
-
-`ModelKind` holds what most models do. A family that does otherwise overrides that, under its model_type in `KINDS`.
-"""
+"""How the engine finds a model's layers, experts and caches. `ModelKind` does so for most families."""
 
 import copy
 import inspect
@@ -11,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from quantize.families.family import Family
 
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past", "past_key_value")
@@ -30,9 +29,6 @@ class Routing:
 
 class ModelKind:
     routing_arguments = 2  # the experts picked, and their weights
-
-    def adjust(self, model: Any) -> None:
-        """Change what would keep the model from running in parts."""
 
     def layers(self, model: Any, count: int) -> list[nn.Module]:
         """Return the decoder's layers, or none if the model has no list of `count`."""
@@ -88,7 +84,7 @@ class ModelKind:
                 vars(original).update(vars(written))
 
 
-class Llama4(ModelKind):
+class CopiedTokens(ModelKind):
     routing_arguments = 0
 
     def routing(self, arguments: Sequence[Tensor], count: int) -> Routing:
@@ -100,17 +96,8 @@ class Llama4(ModelKind):
         return Routing(inputs.shape, inputs[positions], positions, rows, experts, inputs.new_ones(len(rows)))
 
 
-class Rwkv(ModelKind):
-    def adjust(self, model: Any) -> None:
-        """Stop RWKV from dividing its weights in place against float16's overflow. Its norms take that out again."""
-        model.config.rescale_every = 0
-
-
-KINDS: dict[str, ModelKind] = {"llama4": Llama4(), "llama4_text": Llama4(), "rwkv": Rwkv()}
-
-
-def kind_of(model: Any) -> ModelKind:
-    return KINDS.get(model.config.get_text_config().model_type, ModelKind())
+def kind_of(family: Family) -> ModelKind:
+    return CopiedTokens() if family.copies_tokens else ModelKind()
 
 
 def layer_lists(module: nn.Module, prefix: str = "") -> dict[str, nn.ModuleList]:

@@ -15,6 +15,7 @@ from quantize.engine.model.experts import ExpertBlock
 from quantize.engine.model.hooks import Hooks, hook_cache, hook_input, hook_queries
 from quantize.engine.model.kinds import kind_of, layer_lists, reads_in_out
 from quantize.errors import QuantizeError, some
+from quantize.families import family_named
 from quantize.families.table import THINKER
 from quantize.source.matrices import Matrix, is_latent
 from quantize.source.tensors import Stored, read_as
@@ -27,8 +28,9 @@ class MetaModel:
     def __init__(self, weights: Weights, compute: Compute = CPU, trust_remote_code: bool = False) -> None:
         self.weights, self.compute, self.device = weights, compute, compute.device
         self.model = build_on_meta(weights, trust_remote_code, compute.dtype)
-        self.kind = kind_of(self.model)
-        self.kind.adjust(self.model)
+        family = family_named(self.model.config.get_text_config().model_type)
+        self.model.config.update(dict(family.run_settings))
+        self.kind = kind_of(family)
         make_buffers(self.model, self.device)
         lists, self.layers = layer_lists(self.model), self.kind.layers(self.model, weights.layers)
         if not self.layers:

@@ -10,11 +10,9 @@ from calibrators.formats.integer import AsymmetricInt
 from quantize.formats.compressed_tensors.spelling import FLOAT_BYTES, group, layout
 from quantize.formats.stock_transformers import Loading, loadings, unfilled
 from quantize.planning.plan import Plan
-from quantize.source.matrices import family
+from quantize.source.matrices import model_family
 
 _DECODED_AS_FP8, _DECODED_AS_PACKED = ("fp8", "fp8_rows"), ("int", "int4_under_rows", "mxfp4")
-# For this format, transformers gives their experts a linear layer for each matrix, and then takes no stacks.
-_LINEAR_EXPERTS = ("llama4", "llama4_text")
 
 
 def first_scheme(plan: Plan) -> Scheme:
@@ -33,7 +31,7 @@ def misreading(plan: Plan) -> str | None:
     if any(len({(choice := plan.choices.get(m.name)) and choice.scheme for m in block}) > 1 for block in blocks):
         return "not fill experts that differ in their schemes rightly"
     matrices = list(loadings(plan))
-    if family(plan.source.config) in _LINEAR_EXPERTS:
+    if model_family(plan.source.config).unstacks_compressed_experts:
         if any(block[0].stacked and block[0].name not in plan.choices for block in blocks):
             return "not fill the unquantized experts"
         matrices = [loading for loading in matrices if not loading.matrix.expert]

@@ -1,8 +1,8 @@
 """The tensors that llama.cpp loads for each architecture, with the shapes that a file's keys give them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from quantize.families.family import LlamaCpp
 from quantize.formats.gguf import rotary
 from quantize.jsonfile import Json
 
@@ -11,67 +11,8 @@ Shape = tuple[int, ...]  # slowest axis first
 Shapes = dict[str, Shape]
 
 
-@dataclass(frozen=True)
-class Graph:
-    """How one of llama.cpp's architectures differs from the plainest decoder."""
-
-    needs_head: bool = False  # it cannot use the embedding table as its head
-    heads_fill_width: bool = False  # its queries are as wide as the model, whatever the keys say
-    takes_biases: bool = False  # on the attention's output and in dense MLPs
-    takes_rope_factors: bool = False
-    norms: tuple[str, ...] = ("attn_norm", "ffn_norm")
-    norms_heads: bool = False
-    window_period: int = 0  # by default, one layer in this many attends to everything. With 0 it has no window
-    experts_have_mlp_width: bool = False  # it reads feed_forward_length for them, and no key of their own
-    has_gated_shared_expert: bool = False
-    has_expert_biases: bool = False  # and attention sinks
-    has_linear_attention: bool = False  # and a gate beside the queries of its other layers
-    has_latent_attention: bool = False
-    required_keys: tuple[str, ...] = ()
-
-
-_EXPERTS = ("expert_count", "expert_used_count")
-_POST_NORM = ("attn_norm", "post_attention_norm")
-_LINEAR = tuple(f"ssm.{key}" for key in ("conv_kernel", "inner_size", "state_size", "time_step_rank", "group_count"))
-_LINEAR += ("rope.dimension_sections",)
-GRAPHS = {
-    "llama": Graph(takes_biases=True, takes_rope_factors=True, experts_have_mlp_width=True),
-    "qwen2": Graph(heads_fill_width=True),
-    "qwen2moe": Graph(needs_head=True, heads_fill_width=True, has_gated_shared_expert=True, required_keys=_EXPERTS),
-    "qwen3": Graph(norms_heads=True),
-    "qwen3moe": Graph(norms_heads=True, required_keys=_EXPERTS),
-    "qwen35": Graph(norms=_POST_NORM, norms_heads=True, has_linear_attention=True, required_keys=_LINEAR),
-    "qwen35moe": Graph(
-        norms=_POST_NORM,
-        norms_heads=True,
-        has_linear_attention=True,
-        has_gated_shared_expert=True,
-        required_keys=_LINEAR + _EXPERTS,
-    ),
-    "gemma3": Graph(norms=(*_POST_NORM, "ffn_norm", "post_ffw_norm"), norms_heads=True, window_period=6),
-    "granite": Graph(takes_biases=True, takes_rope_factors=True, required_keys=("logit_scale",)),
-    "granitemoe": Graph(
-        takes_biases=True,
-        takes_rope_factors=True,
-        experts_have_mlp_width=True,
-        required_keys=("logit_scale", *_EXPERTS),
-    ),
-    "gpt-oss": Graph(
-        needs_head=True,
-        norms=_POST_NORM,
-        window_period=2,
-        has_expert_biases=True,
-        required_keys=(*_EXPERTS, "expert_feed_forward_length", "attention.sliding_window"),
-    ),
-    "deepseek2": Graph(
-        has_latent_attention=True,
-        required_keys=("attention.kv_lora_rank", "expert_feed_forward_length", "expert_shared_count"),
-    ),
-}
-
-
-def tensors_of(graph: Graph, keys: Json, tokens: int) -> tuple[Shapes, Shapes]:
-    """The tensors that must be in a file, and those that may be. `keys` hold llama.cpp's defaults too."""
+def tensors_of(graph: LlamaCpp, keys: Json, tokens: int) -> tuple[Shapes, Shapes]:
+    """Return the tensors that must be in a file, and those that may be. `keys` hold llama.cpp's defaults too."""
     width = keys["embedding_length"]
     required: Shapes = {EMBEDDINGS: (tokens, width), "output_norm.weight": (width,)}
     optional: Shapes = {rotary.FACTORS: (keys["rope.dimension_count"] // 2,)} if graph.takes_rope_factors else {}
@@ -82,7 +23,7 @@ def tensors_of(graph: Graph, keys: Json, tokens: int) -> tuple[Shapes, Shapes]:
     return required, optional
 
 
-def _layer(graph: Graph, keys: Json, layer: int) -> Iterator[tuple[str, Shape, bool]]:
+def _layer(graph: LlamaCpp, keys: Json, layer: int) -> Iterator[tuple[str, Shape, bool]]:
     """Yield each tensor's name, its shape and whether it is required."""
     weights: Shapes = dict.fromkeys(graph.norms, (keys["embedding_length"],))
     if graph.has_latent_attention:
@@ -108,7 +49,7 @@ def _layer(graph: Graph, keys: Json, layer: int) -> Iterator[tuple[str, Shape, b
         yield "exp_probs_b.bias", (keys["expert_count"],), False
 
 
-def _attention(graph: Graph, keys: Json) -> Shapes:
+def _attention(graph: LlamaCpp, keys: Json) -> Shapes:
     width, size = keys["embedding_length"], keys["attention.key_length"]
     queries = width if graph.heads_fill_width else size * keys["attention.head_count"]
     shapes: Shapes = dict.fromkeys(("attn_k", "attn_v"), (size * keys["attention.head_count_kv"], width))
@@ -148,7 +89,7 @@ def _latent_attention(keys: Json) -> Shapes:
     return shapes | {"attn_q_b": (heads * key_size, query_rank)}
 
 
-def _experts(graph: Graph, keys: Json) -> Shapes:
+def _experts(graph: LlamaCpp, keys: Json) -> Shapes:
     width, count, inner = keys["embedding_length"], keys["expert_count"], keys["expert_feed_forward_length"]
     shapes: Shapes = {name: (count, *shape) for name, shape in _mlp("_exps", inner, width).items()}
     shapes["ffn_gate_inp"] = count, width

@@ -6,7 +6,8 @@ Keys go by their names without the architecture's prefix.
 import math
 from collections.abc import Iterator, Mapping
 
-from quantize.formats.gguf.graphs import GRAPHS, Graph
+from quantize.families.family import LlamaCpp
+from quantize.formats.gguf.families import GRAPHS
 from quantize.jsonfile import Json
 
 _MOST_LAYERS, _MOST_EXPERTS = 512, 512
@@ -44,13 +45,13 @@ _LITE_LAYERS, _LITE_KANANA = (26, 27), (48, 128_256)
 
 
 def own_keys(architecture: str, entries: Mapping[str, object]) -> Json:
-    """The entries that have the architecture's prefix, without it."""
+    """Return the entries that have the architecture's prefix, without it."""
     prefix = f"{architecture}."
     return {key.removeprefix(prefix): value for key, value in entries.items() if key.startswith(prefix)}
 
 
 def with_defaults(architecture: str, keys: Json) -> Json:
-    """The values that llama.cpp runs with. The keys must have no `faults`."""
+    """Return the values that llama.cpp runs with. The keys must have no `faults`."""
     graph, heads, inner = GRAPHS[architecture], keys["attention.head_count"], keys.get("feed_forward_length", 0)
     lengths = dict.fromkeys(("attention.key_length", "attention.value_length"), keys["embedding_length"] // heads)
     keys = lengths | keys
@@ -65,12 +66,14 @@ def with_defaults(architecture: str, keys: Json) -> Json:
     }
     zeros = ("feed_forward_length", "expert_count", "expert_used_count", "attention.q_lora_rank")
     keys = defaults | dict.fromkeys((*zeros, "leading_dense_block_count"), 0) | keys
+    scales = ("embedding_scale", "residual_scale", "expert_weights_scale")
     in_place_of_zero = {
         "attention.scale": keys["attention.key_length"] ** -0.5,
         "expert_feed_forward_length": inner // (keys["expert_used_count"] or 1),
         "expert_shared_feed_forward_length": inner,
-    } | dict.fromkeys(("embedding_scale", "residual_scale", "expert_weights_scale"), 1.0)
-    in_place_of_zero |= {"expert_group_count": 1, "expert_group_used_count": 1}
+        **dict.fromkeys(scales, 1.0),
+        **dict.fromkeys(("expert_group_count", "expert_group_used_count"), 1),
+    }
     keys |= {key: value for key, value in in_place_of_zero.items() if not keys.get(key)}
     if graph.experts_have_mlp_width:
         keys["expert_feed_forward_length"] = inner
@@ -95,7 +98,7 @@ def _is_lite(keys: Json) -> bool:
     return keys["block_count"] in _LITE_LAYERS or (keys["block_count"], keys.get("vocab_size")) == _LITE_KANANA
 
 
-def _lone_faults(graph: Graph, keys: Json, types: Mapping[str, str]) -> Iterator[str]:
+def _lone_faults(graph: LlamaCpp, keys: Json, types: Mapping[str, str]) -> Iterator[str]:
     yield from (f"it lacks the key {key}" for key in (*_REQUIRED, *graph.required_keys) if key not in keys)
     for key, value in keys.items():
         if key not in _TYPES or (key in BY_LAYER and isinstance(value, list)):
@@ -117,7 +120,7 @@ def _lone_faults(graph: Graph, keys: Json, types: Mapping[str, str]) -> Iterator
         yield "its rope.dimension_sections are not four whole numbers"
 
 
-def _attention_faults(graph: Graph, keys: Json) -> Iterator[str]:
+def _attention_faults(graph: LlamaCpp, keys: Json) -> Iterator[str]:
     heads, shared, size, value_size = (
         keys[f"attention.{key}"] for key in ("head_count", "head_count_kv", "key_length", "value_length")
     )

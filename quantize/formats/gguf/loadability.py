@@ -7,7 +7,8 @@ from typing import Protocol
 
 from quantize.errors import brief, some
 from quantize.formats.gguf import keys, rotary
-from quantize.formats.gguf.graphs import EMBEDDINGS, GRAPHS, Shape, tensors_of
+from quantize.formats.gguf.families import GRAPHS
+from quantize.formats.gguf.graphs import EMBEDDINGS, Shape, tensors_of
 from quantize.jsonfile import Json
 from quantize.module_names import condense
 
@@ -79,9 +80,8 @@ def network_faults(
         elif 0 in tensor.shape:
             faults["{} is empty"].append(name)
         elif _squeezed(tensor.shape) != _squeezed(expected[name]):
-            faults[f"{{}} has the shape {list(tensor.shape)}, where the keys ask for {list(expected[name])}"].append(
-                name
-            )
+            fault = f"{{}} has the shape {list(tensor.shape)}, where the keys ask for {list(expected[name])}"
+            faults[fault].append(name)
         elif tensor.kind != "f32" and _is_elementwise(name):
             faults[f"{{}} is {tensor.kind}, and must be f32"].append(name)
     yield from (fault.format(some(condense(map(shown, names)))) for fault, names in faults.items() if names)
@@ -101,7 +101,6 @@ def _squeezed(shape: Shape) -> Shape:
 
 
 def _is_elementwise(name: str) -> bool:
-    """Whether llama.cpp uses the tensor otherwise than in a matrix product, which it can only in float32."""
-    return not name.endswith(".weight") or name.endswith(
-        ("norm.weight", "conv1d.weight", "sinks.weight", rotary.FACTORS)
-    )
+    """Say whether llama.cpp uses the tensor otherwise than in a matrix product, which it can only in float32."""
+    endings = ("norm.weight", "conv1d.weight", "sinks.weight", rotary.FACTORS)
+    return not name.endswith(".weight") or name.endswith(endings)

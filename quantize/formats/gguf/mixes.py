@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-# Where a block does not divide a width.
+from quantize.formats.gguf.families import GRAPHS
+
+# The type that stands in where a block of 256 does not divide the width.
 _FALLBACKS = {"q2_k": "q4_0", "q3_k": "q4_0", "iq4_xs": "iq4_nl", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
 # By a rule's scheme: llama.cpp's name for its mix.
 MIXES = {name: name.upper() for name in ("q8_0", "q6_k", "q5_0", "q5_1", "q4_0", "iq4_nl", "iq4_xs")}
@@ -12,6 +14,7 @@ _SEVENTY_B_LAYERS = 80
 
 
 def fitted(kind: str, width: int) -> str:
+    """Return the type that llama.cpp takes in place of `kind` for rows of this width."""
     if kind in _FALLBACKS and width % 256:
         kind = _FALLBACKS[kind]
     return "f16" if width % 32 else kind
@@ -49,10 +52,10 @@ class Mix:
             kind = "q5_k"
         elif self.base in ("q4_k", "q5_k") and self._is_favoured(layer):
             kind = "q6_k"
-        is_70b = (
-            self.config.num_hidden_layers == _SEVENTY_B_LAYERS and self.architecture in ("llama", "qwen2") and group > 1
-        )
-        return "q8_0" if self.experts == 8 else "q5_k" if is_70b and kind in ("q3_k", "q4_k") else kind
+        is_70b = GRAPHS[self.architecture].has_70b_mix and self.config.num_hidden_layers == _SEVENTY_B_LAYERS
+        if is_70b and group > 1 and kind in ("q3_k", "q4_k"):
+            kind = "q5_k"
+        return "q8_0" if self.experts == 8 else kind
 
     def _down(self, layer: int) -> str:
         layers = self.config.num_hidden_layers

@@ -55,7 +55,7 @@ class Rotary:
 
     @property
     def ramp(self) -> tuple[float, float]:
-        """The pairs of dimensions between which YaRN goes from no scaling to all of it."""
+        """Return the pairs of dimensions between which YaRN goes from no scaling to all of it."""
         turns = self.parameters["original_max_position_embeddings"] / (2 * math.pi)
         betas = (self.parameters.get(name) or default for name, default in _BETAS.items())
         start, end = (self.dimensions / 2 * math.log(turns / beta, self.parameters["rope_theta"]) for beta in betas)
@@ -64,7 +64,7 @@ class Rotary:
         return max(start, 0), min(end, self.dimensions - 1)
 
     def effect(self) -> Json:
-        """All that transformers computes from the parameters. A key that it ignores has no part in this."""
+        """Return all that transformers computes from the parameters. A key that it ignores has no part in this."""
         effect = {"rope_type": self.kind, "rope_theta": self.parameters["rope_theta"], "dimensions": self.dimensions}
         if self.kind == "llama3":
             effect |= {name: self.parameters[name] for name in _LLAMA3}
@@ -90,12 +90,12 @@ class Rotary:
         return keys
 
     def divisors(self) -> Tensor | None:
-        """What each frequency is divided by, if the file has to hold that as a tensor."""
+        """Return what each frequency is divided by, if the file has to hold that as a tensor."""
         return _llama3_divisors(self.parameters, self.head_size) if self.kind == "llama3" else None
 
 
 def read(keys: Json, divisors: Tensor | None, scales_scores: bool) -> Json:
-    """The `rope_parameters` under which transformers computes as llama.cpp does. Raises ValueError if none do."""
+    """Return the `rope_parameters` under which transformers computes as llama.cpp does, or raise ValueError."""
     plain = {"rope_type": "default", "rope_theta": keys["rope.freq_base"]}
     factor, attention = keys.get(_FACTOR) or keys.get("rope.scale_linear") or 1.0, keys.get(_ATTENTION, 1.0)
     kind = keys.get(_TYPE, "linear")
@@ -132,7 +132,7 @@ def ignored_keys(keys: Json) -> list[str]:
 
 
 def turns_every_pair(sections: list[int], dimensions: int) -> bool:
-    """Whether llama.cpp rotates all of a text's dimensions. It deals them to three axes in turn, as each has room."""
+    """Say whether llama.cpp rotates all of a text's dimensions. It deals them in turn to three axes that have room."""
     total = sum(sections)
     return total > 0 and all(pair % total // 3 < sections[pair % total % 3] for pair in range(dimensions // 2))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from quantize.engine.model.architecture import decoder_settings
+from quantize.engine.model.architecture import decoder_settings, head_size
 from quantize.errors import brief
 from quantize.formats.gguf import rotary
 from quantize.formats.gguf.families import Family
@@ -31,67 +31,21 @@ _COMMON = {
     "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
 }
-_USED = {"expert_used_count": "num_experts_per_tok"}
-_LOCAL_EXPERTS = _USED | {"expert_count": "num_local_experts"}
-_QWEN_EXPERTS = _USED | {"expert_count": "num_experts", "expert_feed_forward_length": "moe_intermediate_size"}
-_QWEN_SHARED = _QWEN_EXPERTS | {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"}
-_LINEAR_ATTENTION = {
-    "ssm.conv_kernel": "linear_conv_kernel_dim",
-    "ssm.state_size": "linear_key_head_dim",
-    "ssm.group_count": "linear_num_key_heads",
-    "ssm.time_step_rank": "linear_num_value_heads",
-}
-_GRANITE = {
-    "attention.scale": "attention_multiplier",
-    "embedding_scale": "embedding_multiplier",
-    "residual_scale": "residual_multiplier",
-    "logit_scale": "logits_scaling",
-}
-_WINDOW_KEY = "attention.sliding_window"
-_WINDOW = {_WINDOW_KEY: "sliding_window"}
-_OWN = {
-    "mixtral": _LOCAL_EXPERTS,
-    "qwen2_moe": _QWEN_SHARED,
-    "qwen3_moe": _QWEN_EXPERTS,
-    "qwen3_5_text": _LINEAR_ATTENTION,
-    "qwen3_5_moe_text": _LINEAR_ATTENTION | _QWEN_SHARED,
-    "gemma3_text": _WINDOW | {"final_logit_softcapping": "final_logit_softcapping"},
-    "granite": _GRANITE,
-    "granitemoe": _GRANITE | _LOCAL_EXPERTS,
-    "gpt_oss": _LOCAL_EXPERTS | _WINDOW | {"expert_feed_forward_length": "intermediate_size"},
-    "deepseek_v3": _USED
-    | {
-        "expert_count": "n_routed_experts",
-        "expert_feed_forward_length": "moe_intermediate_size",
-        "expert_shared_count": "n_shared_experts",
-        "expert_weights_scale": "routed_scaling_factor",
-        "expert_weights_norm": "norm_topk_prob",
-        "expert_group_count": "n_group",
-        "expert_group_used_count": "topk_group",
-        "leading_dense_block_count": "first_k_dense_replace",
-        "attention.q_lora_rank": "q_lora_rank",
-        "attention.kv_lora_rank": "kv_lora_rank",
-        "attention.value_length_mla": "v_head_dim",
-        "rope.dimension_count": "qk_rope_head_dim",
-    },
-}
+_BIASES = {"attention_bias": "attn_output.bias", "mlp_bias": "ffn_down.bias"}  # settings that a tensor turns on
+_WINDOW_KEY, _SOFTCAPPING = "attention.sliding_window", "final_logit_softcapping"
 _FLOATS = ("epsilon", "scale", "softcapping")
 # Settings that llama.cpp fixes, works out by itself, or replaces if they are zero.
 _ASSUMED = (
     *("hidden_act", "hidden_activation", "swiglu_limit", "swiglu_alpha", "use_bidirectional_attention"),
     *("query_pre_attn_scalar", "attn_logit_softcapping", "rope_interleave"),
     *("norm_topk_prob", "decoder_sparse_step", "mlp_only_layers", "routed_scaling_factor"),
-    *_GRANITE.values(),
+    *("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"),
 )
 _PERIOD = "attention.sliding_window_pattern"
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
-_SIGMOID, _GEMMA_27B_LAYERS = 2, 62
+_SIGMOID = 2
 # transformers gives DeepSeek's two latent norms an epsilon of 1e-6, and llama.cpp that of the other norms.
 _LARGEST_LATENT_EPSILON = 1e-5
-
-
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 def rotary_of(family: Family, config: Any, layer_type: str = _FULL) -> Rotary:
@@ -101,22 +55,22 @@ def rotary_of(family: Family, config: Any, layer_type: str = _FULL) -> Rotary:
 
 
 def context_length(family: Family, config: Any) -> int:
-    """llama.cpp runs Mistral without its sliding window, which gives the same results up to the window's length."""
+    """Return the longest context in which llama.cpp attends as the model does."""
     spans = _spans(family, config, config.max_position_embeddings)
-    return min(spans) if family.architecture == "llama" and spans else config.max_position_embeddings
+    return min(spans) if family.graph.ignores_window and spans else config.max_position_embeddings
 
 
 def write(family: Family, config: Any) -> Json:
-    """The keys for transformers' settings, without the architecture's prefix."""
+    """Return the keys for transformers' settings, without the architecture's prefix."""
     keys = {key: getattr(config, name, None) for key, name in _plain_keys(family).items()}
     keys = {key: float(value) if key.endswith(_FLOATS) else value for key, value in keys.items() if value is not None}
     graph, size, rotation = family.graph, head_size(config), rotary_of(family, config)
     keys |= {"context_length": context_length(family, config), "attention.key_length": size}
     keys |= {"attention.value_length": size} | rotation.keys()
-    if family.architecture == "gemma3":
+    if graph.has_local_rotary:
         keys["rope.freq_base_swa"] = float(rotary_of(family, config, _SLIDING).parameters["rope_theta"])
     if graph.window_period:
-        keys = {key: value for key, value in keys.items() if key not in _WINDOW} | _window_keys(family, config)
+        keys = {key: value for key, value in keys.items() if key != _WINDOW_KEY} | _window_keys(family, config)
     if graph.has_linear_attention:
         keys["ssm.inner_size"] = config.linear_value_head_dim * config.linear_num_value_heads
         keys["full_attention_interval"] = [*config.layer_types, _FULL].index(_FULL) + 1
@@ -136,9 +90,9 @@ def write(family: Family, config: Any) -> Json:
 
 
 def read(family: Family, given: Json, tensors: Collection[str], tokens: int, divisors: Tensor | None) -> Json:
-    """The config.json of the model that llama.cpp runs. The keys must have no fault.
+    """Return the config.json of the model that llama.cpp runs. The keys must have no fault.
 
-    One that transformers has no equal of raises KeyError or ValueError.
+    A model that transformers cannot express raises KeyError or ValueError.
     """
     if varying := [key for key in BY_LAYER if isinstance(given.get(key), list)]:
         raise ValueError(f"it gives {varying[0]} layer by layer")
@@ -149,36 +103,34 @@ def read(family: Family, given: Json, tensors: Collection[str], tokens: int, div
     layers, heads, size = keys["block_count"], keys["attention.head_count"], keys["attention.key_length"]
     config |= {"model_type": family.model_type, "vocab_size": tokens, "pad_token_id": None}
     config |= {"tie_word_embeddings": HEAD not in tensors}
-    config |= {"attention_bias": any(name.endswith("attn_output.bias") for name in tensors)}
-    config |= {"mlp_bias": any(name.endswith("ffn_down.bias") for name in tensors)}
+    for setting, bias in {**_BIASES, **graph.bias_settings}.items():
+        config[setting] = any(name.endswith(bias) for name in tensors)
+    config |= graph.fixed_settings
     rope = config["rope_parameters"] = rotary.read(keys, divisors, graph.has_latent_attention)
     if graph.window_period:
         config["layer_types"] = _every(keys[_PERIOD] if config.get("sliding_window") else 1, layers, _SLIDING)
-    match family.architecture:
-        case "qwen2moe" | "qwen3moe":
-            config["norm_topk_prob"] = family.architecture == "qwen3moe"
-            config["qkv_bias"] = any(name.endswith("attn_q.bias") for name in tensors)
-        case "qwen35" | "qwen35moe":
-            config["linear_value_head_dim"] = keys["ssm.state_size"]
-            config["layer_types"] = _every(keys["full_attention_interval"], layers, _LINEAR)
-            rope |= {"mrope_section": keys["rope.dimension_sections"][:3], "mrope_interleaved": True}
-            rope["partial_rotary_factor"] = (keys["rope.dimension_count"] + 1e-9) / size  # transformers rounds down
-        case "gemma3":
-            config["query_pre_attn_scalar"] = keys["embedding_length"] // heads if layers == _GEMMA_27B_LAYERS else size
-            config["final_logit_softcapping"] = keys.get("final_logit_softcapping") or None
-            unscaled = keys | {"rope.freq_base": keys["rope.freq_base_swa"], "rope.scaling.factor": 1.0}
-            local = rotary.read(unscaled, None, scales_scores=False)
-            is_plain = local.get("attention_factor", 1) == 1
-            local = {"rope_type": "default", "rope_theta": local["rope_theta"]} if is_plain else local
-            config["rope_parameters"] = {_FULL: rope, _SLIDING: local}
-        case "gpt-oss":
-            config |= {"swiglu_limit": 7.0, "swiglu_alpha": 1.702}
-        case "deepseek2":
-            if keys.get("expert_gating_func") != _SIGMOID:
-                raise ValueError("it is a DeepSeek that routes by softmax, and only V3's kind is read")
-            config["qk_nope_head_dim"] = keys["attention.key_length_mla"] - keys["rope.dimension_count"]
-            config |= {"num_key_value_heads": heads, "head_dim": keys["rope.dimension_count"]}
-            config["q_lora_rank"] = config["q_lora_rank"] or None
+    if graph.has_linear_attention:
+        config["linear_value_head_dim"] = keys["ssm.state_size"]
+        config["layer_types"] = _every(keys["full_attention_interval"], layers, _LINEAR)
+        rope |= {"mrope_section": keys["rope.dimension_sections"][:3], "mrope_interleaved": True}
+        rope["partial_rotary_factor"] = (keys["rope.dimension_count"] + 1e-9) / size  # transformers rounds down
+    if graph.scales_queries_by_width_at:
+        is_by_width = layers == graph.scales_queries_by_width_at
+        config["query_pre_attn_scalar"] = keys["embedding_length"] // heads if is_by_width else size
+    if _SOFTCAPPING in graph.keys:
+        config[_SOFTCAPPING] = keys.get(_SOFTCAPPING) or None
+    if graph.has_local_rotary:
+        unscaled = keys | {"rope.freq_base": keys["rope.freq_base_swa"], "rope.scaling.factor": 1.0}
+        local = rotary.read(unscaled, None, scales_scores=False)
+        if local.get("attention_factor", 1) == 1:
+            local = {"rope_type": "default", "rope_theta": local["rope_theta"]}
+        config["rope_parameters"] = {_FULL: rope, _SLIDING: local}
+    if graph.has_latent_attention:
+        if keys.get("expert_gating_func") != _SIGMOID:
+            raise ValueError("it is a DeepSeek that routes by softmax, and only V3's kind is read")
+        config["qk_nope_head_dim"] = keys["attention.key_length_mla"] - keys["rope.dimension_count"]
+        config |= {"num_key_value_heads": heads, "head_dim": keys["rope.dimension_count"]}
+        config["q_lora_rank"] = config["q_lora_rank"] or None
     return config
 
 
@@ -206,25 +158,23 @@ def unhonoured(family: Family, config: Any) -> Iterator[str]:
 
 
 def has_shifted_ramp(family: Family, config: Any) -> bool:
-    """Whether this is gpt-oss's own YaRN, whose ramp llama.cpp widens to whole dimensions in every file of it."""
+    """Say whether this is the family's own YaRN, whose ramp llama.cpp widens to whole dimensions in every file."""
     rotation = rotary_of(family, config)
-    return (
-        family.architecture == "gpt-oss" and rotation.kind == "yarn" and not rotation.parameters.get("truncate", True)
-    )
+    return family.graph.widens_yarn_ramp and rotation.kind == "yarn" and not rotation.parameters.get("truncate", True)
 
 
 def _plain_keys(family: Family) -> dict[str, str]:
-    return _COMMON | _OWN.get(family.model_type, {})
+    return {**_COMMON, **family.graph.keys}
 
 
 def _every(interval: int, layers: int, otherwise: str) -> list[str]:
-    """The layers' types, if one in `interval` has full attention. With 0, none has."""
+    """Return the layers' types, if one in `interval` has full attention. With 0, none has."""
     return [_FULL if interval and (layer + 1) % interval == 0 else otherwise for layer in range(layers)]
 
 
 def _window_keys(family: Family, config: Any) -> Json:
     if _SLIDING not in config.layer_types or not config.sliding_window:
-        # gpt-oss must have a window, and one as long as the context hides nothing.
+        # Some graphs must have a window, and one as long as the context hides nothing.
         is_required = _WINDOW_KEY in family.graph.required_keys
         return {_WINDOW_KEY: config.max_position_embeddings} if is_required else {}
     if config.layer_types == _every(family.graph.window_period, config.num_hidden_layers, _SLIDING):
@@ -233,7 +183,7 @@ def _window_keys(family: Family, config: Any) -> Json:
 
 
 def _sections(rotation: Rotary) -> list[int]:
-    """A text has one position for all three axes, so any sections will do that leave no dimension out."""
+    """Return rotary sections that leave no dimension out. A text has one position on all three axes, so any do."""
     sections = [*rotation.parameters.get("mrope_section", (11, 11, 10)), 0][:4]
     pairs = rotation.dimensions // 2
     even = [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0]
@@ -241,16 +191,16 @@ def _sections(rotation: Rotary) -> list[int]:
 
 
 def _spans(family: Family, config: Any, context: int) -> list[int]:
-    """How many tokens each layer attends to, at most, in a context of that length."""
+    """Return how many tokens each layer attends to, at most, in a context of that length."""
     window = min(getattr(config, "sliding_window", None) or context, context)
-    if family.windows_every_layer:
+    if family.graph.windows_every_layer:
         return [window] * config.num_hidden_layers
     kinds = config.layer_types if hasattr(type(config), "layer_types") else [_FULL] * config.num_hidden_layers
     return [window if kind == _SLIDING else context for kind in kinds]
 
 
 def _layers(family: Family, config: Any, context: int) -> Json:
-    """How the layers attend and rotate, under names that a message can show."""
+    """Describe how the layers attend and rotate, under names that a message can show."""
     traits: Json = {"the layers' sliding_window (by layer_types)": _spans(family, config, context)}
     if family.graph.has_linear_attention:
         traits["layer_types"] = config.layer_types
@@ -265,7 +215,7 @@ def _layers(family: Family, config: Any, context: int) -> Json:
 
 
 def _is_same(wanted: Any, got: Any) -> bool:
-    """Numbers are compared in float32's precision, and all that is empty or off is alike."""
+    """Compare numbers in float32's precision, and take all that is empty or off for equal."""
     if isinstance(wanted, (int, float)) and isinstance(got, (int, float)) and float in (type(wanted), type(got)):
         return math.isclose(wanted, got, rel_tol=1e-5)
     return bool((wanted or None) == (got or None))

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from quantize.engine.model.architecture import decoder_settings
+from quantize.engine.model.architecture import decoder_settings, head_size
 from quantize.formats.mlx.families import Family
 from quantize.jsonfile import Json
 from quantize.source.matrices import text_config
@@ -18,13 +18,13 @@ _SCALED_ROPES = ("linear", "llama3", "yarn")
 
 
 def problems(family: Family, source: Weights) -> Iterator[str]:
-    """Settings that mlx-lm would ignore without a word."""
+    """Yield a refusal for each setting that mlx-lm would ignore without a word."""
     model = decoder_settings(source.config)
     rope, kinds = model.rope_parameters, getattr(model, "layer_types", None)
     ignored = []
     if model.hidden_act != "silu":
         ignored.append(f"hidden_act {model.hidden_act}")
-    if rope["rope_type"] != "default" and not (family.scales_rope and rope["rope_type"] in _SCALED_ROPES):
+    if rope["rope_type"] != "default" and not (family.model.scales_rope and rope["rope_type"] in _SCALED_ROPES):
         ignored.append(f"rope_type {rope['rope_type']}")
     if rope.get("attention_factor") is not None or rope.get("truncate") is False:
         ignored.append("YaRN's attention_factor or truncate")
@@ -33,7 +33,7 @@ def problems(family: Family, source: Weights) -> Iterator[str]:
     window = getattr(model, "sliding_window", None) or model.max_position_embeddings
     if "sliding_attention" in kinds if kinds else window < model.max_position_embeddings:
         ignored.append("a sliding window")
-    if "head_dim" not in family.keys and _head_dim(model) * model.num_attention_heads != model.hidden_size:
+    if "head_dim" not in family.model.keys and head_size(model) * model.num_attention_heads != model.hidden_size:
         ignored.append(f"head_dim {model.head_dim}")
     if family.wrapped and _interval(model) is None:
         ignored.append("layer_types that do not repeat")
@@ -42,17 +42,15 @@ def problems(family: Family, source: Weights) -> Iterator[str]:
 
 
 def translate(family: Family, config: Json, *, tied: bool) -> Json:
-    """Fills in what mlx-lm reads under another key, or with another default, than transformers."""
+    """Fill in what mlx-lm reads under another key, or with another default, than transformers."""
     model, config = decoder_settings(config), copy.deepcopy(config)
     config.pop("vision_config", None)
     if family.wrapped and "text_config" not in config:
-        config = {key: config[key] for key in ("architectures", "eos_token_id") if key in config} | {
-            "model_type": family.model_type,
-            "text_config": config,
-        }
+        outer = {key: config[key] for key in ("architectures", "eos_token_id") if key in config}
+        config = outer | {"model_type": family.model_type, "text_config": config}
     text, rope = text_config(config), dict(model.rope_parameters)
-    for key in (*_KEYS, *family.keys):
-        if (value := _head_dim(model) if key == "head_dim" else getattr(model, key, None)) is not None:
+    for key in (*_KEYS, *family.model.keys):
+        if (value := head_size(model) if key == "head_dim" else getattr(model, key, None)) is not None:
             text[key] = value
     if family.wrapped:
         text |= {"rope_parameters": {"partial_rotary_factor": 1.0} | rope, "full_attention_interval": _interval(model)}
@@ -66,21 +64,17 @@ def translate(family: Family, config: Json, *, tied: bool) -> Json:
 
 
 def misreadings(family: Family, config: Json) -> Iterator[str]:
-    """What a written config.json says to transformers alone."""
+    """Yield what a written config.json says to transformers, but not to mlx-lm."""
     rope = config.get("rope_parameters")
-    if isinstance(rope, dict) and family.model_type == "llama":
+    if isinstance(rope, dict) and family.model.ignores_rope_parameters:
         if rope.get("rope_theta", 10000) != config.get("rope_theta", 10000):
             yield "mlx-lm ignores rope_parameters in config.json: copy its rope_theta to the top level"
         if rope.get("rope_type", "default") != "default" and not config.get("rope_scaling"):
             yield "mlx-lm ignores rope_parameters in config.json: copy it to rope_scaling"
 
 
-def _head_dim(model: Any) -> int:
-    return getattr(model, "head_dim", None) or model.hidden_size // model.num_attention_heads
-
-
 def _interval(model: Any) -> int | None:
-    """mlx-lm gives full attention to every so-many-th layer, whatever `layer_types` says."""
+    """Return the period of full attention, if `layer_types` has one. mlx-lm knows no other pattern."""
     full = [kind == "full_attention" for kind in model.layer_types]
     interval = [*full, True].index(True) + 1
     return interval if full == [(layer + 1) % interval == 0 for layer in range(len(full))] else None

@@ -12,14 +12,14 @@ from quantize.jsonfile import read_json
 from quantize.module_names import condense
 from quantize.serving import common, vllm
 from quantize.serving.assignment import is_passed_over, layer_of
-from quantize.source.matrices import Matrix
+from quantize.source.matrices import Matrix, family, model_family
 from quantize.source.weights import Weights
 
 _LINEAR = ("attention", "linear_attention", "mlp", "routed_expert", "shared_expert", "projector", "lm_head")
 
 
 def mistakes(weights: Weights) -> Iterator[str]:
-    """A missing tensor is not among them: the reader reports that."""
+    """Yield each mistake. A missing tensor is not among them, since the reader reports that."""
     places = config.declarations(weights.files, weights.config)
     file, declared = next(iter(places.items()))
     yield from _disagreements(places)
@@ -27,7 +27,7 @@ def mistakes(weights: Weights) -> Iterator[str]:
     yield from _wide_exclusions(weights, declared)
     yield from _entries(weights, declared)
     yield from _kv_cache(weights, file, declared)
-    names = ", ".join(common.EXPERT_NAMES.get(str(weights.config.get("model_type")), ()))
+    names = ", ".join(model_family(weights.config).expert_names)
     yield from _at(common.misnamed_experts(weights), f"engines skip an expert's matrices unless they are {names}")
     yield from unequal_tensor_scales(weights, "weight_scale_2")
 
@@ -38,7 +38,7 @@ def _at(names: Iterable[str], mistake: str) -> Iterator[str]:
 
 
 def _disagreements(places: dict[str, Declared]) -> Iterator[str]:
-    """vLLM reads config.json first, and TensorRT-LLM the other file."""
+    """Yield where the two configs differ. vLLM reads config.json first, and TensorRT-LLM the other file."""
     if len(places) < 2:
         return
     first, second = places.values()
@@ -57,7 +57,7 @@ def _algorithms(declared: Declared) -> dict[str, object]:
 
 
 def _unlisted(weights: Weights, declared: Declared) -> Iterator[str]:
-    """Unquantized matrices that vLLM would cast to a quantized layer's dtype, leaving its scales unfilled."""
+    """Yield the unquantized matrices that vLLM would cast to a quantized layer's dtype, leaving its scales unfilled."""
     plain = [matrix for matrix in weights.matrices.values() if _is_plain_linear(matrix, weights)]
     modules = Modules(plain)
     covered = {name for entry in declared.excluded for name in modules.in_vllm(entry)}
@@ -66,31 +66,32 @@ def _unlisted(weights: Weights, declared: Declared) -> Iterator[str]:
     quantized = {layer_of(weights.matrices[name]) for name in weights.packed}
     # An unlisted block of experts takes the algorithm of any entry beside it.
     parents = {name[:end] for name in declared.layers for end, sign in enumerate(name) if sign == "."}
-    found = defaultdict(list)
+    by_reason = defaultdict(list)
     for matrix in plain:
         layer = layer_of(matrix)
         # Only an exact name excludes the layer that its matrix is fused into. A divided layer is the engines' to judge.
         if layer in covered or matrix.name in (covered if layer in quantized else exact):
             continue
         if declared.algorithm_of(matrix.name):
-            found[f"the config gives it {declared.algorithm_of(matrix.name)}"].append(matrix)
+            by_reason[f"the config gives it {declared.algorithm_of(matrix.name)}"].append(matrix)
         elif layer in quantized:
-            found["it takes the algorithm of the matrices that it is fused with"].append(matrix)
+            by_reason["it takes the algorithm of the matrices that it is fused with"].append(matrix)
         elif matrix.expert and layer.rpartition(".")[0] in parents:
-            found["it takes the algorithm of the shared expert beside it"].append(matrix)
-    for why, matrices in found.items():
+            by_reason["it takes the algorithm of the shared expert beside it"].append(matrix)
+    for why, matrices in by_reason.items():
         listed = dict.fromkeys(matrix.expert.block if matrix.expert else matrix.name for matrix in matrices)
         yield from _at(listed, f"not quantized, yet {why}. List it under ignore and exclude_modules")
 
 
 def _is_plain_linear(matrix: Matrix, weights: Weights) -> bool:
-    """Unquantized, and a layer that vLLM hands its quantization config."""
-    family = weights.config.get("model_type")
+    """Say whether the matrix is unquantized, and in a layer that vLLM hands its quantization config."""
     if matrix.name in weights.packed or matrix.tied or is_passed_over(matrix.name):
         return False
-    if matrix.part == "vision" and family not in vllm.LOADED:
+    if matrix.part == "vision" and not vllm.is_checked(family(weights.config)):
         return False
-    return matrix.role in _LINEAR or (matrix.role == "router" and family in vllm.QUANTIZES_ROUTER)
+    if matrix.role == "router":
+        return bool(model_family(weights.config).vllm.quantizes_router)
+    return matrix.role in _LINEAR
 
 
 def _wide_exclusions(weights: Weights, declared: Declared) -> Iterator[str]:

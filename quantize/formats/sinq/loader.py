@@ -15,10 +15,8 @@ from quantize.errors import some
 from quantize.jsonfile import Json
 from quantize.module_names import condense
 from quantize.planning.plan import Draft
+from quantize.source.matrices import model_family
 from quantize.source.weights import Weights
-
-# By model_type: what tests/engines/sinq loads with stock SINQ on transformers 4.57, where these routers are linear.
-TRIED = ("llama", "qwen2", "qwen3", "phi3", "qwen3_moe", "mixtral", "olmoe", "granitemoe")
 
 
 @dataclass(frozen=True)
@@ -35,28 +33,27 @@ class Modules:
         model = build_on_meta(weights)
         make_buffers(model, CPU.device)
         filled = frozenset(name.rpartition(".")[0] for name in model.state_dict())
-        found = model.named_non_persistent_buffers(remove_duplicate=False)
-        buffers = {name: buffer for name, buffer in found if name.rpartition(".")[0] not in filled}
+        unsaved = model.named_non_persistent_buffers(remove_duplicate=False)
+        buffers = {name: buffer for name, buffer in unsaved if name.rpartition(".")[0] not in filled}
         linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
         return Modules(type(model).__name__, buffers, filled, frozenset(linear))
 
 
 def for_both_releases(config: Json) -> Json:
     """Add transformers 4's names for the keys that 5 has renamed. Without them, 4 silently takes its defaults."""
-    if config.get("model_type") not in TRIED:
+    if not (family := model_family(config)).loads_in_sinq:
         return config
     rope = dict(config.get("rope_parameters") or {})
     earlier = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     if rope.get("rope_type", "default") != "default":
         earlier["rope_scaling"] = rope
-    if config["model_type"] in ("qwen3_moe", "olmoe") and "num_local_experts" in config:
-        earlier["num_experts"] = config["num_local_experts"]
+    earlier |= {name: config[key] for key, name in family.earlier_keys.items() if key in config}
     return config | {key: value for key, value in earlier.items() if config.get(key) is None}
 
 
 def problems(draft: Draft, modules: Modules) -> Iterator[str]:
     chosen = [draft.source.matrices[name] for name in draft.choices]
-    has_linear_routers = draft.source.config.get("model_type") in TRIED
+    has_linear_routers = model_family(draft.source.config).loads_in_sinq
     refused = {
         "it has no quantized embedding table": [m for m in chosen if m.role == "embedding"],
         "it quantizes only linear layers, and these experts are stored fused": [m for m in chosen if m.stacked],
@@ -82,15 +79,15 @@ def problems(draft: Draft, modules: Modules) -> Iterator[str]:
 
 def warnings(draft: Draft, modules: Modules) -> Iterator[str]:
     source = draft.source
-    model_type = source.config.get("model_type")
     tied = [m for m in source.matrices.values() if m.tied and m.name not in draft.choices]
     stored = {name.rpartition(".")[0] for name in source.tensors} | {matrix.name for matrix in tied}
     unfilled = sorted(modules.filled - stored)
     swapped = any(name in modules.filled and name not in modules.linear for name in draft.choices)
-    if model_type not in TRIED:
+    if not model_family(source.config).loads_in_sinq:
+        gaps = f" On transformers 5 it will find no weights for {some(condense(unfilled), 2)}." if unfilled else ""
         yield (
-            f"Stock SINQ has not been tried with model_type {model_type}. Compare its output with quantize.load's."
-            + f" On transformers 5 it will find no weights for {some(condense(unfilled), 2)}." * bool(unfilled)
+            f"Stock SINQ has not been tried with model_type {source.config.get('model_type')}. "
+            f"Compare its output with quantize.load's.{gaps}"
         )
     elif unfilled or swapped:
         yield "Stock SINQ loads this with transformers 4.57, but not with 5, whose experts and routers differ."

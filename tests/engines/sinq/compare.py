@@ -16,6 +16,7 @@ import quantize
 from calibrators.formats.sinq import WORDS
 from calibrators.numerics import references_only
 from quantize.config.compose import scoring_settings
+from quantize.families import FAMILIES
 from quantize.formats.sinq import META, loader, tensors
 from quantize.runs.scoring.evaluating import evaluate
 from tests import tiny
@@ -108,7 +109,7 @@ rules:
 """
 YARN = {"rope_type": "yarn", "rope_theta": 5e5, "factor": 4.0, "original_max_position_embeddings": 256}
 # name -> (recipe, architecture, changes to its config, overrides)
-EXPORTS = {name: ("sinq_3bit", name, {}, []) for name in loader.TRIED} | {
+EXPORTS = {name: ("sinq_3bit", name, {}, []) for name, family in FAMILIES.items() if family.loads_in_sinq} | {
     "granitemoe": ("sinq_3bit", "granitemoe", {}, ["recipe.rules.experts=null"]),
     "tied": ("sinq_4bit", "llama", {"tie_word_embeddings": True}, ["shard_size=50KB"]),
     "untied by quantizing": (WIDTHS, "llama", {"tie_word_embeddings": True}, []),

@@ -74,7 +74,7 @@ def test_the_shipped_moe_recipe_loads(check, family):
     assert check(family, "nvfp4_moe").cache_config.cache_dtype.startswith("fp8")
 
 
-OTHERS = [name for name, (kind, _) in tiny.ARCHITECTURES.items() if kind in vllm.LOADED and name not in MAIN]
+OTHERS = [name for name, (kind, _) in tiny.ARCHITECTURES.items() if vllm.is_checked(kind) and name not in MAIN]
 
 
 @pytest.mark.parametrize(
@@ -257,7 +257,7 @@ def test_what_the_plan_refuses_fails_in_vllm_for_the_reason_given(export, load, 
 
 @pytest.mark.parametrize(
     ("family", "architecture"),
-    list(zip(vllm.NO_MODEL, ["GPTNeoForCausalLM", "MptForCausalLM", "OpenAIGPTLMHeadModel"], strict=True)),
+    [("gpt_neo", "GPTNeoForCausalLM"), ("mpt", "MptForCausalLM"), ("openai-gpt", "OpenAIGPTLMHeadModel")],
 )
 def test_it_has_no_model_for_the_families_that_the_plan_refuses(load, tmp_path, family, architecture):
     transformers.AutoConfig.for_model(family, architectures=[architecture]).save_pretrained(tmp_path)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import quantize
-from quantize.serving.vllm import LOADED
+from quantize.serving.vllm import is_checked
 from tests import tiny
 from tests.engines.vllm import pictures
 from tests.engines.vllm.cases import CHANGES, EXPORTS, PLAIN_FP8, export_of, named, recipe, rule, shipped_recipes
@@ -158,7 +158,7 @@ def test_a_calibrated_kv_cache_is_served_as_it_is_scored(gaps, family, export):
 
 @pytest.mark.parametrize("case", ["nvfp4", "int4_awq", "fp8 recipe.kv_cache=fp8"])
 @pytest.mark.parametrize(
-    "family", [name for name, (kind, _) in tiny.ARCHITECTURES.items() if kind in LOADED and name not in FAMILIES]
+    "family", [name for name, (kind, _) in tiny.ARCHITECTURES.items() if is_checked(kind) and name not in FAMILIES]
 )
 def test_every_other_family_that_the_plan_vouches_for_is_served_as_it_is_scored(gaps, family, case):
     assert is_equal(gaps(family, *case.split()))

@@ -1,0 +1,28 @@
+from dataclasses import fields
+
+from quantize import families
+from quantize.families import FAMILIES, family_named
+from quantize.families.family import Family, LlamaCpp
+from quantize.formats.gguf.families import GRAPHS
+
+
+def test_no_name_belongs_to_two_records():
+    vendors = (families.llama, families.qwen, families.deepseek, families.others)
+    names = [name for vendor in vendors for family in vendor.FAMILIES for name in (family.model_type, *family.aliases)]
+    assert sorted(names) == sorted(FAMILIES)
+
+
+def test_the_longest_alias_that_begins_a_name_gives_its_record():
+    names = ("deepseek_v4_text", "deepseek_v41_text", "qwen3_5")
+    assert [family_named(name).model_type for name in names] == ["deepseek_v4", "deepseek_v41", "qwen3_5_text"]
+
+
+def test_an_unknown_family_has_the_defaults():
+    assert family_named("unheard_of") == Family("unheard_of")
+
+
+def test_families_that_share_an_architecture_agree_on_its_graph():
+    free = ("names", "keys", "moe", "router", "windows_every_layer")
+    for graph in filter(None, (family.llama_cpp for family in FAMILIES.values())):
+        for field in fields(LlamaCpp):
+            assert field.name in free or getattr(graph, field.name) == getattr(GRAPHS[graph.architecture], field.name)
