@@ -81,9 +81,8 @@ def encode(
         factors = smooth.search(consumers, inputs.to(weight.device), chain.last)
     if factors is None:
         return pick(weight, scheme, chain.last, None, moments)
-    return awq.Rescaled(
-        **vars(pick(weight * factors, scheme, chain.last, None, moments.divided(factors))), factors=factors
-    )
+    scaled = pick(weight * factors, scheme, chain.last, None, moments.divided(factors))
+    return awq.Rescaled(**vars(scaled), factors=factors)
 
 
 def pick(

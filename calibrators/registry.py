@@ -37,9 +37,8 @@ class Chain:
 
     @property
     def label(self) -> str:
-        return "+".join(
-            self.methods if self.methods and isinstance(self.last, Mse) else (*self.methods, self.last.name)
-        )
+        is_implied = self.methods and isinstance(self.last, Mse)
+        return "+".join(self.methods if is_implied else (*self.methods, self.last.name))
 
     @property
     def awq(self) -> bool:
@@ -51,7 +50,7 @@ class Chain:
 
     @property
     def absorbed(self) -> tuple[str, ...]:
-        """The methods that the last calibrator carries out itself."""
+        """Name the methods that the last calibrator carries out itself."""
         return (AWQ,) if self.awq and self.last.absorbs_awq else ()
 
     @property
@@ -60,7 +59,7 @@ class Chain:
 
     @property
     def rescaler(self) -> str | None:
-        """The method that rescales the input, if any. The inverse factors go into whatever produces the input."""
+        """Name the method that rescales the input, if any. The inverse factors go into whatever produces the input."""
         return next((name for name in (AWQ, SMOOTH) if name in self.methods and name not in self.absorbed), None)
 
     @property

@@ -55,7 +55,7 @@ class Affine(WeightFormat):
 
     @property
     def top(self) -> int:
-        """The largest code."""
+        """Return the largest code."""
         return 2**self.bits - 1
 
     def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:

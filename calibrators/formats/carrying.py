@@ -74,9 +74,8 @@ def _mxfp4_to_nvfp4(group: Sequence[Quantized], scheme: Scheme, target: Nvfp4) -
         powers = (part.scales.int() - top + _TOP_POWER).clamp_(min=-_BIAS + 1, max=_TOP_POWER)
         wanted = (powers + _BIAS << 23).view(torch.float32)
         scales = wanted.repeat_interleave(2, dim=1).to(torch.float8_e4m3fn)
-        carried.append(
-            _within_floor(Quantized(scheme, part.shape, part.codes, scales, tensor_scale), part, wanted, target)
-        )
+        converted = Quantized(scheme, part.shape, part.codes, scales, tensor_scale)
+        carried.append(_within_floor(converted, part, wanted, target))
     return carried
 
 

@@ -120,18 +120,15 @@ class AsymmetricInt(Int):
     def pack(self, weight: Tensor, scales: Tensor, tensor_scale: Tensor | None) -> Tensors:
         codes = weight.new_empty(self.layout(weight.shape)["codes"].shape, dtype=torch.uint8)
         for rows, scale_rows in self.slabs(weight):
-            scaled = (
-                self.tiles(weight[rows].float()) / scales[scale_rows, :, :1].float() + scales[scale_rows, :, 1:].float()
-            )
-            codes[rows] = self.element.encode(scaled.flatten(1))
+            steps, zero_points = scales[scale_rows].float().split(1, -1)
+            codes[rows] = self.element.encode((self.tiles(weight[rows].float()) / steps + zero_points).flatten(1))
         return {"codes": codes, "scales": scales[..., 0].contiguous(), "zero_points": scales[..., 1].to(torch.int8)}
 
     def decode(self, stored: Tensors, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         weight = torch.empty(shape, dtype=dtype, device=stored["codes"].device)
         for rows, scale_rows in self.slabs(weight):
-            values = self.tiles(self.element.decode(stored["codes"][rows])).sub_(
-                stored["zero_points"][scale_rows, :, None]
-            )
+            values = self.tiles(self.element.decode(stored["codes"][rows]))
+            values.sub_(stored["zero_points"][scale_rows, :, None])
             weight[rows] = values.mul_(stored["scales"][scale_rows, :, None]).flatten(1)
         return weight
 

@@ -51,7 +51,7 @@ class Nvfp4(WeightFormat):
 
     @property
     def lowest_code(self) -> int:
-        """The byte of the smallest block scale allowed."""
+        """Return the byte of the smallest block scale allowed."""
         return _FIRST_NORMAL_CODE if self.scale_floor else 1
 
     @property

@@ -38,7 +38,7 @@ class Search(ABC):
         """Round `weight` to the nearest codes under scales `[out, blocks, ...]`."""
 
     def shifted(self, pick: Callable[[Tensor], Tensor]) -> "Search":
-        """Where several scales would serve a whole row equally well, `pick` chooses among steps `[candidates, out]`."""
+        """Return the search with each row's scale as `pick` chooses it among equally good steps `[candidates, out]`."""
         return self
 
     def nearest(self, tiles: Tensor, scales: Tensor) -> Tensor:

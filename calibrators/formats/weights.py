@@ -52,27 +52,25 @@ class WeightFormat(ABC):
 
     @property
     def label(self) -> str:
-        """A short name for tables."""
         return self.name
 
     @property
     def bits(self) -> int:
-        """The number of bits in a code."""
         return self.element.bits
 
     @property
     @abstractmethod
     def block(self) -> int:
-        """The number that must divide the input width."""
+        """Return the number that must divide the input width."""
 
     @property
     @abstractmethod
     def element(self) -> Element:
-        """The grid of the codes."""
+        """Return the grid of the codes."""
 
     @property
     def has_short_blocks(self) -> bool:
-        """Whether each row has several scales of its own."""
+        """Tell whether each row has several scales of its own."""
         return self.tile_rows == 1 and self.block > 1
 
     @abstractmethod
@@ -264,9 +262,8 @@ class WeightFormat(ABC):
 
             runs = tiled.errors(weight, steps, self.tile(weight.shape), self.element.grid)
         else:
-            runs = torch.cat(
-                [self._run_errors(weight[rows], steps[scale_rows]) for rows, scale_rows in self.slabs(weight)]
-            )
+            parts = [self._run_errors(weight[rows], steps[scale_rows]) for rows, scale_rows in self.slabs(weight)]
+            runs = torch.cat(parts)
         if self.tile_rows > 1:
             runs = ordered_sum(split_padded(runs.T, self.tile_rows)).T
         return runs * steps.double().square()
@@ -275,9 +272,8 @@ class WeightFormat(ABC):
         """Return the error of each row of each tile, `[rows, tiles across]`, added up as the kernel's 16 lanes do."""
         scaled = self.untile(self.tiles(weight.float()) / steps[..., None], weight.shape)
         squares = (scaled - self.element.round(scaled)).square_()
-        return ordered_sum(
-            reduce(torch.add, split_padded(split_padded(squares, self.tile(weight.shape)[1]), 16).unbind(-2))
-        )
+        lanes = split_padded(split_padded(squares, self.tile(weight.shape)[1]), 16)
+        return ordered_sum(reduce(torch.add, lanes.unbind(-2)))
 
 
 @dataclass(frozen=True, eq=False)

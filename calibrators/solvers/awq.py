@@ -54,9 +54,8 @@ def search(
 
     `last` will pick the codes. `storable` moves a candidate to the nearest factors that the fold can hold exactly.
     """
-    few, many = (
-        [some_rows(consumer.weight, count) for consumer in consumers] for count in (_ROWS_SEARCHED, _ROWS_JUDGED)
-    )
+    few = [some_rows(consumer.weight, _ROWS_SEARCHED) for consumer in consumers]
+    many = [some_rows(consumer.weight, _ROWS_JUDGED) for consumer in consumers]
 
     def error(factors: Tensor | None, rounding: Calibrator, samples: list[Tensor]) -> float:
         total = 0.0

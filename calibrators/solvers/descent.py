@@ -45,14 +45,14 @@ class Factors:
 
     @cached_property
     def blocks(self) -> tuple[Tensor, Tensor]:
-        """The inverses of the Hessian's diagonal blocks, `[blocks, size, size]`, and their upper Cholesky factors."""
+        """Return the inverses of the Hessian's diagonal blocks, and their upper Cholesky factors."""
         blocks = diagonal_blocks(self.hessian, self.size).double()
         inverses = torch.cholesky_inverse(torch.linalg.cholesky_ex(blocks)[0])
         return inverses.float(), torch.linalg.cholesky_ex(inverses)[0].mT.float().contiguous()
 
     @cached_property
     def ridged(self) -> Tensor:
-        """The Cholesky factor of the Hessian with a strong ridge added."""
+        """Return the Cholesky factor of the Hessian with a strong ridge added."""
         hessian = self.hessian.clone()
         hessian.diagonal().add_(_RIDGE)
         return torch.linalg.cholesky_ex(hessian)[0]
@@ -130,9 +130,8 @@ def _correction(weight: Tensor, inputs: Guided, factors: Factors) -> Tensor:
 
     normal = torch.stack([overlaps(second @ trial) for trial in trials])
     normal.diagonal().mul_(1.01).add_(1e-30)
-    coefficients = (
-        torch.linalg.solve_ex(normal, overlaps(wanted))[0].mul_(_TRUST).nan_to_num_(0, 0, 0).clamp_(-1, 1).float()
-    )
+    solution = torch.linalg.solve_ex(normal, overlaps(wanted))[0]
+    coefficients = solution.mul_(_TRUST).nan_to_num_(0, 0, 0).clamp_(-1, 1).float()
     total = torch.zeros_like(wanted)
     for coefficient, trial in zip(coefficients, trials, strict=True):
         total.addcmul_(trial, coefficient)
@@ -168,9 +167,8 @@ def _by_rows(target: Tensor, sensitivity: Tensor, rounded: Callable[[Tensor], tu
         columns, stored = rounded(wanted[..., current].flatten(1))
         parts.append(stored)
         pull = torch.linalg.solve_ex(metric[:, later, later], metric[:, later, current])[0]
-        wanted[..., later] -= torch.einsum(
-            "hlo,iho->ihl", pull, columns.unflatten(1, (heads, -1)) - wanted[..., current]
-        )
+        miss = columns.unflatten(1, (heads, -1)) - wanted[..., current]
+        wanted[..., later] -= torch.einsum("hlo,iho->ihl", pull, miss)
     back = torch.cat([part.flatten() for part in order.split(step, 1)]).argsort()
     return {
         name: torch.cat([part[name] for part in parts])[back] if tensor.ndim else tensor

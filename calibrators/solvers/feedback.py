@@ -55,9 +55,8 @@ def _by_blocks(
     for first, place in zip(range(0, len(panel), search.size), blocks.split(1), strict=True):
         feed(panel, factor, errors, span := slice(first, first + search.size))
         candidates = search.candidates(panel[span].T[:, None], (slice(None), place))[:, :, 0]
-        best, panel[span], errors[span] = round_block(
-            panel[span], factor[span, span], *search.grids(candidates), search.element
-        )
+        steps, offsets = search.grids(candidates)
+        best, panel[span], errors[span] = round_block(panel[span], factor[span, span], steps, offsets, search.element)
         scales.append(select(candidates, best))
     return panel, errors, torch.stack(scales)
 
@@ -75,7 +74,7 @@ def _feed_in_order(panel: Tensor, factor: Tensor, errors: Tensor, span: slice) -
 def round_block(
     block: Tensor, factor: Tensor, steps: Tensor, offsets: Tensor | None, element: Element
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row of the weight, run the block's GPTQ steps under every candidate, and keep the least loss.
+    """Run the block's GPTQ steps under every candidate, and keep the one of least loss for each row of the weight.
 
     Args:
         block: `[size, out]` weights, float32, in the order in which they are rounded.

@@ -80,7 +80,7 @@ _solvers: WeakKeyDictionary[Moments, dict[tuple[int, float], Solver]] = WeakKeyD
 class Gptq(Hessian):
     damping: float = 0.1  # relative to the Hessian's mean diagonal
     follows_source: bool = field(default=True, kw_only=True)
-    shifts_rows: bool = field(default=False, kw_only=True)  # search the row scales of fp8_dynamic
+    shifts_rows: bool = field(default=False, kw_only=True)  # search the scales of FP8 that has one for each row
 
     name = "gptq"
     headroom: ClassVar[float] = 1.5

@@ -49,12 +49,12 @@ class Moments:
 
     @property
     def energy(self) -> Tensor:
-        """The mean square of each input channel, `[in]`."""
+        """Return the mean square of each input channel, `[in]`."""
         return self.second if self.second.ndim == 1 else self.second.diagonal()
 
     @property
     def importance(self) -> Tensor:
-        """How much each column's error counts: its energy over the mean, plus a floor for what the data lacked."""
+        """Return how much each column's error counts: its relative energy, plus a floor for what the data lacked."""
         return self.energy / self.energy.mean().clamp(min=1e-30) + _UNSEEN
 
     @property

@@ -22,10 +22,7 @@ _LOUDEST = 3.0  # times the median token's length. A few tokens, such as the fir
 
 
 def search(
-    consumers: Sequence[Consumer],
-    tokens: Tensor,
-    last: Calibrator,
-    storable: Callable[[Tensor], Tensor] | None = None,
+    consumers: Sequence[Consumer], tokens: Tensor, last: Calibrator, storable: Callable[[Tensor], Tensor] | None = None
 ) -> Tensor | None:
     """Return the factors `[in]` that leave the least output error on `tokens`, or None if no rescaling is best.
 

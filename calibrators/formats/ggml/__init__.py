@@ -1,4 +1,4 @@
-"""llama.cpp's formats. `codes` holds each row's blocks as GGUF has them, scales included. `scales` is empty."""
+"""llama.cpp's formats. `codes` holds each row's blocks as its files do, scales included. `scales` is empty."""
 
 from dataclasses import dataclass
 from typing import ClassVar

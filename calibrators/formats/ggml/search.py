@@ -40,9 +40,8 @@ class BlockTypeSearch(Search):
         largest = _signed_peaks(steps.unflatten(1, (-1, by_block)))
         d = _half(divide(largest, lowest or highest))
         m = _half(divide(offsets.unflatten(1, (-1, by_block)).amin(-1).clamp_(max=0), -highest)).abs_()
-        return BlockTypeSearch(
-            kind.element, kind.run, kind, torch.stack((d, m), -1).repeat_interleave(by_block, 1), fitted
-        )
+        units = torch.stack((d, m), -1).repeat_interleave(by_block, 1)
+        return BlockTypeSearch(kind.element, kind.run, kind, units, fitted)
 
     def candidates(self, tiles: Tensor, where: Where) -> Tensor:
         return self._stored(*self._trials(tiles), where)
@@ -97,9 +96,8 @@ class BlockTypeSearch(Search):
         """Return steps and offsets to try, `[trials, rows, blocks]`, not yet rounded to what can be stored."""
         if not self.kind.has_offsets:
             peaks = _signed_peaks(tiles)
-            steps = _nonzero(
-                (peaks.abs() if self.element.bits == 8 else peaks) / _column(_ends(self.kind), tiles.device)
-            )
+            ends = _column(_ends(self.kind), tiles.device)
+            steps = _nonzero((peaks.abs() if self.element.bits == 8 else peaks) / ends)
             return steps, steps.new_zeros(()).expand_as(steps)
         low, high, top = tiles.amin(-1), tiles.amax(-1), self.element.grid[3]
         low = low if self.kind.sub_scales is None else low.clamp(max=0)
@@ -114,7 +112,7 @@ class BlockTypeSearch(Search):
             steps, offsets = self._trials(part.unflatten(1, (-1, self.size)))
             if searches:
                 given = offsets if self.kind.has_offsets else None
-                parts.append(self._best(part, energy, steps, given, refits=1 + self.kind.has_offsets)[1:])
+                parts.append(self._best(part, energy, steps, given, refits=1 if given is None else 2)[1:])
             else:
                 parts.append((steps[0], offsets[0]))
         return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])

@@ -80,9 +80,8 @@ class DualStreamLayer(SingleStreamLayer):
         self._runner.forget(lambda key: key.stream == Stream.SOURCE)
         self._source.advance()
         if self._is_stale:  # the experts' sums are those of weights that have been replaced
-            self._quantized = StreamInUnit(
-                self._forwards, self._runner, self.block, self._quantized_keys, self._refined
-            )
+            keys = self._quantized_keys
+            self._quantized = StreamInUnit(self._forwards, self._runner, self.block, keys, self._refined)
         self._quantized.pass_through(Hooks())
 
     def _solved_at_once(self, matrix: Matrix) -> int:
@@ -123,17 +122,14 @@ class DualStreamLayer(SingleStreamLayer):
         if key.stream == Stream.SOURCE:
             return super()._changes(key, given or {})
         weights = self._meta_model.as_parameters(self.module, self._decoded | dict(given or {}))
-        return Changes(
-            weights=weights, inputs={module: partial(self._served, m) for module, m in self._matrix_of.items()}
-        )
+        inputs = {module: partial(self._served, matrix) for module, matrix in self._matrix_of.items()}
+        return Changes(weights=weights, inputs=inputs)
 
     def _product(self, stream: Stream, given: Mapping[Matrix, Tensor]) -> Product:
         if stream == Stream.SOURCE:
             return super()._product(stream, given)
         if Requirement.GRADIENTS not in self.requirements:
-            raise ValueError(
-                "the quantized experts were not kept: add Requirement.GRADIENTS to the method's requirements"
-            )
+            raise ValueError("the quantized experts were not kept: the method must require Requirement.GRADIENTS")
         source, device = self.run.source, self.run.compute.device
 
         def weight(matrix: Matrix) -> Tensor:

@@ -92,14 +92,11 @@ class Observers:
 
 
 class _Recorder(Hooks):
-    def __init__(self, observers: Observers, task: str | None) -> None:
-        self._observers, self._task = observers, task
-        self._routing: torch.Tensor | None = None
+    def __init__(self, observers: Observers, task: str | None, routing: torch.Tensor | None = None) -> None:
+        self._observers, self._task, self._routing = observers, task, routing
 
     def routed(self, weights: torch.Tensor) -> Hooks:
-        recorder = _Recorder(self._observers, self._task)
-        recorder._routing = weights
-        return recorder
+        return _Recorder(self._observers, self._task, weights)
 
     def repeated(self) -> Hooks:
         return Hooks()

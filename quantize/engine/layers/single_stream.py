@@ -85,17 +85,13 @@ class SingleStreamLayer(Layer):
         """
         given = {matrix: self.rescaling.undo(matrix, weight) for matrix, weight in (weights or {}).items()}
         key = Pass(stream, batch)
-        changes = self._changes(key, given)
+        changes = self._with_experts(self._changes(key, given), stream, given)
         with torch.enable_grad():
-            return hidden_states(
-                self._runner.call(self._runner.detached(key), self._with_experts(changes, stream, given))
-            )
+            return hidden_states(self._runner.call(self._runner.detached(key), changes))
 
     def _changes(self, key: Pass, given: Mapping[Matrix, Tensor]) -> Changes:
         if key.stream != Stream.SOURCE:
-            raise ValueError(
-                "there is no quantized stream: add Requirement.QUANTIZED_STREAM to the method's requirements"
-            )
+            raise ValueError("there is no quantized stream: the method must require Requirement.QUANTIZED_STREAM")
         return Changes(weights=self._meta_model.as_parameters(self.module, given))
 
     def _product(self, stream: Stream, given: Mapping[Matrix, Tensor]) -> Product:

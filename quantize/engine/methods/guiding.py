@@ -18,7 +18,7 @@ _HEAD = 64  # rows that are taken for a head, where the model's own heads do not
 
 
 def measure(layer: Layer, group: Group, probes: LayerProbes) -> tuple[InputStats, dict[Matrix, Guide]]:
-    """Call it on all ranks. The guides come pooled, and are for the matrices as any rescaling leaves them."""
+    """Return the group's statistics, and its pooled guides as any rescaling leaves them. All ranks must call it."""
     stats = InputStats(holds_out=True)
     residual = _add_batches(layer, group[0], probes, stats)
     if residual is not None and (factors := layer.rescaling.columns.get(group[0].name)) is not None:

@@ -206,13 +206,9 @@ class Rescale(Method):
         chosen = [matrix for matrix in site.consumers if matrix.name in self.plan.choices]
         tokens = {m.parent: self._observers.tokens[m.name].total() for m in chosen if m.expert}
         busiest = sorted(tokens, key=lambda expert: -tokens[expert])[:EXPERTS_SCORED]
-        return [
-            awq.Consumer(
-                read(m).to(self._device), self.plan.choices[m.name].scheme, 1 / len(busiest) if m.expert else 1
-            )
-            for m in chosen
-            if not m.expert or m.parent in busiest
-        ]
+        importance = {m: 1 / len(busiest) if m.expert else 1 for m in chosen if not m.expert or m.parent in busiest}
+        choices = self.plan.choices
+        return [awq.Consumer(read(m).to(self._device), choices[m.name].scheme, importance[m]) for m in importance]
 
     def _storable(self, site: _Site) -> Callable[[Tensor], Tensor]:
         if isinstance(site.weight, Matrix):

@@ -81,9 +81,8 @@ def _usable_moments(stats: InputStats | None, factors: Tensor | None) -> tuple[M
     """Return the moments to fit on and those to check on, for the input divided by any `factors`."""
     if not (stats and stats.moments) or (stats.holds_out and not (stats.held_out and stats.held_out.tokens)):
         return None, None
-    if stats.moments.tokens < FEWEST_TOKENS or not all(
-        part.is_finite for part in (stats.moments, stats.held_out) if part
-    ):
+    parts = filter(None, (stats.moments, stats.held_out))
+    if stats.moments.tokens < FEWEST_TOKENS or not all(part.is_finite for part in parts):
         return None, None
     if factors is None:
         return stats.moments, stats.held_out
@@ -151,9 +150,8 @@ def _all_rows(local: Quantized, ranks: Communicator) -> Quantized:
     # As bytes: not every dtype can be pickled.
     parts = ranks.gather({name: rows.cpu().view(torch.uint8) for name, rows in local.tensors.items() if rows.ndim})
     joined = {name: torch.cat([part[name] for part in parts]).view(local.tensors[name].dtype) for name in parts[0]}
-    return Quantized(local.scheme, (len(joined["codes"]), local.shape[1]), **local.tensors | joined).to(
-        local.codes.device
-    )
+    shape = len(joined["codes"]), local.shape[1]
+    return Quantized(local.scheme, shape, **local.tensors | joined).to(local.codes.device)
 
 
 def _round_as_one(

@@ -11,7 +11,7 @@ PROMPTS_AT_ONCE, LONGEST_ANSWER = 32, 384  # when a model writes its own calibra
 
 
 class Decoder:
-    """Call it with the prompts, and then with each row's next token. It gives the logits [rows, vocabulary].
+    """A decoder is called with the prompts, then with each row's next token, and gives logits `[rows, vocabulary]`.
 
     It does not use `generate`, which would apply the penalties and processors of the model's own generation config.
     """

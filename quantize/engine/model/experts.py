@@ -33,13 +33,10 @@ class ExpertBlock:
 
     @cached_property
     def _has_plain_gate(self) -> bool:
-        """Whether the gating is just `act_fn(gate) * up`, so that gate and up need not be joined."""
+        """Tell whether the gating is just `act_fn(gate) * up`, so that gate and up need not be joined."""
         name = getattr(getattr(self.module, "_apply_gate", None), "__name__", None)
-        return name is None or (
-            name == "_default_apply_gate"
-            and self.module.is_concatenated
-            and not getattr(self.module, "has_bias", False)
-        )
+        has_bias = getattr(self.module, "has_bias", False)
+        return name is None or (name == "_default_apply_gate" and self.module.is_concatenated and not has_bias)
 
     def hidden(self, index: int, x: Tensor, product: Product) -> Tensor:
         """Return the input of an expert's down projection."""

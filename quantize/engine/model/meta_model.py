@@ -25,6 +25,8 @@ _NEVER_LOADED = r"(^|\.)mtp\.|inv_freq$|position_ids$|\.attn\.(masked_)?bias$"
 
 
 class MetaModel:
+    """A meta model has every module, but holds weights only between `fill` and `clear`."""
+
     def __init__(self, weights: Weights, compute: Compute = CPU, trust_remote_code: bool = False) -> None:
         self.weights, self.compute, self.device = weights, compute, compute.device
         self.model = build_on_meta(weights, trust_remote_code, compute.dtype)
@@ -81,6 +83,14 @@ class MetaModel:
 
     def owner(self, target: str) -> Any:
         return self.model.get_submodule(target.rpartition(".")[0])
+
+    def bindings_by_unit(self, units: Iterable[nn.Module]) -> Mapping[nn.Module | None, list[Binding]]:
+        """Group the bindings by the unit that they fill, or under None."""
+        homes = {module: unit for unit in units for module in unit.modules()}
+        bindings = defaultdict(list)
+        for binding in self.bindings:
+            bindings[homes.get(self.owner(binding.targets[0]))].append(binding)
+        return bindings
 
     def hook(self, hooks: Hooks, matrices: Iterable[str], kv: bool) -> None:
         """Hook the inputs of these matrices (an expert's are seen where they are run), and the KV cache."""
@@ -156,9 +166,7 @@ class MetaModel:
             experts[matrix.expert.index][matrix.expert.projection] = matrix
             is_halved = matrix.stacked and matrix.expert.projection == "gate" and matrix.stacked[2] == 1
             if is_halved and not getattr(module, "is_concatenated", True):
-                raise self._mismatch(
-                    f"gate and up alternate in {matrix.tensor}, and the table of names does not say so"
-                )
+                raise self._mismatch(f"gate and up alternate in {matrix.tensor}, and no family record says so")
         for index in range(max(count, *(index + 1 for index in experts))):
             shapes = {projection: matrix.shape for projection, matrix in experts[index].items()}
             if shapes != (wanted if index < count else {}):
@@ -206,7 +214,7 @@ class MetaModel:
         for name, modules in self.modules.items():
             matrix = self.weights.matrices[name]
             if matrix.role and name not in self.weights.packed and matrix.transposed != reads_in_out(modules[0]):
-                raise self._mismatch(f"{name} is stored in the other orientation than the table of names says")
+                raise self._mismatch(f"{name} is stored in the other orientation than its family record says")
         idle = {name for name in self.weights.packed if self.weights.matrices[name].part != "mtp"} - self.reachable()
         if idle and (unused := idle - {s.removesuffix(".weight") for b in self.bindings for s in b.sources}):
             raise self._mismatch(f"the model has no place for the quantized {some(sorted(unused))}")

@@ -1,5 +1,6 @@
 """Holds a whole model in memory, with its matrices as they are stored. Each is decoded when it is used."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -65,9 +66,8 @@ class _ResidentExperts(nn.Module):
 
             return product.linear(self.hooks.input(matrix.name, x), weight(matrix))
 
-        return self.block.forward(
-            self.kind, lambda: few_tokens if self.read else linear(weight, self.hooks.input), *args, **kwargs
-        )
+        product = (lambda: few_tokens) if self.read else partial(linear, weight, self.hooks.input)
+        return self.block.forward(self.kind, product, *args, **kwargs)
 
 
 def load_resident(

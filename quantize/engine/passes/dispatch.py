@@ -56,6 +56,8 @@ class _Call(NamedTuple):
 
 
 class TokenDispatch:
+    """A dispatch holds the inputs and summed outputs of one call to a block of experts, for all batches."""
+
     def __init__(
         self,
         calls: Iterable[tuple[int, Routing]],
@@ -97,7 +99,7 @@ class TokenDispatch:
 
     @property
     def is_called(self) -> bool:
-        """Whether any batch of any rank has called the block."""
+        """Tell whether any batch of any rank has called the block."""
         return any(len(batches) for batches, _ in self._counts_by_rank)
 
     @property
@@ -141,9 +143,8 @@ class TokenDispatch:
     def _outgoing(self, wave: Sequence[Sequence[int]]) -> tuple[Transfer, Tensor]:
         """Build a wave's rows: each is a token, then the source's if there is one, then its routing weight's bits."""
         experts = [index for of_rank in wave for index in of_rank]
-        rows, weights = (
-            torch.cat([by_expert[index] for index in experts]) for by_expert in (self._rows, self._weights)
-        )
+        rows = torch.cat([self._rows[index] for index in experts])
+        weights = torch.cat([self._weights[index] for index in experts])
         columns = [self._inputs.take(rows), *([self._take_source(rows)] if self._source else [])]
         outgoing = [sum(len(self._rows[index]) for index in of_rank) for of_rank in wave]
         incoming = [int(counts[:, list(wave[self._ranks.rank])].sum()) for _, counts in self._counts_by_rank]

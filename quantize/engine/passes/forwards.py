@@ -1,7 +1,7 @@
 """Holds a rank's passes through a model, with one *unit* in memory at a time: a layer, the embeddings or the head."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from quantize import heap
 from quantize.data import Batch
 from quantize.engine.model.architecture import forward_replaced, model_errors
-from quantize.engine.model.binding import Binding
 from quantize.engine.model.hooks import Hooks, Switch
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.passes.head import Logits, in_pieces, sliced
@@ -38,14 +37,14 @@ class Forwards:
         hooks: Callable[[Pass | None], Hooks] = lambda key: Hooks(),
         ranks: Communicator = ALONE,
     ) -> None:
-        """The model must be hooked with `switch`. `hooks` gives a pass's hooks, or for None those of the experts."""
+        """Start the passes of a model that `switch` hooks. `hooks` gives a pass's, or for None the experts'."""
         self.meta_model, self.batches, self.store, self.ranks = meta_model, batches, store, ranks
         self.switch, self.hooks = switch, hooks
         self.checkpoint: ActivationCheckpoint | None = None  # if set, each decoder layer's outputs are kept in it
         model = meta_model.model
         self._table, self._head = meta_model.table, meta_model.head
         units = [self._table, *meta_model.towers, *meta_model.layers, self._head]
-        self._bindings, self._depths = _by_unit(meta_model, units), Counter[Pass]()
+        self._bindings, self._depths = meta_model.bindings_by_unit(units), Counter[Pass]()
         meta_model.fill(self._bindings[None])
         store.shared = partial(_not_of_a_pass, model, batches)
         forwards = {key: partial(_forward, model, batch, meta_model.device) for key, batch in batches.items()}
@@ -81,13 +80,13 @@ class Forwards:
         is_layer = call.module in self.meta_model.layers
         self._depths[key] += is_layer
         if self.checkpoint is None or not is_layer:
-            return self.paused.answer(key, output)
+            self.paused.answer(key, output)
+            return
         shared = {place: dict(state) for place, state in side_state.items() if isinstance(state, MutableMapping)}
         self.checkpoint.save(key.name, self._depths[key], (output, shared))
         self.paused.answer(key, output)
         with self._next_arguments(key) as arguments:
             self.checkpoint.mark(key.name, self._depths[key], arguments)
-        return None
 
     def skip_to(self, checkpoint: ActivationCheckpoint) -> None:
         """Take the passes, which must wait at their first layer, to where the checkpoint's passes were."""
@@ -185,11 +184,3 @@ def _not_of_a_pass(model: nn.Module, batches: Mapping[Pass, Batch]) -> Iterator[
         yield from (value for value in held if isinstance(value, Tensor))
     for batch in batches.values():
         yield from batch.inputs.values()
-
-
-def _by_unit(meta_model: MetaModel, units: list[nn.Module]) -> Mapping[nn.Module | None, list[Binding]]:
-    homes = {module: unit for unit in units for module in unit.modules()}
-    bindings = defaultdict(list)
-    for binding in meta_model.bindings:
-        bindings[homes.get(meta_model.owner(binding.targets[0]))].append(binding)
-    return bindings

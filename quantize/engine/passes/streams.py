@@ -63,7 +63,7 @@ class StreamInUnit:
         return self._runner.run(key, replace(changes, forwards={block.module: experts, **changes.forwards}))
 
     def dispatch(self, source: TokenDispatch | None = None) -> TokenDispatch | None:
-        """With all ranks, run each batch on to its next call to the experts. Return None if all have ended instead."""
+        """Run each batch of every rank on to its next call to the experts. Return None if all have ended instead."""
         forwards, block, compute = self._forwards, self._block, self._forwards.meta_model.compute
         calls = self._calls()
         if block is None:

@@ -40,7 +40,7 @@ class _Buffer:
 
 class ActivationStore:
     def __init__(self, limit: float = math.inf, folder: Path | None = None, host_limit: float = 0) -> None:
-        """What exceeds `limit` on a GPU goes to the host's memory, up to `host_limit`, and only then to `folder`."""
+        """Offload what exceeds `limit`: from a GPU to the host, up to `host_limit`, and otherwise to `folder`."""
         self.limit, self._folder, self._host_free = limit, folder, host_limit
         self.spilled = 0  # bytes written so far
         # Tensors that others may read at any time, such as the model's own. They are never offloaded.

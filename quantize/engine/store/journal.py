@@ -50,7 +50,7 @@ class Journal:
         self._next = len(self._steps)
         self._thread = ThreadPoolExecutor(1)
         self._written: Future[None] | None = None
-        positions: Json = next(filter(None, map(_positions, reversed(self._steps))), {})
+        positions = _latest_positions(self._steps)
         self.checkpoint = ActivationCheckpoint(folder / _PASSES, positions) if folder else None
         self._checkpoint_files = [set(), files(positions)]
         record.resumed_layers = len({entries[0]["layer"] for entries in self._steps})
@@ -139,16 +139,16 @@ class Journal:
         while steps and not _is_intact(self._folder, steps[-1], _PASSES):  # only the latest outputs are kept
             steps.pop()
         # A kill can leave only the next layer's entries incomplete, and what exists of those is whole.
-        later = [path for path in self._folder.glob("step-*/*.json") if path.parent.name >= _step_name(len(steps))]
-        if _read_step(self._folder, len(steps)) or any(
-            path.parent.name > _step_name(len(steps)) or not read_sealed(path) for path in later
-        ):
+        unfinished = _step_name(len(steps))
+        later = [path for path in self._folder.glob("step-*/*.json") if path.parent.name >= unfinished]
+        strays = (path for path in later if path.parent.name > unfinished or not read_sealed(path))
+        if _read_step(self._folder, len(steps)) or any(strays):
             self._record.warnings.append(_DAMAGED)
             log.warning(_DAMAGED)
         kept = {_PASSES, *map(_step_name, range(len(steps)))}
         for path in (path for path in self._folder.iterdir() if path.name not in kept):
             shutil.rmtree(path)
-        needed = files(next(filter(None, map(_positions, reversed(steps))), {}))
+        needed = files(_latest_positions(steps))
         for path in (path for path in (self._folder / _PASSES).glob("*") if path.name not in needed):
             path.unlink()
         return steps
@@ -160,6 +160,10 @@ def _step_name(number: int) -> str:
 
 def _positions(entries: Iterable[Json]) -> Json:
     return {name: position for entry in entries for name, position in entry["marks"].items()}
+
+
+def _latest_positions(steps: list[list[Json]]) -> Json:
+    return next(filter(None, map(_positions, reversed(steps))), {})
 
 
 def _read_step(folder: Path, number: int) -> list[Json]:
