@@ -35,7 +35,7 @@ def test_gguf_decodes_our_blocks_to_our_values(name, kind, dtype, seed, calibrat
     weight, inputs = matrix(kind, 5, 512, seed, dtype), matrix("heavy_tails", 40, 512, seed)
     ours = encode(weight, scheme=ALL[name], calibrator="max" if name == "f16" else calibrator, inputs=inputs)
     rows = blocks.to_rows(ours)
-    assert ours.dequantize().isfinite().all() and rows.nbytes == ALL[name].nbytes((5, 512))
+    assert ours.dequantize().isfinite().all() and rows.nbytes == ALL[name].weights.nbytes((5, 512))
     assert_same_values(their_values(name, rows), ours.dequantize())
 
 
@@ -43,7 +43,7 @@ def test_gguf_decodes_our_blocks_to_our_values(name, kind, dtype, seed, calibrat
 @quick(5)
 @given(seed=SEEDS)
 def test_we_decode_any_bytes_as_gguf_does(name, seed):
-    shape = (3, ALL[name].nbytes((1, 512)))
+    shape = (3, ALL[name].weights.nbytes((1, 512)))
     rows = torch.randint(256, shape, generator=torch.Generator().manual_seed(seed), dtype=torch.uint8)
     if name == "nvfp4":  # its scales have no sign and no NaN
         rows.view(3, -1, 36)[..., :4] %= 127
