@@ -253,7 +253,9 @@ def modelopt_export(source, folder, name, kv_cache):
     ],
 )
 def test_modelopts_own_exports_pass(model, tmp_path, family, name, kv_cache):
-    validation = quantize.verify(modelopt_export(model(family), tmp_path, name, kv_cache))
+    # Released DeepSeek configs have these keys, and vLLM routes otherwise without them.
+    routing = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"} if family == "deepseek_v3" else {}
+    validation = quantize.verify(modelopt_export(model(family, **routing), tmp_path, name, kv_cache))
     # ModelOpt's default gives kv_b_proj a static input scale, which vLLM misreads when it decodes.
     assert ["kv_b_proj" in error for error in validation.errors] == [True] * (family == "deepseek_v3")
     assert validation.report["quantized_modules"]

@@ -188,7 +188,8 @@ def test_a_size_that_cannot_be_kept_is_refused(plan, model, size, message):
 
 
 def test_advice_fits_is_in_measured_order_and_its_commands_plan(large, capsys):
-    advice = json.loads(printed(capsys, "advise", f"model={large}", "hardware=h100", "context=8192", "--json"))
+    # Eight bits just fit beside a shorter cache, and a longer one leaves a budget nothing to spend.
+    advice = json.loads(printed(capsys, "advise", f"model={large}", "hardware=h100", "context=20480", "--json"))
     first, *rest = rows = advice["recipes"]
     assert first["recipe"] == "auto" and not advice["source_fits"] and advice["passed_over"]["fp8"] == "too large"
     assert all(row["fit"]["fits"] for row in rows) and not all(row["needs_data"] for row in rows)
