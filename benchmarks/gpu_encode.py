@@ -37,17 +37,17 @@ def milliseconds(work: Callable[[], object], repeats: int) -> float:
 
 
 def squared_error(weight: Tensor, steps: Tensor) -> float:
-    return NVFP4.errors(weight, steps.view(len(weight), -1)).sum().item()
+    return NVFP4.weights.errors(weight, steps.view(len(weight), -1)).sum().item()
 
 
 def beside_modelopt(weight: Tensor, amax: float, repeats: int) -> bool:
     """Time the search for scales, which is all that ModelOpt's sweep does. Return whether ours are as good."""
     from modelopt.torch.kernels.quantization.gemm.nvfp4_fp8_sweep import nvfp4_fp8_scale_sweep
 
-    ours = partial(NVFP4.exact_scales, weight, amax)
+    ours = partial(NVFP4.weights.exact_scales, weight, amax)
     theirs = partial(nvfp4_fp8_scale_sweep, weight, torch.tensor(amax, device=weight.device))
     our_time, their_time = (milliseconds(work, repeats) for work in (ours, theirs))
-    our_error = squared_error(weight, NVFP4.steps(ours(), NVFP4.tensor_scale(amax, weight.device)))
+    our_error = squared_error(weight, NVFP4.weights.steps(ours(), NVFP4.weights.tensor_scale(amax, weight.device)))
     ratio = our_error / squared_error(weight, theirs() / E2M1_MAX)
     print_table(
         ["Our search, ms", "ModelOpt's sweep, ms", "Speed-up", "Squared error against ModelOpt's"],
