@@ -18,13 +18,13 @@ def is_full_disk(error: BaseException) -> bool:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the known words nearest to `word`; empty if none is near."""
+    """Return a sentence, with a leading space, that offers the known words nearest to `word`, or "" if none is."""
     near = difflib.get_close_matches(word, list(known), n=3, cutoff=0.6)
     return f" Did you mean {' or '.join(near)}?" if near else ""
 
 
 def some(names: Iterable[str], limit: int = 5) -> str:
-    """The first few names, and how many more there are."""
+    """List the first few names, and say how many more there are."""
     names = list(names)
     rest = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
@@ -35,5 +35,5 @@ def matrix_count(count: int) -> str:
 
 
 def brief(text: str, limit: int = 200) -> str:
-    """As much of a user's text as a message can quote."""
+    """Return as much of a user's text as a message can quote."""
     return text if len(text) <= limit else f"{text[:limit]}..."

@@ -1,4 +1,4 @@
-"""The C heap, where it is glibc's. Elsewhere these do nothing."""
+"""Tunes the C heap where it is glibc's, and does nothing elsewhere."""
 
 import ctypes
 import sys
@@ -8,7 +8,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of mallopt
 
 
 def reuse_freed_memory() -> None:
-    """By default a batch's temporaries go back to the system, and the next batch faults their pages in again."""
+    """Keep a batch's freed temporaries in the heap, so that the next batch need not fault their pages in again."""
     if _LIBC and hasattr(_LIBC, "malloc_trim"):
         _LIBC.mallopt(_MMAP_THRESHOLD, 32 * 2**20)
         _LIBC.mallopt(_TRIM_THRESHOLD, 2**30)

@@ -14,21 +14,21 @@ TOO_DEEP = f"is nested more than {DEEPEST_JSON} levels deep"
 
 
 class TooDeepError(ValueError):
-    pass
+    """The JSON is nested past `DEEPEST_JSON`."""
 
 
 def is_too_deep(value: object) -> bool:
-    """Whether code that recurses over `value` might run out of stack."""
+    """Return whether code that recurses over `value` might run out of stack."""
     level: list[Any] = [value]
     for _ in range(DEEPEST_JSON + 1):
-        if not (nested := [one for one in level if isinstance(one, (dict, list, tuple))]):
+        if not (nested := [item for item in level if isinstance(item, (dict, list, tuple))]):
             return False
-        level = list(chain.from_iterable(one.values() if isinstance(one, dict) else one for one in nested))
+        level = list(chain.from_iterable(item.values() if isinstance(item, dict) else item for item in nested))
     return True
 
 
 def parse_json(text: str | bytes, **options: Any) -> Any:
-    """`json.loads`, with a ValueError for what is too deep as well."""
+    """Parse as `json.loads` does, but raise a ValueError for what is too deep as well."""
     try:
         if not is_too_deep(content := json.loads(text, **options)):
             return content
@@ -50,7 +50,7 @@ def read_json(path: Path) -> Json:
 
 
 def check_depth(path: Path) -> None:
-    """For a file that another library reads, and whose other faults are that library's to judge."""
+    """Refuse a file that is nested too deeply. Its other faults are left to the library that reads it."""
     try:
         parse_json(path.read_bytes())
     except TooDeepError:
@@ -68,7 +68,7 @@ def write_json(path: Path, content: Json, indent: int | None = 2) -> None:
 
 
 def digest(content: object) -> str:
-    """A hash of JSON-like content that is the same in every process."""
+    """Return a hash of JSON-like content that is the same in every process."""
     return hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()
 
 
@@ -78,12 +78,12 @@ def file_sha256(path: Path) -> str:
 
 
 def write_sealed(path: Path, content: Json) -> None:
-    """For work that a later process takes over: with a hash of the content and of the file's name."""
+    """Write work that a later process takes over, with a hash of the content and of the file's name."""
     write_json(path, {"sha256": digest([path.name, content]), "content": content}, indent=None)
 
 
 def read_sealed(path: Path) -> Json | None:
-    """None if the file is absent, or is not what `write_sealed` wrote."""
+    """Return what `write_sealed` wrote, or None if the file is absent or has changed."""
     try:
         sealed = read_json(path)
     except QuantizeError:

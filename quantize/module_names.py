@@ -1,4 +1,4 @@
-"""Many module names in few lines."""
+"""Writes many module names in few lines."""
 
 import re
 from collections import defaultdict
@@ -8,7 +8,7 @@ _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """`0..3,7`"""
+    """Spell numbers with their runs as ranges, as in `0..3,7`."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
         if runs and runs[-1][1] == number - 1:
@@ -19,7 +19,7 @@ def ranges(numbers: Iterable[int]) -> str:
 
 
 def condense(names: Iterable[str]) -> list[str]:
-    """Exactly these names, with numbers and last parts gathered: `model.layers.{1,10..11}.mlp.{gate_proj,up_proj}`."""
+    """Return globs for exactly these names, such as `model.layers.{1,10..11}.mlp.{gate_proj,up_proj}`."""
     patterns: dict[str, list[tuple[int, ...]]] = defaultdict(list)
     for name in names:
         patterns[_NUMBER.sub("\0", name)].append(tuple(map(int, _NUMBER.findall(name))))
@@ -38,7 +38,7 @@ def condense(names: Iterable[str]) -> list[str]:
 
 
 def _gather(rows: list[tuple[int, ...]]) -> list[tuple[str, ...]]:
-    """Tuples of numbers as few products of ranges."""
+    """Cover tuples of numbers with few products of ranges."""
     if not rows[0]:
         return [()]
     rests = defaultdict(list)

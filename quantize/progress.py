@@ -19,7 +19,7 @@ SECONDS_BETWEEN_LINES = 20
 
 @contextmanager
 def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Yields a function that adds to the work done. A terminal gets a bar; a pipe gets a line now and then.
+    """Yield a function that adds to the work done. A terminal gets a bar; a pipe gets a line now and then.
 
     A negative amount is work that turns out not to be needed.
     """
@@ -66,7 +66,7 @@ def track(label: str, items: Iterable[T]) -> Iterator[T]:
 
 @contextmanager
 def quiet(is_quiet: bool) -> Iterator[None]:
-    """No bars, and only warnings."""
+    """Show no bars, and log only warnings, if `is_quiet`."""
     level = log.level
     log.setLevel(logging.WARNING if is_quiet else level)
     try:

@@ -1,4 +1,4 @@
-"""Work that can be split among processes. This is one process; the engine's communicator is the ranks of a run."""
+"""Splits work among processes. `Workers` itself is one process, and the engine's subclass is the ranks of a run."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ Advance = Callable[[float], None]
 
 
 class Workers:
-    """Every method that sends anything is collective: all ranks call it, in the same order."""
+    """The processes of a run. Every method that sends anything is collective: all ranks call it, in one order."""
 
     rank, size = 0, 1
 
@@ -20,7 +20,7 @@ class Workers:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, by rank. Tensors in it must be on the CPU."""
+        """Return every rank's value, by rank. Tensors in it must be on the CPU."""
         return [value]
 
     def from_main(self, compute: Callable[[], T]) -> T:
@@ -28,7 +28,7 @@ class Workers:
         return results[0]
 
     def owners(self, costs: Sequence[float]) -> list[int]:
-        """A rank for each piece of work, so that the ranks' loads come out near equal. It needs no messages."""
+        """Assign a rank to each piece of work, so that the ranks' loads come out near equal. It sends nothing."""
         loads, owners = [0.0] * self.size, [0] * len(costs)
         for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
             owners[index] = loads.index(min(loads))
@@ -42,10 +42,10 @@ class Workers:
     def map(
         self, label: str, work: Callable[[T, Advance], R], items: Sequence[T], cost: Callable[[T], float]
     ) -> list[R]:
-        """Each rank does its share, and gets all the results. `work` reports its progress in the units of `cost`."""
-        own = self.mine(range(len(items)), lambda index: cost(items[index]))
-        with progress(label, sum(cost(items[index]) for index in own)) as advance:
-            parts = self.gather({index: work(items[index], advance) for index in own})
+        """Do this rank's share of `items`, and return all ranks' results. `work` reports progress in `cost`'s units."""
+        indexes = self.mine(range(len(items)), lambda index: cost(items[index]))
+        with progress(label, sum(cost(items[index]) for index in indexes)) as advance:
+            parts = self.gather({index: work(items[index], advance) for index in indexes})
         results = {index: result for part in parts for index, result in part.items()}
         return [results[index] for index in range(len(items))]
 

@@ -14,7 +14,6 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
-from quantize.config.data import require_tasks
 from quantize.config.descriptions import fingerprint
 from quantize.config.expansion import check_argument
 from quantize.config.files import (
@@ -23,11 +22,11 @@ from quantize.config.files import (
     is_modelopt_recipe,
     literal,
     load_recipe,
-    read_yaml,
+    read_data_config,
     recipe_files,
 )
 from quantize.config.locations import CONF, shipped
-from quantize.config.text import require_unicode
+from quantize.config.text import require_unicode, user_path
 from quantize.errors import QuantizeError, suggest
 from quantize.jsonfile import Json, digest
 
@@ -42,7 +41,7 @@ _TEXT_KEY = re.compile(
 
 
 def normalise(arguments: Iterable[str], *, sweep: bool = False) -> list[str]:
-    """In a sweep, commas separate values; otherwise they are part of the text."""
+    """Return the arguments as Hydra must get them. In a sweep commas separate values, and otherwise they are text."""
     normalised = [_normalise(argument, sweep) for argument in arguments]
     if sweep:
         _check_size(normalised)
@@ -68,13 +67,13 @@ def _normalise(argument: str, sweep: bool) -> str:
         raise QuantizeError(f"{argument!r} is not of the form key=value. See `quantize --help`.")
     values = value.split(",") if sweep else [value]
     if bare in GROUPS:
-        return f"{bare}={','.join(_choice(bare, unquoted(one)) for one in values)}"
+        return f"{bare}={','.join(_choice(bare, unquoted(item)) for item in values)}"
     is_text = _TEXT_KEY.fullmatch(bare) and value != "null"
     is_text = is_text or (bare == "eval.tasks" and value != "null" and not value.startswith("["))
     if is_text and not value:
         raise QuantizeError(f"{bare}= is empty. Give it a value, or leave it out.")
     if is_text or not _hydra_reads(value, sweep):
-        value = ",".join(quoted(unquoted(one)) for one in values)
+        value = ",".join(quoted(unquoted(item)) for item in values)
     return f"++{bare}={value}"
 
 
@@ -104,7 +103,7 @@ def _hydra_reads(value: str, sweep: bool) -> bool:
 
 
 def _choice(group: str, value: str) -> str:
-    """The name under which Hydra finds `value` in `group`."""
+    """Return the name under which Hydra finds `value` in `group`, having stored it there if it is a file."""
     if group == "recipe":
         name = Path(value).stem if Path(value).suffix.lower() in YAML_SUFFIXES else Path(value).name
         recipe = _recipe(value)
@@ -113,15 +112,10 @@ def _choice(group: str, value: str) -> str:
     known = shipped(CONF / group)
     if value in known:
         return value
-    path = Path(value).expanduser()
-    if group == "data" and value and path.exists():
-        is_mix = path.suffix.lower() in YAML_SUFFIXES and not path.is_dir()
-        data = require_tasks(read_yaml(path), path) if is_mix else {"path": literal(str(path))}
-        return _store(group, path.stem, {"data": data})
-    options = (
-        "the path of a file or folder that exists, or " if group == "data" else ""
-    ) + f"one of {', '.join(known)}"
-    raise QuantizeError(f"{group}={value} is not known: give {options}.{suggest(value, known)}")
+    if group == "data" and value and (path := user_path(value)).exists():
+        return _store(group, path.stem, {"data": read_data_config(value) or {"path": literal(str(path))}})
+    paths = "the path of a file or folder that exists, or " if group == "data" else ""
+    raise QuantizeError(f"{group}={value} is not known: give {paths}one of {', '.join(known)}.{suggest(value, known)}")
 
 
 def _recipe(name: str) -> Json:

@@ -8,7 +8,7 @@ from quantize.errors import QuantizeError, brief, suggest
 
 
 class Schema(BaseModel):
-    """Immutable, and intolerant of unknown keys."""
+    """Settings that cannot be changed, and that refuse unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -17,13 +17,13 @@ S = TypeVar("S", bound=Schema)
 
 
 def validate(schema: type[S], content: Any, origin: str) -> S:
-    """`content` as a `schema`, or an error that names `origin` and each bad key."""
+    """Return `content` as a `schema`, or raise an error that names `origin` and each bad key."""
     try:
         return schema.model_validate(content)
     except ValidationError as error:
-        found = error.errors()
+        reported = error.errors()
         # A list whose only item is wrong is also reported as too short, which would only confuse.
-        faults = [fault for fault in found if fault["type"] != "too_short"] or found
+        faults = [fault for fault in reported if fault["type"] != "too_short"] or reported
         lines = dict.fromkeys(_explain(schema, fault) for fault in faults)
         raise QuantizeError(f"{origin}: " + "\n  ".join(lines)) from None
 

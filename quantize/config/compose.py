@@ -1,4 +1,4 @@
-"""Hydra's composition, ending in typed settings. No DictConfig leaves this module."""
+"""Composes settings with Hydra, and returns them typed. No DictConfig leaves this module."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -33,7 +33,7 @@ def scoring_settings(arguments: Iterable[str]) -> ScoringSettings:
 
 
 def settings_over(base: Json, arguments: Sequence[str], origin: str) -> Settings:
-    """`base` with the keys that `arguments` name. Hydra never sees `base`, so nothing in it is resolved."""
+    """Return `base` with the keys that `arguments` set. Hydra never sees `base`, so nothing in it is resolved."""
     keys = [argument.partition("=")[0].lstrip("+") for argument in arguments]
     if odd := next((key for key in keys if key == "recipe" or key.startswith(("~", "hydra.", "hydra/"))), None):
         raise QuantizeError(f"{odd} cannot be set here: the recipe comes from {origin}. recipe.KEY= changes its keys.")
@@ -41,13 +41,13 @@ def settings_over(base: Json, arguments: Sequence[str], origin: str) -> Settings
     content = copy.deepcopy(given | base)
     for key in sorted(keys, key=len):
         *parents, leaf = key.split(".")
-        theirs, ours = given, content
+        source, target = given, content
         for parent in parents:
-            if not isinstance(theirs.get(parent), dict):
+            if not isinstance(source.get(parent), dict):
                 raise QuantizeError(f"{key} is not a key: {parent} has no keys of its own.")
-            ours[parent] = ours[parent] if isinstance(ours.get(parent), dict) else {}
-            theirs, ours = theirs[parent], ours[parent]
-        ours[leaf] = theirs[leaf]
+            target[parent] = target[parent] if isinstance(target.get(parent), dict) else {}
+            source, target = source[parent], target[parent]
+        target[leaf] = source[leaf]
     settings = _validated(content, f"Settings from {origin}")
     try:
         before = _validated(copy.deepcopy(given | base), origin)
@@ -57,13 +57,14 @@ def settings_over(base: Json, arguments: Sequence[str], origin: str) -> Settings
 
 
 def typed(config: DictConfig, translate: Translate | None = None) -> Settings:
+    """Validate a composed config. `translate` gives the rules of a ModelOpt recipe, which depend on the model."""
     content = _plain(config)
     if "recipe_name" not in content:
         raise QuantizeError(f"Name a recipe: recipe=PATH.yaml, or one of {', '.join(shipped(RECIPES))}.")
     written = content.pop(WRITTEN_KEY, None)
     if name := content.pop(MODELOPT_KEY, None):
         if translate is None or content.get("custom"):
-            raise QuantizeError(f"{name} is a ModelOpt recipe, which needs a checkpoint as model=. Use one of ours.")
+            raise QuantizeError(f"{name} is a ModelOpt recipe, which needs a checkpoint as model=. Use one of target.")
         demo = content["recipe"].get("demo_model") or Recipe.model_fields["demo_model"].default
         model = {key: content[key] for key in ("revision", "base_model", "trust_remote_code")}
         model["model"] = content["model"] or demo
@@ -103,10 +104,10 @@ def _plain(config: DictConfig) -> Any:
 
 def _compose(name: str, arguments: Iterable[str]) -> DictConfig:
     # The caller may be a Hydra application itself, and Hydra allows one instance at a time.
-    theirs = GlobalHydra.instance().hydra
+    callers = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
         with hydra_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
             return hydra.compose(name, normalise(arguments))
     finally:
-        GlobalHydra.instance().hydra = theirs
+        GlobalHydra.instance().hydra = callers

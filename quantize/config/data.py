@@ -8,11 +8,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, JsonValue, PositiveInt, field_validator, model_validator
 
 from quantize.config.base import Schema
-from quantize.errors import QuantizeError, suggest
+from quantize.errors import suggest
 
 BUILTIN_WEIGHTS = {"prose": 7, "code": 3, "maths": 3, "chat": 4, "languages": 3}
-SOLE_TASK = "data"
-"""The name of the task that the one-task shorthand describes."""
+SOLE_TASK = "data"  # the name of the task that the one-task shorthand describes
 
 _COLUMN_KEYS = {"column", "prompt_column", "response_column", "image_column", "running_text"}
 _KEYS_OF_SOURCE = {
@@ -69,9 +68,8 @@ class TaskSettings(Schema):
     def _keys_suit_the_source(self) -> Self:
         sources = [key for key in _KEYS_OF_SOURCE if getattr(self, key)]
         if len(sources) != 1:
-            raise ValueError(
-                f"a task needs exactly one of path, hub, builtin and written_by; got {' and '.join(sources) or 'none'}"
-            )
+            given = " and ".join(sources) or "none"
+            raise ValueError(f"a task needs exactly one of path, hub, builtin and written_by; got {given}")
         for key in sorted(set().union(*_KEYS_OF_SOURCE.values()) - _KEYS_OF_SOURCE[sources[0]]):
             if getattr(self, key):
                 owners = " or ".join(source for source, keys in _KEYS_OF_SOURCE.items() if key in keys)
@@ -125,13 +123,6 @@ class CalibSettings(Schema):
     samples: PositiveInt | None = None
     seq_len: Annotated[int, Field(ge=2)] | None = None
     batch_size: PositiveInt | None = None
-
-
-def require_tasks(mix: Any, path: object) -> Any:
-    """The content of a mix's file. One that says nothing would otherwise stand for the built-in text."""
-    if not mix or (isinstance(mix, Mapping) and not any(value for key, value in mix.items() if key != "weight")):
-        raise QuantizeError(f"{path} names no data, so it is not a data config. Give it `tasks:`, `path:` or `hub:`.")
-    return mix
 
 
 def _builtin_tasks() -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A recipe's description is true of the recipe as it was written, and is not passed on to a changed one."""
+"""Keeps a recipe's description from being passed on to a changed recipe, of which it may not be true."""
 
 from quantize.config.recipe import Recipe
 from quantize.config.settings import Settings
@@ -9,12 +9,12 @@ INCIDENTAL = frozenset({"description", "demo_model", "serve"})
 
 
 def fingerprint(recipe: Recipe) -> dict[str, str]:
-    """A short hash of each key."""
+    """Return a short hash of each key's value."""
     return {key: digest(value)[:8] for key, value in recipe.model_dump(mode="json").items()}
 
 
 def redescribed(settings: Settings, written: dict[str, str]) -> Settings:
-    """`written` is the recipe's fingerprint before any override. A description that is itself overridden stays."""
+    """Replace the description if the recipe no longer has the fingerprint `written`, unless the user set it too."""
     now = fingerprint(settings.recipe.model_copy(update={"export": settings.export_name}))
     changed = [key for key in now if now[key] != written.get(key)]
     deciding = [key for key in changed if key not in INCIDENTAL]

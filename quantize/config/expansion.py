@@ -20,12 +20,12 @@ _UNKNOWN = "\0"
 _Path = tuple[str, ...]
 
 
-def _weight(text: str) -> int:
+def _size(text: str) -> int:
     return 1 + len(text) // _CHARACTERS_IN_A_VALUE
 
 
 def check_yaml(text: str, origin: object) -> None:
-    """From the parser's events, so nothing is built. Raises yaml.YAMLError for what is not YAML."""
+    """Refuse YAML that is past a limit, from the parser's events alone. Raises yaml.YAMLError if it is not YAML."""
     anchors: dict[str | None, tuple[int, int]] = {}  # each one's values and levels
     unclosed: list[list[Any]] = [[None, 0, 0]]  # each collection's anchor, and its values and levels so far
     copied = 0
@@ -38,11 +38,11 @@ def check_yaml(text: str, origin: object) -> None:
             anchor, values, levels = unclosed.pop()
             levels += 1
         elif isinstance(event, yaml.ScalarEvent):
-            anchor, values = event.anchor, _weight(event.value)
+            anchor, values = event.anchor, _size(event.value)
         elif isinstance(event, yaml.AliasEvent):
             values, levels = anchors.get(event.anchor, (0, 0))
             copied += values
-        if fault := _fault(event, len(unclosed) - 1 + levels, copied, [one[0] for one in unclosed]):
+        if fault := _fault(event, len(unclosed) - 1 + levels, copied, [entry[0] for entry in unclosed]):
             line = event.start_mark.line + 1 if event.start_mark else 1
             raise QuantizeError(f"{origin}, line {line}: {fault}")
         anchors[anchor] = values, levels
@@ -67,7 +67,7 @@ def _fault(event: yaml.Event, depth: int, copied: int, enclosing: list[str | Non
 
 
 def check_argument(argument: str) -> None:
-    """A `key=value` of the command line, before Hydra's parser recurses into it."""
+    """Refuse a `key=value` of the command line that is past a limit, before Hydra's parser recurses into it."""
     key, _, value = argument.partition("=")
     depth = deepest = 0
     for bracket in re.findall(r"[][(){}]", value):
@@ -82,14 +82,16 @@ def check_argument(argument: str) -> None:
 
 
 def check_interpolations(settings: Any) -> None:
-    """`settings` are plain containers, with `${key}` still as text."""
-    weights, copied = _Weights(settings), 0
+    """Refuse interpolations that stand for too much. `settings` are plain containers, with `${key}` as text."""
+    sizes, copied = _Sizes(settings), 0
     for path in _leaves(settings, ()):
-        copied += weights.copied(path, (path,))
+        copied += sizes.copied(path, (path,))
         if copied > MOST_COPIED:
-            raise QuantizeError(
-                f"{brief('.'.join(path))}: the interpolations stand for over {MOST_COPIED:,} values. Use fewer."
-            )
+            raise _refusal(path, f"the interpolations stand for over {MOST_COPIED:,} values. Use fewer.")
+
+
+def _refusal(path: _Path, reason: str) -> QuantizeError:
+    return QuantizeError(f"{brief('.'.join(path))}: {reason}")
 
 
 def _children(value: Any) -> dict[str, Any]:
@@ -104,8 +106,8 @@ def _leaves(value: Any, path: _Path) -> Iterator[_Path]:
         yield from _leaves(child, (*path, key))
 
 
-class _Weights:
-    """How many values a key comes to. What is missing or circular counts for little, and is OmegaConf's to report."""
+class _Sizes:
+    """Counts the values that each key comes to. A missing or circular key is left for OmegaConf to report."""
 
     def __init__(self, settings: Any) -> None:
         self._values: dict[_Path, Any] = {(): settings}
@@ -117,17 +119,15 @@ class _Weights:
         self._known: dict[_Path, int] = {}
 
     def copied(self, path: _Path, trail: tuple[_Path, ...]) -> int:
-        """What the interpolations in the value at `path` bring in."""
+        """Count the values that the interpolations at `path` bring in. `trail` is the keys that led there."""
         value, targets = self._values[path], []
 
-        def note(found: re.Match[str]) -> str:
-            if _UNKNOWN in found[1] and ":" not in found[1]:
-                raise QuantizeError(
-                    f"{brief('.'.join(path))}: a key is built from what is no plain value. Write it out."
-                )
-            if ":" in found[1]:  # a resolver, which only the command line may call
+        def note(match: re.Match[str]) -> str:
+            if _UNKNOWN in match[1] and ":" not in match[1]:
+                raise _refusal(path, "a key is built from what is no plain value. Write it out.")
+            if ":" in match[1]:  # a resolver, which only the command line may call
                 return "resolved"
-            targets.append(target := self._find(path, found[1].strip()))
+            targets.append(target := self._find(path, match[1].strip()))
             inner = self._values[target]
             return _UNKNOWN if isinstance(inner, dict | list) or "$" in str(inner) else str(inner)[:100]
 
@@ -140,17 +140,15 @@ class _Weights:
         if path in trail:
             return 1
         if len(trail) > DEEPEST:
-            raise QuantizeError(
-                f"{brief('.'.join(trail[0]))}: its interpolations go over {DEEPEST} levels deep. Use fewer."
-            )
+            raise _refusal(trail[0], f"its interpolations go over {DEEPEST} levels deep. Use fewer.")
         if path not in self._known:
             value, trail = self._values[path], (*trail, path)
             inside = sum(self._whole((*path, key), trail) for key in _children(value))
-            self._known[path] = _weight(value if isinstance(value, str) else "") + inside + self.copied(path, trail)
+            self._known[path] = _size(value if isinstance(value, str) else "") + inside + self.copied(path, trail)
         return self._known[path]
 
     def _find(self, origin: _Path, key: str) -> _Path:
-        """The value that `key` names, or the last one on the way to it."""
+        """Return the path of the value that `key` names, or of the last one on the way to it."""
         dots = len(key) - len(key.lstrip("."))
         path = origin[:-dots] if dots else ()
         for part in re.findall(r"[^.[\]]+", key):

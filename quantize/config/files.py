@@ -1,4 +1,4 @@
-"""Recipes and presets as YAML files: finding them by name or path, and resolving `extends`."""
+"""Finds recipes and data configs by name or path, reads their YAML, and resolves `extends`."""
 
 import re
 from contextlib import suppress
@@ -16,7 +16,7 @@ from quantize.config.descriptions import INCIDENTAL
 from quantize.config.expansion import DEEPEST, check_yaml
 from quantize.config.locations import RECIPES, shipped
 from quantize.config.recipe import Recipe
-from quantize.config.text import read_text
+from quantize.config.text import read_text, user_path
 from quantize.errors import QuantizeError, suggest
 from quantize.jsonfile import Json
 
@@ -29,26 +29,36 @@ _MODELOPT_KEYS = re.compile(
 
 
 def literal(text: str) -> str:
-    """Escaped, so that OmegaConf does not read ${...} in it as an interpolation."""
+    """Escape `text`, so that OmegaConf does not read ${...} in it as an interpolation."""
     return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", text)
 
 
 def read_yaml(path: Path) -> Json:
-    """A YAML mapping, parsed as Hydra would. Resolvers are refused: a file must not read the environment."""
+    """Read a YAML mapping as Hydra would, but refuse resolvers: a file must not read the environment."""
     try:
         check_yaml(text := read_text(path), path)
         content: Any = OmegaConf.to_container(OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise QuantizeError(
-            f"{path}{line}: not valid YAML: {error.problem}. (Quote globs that start with *.)"
-        ) from None
+        hint = "(Quote globs that start with *.)"
+        raise QuantizeError(f"{path}{line}: not valid YAML: {error.problem}. {hint}") from None
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, ValueError, RecursionError) as error:
         raise QuantizeError(f"{path} is not a valid YAML mapping. {str(error).partition(chr(10))[0]}") from None
     if not isinstance(content, dict):
         raise QuantizeError(f"{path} should be a YAML mapping of keys to values.")
     _refuse_resolvers(content, path)
     return content
+
+
+def read_data_config(name: str) -> Json | None:
+    """Return the content of a data config, or None if the path `name` is that of data."""
+    path = user_path(name)
+    if path.suffix.lower() not in YAML_SUFFIXES or path.is_dir():
+        return None
+    config = read_yaml(path)
+    if not any(value for key, value in config.items() if key != "weight"):  # it would stand for the built-in text
+        raise QuantizeError(f"{path} names no data, so it is not a data config. Give it `tasks:`, `path:` or `hub:`.")
+    return config
 
 
 def _refuse_resolvers(value: Any, path: Path) -> None:
@@ -59,7 +69,7 @@ def _refuse_resolvers(value: Any, path: Path) -> None:
 
 
 def _calls_resolver(value: str, path: Path) -> bool:
-    """By OmegaConf's own grammar: a resolver's name may itself be interpolated, and an escape may be escaped."""
+    """Ask OmegaConf's own grammar, since a resolver's name may be interpolated and an escape may be escaped."""
     try:
         nodes = [grammar_parser.parse(value)]
     except OmegaConfBaseException as error:
@@ -74,15 +84,15 @@ def is_modelopt_recipe(name: str) -> bool:
 
 
 def find_modelopt_recipe(name: str) -> Path:
-    """A file, or `modelopt:` and the path of one that ModelOpt ships."""
+    """Return the file of a ModelOpt recipe: the user's, or one that ModelOpt ships if `name` is `modelopt:PATH`."""
     if not name.startswith(MODELOPT):
         path = find_recipe(name)
         with suppress(yaml.YAMLError):  # ModelOpt's loader explains it
             check_yaml(read_text(path), path)
         return path
     root = Path(str(files("modelopt_recipes")))
-    found = (path for path in sorted(root.rglob("*.y*ml")) if path.relative_to(root).parts[0] != "configs")
-    known = {MODELOPT + path.relative_to(root).with_suffix("").as_posix(): path for path in found}
+    paths = (path for path in sorted(root.rglob("*.y*ml")) if path.relative_to(root).parts[0] != "configs")
+    known = {MODELOPT + path.relative_to(root).with_suffix("").as_posix(): path for path in paths}
     if (bare := re.sub(r"\.ya?ml$", "", name)) not in known:
         raise QuantizeError(
             f"ModelOpt ships no recipe {name}; docs/recipes.md lists the general ones.{suggest(name, known)}"
@@ -91,11 +101,11 @@ def find_modelopt_recipe(name: str) -> Path:
 
 
 def find_recipe(name: str, beside: Path | None = None) -> Path:
-    """A shipped recipe by name, or a file by path (relative to the folder `beside`, if given)."""
+    """Return the file of a shipped recipe's name, or of a path, which is relative to `beside` if that is given."""
     known = shipped(RECIPES)
     if name in known:
         return known[name]
-    path = (beside or Path()) / Path(name).expanduser()
+    path = (beside or Path()) / user_path(name)
     for candidate in (path, *(Path(f"{path}{suffix}") for suffix in YAML_SUFFIXES)):
         if candidate.is_file():
             return candidate
@@ -110,7 +120,7 @@ def load_recipe(name: str) -> Recipe:
 
 
 def recipe_files(name: str) -> list[str]:
-    """The resolved paths of a valid recipe's file and of the files that it extends."""
+    """Return the resolved paths of a valid recipe's file and of the files that it extends."""
     if name.startswith(MODELOPT):
         return []
     paths = [find_recipe(name)]
@@ -120,6 +130,7 @@ def recipe_files(name: str) -> list[str]:
 
 
 def _inherit(path: Path, descendants: tuple[Path, ...]) -> Json:
+    """Return the content of the recipe at `path`, laid over that of the recipes which it extends."""
     if path.resolve() in descendants:
         raise QuantizeError(f"{path} extends itself, directly or through other recipes. Break the loop.")
     if len(descendants) > DEEPEST:
@@ -135,10 +146,10 @@ def _inherit(path: Path, descendants: tuple[Path, ...]) -> Json:
     parent = _inherit(find_recipe(str(parent_name), path.parent), (*descendants, path.resolve()))
     if parent.get("description") and (changed := [str(key) for key in content if key not in INCIDENTAL]):
         parent["description"] = f"{literal(Path(str(parent_name)).stem)}, with {', '.join(changed)} changed"
-    own, rules = content.pop("rules", None) or {}, parent.pop("rules", None) or {}
-    if not isinstance(own, dict) or not isinstance(rules, dict):
+    changes, rules = content.pop("rules", None) or {}, parent.pop("rules", None) or {}
+    if not isinstance(changes, dict) or not isinstance(rules, dict):
         raise QuantizeError(f"{path}: rules should map each rule's name to its keys, here and in what it extends.")
-    for name, rule in own.items():
+    for name, rule in changes.items():
         if rules.pop(name, None) is None and rule is None:
             raise QuantizeError(f"{path} deletes rule {name!r}, which {parent_name} lacks.{suggest(str(name), rules)}")
         if rule is not None:

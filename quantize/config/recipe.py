@@ -34,7 +34,7 @@ _RANGE = re.compile(r"\s*(-?\d+)\s*(?:\.\.\s*(-?\d+)\s*)?")
 
 
 def layer_bounds(entry: int | str) -> tuple[int, int]:
-    """The first and last layer of an entry such as `3`, `-1` or `"4..7"`."""
+    """Return the first and last layer of an entry such as `3`, `-1` or `"4..7"`."""
     match = _RANGE.fullmatch(str(entry))
     if not match:
         raise ValueError(f'{entry!r} is not a layer or a range; write 3, -1 or "4..7"')
@@ -61,11 +61,12 @@ def _one_of(kind: str, choices: Callable[[], list[str]]) -> AfterValidator:
 
 CalibratorName = Annotated[str, _one_of("calibrator", names)]
 Chain = Annotated[tuple[CalibratorName, ...], BeforeValidator(_listed), Field(min_length=1)]
+SchemeName = Annotated[str, _one_of("scheme", lambda: [*SCHEMES])]
 Layers = tuple[Annotated[StrictInt | str, AfterValidator(_layer)], ...]
 
 
 class Rule(Schema):
-    """Selects matrices (all that it gives must hold) and says how to store them."""
+    """Selects the matrices that meet all of its conditions, and says how to store them."""
 
     roles: Annotated[tuple[Role, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
     names: Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
@@ -127,9 +128,7 @@ class Recipe(Schema):
     bits: Annotated[float, Field(gt=0, le=32)] | None = None
     size: Annotated[ByteSize, Field(gt=0)] | None = None  # a budget for the whole checkpoint, in place of `bits`
     # What a budget may raise matrices to, short of leaving them as they are.
-    ladder: Annotated[tuple[Annotated[str, _one_of("scheme", lambda: [*SCHEMES])], ...], BeforeValidator(_listed)] = (
-        "fp8",
-    )
+    ladder: Annotated[tuple[SchemeName, ...], BeforeValidator(_listed)] = ("fp8",)
     # What every static input scale covers, in place of calibrating them.
     input_amax: Annotated[float, Field(gt=0, le=1e30)] | None = None
     kv_cache: Literal["none", "fp8", "fp8_cast", "nvfp4", "nvfp4_cast"] = "none"
@@ -149,7 +148,7 @@ class Recipe(Schema):
     rules: Annotated[dict[str, Rule], Field(min_length=1)]
 
     def calibrator_options(self) -> dict[str, dict[str, Any]]:
-        """A calibrator's options lie under its name."""
+        """Return each calibrator's options by its name."""
         return self.model_dump(include=set(names()))
 
     @property
@@ -165,7 +164,7 @@ class Recipe(Schema):
         return self.kv_cache in KV_CACHES
 
     def kv_range(self, amax: float) -> float:
-        """What the KV scale covers. With headroom the scale is a power of two, which no model's dtype rounds."""
+        """Return what the KV scale covers. With headroom the scale is a power of two, which no dtype rounds."""
         if self.kv_headroom is None or not amax:
             return amax
         return E4M3_MAX * 2.0 ** max(math.ceil(math.log2(amax * self.kv_headroom / E4M3_MAX)), _LOWEST_FLOAT16_EXPONENT)

@@ -1,4 +1,4 @@
-"""Tasks to batches of tokens, with no padding."""
+"""Turns each task's data into batches of tokens, with no padding."""
 
 from quantize.data.encoder import Encoder
 from quantize.data.sampling.leakage import overlap

@@ -32,38 +32,34 @@ class Encoder:
         assert not isinstance(self._model, ModelTokens)
         return Path(self._model)
 
-    @property
-    def has_template(self) -> bool:
-        return bool(self.template.source)
-
     def prompt(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> list[int]:
-        """The tokens after which the model writes the assistant's next turn, with thinking switched off."""
+        """Return the tokens after which the model writes the assistant's next turn, with thinking switched off."""
         text, _ = self.template.render(messages, tools=tools, generation=True)
         tokens = self.encode(text)
         return tokens if self.template.for_tools(tools).source else [*self.bos, *tokens]
 
     def encode(self, text: str) -> list[int]:
-        """The tokens of `text`, with none added."""
+        """Return the tokens of `text`, with none added."""
         return self._tokens.encode(text)
 
     def encode_roles(self, text: str, roles: bytes) -> tuple[list[int], bytes]:
-        """As `encode`, with each token's role: that of its last character, since a token may begin with a space."""
+        """Return the tokens of `text`, and the role of each one's last character: it may begin with a space."""
         if getattr(self.tokenizer, "is_fast", False):
-            found = self.tokenizer(text, add_special_tokens=False, verbose=False, return_offsets_mapping=True)
-            lasts = (min(max(start, end - 1), len(roles) - 1) for start, end in found["offset_mapping"])
-            return found["input_ids"], bytes(roles[at] for at in lasts)
-        tokens, own, end = self.encode(text), b"", 0
+            encoded = self.tokenizer(text, add_special_tokens=False, verbose=False, return_offsets_mapping=True)
+            lasts = (min(max(start, end - 1), len(roles) - 1) for start, end in encoded["offset_mapping"])
+            return encoded["input_ids"], bytes(roles[at] for at in lasts)
+        tokens, token_roles, end = self.encode(text), b"", 0
         for role, run in groupby(roles):
             end += len(list(run))
-            own += bytes([role]) * (len(self.encode(text[:end])) - len(own))
-        return tokens, own[: len(tokens)]
+            token_roles += bytes([role]) * (len(self.encode(text[:end])) - len(token_roles))
+        return tokens, token_roles[: len(tokens)]
 
     def spelling(self, tokens: Sequence[int]) -> str:
-        """The text of `tokens`, special ones included."""
+        """Return the text of `tokens`, special ones included."""
         return self.tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def words(self, tokens: Sequence[int]) -> str:
-        """The text of `tokens` without the special ones."""
+        """Return the text of `tokens` without the special ones."""
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip()
 
     @property
@@ -75,9 +71,8 @@ class Encoder:
     def processor(self) -> Any:
         """The model's processor, loaded when the first image is met."""
         with loading(self._folder, "image processor"):
-            processor = self._processor_class().from_pretrained(
-                self._folder, trust_remote_code=self._trust_remote_code, local_files_only=True
-            )
+            options = {"trust_remote_code": self._trust_remote_code, "local_files_only": True}
+            processor = self._processor_class().from_pretrained(self._folder, **options)
         if getattr(processor, "image_processor", None) is None:
             raise QuantizeError(
                 "The data has images, but the model has no image processor. "
@@ -87,15 +82,17 @@ class Encoder:
             processor.tokenizer = self.tokenizer
         return processor
 
+    @property
+    def image_token(self) -> str:
+        return str(getattr(self.processor, "image_token", ""))
+
     @cached_property
     def image_template(self) -> Template:
         templates = named_templates(getattr(self.processor, "chat_template", None), self._folder)
-        return Template(
-            self.tokenizer, templates or self._tokens.templates, str(getattr(self.processor, "image_token", ""))
-        )
+        return Template(self.tokenizer, templates or self._tokens.templates, self.image_token)
 
     def _processor_class(self) -> Any:
-        """One for videos needs torchvision, and is never used here."""
+        """Return the processor's class, less its part for videos, which needs torchvision and is never used."""
         import transformers
 
         config = read_settings(self._folder, "config.json")

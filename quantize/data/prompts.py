@@ -1,4 +1,4 @@
-"""A user's prompts for a model to answer, from any file that calibration reads."""
+"""Reads a user's prompts for a model to answer, from any file that calibration reads."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -29,8 +29,7 @@ _EXPECTED = "expected"
 @dataclass(frozen=True)
 class Prompt:
     where: str
-    text: str
-    """Of its last turn."""
+    text: str  # of its last turn
     tokens: list[int]
     expected: str | None = None
 
@@ -74,8 +73,8 @@ def _rows(path: str, warnings: list[str]) -> Iterator[tuple[Row, str | None]]:
     for task in scoring_settings(path).tasks.values():
         if not task.path:
             raise QuantizeError(f"eval.prompts={path} has a task with no `path`. Prompts are read from files only.")
-        listing, finder = local.listing(task.path), ColumnFinder(task, "`{key}: {value}` in a data .yaml")
-        for part in local.parts(listing, finder, scan=2**62):
+        listing, finder = local.listing(task.path), ColumnFinder(task)
+        for part in local.parts(listing, finder):
             with closing(part.read()) as part_entries:
                 for entry in part_entries:
                     row = _line(entry) if part.running_text else entries.parse(entry, part, finder, counts)

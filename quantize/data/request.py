@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+# Has the source model write at least so many tokens, and returns them as rows of a `prompt` and an `answer`.
 Author = Callable[[int], Sequence[Mapping[str, str]]]
-"""Has the source model write at least so many tokens, as rows of a `prompt` and an `answer`."""
 
 
 @dataclass(frozen=True)

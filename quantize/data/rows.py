@@ -3,20 +3,32 @@
 import hashlib
 import json
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from quantize.errors import QuantizeError
+
+# Has a `role` and a `content`: a string, or a list of {"type": "text", "text": ...} and {"type": "image"} parts.
 Message = dict[str, Any]
-"""`role` and `content`: a string, or a list of {"type": "text", "text": ...} and {"type": "image"} parts."""
 
 
 class BadRow(ValueError):
-    """What is wrong with a row and the way out; whoever catches it knows where the row is."""
+    """Says what is wrong with a row and the way out. `reporting_row` adds where the row is."""
+
+
+@contextmanager
+def reporting_row(where: object) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as error:
+        raise QuantizeError(f"{where}: {error}.") from None
 
 
 def clean(text: str) -> str:
-    """Text without what depends on the system that saved it: line ends, decomposed accents, space around it."""
+    """Return `text` with line feeds, composed accents and no space around it, whatever system saved it."""
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n").strip())
 
 
@@ -25,12 +37,12 @@ class ImageSource:
     """An image file or its bytes. `name` identifies it on any machine."""
 
     name: str
-    source: Path | bytes
+    content: Path | bytes
 
 
 @dataclass(frozen=True)
 class Row:
-    """Either `text`, or `messages` with one image for each image part. `where` is for error messages."""
+    """Holds either `text`, or `messages` with an image for each image part. `where` is for error messages."""
 
     where: object
     text: str = ""
@@ -39,7 +51,7 @@ class Row:
     tools: tuple[dict[str, Any], ...] = ()
 
     def content(self) -> str:
-        """A string that two rows share only if they say the same."""
+        """Return a string that two rows share only if they say the same."""
         if not self.messages:
             return self.text
         names = [image.name for image in self.images]
@@ -54,10 +66,9 @@ class Pool:
     source: dict[str, Any]
     counts: dict[str, int] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
-    unused: dict[str, int] = field(default_factory=dict)
-    """For each column or key whose text no row took, the rows read that had some."""
+    unused: dict[str, int] = field(default_factory=dict)  # by column or key, how many rows had unused text there
 
 
 def rank(content: str, seed: int) -> int:
-    """A seeded random place for `content` that depends on no machine, library or neighbouring row."""
+    """Return a seeded random place for `content`, which depends on no machine, library or neighbouring row."""
     return int.from_bytes(hashlib.sha256(f"{seed}:{content}".encode(errors="surrogatepass")).digest()[:16])

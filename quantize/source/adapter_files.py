@@ -1,4 +1,4 @@
-"""A LoRA folder over its base's files, seen as the one folder that a merged model would have."""
+"""Lays a LoRA folder over its base's files, to give the one folder that a merged model would have."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterFiles(Files):
-    """It has the adapter's name and revision, and the base's shards."""
+    """The files of a merged model, with the adapter's name and revision and the base's shards."""
 
     adapter: Files
     base: Files
@@ -37,10 +37,10 @@ class AdapterFiles(Files):
             holders = {file: base for file in holders if not is_tokenizer_file(file)}
         holders |= {file: adapter for file in (CONFIG, WEIGHTS, *taken) if file in adapter.sizes}
         generated = _settle_templates(adapter, base, holders) | _hidden_licences(adapter, base, taken)
+        sizes = {file: holder.sizes[file] for file, holder in holders.items()}
         return AdapterFiles(
             adapter.name,
-            {file: holder.sizes[file] for file, holder in holders.items()}
-            | {file: len(content) for file, content in generated.items()},
+            sizes | {file: len(content) for file, content in generated.items()},
             adapter.revision,
             adapter=adapter,
             base=base,
@@ -122,7 +122,7 @@ def _settle_templates(adapter: Files, base: Files, holders: dict[str, Files]) ->
 
 
 def _hidden_licences(adapter: Files, base: Files, taken: list[str]) -> dict[str, bytes]:
-    """Both licences apply, so one of the base's gets another name if the adapter's has the same."""
+    """Return under new names the base's licence files that the adapter's hide, since both licences apply."""
     clashing = [file for file in taken if file in base.sizes and is_licence_file(file, base.path)]
     contents = {file: base.path(file).read_bytes() for file in clashing}
     return {f"BASE_{file}": text for file, text in contents.items() if text != adapter.path(file).read_bytes()}

@@ -1,4 +1,4 @@
-"""SHA-256 in a thread of its own, which would otherwise take as long as the reading or writing beside it."""
+"""Computes SHA-256 in a thread of its own, since it takes as long as the reading or writing beside it."""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +7,7 @@ _WORTH_A_HANDOVER = 2**18
 
 
 class Hasher:
-    """Holds on to one piece at a time. A piece must not change until the next call."""
+    """Hashes one piece while the caller gets the next. A piece must not change until the next call."""
 
     def __init__(self, first: bytes) -> None:
         self._sha, self._pool = hashlib.sha256(), ThreadPoolExecutor(1)

@@ -7,7 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
+
+import huggingface_hub as hf
+from huggingface_hub import constants
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff, http_stream_backoff
 
 from quantize.errors import QuantizeError, brief, is_full_disk
 
@@ -17,45 +23,29 @@ _WAITS = (1, 2, 4, 8, 8)  # seconds, as in the hub's client
 
 
 def listing(model: str, revision: str | None) -> tuple[str, dict[str, int]]:
-    """The revision's commit, and each file's size. A mirror may give no sizes, which are then 0."""
-    from huggingface_hub import ModelInfo, constants
-    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
-
+    """Return the revision's commit, and each file's size. A mirror may give no sizes, which are then 0."""
     # HfApi.model_info never tries again. With no connection nor does this, so that the cache is used at once.
     url = f"{constants.ENDPOINT}/api/models/{model}" + (f"/revision/{quote(revision, safe='')}" if revision else "")
     with _explained(model):
-        reply = http_backoff(
-            "GET",
-            url,
-            params={"blobs": True},
-            headers=build_hf_headers(),
-            timeout=_SECONDS_TO_LIST,
-            retry_on_exceptions=(),
-        )
+        request: dict[str, Any] = {"params": {"blobs": True}, "headers": build_hf_headers()}
+        reply = http_backoff("GET", url, timeout=_SECONDS_TO_LIST, retry_on_exceptions=(), **request)
         hf_raise_for_status(reply)
-        info = ModelInfo(**reply.json())
+        info = hf.ModelInfo(**reply.json())
         if not info.sha:
             raise ValueError("its answer names no commit")
     return info.sha, dict(sorted((file.rfilename, file.size or 0) for file in info.siblings or ()))
 
 
 def size(model: str, file: str, revision: str | None) -> int:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
     with _explained(f"{file} of {model}"):
-        return get_hf_file_metadata(hf_hub_url(model, file, revision=revision), retry_on_errors=True).size or 0
+        return hf.get_hf_file_metadata(hf.hf_hub_url(model, file, revision=revision), retry_on_errors=True).size or 0
 
 
 def head(model: str, file: str, revision: str | None, count: int, start: int = 0) -> bytes:
-    """`count` bytes from `start`. Empty if `start` is not 0 and a mirror ignores the range."""
-    from huggingface_hub import constants, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
-
+    """Return `count` bytes from `start`, or none if `start` is not 0 and a mirror ignores the range."""
     with _explained(f"{file} of {model}"):
-        url, headers = (
-            hf_hub_url(model, file, revision=revision),
-            build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"},
-        )
+        url = hf.hf_hub_url(model, file, revision=revision)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
         with http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as reply:
             hf_raise_for_status(reply)
             if start and reply.status_code != 206:
@@ -64,15 +54,12 @@ def head(model: str, file: str, revision: str | None, count: int, start: int = 0
 
 
 def download(model: str, file: str, revision: str | None, folder: Path | None = None) -> Path:
-    """Into `folder`, or into the hub's cache."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import HfHubHTTPError
-
+    """Download a file into `folder`, or else into the hub's cache."""
     waits = list(_WAITS)
     with _explained(f"{file} of {model}"):
         while True:
             try:
-                return Path(hf_hub_download(model, file, revision=revision, local_dir=folder))
+                return Path(hf.hf_hub_download(model, file, revision=revision, local_dir=folder))
             except HfHubHTTPError as error:  # after a server error, the client asks again for metadata but not content
                 if (_status(error) or 0) < 500 or not waits:
                     raise
@@ -80,21 +67,19 @@ def download(model: str, file: str, revision: str | None, folder: Path | None = 
 
 
 def cached(model: str, file: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
     with _explained(model):
-        found = try_to_load_from_cache(model, file, revision=revision)
-    return Path(found) if isinstance(found, str) else None
+        path = hf.try_to_load_from_cache(model, file, revision=revision)
+    return Path(path) if isinstance(path, str) else None
 
 
 def published_hash(cached: Path) -> str | None:
-    """The cache links each file to a blob that is named for the hub's hash of it: a SHA-256, or Git's SHA-1."""
+    """Return the hub's hash of a cached file, a SHA-256 or Git's SHA-1. The cache links it to a blob of that name."""
     blob = cached.readlink() if cached.is_symlink() else Path()
     return blob.name if blob.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", blob.name) else None
 
 
 def require_as_published(cached: Path, sha256: str) -> None:
-    """The hub's client never looks at a file again once it is in the cache."""
+    """Refuse a cached file that has changed, which the hub's client would never notice."""
     published = published_hash(cached)
     if published and published != sha256 and not (len(published) == 40 and published in _sha1s(cached)):
         raise QuantizeError(
@@ -104,7 +89,7 @@ def require_as_published(cached: Path, sha256: str) -> None:
 
 
 def _sha1s(path: Path) -> Iterator[str]:
-    """As Git takes it, and then plainly, as some mirrors do."""
+    """Yield the file's SHA-1 as Git takes it, and then plainly, as some mirrors do."""
     for start in (b"blob %d\0" % path.stat().st_size, b""):
         with path.open("rb") as file:
             yield hashlib.file_digest(file, partial(hashlib.sha1, start, usedforsecurity=False)).hexdigest()

@@ -14,24 +14,20 @@ _CONFIGS = ("*config.json", "*.index.json", "tied_weights.json")
 
 
 def outline(weights: Weights) -> str:
-    """A hash of the configs, the side files and the shards' sizes. No weight is read, so it is cheap but not enough."""
+    """Hash the configs, the side files and the shards' sizes. No weight is read, so this is cheap but no proof."""
     files = weights.files
-    return digest(
-        [
-            [(origin.name, origin.revision) for origin in files.origins if origin.revision],
-            [(file, files.sha256(file)) for file in _small_files(files)],
-            [(shard, files.sizes[shard]) for shard in _shards(weights)],
-        ]
-    )
+    commits = [(origin.name, origin.revision) for origin in files.origins if origin.revision]
+    hashes = [(file, files.sha256(file)) for file in _small_files(files)]
+    return digest([commits, hashes, [(shard, files.sizes[shard]) for shard in _shards(weights)]])
 
 
 def identity(weights: Weights) -> str:
-    """A hash of all that the model is made of. Local shards are read, unless they have been hashed already."""
+    """Hash all that the model is made of. Local shards are read, unless they have been hashed already."""
     return digest([outline(weights), [weights.files.content_id(shard) for shard in _shards(weights)]])
 
 
 def require_as_hashed(weights: Weights) -> None:
-    """Raises if a file has changed since it was hashed, or if one that transformers would find has appeared."""
+    """Raise if a file has changed since it was hashed, or if one that transformers would find has appeared."""
     for origin in weights.files.origins:
         origin.watch.check_hashed()
         if origin.sizes and not origin.revision:

@@ -19,7 +19,7 @@ _WEB_ADDRESS = re.compile(r"https?://[^\s<>]+")
 class Licence:
     ids: tuple[str, ...] = ()  # the hub's identifiers, such as apache-2.0 or other
     name: str | None = None  # of a licence for which the hub has no identifier
-    link: str | None = None  # a web address, or one of `files`
+    link: str | None = None  # a web address, or text of `files`
     files: tuple[str, ...] = ()  # a run copies them into the checkpoint
 
 
@@ -29,7 +29,7 @@ def read_licence(files: Files) -> Licence:
     stated = {key: value for card in reversed(cards) for key, value in card.items() if value}
     link = next(iter(_texts(stated.get("license_link"))), "")
     return Licence(
-        ids=tuple(dict.fromkeys(one for card in cards for one in _texts(card.get("license")))),
+        ids=tuple(dict.fromkeys(text for card in cards for text in _texts(card.get("license")))),
         name=next(iter(_texts(stated.get("license_name"))), None),
         link=link if link in copied or _WEB_ADDRESS.fullmatch(link) else None,
         files=copied,
@@ -54,4 +54,4 @@ def _front_matter(files: Files) -> dict[str, object]:
 
 def _texts(value: object) -> tuple[str, ...]:
     values = value if isinstance(value, list) else [value]
-    return tuple(one.strip() for one in values if isinstance(one, str) and one.strip())
+    return tuple(text.strip() for text in values if isinstance(text, str) and text.strip())

@@ -22,7 +22,7 @@ def has_usual_licence_name(file: str) -> bool:
 
 
 def is_licence_file(file: str, path: Callable[[str], Path]) -> bool:
-    """A file with a usual name is one. Any other, such as LICENSE-ACME or license_keys.txt, must read like one."""
+    """Return whether `file` has a usual name for a licence, or has one like LICENSE-ACME and reads like a licence."""
     if has_usual_licence_name(file):
         return True
     if file.endswith(".py") or not (_POSSIBLE_NAME.fullmatch(file) or _NAMED_AFTER_OWNER.fullmatch(file)):

@@ -13,11 +13,12 @@ _FILE_KEY = re.compile(r"(\w+_)?(file|path)s?")
 # A token or a template may begin with a slash.
 _TEXT_KEY = re.compile(r"content|\w*(tokens?|template|prompts?|strings)")
 _PATH = re.compile(r"(~|\.\.?|[A-Za-z]:)[/\\]\S.*|/[^\s/]+/.+|\\\\\w.+|(s3|gs|file|hdfs|dbfs):/.+")
+_SENTENCEPIECE_PATHS = ("input", "model_prefix", "seed_sentencepieces_file", "normalization_rule_tsv")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def without_paths(content: Any) -> Any:
-    """A copy of a config without the keys, at any depth, whose values are places on someone's machine."""
+    """Return a copy of a config without the keys, at any depth, whose values are places on someone's machine."""
     if isinstance(content, list):
         return [without_paths(item) for item in content]
     if not isinstance(content, dict):
@@ -46,7 +47,7 @@ def may_hold_paths(file: str) -> bool:
 
 
 def file_without_paths(file: str, content: bytes) -> bytes:
-    """The bytes of a side file for the checkpoint. They are the source's, unless those hold a path."""
+    """Return the bytes of a side file for the checkpoint. They are the source's, unless those hold a path."""
     if not may_hold_paths(file):
         return content
     return _config_without_paths(content) if file.endswith(".json") else _sentencepiece_without_paths(content)
@@ -60,13 +61,13 @@ def _config_without_paths(content: bytes) -> bytes:
     if (cleaned := without_paths(config)) == config:
         return content
     # A plan counts the source's size, so the file must not grow.
-    indented = json.dumps(cleaned, indent=2, ensure_ascii=False) + "\n"
-    compact = json.dumps(cleaned, separators=(",", ":"), ensure_ascii=False)
-    return (indented if len(indented) <= len(content) else compact).encode(errors="backslashreplace")
+    indented = (json.dumps(cleaned, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+    compact = json.dumps(cleaned, separators=(",", ":"), ensure_ascii=False).encode(errors="backslashreplace")
+    return indented if len(indented) <= len(content) else compact
 
 
 def _sentencepiece_without_paths(content: bytes) -> bytes:
-    """SentencePiece records the files that it was trained on, which encoding does not use."""
+    """Remove the record of the files that a SentencePiece model was trained on, which encoding does not use."""
     from google.protobuf.message import DecodeError
     from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
@@ -75,12 +76,8 @@ def _sentencepiece_without_paths(content: bytes) -> bytes:
     except DecodeError:  # tiktoken's files have the same names
         return content
     size = model.ByteSize()
-    for section, fields in {
-        "trainer_spec": ("input", "model_prefix", "seed_sentencepieces_file"),
-        "normalizer_spec": ("normalization_rule_tsv",),
-        "denormalizer_spec": ("normalization_rule_tsv",),
-    }.items():
-        for field, value in getattr(model, section).ListFields():
-            if field.name in fields and value:
-                getattr(model, section).ClearField(field.name)
+    for section in (model.trainer_spec, model.normalizer_spec, model.denormalizer_spec):
+        for field, value in section.ListFields():
+            if field.name in _SENTENCEPIECE_PATHS and value:
+                section.ClearField(field.name)
     return content if model.ByteSize() == size else model.SerializeToString()

@@ -1,4 +1,4 @@
-"""A PEFT LoRA adapter, merged into its base's tensors as they are read."""
+"""Merges a PEFT LoRA adapter into its base's tensors as they are read."""
 
 import copy
 import math
@@ -34,6 +34,7 @@ _WRAPPERS = {"model", "language_model", "transformer"}
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # other initialisations change the base too
 _UNMERGED = ("trainable_token_indices", "layer_replication", "alora_invocation_tokens")
 _MERGE_IT = "Merge it with PEFT's merge_and_unload, and quantize the result."
+_PICKLE = "adapter_model.bin"
 _INNER = ".base_layer"
 _HELD_FACTORS = 4  # each expert needs a few columns of lora_B, so the latest ones read are kept
 
@@ -41,7 +42,7 @@ Alpha = Annotated[float, Field(allow_inf_nan=False)]
 
 
 class AdapterConfig(Schema):
-    """Each module's rank is read from its tensors."""
+    """The keys of adapter_config.json that a merge needs. Each module's rank is read from its tensors."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -70,7 +71,7 @@ class AdapterConfig(Schema):
 
 @dataclass(frozen=True, slots=True)
 class Merged(Derived):
-    """base + scale * B A, rounded once to the base's dtype, as in PEFT's own merge."""
+    """The tensor base + scale * B A, rounded once to the base's dtype, as in PEFT's own merge."""
 
     base: Lazy  # the base's tensor, or the adapter's replacement for it
     stored_as: torch.dtype
@@ -90,7 +91,7 @@ class Merged(Derived):
         return "merged with the adapter"
 
     def fetch(self, rows: slice | None = None) -> Fetched:
-        factors = [one.read() if one else None for one in (self.b, self.a, self.magnitudes)]
+        factors = [factor.read() if factor else None for factor in (self.b, self.a, self.magnitudes)]
         if self.magnitudes and self.transposed and rows:  # the norms run down the columns
             whole = self.fetch()
             return lambda device: whole(device)[rows]
@@ -99,7 +100,7 @@ class Merged(Derived):
     def _merge(self, base: Fetched, factors: list[Tensor | None], rows: slice, device: torch.device) -> Tensor:
         values = base(device)
         precision = torch.float32 if isinstance(self.base, Derived) else self.dtype
-        b, a, magnitudes = (None if one is None else one.to(device, torch.float32) for one in factors)
+        b, a, magnitudes = (None if factor is None else factor.to(device, torch.float32) for factor in factors)
         if b is None:
             return values.to(precision)
         update = b[rows] if a is None else (b @ a[:, rows]).T if self.transposed else b[rows] @ a
@@ -124,17 +125,18 @@ def read_adapter_config(files: Files) -> AdapterConfig:
         for key, value in (config.model_extra or {}).items()
         if value and key != "runtime_config" and (key in _UNMERGED or key.startswith("use_") or key.endswith("_config"))
     ]
-    variants += [f"init_lora_weights={config.init_lora_weights}"] * (config.init_lora_weights not in _PLAIN_STARTS)
+    if config.init_lora_weights not in _PLAIN_STARTS:
+        variants.append(f"init_lora_weights={config.init_lora_weights}")
     if variants:
         raise QuantizeError(f"{origin} has {some(variants)}, which is not merged here. {_MERGE_IT}")
     if WEIGHTS not in files.sizes:
-        pickled = " Its adapter_model.bin is a pickle, which is never loaded." * ("adapter_model.bin" in files.sizes)
+        pickled = f" Its {_PICKLE} is a pickle, which is never loaded." if _PICKLE in files.sizes else ""
         raise QuantizeError(f"{files.name} has no {WEIGHTS}.{pickled} Save the adapter with safe_serialization.")
     return config
 
 
 def merge(adapter: Files, settings: AdapterConfig, base: Weights) -> Weights:
-    """Of the adapter's weights, only the header is read, unless it replaces both of two tied tables."""
+    """Return the merged weights, lazily. Only the adapter's header is read, unless it replaces two tied tables."""
     merger = _Merger(adapter.name, settings, base)
     factors: dict[str, dict[str, Stored]] = defaultdict(dict)
     for name, tensor in read_header(adapter, WEIGHTS).items():
@@ -154,8 +156,7 @@ class _Merger:
         self._tensors, self._changed = dict(base.tensors), dict[str, Merged]()
         self._tied = next((matrix for matrix in base.matrices.values() if matrix.tied), None)
         if self._tied:  # an adapter acts on the head and the embeddings apart
-            table = self._tied.tensor
-            self._tensors[f"{self._tied.name}.weight"] = self._plain(table)
+            self._tensors[f"{self._tied.name}.weight"] = self._plain(self._tied.tensor)
         self._by_stem = defaultdict(list)
         for name in self._tensors:
             self._by_stem[_stem(name)].append(name)
@@ -173,7 +174,7 @@ class _Merger:
     def _find(self, name: str) -> str:
         name = name_in_files(name, self._model_type)
         if name not in self._tensors and len(self._by_stem[_stem(name)]) != 1:
-            raise self._misfit(f"it has no tensor {name}")
+            raise self._mismatch(f"it has no tensor {name}")
         return name if name in self._tensors else self._by_stem[_stem(name)][0]
 
     def replace(self, name: str, tensor: Stored) -> None:
@@ -181,11 +182,11 @@ class _Merger:
         old = self._tensors[target]
         free = int(target in self._tables)  # the vocabulary may have grown
         if tensor.shape[free:] != old.shape[free:] or not tensor.dtype.is_floating_point:
-            raise self._misfit(f"{target} is {list(old.shape)}, and the adapter's is {list(tensor.shape)}")
+            raise self._mismatch(f"{target} is {list(old.shape)}, and the adapter's is {list(tensor.shape)}")
         self._changed[target] = replace(self._plain(target), shape=tensor.shape, base=tensor)
 
     def add_all(self, factors: Mapping[str, Mapping[str, Stored]]) -> None:
-        """`factors` are by module, and then by the end of their names."""
+        """Add the updates of `factors`, which are keyed by module and then by the end of their names."""
         blocks = dict.fromkeys(filter(None, map(_expert_block, factors)))
         stacks = {name: stack for block in blocks for name, stack in self._stacks(block, factors).items()}
         modules = [module for module in factors if not _expert_block(module)]
@@ -198,9 +199,8 @@ class _Merger:
 
     def _stacks(self, module: str, factors: Mapping[str, Mapping[str, Stored]]) -> dict[str, lora_experts.Stack]:
         """Pair each targeted parameter of a block of experts with its factors, whose names do not say which it is."""
-        parameters = {
-            f"{module}.{leaf}": held for leaf, held in lora_experts.parameters_of(self._block(module)).items()
-        }
+        by_leaf = lora_experts.parameters_of(self._block(module))
+        parameters = {f"{module}.{leaf}": matrices for leaf, matrices in by_leaf.items()}
         targeted = [name for name in parameters if self._settings.targets_parameter(name)]
         wrappers = [module + _INNER * depth for depth in reversed(range(len(targeted)))]
         is_complete = all(factors.get(wrapper, {}).keys() == {"A.weight", "B.weight"} for wrapper in wrappers)
@@ -219,13 +219,13 @@ class _Merger:
         layer = next((int(word) for word in module.split(".") if word.isdecimal()), None)
         blocks = [b for b in self._base.expert_blocks.values() if b[0].part == "text" and b[0].layer == layer]
         if len(blocks) != 1:
-            raise self._misfit(f"it has no block of experts {module}")
+            raise self._mismatch(f"it has no block of experts {module}")
         return blocks[0]
 
     def _add_to_experts(self, stacks: Mapping[str, lora_experts.Stack], alphas: Mapping[str, float]) -> None:
         is_swapped = lora_experts.are_swapped(list(stacks.values()), self._model_type)
         if is_swapped is None:
-            raise self._misfit(f"its experts do not have the shapes of the factors of {some(list(stacks), 1)}")
+            raise self._mismatch(f"its experts do not have the shapes of the factors of {some(list(stacks), 1)}")
         read_b = lru_cache(_HELD_FACTORS)(lambda name: stacks[name].b.read())
         for name, stack in stacks.items():
             scale = self._settings.scale(alphas[name], stack.rank)
@@ -234,28 +234,30 @@ class _Merger:
                 base, parts = self._changed.get(tensor) or self._tensors[tensor], self._base.parts(tensor)
                 self._merged_experts[tensor] = lora_experts.MergedExperts(base.shape, parts, base, matrices, update)
 
-    def _add(self, module: str, own: Mapping[str, Stored], alpha: float, is_parameter: bool) -> None:
-        target, is_table = self._find(f"{module}.weight"), "embedding_A" in own
+    def _add(self, module: str, factors: Mapping[str, Stored], alpha: float, is_parameter: bool) -> None:
+        target, is_table = self._find(f"{module}.weight"), "embedding_A" in factors
         plain = replace(self._changed.get(target) or self._plain(target), rounds_update=is_parameter)
         transposed = is_table or (target in self._in_out and not is_parameter)
-        a, b = (own.get(f"embedding_{side}" if is_table else f"{side}.weight") for side in "AB")
+        a, b = (factors.get(f"embedding_{side}" if is_table else f"{side}.weight") for side in "AB")
         if not (a and b) or len(a.shape) != 2 or len(b.shape) != 2 or not a.shape[0]:
             raise QuantizeError(f"{module} in {self._origin} has no two matrices lora_A and lora_B. {_MERGE_IT}")
         rank, (rows, columns) = a.shape[0], (plain.shape[::-1] if transposed else plain.shape)[:2]
         if len(plain.shape) != 2 or (b.shape, a.shape) != ((rows, rank), (rank, columns)):
-            raise self._misfit(f"{target} is {list(plain.shape)}, and its factors {list(b.shape)} and {list(a.shape)}")
-        magnitudes, scale = own.get("magnitude_vector"), self._settings.scale(alpha, rank)
+            raise self._mismatch(
+                f"{target} is {list(plain.shape)}, and its factors {list(b.shape)} and {list(a.shape)}"
+            )
+        magnitudes, scale = factors.get("magnitude_vector"), self._settings.scale(alpha, rank)
         if (magnitudes and magnitudes.shape) != ((rows,) if self._settings.use_dora else None):
             raise QuantizeError(f"{module} in {self._origin} does not have the magnitudes that use_dora says it has.")
         self._changed[target] = replace(plain, b=b, a=a, scale=scale, transposed=transposed, magnitudes=magnitudes)
-        if bias := own.get("B.bias"):
+        if bias := factors.get("B.bias"):
             target = self._find(f"{module}.bias")
             if bias.shape != self._tensors[target].shape:
-                raise self._misfit(f"{target} and its lora_B.bias differ in shape")
+                raise self._mismatch(f"{target} and its lora_B.bias differ in shape")
             self._changed[target] = replace(self._changed.get(target) or self._plain(target), b=bias, scale=scale)
 
     def finish(self) -> tuple[dict[str, Lazy], Json]:
-        """The tensors, and config.json."""
+        """Return the merged tensors, and the content of their config.json."""
         if not (self._changed or self._merged_experts):
             raise QuantizeError(f"{WEIGHTS} in {self._origin} holds no tensor. Save the adapter again.")
         tensors, changes = self._tensors | self._changed | self._merged_experts, dict[str, Any]()
@@ -278,7 +280,7 @@ class _Merger:
             return not (table.b or head.b) and same_bytes(table.base, head.base)
         return not (table or head)
 
-    def _misfit(self, what: str) -> QuantizeError:
+    def _mismatch(self, what: str) -> QuantizeError:
         return QuantizeError(
             f"The adapter {self._origin} does not fit {self._base.files.name}: {what}. If it was trained on another "
             f"model, name that with base_model=. If not: {_MERGE_IT}"

@@ -37,7 +37,7 @@ class Stack:
 
     @property
     def sides(self) -> tuple[int, int]:
-        """The outputs and inputs of one expert."""
+        """The numbers of outputs and of inputs of one expert."""
         rows, columns = self.matrices[0].shape
         return rows * len(self.matrices) // self.experts, columns
 
@@ -126,7 +126,7 @@ class MergedExperts(Derived):
     def _merge(
         self, base: Fetched, factors: Mapping[Matrix, tuple[Tensor, Tensor]], rows: slice, device: torch.device
     ) -> Tensor:
-        """PEFT rounds the update to the parameter's dtype before it adds it."""
+        """Add each update, rounded to the parameter's dtype first as PEFT does."""
         values = base(device).clone()
         for matrix, (left, right) in factors.items():
             if matrix.stacked and matrix.expert:

@@ -1,4 +1,4 @@
-"""A torch module in memory, as a source."""
+"""Opens a torch module in memory as a source."""
 
 import math
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from quantize.source.weights import Weights
 
 @dataclass(frozen=True, kw_only=True)
 class ModuleWeights(Weights):
-    """Types settle what names leave open: any nn.Linear has a role, and unknown layers have none.
+    """A module's tensors, whose layers' types settle the roles: any nn.Linear has one, and unknown layers none.
 
     The names of a tied tensor map to one object in `tensors`.
     """
@@ -27,14 +27,15 @@ class ModuleWeights(Weights):
     def matrices(self) -> dict[str, Matrix]:
         modules = dict(self.module.named_modules(remove_duplicate=False))
         tables = {id(self.tensors.get(f"{name}.weight")) for name, m in modules.items() if isinstance(m, nn.Embedding)}
-        found = {}
+        matrices = {}
         for name, matrix in find_matrices(self.tensors, self.config).items():
             if isinstance(modules.get(name), nn.Linear):
                 is_head = id(self.tensors[matrix.tensor]) in tables
-                found[name] = replace(matrix, role=matrix.role or ("lm_head" if is_head else "mlp"))
+                matrices[name] = replace(matrix, role=matrix.role or ("lm_head" if is_head else "mlp"))
             elif not matrix.tied and not matrix.stacked:
-                found[name] = matrix if matrix.role in ("embedding", "router", "conv") else replace(matrix, role=None)
-        return found
+                keeps_role = matrix.role in ("embedding", "router", "conv")
+                matrices[name] = matrix if keeps_role else replace(matrix, role=None)
+        return matrices
 
 
 def open_module(module: nn.Module) -> ModuleWeights:
@@ -57,6 +58,6 @@ def open_module(module: nn.Module) -> ModuleWeights:
 
 
 def _view(tensor: torch.Tensor) -> object:
-    """Equal for tensors that are the same values in the same memory. Empty tensors have no memory to share."""
+    """Return a key that is equal for views of the same values in the same memory. Empty tensors share none."""
     place = tensor.data_ptr() if tensor.numel() else id(tensor)
     return tensor.device, place, tensor.dtype, tensor.shape, tensor.stride()

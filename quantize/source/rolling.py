@@ -24,7 +24,7 @@ _RECENT = 3
 
 
 class Rolling:
-    """A shard is hashed and checked when it first comes, and the tensors in `kept` are copied out of it for later.
+    """Fetches each shard on demand, hashes and checks it, and copies the tensors in `kept` out of it for later.
 
     All state is in `folder`, so ranks and later attempts share it. Each process hashes what it finds there before it
     reads it, and fetches the shard again if that has changed.
@@ -45,7 +45,7 @@ class Rolling:
         is_kept = (file, offset) in self._kept
         if not is_kept or not self._is_taken_in(file):
             self._fetch(file)
-        return (self._own(file, str(offset)), 0) if is_kept else (self._paths[file], offset)
+        return (self._state_file(file, str(offset)), 0) if is_kept else (self._paths[file], offset)
 
     def release(self, keep: Collection[str]) -> None:
         for shard in self._numbers.keys() - set(keep):
@@ -53,7 +53,7 @@ class Rolling:
 
     @contextmanager
     def in_order(self) -> Iterator[None]:
-        """For one reader that has no layers to go by: only the last few shards that it fetched stay."""
+        """Keep only the last few shards fetched, for a lone reader that has no layers to release them by."""
         self._recent = deque(maxlen=_RECENT)
         try:
             yield
@@ -61,7 +61,7 @@ class Rolling:
             self._recent = None
 
     def hashes(self) -> dict[str, str]:
-        """Each shard's SHA-256. Those that nothing has read yet are fetched now, one at a time."""
+        """Return each shard's SHA-256. Those that nothing has read yet are fetched now, one at a time."""
         for shard in self._numbers:
             self.release(keep=[shard])
             if not self._is_taken_in(shard):
@@ -69,7 +69,7 @@ class Rolling:
         self.release(keep=())
         return {shard: self._hashes[shard] for shard in self._numbers}
 
-    def _own(self, shard: str, ending: str) -> Path:
+    def _state_file(self, shard: str, ending: str) -> Path:
         return self._folder / f"{self._numbers[shard]}.{ending}"
 
     def _sha256_now(self, path: Path) -> str:
@@ -78,8 +78,8 @@ class Rolling:
         return self.watch.sha256(path)
 
     def _is_taken_in(self, shard: str) -> bool:
-        if shard not in self._hashes and (record := read_sealed(self._own(shard, "json"))):
-            copies = (self._own(shard, str(offset)) for file, offset in self._kept if file == shard)
+        if shard not in self._hashes and (record := read_sealed(self._state_file(shard, "json"))):
+            copies = (self._state_file(shard, str(offset)) for file, offset in self._kept if file == shard)
             if all(path.is_file() and self._sha256_now(path) == record["copies"].get(path.name) for path in copies):
                 self._hashes[shard] = record["sha256"]
         return shard in self._hashes
@@ -91,8 +91,8 @@ class Rolling:
         if self._recent is not None:
             self._recent.append(shard)
             self.release(keep=self._recent)
-        with FileLock(self._own(shard, "lock")):
-            path, record = self._folder / "shards" / shard, read_sealed(self._own(shard, "json"))
+        with FileLock(self._state_file(shard, "lock")):
+            path, record = self._folder / "shards" / shard, read_sealed(self._state_file(shard, "json"))
             if path.exists() and not (record and self._sha256_now(path) == record["sha256"]):
                 log.warning("%s is damaged or was never checked, so it is fetched again.", path)
                 path.unlink(missing_ok=True)
@@ -108,24 +108,24 @@ class Rolling:
             if not self._is_taken_in(shard):
                 local = Files(str(path.parents[shard.count("/")]), self._files.sizes, watch=self.watch)
                 record = self._take_in(shard, local)
-                write_sealed(self._own(shard, "json"), record)
+                write_sealed(self._state_file(shard, "json"), record)
                 self._hashes[shard] = record["sha256"]
             self._paths[shard] = path
 
     def _take_in(self, shard: str, local: Files) -> Json:
-        """The hashes of the shard and of the copies."""
-        found, copies = Scan(), {}
-        scan_shard(local, shard, found, lambda amount: None)
-        hub.require_as_published(local.path(shard), found.hashes[shard])
-        require_sound(self._source, found, local)
+        """Check a fetched shard and copy its kept tensors out. Return the hashes of the shard and of the copies."""
+        scan, copies = Scan(), {}
+        scan_shard(local, shard, scan, lambda amount: None)
+        hub.require_as_published(local.path(shard), scan.hashes[shard])
+        require_sound(self._source, scan, local)
         for offset, name in ((offset, name) for (file, offset), name in self._kept.items() if file == shard):
             sha = hashlib.sha256()
-            with self._own(shard, str(offset)).open("wb") as copy:
+            with self._state_file(shard, str(offset)).open("wb") as copy:
                 for chunk in chunks(replace(self._source.stored[name], files=local)):
                     sha.update(raw(chunk))
                     copy.write(raw(chunk))
                 copy.flush()
                 os.fsync(copy.fileno())
-            self.watch.add(self._own(shard, str(offset)))
-            copies[self._own(shard, str(offset)).name] = sha.hexdigest()
-        return {"sha256": found.hashes[shard], "copies": copies}
+            self.watch.add(self._state_file(shard, str(offset)))
+            copies[self._state_file(shard, str(offset)).name] = sha.hexdigest()
+        return {"sha256": scan.hashes[shard], "copies": copies}

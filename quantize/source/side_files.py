@@ -24,6 +24,7 @@ _VOCABULARY = re.compile(
 # A user's own files may have these names too, and loaders do without them where there is a tokenizer.json.
 _OLDER_VOCABULARY = ("vocab.json", "vocab.txt", "dict.txt", "bpe.codes", "emoji.json", "prophetnet.tokenizer")
 _VOCABULARY_SUFFIXES = (".model", ".tiktoken", ".spm", ".bpe", ".vocab", ".txt", ".json", ".jsonl")
+_NO_VOCABULARY = ("config.json", "index.json")
 _SENTENCE_MODULES = "modules.json"
 _SENTENCE_SETTINGS = (_SENTENCE_MODULES, "config_sentence_transformers.json", "sentence_bert_config.json")
 _MODULE_FILE = re.compile(r"(\w+_)?config\.json|model\.safetensors|pytorch_model\.bin")
@@ -37,7 +38,7 @@ def is_tokenizer_file(file: str) -> bool:
 
 
 def is_side_file(file: str) -> bool:
-    """Whether the name alone shows a file of the tokenizer, the template, the processor, generation or the licence."""
+    """Return whether the name alone shows a file of the tokenizer, template, processor, generation or licence."""
     return is_tokenizer_file(file) or is_template_file(file) or file in _OTHER_SETTINGS or has_usual_licence_name(file)
 
 
@@ -52,7 +53,7 @@ def side_files(files: Collection[str], path: Locate) -> list[str]:
 
 
 def vocabulary_files(files: Collection[str]) -> list[str]:
-    """The files from which transformers would take the tokens."""
+    """Return the files from which transformers would take the tokens."""
     chosen = [file for file in files if _VOCABULARY.fullmatch(file)]
     if "tokenizer.json" not in files:
         chosen += [file for file in _OLDER_VOCABULARY if file in files]
@@ -64,7 +65,7 @@ def vocabulary_files(files: Collection[str]) -> list[str]:
 
 
 def _sentence_modules(files: Collection[str], path: Locate) -> list[dict[str, object]]:
-    """The entries of sentence-transformers' modules.json. A file of that name that holds anything else has none."""
+    """Return the entries of sentence-transformers' modules.json, or none if that file holds something else."""
     if _SENTENCE_MODULES not in files:
         return []
     try:
@@ -78,7 +79,7 @@ def _sentence_modules(files: Collection[str], path: Locate) -> list[dict[str, ob
 
 
 def _sentence_files(files: Collection[str], modules: list[dict[str, object]]) -> Iterator[str]:
-    """The settings of sentence-transformers, and the config and weights of each module that follows the model."""
+    """Yield the settings of sentence-transformers, and the config and weights of each module after the model."""
     if not modules:
         return
     yield from (file for file in _SENTENCE_SETTINGS if file in files)
@@ -90,7 +91,7 @@ def _sentence_files(files: Collection[str], modules: list[dict[str, object]]) ->
 
 
 def _code(files: Collection[str], path: Locate, configs: list[str], modules: list[dict[str, object]]) -> list[str]:
-    """The Python files that the configs name, and what those import. Any other script is its owner's business."""
+    """Return the Python files that the configs name, and those that they import. Other scripts are private."""
     if not any(file.endswith(".py") for file in files):
         return []
     classes = [read_json(path(file)).get("auto_map") for file in configs if file in files]
@@ -105,15 +106,10 @@ def _code(files: Collection[str], path: Locate, configs: list[str], modules: lis
 
 
 def _opened_by(code: list[str], files: Collection[str], path: Locate) -> Iterator[str]:
-    """The vocabularies whose names the code of a tokenizer or a processor spells out."""
+    """Yield the vocabularies whose names the code of a tokenizer or a processor spells out."""
     for script in (script for script in code if "token" in script or "process" in script):
-        for name in re.findall(r"""["']([\w.-]+)["']""", _text(path(script))):
-            if (
-                name in files
-                and name.endswith(_VOCABULARY_SUFFIXES)
-                and not name.endswith(("config.json", "index.json"))
-            ):
-                yield name
+        names = (name for name in re.findall(r"""["']([\w.-]+)["']""", _text(path(script))) if name in files)
+        yield from (name for name in names if name.endswith(_VOCABULARY_SUFFIXES) and not name.endswith(_NO_VOCABULARY))
 
 
 def _text(script: Path) -> str:

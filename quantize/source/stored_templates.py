@@ -20,16 +20,18 @@ def is_template_file(file: str) -> bool:
 
 
 def templates_as_files(files: Collection[str], path: Callable[[str], Path]) -> dict[str, bytes]:
-    """A folder's templates as the Jinja files that transformers would save, which win over any in a JSON file."""
+    """Return a folder's templates as the Jinja files that transformers would save. Those win over any in JSON."""
     if jinja_files := [file for file in files if _JINJA_FILE.fullmatch(file)]:
         return {file: path(file).read_bytes() for file in jinja_files}
     embedded = (read_json(path(file)).get(KEY) for file in (*CONFIGS_WITH_TEMPLATE, _PROCESSOR_FILE) if file in files)
-    templates: Any = next(filter(None, embedded), {})
-    if isinstance(templates, list):
-        templates = {entry.get("name"): entry.get("template") for entry in templates if isinstance(entry, dict)}
-    elif not isinstance(templates, dict):
-        templates = {"default": templates}
-    named = {
-        _DEFAULT_FILE if name == "default" else f"{_FOLDER}/{name}.jinja": text for name, text in templates.items()
-    }
+    templates = by_name(next(filter(None, embedded), None))
+    named = {f"{_FOLDER}/{name}.jinja": text for name, text in templates.items() if name != "default"}
+    named[_DEFAULT_FILE] = templates.get("default")
     return {file: text.encode() for file, text in named.items() if is_template_file(file) and isinstance(text, str)}
+
+
+def by_name(setting: Any) -> dict[Any, Any]:
+    """Return by name the templates of a `chat_template` setting: one text, a mapping, or a list of named ones."""
+    if isinstance(setting, list) and all(isinstance(entry, dict) for entry in setting):
+        return {entry.get("name"): entry.get("template") for entry in setting}
+    return setting if isinstance(setting, dict) else {"default": setting} if setting else {}

@@ -10,7 +10,7 @@ Stamp = tuple[int, int, int, int]
 
 
 def _stamp(status: os.stat_result) -> Stamp:
-    """No program can set a file's ctime. The device is left out, since each node numbers a shared one differently."""
+    """Return what shows a change: no program can set a ctime. Each node numbers a shared device differently."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
@@ -29,7 +29,7 @@ class Watch:
         return path in self._stamps
 
     def add(self, path: Path) -> int:
-        """Watch the file as it is now, forgetting what it was. Returns its size."""
+        """Watch the file as it is now, forgetting what it was, and return its size."""
         status = path.stat()
         self._hashes.pop(path, None)
         self._stamps[path] = _stamp(status)
@@ -49,7 +49,7 @@ class Watch:
             self.check(path)
 
     def sha256(self, path: Path) -> str:
-        """The file is read only the first time."""
+        """Return the file's hash, for which it is read only the first time."""
         if path in self._hashes:
             self.check(path)
             return self._hashes[path]
@@ -65,7 +65,7 @@ class Watch:
                 raise _changed(path)
 
     def read_into(self, path: Path, offset: int, buffer: memoryview) -> int:
-        """Returns the number of bytes read. The stamp is taken afterwards, from the very file that was read."""
+        """Fill `buffer` and return the bytes read. The stamp is taken afterwards, from the very file that was read."""
         for _ in range(2):
             with path.open("rb") as stream:
                 stream.seek(offset)

@@ -7,7 +7,7 @@ tokenizer.json. Many published configs name the wrong class, and it exempts thos
 import json
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ def read_settings(folder: Path, file: str = SETTINGS) -> Json:
 
 
 def has_own_code(settings: Json) -> bool:
-    """Whether the content of a tokenizer_config.json names a class in the model's own code."""
+    """Return whether the content of a tokenizer_config.json names a class in the model's own code."""
     classes = settings.get("auto_map")
     return bool(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)
 
@@ -36,13 +36,8 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> tuple[Any, 
     """Return the tokenizer, and the contents of the files that had to be replaced or added to get it."""
     import transformers
 
-    settings = read_settings(folder)
-    corrections: dict[str, bytes]
     with loading(folder, "tokenizer"):
-        if trust_remote_code and has_own_code(settings):
-            tokenizer, corrections = load_stock(folder, trust_remote_code), {}
-        else:
-            tokenizer, corrections = _stock_and_corrections(folder, settings, trust_remote_code)
+        tokenizer, corrections = _stock_and_corrections(folder, trust_remote_code)
         if corrections:
             with overlaid(folder, corrections) as corrected:
                 tokenizer = _made_repeatable(transformers.PreTrainedTokenizerFast.from_pretrained(corrected))
@@ -78,9 +73,7 @@ def loading(folder: Path | str, what: str) -> Iterator[None]:
         yield
     except (KeyboardInterrupt, SystemExit, QuantizeError):
         raise
-    except (
-        BaseException
-    ) as error:  # tokenizers raises plain Exception for a damaged file, and its panics are not even that
+    except BaseException as error:  # a panic in tokenizers is not an Exception
         reason = " ".join(str(error).split())[:400]
         if "trust_remote_code" in str(error):
             remedy = "It needs the model's own code: read that code, then pass trust_remote_code=true."
@@ -114,28 +107,32 @@ def _made_repeatable(tokenizer: Any) -> Any:
     return tokenizer
 
 
-def _stock_and_corrections(folder: Path, settings: Json, trust_remote_code: bool) -> tuple[Any, dict[str, bytes]]:
+def _stock_and_corrections(folder: Path, trust_remote_code: bool) -> tuple[Any, dict[str, bytes]]:
+    """Return what transformers makes of the folder, if anything, and the files that would correct that."""
+    settings = read_settings(folder)
+    if trust_remote_code and has_own_code(settings):
+        return load_stock(folder, trust_remote_code), {}
     if (folder / FILE).is_file():
         stock = load_stock(folder, trust_remote_code)
         if not hasattr(stock, "backend_tokenizer"):
             return stock, {}
-        true = _made_repeatable(Tokenizer.from_file(str(folder / FILE)))
-        unlisted = _unlisted_ids(folder, settings, true)
-        if not unlisted and _splits_alike(stock.backend_tokenizer, true):
+        original = _made_repeatable(Tokenizer.from_file(str(folder / FILE)))
+        unlisted = _unlisted_ids(folder, settings, original)
+        if not unlisted and _splits_alike(stock.backend_tokenizer, original):
             return stock, {}
-        return stock, {SETTINGS: _corrected_settings(settings | unlisted, true, stock.special_tokens_map)}
+        return stock, {SETTINGS: _corrected_settings(settings | unlisted, original, stock.special_tokens_map)}
     if has_own_code(settings):
         load_stock(folder)  # refuses if transformers has no class to stand in for that code
     if not (converted := _converted(folder, settings)):
         return load_stock(folder, trust_remote_code), {}
-    true, special = converted
-    settings = settings | _unlisted_ids(folder, settings, true)
+    original, special = converted
+    settings = settings | _unlisted_ids(folder, settings, original)
     special |= read_settings(folder, "special_tokens_map.json")
-    return None, {FILE: true.to_str().encode(), SETTINGS: _corrected_settings(settings, true, special)}
+    return None, {FILE: original.to_str().encode(), SETTINGS: _corrected_settings(settings, original, special)}
 
 
 def _splits_alike(first: Tokenizer, second: Tokenizer) -> bool:
-    """The classes also decide where SentencePiece's space goes around added tokens, by `legacy`. That stands."""
+    """Return whether both split the probe text alike. Added tokens are not tried: `legacy` rightly decides those."""
 
     def behaviour(backend: Tokenizer) -> tuple[object, ...]:
         ids = backend.encode(probes.WHOLE, add_special_tokens=False).ids
@@ -152,11 +149,9 @@ def _converted(folder: Path, settings: Json) -> tuple[Tokenizer, Json] | None:
         return sentencepiece_model.convert(path, settings)
     if not ((folder / "vocab.json").is_file() and (folder / "merges.txt").is_file()):
         return None
-    try:
+    with suppress(ValueError):  # the class that transformers has for this model_type does not read these two files
         if probes.round_trip(load_stock(folder)) == probes.SENTENCE:
             return None
-    except ValueError:  # the class that transformers has for this model_type does not read these two files
-        pass
     kind = getattr(transformers, str(settings.get("tokenizer_class")).removesuffix("Fast"), None)
     if "merges_file" not in getattr(kind, "vocab_files_names", ()):
         kind = None
@@ -164,12 +159,12 @@ def _converted(folder: Path, settings: Json) -> tuple[Tokenizer, Json] | None:
     return tokenizer.backend_tokenizer, dict(tokenizer.special_tokens_map)
 
 
-def _unlisted_ids(folder: Path, settings: Json, true: Tokenizer) -> Json:
+def _unlisted_ids(folder: Path, settings: Json, original: Tokenizer) -> Json:
     """Return the setting that fills the gaps between added tokens' ids. transformers would close them up."""
     listed = settings.get("added_tokens_decoder") or {
         str(index): {"content": token} for token, index in read_settings(folder, "added_tokens.json").items()
     }
-    ids = range(true.get_vocab_size(), max(map(int, listed), default=0))
+    ids = range(original.get_vocab_size(), max(map(int, listed), default=0))
     if len(ids) > len(listed) + _MOST_UNLISTED_IDS:
         raise ValueError(f"an added token has the id {ids.stop:,}, far beyond the vocabulary")
     fillers = {str(index): {"content": filler(index), "special": True} for index in ids if str(index) not in listed}
@@ -181,12 +176,12 @@ def filler(index: int) -> str:
     return f"[PAD{index}]"
 
 
-def _corrected_settings(settings: Json, true: Tokenizer, special: Json) -> bytes:
+def _corrected_settings(settings: Json, original: Tokenizer, special: Json) -> bytes:
     """Name the plain class, and the `special` tokens that the former class had as its defaults."""
     defaults = {
         key: token
         for key, token in special.items()
-        if not settings.get(key) and (not isinstance(token, str) or true.token_to_id(token) is not None)
+        if not settings.get(key) and (not isinstance(token, str) or original.token_to_id(token) is not None)
     }
     corrected = settings | defaults | {"tokenizer_class": _PLAIN_CLASS}
     return (json.dumps(corrected, indent=2) + "\n").encode()

@@ -9,6 +9,7 @@ from typing import Any
 from quantize.config.text import read_text
 from quantize.errors import QuantizeError
 from quantize.jsonfile import parse_json
+from quantize.source import stored_templates
 from quantize.source.matrices import text_config
 from quantize.tokens import probes
 from quantize.tokens.loading import SETTINGS, has_own_code, load_tokenizer, overlaid, read_settings
@@ -51,10 +52,8 @@ def read_tokens_without_code(folder: Path) -> ModelTokens:
 
 
 def named_templates(source: object, folder: Path) -> dict[str, str]:
-    """Return by name the templates of a `chat_template` setting: one text, a mapping, or a list of named ones."""
-    if isinstance(source, list) and all(isinstance(entry, dict) for entry in source):
-        source = {entry.get("name"): entry.get("template") for entry in source}
-    templates: Any = source if isinstance(source, dict) else {"default": source} if source else {}
+    """Return by name the templates of the `chat_template` setting `source`, and refuse any that is no text."""
+    templates = stored_templates.by_name(source)
     if not all(isinstance(text, str) for pair in templates.items() for text in pair):
         raise QuantizeError(f"The chat_template in {folder / SETTINGS} is no text. Restore the file from its origin.")
     return templates
@@ -66,7 +65,7 @@ def pick_template(templates: dict[str, str], has_tools: bool) -> str | None:
 
 
 def _processor_template(folder: Path) -> object:
-    """Some vision-language models keep their only template in a file that the tokenizer does not read."""
+    """Return the template in chat_template.json, where some vision-language models keep their only one."""
     path = folder / "chat_template.json"
     try:
         return parse_json(read_text(path))["chat_template"] if path.is_file() else None

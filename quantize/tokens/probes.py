@@ -2,9 +2,8 @@
 
 from typing import Any
 
+# Every sound tokenizer gives this back, even one that folds case or knows no other script.
 SENTENCE = "the cat sat on 3 mats and then ran home"
-"""Every sound tokenizer gives this back, even one that folds case or knows no other script."""
-
 WORDS = (
     "Word camelCaseName HTTPServer it's IT'S we'll 'tis 7 42 1234567 3.14 x2y a_b-c (x).get ... /path// é Привет "
     "中文abcかなカナ한글。 €5 🙂🙂 !! The quick brown fox, understandably, jumped over thirty internationalists."
@@ -12,10 +11,8 @@ WORDS = (
 SPACES = "two  and   three spaces\n\n\tTab \r\n x ...\n/path//\n    1. item\n        return  2 !!\n\n  end \n"
 MARKS = "नमस्ते दुनिया"
 UNNORMALIZED = "e\u0301te\u0301 ½² ﬁ， \u00a0x"
-
+# No Unicode normal form changes this, and it neither begins with a space nor holds an added token.
 PLAIN = f"{WORDS} {SPACES}{MARKS}"
-"""No Unicode normal form changes this, and it neither begins with a space nor holds an added token."""
-
 WHOLE = f"{PLAIN} {UNNORMALIZED} \n"
 
 TOOL = {

@@ -63,7 +63,7 @@ def convert(path: Path, settings: Json) -> tuple[Tokenizer, dict[str, str]] | No
         raise ValueError(f"{path.name} has no equal in the tokenizers library")
     named = {"bos_token": original.bos_id(), "eos_token": original.eos_id(), "unk_token": original.unk_id()}
     special = {key: str(tokenizer.id_to_token(index)) for key, index in named.items() if index >= 0}
-    tokenizer.post_processor = _framing(tokenizer, special | {k: v for k, v in settings.items() if v}, settings)
+    tokenizer.post_processor = _framing(tokenizer, special, settings)
     return tokenizer, special
 
 
@@ -84,15 +84,12 @@ def _tokenizer(proto: Any, settings: Json) -> Tokenizer:
     if has_prefix and (settings.get("legacy") is False or _Piece.USER_DEFINED in kinds.values()):
         tokenizer.normalizer = normalizers.Sequence(steps)
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, prepend_scheme="first", split=False)
-    tokenizer.add_tokens(
-        [
-            AddedToken(
-                name, special=kind != _Piece.USER_DEFINED, normalized=SPACE_MARK in name and kind != _Piece.CONTROL
-            )
-            for name, kind in kinds.items()
-            if kind in (_Piece.UNKNOWN, _Piece.CONTROL, _Piece.USER_DEFINED)
-        ]
-    )
+    added = [
+        AddedToken(name, special=kind != _Piece.USER_DEFINED, normalized=SPACE_MARK in name and kind != _Piece.CONTROL)
+        for name, kind in kinds.items()
+        if kind in (_Piece.UNKNOWN, _Piece.CONTROL, _Piece.USER_DEFINED)
+    ]
+    tokenizer.add_tokens(added)
     return tokenizer
 
 
@@ -106,12 +103,12 @@ def _model(proto: Any, names: list[str]) -> Any:
     return merging_by_score(ids, scores, names[unknown], trainer.byte_fallback)
 
 
-def _framing(tokenizer: Tokenizer, named: Json, settings: Json) -> Any:
+def _framing(tokenizer: Tokenizer, defaults: Json, settings: Json) -> Any:
     """Return the step that adds BOS and EOS. Models with such a vocabulary begin with BOS unless they say otherwise."""
     listed = {token["content"]: int(index) for index, token in settings.get("added_tokens_decoder", {}).items()}
     template, special = "$A", []
     for end, form, by_default in (("bos", "{token} {rest}", True), ("eos", "{rest} {token}", False)):
-        token = named.get(f"{end}_token")
+        token = settings.get(f"{end}_token") or defaults.get(f"{end}_token")
         token = token["content"] if isinstance(token, dict) else token
         index = listed.get(token, tokenizer.token_to_id(token)) if token else None
         if index is not None and settings.get(f"add_{end}_token", by_default):

@@ -1,5 +1,7 @@
 """What a checkpoint must hold so that transformers and vLLM give it the tokens that it was calibrated on."""
 
+import fnmatch
+
 from quantize.errors import QuantizeError
 from quantize.source.files import Files
 from quantize.source.side_files import vocabulary_files
@@ -19,10 +21,8 @@ _OVERRULED = (
 
 
 def has_tokenizer(files: Files) -> bool:
-    """Whether the folder holds a vocabulary or a tokenizer's code, and not only settings for one."""
-    return bool(vocabulary_files(files.sizes)) or any(
-        file.startswith("tokeniz") for file in files.side_files() if file.endswith(".py")
-    )
+    """Return whether the folder holds a vocabulary or a tokenizer's code, and not only settings for one."""
+    return bool(vocabulary_files(files.sizes) or fnmatch.filter(files.side_files(), "tokeniz*.py"))
 
 
 def corrected_files(files: Files) -> dict[str, bytes]:

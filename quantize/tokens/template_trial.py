@@ -10,7 +10,6 @@ import resource
 import signal
 import sys
 from contextlib import suppress
-from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
@@ -43,17 +42,17 @@ def _compiled(source: str) -> jinja2.Template:
         value, ensure_ascii=ensure_ascii, **options
     )
     # raise_exception is left undefined, so calling it ends the trial as it ends the real rendering.
-    return environment.from_string(source, {"strftime_now": datetime.now().strftime})
+    return environment.from_string(source)
 
 
 def _fault(request: str) -> str:
     seconds = min(_SECONDS + len(request) / _BYTES_FOR_A_SECOND, _MOST_SECONDS)
-    room = _CHARACTERS + _CHARACTERS_FOR_A_BYTE * len(request)
+    allowance = _CHARACTERS + _CHARACTERS_FOR_A_BYTE * len(request)
     signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
         source, variables = json.loads(request)
         for text in _compiled(source).generate(variables):
-            if (room := room - len(text)) < 0:
+            if (allowance := allowance - len(text)) < 0:
                 return "writes far more than the conversation holds"
     except MemoryError:
         return f"takes over {_MEMORY >> 30} GiB of memory"

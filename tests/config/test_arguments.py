@@ -45,6 +45,8 @@ def test_text_reaches_the_settings_as_it_was_typed(text):
         (["recipe=fp8", "modle=x"], "unknown key modle. Did you mean model"),
         (["recipe=fp8", "calib.samples=0"], "calib.samples: .*greater than 0"),
         (["recipe=fp8", "data=absent.txt"], "data=absent.txt is not known"),
+        (["recipe=fp8", "data=~absent.txt"], "data=~absent.txt is not known"),
+        (["recipe=~absent.yaml"], "There is no recipe '~absent.yaml'"),
         (["recipe=fp8", "export=modelop"], "Did you mean modelopt"),
         (["recipe=fp8", "recipe.calibrator=max,mse"], "multirun"),
         (["recipe=fp8", "stray"], "key=value"),

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 import quantize
 from quantize.source.files import locate
-from quantize.source.local_paths import without_paths
+from quantize.source.local_paths import file_without_paths, without_paths
 
 TERMS = "Copyright the authors. Permission is hereby granted, without warranty."
 
@@ -76,6 +76,12 @@ def test_the_modules_of_sentence_transformers_reach_the_checkpoint(own_model, ru
     for name in (*needed, "head/model.safetensors"):
         assert (done.checkpoint / name).read_bytes() == (source / name).read_bytes()
     assert done.metrics["left_out_files"] == sorted(stray) and quantize.verify(done.checkpoint).ok
+
+
+def test_a_config_in_another_script_does_not_grow_as_its_path_is_removed():
+    config = {"name_or_path": "/a/b", "additional_special_tokens": ["<|开始思考|>"] * 20}
+    content = json.dumps(config, ensure_ascii=False).encode()
+    assert len(file_without_paths("tokenizer_config.json", content)) < len(content)
 
 
 def test_paths_leave_a_config_and_tokens_and_hub_ids_stay():

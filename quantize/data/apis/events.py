@@ -1,4 +1,4 @@
-"""The events of a streamed response, from the text or the list in which a log kept them."""
+"""Reads the events of a streamed response from the text or the list in which a log kept them."""
 
 import base64
 import json
@@ -32,8 +32,7 @@ class Events:
 
     events: list[Json]
     rest: str = ""
-    is_framed: bool = False
-    """Whether the text was in a streaming protocol, and so cannot be an answer that merely is JSON."""
+    is_framed: bool = False  # the text was in a streaming protocol, and so cannot be an answer that merely is JSON
     has_end_mark: bool = False
 
 

@@ -1,4 +1,4 @@
-"""What a server, a proxy or a client library gives in place of an answer when a request fails."""
+"""Recognises what a server, a proxy or a client library gives in place of an answer when a request fails."""
 
 import re
 from collections.abc import Callable
@@ -32,13 +32,13 @@ _HEAD_CHARACTERS = 4096
 
 
 def is_failed_status(key: str, value: Any) -> bool:
-    """`key` is a plain name. A table holds a number as text."""
+    """Return whether a field with the plain name `key` is a failed status. A table holds a number as text."""
     is_scalar = isinstance(value, str | int | float)
     return is_scalar and bool(_STATUS_KEYS.fullmatch(key) and _FAILED_STATUS.fullmatch(str(value).strip()))
 
 
 def is_error_field(key: str, value: Any) -> bool:
-    """Whether this key of a response says that the response is an error."""
+    """Return whether this key of a response says that the response is an error."""
     if key in ("type", "object"):
         return value in ("error", "errored")
     if isinstance(value, dict):  # Parquet gives every row all the keys that any has.
@@ -47,17 +47,17 @@ def is_error_field(key: str, value: Any) -> bool:
 
 
 def is_error_object(mapping: Json) -> bool:
-    """Whether `mapping` tells of an error and of nothing else. An answer in JSON may have an `error` among its keys."""
+    """Return whether `mapping` tells of an error and nothing else. An answer in JSON may have an `error` key too."""
     fields = {plain_name(str(key)): value for key, value in mapping.items() if value is not None}
     if len(fields) == 1 and isinstance(text := fields.get("message") or fields.get("detail"), str):
         return bool(re.match(rf"({_PHRASES})\b", text.casefold()))
     if not any(is_error_field(*field) or is_failed_status(*field) for field in fields.items()):
         return False
-    return all(_ERROR_KEYS.fullmatch(k) or _STATUS_KEYS.fullmatch(k) or _AROUND_AN_ERROR.fullmatch(k) for k in fields)
+    return all(any(keys.fullmatch(key) for keys in (_ERROR_KEYS, _STATUS_KEYS, _AROUND_AN_ERROR)) for key in fields)
 
 
 def is_error_text(text: str, *, is_http_body: bool, request: Callable[[], str]) -> bool:
-    """Whether `text` is an error page or a client library's message.
+    """Return whether `text` is an error page or a client library's message.
 
     No API's body is a web page. Elsewhere, such a text is a real answer if the request was about HTTP or HTML.
     """

@@ -1,4 +1,4 @@
-"""What a logged response really holds: an answer, the beginning of one, or an error."""
+"""Finds what a logged response really holds: an answer, the beginning of one, or an error."""
 
 import re
 from collections.abc import Iterator
@@ -13,12 +13,10 @@ from quantize.data.fields import names, values
 from quantize.data.fields.values import Cells, is_blank
 
 _REQUEST_WRAPPERS = ("request", "req", "params", "request_body")
-_OF_A_REQUEST = frozenset(
-    (
-        *(*names.MESSAGES, *names.OTHER_MESSAGES, *names.PROMPT, *names.OTHER_PROMPT, *names.CONTEXT, *names.HISTORY),
-        *(*names.SYSTEM, *names.TOOLS, *names.IMAGE),
-    )
-)
+_OF_A_REQUEST = {
+    *(*names.MESSAGES, *names.OTHER_MESSAGES, *names.PROMPT, *names.OTHER_PROMPT, *names.CONTEXT, *names.HISTORY),
+    *(*names.SYSTEM, *names.TOOLS, *names.IMAGE),
+}
 _NOT_LOOKED_INTO = frozenset(names.ASIDE) - {"error"}
 _DEEPEST_FIELD = 4
 _REQUEST, _RESPONSE, _OTHER, _ASIDE = "request", "response", "other", "aside"  # What a cell can belong to.
@@ -107,7 +105,7 @@ def _fields(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
 
 
 def _join_thinking(cells: Cells, looked_at: list[str]) -> None:
-    """Ollama's generate endpoint has the reasoning beside the answer, with no turn around the two."""
+    """Make one turn of the `thinking` and the `response` that Ollama's generate endpoint gives side by side."""
     for name in looked_at:
         prefix = name.removesuffix("thinking")
         answer = cells.get(f"{prefix}response")
@@ -159,18 +157,14 @@ def _replace(cells: Cells, name: str, path: str, answer: list[Any] | None, respo
     else:
         del cells[name]
         cells[f"{name}.choices"] = answer
-    if response_column and _overlap(response_column, path):
+    if response_column and (names.leads_to(response_column, path) or names.leads_to(path, response_column)):
         cells[response_column] = answer
-
-
-def _overlap(path: str, other: str) -> bool:
-    return all(step == other_step for step, other_step in zip(names.steps(path), names.steps(other), strict=False))
 
 
 def _drop_failure(
     cells: Cells, fields: list[tuple[str, str, Any]], sides: dict[str, str], response_column: str | None
 ) -> Outcome | None:
-    """An error inside a response speaks for that response alone, and one beside it for the whole row."""
+    """Remove the responses that are errors. An error inside one speaks for it alone, and one beside it for all."""
     asked = [name for name, side in sides.items() if side == _REQUEST]
     is_log = any(names.steps(name)[0] in _REQUEST_WRAPPERS for name in asked)
     responses = [
@@ -198,7 +192,8 @@ def _drop_failure(
         if is_error:
             has_failed = True
             failed |= {column for column in responses if names.steps(column)[: len(wrapper)] == wrapper}
-            failed |= {name} if wrapper or is_log else set()
+            if wrapper or is_log:
+                failed.add(name)
     if not has_failed or texts - failed:
         return None
     for name in failed:

@@ -1,4 +1,4 @@
-"""A streamed response of each API, put together as it would have been sent in one piece."""
+"""Puts each API's streamed response together as it would have been sent in one piece."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -21,10 +21,8 @@ _RESPONSES_TEXTS = {
 
 
 class Assembled(NamedTuple):
-    """`items` are choices or output items. `has_ended` says whether the API's own last event arrived."""
-
-    items: list[Json]
-    has_ended: bool
+    items: list[Json]  # choices, or output items
+    has_ended: bool  # whether the API's own last event arrived
 
 
 Assembler = Callable[[list[Json]], Assembled]
@@ -47,7 +45,7 @@ def assembler_for(events: list[Any]) -> Assembler | None:
         if kind in _ANTHROPIC_EVENTS:
             return _anthropic
         if _lists_mappings_with(event.get("candidates"), ("content", "finishReason", "finish_reason"), (dict, str)):
-            return _gemini if _is_gemini(event["candidates"][0]) else None
+            return None if isinstance(event["candidates"][0].get("content"), str) else _gemini
         if first(event, (*_BEDROCK_EVENTS, "contentBlockIndex")) is not None:
             return _bedrock
         if _is_ollama(event, is_alone=len(events) == 1):
@@ -69,10 +67,6 @@ def _is_openai(event: Json) -> bool:
     if _lists_mappings_with(choices, ("text",), str):
         return bool({"index", "finish_reason"} & event["choices"][0].keys())
     return _lists_mappings_with(choices, ("delta", "message"), dict)
-
-
-def _is_gemini(candidate: Json) -> bool:
-    return not isinstance(candidate.get("content"), str)
 
 
 def _is_ollama(event: Json, *, is_alone: bool) -> bool:
@@ -105,7 +99,7 @@ class _Turn:
             call["arguments"].append(arguments)
 
     def choice(self, has_ended: bool) -> Json:
-        """A call whose arguments were still arriving when the stream was cut is left out."""
+        """Return the turn as an OpenAI choice, without any call whose arguments were cut off."""
         parts = [
             {"type": kind, "text": _joined(pieces)}
             for kind in ("reasoning", "text")
@@ -121,7 +115,7 @@ class _Turn:
 
 
 def _joined(pieces: list[str]) -> str:
-    """JSON spells an emoji as two halves, which may come in two events. A half that stays alone is dropped."""
+    """Join pieces of text. JSON spells an emoji as two halves, which may come apart; a lone half is dropped."""
     return "".join(pieces).encode("utf-16-le", "surrogatepass").decode("utf-16-le", "ignore")
 
 
@@ -138,7 +132,7 @@ def _assembled(turns: Iterable[_Turn], has_ended: bool) -> Assembled:
 
 
 def _openai(chunks: list[Json]) -> Assembled:
-    """OpenAI's chat and completions APIs, and the servers that follow them."""
+    """Assemble a stream of OpenAI's chat or completions API, or of a server that follows them."""
     choices = [choice for chunk in chunks for choice in chunk.get("choices") or ()]
     if all(choice.get("message") and choice.get("delta") is None for choice in choices):
         return Assembled(choices, bool(choices))
@@ -150,10 +144,8 @@ def _openai(chunks: list[Json]) -> Assembled:
         turn.add("reasoning", delta.get("reasoning_content") or delta.get("reasoning") or delta.get("thinking"))
         turn.add("text", delta.get("refusal"), "refusal")
         _add_content(turn, delta.get("content"))
-        calls = delta.get("tool_calls") or (
-            [{"function": delta["function_call"]}] if delta.get("function_call") else []
-        )
-        for position, call in enumerate(calls):
+        old_style = [{"function": delta["function_call"]}] if delta.get("function_call") else []
+        for position, call in enumerate(delta.get("tool_calls") or old_style):
             # Some servers give every call the same index, or none, and tell them apart by id.
             place = (turn, position if call.get("index") is None else call["index"])
             identity = call_ids[place] = call.get("id") or call_ids.get(place)
@@ -165,7 +157,7 @@ def _openai(chunks: list[Json]) -> Assembled:
 
 
 def _add_content(turn: _Turn, content: Any, kind: str = "text") -> None:
-    """A delta's content is a string, or a list of text and thinking parts."""
+    """Add a delta's content, which is a string or a list of text and thinking parts."""
     for part in content if isinstance(content, list) else [content]:
         if not isinstance(part, dict):
             turn.add(kind, part)
@@ -178,7 +170,7 @@ def _add_content(turn: _Turn, content: Any, kind: str = "text") -> None:
 
 
 def _responses(events: list[Json]) -> Assembled:
-    """OpenAI's Responses API, which sends each item whole after its pieces, and all items again at the end."""
+    """Assemble OpenAI's Responses API, which sends each item whole after its pieces, and all again at the end."""
     last = next((event for event in events if event.get("type") in ("response.completed", "response.incomplete")), None)
     if last and (output := (last.get("response") or {}).get("output")):
         return Assembled(output, True)
@@ -229,7 +221,7 @@ def _gemini(chunks: list[Json]) -> Assembled:
 
 
 def _bedrock(events: list[Json]) -> Assembled:
-    """Bedrock's ConverseStream. An event is its payload, with or without its name around it."""
+    """Assemble Bedrock's ConverseStream. An event is its payload, with or without its name around it."""
     turn, has_ended = _Turn(), False
     for event in events:
         payload = first(event, _BEDROCK_EVENTS) or event
@@ -243,7 +235,7 @@ def _bedrock(events: list[Json]) -> Assembled:
 
 
 def _ollama(chunks: list[Json]) -> Assembled:
-    """Ollama's chat and generate endpoints. A call arrives in one piece."""
+    """Assemble a stream of Ollama's chat or generate endpoint. A call arrives in one piece."""
     turn = _Turn()
     for number, chunk in enumerate(chunks):
         message = chunk.get("message") or {"content": chunk.get("response"), "thinking": chunk.get("thinking")}
@@ -266,7 +258,7 @@ def _whole_response(response: Json) -> list[Json]:
 
 
 def _first_whole_response(responses: list[Json]) -> Assembled:
-    """Further responses become further choices where they can, so that they are reported as unused."""
+    """Take the first of several unstreamed responses. The others become choices, to be reported as unused."""
     answer, *others = filter(None, map(_whole_response, responses))
     if others and len(answer) == 1:
         return Assembled([{"message": items[-1]} for items in (answer, *others)], True)

@@ -1,4 +1,4 @@
-"""Tool calls and tool definitions of any API, in the form that chat templates take."""
+"""Converts the tool calls and tool definitions of any API to the form that chat templates take."""
 
 from contextlib import suppress
 from typing import Any
@@ -11,7 +11,7 @@ _SCHEMA = ("parameters", "input_schema", "inputSchema")
 
 
 def tool_call(call: Any) -> Json | None:
-    """None if `call` names no tool."""
+    """Return `call` in OpenAI's form, or None if it names no tool."""
     if not isinstance(call, dict):
         return None
     if isinstance(function := call.get("function"), dict):
@@ -25,7 +25,7 @@ def tool_call(call: Any) -> Json | None:
 
 
 def _arguments(given: Any) -> Json:
-    """Always a mapping. Logs hold it as a JSON string, some of them twice over, and a model may write anything."""
+    """Return a call's arguments as a mapping. Logs hold them as JSON, some twice over, and a model may err."""
     for _ in range(2):
         with suppress(ValueError):
             given = parse_json(given, strict=False) if isinstance(given, str) else given
@@ -35,11 +35,11 @@ def _arguments(given: Any) -> Json:
 
 
 def definitions(tools: list[Any]) -> list[Any]:
-    found: list[Any] = []
+    converted: list[Any] = []
     for tool in tools:
         declared = isinstance(tool, dict) and first(tool, ("functionDeclarations", "function_declarations"))
-        found += map(_definition, declared if isinstance(declared, list) else [tool])
-    return found
+        converted += map(_definition, declared if isinstance(declared, list) else [tool])
+    return converted
 
 
 def _definition(tool: Any) -> Any:

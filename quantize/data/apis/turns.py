@@ -1,4 +1,4 @@
-"""Turns as OpenAI, Anthropic, Gemini, Bedrock and ShareGPT spell them, brought to one spelling."""
+"""Converts turns as OpenAI, Anthropic, Gemini, Bedrock and ShareGPT spell them to one spelling."""
 
 from typing import Any
 
@@ -13,14 +13,13 @@ _ROLE_KEYS = ("role", "from", "speaker", "type")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
 _CALL_KEYS = ("tool_calls", "function_call")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_SAYING_KEYS = (*_CONTENT_KEYS, *_CALL_KEYS, *_REASONING_KEYS, "refusal")
+_BODY_KEYS = (*_CONTENT_KEYS, *_CALL_KEYS, *_REASONING_KEYS, "refusal")
 _KEPT_KEYS = ("name", "tool_call_id")
+_ASSISTANTS = ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bing", "bard", "function_call")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(
-        ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "bing", "bard", "function_call"), "assistant"
-    ),
+    **dict.fromkeys(_ASSISTANTS, "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
 
@@ -40,14 +39,16 @@ _NOT_READ = ("audio", "input_audio", "audio_url", "video", "input_video", "video
 
 
 def is_turn(value: Any) -> bool:
-    if not isinstance(value, dict):
-        return False
-    turn = _lower_keys(value)
-    return _role(turn) is not None and any(key in turn for key in _SAYING_KEYS)
+    turn = _lower_keys(value) if isinstance(value, dict) else {}
+    return _role(turn) is not None and any(key in turn for key in _BODY_KEYS)
+
+
+def is_empty(message: Message) -> bool:
+    return not (message["content"] or "tool_calls" in message or "reasoning_content" in message)
 
 
 def is_structured(value: Any) -> bool:
-    """Whether this is what an API sends or returns, and not some other mapping or list."""
+    """Return whether `value` is what an API sends or returns, and not some other mapping or list."""
     if not isinstance(value, list):
         return is_turn(value)
     if not value or not isinstance(head := value[0], dict):
@@ -66,7 +67,7 @@ class TurnReader:
         self._column, self._left = column, left
 
     def read(self, value: Any, role: str) -> list[Message]:
-        """`value` is turns, a response, or the content of one turn of `role`."""
+        """Return the messages in `value`, which is turns, a response, or the content of one turn of `role`."""
         items = value if isinstance(value, list) else [value]
         if items and _is_choice(items[0]):
             self._leave("1+", items[1:])
@@ -86,12 +87,10 @@ class TurnReader:
             _join(messages, self._turn(turn), to_assistant=is_assistant and bool(loose))
             loose = []
         _join(messages, self._loose(loose, role), to_assistant=True)
-        return [
-            message for message in messages if message["content"] or message.keys() - {"role", "content", *_KEPT_KEYS}
-        ]
+        return [message for message in messages if not is_empty(message)]
 
     def _loose(self, items: list[Any], role: str) -> list[Message]:
-        """Parts with no turn around them. Calls and reasoning can only be the assistant's."""
+        """Make messages of parts that have no turn around them. Calls and reasoning can only be the assistant's."""
         runs: list[tuple[str, list[Any]]] = []
         for item in items:
             kind = _kind(item) if isinstance(item, dict) else "text"
@@ -104,12 +103,12 @@ class TurnReader:
         return [message for owner, parts in runs for message in self._turn({"role": owner, "content": parts})]
 
     def _turn(self, turn: Json) -> list[Message]:
-        """The tool results that the turn holds, each a message, and then the turn itself."""
+        """Return a message for each tool result that the turn holds, and then one for the turn itself."""
         if (role := _role(turn)) is None:
             given = first(turn, _ROLE_KEYS)
-            found = "no role" if given is None else f"the role {str(given)[:40]!r}"
-            raise BadRow(f"a turn has {found}. Use system, user, assistant or tool")
-        if not any(key in turn for key in _SAYING_KEYS):
+            fault = "no role" if given is None else f"the role {str(given)[:40]!r}"
+            raise BadRow(f"a turn has {fault}. Use system, user, assistant or tool")
+        if not any(key in turn for key in _BODY_KEYS):
             raise BadRow('a turn has no content. Write each as {"role": ..., "content": ...}')
         message: Message = {"role": role, "content": [], **{key: turn[key] for key in _KEPT_KEYS if turn.get(key)}}
         used = {*_ROLE_KEYS, *_KEPT_KEYS, *_CALL_KEYS, "refusal"}
@@ -153,9 +152,8 @@ class TurnReader:
         elif kind in (*_RESULT, "function_response"):
             identity = first(body, ("tool_use_id", "call_id", "toolUseId", "id"))
             content = first(body, ("content", "output", "response"))
-            results += self._turn(
-                {"role": "tool", "name": body.get("name"), "tool_call_id": identity, "content": content}
-            )
+            result = {"role": "tool", "name": body.get("name"), "tool_call_id": identity, "content": content}
+            results += self._turn(result)
         elif kind == "json":
             self._part(as_text(part["json"]), message, results)
         elif kind in _IMAGE or str(first(body, ("mimeType", "mime_type"))).startswith("image/"):
@@ -216,11 +214,10 @@ def _kind(part: Json) -> str | None:
 
 
 def _is_content(value: Any) -> bool:
-    """False for the data that a tool returned as it is."""
-    if isinstance(value, dict | list):
-        known = (*_TEXT, *_IMAGE, *_RESULT, *_UNTYPED, "document")
-        return all(isinstance(part, dict) and _kind(part) in known and _is_bare(part) for part in listed(value))
-    return True
+    """Return whether `value` is a turn's content, and not raw data that a tool returned."""
+    known = (*_TEXT, *_IMAGE, *_RESULT, *_UNTYPED)
+    parts = listed(value) if isinstance(value, dict | list) else []
+    return all(isinstance(part, dict) and _kind(part) in known and _is_bare(part) for part in parts)
 
 
 def _is_bare(part: Json) -> bool:
@@ -235,7 +232,7 @@ def _image_source(part: Json, body: Json) -> Any:
 
 
 def _merged(parts: list[Json]) -> list[Json]:
-    """Neighbouring texts as one, with a line end between two that would otherwise run together."""
+    """Join neighbouring text parts, with a line end between two that would otherwise run together."""
     runs: list[Any] = []
     for part in parts:
         if part["type"] == "image":

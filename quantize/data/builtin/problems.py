@@ -14,38 +14,12 @@ from quantize.data.rows import Row, rank
 T = TypeVar("T")
 
 _PEOPLE = [
-    "Amara",
-    "Bogdan",
-    "Chloé",
-    "Dmitri",
-    "Esra",
-    "Farid",
-    "Greta",
-    "Hiro",
-    "Inés",
-    "Jamal",
-    "Kavya",
-    "Liam",
-    "Mei",
-    "Nuno",
-    "Oksana",
-    "Pedro",
-    "Rosa",
-    "Tariq",
+    *("Amara", "Bogdan", "Chloé", "Dmitri", "Esra", "Farid", "Greta", "Hiro", "Inés"),
+    *("Jamal", "Kavya", "Liam", "Mei", "Nuno", "Oksana", "Pedro", "Rosa", "Tariq"),
 ]
 _GOODS = [
-    "notebook",
-    "candle",
-    "melon",
-    "ticket",
-    "towel",
-    "lamp",
-    "puzzle",
-    "scarf",
-    "teapot",
-    "kettle",
-    "cushion",
-    "umbrella",
+    *("notebook", "candle", "melon", "ticket", "towel", "lamp"),
+    *("puzzle", "scarf", "teapot", "kettle", "cushion", "umbrella"),
 ]
 _TOWNS = ["Lyon", "Osaka", "Nairobi", "Quito", "Tartu", "Perth", "Pune", "Gdańsk", "Tucson", "Izmir", "Recife", "Busan"]
 _FIELDS = ["price", "weight", "score", "height", "latency", "volume", "balance", "rainfall", "mileage", "voltage"]
@@ -53,7 +27,7 @@ _RECORDS = ["order", "sensor", "player", "parcel", "invoice", "station", "accoun
 
 
 class _Dice:
-    """Draws that depend on the seed alone. `random` promises that only for `random()` itself."""
+    """Makes draws that depend on the seed alone. `random` promises that only for `random()` itself."""
 
     def __init__(self, name: str, seed: int) -> None:
         self._name, self._seed, self._draws = name, seed, 0
@@ -62,18 +36,18 @@ class _Dice:
         self._draws += 1
         return low + rank(f"{self._name}:{self._draws}", self._seed) % (high - low + 1)
 
-    def some(self, items: Sequence[T], count: int) -> list[T]:
+    def sample(self, items: Sequence[T], count: int) -> list[T]:
         left = list(items)
         return [left.pop(self.between(0, len(left) - 1)) for _ in range(count)]
 
-    def one(self, items: Sequence[T]) -> T:
-        return self.some(items, 1)[0]
+    def pick(self, items: Sequence[T]) -> T:
+        return self.sample(items, 1)[0]
 
 
 def generate(task: str, count: int, seed: int) -> list[Row]:
-    """Up to `count` rows for `task`. No kind of problem occurs more than twice, so that no wording is drilled in."""
+    """Return up to `count` rows for `task`, with no kind of problem more than twice, so that no wording dominates."""
     dice = _Dice(task, seed)
-    kinds = dice.some(_KINDS.get(task, ()), len(_KINDS.get(task, ())))
+    kinds = dice.sample(_KINDS.get(task, ()), len(_KINDS.get(task, ())))
     rows = []
     for kind in (kinds * 2)[:count]:
         question, answer = kind(dice)
@@ -83,7 +57,7 @@ def generate(task: str, count: int, seed: int) -> list[Row]:
 
 
 def _shopping(dice: _Dice) -> tuple[str, str]:
-    who, (first, second) = dice.one(_PEOPLE), dice.some(_GOODS, 2)
+    who, (first, second) = dice.pick(_PEOPLE), dice.sample(_GOODS, 2)
     m, n, p, q = dice.between(2, 9), dice.between(2, 14), dice.between(3, 48), dice.between(2, 27)
     cost = m * p + n * q
     paid = (cost // 50 + 1) * 50
@@ -96,7 +70,7 @@ def _shopping(dice: _Dice) -> tuple[str, str]:
 
 
 def _journey(dice: _Dice) -> tuple[str, str]:
-    (start, end), hours = dice.some(_TOWNS, 2), dice.between(3, 13)
+    (start, end), hours = dice.sample(_TOWNS, 2), dice.between(3, 13)
     fast, slow = dice.between(610, 890), dice.between(380, 590)
     return (
         f"Two aircraft leave {start} for {end} together, at {fast} km/h and {slow} km/h. "
@@ -107,7 +81,7 @@ def _journey(dice: _Dice) -> tuple[str, str]:
 
 
 def _discount(dice: _Dice) -> tuple[str, str]:
-    good, price, off = dice.one(_GOODS), 4 * dice.between(6, 120), 5 * dice.between(1, 11)
+    good, price, off = dice.pick(_GOODS), 4 * dice.between(6, 120), 5 * dice.between(1, 11)
     saved = price * off / 100
     return (
         f"A {good} that sold for €{price} is marked down by {off}%. What does it cost now?",
@@ -117,7 +91,7 @@ def _discount(dice: _Dice) -> tuple[str, str]:
 
 
 def _quadratic(dice: _Dice) -> tuple[str, str]:
-    x, r, s = dice.one("xytzu"), dice.between(14, 31), dice.between(2, 12)
+    x, r, s = dice.pick("xytzu"), dice.between(14, 31), dice.between(2, 12)
     return (
         f"Solve ${x}^2 - {r - s}{x} - {r * s} = 0$.",
         f"The discriminant is $\\Delta = {r - s}^2 + 4 \\cdot {r * s} = {(r + s) ** 2}$, "
@@ -137,20 +111,17 @@ def _euclid(dice: _Dice) -> tuple[str, str]:
 
 
 def _marbles(dice: _Dice) -> tuple[str, str]:
-    (one, other), m, n = (
-        dice.some(("red", "green", "white", "amber", "violet"), 2),
-        dice.between(3, 15),
-        dice.between(2, 19),
-    )
+    colour, other = dice.sample(("red", "green", "white", "amber", "violet"), 2)
+    m, n = dice.between(3, 15), dice.between(2, 19)
     return (
-        f"A jar holds {m} {one} and {n} {other} beads. Two are drawn without replacement. What is P(both {one})?",
+        f"A jar holds {m} {colour} and {n} {other} beads. Two are drawn without replacement. What is P(both {colour})?",
         f"There are C({m + n}, 2) = {math.comb(m + n, 2)} equally likely pairs, of which C({m}, 2) = {math.comb(m, 2)} "
-        f"are all {one}. The probability is {Fraction(math.comb(m, 2), math.comb(m + n, 2))}.",
+        f"are all {colour}. The probability is {Fraction(math.comb(m, 2), math.comb(m + n, 2))}.",
     )
 
 
 def _python_filter(dice: _Dice) -> tuple[str, str]:
-    record, field, limit = dice.one(_RECORDS), dice.one(_FIELDS), dice.between(200, 700)
+    record, field, limit = dice.pick(_RECORDS), dice.pick(_FIELDS), dice.between(200, 700)
     values = [dice.between(1, 999) for _ in range(dice.between(4, 7))]
     return (
         f"def high_{field}({record}s: list[dict], limit: int = {limit}) -> list[int]:\n"
@@ -161,7 +132,7 @@ def _python_filter(dice: _Dice) -> tuple[str, str]:
 
 
 def _sql_total(dice: _Dice) -> tuple[str, str]:
-    record, field, towns = dice.one(_RECORDS), dice.one(_FIELDS), dice.some(_TOWNS, 2)
+    record, field, towns = dice.pick(_RECORDS), dice.pick(_FIELDS), dice.sample(_TOWNS, 2)
     rows = [(towns[at % 2], dice.between(10, 9000)) for at in range(4)]
     totals = "\n".join(f"-- {town} | {sum(value for at, value in rows if at == town)}" for town in sorted(towns))
     return (
@@ -171,12 +142,8 @@ def _sql_total(dice: _Dice) -> tuple[str, str]:
 
 
 def _c_mask(dice: _Dice) -> tuple[str, str]:
-    field, shift, bits, word = (
-        dice.one(_FIELDS),
-        dice.between(2, 19),
-        dice.between(3, 11),
-        dice.between(2**28, 2**32 - 1),
-    )
+    field, shift, bits = dice.pick(_FIELDS), dice.between(2, 19), dice.between(3, 11)
+    word = dice.between(2**28, 2**32 - 1)
     mask, name = 2**bits - 1, field.upper()
     return (
         f"#define {name}_SHIFT {shift}\n#define {name}_MASK 0x{mask:X}u\n",
@@ -186,7 +153,7 @@ def _c_mask(dice: _Dice) -> tuple[str, str]:
 
 
 def _to_json(dice: _Dice) -> tuple[str, str]:
-    who, town, good, count = dice.one(_PEOPLE), dice.one(_TOWNS), dice.one(_GOODS), dice.between(2, 250)
+    who, town, good, count = dice.pick(_PEOPLE), dice.pick(_TOWNS), dice.pick(_GOODS), dice.between(2, 250)
     date = f"20{dice.between(19, 31)}-{dice.between(1, 12):02}-{dice.between(1, 28):02}"
     fields = {"customer": who, "city": town, "item": good, "quantity": count, "due": date}
     return (
@@ -196,7 +163,7 @@ def _to_json(dice: _Dice) -> tuple[str, str]:
 
 
 def _ranking(dice: _Dice) -> tuple[str, str]:
-    scores = list(zip(dice.some(range(31, 100), 4), dice.some(_PEOPLE, 4), strict=True))
+    scores = list(zip(dice.sample(range(31, 100), 4), dice.sample(_PEOPLE, 4), strict=True))
     table = "\n".join(f"| {at} | {who} | {score} |" for at, (score, who) in enumerate(sorted(scores, reverse=True), 1))
     return (
         f"quiz results: {', '.join(f'{who} {score}' for score, who in scores)}. can you rank them and give the average",
@@ -206,7 +173,7 @@ def _ranking(dice: _Dice) -> tuple[str, str]:
 
 def _finish_time(dice: _Dice) -> tuple[str, str]:
     start, length = 5 * dice.between(72, 190), dice.between(70, 400)
-    event = dice.one(("train ride", "exam", "night-school class", "hike", "rehearsal", "backup job"))
+    event = dice.pick(("train ride", "exam", "night-school class", "hike", "rehearsal", "backup job"))
     return (
         f"My {event} starts at {start // 60}:{start % 60:02} and takes {length} minutes. When is it over?",
         f"That is {length // 60} h {length % 60} min, "

@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator
-from itertools import count
 
 VERSION = "v1"
 
@@ -41,25 +40,18 @@ _JOBS = """parses a log file; finds the shortest path in a graph; retries a fail
 cache with expiry; validates addresses; schedules jobs by priority; reads options from the command line; multiplies
 sparse matrices; counts words in a folder; converts between time zones; tracks a bank account; compresses text; serves
 files; evaluates arithmetic expressions; removes duplicate records"""
+_SLOTS = {"topic": _TOPICS, "other": _TOPICS, "reader": _READERS, "language": _LANGUAGES, "code": _CODE, "job": _JOBS}
 
 
 def prompts(seed: int) -> Iterator[str]:
-    """Without end. Every form comes once before any comes again."""
+    """Yield prompts without end. Every form comes once before any comes again."""
     draws, forms = random.Random(seed), _FORMS.splitlines()
-    lists = {
-        "topic": _TOPICS,
-        "other": _TOPICS,
-        "reader": _READERS,
-        "language": _LANGUAGES,
-        "code": _CODE,
-        "job": _JOBS,
-    }
-    choices = {key: " ".join(text.split()).split("; ") for key, text in lists.items()}
+    choices = {key: " ".join(text.split()).split("; ") for key, text in _SLOTS.items()}
 
     def below(stop: int) -> int:
         return int(draws.random() * stop)  # of Python's draws, only this one is the same in every version
 
-    for _ in count():
+    while True:
         for form in sorted(forms, key=lambda _: draws.random()):
             words = {key: options[below(len(options))] for key, options in choices.items()}
             yield form.format(**words, **{key: 2 + below(98) for key in "abcd"})

@@ -15,7 +15,7 @@ _WRITTEN_PER_GENERATED = 3
 
 
 def pool(name: str, request: Request) -> Pool:
-    """The documents of a task such as "v1/prose" in seeded order; for calibration, with problems among them."""
+    """Return the documents of a task such as "v1/prose" in seeded order, with problems among them for calibration."""
     task = name.split("/")[1]
     documents = [document.strip("\n") for document in _DOCUMENT_BREAK.split(_read(name, request.purpose) + "\n")]
     written = [_conversation(name, text) if task == "chat" else Row(name, text) for text in documents if text.strip()]
@@ -36,9 +36,7 @@ def checksum(name: str) -> str:
 
 def _read(name: str, purpose: str) -> str:
     version, task = name.split("/")
-    return (resources.files("quantize.data.builtin") / "corpus" / version / purpose / f"{task}.txt").read_text(
-        encoding="utf-8"
-    )
+    return (resources.files(__package__) / "corpus" / version / purpose / f"{task}.txt").read_text("utf-8")
 
 
 def _conversation(name: str, document: str) -> Row:

@@ -1,4 +1,4 @@
-"""Conversations as text, through a model's chat template, whatever that template refuses."""
+"""Renders conversations through a model's chat template, and works around what that template refuses."""
 
 import re
 from collections.abc import Sequence
@@ -21,14 +21,12 @@ _CALL_ID = "a1b2c3d4e"  # Mistral's template insists on nine letters and digits.
 
 
 class Template:
-    """The one of a model's named `templates` that is for conversations with tools, or for those without."""
+    """Renders with the model's template for conversations with tools if `has_tools`, and else with its default."""
 
     def __init__(
         self, tokenizer: Any, templates: dict[str, str], image_token: str = "", has_tools: bool = False
     ) -> None:
-        self._tokenizer = tokenizer
-        self._templates = templates
-        self._image_token = image_token
+        self._tokenizer, self._templates, self._image_token = tokenizer, templates, image_token
         self._probe_tools = [probes.TOOL] if has_tools else []  # a template for tools may fail with none
         self.source = pick_template(templates, has_tools)
 
@@ -45,7 +43,7 @@ class Template:
     def render(
         self, messages: Sequence[Message], *, tools: Sequence[dict] = (), generation: bool = False
     ) -> tuple[str, str | None]:
-        """The text, and how it was degraded, if it was."""
+        """Return the conversation's text, and a note on how it had to be changed for the template, if it had."""
         if (chosen := self.for_tools(tools)) is not self:
             return chosen.render(messages, tools=tools, generation=generation)
         if not self.source:
@@ -59,11 +57,11 @@ class Template:
 
     @cached_property
     def preamble(self) -> str:
-        """What comes before the first turn of a conversation with no system turn, such as a default system prompt."""
+        """The text before the first turn of a conversation with no system turn, such as a default system prompt."""
         if not self.source:
             return ""
         turn = {"role": "user", "content": _PROBE}
-        before = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+        before = [_QUESTION, {"role": "assistant", "content": "b"}]
         alone, later = self._apply([turn]) or "", self._apply([*before, turn]) or ""
         earlier = self._apply(before) or ""
         if later.startswith(earlier) and alone.endswith(later[len(earlier) :]) and _PROBE in alone:
@@ -74,11 +72,11 @@ class Template:
 
     @cached_property
     def shows(self) -> frozenset[str]:
-        """Which of "tool_calls" and `REASONING_KEYS` in a turn, and of "tool" as a role, it prints."""
+        """The things that the template prints, of a turn's "tool_calls" and `REASONING_KEYS`, and the role "tool"."""
 
         def call(name: str) -> Message:
-            one = {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": {"x": 1}}}
-            return {"role": "assistant", "content": "", "tool_calls": [one]}
+            tool_call = {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": {"x": 1}}}
+            return {"role": "assistant", "content": "", "tool_calls": [tool_call]}
 
         turns_by_key: dict[str, list[Message]] = {
             "tool_calls": [call(_PROBE)],
@@ -90,7 +88,7 @@ class Template:
 
     @cached_property
     def assistant_frame(self) -> tuple[str, tuple[str, ...]]:
-        """What comes just before the assistant writes, and the ways in which its turn ends. Either may be empty."""
+        """The text just before the assistant writes, and the ways in which its turn ends. Either may be empty."""
         asked, prompted = (self.render([_QUESTION], generation=generation)[0] for generation in (False, True))
         answer = {"role": "assistant", "content": _PROBE}
         last, earlier = (self.render([_QUESTION, answer, *more])[0].partition(_PROBE)[2] for more in ([], [_QUESTION]))
@@ -104,19 +102,17 @@ class Template:
 
     @cached_property
     def _takes_system(self) -> bool:
-        """False both for templates that raise and for those that drop the turn without a word."""
-        return _PROBE in (self._apply([{"role": "system", "content": _PROBE}, {"role": "user", "content": "a"}]) or "")
+        """Whether a system turn is printed. Some templates raise at one, and others drop it without a word."""
+        return _PROBE in (self._apply([{"role": "system", "content": _PROBE}, _QUESTION]) or "")
 
     @cached_property
     def _needs_parts(self) -> bool:
         return _PROBE not in (self._jinja([{"role": "user", "content": _PROBE}]) or "")
 
     def _apply(self, messages: Sequence[Message], tools: Sequence[dict] = (), generation: bool = False) -> str | None:
-        if self._needs_parts or any(map(_has_image, messages)):
-            messages = [{**message, "content": parts_of(message)} for message in messages]
-        else:
-            messages = [{**message, "content": self._text(message)} for message in messages]
-        return self._jinja(messages, tools, generation)
+        has_images = any(part["type"] == "image" for message in messages for part in parts_of(message))
+        content_of = parts_of if self._needs_parts or has_images else self._text
+        return self._jinja([{**message, "content": content_of(message)} for message in messages], tools, generation)
 
     def _jinja(self, messages: Sequence[Message], tools: Sequence[dict] = (), generation: bool = False) -> str | None:
         return rendering.render(self._tokenizer, self.source or "", messages, tools or self._probe_tools, generation)
@@ -126,7 +122,7 @@ class Template:
 
     def _plain(self, messages: Sequence[Message], generation: bool) -> str:
         turns = "".join(f"{message['role'].capitalize()}: {self._text(message)}\n\n" for message in messages)
-        return turns + "Assistant:" * generation
+        return f"{turns}Assistant:" if generation else turns
 
 
 def parts_of(message: Message) -> list[dict[str, str]]:
@@ -134,12 +130,8 @@ def parts_of(message: Message) -> list[dict[str, str]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
 
 
-def _has_image(message: Message) -> bool:
-    return any(part["type"] == "image" for part in parts_of(message))
-
-
 def _fold_system(messages: Sequence[Message]) -> list[Message]:
-    """The conversation with its system turns moved to the start of the first user turn."""
+    """Return the conversation with its system turns moved to the start of the first user turn."""
     gap = {"type": "text", "text": "\n\n"}
     system = [part for message in messages if message["role"] == "system" for part in (*parts_of(message), gap)]
     rest = [message for message in messages if message["role"] != "system"]

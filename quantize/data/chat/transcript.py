@@ -1,4 +1,4 @@
-"""A conversation as the model will see it: the text, whose each character is, and what the template left out."""
+"""A conversation as the model will see it: the text, each character's role, and what the template left out."""
 
 import re
 from collections import Counter, defaultdict
@@ -21,13 +21,8 @@ LOST_CALLS = "the chat template left out some tool calls, so those were not used
 LOST_TOOLS = "the chat template does not show tool definitions, so those of some conversations were not used"
 NO_ROLES = "the chat template rewrites the text of some conversations, so their tokens count as text of no role"
 
-UNUSED = {
-    LOST_REASONING: "reasoning",
-    LOST_TEXT: "turns",
-    LOST_CALLS: "tool_calls",
-    LOST_TOOLS: "tool_definitions",
-}
-"""The notes that tell of text which was lost, with the manifest's name for it."""
+# The notes that tell of text which was lost, with the manifest's name for it.
+UNUSED = {LOST_REASONING: "reasoning", LOST_TEXT: "turns", LOST_CALLS: "tool_calls", LOST_TOOLS: "tool_definitions"}
 
 # A second rendering has these marks around each piece. They are private-use characters, which no template minds.
 _MARK = re.compile("\U000f0000(\\d+)(text|reasoning|call\\d+)\U000f0001")
@@ -40,11 +35,11 @@ class Transcript:
     notes: Counter[str]
 
 
-def transcribe(template: Template, messages: Sequence[Message], given: Sequence[Any] = ()) -> Transcript:
-    """`given` are the definitions of the conversation's tools."""
+def transcribe(template: Template, messages: Sequence[Message], definitions: Sequence[Any] = ()) -> Transcript:
+    """Render a conversation whose tools have these `definitions`, and find the role of each character."""
     # A template may refuse parallel calls, or a tool with no description. Plain text is the last resort.
     without_tools = template
-    for is_spelled_out, tools in product((False, True), (given, _described(given), ())):
+    for is_spelled_out, tools in product((False, True), (definitions, _described(definitions), ())):
         template = without_tools.for_tools(tools)
         notes: Counter[str] = Counter()
         shown = spell_out(messages, frozenset() if is_spelled_out else template.shows, notes)
@@ -52,22 +47,22 @@ def transcribe(template: Template, messages: Sequence[Message], given: Sequence[
         if degraded != REJECTED:
             break
     notes.update([degraded] if degraded else [])
-    if given and text == without_tools.render(shown)[0]:
+    if definitions and text == without_tools.render(shown)[0]:
         notes[LOST_TOOLS] += 1
     with_marks = [_marked(at, message) for at, message in enumerate(shown)]
     marked, _ = template.render(with_marks, tools=tools)
     places: dict[int, list[int]] = {}
-    found: dict[int, set[str]] = defaultdict(set)
+    kinds_shown: dict[int, set[str]] = defaultdict(set)
     removed = 0
     for match in _MARK.finditer(marked):
         places.setdefault(int(match[1]), []).append(match.start() - removed)
-        found[int(match[1])].add(match[2])
+        kinds_shown[int(match[1])].add(match[2])
         removed += len(match[0])
     if _MARK.sub("", marked) != text or _MARK.search(text):
         notes[NO_ROLES] += 1
         return Transcript(text, run_of(Role.TEXT, len(text)), notes)
     for at, message in enumerate(with_marks):
-        for kind in {kind for _, kind in _MARK.findall(as_text(message))} - found[at]:
+        for kind in {kind for _, kind in _MARK.findall(as_text(message))} - kinds_shown[at]:
             notes[{"text": LOST_TEXT, "reasoning": LOST_REASONING}.get(kind, LOST_CALLS)] += 1
     return Transcript(text, _roles(text, shown, places, template), +notes)
 
@@ -81,7 +76,7 @@ def _described(tools: Sequence[Any]) -> list[Any]:
 
 
 def spell_out(messages: Sequence[Message], shows: frozenset[str], notes: Counter[str]) -> list[Message]:
-    """What the template has no place for goes into the text of the turn."""
+    """Return the messages with whatever the template does not show written into their text, and count it in `notes`."""
     result: list[Message] = []
     for given in messages:
         message, before, after = dict(given), list[str](), list[str]()
@@ -99,7 +94,7 @@ def spell_out(messages: Sequence[Message], shows: frozenset[str], notes: Counter
             message["role"] = "user"
             notes[RESULTS_AS_USER] += 1
         if before or after:
-            message["content"] = _paragraphs(*map(_part, before), parts_of(message), *map(_part, after))
+            message["content"] = _paragraphs(*map(_text_parts, before), parts_of(message), *map(_text_parts, after))
         if given["role"] != message["role"] and result and result[-1]["role"] == "user":  # Turns may have to alternate.
             joined = _paragraphs(parts_of(result[-1]), parts_of(message))
             result[-1] = {**result[-1], "content": joined}
@@ -108,28 +103,30 @@ def spell_out(messages: Sequence[Message], shows: frozenset[str], notes: Counter
     return result
 
 
-def _part(text: str) -> list[dict[str, str]]:
+def _text_parts(text: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text}]
 
 
 def _paragraphs(*blocks: list[dict[str, str]]) -> list[dict[str, str]]:
-    """Texts that meet become one part, since some templates print only a turn's first."""
+    """Join lists of parts. Texts that meet become one part, since some templates print only a turn's first."""
     parts: list[dict[str, str]] = []
     for block in filter(None, blocks):
         if parts and "text" in parts[-1] and "text" in block[0]:
-            block = [*_part(f"{parts.pop()['text']}\n\n{block[0]['text']}"), *block[1:]]
+            block = [*_text_parts(f"{parts.pop()['text']}\n\n{block[0]['text']}"), *block[1:]]
         parts += block
     return parts
 
 
 def _marked(at: int, message: Message) -> Message:
+    """Return message number `at` with a mark around its text, its reasoning and the name of each call."""
+
     def around(kind: str, text: str) -> str:
         mark = f"\U000f0000{at}{kind}\U000f0001"
         inner = text.strip()
         return text.replace(inner, f"{mark}{inner}{mark}", 1) if inner else text
 
     def pieces(text: str) -> str:
-        """Templates take a thought out of the text, and may drop it."""
+        """Mark a thought apart from its answer, since templates take it out of the text and may drop it."""
         thought, end, answer = text.rpartition("</think>")
         before, start, thought = thought.rpartition("<think>")
         return f"{before}{start}{around('reasoning', thought)}{end}{around('text', answer)}"
@@ -139,8 +136,8 @@ def _marked(at: int, message: Message) -> Message:
     marked |= {key: around("reasoning", message[key]) for key in REASONING_KEYS if key in message}
     if "tool_calls" in message:
         marked["tool_calls"] = [
-            {**call, "function": {**call["function"], "name": around(f"call{one}", str(call["function"].get("name")))}}
-            for one, call in enumerate(message["tool_calls"])
+            {**call, "function": {**call["function"], "name": around(f"call{nth}", str(call["function"].get("name")))}}
+            for nth, call in enumerate(message["tool_calls"])
         ]
     return marked
 
@@ -154,9 +151,9 @@ def _roles(text: str, messages: Sequence[Message], places: dict[int, list[int]],
         if role == Role.ASSISTANT:
             earliest = spans[index - 1][1] if index else 0
             latest = spans[index + 1][0] if index + 1 < len(spans) else len(text)
-            if opening and (found := text.rfind(opening, earliest, start)) >= 0:
-                start = found + len(opening)
-            ends = [found + len(one) for one in closings if (found := text.find(one, end, latest)) >= 0]
+            if opening and (opens_at := text.rfind(opening, earliest, start)) >= 0:
+                start = opens_at + len(opening)
+            ends = [text.index(mark, end) + len(mark) for mark in closings if mark in text[end:latest]]
             if ends:
                 end = min(ends)
             elif "tool_calls" in messages[at]:

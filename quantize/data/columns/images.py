@@ -1,12 +1,13 @@
-"""The images of a conversation: where each goes, and what it is."""
+"""Places a row's images in its conversation."""
 
 import base64
-import binascii
 import hashlib
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from quantize.data.apis.turns import is_empty
 from quantize.data.fields.values import first
 from quantize.data.rows import BadRow, ImageSource, Message
 
@@ -16,13 +17,12 @@ _IMAGE_MARK = re.compile(r"\n?<image>\n?")
 def place_images(
     messages: list[Message], images: list[Any], folder: Path | None
 ) -> tuple[list[Message], list[ImageSource]]:
-    """The messages, and one image for each of their image parts.
+    """Return the messages, and the source of each of their image parts.
 
-    `images` fill the parts that name none and the `<image>` marks, in order; with neither, they open the first
-    user turn.
+    `images` fill the parts that name none and the `<image>` marks in order, or else open the first user turn.
     """
     if images:
-        messages = [{**one, "content": [new for part in one["content"] for new in _split(part)]} for one in messages]
+        messages = [{**message, "content": list(_split_at_marks(message["content"]))} for message in messages]
     slots = [part for message in messages for part in message["content"] if part["type"] == "image"]
     empty = [part for part in slots if part["source"] is None]
     if images and not slots:
@@ -36,31 +36,33 @@ def place_images(
         raise BadRow(f"the turns have places for {len(empty)} images, but the row has {len(images)}. Make them agree")
     for part, image in zip(empty, images, strict=True):
         part["source"] = image
-    return messages, [_image(part.pop("source"), folder) for part in slots]
+    return messages, [_image_source(part.pop("source"), folder) for part in slots]
 
 
 def without_images(messages: list[Message]) -> list[Message]:
-    texts = ({**one, "content": [part for part in one["content"] if part["type"] == "text"]} for one in messages)
-    return [one for one in texts if one["content"] or "tool_calls" in one or "reasoning_content" in one]
+    texts = ({**turn, "content": [part for part in turn["content"] if part["type"] == "text"]} for turn in messages)
+    return [turn for turn in texts if not is_empty(turn)]
 
 
-def _split(part: dict[str, Any]) -> list[dict[str, Any]]:
-    if part["type"] != "text":
-        return [part]
-    parts: list[dict[str, Any]] = []
-    for at, text in enumerate(_IMAGE_MARK.split(part["text"])):
-        parts += [{"type": "image", "source": None}] * bool(at)
-        parts += [{"type": "text", "text": text.strip()}] * bool(text.strip())
-    return parts
+def _split_at_marks(parts: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    for part in parts:
+        if part["type"] != "text":
+            yield part
+            continue
+        for at, text in enumerate(_IMAGE_MARK.split(part["text"])):
+            if at:
+                yield {"type": "image", "source": None}
+            if text.strip():
+                yield {"type": "text", "text": text.strip()}
 
 
-def _image(image: Any, folder: Path | None) -> ImageSource:
+def _image_source(image: Any, folder: Path | None) -> ImageSource:
     if isinstance(image, dict):
         image = first(image, ("bytes", "path", "url"))
     if isinstance(image, str) and image.startswith("data:"):
         try:
             image = base64.b64decode(image.partition(",")[2])
-        except (binascii.Error, ValueError):
+        except ValueError:
             raise BadRow("an image's data: URI is not valid base64. Correct the row, or remove it") from None
     if isinstance(image, bytes):
         return ImageSource(hashlib.sha256(image).hexdigest(), image)

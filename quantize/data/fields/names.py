@@ -28,31 +28,28 @@ OTHER_RESPONSE = (
     *("output_text", "generated_text", "generation", "outputs", "responses", "answers", "completions", "chunks"),
 )
 
+# Whatever text lies inside a mapping of such a name is the assistant's.
 AROUND_RESPONSE = (*RESPONSE, *OTHER_RESPONSE, "result", "res", "resp")
-"""Whatever text lies inside a mapping of such a name is the assistant's."""
-
 IN_A_RESPONSE = ("message", "content", "parts", "text", "body", "result")
 HTTP_BODY = ("body", "response_body")
 
+# No part of the exchange is looked for inside a mapping of such a name.
 ASIDE = ("metadata", "meta", "usage", "error", "headers", "rejected", "non_preferred_output", "response_format")
-"""Mappings in which no part of the exchange is looked for."""
 
-KNOWN = frozenset(
-    (
-        *(*MESSAGES, *TEXT, *PROMPT, *RESPONSE, *CONTEXT, *SYSTEM, *IMAGE, *TOOLS, *HISTORY),
-        *(*OTHER_MESSAGES, *OTHER_PROMPT, *OTHER_RESPONSE, "message", "result", "parts", "file_name"),
-    )
-)
+KNOWN = {
+    *(*MESSAGES, *TEXT, *PROMPT, *RESPONSE, *CONTEXT, *SYSTEM, *IMAGE, *TOOLS, *HISTORY),
+    *(*OTHER_MESSAGES, *OTHER_PROMPT, *OTHER_RESPONSE, "message", "result", "parts", "file_name"),
+}
 _LONGEST = 200
 
 
 def plain_name(name: str) -> str:
-    """A column's name without the differences that people do not see or mean."""
+    """Return a column's name without the differences that people do not see or mean."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip(" \t\n\ufeff\u200b").casefold())
 
 
 def steps(name: str) -> tuple[str, ...]:
-    """The plain names along a dotted path, in which `[0]` is another way to write `.0`."""
+    """Return the plain names along a dotted path, in which `[0]` is another way to write `.0`."""
     return _steps(name) if len(name) < _LONGEST else ("",)
 
 
@@ -67,6 +64,11 @@ def leaf(name: str) -> str:
 
 def names_messages(name: str) -> bool:
     return leaf(name) in MESSAGES
+
+
+def leads_to(name: str, path: str) -> bool:
+    """Return whether the dotted `path` is `name`, or lies inside it."""
+    return steps(path)[: len(steps(name))] == steps(name)
 
 
 def lies_in(name: str, wrappers: Iterable[str]) -> bool:

@@ -1,4 +1,4 @@
-"""The text in a row that no sample will hold."""
+"""Finds the text in a row that no sample will hold."""
 
 import re
 from collections import Counter
@@ -26,14 +26,14 @@ _NAME = re.compile(r"(?=.{1,60}$)\S+( \S+){0,3}")
 
 
 class Leftovers:
-    """What reading one row passed over, by the name of its column or key."""
+    """Collects what the reading of one row passed over, by the name of its column or key."""
 
     def __init__(self) -> None:
         self._values: list[tuple[str, Any]] = []
         self._sure: set[str] = set()
 
     def add(self, name: str, value: Any, *, is_text: bool = False) -> None:
-        """`is_text` is for content that cannot be looked into, such as an attached file."""
+        """Note a value that was not read. `is_text` is for content that cannot be looked into, such as a file."""
         if is_text:
             self._sure.add(name)
         elif value and isinstance(value, str | list | dict):
@@ -45,7 +45,7 @@ class Leftovers:
         for name, value in self._values:
             for key, text in _strings(leaf(name), value):
                 if _is_text(key, text):
-                    used = used or {clean(one) for _, one in _strings("", [row.text, *row.messages, *row.tools])}
+                    used = used or {clean(kept) for _, kept in _strings("", [row.text, *row.messages, *row.tools])}
                     if clean(text) not in used:
                         names.add(name)
                         break
@@ -54,7 +54,7 @@ class Leftovers:
 
 
 def _strings(key: str, value: Any) -> Iterator[tuple[str, str]]:
-    """Each string with the key that it lies under. It does not recurse, since a column that is not read may be deep."""
+    """Yield each string in `value` with its key, without recursion, since a column that is not read may be deep."""
     pending = [(key, value)]
     while pending:
         key, value = pending.pop()
@@ -69,7 +69,7 @@ def _strings(key: str, value: Any) -> Iterator[tuple[str, str]]:
 
 
 def _is_text(key: str, text: str) -> bool:
-    """Several words always are. One is, unless it or its key looks like an id or a setting."""
+    """Return whether `text` is prose: several words, or one that does not look like an id or a setting."""
     head = text[:2000].strip()
     if not _LETTER.search(head) or _STAMP.fullmatch(key) or _DATE.fullmatch(head):
         return False

@@ -1,10 +1,13 @@
-"""A mapping or a list that a table holds as a string."""
+"""The forms that a row's values take: blank, listed, or a mapping or a list that a table holds as a string."""
 
 import ast
 import json
 import re
 import warnings
 from typing import Any
+
+from quantize.data.rows import BadRow
+from quantize.jsonfile import TOO_DEEP, is_too_deep
 
 Cells = dict[str, Any]  # a row's values by dotted name
 
@@ -16,14 +19,14 @@ _MOST_PYTHON_ITEMS = 2**18
 
 
 def python_literal(text: str) -> Any:
-    """Python's parser needs up to a kilobyte for each item, so a text with very many counts as not valid."""
+    """Evaluate `text`, unless it has very many items: Python's parser needs up to a kilobyte for each."""
     if text.count(",") > _MOST_PYTHON_ITEMS:
         raise ValueError("too many items")
     return ast.literal_eval(text)
 
 
 def parse(text: str) -> Any:
-    """From JSON, or from Python's spelling as pandas writes it. None if it is neither."""
+    """Return the mapping or list in `text`, as JSON or in Python's spelling as pandas writes it, or else None."""
     for reader in (_DECODER.decode, python_literal) if MAPPING.match(text) or LIST.match(text) else ():
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -31,6 +34,11 @@ def parse(text: str) -> Any:
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return None
+
+
+def require_shallow(value: Any) -> None:
+    if is_too_deep(value):
+        raise BadRow(f"this row {TOO_DEEP}. Correct the row, or remove it")
 
 
 def is_blank(value: Any) -> bool:

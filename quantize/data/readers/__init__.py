@@ -1,1 +1,1 @@
-"""One module for each form of source. Each divides it into parts that can be read on their own, lazily."""
+"""Has a module for each form of source, which divides it into parts that can be read lazily and apart."""

@@ -1,10 +1,13 @@
-"""Parquet files, and the Arrow files that `datasets` saves."""
+"""Reads Parquet files, and the Arrow files that `datasets` saves."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from quantize.data.columns.layout import ColumnFinder
 from quantize.data.fields.names import IMAGE, leaf
@@ -14,14 +17,11 @@ from quantize.errors import QuantizeError
 
 _BATCH_ROWS = 32
 _MOST_ITEMS = 2**18
-_LOOKED_AT_PER_READ = 16
-"""Columns that are only looked at for unused text take this much less of a scan."""
+_LOOKED_AT_PER_READ = 16  # columns that are only looked at for unused text take this much less of a scan
 
 
 def parquet_parts(path: Path, name: str, finder: ColumnFinder) -> list[Part]:
-    """One part for each row group."""
-    import pyarrow.parquet as pq
-
+    """Return one part for each row group."""
     with _reading(path):
         metadata = pq.read_metadata(path)
     parts, first = [], 0
@@ -37,8 +37,6 @@ def arrow_parts(path: Path, name: str, finder: ColumnFinder) -> list[Part]:
 
 
 def _row_group(path: Path, metadata: Any, group: int, first: int, finder: ColumnFinder) -> Entries:
-    import pyarrow.parquet as pq
-
     # With a buffer size, pages are read as they are needed and not the whole group at once.
     with _reading(path), pq.ParquetFile(path, metadata=metadata, buffer_size=2**20, pre_buffer=False) as file:
         columns = _columns(file.schema_arrow, finder)
@@ -48,7 +46,7 @@ def _row_group(path: Path, metadata: Any, group: int, first: int, finder: Column
 
 
 def _check_group(path: Path, group: Any, columns: Iterable[str]) -> None:
-    """From the file's footer, before a page is unpacked."""
+    """Refuse a row group that would unpack hugely, from the file's footer and before a page is read."""
     for chunk in map(group.column, range(group.num_columns)):
         if any(f"{chunk.path_in_schema}.".startswith(f"{name}.") for name in columns):
             check_expansion(path, chunk.total_compressed_size, chunk.total_uncompressed_size)
@@ -60,8 +58,6 @@ def _check_group(path: Path, group: Any, columns: Iterable[str]) -> None:
 
 
 def _arrow(path: Path, finder: ColumnFinder) -> Entries:
-    import pyarrow as pa
-
     with _reading(path), pa.OSFile(str(path)) as stream:
         is_indexed = stream.read(6) == b"ARROW1"
         stream.seek(0)
@@ -79,7 +75,7 @@ def _slices(batches: Iterable[Any], columns: list[str], path: Path) -> Iterator[
 
 
 def _columns(schema: Any, finder: ColumnFinder) -> list[str]:
-    """Those that may be read or may hold text that is not. Bytes and numbers are otherwise left on the disk."""
+    """Return the columns that may be read or may hold unused text. Other bytes and numbers stay on the disk."""
     wanted = [
         field.name
         for field in schema
@@ -97,8 +93,6 @@ def _entries(batches: Iterable[Any], path: Path, first: int, finder: ColumnFinde
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    import pyarrow as pa
-
     try:
         yield
     except (pa.ArrowException, OSError, UnicodeError) as error:

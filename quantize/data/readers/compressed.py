@@ -1,4 +1,4 @@
-"""Compressed files, unpacked only as far as text can plausibly have been packed."""
+"""Unpacks compressed files, but only as far as text can plausibly have been packed."""
 
 import bz2
 import gzip
@@ -21,16 +21,16 @@ _OPENERS: dict[bytes, Opener] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
 
 
 def opener_for(head: bytes) -> Opener | None:
-    """Chosen by a file's first eight bytes: browsers unpack a download and keep its name."""
+    """Choose a decompressor by a file's first eight bytes, since browsers unpack a download and keep its name."""
     if head.startswith(b"BZh") and head[4:7] == b"1AY":
         return bz2.open
     return next((opener for magic, opener in _OPENERS.items() if head.startswith(magic)), None)
 
 
 def check_expansion(path: Path, packed: int, size: int, lines: int = 0) -> None:
-    """`packed` bytes of the file have given `size` bytes, in `lines` lines."""
+    """Refuse the file if `packed` of its bytes have given too large a `size`, or too many `lines`."""
     if size > _BYTES + _BYTES_FOR_EACH * packed or lines > _LINES + _LINES_FOR_EACH * packed:
-        amount = f"{size:,} bytes" + f" in {lines:,} lines" * bool(lines)
+        amount = f"{size:,} bytes in {lines:,} lines" if lines else f"{size:,} bytes"
         raise QuantizeError(
             f"{path} expands past the limit: {packed:,} of its bytes give {amount}. "
             "Remove its blank and repeated rows, or save it uncompressed."

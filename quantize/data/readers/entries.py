@@ -1,4 +1,4 @@
-"""Entries of any source, as rows."""
+"""Turns the entries of any source into rows."""
 
 import unicodedata
 from collections import Counter
@@ -6,31 +6,27 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 
 from quantize.config.text import is_unicode
-from quantize.data.apis.responses import NOTES, Outcome, settle
+from quantize.data.apis.responses import settle
 from quantize.data.columns.cells import unquote
 from quantize.data.columns.exchange import Exchange
 from quantize.data.columns.layout import ColumnFinder, Layout
 from quantize.data.fields.unused import Leftovers
 from quantize.data.fields.values import is_blank
 from quantize.data.readers.parts import ROW_LIMIT, Entry, Part, too_long
-from quantize.data.rows import BadRow, Row
+from quantize.data.rows import Row, reporting_row
 from quantize.errors import QuantizeError
 
-_PASSAGE_CHARS_PER_TOKEN = 6
-"""Enough that a passage of running text usually fills a sample."""
-
-_PIECE_CHARS = 2**16
-"""A longer text is divided, so that no more is tokenized than may be used."""
-
-_MIN_ROW_COST = 128
-"""A row takes time to parse however short it is, so it counts as at least this many characters."""
+_PASSAGE_CHARS_PER_TOKEN = 6  # enough that a passage of running text usually fills a sample
+_USUAL_FORMS = '{"text": ...} or {"messages": [...]}'
+_PIECE_CHARS = 2**16  # a longer text is divided, so that no more is tokenized than may be used
+_MIN_ROW_COST = 128  # a row takes time to parse however short it is, so it counts as this many characters at least
 
 
 def read(part: Part, finder: ColumnFinder, seq_len: int, counts: Counter[str]) -> Generator[Row | None, None, None]:
-    """The rows of `part`, with a None after each entry so that the caller can stop even where none has text.
+    """Yield the rows of `part`, and a None after each entry so that the caller can stop even where none has text.
 
-    `counts` gains the "characters" read, and the entries that were "read", "empty" and "unasked", or had each
-    `Outcome` of a response.
+    `counts` gains the "characters" read, and the entries that were "read", "empty" and "unasked", or had each `Outcome`
+    of a response.
     """
     passage_chars = _PASSAGE_CHARS_PER_TOKEN * seq_len
     passage: list[str] = []
@@ -60,7 +56,7 @@ def read(part: Part, finder: ColumnFinder, seq_len: int, counts: Counter[str]) -
 
 
 def _pieces(row: Row, limit: int) -> Iterator[Row]:
-    """`row`, divided at line ends or else at spaces if its text is longer than `limit`."""
+    """Yield `row` in pieces of at most `limit` characters, divided at line ends or else at spaces."""
     text, start = row.text, 0
     while len(text) - start > limit:
         breaks = (text.rfind(mark, start + limit // 2, start + limit) for mark in "\n ")
@@ -72,6 +68,7 @@ def _pieces(row: Row, limit: int) -> Iterator[Row]:
 
 
 def parse(entry: Entry, part: Part, finder: ColumnFinder, counts: Counter[str]) -> Row | None:
+    """Return the row that `entry` holds, or None if it has no text, and add it to `counts`."""
     value = entry.value
     if all(map(is_blank, value.values() if isinstance(value, dict) else [value])):
         return None
@@ -81,14 +78,10 @@ def parse(entry: Entry, part: Part, finder: ColumnFinder, counts: Counter[str]) 
         cells, layout = {"": unquote("text", value) if isinstance(value, str) else value}, Layout(main="")
         outcome = settle(cells, "") if isinstance(cells[""], list) else None
     else:
-        raise QuantizeError(
-            f'{entry.where}: this row is not text. Write it as {{"text": ...}} or {{"messages": [...]}}.'
-        )
+        raise QuantizeError(f"{entry.where}: this row is not text. Write it as {_USUAL_FORMS}.")
     left, folder = Leftovers(), part.path and part.path.parent
-    try:
+    with reporting_row(entry.where):
         row = Exchange(cells, layout, left).row(entry.where, folder, with_images=finder.task.image_column is not False)
-    except BadRow as error:
-        raise QuantizeError(f"{entry.where}: {error}.") from None
     content = row.content()
     if len(content) > ROW_LIMIT:
         raise too_long(entry.where)
@@ -105,12 +98,3 @@ def parse(entry: Entry, part: Part, finder: ColumnFinder, counts: Counter[str]) 
 def require_whole_characters(text: str, where: object) -> None:
     if not is_unicode(text):
         raise QuantizeError(f"{where}: this row has half of a character, such as \\ud83d alone. Remove it.")
-
-
-def response_faults(counts: Counter[str]) -> dict[str, int]:
-    """Return how many responses had each `Outcome` that occurred, for the manifest."""
-    return {outcome.value: counts[outcome] for outcome in Outcome if counts[outcome]}
-
-
-def response_warnings(counts: Counter[str]) -> list[str]:
-    return [f"{note} ({counts[outcome]:,} in all)" for outcome, note in NOTES.items() if counts[outcome]]

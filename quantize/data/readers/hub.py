@@ -1,4 +1,4 @@
-"""Datasets on the Hugging Face Hub, streamed through `datasets` at one commit."""
+"""Streams datasets from the Hugging Face Hub through `datasets`, at one commit."""
 
 import re
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def open_set(task: TaskSettings) -> tuple[list[Part], dict[str, Any]]:
-    """One part for each shard, and the source as the manifest gives it, with a branch or tag resolved."""
+    """Return one part for each shard, and the source as the manifest gives it, with a branch or tag resolved."""
     import datasets
 
     split = task.split or "train"

@@ -1,4 +1,4 @@
-"""JSON: a value a line, an array, or one object that holds the rows. The content decides, not the suffix."""
+"""Reads JSON: a value a line, an array, or one object that holds the rows. The content decides, not the suffix."""
 
 import json
 import re
@@ -41,7 +41,7 @@ def _whole(file: TextFile) -> Entries:
 
 
 def _is_line_by_line(file: TextFile) -> bool:
-    """True if the first line is a whole value and something follows it."""
+    """Return whether the first line is a whole value and something follows it."""
     with file.text() as stream:
         lines = (line.lstrip("\ufeff") for line in iter(partial(stream.readline, ROW_LIMIT), ""))
         first = next((line for line in lines if _holds_a_row(line)), "")
@@ -83,7 +83,7 @@ class _Cursor:
         return Place(self._file, self._line)
 
     def peek(self) -> str:
-        """The next character that is not white space; empty at the end."""
+        """Return the next character that is not white space, or "" at the end."""
         while True:
             if not self._is_all_read and len(self._text) - self._at <= ROW_LIMIT:
                 more = self._stream.read(2 * ROW_LIMIT)
@@ -95,9 +95,9 @@ class _Cursor:
             self._advance(space.end())
 
     def skip(self, character: str) -> bool:
-        found = self.peek() == character
-        self._at += found
-        return found
+        is_there = self.peek() == character
+        self._at += is_there
+        return is_there
 
     def value(self) -> Entry:
         self.peek()
@@ -163,14 +163,13 @@ def _array(cursor: _Cursor) -> Entries:
 
 
 def _unwrap(value: Any, is_named_for_lines: bool) -> list[Any] | None:
-    """The rows in a file's only object: under a key, as in {"data": [...]}, or column by column as pandas writes."""
+    """Return the rows inside a file's only object, as in {"data": [...]} or pandas' columns, or None if it is one."""
     if not isinstance(value, dict) or not value:
         return None
     columns = [list(c.values()) if isinstance(c, dict) and all(map(str.isdigit, c)) else c for c in value.values()]
     lists = [column for column in columns if isinstance(column, list) and column]
-    if any(is_turn(column[0]) or (is_stream(column) and _asks(value)) for column in lists) or any(
-        names_messages(key) and _is_flat(value[key]) for key in value
-    ):
+    holds_exchange = any(is_turn(column[0]) or (is_stream(column) and _asks(value)) for column in lists)
+    if holds_exchange or any(names_messages(key) and _is_flat(value[key]) for key in value):
         return None
     named = [column for key, column in zip(value, columns, strict=True) if leaf(key) in KNOWN]
     tables = [column for column in lists if isinstance(column[0], dict)]
@@ -191,7 +190,7 @@ def _asks(row: dict[str, Any]) -> bool:
 
 
 def _is_flat(value: Any) -> bool:
-    """Whether `value` is one conversation and not a list of them."""
-    return isinstance(value, list) and all(
-        isinstance(item, str) or (isinstance(item, dict) and not any(map(names_messages, item))) for item in value
-    )
+    """Return whether `value` is one conversation and not a list of them."""
+    if not isinstance(value, list) or not all(isinstance(item, str | dict) for item in value):
+        return False
+    return not any(names_messages(key) for item in value if isinstance(item, dict) for key in item)

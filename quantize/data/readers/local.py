@@ -1,15 +1,17 @@
-"""The files under a task's `path`, and the reader for each."""
+"""Lists the files under a task's `path`, and picks the reader for each."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from quantize.config.text import user_path
 from quantize.data.columns.layout import ColumnFinder
-from quantize.data.readers import arrow, json_rows, plain, tables
+from quantize.data.readers import json_rows, tables
 from quantize.data.readers.compressed import COMPRESSIONS
 from quantize.data.readers.parts import ROW_LIMIT, Entries, Entry, Part, too_long
-from quantize.data.readers.text_file import TextFile
+from quantize.data.readers.text_file import Lines, TextFile
 from quantize.errors import QuantizeError, some, suggest
 
 _PLAIN = (".txt", ".text", ".md")
@@ -27,7 +29,7 @@ _NOT_DATA = {
 
 @dataclass(frozen=True)
 class Listing:
-    """`files` are read as rows. `attached` are reached through rows: images that they name, and captions."""
+    """The `files` are read as rows. The `attached` are reached through rows: images that they name, and captions."""
 
     root: Path
     files: tuple[Path, ...]
@@ -44,8 +46,8 @@ class Listing:
 
 
 def listing(path: str) -> Listing:
-    """What there is to read at `path`; an error if that is nothing."""
-    root = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for an unknown ~user)
+    """Return what there is to read at `path`, and refuse a path with nothing."""
+    root = user_path(path)
     try:
         if root.is_dir():
             return _folder(root)
@@ -63,29 +65,40 @@ def listing(path: str) -> Listing:
     return Listing(root, (root,))
 
 
-def parts(found: Listing, finder: ColumnFinder, scan: int) -> list[Part]:
-    """Files larger than `scan` bytes are divided where their form allows it."""
-    captions = {path.with_suffix(""): path for path in found.attached if _suffix(path) == ".txt"}
+def parts(listed: Listing, finder: ColumnFinder, scan: int = 2**62) -> list[Part]:
+    """Return the parts of all the files. One of over `scan` bytes is divided where its form allows it."""
+    captions = {path.with_suffix(""): path for path in listed.attached if _suffix(path) == ".txt"}
     result = []
-    for path in found.files:
-        name, suffix = found.name(path), _suffix(path)
+    for path in listed.files:
+        name, suffix = listed.name(path), _suffix(path)
         if suffix in _PLAIN:
-            result += plain.parts(_text_file(path, finder), name, scan)
+            result += _running_text(_text_file(path, finder), name, scan)
         elif suffix in _JSON:
             result += json_rows.parts(_text_file(path, finder), name, scan)
         elif suffix in _TABLES:
             result += tables.parts(_text_file(path, finder), name, finder)
         elif suffix in _ARROW:
+            from quantize.data.readers import arrow  # pyarrow takes time and memory to import
+
             result += (arrow.parquet_parts if suffix == ".parquet" else arrow.arrow_parts)(path, name, finder)
         else:
             result.append(Part(name, partial(_image, path, captions.get(path.with_suffix("")), finder), path))
     return result
 
 
+def _running_text(file: TextFile, name: str, scan: int) -> list[Part]:
+    def entries(lines: Callable[[], Lines]) -> Entries:
+        return (Entry(place, line, len(line)) for place, line in lines())
+
+    blocks = file.blocks(scan)
+    return [
+        Part(f"{name}:{index}", partial(entries, block), file.path, running_text=True, is_whole_file=len(blocks) == 1)
+        for index, block in enumerate(blocks)
+    ]
+
+
 def _training_split(root: Path) -> Path:
-    """Of a saved `DatasetDict`; any other folder is read as it is."""
-    if not (root / _SPLITS).is_file():
-        return root
+    """Return the `train` folder of a saved `DatasetDict`."""
     if not (root / "train").is_dir():
         splits = sorted(path.name for path in root.iterdir() if path.is_dir() and _may_be_data(path.name))
         raise QuantizeError(
@@ -121,7 +134,7 @@ def _folder(root: Path) -> Listing:
 
 
 def _may_be_data(name: str) -> bool:
-    """`~$` marks the lock file of a spreadsheet that is open."""
+    """Return False for hidden files, a dataset's paperwork, and the `~$` lock file of an open spreadsheet."""
     return not name.startswith((".", "~$")) and name.lower() not in _NOT_DATA
 
 

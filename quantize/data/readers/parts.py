@@ -1,4 +1,4 @@
-"""What every reader yields."""
+"""What every reader gives: the parts of a source, and the entries of a part."""
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 
 from quantize.errors import QuantizeError
 
-ROW_LIMIT = 16 * 2**20
-"""The most characters that a row may hold."""
-
+ROW_LIMIT = 16 * 2**20  # the most characters that a row may hold
 _IMAGE_COST = 16 * 2**10
 
 
@@ -26,7 +24,7 @@ Entries = Generator[Entry, None, None]
 
 @dataclass(frozen=True)
 class Part:
-    """A stretch of a source. `name` is the same on any machine; `path` is None for a hub set."""
+    """A stretch of a source. `name` is the same on any machine, and `path` is None if it is in no local file."""
 
     name: str
     read: Callable[[], Entries]
@@ -42,11 +40,11 @@ def too_long(where: object) -> QuantizeError:
 
 
 def size_of(value: Any) -> int:
-    """The characters in a decoded row. An image counts for little, so that a scan gets through many."""
+    """Count the characters in a decoded row. An image counts for little, so that a scan gets through many."""
     size, values = 0, [value]
-    for one in values:
-        if isinstance(one, dict | list):
-            values += one.values() if isinstance(one, dict) else one
+    for item in values:
+        if isinstance(item, dict | list):
+            values += item.values() if isinstance(item, dict) else item
         else:
-            size += len(one) + 1 if isinstance(one, str) else _IMAGE_COST if isinstance(one, bytes) else 8
+            size += len(item) + 1 if isinstance(item, str) else _IMAGE_COST if isinstance(item, bytes) else 8
     return size

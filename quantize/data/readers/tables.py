@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them: any usual delimiter, a title above the header, blank rows."""
+"""Reads CSV and TSV as spreadsheets save them: with any usual delimiter, a title above the header, blank rows."""
 
 import csv
 from collections import Counter
@@ -9,7 +9,7 @@ from functools import partial
 from itertools import islice
 
 from quantize.data.columns.layout import ColumnFinder
-from quantize.data.fields.names import plain_name, steps
+from quantize.data.fields.names import leads_to, plain_name
 from quantize.data.readers.parts import ROW_LIMIT, Entries, Entry, Part, too_long
 from quantize.data.readers.text_file import FENCE, Place, TextFile
 from quantize.errors import QuantizeError
@@ -31,16 +31,16 @@ class _Dialect:
 
 @dataclass(frozen=True)
 class _Guess:
-    """The head of a file under one dialect. `header` is its likeliest header, `is_named` if its names are known."""
+    """How the head of a file reads under one dialect."""
 
     dialect: _Dialect
-    header: _Record
-    is_named: bool
-    misfits: int
+    header: _Record  # the likeliest
+    is_named: bool  # whether the header has a known name
+    misfits: int  # rows of another width than the header
 
 
 def parts(file: TextFile, name: str, finder: ColumnFinder) -> list[Part]:
-    """One part: a quoted cell may hold line ends, so no row can be found from the middle of the file."""
+    """Return one part. A quoted cell may hold line ends, so no row can be found from the middle of the file."""
     return [Part(name, partial(_entries, file, finder), file.path, is_whole_file=True)]
 
 
@@ -84,18 +84,18 @@ def _is_fence(cells: list[str]) -> bool:
 
 
 def _width_read(first: dict[str, str], place: Place, names: list[str], header: Place, finder: ColumnFinder) -> int:
-    """How many cells reach to the last column that is read."""
+    """Return how many cells a row needs in order to reach the last column that is read."""
     # A lone cell with a space in it is more likely a first row or a title than a name.
     take_only = len(names) == 1 and " " not in names[0].strip()
     _, layout, _ = finder.find(first, place, header.file.path, take_only=take_only)
-    read = [name for name in names if any(steps(one)[: len(steps(name))] == steps(name) for one in layout.names)]
+    read = [name for name in names if any(leads_to(name, column) for column in layout.columns)]
     if twice := [name for name, count in Counter(read).items() if count > 1]:
         raise QuantizeError(f"{header}: two columns are named {twice[0]!r}. Rename one.")
     return 1 + max(map(names.index, read), default=0)
 
 
 def _records(file: TextFile, dialect: _Dialect) -> Generator[_Record, None, None]:
-    """The rows that are not blank, each with the line on which it begins."""
+    """Yield the rows that are not blank, each with the line on which it begins."""
     start, size, blank = None, 0, 0
 
     def lines() -> Iterator[str]:
@@ -124,11 +124,11 @@ def _records(file: TextFile, dialect: _Dialect) -> Generator[_Record, None, None
 
 
 class _BadQuote(QuantizeError):
-    """Under the wrong delimiter this is expected, unlike the other faults of a file."""
+    """A quote is stray or unclosed. Under the wrong delimiter that is expected, unlike a file's other faults."""
 
 
 def _sniff(file: TextFile, finder: ColumnFinder) -> _Guess | None:
-    """The dialect under which the head has a header with known names, and rows as wide as it."""
+    """Choose the dialect under which the head has a header with known names, and rows as wide as it."""
     is_tsv = ".tsv" in (suffix.lower() for suffix in file.path.suffixes)
     delimiters = sorted(_DELIMITERS, key=lambda delimiter: (delimiter == "\t") != is_tsv)
     dialects = [_Dialect(delimiter, skip_space=skip) for skip in (False, True) for delimiter in delimiters]
@@ -166,5 +166,5 @@ def _guess(file: TextFile, dialect: _Dialect, finder: ColumnFinder) -> _Guess | 
 
 
 def _trim(cells: list[str]) -> list[str]:
-    """Without the empty cells that spreadsheets add on the right."""
+    """Return `cells` without the empty ones that spreadsheets add on the right."""
     return cells[: max((at + 1 for at, cell in enumerate(cells) if cell.strip()), default=0)]

@@ -1,4 +1,4 @@
-"""Which tokens of the scoring text count."""
+"""Chooses the tokens of the scoring text that count."""
 
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -12,7 +12,7 @@ _REMEDY = "Give conversations with their answers, or raise eval.seq_len to reach
 
 
 def choose_tokens(samples: Samples, choice: str) -> Samples:
-    """With `counted` set as eval.tokens asks. The samples stay as they are, since a prompt is its answer's context."""
+    """Return `samples` with `counted` set as eval.tokens asks. Prompts stay in them, as their answers' context."""
     if choice == "all":
         return samples
     tallies: dict[str, Counter[int]] = defaultdict(Counter)
@@ -39,6 +39,6 @@ def choose_tokens(samples: Samples, choice: str) -> Samples:
 
 
 def scored_tokens(samples: Samples) -> dict[str, str]:
-    """By task, for a result: "all", "assistant", or "assistant+text" where documents lie among the conversations."""
+    """Return what was scored in each task: "all", "assistant", or "assistant+text" if it also has documents."""
     names = {task: "+".join(role.name.lower() for role in roles) for task, roles in samples.counted.items()}
     return {batch.task: names.get(batch.task, "all") for batch in samples.batches}

@@ -1,9 +1,10 @@
-"""An image's pixels as a viewer shows them, in bounded memory."""
+"""Decodes an image's pixels as a viewer shows them, in bounded memory."""
 
 import io
 import math
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 
 from PIL import ExifTags, Image, ImageOps
 
@@ -12,9 +13,7 @@ from quantize.errors import QuantizeError
 
 # Pillow also reads formats that start other programs (EPS).
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-_MOST_PIXELS = 2**24
-"""A larger image is shrunk before the model's processor sees it."""
-
+_MOST_PIXELS = 2**24  # a larger image is shrunk before the model's processor sees it
 _MOST_PIXELS_IN_A_ROW = 2**26
 _MOST_BYTES_TO_DECODE = 2**29
 _COPIES_TO_DECODE = {"WEBP": 4, "TIFF": 2}  # Their libraries hold buffers of their own.
@@ -25,12 +24,12 @@ _STRIP_PIXELS = 2**20
 def open_images(images: Sequence[ImageSource], where: object) -> list[Image.Image]:
     """Open one row's images in RGB: upright, on white where they are transparent, and shrunk if they are huge."""
     most_pixels = min(_MOST_PIXELS, _MOST_PIXELS_IN_A_ROW // len(images))
-    return [_open(image, most_pixels, where) for image in images]
+    return [_open(image.content, most_pixels, where) for image in images]
 
 
-def _open(image: ImageSource, most_pixels: int, where: object) -> Image.Image:
-    source = io.BytesIO(image.source) if isinstance(image.source, bytes) else image.source
-    name = "the image" if isinstance(image.source, bytes) else image.source
+def _open(content: Path | bytes, most_pixels: int, where: object) -> Image.Image:
+    source = io.BytesIO(content) if isinstance(content, bytes) else content
+    name = "the image" if isinstance(content, bytes) else content
     too_large = QuantizeError(f"{where}: {name} is too large to decode. Shrink it to {_MOST_PIXELS:,} pixels or fewer.")
     try:
         with (

@@ -1,4 +1,4 @@
-"""Rows with images, through the model's own processor."""
+"""Makes a sample of a row with images, through the model's own processor."""
 
 from collections.abc import Mapping
 from difflib import SequenceMatcher
@@ -21,7 +21,7 @@ _MOST_TEXT_BEFORE_IMAGE = 2**20
 
 def usable_length(row: Row, text: str, encoder: Encoder, seq_len: int) -> int:
     """Return how many characters of `text` are sure to hold all that `shorten` will keep."""
-    mark = str(getattr(encoder.processor, "image_token", ""))
+    mark = encoder.image_token
     last_image = text.rfind(mark) if mark and mark in text else len(text)
     if last_image > _MOST_TEXT_BEFORE_IMAGE:
         raise QuantizeError(
@@ -32,20 +32,14 @@ def usable_length(row: Row, text: str, encoder: Encoder, seq_len: int) -> int:
 
 
 def process(row: Row, text: str, encoder: Encoder, options: Mapping[str, Any]) -> Inputs:
-    """The model's inputs for `row`, whose conversation reads `text`. `input_ids` is [1, length]."""
+    """Return the model's inputs for `row`, whose conversation reads `text`. `input_ids` is [1, length]."""
     processor = encoder.processor
     _check_options(processor, options)
     images = open_images(row.images, row.where)
     has_bos = tuple(encoder.encode(text)[: len(encoder.bos)]) == encoder.bos
+    fixed = {"add_special_tokens": not has_bos, "return_tensors": "pt", "verbose": False}
     try:
-        inputs = processor(
-            text=[text],
-            images=[images],
-            add_special_tokens=not has_bos,
-            return_tensors="pt",
-            verbose=False,
-            **options,
-        )
+        inputs = processor(text=[text], images=[images], **fixed, **options)
     except Exception as error:  # Each model's processor has its own checks, and its own exceptions.
         raise QuantizeError(
             f"{row.where}: the model's processor rejected this row ({error}). Check it and the task's `processor` key."
@@ -68,7 +62,7 @@ def shorten(inputs: Inputs, encoder: Encoder, seq_len: int) -> Inputs:
 
 
 def roles_among_images(bare: list[int], roles: bytes, expanded: list[int]) -> bytes:
-    """`roles` are those of `bare`, the text's tokens before the processor put each image's in."""
+    """Return the roles of `expanded`, the tokens with each image's put in, from the `roles` of the `bare` tokens."""
     # Matching takes quadratic time, so the text before the first image and after the last is set aside.
     head = _common_length(bare, expanded)
     tail = _common_length(bare[head:][::-1], expanded[head:][::-1])
@@ -89,7 +83,7 @@ def _runs_along_tokens(name: str, value: torch.Tensor, tokens: torch.Tensor) -> 
 
 
 def _image_token_ids(encoder: Encoder) -> list[int]:
-    """Processors and tokenizers disagree on where this is kept, and some have several."""
+    """Return the ids that stand for images. Processors and tokenizers disagree on where they are kept."""
     owners = (encoder.processor, encoder.tokenizer)
     ids = [getattr(owner, "image_token_id", None) for owner in owners]
     names = [getattr(owner, "image_token", None) for owner in owners]
@@ -98,7 +92,7 @@ def _image_token_ids(encoder: Encoder) -> list[int]:
 
 
 def _check_options(processor: Any, options: Mapping[str, Any]) -> None:
-    """transformers would log an unknown option and go on without it."""
+    """Refuse an unknown option, which transformers would only log."""
     from transformers.processing_utils import ImagesKwargs
 
     accepted = getattr(processor.image_processor, "valid_kwargs", ImagesKwargs)

@@ -1,22 +1,17 @@
-"""Finding scoring text that was also calibrated on."""
+"""Finds scoring text that was also calibrated on."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from quantize.data.sampling.samples import Samples
 
-_RUN = 24
-"""Unrelated texts rarely share this many tokens in a row."""
-
-_MIN_DISTINCT = 8
-"""A run with fewer different tokens is an image's placeholders, a rule or indentation."""
-
-_BOILERPLATE_COUNT = 3
-"""No text is drawn twice, so a run that occurs this often is a system prompt, a licence header or the like."""
+_RUN = 24  # unrelated texts rarely share this many tokens in a row
+_MIN_DISTINCT = 8  # a run with fewer different tokens is an image's placeholders, a rule or indentation
+_BOILERPLATE_COUNT = 3  # no text is drawn twice, so a run that occurs this often is a system prompt or the like
 
 
 def overlap(calibration: Samples, scoring: Samples) -> float:
-    """The share of scoring tokens that lie in long runs which also occur in the calibration samples."""
+    """Return the share of scoring tokens that lie in long runs which also occur in the calibration samples."""
     preambles = [preamble for preamble in {calibration.preamble, scoring.preamble} if preamble]
     wanted = {run for tokens in _sequences(scoring) for _, run in _runs(tokens, preambles)}
     counts = Counter(run for tokens in _sequences(calibration) for _, run in _runs(tokens, preambles) if run in wanted)

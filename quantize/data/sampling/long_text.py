@@ -1,10 +1,8 @@
-"""Rows that are far longer than a sample. A tokenizer needs some 200 bytes of memory for each character."""
+"""Encodes a very long row in stretches, since a tokenizer needs some 200 bytes of memory for each character."""
 
 from quantize.data.encoder import Encoder
 
-STRETCH_CHARACTERS = 2**16
-"""No more of a row than this is encoded at once."""
-
+STRETCH_CHARACTERS = 2**16  # no more of a row than this is encoded at once
 _CONTEXT_CHARACTERS = 256
 _CONTEXT = b"\xff"  # In place of a role, it marks the characters around a stretch.
 
@@ -22,7 +20,7 @@ class LongText:
 
     @property
     def tokens_left(self) -> int:
-        """An estimate, from the stretches so far."""
+        """The number of tokens still to come, estimated from the stretches so far."""
         return round((len(self._text) - self._position) * self._tokens_given / max(1, self._position))
 
     def next_stretch(self) -> tuple[list[int], bytes]:

@@ -1,16 +1,12 @@
-"""Samples drawn from several tasks in proportion to their weights."""
+"""Draws samples from several tasks in proportion to their weights."""
 
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import yaml
-from pydantic import ValidationError
-
-from quantize.config.data import BUILTIN_WEIGHTS, CalibSettings, DataSettings, require_tasks
-from quantize.config.expansion import check_yaml
-from quantize.config.text import read_text
+from quantize.config.base import validate
+from quantize.config.data import BUILTIN_WEIGHTS, CalibSettings, DataSettings
+from quantize.config.files import read_data_config
 from quantize.data.chat.transcript import UNUSED
 from quantize.data.encoder import Encoder
 from quantize.data.request import Author, Request
@@ -21,21 +17,20 @@ from quantize.data.sampling.packing import Packer
 from quantize.data.sampling.samples import Sample, Samples, batches_with_roles, digest
 from quantize.errors import QuantizeError
 
-_MIN_EXCERPT = 128
-"""The built-in documents are few, so a small request takes this many tokens from each of many."""
+_MIN_EXCERPT = 128  # the built-in documents are few, so a small request takes this many tokens from each of many
 
 
 def calibration(
     data: DataSettings, calib: CalibSettings, encoder: Encoder, *, seed: int, author: Author | None = None
 ) -> Samples:
-    """Up to `calib.samples` samples of `calib.seq_len` tokens. Which ones does not depend on the batch size."""
+    """Draw up to `calib.samples` samples of `calib.seq_len` tokens. Which ones does not depend on the batch size."""
     if calib.samples is None or calib.seq_len is None:
         raise ValueError("calib.samples and calib.seq_len must be filled in before data is drawn")
     return _draw(data, encoder, Request("calibration", calib.samples, calib.seq_len, seed, author), calib.batch_size)
 
 
 def scoring(path: str | None, encoder: Encoder, *, samples: int, seq_len: int) -> Samples:
-    """Samples to score on: from a file, a folder or a data config, or from the built-in scoring text."""
+    """Draw samples to score on from a file, a folder or a data config, or else from the built-in scoring text."""
     return _draw(scoring_settings(path), encoder, Request("scoring", samples, seq_len, seed=0), None)
 
 
@@ -43,18 +38,7 @@ def scoring_settings(path: str | None) -> DataSettings:
     """Return the tasks that a file, a folder or a data config stands for; with no path, the built-in ones."""
     if path is None:
         return DataSettings.model_validate({"tasks": {name: {"builtin": f"v1/{name}"} for name in BUILTIN_WEIGHTS}})
-    try:
-        if Path(path).suffix.lower() not in (".yaml", ".yml") or Path(path).expanduser().is_dir():
-            return DataSettings.model_validate({"path": path})
-        check_yaml(text := read_text(Path(path).expanduser()), path)
-        return DataSettings.model_validate(require_tasks(yaml.safe_load(text), path))
-    except ValidationError as error:
-        faults = "; ".join(
-            f"{'.'.join(map(str, fault['loc'])) or 'top level'}: {fault['msg']}" for fault in error.errors()
-        )
-        raise QuantizeError(f"{path} is not a data config. {faults}") from None
-    except (yaml.YAMLError, ValueError) as error:  # ValueError: a date that does not exist
-        raise QuantizeError(f"{path} is not valid YAML: {error}") from None
+    return validate(DataSettings, read_data_config(path) or {"path": path}, path)
 
 
 def _draw(data: DataSettings, encoder: Encoder, request: Request, batch_size: int | None) -> Samples:
@@ -62,9 +46,9 @@ def _draw(data: DataSettings, encoder: Encoder, request: Request, batch_size: in
     shares = data.shares
     packers = {}
     for name, task in data.tasks.items():
-        spread = max(_MIN_EXCERPT, round(shares[name] * request.tokens / len(pools[name].rows)))
-        excerpt = spread if task.builtin else request.seq_len
-        packers[name] = Packer(pools[name].rows, encoder, request.seq_len, excerpt=excerpt, processor=task.processor)
+        rows, tokens = pools[name].rows, shares[name] * request.tokens
+        excerpt = max(_MIN_EXCERPT, round(tokens / len(rows))) if task.builtin else request.seq_len
+        packers[name] = Packer(rows, encoder, request.seq_len, excerpt=excerpt, processor=task.processor)
     drawn, ran_out = _interleave(packers, shares, request)
 
     tasks = {name: _describe(pools[name], packers[name], drawn[name], shares[name]) for name in data.tasks}
@@ -82,30 +66,24 @@ def _draw(data: DataSettings, encoder: Encoder, request: Request, batch_size: in
     for name, packer in packers.items():
         warnings += [f"Task {name}: {note} ({count:,} in all)." for note, count in packer.notes.items()]
     warnings += _shortfalls(data, request, record, ran_out)
-    return Samples(
-        batches=tuple(
-            batch for name, samples in drawn.items() for batch in batches_with_roles(name, samples, batch_size)
-        ),
-        record=record,
-        warnings=tuple(warnings),
-        preamble=tuple(encoder.encode(encoder.template.preamble)),
-    )
+    batches = [batch for name, samples in drawn.items() for batch in batches_with_roles(name, samples, batch_size)]
+    return Samples(tuple(batches), record, tuple(warnings), tuple(encoder.encode(encoder.template.preamble)))
 
 
 def _interleave(
     packers: Mapping[str, Packer], shares: Mapping[str, float], request: Request
 ) -> tuple[dict[str, list[Sample]], list[str]]:
-    """Each task's samples, and the tasks that ran out and left their places to the others.
+    """Return each task's samples, and the tasks that ran out and left their places to the others.
 
-    Every task gets one sample; the rest are dealt by Webster's method, as seats are to parties. The short last
-    sample of a task takes a place only if no other task has a full one for it.
+    Every task gets one sample; the rest are dealt by Webster's method, as seats are to parties. The short last sample
+    of a task takes a place only if no other task has a full one for it.
     """
     drawn: dict[str, list[Sample]] = {name: [] for name in packers}
     live, count = sorted(packers), request.samples
     remnants: list[tuple[str, Sample]] = []
     while count and live:
         name = max(live, key=lambda name: (not drawn[name], shares[name] / (len(drawn[name]) + 0.5)))
-        sample = next(packers[name], None)
+        sample = packers[name].next_sample()
         if sample is None:
             live.remove(name)
         elif drawn[name] and len(sample.inputs) == 1 and len(sample.roles) < request.seq_len:
@@ -158,7 +136,7 @@ def _shortfalls(data: DataSettings, request: Request, record: dict[str, Any], ra
         else:
             advice = "Give more text, or ask for fewer samples."
         warnings.append(
-            f"The {'built-in ' * is_builtin}{request.purpose} data gave {record['tokens']:,} tokens in "
+            f"The {'built-in ' if is_builtin else ''}{request.purpose} data gave {record['tokens']:,} tokens in "
             f"{record['samples']:,} samples, fewer than the {request.tokens:,} asked for "
             f"({request.samples:,} x {request.seq_len:,}). Text is never repeated. {advice}"
         )

@@ -1,7 +1,7 @@
-"""One task's rows, packed into samples of `seq_len` tokens in which no text occurs twice."""
+"""Packs one task's rows into samples of `seq_len` tokens in which no text occurs twice."""
 
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,11 +15,8 @@ from quantize.data.sampling import image_samples
 from quantize.data.sampling.long_text import LongText
 from quantize.data.sampling.samples import Sample
 
-_PREAMBLE_SHARE = 0.1
-"""The most of a task's tokens that go to the template's default system prompt, after its first occurrence."""
-
-_MIN_TOKENS = 2
-"""A sample of one token predicts nothing."""
+_PREAMBLE_SHARE = 0.1  # the most of a task's tokens that go to a default system prompt, after its first occurrence
+_MIN_TOKENS = 2  # a sample of one token predicts nothing
 
 _SAME_START = (
     "rows that begin alike gave identical samples, which were dropped; raise the sequence length to reach past "
@@ -39,11 +36,9 @@ class _Piece:
     roles: bytes
     start: Sequence[int]
     gap: Sequence[int] = ()
-    preamble: Sequence[int] = ()
-    """Replaces `start` while there is room for it."""
+    preamble: Sequence[int] = ()  # replaces `start` while there is room for it
     is_tail: bool = False
-    rest: LongText | None = None
-    """The row's text after `tokens`, which is encoded only when a sample needs it."""
+    rest: LongText | None = None  # the row's text after `tokens`, which is encoded only when a sample needs it
 
     def with_more_than(self, count: int) -> "_Piece":
         """Return this piece with more than `count` tokens encoded, or else with all."""
@@ -58,33 +53,27 @@ class _Piece:
 
 
 class Packer:
-    """An iterator of samples [1, length] that keeps count of what it did not use.
+    """Gives samples [1, length] one at a time, and keeps count of what it did not use.
 
-    It takes the beginning of every row, at most `excerpt` tokens of a plain text, before it goes back for what it
-    cut off, so that a few samples draw on many rows. Only the last text sample is shorter than `seq_len`.
+    It takes the beginning of every row, at most `excerpt` tokens of a plain text, before it goes back for what it cut
+    off, so that a few samples draw on many rows. Only the last text sample is shorter than `seq_len`.
     """
 
     def __init__(
         self, rows: Sequence[Row], encoder: Encoder, seq_len: int, *, excerpt: int, processor: Mapping[str, Any]
     ) -> None:
-        self.rows_used = 0
-        self.images = 0
-        self.dropped = 0
+        self.rows_used = self.images = self.dropped = 0
         self.notes: Counter[str] = Counter()
         self._rows = deque(rows)
-        self._encoder = encoder
-        self._seq_len = seq_len
-        self._excerpt = excerpt
-        self._options = processor
+        self._encoder, self._seq_len, self._excerpt, self._options = encoder, seq_len, excerpt, processor
         self._gap = encoder.encode("\n\n")
         self._tails: deque[_Piece] = deque()
         self._seen: set[tuple[int, ...]] = set()
-        self._cut_for_good = 0
-        self._preamble_tokens = 0
+        self._cut_for_good = self._preamble_tokens = 0
 
     @property
     def cut(self) -> int:
-        """Tokens of the rows used that are in no sample. Those of text that was never encoded are estimated."""
+        """The number of tokens that are in a row used but in no sample, estimated for text never encoded."""
         unencoded = sum(piece.rest.tokens_left for piece in self._tails if piece.rest)
         return sum(len(piece.tokens) for piece in self._tails) + unencoded + self._cut_for_good
 
@@ -92,10 +81,7 @@ class Packer:
         """Count a sample that found no place as cut."""
         self._cut_for_good += len(sample.roles)
 
-    def __iter__(self) -> Iterator[Sample]:
-        return self
-
-    def __next__(self) -> Sample:
+    def next_sample(self) -> Sample | None:
         while self._rows or self._tails:
             if self._rows and self._rows[0].images:
                 return self._image_sample(self._rows.popleft())
@@ -106,27 +92,26 @@ class Packer:
             self.dropped += len(tokens)
             if tokens in self._seen:
                 self.notes[_SAME_START] += 1
-        raise StopIteration
+        return None
 
     def _fill(self) -> tuple[tuple[int, ...], bytes]:
         sample: list[int] = []
         roles = b""
         while len(sample) < self._seq_len and (piece := self._next_piece()):
             sample += (piece.gap if sample else self._opening(piece))[: self._seq_len - len(sample) - 1]
-            room = self._seq_len - len(sample)
+            space = self._seq_len - len(sample)
             if piece.gap and not piece.is_tail:
-                room = min(room, self._excerpt)
-            piece = piece.with_more_than(room)
-            roles += run_of(Role.TEMPLATE, len(sample) - len(roles)) + piece.roles[:room]
-            sample += piece.tokens[:room]
-            if len(piece.tokens) > room:
-                self._tails.append(replace(piece.after(room), gap=self._gap, preamble=(), is_tail=True))
+                space = min(space, self._excerpt)
+            piece = piece.with_more_than(space)
+            roles += run_of(Role.TEMPLATE, len(sample) - len(roles)) + piece.roles[:space]
+            sample += piece.tokens[:space]
+            if len(piece.tokens) > space:
+                self._tails.append(replace(piece.after(space), gap=self._gap, preamble=(), is_tail=True))
         return tuple(sample), roles
 
     def _opening(self, piece: _Piece) -> Sequence[int]:
-        affordable = self._preamble_tokens + len(piece.preamble) <= _PREAMBLE_SHARE * self._seq_len * (
-            len(self._seen) + 1
-        )
+        allowance = _PREAMBLE_SHARE * self._seq_len * (len(self._seen) + 1)
+        affordable = self._preamble_tokens + len(piece.preamble) <= allowance
         if 0 < len(piece.preamble) <= self._seq_len // 2 and (affordable or not self._preamble_tokens):
             self._preamble_tokens += len(piece.preamble)
             return piece.preamble
@@ -169,7 +154,7 @@ class Packer:
         return _Piece(*rest.next_stretch(), start, rest=None if rest.is_finished else rest)
 
     def _start(self, preamble: list[int], body: str) -> Sequence[int]:
-        """What remains of a preamble without its system prompt: the BOS, unless that is how each turn begins."""
+        """Return what remains of a preamble without its system prompt: the BOS, unless each turn begins with it."""
         tokenizer = self._encoder.tokenizer
         if preamble[0] == tokenizer.bos_token_id and not body.startswith(tokenizer.bos_token):
             return preamble[:1]

@@ -1,4 +1,4 @@
-"""What the data stage hands on."""
+"""The samples and batches that the data stage hands on."""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,10 +16,8 @@ Inputs = dict[str, Tensor]
 
 
 class Sample(NamedTuple):
-    """`input_ids` is [1, length], and `roles` has a `Role` for each token."""
-
-    inputs: Inputs
-    roles: bytes
+    inputs: Inputs  # `input_ids` is [1, length]
+    roles: bytes  # a `Role` for each token
 
 
 @dataclass(frozen=True)
@@ -28,8 +26,7 @@ class Batch:
 
     task: str
     inputs: dict[str, Tensor]
-    roles: Tensor | None = None
-    """A `Role` for each of `input_ids`, if they were drawn from rows."""
+    roles: Tensor | None = None  # a `Role` for each of `input_ids`, if they were drawn from rows
 
     @property
     def tokens(self) -> int:
@@ -43,10 +40,8 @@ class Samples:
     batches: tuple[Batch, ...]
     record: dict[str, Any]
     warnings: tuple[str, ...]
-    preamble: tuple[int, ...] = ()
-    """The tokens that the chat template puts before a conversation, which are no part of anyone's text."""
-    counted: Mapping[str, tuple[Role, ...]] = field(default_factory=dict)
-    """The roles that are scored, for the tasks in which not all are."""
+    preamble: tuple[int, ...] = ()  # the tokens that the chat template puts before a conversation
+    counted: Mapping[str, tuple[Role, ...]] = field(default_factory=dict)  # by task, if only some roles are scored
 
 
 def batches(task: str, samples: Iterable[Inputs], batch_size: int | None) -> Iterator[Batch]:
@@ -64,14 +59,14 @@ def batches(task: str, samples: Iterable[Inputs], batch_size: int | None) -> Ite
 
 
 def batches_with_roles(task: str, samples: Sequence[Sample], batch_size: int | None) -> Iterator[Batch]:
-    roles = {tuple(one.inputs["input_ids"][0].tolist()): list(one.roles) for one in samples}
-    for batch in batches(task, (one.inputs for one in samples), batch_size):
+    roles = {tuple(sample.inputs["input_ids"][0].tolist()): list(sample.roles) for sample in samples}
+    for batch in batches(task, (sample.inputs for sample in samples), batch_size):
         rows = [roles[tuple(ids)] for ids in batch.inputs["input_ids"].tolist()]
         yield replace(batch, roles=torch.tensor(rows, dtype=torch.uint8))
 
 
 def digest(samples: Iterable[Inputs]) -> str:
-    """SHA-256 over the names, shapes and values of every input, pixels included."""
+    """Return a SHA-256 over the names, shapes and values of every input, pixels included."""
     sha = hashlib.sha256()
     for sample in samples:
         for name, tensor in sorted(sample.items()):

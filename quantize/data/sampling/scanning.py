@@ -1,4 +1,4 @@
-"""A seeded sample of a source of any size, in bounded time and memory."""
+"""Takes a seeded sample of the rows of a source of any size, in bounded time and memory."""
 
 import heapq
 from collections import Counter, deque
@@ -16,30 +16,27 @@ _MIN_LOCAL_SCAN = 2**26
 _MIN_HUB_SCAN = 2**24
 _SCAN_PER_TOKEN = 256
 _OPEN_PARTS = 8
-MAX_CHARS_PER_TOKEN = 12
-"""Well above any tokenizer's average, so that the rows kept are sure to fill the request."""
+MAX_CHARS_PER_TOKEN = 12  # well above any tokenizer's average, so that the rows kept are sure to fill the request
 
 
 @dataclass
 class Scan:
-    """`rows` are in the order in which to use them. `unfinished` are the parts at which reading stopped."""
-
-    rows: list[Row] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)  # in the order in which to use them
     counts: Counter[str] = field(default_factory=Counter)
-    unfinished: list[Part] = field(default_factory=list)
+    unfinished: list[Part] = field(default_factory=list)  # the parts at which reading stopped
 
 
 def scan_size(request: Request, share: float, *, is_local: bool) -> int:
-    """The most characters that are read for a task. One with under a quarter of the samples reads less."""
+    """Return the most characters to read for a task. One with under a quarter of the samples reads less."""
     wanted = round(_SCAN_PER_TOKEN * request.tokens * min(1, 4 * share))
     return max(_MIN_LOCAL_SCAN if is_local else _MIN_HUB_SCAN, wanted)
 
 
 def sample(parts: list[Part], finder: ColumnFinder, request: Request, limit: int) -> Scan:
-    """The distinct rows of lowest rank in about `limit` characters of `parts`, enough to fill `request`.
+    """Keep the distinct rows of lowest rank in about `limit` characters of `parts`, enough to fill `request`.
 
-    A rank depends only on the seed and the row's content, so the order of rows and files has no effect on a
-    source that is read whole.
+    A rank depends only on the seed and the row's content, so the order of rows and files has no effect on a source that
+    is read whole.
     """
     scan = Scan()
     highest_first: list[int] = []
@@ -73,7 +70,7 @@ def _text_size(row: Row) -> int:
 def _rows(
     parts: list[Part], finder: ColumnFinder, request: Request, limit: int, scan: Scan
 ) -> Generator[Row, None, None]:
-    """Rows from a few parts at a time, taken in seeded order, until `limit` characters have been read."""
+    """Yield rows from a few parts at a time, taken in seeded order, until `limit` characters have been read."""
     waiting = deque(sorted(parts, key=lambda part: rank(part.name, request.seed)))
     reading: deque[tuple[Part, Generator[Row | None, None, None]]] = deque()
     try:

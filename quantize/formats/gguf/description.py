@@ -21,7 +21,7 @@ _LARGEST = 2**31 - 1
 
 
 def describe(files: Files, model_type: str, size_label: str) -> Metadata:
-    """Only a hub id is public, so a local folder is called by its family and size.
+    """Return the file's metadata. Only a hub id is public, so a local folder is called by its family and size.
 
     `Metadata.load` is of no use here, since it takes names from the folder's path and from its model card.
     """
@@ -44,10 +44,9 @@ def _base_model(hub_id: str) -> Json:
 
 
 def _sampling(generation: Json) -> Json:
-    """A value that is null, or no number, leaves llama.cpp's default."""
-    given = {key: generation[key] for key in _SAMPLING if type(generation.get(key)) in (int, float)}
+    """Return the sampling fields. A value that is null, or no number, leaves llama.cpp's default."""
     return {
-        _SAMPLING[key][0]: _SAMPLING[key][1](max(-_LARGEST, min(value, _LARGEST)))
-        for key, value in given.items()
-        if not math.isnan(value)
+        field: kind(max(-_LARGEST, min(value, _LARGEST)))
+        for key, (field, kind) in _SAMPLING.items()
+        if type(value := generation.get(key, "")) in (int, float) and not math.isnan(value)
     }

@@ -23,10 +23,9 @@ def stored_names(keys: Json) -> dict[int, str]:
 
 
 def is_reproducible(keys: Json) -> bool:
-    """Whether `stored_tokens` knows how llama.cpp tokenizes with these keys."""
-    return keys.get(_KEY.MODEL) == "llama" or (
-        keys.get(_KEY.MODEL) == "gpt2" and bool(splitter_named(keys.get(_KEY.PRE)))
-    )
+    """Return whether `stored_tokens` knows how llama.cpp tokenizes with these keys."""
+    model = keys.get(_KEY.MODEL)
+    return model == "llama" or (model == "gpt2" and bool(splitter_named(keys.get(_KEY.PRE))))
 
 
 def stored_tokens(keys: Json) -> ModelTokens:
@@ -34,13 +33,9 @@ def stored_tokens(keys: Json) -> ModelTokens:
     tokens, is_sentencepiece = list(keys[_KEY.LIST]), keys[_KEY.MODEL] == "llama"
     backend = _sentencepiece(keys, tokens) if is_sentencepiece else _byte_level(keys, tokens)
     stops = known_by_text(tokens)
-    backend.add_tokens(
-        [
-            AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
-            for token, kind in zip(tokens, keys.get(_KEY.TOKEN_TYPE, ()), strict=False)
-            if kind in _TAKEN_WHOLE or token in stops
-        ]
-    )
+    kinds = zip(tokens, keys.get(_KEY.TOKEN_TYPE, ()), strict=False)
+    whole = [(token, kind != TokenType.USER_DEFINED) for token, kind in kinds if kind in _TAKEN_WHOLE or token in stops]
+    backend.add_tokens([AddedToken(token, special=is_special, normalized=False) for token, is_special in whole])
     ids = {"bos": keys.get(_KEY.BOS_ID), "eos": keys.get(_KEY.EOS_ID)}
     special = {end: index for end, index in ids.items() if isinstance(index, int) and index < len(tokens)}
     adds_bos = keys.get(_KEY.ADD_BOS, is_sentencepiece or keys.get(_KEY.PRE) in ("llama-bpe", "llama3", "tekken"))

@@ -42,11 +42,11 @@ def _around_added_tokens(source: ModelTokens, stored: ModelTokens) -> Iterator[s
     names = [name for name, index in stored.tokenizer.get_added_vocab().items() if index in ids]
     texts = {name: [form.format(name) for form in _AROUND_ADDED_TOKEN] for name in names}
     differing = [name for name in names if any(source.encode(text) != stored.encode(text) for text in texts[name])]
-    spaced = [
-        name
-        for name in differing
-        if stored.encode(f"{name}a") == source.encode(f"{name} a") != source.encode(f"{name}a")
-    ]
+
+    def gains_a_space(name: str) -> bool:
+        return stored.encode(f"{name}a") == source.encode(f"{name} a") != source.encode(f"{name}a")
+
+    spaced = list(filter(gains_a_space, differing))
     if spaced:
         yield (
             f"llama.cpp adds a space after each added token ({some(spaced)}), where the source does not, so chats get "

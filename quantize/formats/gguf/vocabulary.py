@@ -28,13 +28,14 @@ _PHI_3 = re.compile(r"(phi)-?(3)", re.IGNORECASE)
 
 
 class Vocabulary:
-    """A tokenizer that llama.cpp has no equal of raises ValueError. `rows` are always the embedding table's."""
+    """Writes a model's tokenizer as keys, and says how llama.cpp will differ. `rows` are the embedding table's.
+
+    A tokenizer that llama.cpp has no equal of raises ValueError.
+    """
 
     def __init__(self, files: Files, pre_tokenizer: str | None) -> None:
         if not has_tokenizer(files):
-            raise ValueError(
-                "it has no tokenizer.json, tokenizer.model or vocab.json; copy the model's into its folder"
-            )
+            raise ValueError("it has no tokenizer.json, tokenizer.model or vocab.json; copy them into its folder")
         self._folder = files.folder()
         self._source = read_tokens_without_code(self._folder)
         self._tokenizer = self._source.tokenizer
@@ -155,12 +156,8 @@ class Vocabulary:
     def _special_ids(self, rows: int, tokens: list[str]) -> Json:
         before, after = self._source.frame
         config = read_settings(self._folder, "config.json")
-        starts = (
-            *before,
-            self._tokenizer.bos_token_id,
-            config.get("bos_token_id"),
-            text_config(config).get("bos_token_id"),
-        )
+        configured = (section.get("bos_token_id") for section in (config, text_config(config)))
+        starts = (*before, self._tokenizer.bos_token_id, *configured)
         ids = {
             _KEY.BOS_ID: next((index for index in starts if index is not None), None),
             _KEY.UNK_ID: self._tokenizer.unk_token_id,
@@ -168,12 +165,11 @@ class Vocabulary:
         }
         # llama.cpp can append only its EOS, so a stop token that the source appends comes first.
         stop_ids = sorted(self._stop_ids(rows), key=lambda index: (index,) != after)
-        return {key: index for key, index in ids.items() if index in range(rows)} | stop_tokens.stop_keys(
-            stop_ids, tokens
-        )
+        in_table = {key: index for key, index in ids.items() if index in range(rows)}
+        return in_table | stop_tokens.stop_keys(stop_ids, tokens)
 
     def _add_templates(self, writer: GGUFWriter, given: Json) -> None:
-        """llama.cpp gives a template two special tokens, whose ids are `given`. Any other is set at its start."""
+        """Add the templates. llama.cpp gives them only the special tokens in `given`, so they set the others."""
         special = dict.fromkeys(given, "") | self._tokenizer.special_tokens_map
         to_set = {
             key: token

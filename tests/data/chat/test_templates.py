@@ -23,7 +23,7 @@ def chats(name):
 
 
 def test_a_prompt_has_one_bos_and_ends_where_the_assistant_begins(encoder):
-    assert encoder.has_template
+    assert encoder.template.source
     assert prompt(encoder) == "<s><t>user:hi</t><t>assistant:"
 
 
@@ -41,7 +41,7 @@ def test_a_template_that_wants_lists_of_parts_gets_them(tmp_path):
 
 def test_with_no_template_chats_are_plain_text_and_the_run_says_so(tmp_path):
     encoder = byte_encoder(tmp_path, None)
-    assert not encoder.has_template
+    assert not encoder.template.source
     assert prompt(encoder) == "<s>User: hi\n\nAssistant:"
     assert "Task chat: the model has no chat template" in draw(encoder, 5, 64).warnings[0]
 

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from quantize.config.data import DataSettings
 from quantize.data import check, fingerprint
-from quantize.data.apis.turns import clean
 from quantize.data.readers import text_file
 from quantize.data.readers.parts import ROW_LIMIT
+from quantize.data.rows import clean
 from quantize.data.sampling import scanning
 from quantize.errors import QuantizeError
 from tests.data.helpers import jsonl, pool, read, write

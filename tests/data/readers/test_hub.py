@@ -11,8 +11,8 @@ import pytest
 
 from quantize.config.data import DataSettings
 from quantize.errors import QuantizeError
+from tests.config.test_data import preset
 from tests.data.helpers import draw, jsonl, texts, write
-from tests.data.test_settings import preset
 
 COMMIT = "1" * 40
 

@@ -65,9 +65,9 @@ def test_an_image_is_upright_and_shrunk_if_it_is_large(monkeypatch, kind, factor
     monkeypatch.setattr(image_decoding, "_STRIP_PIXELS", 1000)
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
-    picture = saved(Image.linear_gradient("L").resize((128, 64)).convert("RGB"), kind, exif=exif)
-    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(picture.source))).reduce(factor)
-    (image,) = open_images([picture], "here")
+    source = saved(Image.linear_gradient("L").resize((128, 64)).convert("RGB"), kind, exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(source.content))).reduce(factor)
+    (image,) = open_images([source], "here")
     assert image.size == (64 // factor, 128 // factor)
     np.testing.assert_allclose(np.array(image), np.array(expected), atol=0 if factor == 1 else 2)
 
@@ -86,9 +86,9 @@ def test_the_images_of_a_row_share_a_limit(monkeypatch):
 def test_an_image_that_cannot_be_held_is_refused_before_it_is_decoded(monkeypatch):
     monkeypatch.setattr(image_decoding, "_MOST_BYTES_TO_DECODE", 100 * 100)
     monkeypatch.setattr(image_decoding, "_on_white", None)
-    for picture in (saved(Image.new("RGB", (60, 60))), saved(Image.new("L", (60, 60)), "JPEG", progressive=True)):
+    for source in (saved(Image.new("RGB", (60, 60))), saved(Image.new("L", (60, 60)), "JPEG", progressive=True)):
         with pytest.raises(QuantizeError, match="here: the image is too large to decode"):
-            open_images([picture], "here")
+            open_images([source], "here")
     with pytest.raises(QuantizeError, match="is 1 x 600 pixels"):
         open_images([saved(Image.new("L", (1, 600)))], "here")
 

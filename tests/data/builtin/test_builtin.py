@@ -30,7 +30,7 @@ def test_another_process_draws_the_same_samples_and_never_imports_datasets(encod
         "print(json.dumps([draw(Encoder(sys.argv[1]), 20, 128).record, 'datasets' in sys.modules]))"
     )
     command = [sys.executable, "-c", script, encoder.tokenizer.name_or_path]
-    output = subprocess.check_output(command, env={**os.environ, "PYTHONHASHSEED": "7"}, cwd=Path(__file__).parents[2])
+    output = subprocess.check_output(command, env={**os.environ, "PYTHONHASHSEED": "7"}, cwd=Path(__file__).parents[3])
     assert json.loads(output) == [draw(encoder, 20, 128).record, False]
 
 

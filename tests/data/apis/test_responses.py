@@ -6,8 +6,8 @@ import json
 import pandas as pd
 import pytest
 
+from tests.data.apis.test_logs import COMPLETION, MESSAGE, OUTPUT, SAVED, Q
 from tests.data.helpers import draw, jsonl, pool, read, write
-from tests.data.test_logs import COMPLETION, MESSAGE, OUTPUT, SAVED, Q
 
 REQUEST = {"model": "m", "messages": [Q]}
 PIECES = ("Wa", "ter ", "boils.")

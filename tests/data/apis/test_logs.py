@@ -252,6 +252,12 @@ def test_a_dotted_path_reaches_text_under_any_name(tmp_path):
         read(path, column="event.sad")
 
 
+def test_a_broken_conversation_at_a_dotted_path_is_refused_with_its_line(tmp_path):
+    path = jsonl(tmp_path / "a.jsonl", [{"meta": {"messages": json.dumps([Q, A])[:-9]}}])
+    with pytest.raises(QuantizeError, match=r"line 1: the column 'meta\.messages' begins as JSON but is not valid"):
+        read(path, column="meta.messages")
+
+
 def test_a_failed_request_is_not_answered_by_its_error(tmp_path):
     row = {"request": {"messages": [Q]}, "response": {"error": {"message": "Rate limit reached"}}}
     for name in ("one.jsonl", "excel.csv"):
