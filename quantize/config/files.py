@@ -40,8 +40,8 @@ def read_yaml(path: Path) -> Json:
         content: Any = OmegaConf.to_container(OmegaConf.create(text))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "(Quote globs that start with *.)"
-        raise QuantizeError(f"{path}{line}: not valid YAML: {error.problem}. {hint}") from None
+        hint = " (Quote globs that start with *.)" if "alias" in str(error) else ""
+        raise QuantizeError(f"{path}{line}: not valid YAML: {error.problem}.{hint}") from None
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError, ValueError, RecursionError) as error:
         raise QuantizeError(f"{path} is not a valid YAML mapping. {str(error).partition(chr(10))[0]}") from None
     if not isinstance(content, dict):

@@ -41,7 +41,7 @@ def _whole(file: TextFile) -> Entries:
 
 
 def _is_line_by_line(file: TextFile) -> bool:
-    """Return whether the first line is a whole value and something follows it."""
+    """Return whether the first line is a whole value and another follows it."""
     with file.text() as stream:
         lines = (line.lstrip("\ufeff") for line in iter(partial(stream.readline, ROW_LIMIT), ""))
         first = next((line for line in lines if _holds_a_row(line)), "")
@@ -49,7 +49,7 @@ def _is_line_by_line(file: TextFile) -> bool:
             _DECODER.decode(first)
         except (ValueError, RecursionError):
             return False
-        return bool(stream.read(_PEEK).strip())
+        return not _SPACE.fullmatch(stream.read(_PEEK))
 
 
 def _line_entries(lines: Callable[[], Lines]) -> Entries:

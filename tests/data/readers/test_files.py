@@ -44,6 +44,8 @@ SAVED = {
     "lines.json": JSONL,
     "pretty.jsonl": "\n".join(json.dumps({"text": row}, indent=2) for row in ROWS),
     "array.json": FRAME.to_json(orient="records", indent=2).encode("utf-32"),
+    "pasted.json": f"```json\n{FRAME.to_json(orient='records')}\n```\n",
+    "dos.json": FRAME.to_json(orient="records") + "\r\n\x1a",
     "columns.json": FRAME.to_json(),
     "wrapped.json": FRAME.to_json(orient="table"),
     "a.jsonl.gz": gzip.compress(JSONL.encode("utf-16"), mtime=0),
