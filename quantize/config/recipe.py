@@ -93,8 +93,7 @@ class Rule(Schema):
         return self
 
 
-# What other tools write, and so did the releases whose manifests lack these keys. Engines then serve other values
-# than those stored, so the defaults differ.
+# What other tools write. Engines then serve other values than those stored, so our defaults differ.
 _FOR_ENGINES = {"share_fp8_scales": False, "power_of_two_scales": False, "keep_kv_b_proj": False, "kv_headroom": None}
 UNCORRECTED = _FOR_ENGINES | {"keep_codes": False, "roleless": "copy"}
 

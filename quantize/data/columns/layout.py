@@ -129,9 +129,8 @@ class ColumnFinder:
         if "user" in usable and "user" not in self._named and any(map(_is_other_prompt, usable)):
             del usable["user"]  # Beside a request, it says who sent it.
         if any(_is_other_response(name) for name in usable) and not self.task.response_column:
-            return {
-                name: usable[name] for name in usable if not (leaf(name) in names.RESPONSE and is_blank(cells[name]))
-            }
+            unanswered = [name for name in usable if leaf(name) in names.RESPONSE and is_blank(cells[name])]
+            return {name: usable[name] for name in usable if name not in unanswered}
         return usable
 
     def _resolve(self, usable: dict[str, bool], is_metadata: bool, every: list[str]) -> Layout:
