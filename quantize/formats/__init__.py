@@ -1,1 +1,1 @@
-"""The checkpoint formats. Each has its limits, its writer and its reader side by side."""
+"""The checkpoint formats. Each has a folder, in which it describes, reads and, if it is an export, writes itself."""

@@ -1,46 +1,51 @@
-"""What every export provides."""
+"""What every checkpoint format provides: it recognises, describes and reads its checkpoints."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from torch import Tensor
 
-from calibrators import Quantized
-from calibrators.formats import SCHEMES, Scheme, get_scheme
-from quantize.config.hardware import Hardware
-from quantize.config.recipe import Recipe, Rule
-from quantize.config.settings import ExportSettings
-from quantize.engine.record import Record
+from calibrators.formats import Scheme
+from quantize.errors import QuantizeError
 from quantize.formats.containers import Container, Safetensors
-from quantize.formats.decoding import CONFIG_KEYS
-from quantize.jsonfile import Json, write_json
-from quantize.planning.plan import Choice, Draft, Fate, Plan
-from quantize.serving.assignment import layer_of
-from quantize.serving.routing import missing_routing_keys
+from quantize.formats.describing import describe_safetensors
+from quantize.formats.description import Description, Storage
+from quantize.formats.unpacking import unpacked
+from quantize.jsonfile import Json
 from quantize.source.files import Files
-from quantize.source.local_paths import file_without_paths, without_paths
-from quantize.source.matrices import Matrix, text_config
-from quantize.source.tensors import Lazy, nbytes
 from quantize.source.weights import Weights
-from quantize.tokens import corrected_files
-from quantize.workers import ONE_PROCESS, Workers
+from quantize.tokens import ModelTokens
 
-_INPUT_SCALE_BYTES = 4
+Step = Callable[[Sequence[int]], Tensor]  # takes the tokens that follow those given so far, and gives the next logits
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     """A quantized checkpoint, read back. A module named in `problems` may be missing from `weights`."""
 
-    export: "Export"
+    export: "Format"
     weights: Weights
-    problems: tuple[str, ...]
+    problems: tuple[str, ...] = ()
+    # For each tensor of `weights` that is not stored under its own name: the stored tensors that it is read from.
+    parts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def as_source(self) -> Weights:
+        """Return its weights as plain ones that are decoded as they are read, or refuse it if it has problems."""
+        if self.problems:
+            heading = f"{self.weights.files.name} cannot be read as {self.export.name}:"
+            raise QuantizeError("\n".join([heading, *self.problems]))
+        return unpacked(self.weights, self.parts)
 
 
-Step = Callable[[Sequence[int]], Tensor]  # the tokens that follow those given so far -> the next one's logits
+@dataclass(frozen=True)
+class EmbeddedTokenizer:
+    """A tokenizer that lies in a checkpoint's weight file."""
+
+    kind: str
+    names: Mapping[int, str]  # the text of each token, by id
+    tokens: ModelTokens | None  # None if only the format's own engine can run it
 
 
 class Native(ABC):
@@ -52,168 +57,67 @@ class Native(ABC):
 
     @abstractmethod
     def reload(self) -> Iterable[str]:
-        """Load strictly and compare with our reader. Returns what is wrong."""
+        """Load the checkpoint strictly, compare it with what our reader gives, and say what is wrong."""
 
     @abstractmethod
     def converse(self) -> Step:
-        """Start a new sequence."""
+        """Start a new sequence of tokens."""
 
 
-class Export(ABC):
+class Format(ABC):
+    """A kind of checkpoint. `recognises` and `read` are enough for `model=`, `verify`, `compare`, `load` and `inspect`.
+
+    A format that is also written is an `Export`.
+    """
+
     name: ClassVar[str]
     container: ClassVar[Container] = Safetensors()
-    default_serve: ClassVar[tuple[str, ...]] = ()
-    quantizes_tied_head: ClassVar[bool] = True
-    stores_zero_points: ClassVar[bool] = False
-    stores_mixes: ClassVar[bool] = False
-    shard_size: ClassVar[int | None] = None  # its own default
-    command: ClassVar[str] = ""  # runs the checkpoint at {}, where no serving engine does
-    options: ClassVar[tuple[str, ...]] = ()  # the keys of ExportSettings that it reads
+    default_serve: ClassVar[tuple[str, ...]] = ()  # the engines whose rules it is held to, unless a recipe says
     native_package: ClassVar[str] = ""  # what `native` needs
 
-    def __init__(self, settings: ExportSettings) -> None:
-        self.settings = settings
-
-    @classmethod
-    def is_meant_for(cls, hardware: Hardware) -> bool:
-        """Whether `advise` offers it there."""
-        return hardware.is_gpu and bool(cls.default_serve)
-
-    @classmethod
-    def run_command(cls, where: str, files: Iterable[str], context: int | None) -> str:
-        return cls.command.format(where)
-
-    # Limits, handed to the plan
-
-    @property
-    @abstractmethod
-    def schemes(self) -> tuple[str, ...]:
-        """The names of those that it stores."""
-
-    def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
-        if rule.symmetric is False and not self.stores_zero_points:
-            raise ValueError(f"symmetric is for the compressed_tensors export, not {self.name}")
-        if rule.mix and not self.stores_mixes:
-            raise ValueError(f"mix is for the gguf export, not {self.name}")
-        if rule.scheme not in self.schemes:
-            raise ValueError(f"the {self.name} export stores {', '.join(self.schemes)}, but not {rule.scheme}")
-        options = rule.model_dump(include={"bits", "group_size", "symmetric"}, exclude_none=True)
-        if options.get("symmetric"):
-            del options["symmetric"]
-        return get_scheme(rule.scheme, **options | self.scheme_options(rule, recipe))
-
-    def scheme_options(self, rule: Rule, recipe: Recipe) -> Json:
-        """What this format adds to a rule's options: by default, the recipe's keys that the weight format has."""
-        return recipe.model_dump(include={field.name for field in fields(SCHEMES[rule.scheme].weights)} - {"bits"})
-
-    def fitted(self, source: Weights, recipe: Recipe, matrix: Matrix, choice: Choice) -> Choice | str:
-        return choice
-
-    def unit_of(self, source: Weights, matrix: Matrix) -> str | None:
-        """Engines run a fused group, or a block's experts, as one layer in one scheme."""
-        return layer_of(matrix) if matrix.layer is not None else None
-
-    def plain_bytes(self, source: Weights, name: str) -> int:
-        return nbytes(source.tensors[name])
-
-    @abstractmethod
-    def problems(self, draft: Draft) -> Iterable[str]: ...
-
-    def warnings(self, draft: Draft) -> Iterable[str]:
-        return ()
-
-    def fates(self, draft: Draft) -> Mapping[str, Fate]:
-        return {}
-
-    def nbytes(self, matrix: Matrix, choice: Choice) -> int:
-        return choice.scheme.weights.nbytes(matrix.shape) + _INPUT_SCALE_BYTES * (choice.scheme.activations == "static")
-
-    def overhead_bytes(self, draft: Draft) -> int:
-        """What the weight files hold beside the source's tensors, if the format adds much."""
-        return 0
-
-    # Writer
-
-    @abstractmethod
-    def weight_tensors(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> Mapping[str, Tensor]: ...
-
-    def input_tensors(self, matrix: Matrix, choice: Choice, amax: float) -> Mapping[str, Tensor]:
-        """Only a format that stores static activation scales is asked."""
-        raise NotImplementedError
-
-    def kv_tensors(self, block: str, keys: float, values: float) -> Mapping[str, Tensor]:
-        """Only a format that stores KV scales is asked."""
-        raise NotImplementedError
-
-    @abstractmethod
-    def configs(self, plan: Plan) -> Mapping[str, Json]:
-        """config.json and the format's other JSON files, by name."""
-
-    def arrange(self, plan: Plan, tensors: Mapping[str, Lazy]) -> Mapping[str, Lazy]:
-        """The tensors as the files hold them, if the format renames, joins or adds some."""
-        return tensors
-
-    def write(
-        self, plan: Plan, tensors: Mapping[str, Lazy], folder: Path, shard_size: int, workers: Workers = ONE_PROCESS
-    ) -> dict[str, str]:
-        """Write the checkpoint, and return each shard's SHA-256."""
-        hashes = self.container.write_all(self.arrange(plan, tensors), folder, shard_size, workers)
-        workers.from_main(lambda: self.write_configs(plan, folder))
-        return hashes
-
-    def write_configs(self, plan: Plan, folder: Path) -> None:
-        for name, content in self.configs(plan).items():
-            write_json(folder / name, content)
-        files, corrected = plan.source.files, corrected_files(plan.source.files)
-        for name in dict.fromkeys([*files.side_files(), *corrected]):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(file_without_paths(name, corrected.get(name) or files.path(name).read_bytes()))
-
-    def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
-        """Write what is derived from the finished checkpoint, in its folder or beside it. Returns warnings."""
-        return []
-
-    # Reader
-
     @classmethod
     @abstractmethod
-    def recognises(cls, files: Files, content: Json) -> bool: ...
+    def recognises(cls, files: Files, config: Json) -> bool:
+        """Tell whether the files are in this format. `config` is config.json's content, or empty."""
 
     @abstractmethod
-    def read(self, files: Files, content: Json) -> Checkpoint: ...
+    def read(self, files: Files, config: Json) -> Checkpoint:
+        """Open a checkpoint as the weights of a transformers model. No weight is read until it is used."""
+
+    def read_source(self, files: Files, config: Json) -> Weights:
+        """Open a checkpoint as the source of a run, whose weights are decoded as they are read."""
+        return self.read(files, config).as_source()
+
+    def describe(self, files: Files, config: Json) -> Description:
+        """Describe a checkpoint from its configs and headers alone, for `inspect` and `reproduce`."""
+        return describe_safetensors(files, config, self.name, self.declared)
+
+    def declared(self, files: Files, config: Json, quantized: Sequence[str]) -> Description:
+        """Say how the config stores the `quantized` modules. A format whose `read` needs weights overrides this."""
+        modules = self.read(files, config).weights.packed
+        return Description(files.name, "", None, {name: Storage.of(module.scheme) for name, module in modules.items()})
 
     def audit(self, checkpoint: Checkpoint) -> Iterable[str]:
-        """Mistakes that leave the checkpoint readable, but that an engine would reject or misread."""
+        """Name the mistakes that leave a checkpoint readable, but that an engine would reject or misread."""
         return ()
 
-    # What validation.json says
-
-    def stored_module(self, weights: Weights, name: str) -> str:
-        """The name in the files of the module that holds a matrix. Experts may share one."""
-        return name
-
-    def mode(self, scheme: Scheme) -> str:
-        return scheme.name
-
-    def declared_mode(self, weights: Weights) -> tuple[str, int, int] | None:
-        """The mode, bits and group size of the whole checkpoint, if its config gives them."""
+    def embedded_tokenizer(self, files: Files) -> EmbeddedTokenizer | None:
+        """Return the tokenizer that is served, if the format does not keep it in files of its own."""
         return None
 
     @classmethod
     def native(cls, weights: Weights) -> Native | None:
+        """Open the checkpoint in the format's own loader, if it has one and that is installed."""
         return None
 
+    def stored_module(self, weights: Weights, name: str) -> str:
+        """Return the name in the files of the module that holds a matrix. Experts may share one."""
+        return name
 
-def source_config(plan: Plan) -> Json:
-    """The source's config.json without paths or its own quantization, and untied if lm_head now stands alone."""
-    config: Json = without_paths(plan.source.config)
-    # Some architectures tie by default, so a config that says nothing has to be told too.
-    has_own_head = any(m.role == "lm_head" and m.name in plan.choices for m in plan.source.matrices.values())
-    unties = plan.unties or (has_own_head and "tie_word_embeddings" not in config | text_config(config))
-    for section in (config, text_config(config)):
-        for key in CONFIG_KEYS:
-            section.pop(key, None)
-        if unties:
-            section["tie_word_embeddings"] = False
-    text_config(config).update(missing_routing_keys(plan.source))
-    return config
+    def mode(self, scheme: Scheme) -> str:
+        """Return the format's word for a scheme, for validation.json."""
+        return scheme.name
+
+    def declared_mode(self, weights: Weights) -> tuple[str, int, int] | None:
+        """Return the mode, bits and group size of the whole checkpoint, if its config gives them."""
+        return None

@@ -26,7 +26,7 @@ class Shard:
 
 
 def fill(tensors: Mapping[str, Lazy], shard_size: int) -> list[dict[str, Lazy]]:
-    """Greedily, in the given order."""
+    """Divide tensors among shards of up to `shard_size` bytes, in the given order."""
     parts: list[dict[str, Lazy]] = [{}]
     filled = 0
     for name, tensor in tensors.items():
@@ -41,23 +41,24 @@ def fill(tensors: Mapping[str, Lazy], shard_size: int) -> list[dict[str, Lazy]]:
 class Container(ABC):
     @abstractmethod
     def layout(self, tensors: Mapping[str, Lazy], shard_size: int) -> list[Shard]:
-        """From shapes and dtypes alone, so that each shard can be written apart from the others."""
+        """Plan the shards from shapes and dtypes alone, so that each can be written apart from the others."""
 
     @abstractmethod
     def write(self, shard: Shard, folder: Path, advance: Callable[[float], None]) -> str:
         """Stream one shard to the disk, and return its SHA-256."""
 
     @abstractmethod
-    def write_index(self, shards: Sequence[Shard], folder: Path) -> None: ...
+    def write_index(self, shards: Sequence[Shard], folder: Path) -> None:
+        """Write the file that lists the shards, if the container has one."""
 
     @abstractmethod
     def open(self, files: Files) -> dict[str, Stored]:
-        """Every tensor, from the headers."""
+        """Return every stored tensor, from the headers."""
 
     def write_all(
         self, tensors: Mapping[str, Lazy], folder: Path, shard_size: int, workers: Workers = ONE_PROCESS
     ) -> dict[str, str]:
-        """Returns each shard's SHA-256."""
+        """Write all shards and their index, and return each shard's SHA-256."""
         shards = self.layout(tensors, shard_size)
         folder.mkdir(parents=True, exist_ok=True)
 
@@ -120,4 +121,4 @@ class OneSafetensorsFile(Safetensors):
         return [Shard(f"{self.stem}.safetensors", tensors)]
 
     def write_index(self, shards: Sequence[Shard], folder: Path) -> None:
-        """It has none."""
+        """Write nothing: one file needs no index."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from calibrators import Quantized
-from quantize.formats.base import Export
+from quantize.formats.export import Export
 from quantize.jsonfile import Json
 from quantize.planning.plan import Choice, Plan
 from quantize.source.files import Files
@@ -16,7 +16,7 @@ from quantize.source.tensors import DTYPE_CODES, DTYPES, Computed, Lazy, Stored,
 
 
 class StagingWriter:
-    """The engine's `TensorWriter`."""
+    """Implements the engine's `TensorWriter`: appends an export's tensors to files, and remembers where each lies."""
 
     def __init__(self, export: Export, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -48,7 +48,7 @@ class StagingWriter:
             self._tensors[name] = Stored(self._files, file, offset, DTYPES[dtype], tuple(shape))
 
     def tensors(self, plan: Plan) -> dict[str, Lazy]:
-        """All that the checkpoint holds, in an order that does not depend on the order of the work."""
+        """Return all that the checkpoint holds, in an order that does not depend on the order of the work."""
         source = plan.source
         tensors = {
             name: source.tensors[name] for name, fate in plan.fates.items() if fate.kind in ("copied", "converted")

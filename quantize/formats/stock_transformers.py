@@ -13,9 +13,9 @@ from calibrators.formats import Scheme
 from quantize.engine.model.architecture import UnknownArchitectureError, build_on_meta
 from quantize.engine.model.binding import bind
 from quantize.families import family_named
-from quantize.formats.decoding import WEIGHTS_KEY
 from quantize.jsonfile import Json
 from quantize.planning.plan import Draft
+from quantize.source.headers import WEIGHTS_KEY
 from quantize.source.matrices import Matrix
 
 

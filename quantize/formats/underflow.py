@@ -17,7 +17,7 @@ _AT_THE_FLOOR = 0.1
 
 
 def underflow_warnings(plan: Plan, record: Record, load: Callable[[str], Quantized], remedy: str) -> list[str]:
-    """At most one warning. `load` reads a written matrix by its name in the plan."""
+    """Return a warning if any matrix has underflowed. `load` reads a written matrix by its name in the plan."""
     errors = {
         name: record.modules[name].error
         for name, choice in plan.choices.items()

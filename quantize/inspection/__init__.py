@@ -1,1 +1,1 @@
-"""Other people's files and checkpoints: what they say, and a recipe that says the same."""
+"""Describes and compares checkpoints and the files that are published with them, and infers their recipes."""

@@ -1,4 +1,4 @@
-"""A description laid over a source's matrices."""
+"""Applies a description to a source: says how each of its matrices would be stored."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,8 +6,8 @@ from dataclasses import replace
 from quantize.engine.model.architecture import UnknownArchitectureError
 from quantize.engine.model.meta_model import MetaModel
 from quantize.errors import QuantizeError, some
+from quantize.formats.description import Description, Storage
 from quantize.inspection import dump
-from quantize.inspection.description import Description, Storage
 from quantize.inspection.differences import is_linear
 from quantize.module_names import condense
 from quantize.planning.plan import Plan
@@ -17,6 +17,7 @@ Assignment = dict[str, Storage]  # by the source's matrix name; what is absent i
 
 
 def refuse_unsupported(description: Description) -> None:
+    """Refuse a description that no recipe can follow, and name all the reasons."""
     lacking: dict[str, list[str]] = {}
     for name, storage in {**description.modules, "its linear layers": description.default}.items():
         if storage and not storage.is_ours:
@@ -30,6 +31,7 @@ def refuse_unsupported(description: Description) -> None:
 
 
 def assign(description: Description, source: Weights, trust_remote_code: bool = False) -> Assignment:
+    """Return how the description stores each of the source's matrices."""
     if description.default:
         linear = (m for m in source.matrices.values() if is_linear(m.role) and m.part)
         return {m.name: description.default for m in linear if not description.excludes(m.name)}
@@ -39,15 +41,16 @@ def assign(description: Description, source: Weights, trust_remote_code: bool = 
             f"{source.files.name} has no {some(condense(unplaced))}, which {description.origin} quantizes. "
             "Give the model that it was made from."
         )
-    found = {name: description.modules[entry] for name, entry in entries.items()}
+    assignment = {name: description.modules[entry] for name, entry in entries.items()}
     if description.dump:  # it alone tells the calibrators
         for name, entry in _entries(description.dump, source, trust_remote_code).items():
-            if name in found:
-                found[name] = replace(found[name], calibrator=description.dump.modules[entry].calibrator)
-    return found
+            if name in assignment:
+                assignment[name] = replace(assignment[name], calibrator=description.dump.modules[entry].calibrator)
+    return assignment
 
 
 def planned(plan: Plan) -> Assignment:
+    """Return how a plan stores each matrix, in the same words."""
     return {
         name: replace(
             Storage.of(choice.scheme),
@@ -59,7 +62,7 @@ def planned(plan: Plan) -> Assignment:
 
 
 def _entries(description: Description, source: Weights, trust_remote_code: bool) -> dict[str, str]:
-    """For each matrix, the description's entry that covers it."""
+    """Return the description's entry for each matrix that has one."""
     entries = {name: entry for name in source.matrices if (entry := description.entry_of(name))}
     if description.kind == dump.KIND and _unplaced(description, entries):
         renamed = _names_in_memory(source, trust_remote_code).items()
@@ -73,7 +76,7 @@ def _unplaced(description: Description, entries: Mapping[str, str]) -> list[str]
 
 
 def _names_in_memory(source: Weights, trust_remote_code: bool) -> dict[str, str]:
-    """A dump has transformers' names, and transformers renames some modules as it loads them."""
+    """Return each matrix's name once transformers has loaded it, which is the name in a dump."""
     try:
         meta_model = MetaModel(source, trust_remote_code=trust_remote_code)
     except UnknownArchitectureError:

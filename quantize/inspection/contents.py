@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import torch
 
 from quantize.errors import QuantizeError
+from quantize.formats.description import Description
 from quantize.formats.registry import open_checkpoint
-from quantize.inspection.description import Description
 from quantize.inspection.differences import calibrated_ranges
 from quantize.jsonfile import Json
 from quantize.module_names import condense
@@ -18,7 +18,7 @@ _MEASURED = (".input_scale", ".input_global_scale", ".k_scale", ".v_scale")
 
 
 def contents(first: Description, second: Description) -> Json:
-    """Scales that come from calibration data are kept apart from the weights, which often need none."""
+    """Compare the stored bytes. Scales that come from data are counted apart from weights, which often need none."""
     weights = [name for name in first.stored if not name.endswith(_MEASURED)]
     equal = {name: _equal_bytes(first.stored[name], second.stored.get(name)) for name in track("Comparing", weights)}
     differing = [name for name, count in equal.items() if count < nbytes(first.stored[name])]
@@ -47,7 +47,7 @@ def _scales(stored: Mapping[str, Stored]) -> dict[str, float]:
 
 
 def _decoded(first: str, second: str) -> Json | None:
-    """|second - first| / |first| over the quantized matrices, in the Frobenius norm. None if they cannot be decoded."""
+    """Return |second - first| / |first| over the quantized matrices, or None if they cannot be decoded."""
     squares = {}
     try:
         theirs, ours = (open_checkpoint(path).weights.packed for path in (first, second))

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
+from quantize.formats.description import NONE, Description, Shape, Storage, agree, key_of, split_expert
 from quantize.inspection import dump
-from quantize.inspection.description import NONE, Description, Shape, Storage, agree, key_of, split_expert
 from quantize.inspection.overview import places_of
 from quantize.jsonfile import Json
 from quantize.module_names import condense
@@ -18,7 +18,7 @@ _KV = re.compile(r"\.[kv]_(bmm_quantizer|scale)$")
 
 
 def differences(first: Description, second: Description) -> Json:
-    """A section is None unless both sides tell it."""
+    """Compare two descriptions. A section is None unless both of them tell it."""
     return {
         "assignment": assignments(_storages(first, second)),
         "kv_cache": kv_caches(first.kv_cache, second.kv_cache),
@@ -29,7 +29,7 @@ def differences(first: Description, second: Description) -> Json:
 
 
 def tally(pairs: Iterable[Pair]) -> Json:
-    """Pairs that differ alike are gathered."""
+    """Count the equal pairs, and gather the others by how they differ."""
     compared, groups = 0, defaultdict(list)
     for name, first, second in pairs:
         compared += 1
@@ -71,7 +71,7 @@ def tensors(first: Description, second: Description) -> Json | None:
 
 
 def calibrated_ranges(first: Mapping[str, float], second: Mapping[str, float]) -> Json | None:
-    """For weights, inputs and the KV cache: the second side's ranges as multiples of the first's."""
+    """Give the second side's ranges as multiples of the first's, for weights, inputs and the KV cache."""
     kinds: dict[str, dict[str, float]] = defaultdict(dict)
     for name in (name for name in first if name in second):
         kind = "weights" if "weight_quantizer" in name else "kv_cache" if _KV.search(name) else "inputs"
@@ -86,7 +86,7 @@ def _ratio(first: float, second: float) -> float:
 
 
 def _spread(ratios: Mapping[str, float]) -> Json:
-    """A ratio is None where one side is zero or not finite."""
+    """Sum up the ratios. A figure is None where one side is zero or not finite."""
     worst = max(ratios, key=lambda name: abs(math.log(ratios[name])))
     figures = {"median_ratio": statistics.median(ratios.values()), "worst_ratio": ratios[worst]}
     counts = {"compared": len(ratios), "equal": sum(ratio == 1 for ratio in ratios.values()), "worst": worst}
@@ -94,7 +94,7 @@ def _spread(ratios: Mapping[str, float]) -> Json:
 
 
 def _storages(first: Description, second: Description) -> Iterator[tuple[str, Storage | None, Storage | None]]:
-    """Module by module, at the finer of the two sides' grains."""
+    """Yield how both sides store each module. Where only one side lists experts singly, so does this."""
     named = {key_of(name): name for side in (second, first) for name in side.modules}
     for side, other in ((first, second), (second, first)):
         if other.default and side.plain:
@@ -106,21 +106,15 @@ def _storages(first: Description, second: Description) -> Iterator[tuple[str, St
         coarse |= {block, f"{block}.{leaf}"} if index else {block} if leaf else set()
     tells_packing = dump.KIND not in (first.kind, second.kind)
     for name in (name for key, name in named.items() if key not in coarse):
-        pair = (_storage(side, name) for side in (first, second))
-        a, b = (one if tells_packing or not one else replace(one, scale_encoding=None) for one in pair)
+        pair = (side.storage_of(name) for side in (first, second))
+        a, b = (replace(storage, scale_encoding=None) if storage and not tells_packing else storage for storage in pair)
         yield name, a, b
     if first.default and second.default:
         yield "linear layers", first.default, second.default
         for glob in sorted({*first.excluded} ^ {*second.excluded}):
-            yield glob, _storage(first, glob), _storage(second, glob)
+            yield glob, first.storage_of(glob), second.storage_of(glob)
 
 
 def is_linear(role: str | None) -> bool:
-    """Whether a config that names no module means this one. ModelOpt leaves routers alone, and may not say so."""
+    """Tell whether a config that names no module means this one. ModelOpt leaves routers alone, and may not say so."""
     return role not in (None, "embedding", "conv", "router")
-
-
-def _storage(side: Description, name: str) -> Storage | None:
-    if entry := side.entry_of(name):
-        return side.modules[entry]
-    return None if side.excludes(name) else side.default

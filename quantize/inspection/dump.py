@@ -1,4 +1,4 @@
-"""ModelOpt's summary of its quantizers, with or without its line breaks."""
+"""Reads ModelOpt's summary of its quantizers, with or without its line breaks."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from quantize.errors import QuantizeError, some
-from quantize.inspection.description import KV_CACHES, NONE, Description, Storage
+from quantize.formats.description import KV_CACHES, NONE, Description, Storage
 from quantize.module_names import condense
 
 KIND = "ModelOpt quantizer dump"
@@ -27,7 +27,7 @@ _FORMATS = {
     "(2, 1) bit block_sizes={-1: 16, 'scale_bits': (4, 3), 'type': 'dynamic'}": "nvfp4",
     "(2, 1) bit block_sizes={-1: 16, 'scale_bits': (4, 3), 'type': 'static'}": "nvfp4",
 }
-# By the formats of the weight and of the input.
+# The scheme for each pair of formats: the weight's and the input's.
 _SCHEMES = {
     ("nvfp4", "nvfp4"): "nvfp4",
     ("nvfp4", NONE): "nvfp4_w4a16",
@@ -60,7 +60,11 @@ def read_dump(text: str, origin: str, calibrator_of: CalibratorOf = _printed_cal
     # ModelOpt's own layout for integers and MXFP4 is not among our exports.
     is_modelopt = not any(storage.scheme in ("int", "mxfp4", "mxfp4_w4a4") for storage in modules.values())
     return Description(
-        *(origin, KIND, "modelopt" if is_modelopt else "compressed_tensors", modules, plain),
+        origin,
+        KIND,
+        "modelopt" if is_modelopt else "compressed_tensors",
+        modules,
+        plain,
         kv_cache=kv_cache,
         counts=counts | ({"experts in a layer": experts} if experts else {}),
         ranges=ranges,
@@ -85,7 +89,7 @@ def _quantizers(text: str, origin: str) -> dict[str, str]:
 def _modules(
     quantizers: Mapping[str, str], calibrator_of: CalibratorOf
 ) -> tuple[dict[str, Storage], tuple[str, ...], int]:
-    """The quantized modules, the others, and how many experts of a layer are listed."""
+    """Return the quantized modules, the others, and how many experts of a layer are listed."""
     weights: dict[tuple[str, str], dict[str | None, str]] = defaultdict(dict)
     inputs: dict[tuple[str, str], str] = {}
     for name, entry in quantizers.items():
@@ -97,17 +101,17 @@ def _modules(
                 weights[parent, stack][index] = entry
             else:
                 inputs[parent, stack] = entry
-    found: dict[str, Storage | None] = {}
+    modules: dict[str, Storage | None] = {}
     for parent, stack in dict.fromkeys([*weights, *inputs]):
-        own = weights.get((parent, stack)) or {None: _OFF}
-        stored = {i: _storage(entry, inputs.get((parent, stack), _OFF), calibrator_of) for i, entry in own.items()}
+        entries = weights.get((parent, stack)) or {None: _OFF}
+        stored = {i: _storage(entry, inputs.get((parent, stack), _OFF), calibrator_of) for i, entry in entries.items()}
         # Under expert parallelism a dump lists one rank's experts, so where they agree they stand for all.
         stored = {None: next(iter(stored.values()))} if len(set(stored.values())) == 1 else stored
         for leaf in ("gate_proj", "up_proj") if stack == "gate_up_proj" else (stack,):
-            found |= {".".join(filter(None, (parent, index, leaf))): one for index, one in stored.items()}
-    experts = max((len(own) for own in weights.values() if None not in own), default=0)
-    plain = tuple(name for name, storage in found.items() if not storage and not re.search(r"norm|\.ln_", name))
-    return {name: storage for name, storage in found.items() if storage}, plain, experts
+            modules |= {".".join(filter(None, (parent, index, leaf))): storage for index, storage in stored.items()}
+    experts = max((len(entries) for entries in weights.values() if None not in entries), default=0)
+    plain = tuple(name for name, storage in modules.items() if not storage and not re.search(r"norm|\.ln_", name))
+    return {name: storage for name, storage in modules.items() if storage}, plain, experts
 
 
 def _storage(weight: str, inputs: str, calibrator_of: CalibratorOf) -> Storage | None:
@@ -124,7 +128,7 @@ def _storage(weight: str, inputs: str, calibrator_of: CalibratorOf) -> Storage |
 
 
 def _format(entry: str) -> str:
-    """Our name for a quantizer's number format, or else its own words without what was measured."""
+    """Return our name for a quantizer's number format, or else its own words without what was measured."""
     if entry == _OFF:
         return NONE
     words = _MEASURED.sub("", re.sub(r"(pre_quant_scale)=(\[.*?\])?\S*", r"\1", entry))
@@ -133,7 +137,7 @@ def _format(entry: str) -> str:
 
 
 def _axes_first(items: str) -> str:
-    """The items of `block_sizes` print in the order in which they were written."""
+    """Sort the items of `block_sizes`, which ModelOpt prints in the order in which they were written."""
     return ", ".join(sorted(re.split(r", (?=['-])", items), key=lambda item: item.lstrip("'")))
 
 
@@ -150,8 +154,8 @@ def _is_kv(name: str) -> bool:
 
 def _kv_cache(quantizers: Mapping[str, str]) -> tuple[str, list[str]]:
     # A vision tower's attention has these quantizers too, and no cache.
-    own = (entry for name, entry in quantizers.items() if _is_kv(name) and not re.search(r"visual|vision", name))
-    kinds = sorted({_format(entry) + "_cast" * ("(const)" in entry) for entry in own}) or [NONE]
+    entries = (entry for name, entry in quantizers.items() if _is_kv(name) and not re.search(r"visual|vision", name))
+    kinds = sorted({_format(entry) + ("_cast" if "(const)" in entry else "") for entry in entries}) or [NONE]
     label = " and ".join(kinds)
     return label, [] if label in KV_CACHES else [f"a KV cache of {label}"]
 

@@ -1,4 +1,4 @@
-"""A short recipe that gives an assignment: by role where that is enough, then by name, then by layer."""
+"""Infers a short recipe that gives an assignment: by role where that is enough, then by name, then by layer."""
 
 import itertools
 import re
@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from quantize.config.recipe import Rule
+from quantize.formats.description import NONE, Description, Storage
 from quantize.inspection.assignment import Assignment
-from quantize.inspection.description import NONE, Description, Storage
 from quantize.jsonfile import Json
 from quantize.module_names import condense, ranges
 from quantize.planning.select import Selector
@@ -23,6 +23,8 @@ Grid = Mapping[str, Mapping[int | None, Storage | None]]  # one role's matrices,
 
 @dataclass(frozen=True)
 class _Draft:
+    """A rule in the making."""
+
     part: str
     storage: Storage | None
     roles: tuple[str, ...] = ()
@@ -31,7 +33,7 @@ class _Draft:
 
 
 def infer_recipe(description: Description, wanted: Assignment, source: Weights) -> Json:
-    """The content of a recipe file."""
+    """Return the content of a recipe file that stores the source's matrices as `wanted` says."""
     drafts = _by_role(wanted, source)
     if drafts is None or len(drafts) > MOST_RULES or _outcome(drafts, source) != wanted:
         drafts = _by_name(wanted, source)
@@ -39,14 +41,14 @@ def infer_recipe(description: Description, wanted: Assignment, source: Weights) 
     default = next(iter(dict(told.most_common())), ("sinq",) if description.export == "sinq" else ("max",))
     rules: dict[str, Json] = {}
     for draft in drafts:
-        titles = (_title(draft) + f"_{number}" * (number > 1) for number in itertools.count(1))
+        titles = (f"{_title(draft)}_{number}" if number > 1 else _title(draft) for number in itertools.count(1))
         rules[next(title for title in titles if title not in rules)] = _rule(draft, default)
     keys = {"export": description.export, "calibrator": list(default), "kv_cache": description.kv_cache or NONE}
     return keys | description.recipe | {"rules": rules}
 
 
 def _by_role(wanted: Assignment, source: Weights) -> list[_Draft] | None:
-    """None if the experts of one layer differ, which only their names can say."""
+    """Return rules by role with exceptions, or None if the experts of one layer differ, which only names can say."""
     grids: dict[tuple[str, str | None], dict[str, dict[int | None, Storage | None]]] = defaultdict(dict)
     for matrix in source.matrices.values():
         if matrix.part:
@@ -56,7 +58,7 @@ def _by_role(wanted: Assignment, source: Weights) -> list[_Draft] | None:
     whole, exceptions = [], []
     for (part, role), grid in grids.items():
         # What has no role is selected by name alone, so no rule can take all of it.
-        bases = dict.fromkeys([None, *(one for row in grid.values() for one in row.values() if role)])
+        bases = dict.fromkeys([None, *(storage for row in grid.values() for storage in row.values() if role)])
         options = {base: list(_exceptions(_Draft(part, base, (role,) if role else ()), grid)) for base in bases}
         base = min(options, key=lambda base: (len(options[base]) + bool(base), _words(options[base])))
         whole += [_Draft(part, base, (role,))] if base and role else []
@@ -71,11 +73,11 @@ def _local_name(matrix: Matrix) -> str:
 
 
 def _exceptions(base: _Draft, grid: Grid) -> Iterator[_Draft]:
-    """Rules for what `base` gets wrong. Names that are stored alike in the same layers share one."""
+    """Yield rules for what `base` gets wrong. Names that are stored alike in the same layers share one."""
     alike = defaultdict(list)
     for name, row in grid.items():
         for storage in (storage for storage in dict.fromkeys(row.values()) if storage != base.storage):
-            layers = frozenset(layer for layer, one in row.items() if one == storage and layer is not None)
+            layers = frozenset(layer for layer, other in row.items() if other == storage and layer is not None)
             alike[storage, frozenset() if len(set(row.values())) == 1 else layers].append(name)
     leaves = Counter(name.rpartition(".")[2] for name in grid)
     for (storage, layers), names in alike.items():
@@ -90,15 +92,15 @@ def _words(drafts: Iterable[_Draft]) -> int:
 
 
 def _merged(drafts: Iterable[_Draft]) -> list[_Draft]:
-    """Those that differ only in their roles become one."""
+    """Merge the rules that differ only in their roles."""
     roles: dict[tuple[_Draft, bool], tuple[str, ...]] = defaultdict(tuple)
     for draft in drafts:
         roles[replace(draft, roles=()), bool(draft.roles)] += draft.roles
-    return [replace(draft, roles=found) for (draft, _), found in roles.items()]
+    return [replace(draft, roles=merged) for (draft, _), merged in roles.items()]
 
 
 def _by_name(wanted: Assignment, source: Weights) -> list[_Draft]:
-    """One rule for each way of storing, in each part."""
+    """Return one rule for each way of storing, in each part."""
     blocks = source.expert_blocks.items()
     whole = {block for block, members in blocks if len({wanted.get(matrix.name) for matrix in members}) == 1}
     names: dict[tuple[str, Storage], dict[str, None]] = defaultdict(dict)
@@ -107,7 +109,7 @@ def _by_name(wanted: Assignment, source: Weights) -> list[_Draft]:
         if matrix.part:
             is_whole = matrix.expert and matrix.expert.block in whole
             names[matrix.part, storage][matrix.expert.block if matrix.expert and is_whole else name] = None
-    return [_Draft(part, storage, names=tuple(condense(found))) for (part, storage), found in names.items()]
+    return [_Draft(part, storage, names=tuple(condense(taken))) for (part, storage), taken in names.items()]
 
 
 def _outcome(drafts: Iterable[_Draft], source: Weights) -> Assignment:

@@ -1,4 +1,4 @@
-"""ModelOpt's PTQ recipes as ours.
+"""Translates ModelOpt's PTQ recipes into ours.
 
 Their patterns match ModelOpt's quantizers, which exist only on a model. So ModelOpt applies the recipe to the source on
 the meta device, and the rules are inferred from what it enabled.
@@ -35,7 +35,7 @@ _GPTQ_DAMPING = 0.01  # ModelOpt's default
 
 
 def translate(name: str, settings: ScoringSettings) -> Json:
-    """The content of a recipe of ours that does the same to `settings.model`."""
+    """Return the content of a recipe of ours that does the same to `settings.model`."""
     recipe = _load(name)
     algorithm = _algorithm(recipe.quantize.algorithm)
     if reasons := list(dict.fromkeys([*_algorithm_faults(algorithm), *_attribute_faults(recipe.quantize.quant_cfg)])):
@@ -46,7 +46,7 @@ def translate(name: str, settings: ScoringSettings) -> Json:
     method = _CALIBRATORS[algorithm["method"]]
 
     def calibrator_of(quantizer: str) -> tuple[str, ...]:
-        """ModelOpt's scale searches take static NVFP4 weights only."""
+        # ModelOpt's scale searches take static NVFP4 weights only.
         return (method if method == "gptq" or ("(2, 1)" in quantizer and "'static'" in quantizer) else "max",)
 
     description = read_dump(listing, name, calibrator_of)
@@ -90,7 +90,7 @@ def _load(name: str) -> Any:
 def _algorithm(given: Any) -> Json:
     if isinstance(given, list):
         if len(given) > 1:
-            return {"method": " then ".join(str(_algorithm(one)["method"]) for one in given)}
+            return {"method": " then ".join(str(_algorithm(step)["method"]) for step in given)}
         given = given[0] if given else None
     if given is None or isinstance(given, str):
         return {"method": given}
@@ -109,7 +109,7 @@ def _algorithm_faults(algorithm: Json) -> Iterator[str]:
 
 
 def _attribute_faults(entries: list[Any]) -> Iterator[str]:
-    """What a quantizer's printed form would not show. Its number format is checked there."""
+    """Name the settings that we lack and that a dump would not show. Number formats are checked in the dump."""
     for entry in (entry for entry in entries if entry.cfg is not None and entry.enable):
         if isinstance(entry.cfg, list):
             yield f"several formats in turn for {entry.quantizer_name}"
@@ -127,14 +127,16 @@ def _is_input(entry: Any) -> bool:
 
 
 def _constant_inputs(name: str, entries: list[Any]) -> Json:
-    ranges = {one.cfg.constant_amax for one in entries if one.cfg is not None and one.enable and _is_input(one)}
+    ranges = {
+        entry.cfg.constant_amax for entry in entries if entry.cfg is not None and entry.enable and _is_input(entry)
+    }
     if len(ranges) > 1:
         raise QuantizeError(f"{name} has what cannot be made here: a constant_amax for only some inputs, or several.")
     return {"input_amax": ranges.pop()} if ranges - {None} else {}
 
 
 def _apply(name: str, entries: list[Any], model: Any) -> str:
-    """ModelOpt's dump of the model under these settings, before any calibration."""
+    """Return ModelOpt's dump of the model under these settings, before any calibration."""
     with _modelopt(name):
         import modelopt.torch.quantization as mtq
         from modelopt.torch.quantization.nn import TensorQuantizer

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from quantize.errors import some
-from quantize.inspection.description import NONE, Description, Storage, split_expert
+from quantize.formats.description import NONE, Description, Storage, split_expert
 from quantize.jsonfile import Json
 from quantize.module_names import condense, ranges
 from quantize.source.matrices import Matrix, find_matrices
@@ -45,7 +45,7 @@ def overview(description: Description) -> Json:
 
 
 def places_of(description: Description) -> dict[str, Matrix]:
-    """Each module's part, role and layer, as far as names tell. The shapes are placeholders."""
+    """Return each module's part, role and layer, as far as names tell. The shapes are placeholders."""
     stand_ins = {name: _stand_in(name) for name in (*description.modules, *description.plain)}
     tensors: dict[str, Lazy] = {name: _blank(1) for name in description.tensors if name.endswith("A_log")}
     tensors |= {f"{name}.weight": _blank(3 if "conv" in name else 2) for name in stand_ins.values()}
@@ -58,7 +58,7 @@ def _blank(axes: int) -> Lazy:
 
 
 def _stand_in(module: str) -> str:
-    """A block or a stack of experts is placed as its first expert would be."""
+    """Return a name that has the module's role. A block or a stack of experts takes that of its first expert."""
     parent, _, leaf = module.rpartition(".")
     if leaf in _STACKS and parent.endswith("moe"):
         module = f"{parent}.experts.{_STACKS[leaf]}"

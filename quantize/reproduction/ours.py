@@ -12,8 +12,8 @@ from quantize.config.recipe import UNCORRECTED, is_corrected
 from quantize.config.settings import Settings
 from quantize.engine.record import NO_DRIFT
 from quantize.errors import QuantizeError, some
+from quantize.formats.description import NONE
 from quantize.inspection.contents import contents
-from quantize.inspection.description import NONE
 from quantize.inspection.differences import tally, tensors
 from quantize.inspection.reading import describe, find
 from quantize.jsonfile import Json, file_sha256

@@ -6,11 +6,11 @@ from pathlib import Path
 from quantize.config.compose import settings_over
 from quantize.config.recipe import UNCORRECTED
 from quantize.errors import QuantizeError
+from quantize.formats.description import Description
 from quantize.formats.sources import open_source
 from quantize.inspection import differences
 from quantize.inspection.assignment import Assignment, assign, planned, refuse_unsupported
 from quantize.inspection.contents import contents
-from quantize.inspection.description import Description
 from quantize.inspection.inference import infer_recipe
 from quantize.inspection.reading import describe, find
 from quantize.jsonfile import Json

@@ -12,10 +12,11 @@ from calibrators.formats import Scheme
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import Stored, peak
 
-Fetched = Callable[[torch.device], Tensor]
-ReadPart = Callable[[Stored], Tensor | None]  # None: its shard is not at hand
+Fetched = Callable[[torch.device], Tensor]  # finishes a read: decodes what came from the disk, on a device
+ReadPart = Callable[[Stored], Tensor | None]  # reads a stored tensor, or gives None if its shard is not at hand
 
 CPU = torch.device("cpu")
+EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 NOT_FINITE = "holds NaN or infinite values"
 
 
@@ -31,26 +32,26 @@ class Derived(ABC):
     @property
     @abstractmethod
     def origin(self) -> str:
-        """Completes "it is"."""
+        """Words for what it is made from, to complete "it is"."""
 
     @abstractmethod
     def fetch(self, rows: slice | None = None) -> Fetched:
-        """Reads the disk now. The result does the arithmetic, on a device."""
+        """Read the disk now, and return a function that does the arithmetic on a device."""
 
     def read(self, rows: slice | None = None) -> Tensor:
         return self.fetch(rows)(CPU)
 
     def fault(self, read: ReadPart, peaks: Mapping[str, float]) -> str | None:
-        """Damage that a search of its parts for NaN does not show. `peaks` are those of the floating-point ones."""
+        """Describe any damage that a search of its parts for NaN misses. `peaks` are their largest magnitudes."""
         return None
 
 
 @dataclass(frozen=True, slots=True)
 class Encoded(Derived):
-    """Quantized already. It reads as float32, and is copied as bfloat16."""
+    """A weight that is quantized already. It reads as float32, and is copied in 16 bits."""
 
     bits: int
-    scheme: Scheme | None  # ours that has the same codes and scales
+    scheme: Scheme | None  # our scheme that has the same codes and scales, if there is one
 
     @property
     def dtype(self) -> torch.dtype:
@@ -58,12 +59,13 @@ class Encoded(Derived):
 
     @abstractmethod
     def quantized(self, matrix: Matrix) -> Quantized | None:
-        """The codes and scales of a matrix that it holds, if they can be had apart from the rest."""
+        """Return the codes and scales of a matrix that it holds, or None if `scheme` cannot hold them as they are."""
 
     def overflows(self, scales: Tensor | None, largest_code: float) -> bool:
+        """Tell whether a code times one of the scales can exceed what a copy holds."""
         return scales is not None and not peak(multipliers(scales)) * largest_code <= torch.finfo(self.dtype).max
 
 
 def multipliers(scales: Tensor) -> Tensor:
-    """float32. A byte is an exponent plus 127."""
+    """Convert scales to float32. A scale of one byte is an exponent plus 127."""
     return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()

@@ -15,7 +15,9 @@ from quantize.source import hub
 from quantize.source.side_files import side_files
 from quantize.source.watch import Watch
 
-_WEIGHTS = (".safetensors", ".gguf")
+# A file with this suffix holds a whole model. Engines load it by its path, so it may have any name.
+STANDALONE_SUFFIX = ".gguf"
+WEIGHT_SUFFIXES = (".safetensors", STANDALONE_SUFFIX)
 _SETTINGS_FILES = ("config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
 
 
@@ -35,16 +37,16 @@ class Files:
         return (self,)
 
     def path(self, file: str) -> Path:
-        """The file on this machine."""
+        """Return the file's path on this machine."""
         self.watch.check(path := Path(self.name) / file)
         return path
 
     def read_into(self, file: str, start: int, skip: int, buffer: memoryview) -> int:
-        """Read from `skip` bytes into the tensor that begins at `start`. Returns the number of bytes read."""
+        """Read from `skip` bytes into the tensor that begins at `start`, and return the number of bytes read."""
         return self._holder(file).watch.read_into(self.path(file), start + skip, buffer)
 
     def sha256(self, file: str) -> str:
-        """The file is read only if its hash is not known yet."""
+        """Return the file's SHA-256. The file is read only if that is not known yet."""
         return self._holder(file).watch.sha256(self.path(file))
 
     def record_sha256(self, file: str, sha: str) -> None:
@@ -52,7 +54,7 @@ class Files:
         self._holder(file).watch.record(self.path(file), sha)
 
     def content_id(self, file: str) -> str | None:
-        """The file's SHA-256, or None if the revision already says what it holds."""
+        """Return the file's SHA-256, or None if the revision already says what it holds."""
         holder = self._holder(file)
         return self.sha256(file) if holder is self else holder.content_id(file)
 
@@ -60,22 +62,22 @@ class Files:
         return locate(str(Path(self.name) / subfolder))
 
     def _holder(self, file: str) -> "Files":
-        """The one of `origins` that the file comes from."""
+        """Return the origin that the file comes from."""
         return self
 
     def take_used(self) -> set[str]:
-        """Of a source that is fetched shard by shard: the shards read since the last call."""
+        """Return the shards read since the last call, if the source is fetched shard by shard."""
         return set()
 
     def release(self, keep: Collection[str]) -> None:
-        """Of such a source: delete the other shards."""
+        """Delete the downloaded shards outside `keep`, if the source is fetched shard by shard."""
 
     def missing_bytes(self, files: Iterable[str]) -> int:
-        """How much of these has yet to be downloaded."""
+        """Count the bytes of these files that have yet to be downloaded."""
         return 0
 
     def head(self, file: str, count: int) -> bytes:
-        """The file's first `count` bytes, without fetching the rest."""
+        """Return the file's first `count` bytes, without fetching the rest."""
         path, buffer = self.path(file), memoryview(bytearray(count))
         return bytes(buffer[: self.watch.read_into(path, 0, buffer)])
 
@@ -83,14 +85,13 @@ class Files:
         return side_files(self.sizes, self.path)
 
     def folder(self) -> Path:
-        """A local folder that holds at least config.json and the side files."""
+        """Return a local folder that holds at least config.json and the side files."""
         for file in self.side_files():
             path = self.path(file)
             if file.endswith(_SETTINGS_FILES):
                 check_depth(path)
-        return self.path(
-            next((file for file in ("config.json", *self.side_files()) if file in self.sizes), "config.json")
-        ).parent
+        present = (file for file in ("config.json", *self.side_files()) if file in self.sizes)
+        return self.path(next(present, "config.json")).parent
 
 
 class Window(Protocol):
@@ -114,12 +115,12 @@ class HubFiles(Files):
             self.watch.check(path)
         else:
             self.watch.add(path)
-            if not file.endswith(_WEIGHTS):  # those are checked when they are hashed
+            if not file.endswith(WEIGHT_SUFFIXES):  # those are checked when they are hashed
                 self.sha256(file)
         return path
 
     def fetch(self, file: str, folder: Path | None = None) -> Path:
-        """From the hub's cache if it is there. Otherwise it is downloaded, into `folder` or into that cache."""
+        """Return the file's path in the hub's cache, or else download it into `folder` or into that cache."""
         return self._cached(file) or hub.download(self.name, self.prefix + file, self.revision, folder)
 
     def read_into(self, file: str, start: int, skip: int, buffer: memoryview) -> int:
@@ -168,7 +169,7 @@ class HubFiles(Files):
 
 
 def locate(model: str, revision: str | None = None, depth: int | None = None) -> Files:
-    """With a `depth` of 1, a folder's subfolders are not listed."""
+    """List the files of a folder or a hub repository. With a `depth` of 1, a folder's subfolders are left out."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         if revision:
@@ -209,7 +210,7 @@ def _on_hub(model: str, revision: str | None) -> HubFiles:
         # Only a download by a branch's name tells the cache its commit, which a later run without the hub needs.
         with suppress(QuantizeError):  # reading the file reports what is wrong
             hub.download(model, "config.json", revision)
-    unsized = [file for file, size in sizes.items() if not size and file.endswith(_WEIGHTS)]
+    unsized = [file for file, size in sizes.items() if not size and file.endswith(WEIGHT_SUFFIXES)]
     with ThreadPoolExecutor(8) as pool:
         measured = pool.map(lambda file: hub.size(model, file, commit), unsized)
         return HubFiles(model, sizes | dict(zip(unsized, measured, strict=True)), commit)

@@ -5,11 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath, PureWindowsPath
 
 from quantize.errors import QuantizeError, brief, some
-from quantize.jsonfile import parse_json, read_json
+from quantize.jsonfile import Json, parse_json, read_json
 from quantize.source.files import Files
 from quantize.source.tensors import DTYPES, Stored, nbytes
 
 INDEX = "model.safetensors.index.json"
+WEIGHTS_KEY = "transformers_weights"  # in config.json: the file that transformers takes the weights from
+_ONE_SHARD = "model.safetensors"
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _LARGEST_HEADER = 100 * 10**6  # the format's own limit
 _FIRST_READ = 2**18
@@ -17,7 +19,7 @@ _LONGEST_NAME, _MOST_AXES, _LARGEST_EMPTY_SHAPE = 1_000, 32, 2**20
 
 
 def read_headers(files: Files) -> dict[str, Stored]:
-    """Every tensor of the checkpoint, shard by shard and in the order of their bytes."""
+    """Return every tensor of the checkpoint, shard by shard and in the order of their bytes."""
     index = _read_index(files) if INDEX in files.sizes else {}
     shards = sorted(set(index.values())) or _unindexed_shards(files)
     with ThreadPoolExecutor(8) as pool:  # on the hub each header is a round trip
@@ -39,6 +41,25 @@ def read_headers(files: Files) -> dict[str, Stored]:
     return tensors
 
 
+def read_source_headers(files: Files, config: Json) -> dict[str, Stored]:
+    """Return the tensors that transformers would load, which come from one file alone if config.json names one."""
+    named = config.get(WEIGHTS_KEY)
+    if not isinstance(named, str) or named == INDEX or not named.endswith((".safetensors", ".index.json")):
+        stored = read_headers(files)
+        if named != INDEX and _ONE_SHARD in files.sizes and all(t.file != _ONE_SHARD for t in stored.values()):
+            raise QuantizeError(
+                f"{files.name} holds {_ONE_SHARD}, which transformers loads, and an index of other shards, which vLLM "
+                "loads. Remove whichever is stale."
+            )
+        return stored
+    if named.endswith(".safetensors") and named in files.sizes:
+        return read_header(files, named)
+    raise QuantizeError(
+        f"{WEIGHTS_KEY} in config.json of {files.name} names {brief(named)}, which is no safetensors file there. "
+        f"Remove that key, and call the weights model.safetensors or their index {INDEX}."
+    )
+
+
 def _read_index(files: Files) -> dict[str, str]:
     weight_map = read_json(files.path(INDEX)).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
@@ -54,13 +75,11 @@ def _read_index(files: Files) -> dict[str, str]:
 
 
 def _unindexed_shards(files: Files) -> list[str]:
-    if "model.safetensors" in files.sizes:
-        return ["model.safetensors"]
-    found = [file for file in files.sizes if file.endswith(".safetensors")]
-    if found:
-        return [file for file in found if "/" not in file] or found
-    pickles = [file for file in files.sizes if file.endswith(_PICKLES)]
-    if pickles:
+    if _ONE_SHARD in files.sizes:
+        return [_ONE_SHARD]
+    if shards := [file for file in files.sizes if file.endswith(".safetensors")]:
+        return [file for file in shards if "/" not in file] or shards
+    if pickles := [file for file in files.sizes if file.endswith(_PICKLES)]:
         raise QuantizeError(
             f"{files.name} has only pickled weights ({some(pickles)}), which can run code and are never loaded. "
             "If you trust them, load the model in transformers and call save_pretrained to get safetensors."
@@ -107,7 +126,7 @@ def read_header(files: Files, shard: str) -> dict[str, Stored]:
 
 
 def _excess(name: str, shape: tuple[int, ...]) -> str | None:
-    """An empty tensor takes no bytes, so the file's size does not bound its other axes."""
+    """Name a limit that the tensor is past. An empty one takes no bytes, so the file does not bound its other axes."""
     if len(name) > _LONGEST_NAME:
         return f"a name of over {_LONGEST_NAME:,} characters"
     if len(shape) > _MOST_AXES:

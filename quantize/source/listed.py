@@ -5,14 +5,13 @@ from fnmatch import fnmatchcase
 
 from quantize.errors import QuantizeError
 from quantize.jsonfile import read_json
-from quantize.source.files import Files
-from quantize.source.gguf_header import SUFFIX
+from quantize.source.files import STANDALONE_SUFFIX, Files
 
 MANIFEST = "manifest.json"
 # Loaders find these by name, so one that was added changes the model as much as one that was edited.
 _MODEL_NAMES = (
     "model*.safetensors",
-    f"model*{SUFFIX}",
+    f"model*{STANDALONE_SUFFIX}",
     "model.safetensors.index.json",
     "config.json",
     "adapter_config.json",
@@ -33,7 +32,7 @@ _TOKENIZER_NAMES = (
 
 
 def listed_files(files: Files) -> dict[str, str]:
-    """Each file's SHA-256. Empty without a readable manifest of ours; what is wrong with one is its reader's to say."""
+    """Return each listed file's SHA-256, or nothing if there is no readable manifest of ours."""
     try:
         manifest = read_json(files.path(MANIFEST)) if MANIFEST in files.sizes else {}
     except QuantizeError:
@@ -44,7 +43,7 @@ def listed_files(files: Files) -> dict[str, str]:
 def differing_files(
     files: Files, listed: Mapping[str, str], among: Iterable[str] | None, sha256: Callable[[str], str]
 ) -> list[str]:
-    """The files that were added, and those of `among` (by default all) that are missing or have changed."""
+    """Return the files that were added, and those of `among` (by default all) that are missing or have changed."""
     renamed = _renamed(files, listed)
     names = _MODEL_NAMES + _TOKENIZER_NAMES if among is None else _MODEL_NAMES
     unlisted = (file for file in files.sizes if file not in listed and file not in renamed.values())
@@ -57,7 +56,7 @@ def differing_files(
 
 
 def _renamed(files: Files, listed: Mapping[str, str]) -> dict[str, str]:
-    """A GGUF file is loaded by its path, so it may have any name. Gives the name that each missing one has now."""
-    missing = sorted(file for file in listed if file.endswith(SUFFIX) and file not in files.sizes)
-    unlisted = sorted(file for file in files.sizes if file.endswith(SUFFIX) and file not in listed)
+    """Return the name that each missing standalone model has now, since such a file may be renamed."""
+    missing = sorted(file for file in listed if file.endswith(STANDALONE_SUFFIX) and file not in files.sizes)
+    unlisted = sorted(file for file in files.sizes if file.endswith(STANDALONE_SUFFIX) and file not in listed)
     return dict(zip(missing, unlisted, strict=True)) if len(missing) == len(unlisted) else {}

@@ -115,7 +115,7 @@ class Rolling:
     def _take_in(self, shard: str, local: Files) -> Json:
         """Check a fetched shard and copy its kept tensors out. Return the hashes of the shard and of the copies."""
         scan, copies = Scan(), {}
-        scan_shard(local, shard, scan, lambda amount: None)
+        scan_shard(local, shard, self._source.stored, scan, lambda amount: None)
         hub.require_as_published(local.path(shard), scan.hashes[shard])
         require_sound(self._source, scan, local)
         for offset, name in ((offset, name) for (file, offset), name in self._kept.items() if file == shard):

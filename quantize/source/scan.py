@@ -1,7 +1,7 @@
 """One pass over a checkpoint's bytes: each shard's hash, and each tensor's largest magnitude."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -10,7 +10,6 @@ from quantize.errors import QuantizeError, some
 from quantize.source.adapter_files import CONFIG, WEIGHTS, AdapterFiles
 from quantize.source.derived import NOT_FINITE, Derived
 from quantize.source.files import Files
-from quantize.source.gguf_header import SUFFIX, read_gguf
 from quantize.source.hashing import Hasher
 from quantize.source.headers import read_header
 from quantize.source.tensors import Stored, chunks, is_open_bound, larger, nbytes, peak, raw
@@ -33,58 +32,60 @@ class Scan:
 
 
 def scan(weights: Weights, label: str, workers: Workers = ONE_PROCESS) -> Scan:
+    """Read every shard once. `label` names the pass in the progress bar."""
+
     def scanned(shard: str, advance: Advance) -> Scan:
-        scan_shard(weights.files, shard, part := Scan(), advance)
+        scan_shard(weights.files, shard, weights.stored, part := Scan(), advance)
         return part
 
-    found = Scan()
+    result = Scan()
     for part in workers.map(label, scanned, weights.shards, weights.files.sizes.__getitem__):
-        found.hashes.update(part.hashes)
-        found.peaks.update(part.peaks)
-        found.open_bounds.update(part.open_bounds)
-    return found
+        result.hashes.update(part.hashes)
+        result.peaks.update(part.peaks)
+        result.open_bounds.update(part.open_bounds)
+    return result
 
 
-def scan_shard(files: Files, shard: str, found: Scan, advance: Callable[[float], None]) -> None:
+def scan_shard(
+    files: Files, shard: str, stored: Mapping[str, Stored], result: Scan, advance: Callable[[float], None]
+) -> None:
+    """Hash one shard of `files`, and add to `result` the peaks of those `stored` tensors that lie in it."""
     files.path(shard)  # fetches it, if it is on the hub
-    if shard.endswith(SUFFIX):
-        tensors = {name: one.stored for name, one in read_gguf(files, shard).tensors.items()}
-    else:
-        tensors = read_header(files, shard)
+    tensors = {name: replace(tensor, files=files) for name, tensor in stored.items() if tensor.file == shard}
     sha, hashed = Hasher(b""), 0
 
     def hash_up_to(offset: int) -> None:
-        """A header, or padding."""
+        """Hash the header or the padding that comes before `offset`."""
         if offset < hashed:
             raise QuantizeError(f"{shard} in {files.name} has tensors that overlap. Download or copy it again.")
-        if offset > hashed:
-            sha.update(raw(Stored(files, shard, hashed, torch.uint8, (offset - hashed,)).read()))
+        for chunk in chunks(Stored(files, shard, hashed, torch.uint8, (offset - hashed,))) if offset > hashed else ():
+            sha.update(raw(chunk))
 
     for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, nbytes(item[1]))):
         hash_up_to(tensor.offset)
         hashed = tensor.offset + nbytes(tensor)
         for chunk in chunks(tensor):
             if tensor.dtype.is_floating_point:
-                found.peaks[name] = larger(peak(chunk), found.peaks.get(name, 0.0))
+                result.peaks[name] = larger(peak(chunk), result.peaks.get(name, 0.0))
                 if math.prod(tensor.shape) == 1 and is_open_bound(name, chunk):
-                    found.open_bounds.add(name)
+                    result.open_bounds.add(name)
             sha.update(raw(chunk))
             advance(chunk.nbytes)
     hash_up_to(files.sizes[shard])
-    found.hashes[shard] = sha.hexdigest()
-    files.record_sha256(shard, found.hashes[shard])
+    result.hashes[shard] = sha.hexdigest()
+    files.record_sha256(shard, result.hashes[shard])
 
 
 def check_source(source: Weights, workers: Workers = ONE_PROCESS) -> dict[str, str]:
-    """Each shard's SHA-256. Raises if the values are damaged, before any work is spent on them."""
-    found = scan(source, "Checking the source", workers)
-    workers.from_main(lambda: require_sound(source, found, source.files))
+    """Return each shard's SHA-256. Raise if the values are damaged, before any work is spent on them."""
+    result = scan(source, "Checking the source", workers)
+    workers.from_main(lambda: require_sound(source, result, source.files))
     workers.from_main(lambda: check_ties(source))
-    return found.hashes
+    return result.hashes
 
 
 def stamps(source: Weights) -> list[Stamp]:
-    """While these stay the same, so do the shards. Shards on the hub are fetched."""
+    """Return marks that change whenever a shard does. Shards on the hub are fetched."""
     holder = source.files.origins[-1]
     return [holder.watch.stamp(holder.path(shard)) for shard in source.shards]
 
@@ -102,27 +103,27 @@ def adopt_hashes(source: Weights, hashes: dict[str, str], workers: Workers) -> N
 
 
 def check_adapter(files: Files) -> dict[str, str]:
-    """Likewise for an adapter's two files, if there is one."""
+    """Return the SHA-256 of an adapter's two files, if there is an adapter. Raise if its values are damaged."""
     if not isinstance(files, AdapterFiles):
         return {}
-    scan_shard(files.adapter, WEIGHTS, found := Scan(), lambda amount: None)
-    if found.damaged:
+    scan_shard(files.adapter, WEIGHTS, read_header(files.adapter, WEIGHTS), result := Scan(), lambda amount: None)
+    if result.damaged:
         raise QuantizeError(
-            f"{some(found.damaged)} in {WEIGHTS} of {files.name} {NOT_FINITE}. Use an earlier checkpoint."
+            f"{some(result.damaged)} in {WEIGHTS} of {files.name} {NOT_FINITE}. Use an earlier checkpoint."
         )
-    return found.hashes | {CONFIG: files.sha256(CONFIG)}
+    return result.hashes | {CONFIG: files.sha256(CONFIG)}
 
 
-def require_sound(source: Weights, found: Scan, files: Files) -> None:
-    """`files` holds the shards that were scanned."""
+def require_sound(source: Weights, result: Scan, files: Files) -> None:
+    """Raise if the scan shows damage, or if a quantized tensor would not decode. `files` holds the scanned shards."""
 
     def read(part: Stored) -> torch.Tensor | None:
-        return replace(part, files=files).read() if part.file in found.hashes else None
+        return replace(part, files=files).read() if part.file in result.hashes else None
 
-    faults = dict.fromkeys(found.damaged, NOT_FINITE) or {
+    faults = dict.fromkeys(result.damaged, NOT_FINITE) or {
         name: fault
         for name, tensor in source.tensors.items()
-        if isinstance(tensor, Derived) and (fault := tensor.fault(read, found.peaks))
+        if isinstance(tensor, Derived) and (fault := tensor.fault(read, result.peaks))
     }
     for first, fault in faults.items():
         alike, shard = [name for name in faults if faults[name] == fault], source.stored[source.parts(first)[0]].file
@@ -132,6 +133,7 @@ def require_sound(source: Weights, found: Scan, files: Files) -> None:
 
 
 def check_ties(source: Weights) -> None:
+    """Raise if a tied head is stored too, and differs from the embedding table."""
     for matrix in source.matrices.values():
         copy = source.tensors.get(f"{matrix.name}.weight") if matrix.tied else None
         pairs = zip(chunks(copy), chunks(source.tensors[matrix.tensor]), strict=False) if copy else ()

@@ -1,8 +1,8 @@
 """Tensors that are known by their header and read on demand."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -36,15 +36,17 @@ _LOWER_BOUNDS = {"min", "lower", "masked"}
 
 
 class Lazy(Protocol):
+    """A tensor whose values are read on demand. One that cannot read a part of itself cheaply sets `is_read_whole`."""
+
     @property
     def shape(self) -> tuple[int, ...]: ...
 
     @property
     def dtype(self) -> torch.dtype:
-        """What a copy is stored as. `read` may give more precision than that."""
+        """The dtype of a copy. `read` may give more precision than that."""
 
     def read(self, rows: slice | None = None) -> torch.Tensor:
-        """The values, or a contiguous range of the first axis."""
+        """Return the values, or a contiguous range of the first axis."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +70,11 @@ class Stored:
             raise QuantizeError(f"{self.file} in {self.files.name} is cut off. Download or copy it again.")
         return tensor
 
+    def member(self, index: int) -> "Stored":
+        """Return one entry of the first axis, such as an expert of a stack, as a tensor of its own."""
+        size = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return replace(self, offset=self.offset + index * size, shape=self.shape[1:])
+
 
 @dataclass(frozen=True, slots=True)
 class Computed:
@@ -76,13 +83,32 @@ class Computed:
     dtype: torch.dtype
     shape: tuple[int, ...]
     compute: Callable[[], torch.Tensor]
+    is_read_whole = True
 
     def read(self, rows: slice | None = None) -> torch.Tensor:
         return self.compute() if rows is None else self.compute()[rows]
 
 
+@dataclass(frozen=True, slots=True)
+class Stack:
+    """Tensors of one shape, on a new first axis. Only the members that are asked for are read."""
+
+    members: Sequence[Lazy]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.members), *self.members[0].shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.members[0].dtype == torch.float64 else self.members[0].dtype
+
+    def read(self, rows: slice | None = None) -> torch.Tensor:
+        return torch.stack([member.read().to(self.dtype) for member in self.members[rows or slice(None)]])
+
+
 def raw(tensor: torch.Tensor) -> memoryview:
-    """The bytes of a tensor on the CPU, shared with it if it is contiguous."""
+    """Return the bytes of a tensor on the CPU, shared with it if it is contiguous."""
     if tensor.numel() == 0:
         return memoryview(bytearray())
     return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
@@ -97,9 +123,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def chunks(tensor: Lazy) -> Iterator[torch.Tensor]:
-    """The tensor in pieces of its first axis, so that memory does not follow its size."""
+    """Yield the tensor in pieces of its first axis, so that memory does not follow its size."""
     size = nbytes(tensor)
-    if size <= CHUNK_BYTES or isinstance(tensor, Computed):
+    if size <= CHUNK_BYTES or getattr(tensor, "is_read_whole", False):
         yield tensor.read()
         return
     step = max(1, tensor.shape[0] * CHUNK_BYTES // size)
@@ -108,7 +134,7 @@ def chunks(tensor: Lazy) -> Iterator[torch.Tensor]:
 
 
 def read_as(tensor: Lazy, dtype: torch.dtype, device: torch.device, rows: torch.Tensor | None = None) -> torch.Tensor:
-    """Converted piece by piece, so that it is never held twice. Given `rows`, the others are left unset."""
+    """Read and convert a tensor piece by piece, so that it is never held twice. Rows outside `rows` stay unset."""
     values, start = torch.empty(tensor.shape, dtype=dtype, device=device), 0
     for chunk in chunks(tensor):
         stop = start + len(chunk)
@@ -122,7 +148,7 @@ def read_as(tensor: Lazy, dtype: torch.dtype, device: torch.device, rows: torch.
 
 
 def peak(values: torch.Tensor) -> float:
-    """The largest magnitude, or NaN if there is one."""
+    """Return the largest magnitude, or NaN if there is one."""
     if values.numel() == 0:
         return 0.0
     if values.dtype == torch.float8_e4m3fn:  # torch has no reductions for it, but its codes are ordered
@@ -134,12 +160,12 @@ def peak(values: torch.Tensor) -> float:
 
 
 def larger(a: float, b: float) -> float:
-    """Unlike `max`, keeps a NaN whichever side it is on."""
+    """Return the larger number or, unlike `max`, a NaN on either side."""
     return a if a > b or math.isnan(a) else b
 
 
 def is_open_bound(name: str, values: torch.Tensor) -> bool:
-    """A lone infinity that is meant: a clipping bound that clips nothing, or the score that masks attention."""
+    """Tell whether this is an infinity that is meant: a bound that clips nothing, or the score of a mask."""
     words = set(name.rpartition(".")[2].lower().split("_"))
     if values.numel() != 1 or not math.isinf(value := values.float().item()):
         return False

@@ -36,23 +36,35 @@ class Packed:
     load: Callable[[], Quantized]
     input_scale: float | None = None  # a multiplier, whatever the format stores
     scale_encoding: str | None = None
+    load_rows: Callable[[slice], Quantized] | None = None  # if the format can read some rows without the rest
 
     @property
     def dtype(self) -> torch.dtype:
         return torch.float32
 
+    @property
+    def is_read_whole(self) -> bool:
+        return self.load_rows is None
+
+    def fetch(self, rows: slice | None = None) -> Fetched:
+        """Read the disk now, and return a function that decodes on a device."""
+        quantized, rest = (self.load_rows(rows), None) if rows and self.load_rows else (self.load(), rows)
+        return lambda device: quantized.to(device).dequantize()[rest or slice(None)]
+
     def read(self, rows: slice | None = None) -> torch.Tensor:
-        return self.load().dequantize()[rows or slice(None)]
+        return self.fetch(rows)(CPU)
 
 
 @dataclass(frozen=True)
 class Weights:
+    """A model's files, config and tensors. Nothing is read until it is asked for."""
+
     files: Files
     config: Json
     stored: Mapping[str, Stored]  # as in the files
     tensors: Mapping[str, Lazy]  # as a model sees them
     dropped: Mapping[str, str] = field(default_factory=dict)  # stored names that are not in `tensors`, and why
-    # By attention block, if the cache is quantized.
+    # The scales of keys and values for each attention block, if the cache is quantized.
     kv_scales: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # for the plan's warnings
     kv_format: str = "fp8"
@@ -64,9 +76,9 @@ class Weights:
 
     @cached_property
     def packed(self) -> dict[str, Packed]:
-        """By module name."""
-        found = self.tensors.items()
-        return {name.removesuffix(".weight"): tensor for name, tensor in found if isinstance(tensor, Packed)}
+        """The quantized modules of a checkpoint, by name."""
+        tensors = self.tensors.items()
+        return {name.removesuffix(".weight"): tensor for name, tensor in tensors if isinstance(tensor, Packed)}
 
     @cached_property
     def layers(self) -> int:
@@ -87,7 +99,7 @@ class Weights:
         """For each attention block, the one whose cache it reads: itself, as a rule."""
         owners, blocks = kv_owners(self.config), self.attention_blocks
         by_layer = {matrices[0].layer: block for block, matrices in blocks.items()}
-        shared = {by_layer[one]: by_layer[owner] for one, owner in owners.items() if {one, owner} <= by_layer.keys()}
+        shared = {by_layer[user]: by_layer[owner] for user, owner in owners.items() if {user, owner} <= by_layer.keys()}
         return {block: shared.get(block, block) for block in blocks}
 
     @cached_property
@@ -104,7 +116,7 @@ class Weights:
         return self.stored or self.tensors
 
     def parts(self, name: str) -> tuple[str, ...]:
-        """The stored tensors that reading this one reads."""
+        """Return the names of the stored tensors that this one is read from."""
         tensor = self.tensors.get(name)
         return tensor.parts if isinstance(tensor, Derived) else (self.former_names.get(name, name),)
 
@@ -119,13 +131,13 @@ class Weights:
         return replace(self, tensors=tensors, former_names=former, dropped={**self.dropped, **moved})
 
     def encoded(self, matrix: Matrix) -> Encoded | None:
-        """The tensor that holds the matrix, if the source has it quantized."""
+        """Return the tensor that holds the matrix, if the source has it quantized."""
         tensor = self.tensors[matrix.tensor]
         return tensor if isinstance(tensor, Encoded) else None
 
     @cached_property
     def loaded_bytes(self) -> int:
-        """With all of it in memory. What is decoded is held in float32."""
+        """The size of the model in memory, where decoded tensors are held in float32."""
         return sum(4 * math.prod(t.shape) if isinstance(t, Encoded) else nbytes(t) for t in self.tensors.values())
 
     @property
@@ -133,11 +145,11 @@ class Weights:
         return sorted({tensor.file for tensor in self.stored.values()})
 
     def read(self, matrix: Matrix, device: torch.device = CPU) -> torch.Tensor:
-        """[out, in], in the tensor's own precision."""
+        """Return the matrix as `[out, in]`, in its tensor's own precision."""
         return self.fetch(matrix)(device)
 
     def fetch(self, matrix: Matrix) -> Fetched:
-        """`read` in two steps, of which the first can run ahead in a thread."""
+        """Do `read` in two steps, of which this first one can run ahead in a thread."""
         tensor, index = self.tensors[matrix.tensor], matrix.expert.index if matrix.expert else 0
         if isinstance(tensor, Stored) and matrix.stacked and matrix.stacked[2] == 1 and not matrix.transposed:
             experts, rows, columns = tensor.shape  # gate and up each read their own half
@@ -154,7 +166,7 @@ class Weights:
 
 
 def fetch(tensor: Lazy, rows: slice | None = None) -> Fetched:
-    """Only plain reading is done at once. Decoding waits, since the kernels have threads of their own."""
+    """Read the disk now, and leave decoding to the function that is returned: its kernels have their own threads."""
     if isinstance(tensor, Derived):
         return tensor.fetch(rows)
     if isinstance(tensor, Stored):
@@ -182,11 +194,11 @@ def read_config(files: Files) -> Json:
 
 
 def check_counts(config: Json, origin: str) -> None:
+    """Refuse a config that counts more layers, experts or labels than a model can have."""
     sections = [config]
     for section in sections:
         sections += [value for value in section.values() if isinstance(value, dict)]
         for key, count in ((key, value) for key, value in section.items() if isinstance(value, int)):
-            if most := next(
-                (most for keys, most in _MOST.items() if count > most and keys.fullmatch(key[-100:])), None
-            ):
-                raise QuantizeError(f"{origin} gives {key} over the limit of {most:,}. Correct it.")
+            for keys, most in _MOST.items():
+                if count > most and keys.fullmatch(key[-100:]):
+                    raise QuantizeError(f"{origin} gives {key} over the limit of {most:,}. Correct it.")

@@ -15,8 +15,8 @@ from tokenizers import Tokenizer, pre_tokenizers
 import quantize
 from quantize import QuantizeError
 from quantize.cli import main
+from quantize.formats.gguf.header import read_gguf
 from quantize.source.files import Files
-from quantize.source.gguf_header import read_gguf
 from tests import tiny
 from tests.calibrators.samples import quick
 from tests.formats import gguf_models
@@ -144,7 +144,7 @@ def test_a_setting_that_llama_cpp_would_not_honour_is_refused(plan, tmp_path, ca
         ("phi3", [], "model_type phi3 has no tested mapping"),
         ("llama", ["recipe.kv_cache=fp8"], "no KV scales"),
         ("llama", ["recipe.rules.all.scheme=q2_k"], "mix is for"),
-        ("llama", ["export=mlx"], "mix is for the gguf export"),
+        ("llama", ["export=mlx"], "the mlx export has no mixes"),
         ("mixtral", ["recipe.rules.one.names=[experts.1.w2]", "recipe.rules.one.scheme=q4_0"], "one tensor"),
     ],
 )

@@ -32,6 +32,7 @@ def test_side_files_are_the_sources_and_the_config_gains_only_the_quantization(o
     assert len(transformers.AutoTokenizer.from_pretrained(checkpoint)("x" * 5000).input_ids) == 5000
 
     config = read(checkpoint, "config.json")
+    assert "on purpose" in config.pop("transformers_weights")  # stock transformers would not fill these experts
     assert config.pop("quantization_config") and config == read(source, "config.json")
     shards = sorted(checkpoint.glob("*.safetensors"))
     index = read(checkpoint, "model.safetensors.index.json")

@@ -10,8 +10,8 @@ import transformers
 import quantize
 from quantize.config.base import validate
 from quantize.config.recipe import Recipe
+from quantize.formats.description import Description, Storage
 from quantize.formats.sources import open_source
-from quantize.inspection.description import Description, Storage
 from quantize.inspection.inference import infer_recipe
 from quantize.planning.select import rule_of_each
 from tests import headers, tiny

@@ -14,8 +14,7 @@ from quantize import QuantizeError
 from quantize.cli import main
 from quantize.inspection.dump import read_dump
 from quantize.inspection.overview import overview
-from quantize.inspection.reading import describe
-from quantize.inspection.records import read_record
+from quantize.inspection.reading import describe, describe_json
 from quantize.inspection.text import parse_json
 from quantize.source.files import Files, HubFiles, locate
 from tests import tiny
@@ -194,7 +193,7 @@ def test_any_value_anywhere_is_read_or_refused(file, path, junk):
             node = parent[key]
     parent[key] = junk
     with suppress(QuantizeError):
-        found = read_record(parse_json(json.dumps(content), "file"), "file")
+        found = describe_json(parse_json(json.dumps(content), "file"), "file")
         assert found is None or overview(found)["kind"] == found.kind
 
 

@@ -172,7 +172,7 @@ def test_our_own_checkpoint_as_a_source_gives_the_same_shards(model, run, scheme
         ("int4", lambda t: t.pop(f"{Q}.weight_scale"), "q_proj.weight_packed .int32. hold packed integers"),
         ("int4", lambda t: t.update({f"{Q}.weight": torch.ones(128, 128)}), "both plain and packed"),
         ("modelopt_nvfp4", lambda t: t.update({f"{Q}.pre_quant_scale": torch.ones(128)}), "rescales a module's"),
-        ("compressed_nvfp4", lambda t: t[f"{Q}.weight_global_scale"].zero_(), "q_proj has a tensor scale of inf"),
+        ("compressed_nvfp4", lambda t: t[f"{Q}.weight_global_scale"].zero_(), "q_proj.* tensor scale of inf"),
         ("compressed_mxfp4", lambda t: t[f"{Q}.weight_scale"][3].fill_(255), "q_proj.weight in .* holds NaN"),
         ("compressed_mxfp4", lambda t: t[f"{Q}.weight_scale"][3].fill_(254), "q_proj.weight in .* holds NaN"),
     ],

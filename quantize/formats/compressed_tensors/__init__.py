@@ -1,6 +1,6 @@
 """The compressed-tensors format, which stock transformers and vLLM load."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
 
@@ -8,22 +8,26 @@ from calibrators import Quantized
 from calibrators.formats import KV_CACHE, Scheme
 from quantize.config.recipe import Recipe, Rule
 from quantize.engine.record import Record
-from quantize.errors import some
-from quantize.formats.base import Checkpoint, Export, source_config
-from quantize.formats.compressed_tensors import config, in_transformers, other_schemes, spelling, tensors
-from quantize.formats.reading import Own, describe_stored, unequal_tensor_scales
+from quantize.errors import QuantizeError, some
+from quantize.formats.base import Checkpoint
+from quantize.formats.compressed_tensors import in_transformers, other_schemes, section, spelling, tensors
+from quantize.formats.config_keys import quant_method
+from quantize.formats.description import NONE, Description, Storage, fault_at
+from quantize.formats.export import Export, source_config
+from quantize.formats.layouts.decoding import WAY_OUT, decoded_source
+from quantize.formats.reading import ModuleTensors, read_modules, unequal_tensor_scales
+from quantize.formats.shared_layouts import SharedLayoutFormat
 from quantize.formats.stock_transformers import refusal, refusal_warnings
 from quantize.jsonfile import Json
-from quantize.module_names import condense
 from quantize.planning.plan import Choice, Draft, Plan
 from quantize.source.files import Files
 from quantize.source.matrices import Matrix
-from quantize.source.weights import Packed
+from quantize.source.weights import Packed, Weights
 
 _PROJECTIONS = ("attention", "linear_attention", "indexer", "mlp", "routed_expert", "shared_expert", "projector")
 
 
-class CompressedTensorsExport(Export):
+class CompressedTensorsExport(SharedLayoutFormat, Export):
     name = "compressed_tensors"
     default_serve = ("vllm",)
     stores_zero_points = True
@@ -36,8 +40,6 @@ class CompressedTensorsExport(Export):
         scheme = super().scheme(rule, recipe)
         if scheme.bits not in (4, 8):
             raise ValueError(f"the {self.name} export stores integers of 4 or 8 bits, not {scheme.bits}")
-        if rule.scale_encoding:
-            raise ValueError(f"the {self.name} export cannot store packed scales; leave out scale_encoding")
         return scheme
 
     def problems(self, draft: Draft) -> Iterator[str]:
@@ -62,35 +64,52 @@ class CompressedTensorsExport(Export):
         return dict(zip(tensors.kv_names(block), scales, strict=True))
 
     def configs(self, plan: Plan) -> Mapping[str, Json]:
-        added = {"quantization_config": config.write(plan)} | refusal(in_transformers.misreading(plan))
+        added = {"quantization_config": section.write(plan)} | refusal(in_transformers.misreading(plan))
         return {"config.json": source_config(plan) | added}
 
     def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
         return refusal_warnings(checkpoint.weights.config)
 
     @classmethod
-    def recognises(cls, files: Files, content: Json) -> bool:
-        return (content.get("quantization_config") or {}).get("quant_method") == config.METHOD
+    def recognises(cls, files: Files, config: Json) -> bool:
+        return quant_method(config) == section.METHOD
 
-    def read(self, files: Files, content: Json) -> Checkpoint:
+    def read(self, files: Files, config: Json) -> Checkpoint:
         stored = self.container.open(files)
-        declared = config.read(content["quantization_config"], files.name, {name.rpartition(".")[0] for name in stored})
+        declared = section.read(config, files.name, {name.rpartition(".")[0] for name in stored})
 
-        def packed(module: str, own: Own) -> Packed:
-            if (group := declared.group_of(module)) is None:
+        def read_module(name: str, module: ModuleTensors) -> Packed:
+            if (group := declared.group_of(name)) is None:
                 raise ValueError("it has quantized tensors, but the config ignores it or gives it no scheme")
-            tensors.refuse_extras(own, group.weights["symmetric"])
-            if group.is_ours and not tensors.has_other_layout(group.scheme, own):
-                return tensors.describe(group.scheme, own)
-            return other_schemes.describe(group.scheme, group.weights, own)
+            tensors.refuse_extras(module, group.weights["symmetric"])
+            if group.is_ours and not tensors.has_other_layout(group.scheme, module):
+                return tensors.read_module(group.scheme, module)
+            return other_schemes.read_module(group.scheme, group.weights, module)
 
         kv_names = tensors.kv_names if declared.kv_cache else None
-        return Checkpoint(self, *describe_stored(stored, files, content, tensors.LEAVES, packed, kv_names))
+        return read_modules(self, files, config, tensors.LEAVES, read_module, kv_names, stored)
+
+    def read_source(self, files: Files, config: Json) -> Weights:
+        formats = section.weight_settings(config, files.name)
+        int_bits = {weights["num_bits"] for weights in formats if weights["type"] == "int"}
+        tiles = [weights["block_structure"] or [1, weights["group_size"]] for weights in formats]
+        source = decoded_source(files, config, int_bits, tiles)
+        has_zero_points = any(name.endswith("_zero_point") and "weight" in name for name in source.stored)
+        if source.dropped and not has_zero_points and not all(weights["symmetric"] for weights in formats):
+            raise QuantizeError(
+                f"config.json in {files.name} says that its weights have zero points, and none is stored. {WAY_OUT}"
+            )
+        return source
+
+    def declared(self, files: Files, config: Json, quantized: Sequence[str]) -> Description:
+        declared = section.read(config, files.name, quantized)
+        modules = {name: Storage.of(group.scheme) for name in quantized if (group := declared.group_of(name))}
+        return Description(files.name, "", self.name, modules, kv_cache="fp8" if declared.kv_cache else NONE)
 
     def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
         weights = checkpoint.weights
         yield from unequal_tensor_scales(weights, "weight_global_scale")
-        declared = config.read(weights.config["quantization_config"], weights.files.name, weights.matrices)
+        declared = section.read(weights.config, weights.files.name, weights.matrices)
         linear = (n for n, m in weights.matrices.items() if m.role in (*_PROJECTIONS, "lm_head") and m.part == "text")
-        if unlisted := [name for name in linear if name not in weights.packed and declared.scheme_of(name)]:
-            yield f"{some(condense(unlisted))}: not quantized, yet the config targets it. List it under ignore"
+        unlisted = (name for name in linear if name not in weights.packed and declared.group_of(name))
+        yield from fault_at(unlisted, "not quantized, yet the config targets it. List it under ignore")

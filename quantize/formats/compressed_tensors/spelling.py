@@ -13,7 +13,7 @@ _MXFP4 = _GROUPS | {"num_bits": 4, "group_size": 32, "scale_dtype": "torch.uint8
 _TOKENS = FP8 | {"strategy": "token", "dynamic": True}
 PACKED_INTEGERS, FLOAT_BYTES, INTEGER_BYTES = "pack-quantized", "float-quantized", "int-quantized"
 
-# By the format's name. A weight format has the name of its layout too.
+# By the name of a number format. A weight format also has the name of the layout that stores it.
 WEIGHTS: dict[str, tuple[str, Json]] = {
     "nvfp4": ("nvfp4-pack-quantized", _NVFP4),
     "fp8": (FLOAT_BYTES, FP8),
@@ -53,6 +53,7 @@ def essence(settings: Json | None) -> Json | None:
 
 
 def schemes() -> list[Scheme]:
+    """Return the schemes that this format stores."""
     known = (scheme for scheme in SCHEMES.values() if scheme.weights.name in WEIGHTS)
     return [scheme for scheme in known if scheme.inputs is None or scheme.inputs.name in INPUTS]
 
@@ -62,10 +63,11 @@ def layout(scheme: Scheme) -> str:
 
 
 def group(scheme: Scheme) -> Json:
-    own = {"num_bits": scheme.bits, "symmetric": not isinstance(scheme.weights, AsymmetricInt)}
-    own |= {"group_size": scheme.block} if scheme.weights.has_short_blocks else {}
+    """Return the entry of `config_groups` for a scheme, without its targets."""
+    sizes = {"num_bits": scheme.bits, "symmetric": not isinstance(scheme.weights, AsymmetricInt)}
+    sizes |= {"group_size": scheme.block} if scheme.weights.has_short_blocks else {}
     return {
         "format": layout(scheme),
-        "weights": WEIGHTS[scheme.weights.name][1] | own,
+        "weights": WEIGHTS[scheme.weights.name][1] | sizes,
         "input_activations": scheme.inputs and INPUTS[scheme.inputs.name],
     }

@@ -13,8 +13,8 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValue, GGUFVa
 
 from quantize.errors import QuantizeError, some
 from quantize.formats.containers import Container, Shard, fill
-from quantize.source.files import Files
-from quantize.source.gguf_header import FLOAT_TYPES, SUFFIX, Header, read_gguf
+from quantize.formats.gguf.header import FLOAT_TYPES, Header, read_gguf
+from quantize.source.files import STANDALONE_SUFFIX, Files
 from quantize.source.hashing import Hasher
 from quantize.source.tensors import Lazy, Stored, chunks, nbytes, raw
 
@@ -24,7 +24,7 @@ _FIXED_BYTES = 24  # the magic, the version, and the counts of tensors and keys
 
 @dataclass(frozen=True)
 class Blocks:
-    """Rows of blocks, as bytes."""
+    """A quantized tensor to write: rows of blocks of the type `kind`, as bytes."""
 
     kind: str
     rows: Lazy
@@ -49,8 +49,8 @@ class Gguf(Container):
     def layout(self, tensors: Mapping[str, Lazy], shard_size: int) -> list[Shard]:
         parts = fill(tensors, shard_size)
         if len(parts) == 1:
-            return [Shard(f"model{SUFFIX}", parts[0])]
-        return [Shard(f"model-{n:05d}-of-{len(parts):05d}{SUFFIX}", part) for n, part in enumerate(parts, 1)]
+            return [Shard(f"model{STANDALONE_SUFFIX}", parts[0])]
+        return [Shard(f"model-{n:05d}-of-{len(parts):05d}{STANDALONE_SUFFIX}", part) for n, part in enumerate(parts, 1)]
 
     def write(self, shard: Shard, folder: Path, advance: Callable[[float], None]) -> str:
         writer = self._header(shard, path := folder / shard.file)
@@ -87,7 +87,7 @@ class Gguf(Container):
         return writer
 
     def write_index(self, shards: Sequence[Shard], folder: Path) -> None:
-        """The files' names say how many they are."""
+        """Write nothing: the files' names say how many they are."""
 
     def open(self, files: Files) -> dict[str, Stored]:
         return {name: tensor.stored for name, tensor in read_model(files).tensors.items()}
@@ -99,7 +99,7 @@ class Listed(NamedTuple):
 
 
 def listing(tensors: Mapping[str, Lazy], path: Path | None = None) -> GGUFWriter:
-    """A writer that knows these tensors' names, types and shapes."""
+    """Return a writer that knows these tensors' names, types and shapes."""
     writer, floats = GGUFWriter(path, "unset"), {dtype: kind for kind, dtype in FLOAT_TYPES.items()}
     for name, tensor in tensors.items():
         kind, unit = (tensor.kind, np.uint8) if isinstance(tensor, Blocks) else (floats[tensor.dtype], np.float32)
@@ -108,7 +108,7 @@ def listing(tensors: Mapping[str, Lazy], path: Path | None = None) -> GGUFWriter
 
 
 def entries(tensors: Mapping[str, Lazy]) -> dict[str, Listed]:
-    """What a file's header will say of each tensor."""
+    """Return what a file's header will say of each tensor."""
     infos = listing(tensors).tensors[0]
     return {name: Listed(info.dtype.name.lower(), tuple(info.shape)) for name, info in infos.items()}
 
@@ -119,16 +119,14 @@ def type_name(entry: GGUFValue) -> str:
 
 
 def framing_bytes(metadata: Mapping[str, GGUFValue], tensors: Mapping[str, Lazy]) -> int:
-    """The size of one file's header and padding. To have `gguf` write a large vocabulary would take a second."""
+    """Count one file's header and padding. To have `gguf` write a large vocabulary would take a second."""
     header = _FIXED_BYTES
     for key, entry in metadata.items():
         header += _value_bytes([key], GGUFValueType.STRING) + 4
-        is_array = entry.type == GGUFValueType.ARRAY
-        header += (
-            12 + _value_bytes(entry.value, _element_type(entry))
-            if is_array
-            else _value_bytes([entry.value], entry.type)
-        )
+        if entry.type == GGUFValueType.ARRAY:
+            header += 12 + _value_bytes(entry.value, _element_type(entry))
+        else:
+            header += _value_bytes([entry.value], entry.type)
     # Each tensor has a name, a count of axes, their sizes, a type and an offset.
     header += _value_bytes(list(tensors), GGUFValueType.STRING) + sum(16 + 8 * len(t.shape) for t in tensors.values())
     return header + sum(-size % GGUF_DEFAULT_ALIGNMENT for size in (header, *map(nbytes, tensors.values())))
@@ -145,34 +143,19 @@ def _value_bytes(values: Sequence[Any], kind: GGUFValueType) -> int:
 
 
 def models_in(files: Files) -> dict[str, list[str]]:
-    """The files of each model, by its first. A vision projector is no model."""
-    found: dict[str, list[str]] = {}
-    for file in (file for file in files.sizes if file.endswith(SUFFIX) and "mmproj" not in file.lower()):
+    """Return the files of each model, by the name of its first. A vision projector is no model."""
+    models: dict[str, list[str]] = {}
+    for file in (file for file in files.sizes if file.endswith(STANDALONE_SUFFIX) and "mmproj" not in file.lower()):
         part = _PART.fullmatch(file)
-        parts = [f"{part[1]}-{n:05d}-of-{part[3]}{SUFFIX}" for n in range(1, int(part[3]) + 1)] if part else []
-        found.setdefault((parts or [file])[0], parts or [file])
-    return found
-
-
-def only(files: Files, file: str) -> Files:
-    """Of a folder with many models: the one that `file` is a part of."""
-    own = next((parts for parts in models_in(files).values() if file in parts and file in files.sizes), None)
-    if own is None:
-        raise QuantizeError(f"{files.name} has no model in {file}. It has {some(models_in(files)) or 'no GGUF file'}.")
-    others = {name for name in files.sizes if name.endswith((SUFFIX, ".safetensors", "config.json"))} - set(own)
-    others |= {"manifest.json"} if len(models_in(files)) > 1 else set()
-    return replace(
-        files,
-        sizes={
-            name: size
-            for name, size in files.sizes.items()
-            if name not in others - {"tokenizer_config.json", "generation_config.json"}
-        },
-    )
+        parts = (
+            [f"{part[1]}-{n:05d}-of-{part[3]}{STANDALONE_SUFFIX}" for n in range(1, int(part[3]) + 1)] if part else []
+        )
+        models.setdefault((parts or [file])[0], parts or [file])
+    return models
 
 
 def read_model(files: Files) -> Header:
-    """The first file's keys, with the tensors of all."""
+    """Return the header of the one model in `files`: its first file's keys, with the tensors of all."""
     (first, parts), *others = models_in(files).items()
     if others:
         raise QuantizeError(
@@ -185,8 +168,7 @@ def read_model(files: Files) -> Header:
     if headers[0].metadata.get(Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT, len(tensors)) not in (0, len(tensors)):
         raise QuantizeError(f"{first} in {files.name} is one part of a model, and the others are missing or renamed.")
     flaws = [flaw for header in headers for flaw in header.flaws]
-    if len(parts) > 1 and [header.metadata.get(Keys.Split.LLM_KV_SPLIT_NO) for header in headers] != [
-        *range(len(parts))
-    ]:
+    numbers = [header.metadata.get(Keys.Split.LLM_KV_SPLIT_NO) for header in headers]
+    if len(parts) > 1 and numbers != list(range(len(parts))):
         flaws.append("its files' names do not give the order that their headers give")
     return replace(headers[0], tensors=tensors, flaws=tuple(flaws))

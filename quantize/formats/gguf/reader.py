@@ -14,21 +14,25 @@ from calibrators import Quantized
 from calibrators.formats import Scheme
 from calibrators.formats.ggml import Ggml
 from quantize.engine.model.architecture import decoder_settings
-from quantize.errors import QuantizeError, some
+from quantize.errors import QuantizeError
+from quantize.formats.base import Checkpoint, EmbeddedTokenizer, Format
 from quantize.formats.gguf import blocks, loadability, rotary, settings
 from quantize.formats.gguf.container import read_model
 from quantize.formats.gguf.families import FAMILIES, Family, family_in, is_stack
 from quantize.formats.gguf.graphs import EMBEDDINGS
+from quantize.formats.gguf.header import FLOAT_TYPES, GgufTensor, Header
 from quantize.formats.gguf.keys import own_keys
+from quantize.formats.gguf.stored_vocabulary import is_reproducible, stored_names, stored_tokens
 from quantize.formats.gguf.transforms import Transforms, halves, whole
+from quantize.formats.layouts.foreign import decodable
+from quantize.formats.reading import as_problems
 from quantize.jsonfile import Json
-from quantize.module_names import condense
 from quantize.source.files import Files
-from quantize.source.gguf_header import FLOAT_TYPES, GgufTensor, Header
-from quantize.source.tensors import Computed, Lazy, nbytes
+from quantize.source.tensors import Computed, Lazy
 from quantize.source.weights import Packed, Weights, check_counts
+from quantize.tokens.loading import loading, require_usable
 
-# The loader takes these, but transformers has no place for them. Ones change nothing.
+# llama.cpp loads these, but transformers has no place for them.
 _UNUSED = (".input_scale",)
 _NOT_LOADED = "llama.cpp would not load it: "
 
@@ -39,20 +43,22 @@ def family_for(header: Header) -> Family | None:
 
 
 def without_mtp(header: Header) -> Header:
-    """llama.cpp's converter counts the layers that predict further tokens among the blocks. No score needs them."""
+    """Leave out the layers that predict further tokens, which llama.cpp's converter counts among the blocks."""
     prefix = f"{header.metadata.get('general.architecture')}."
     blocks, extra = (header.metadata.get(prefix + key) for key in ("block_count", "nextn_predict_layers"))
     if not (isinstance(blocks, int) and isinstance(extra, int) and 0 < extra < blocks <= len(header.tensors)):
         return header
     late = tuple(f"blk.{index}." for index in range(blocks - extra, blocks))
-    tensors = {name: one for name, one in header.tensors.items() if not name.startswith(late)}
+    tensors = {name: tensor for name, tensor in header.tensors.items() if not name.startswith(late)}
     return replace(header, metadata={**header.metadata, f"{prefix}block_count": blocks - extra}, tensors=tensors)
 
 
-def read(files: Files) -> tuple[Weights, tuple[str, ...]]:
+def read(format: Format, files: Files, f16_is_plain: bool = False) -> Checkpoint:
+    """Read a model. F16 matrices count as quantized modules, as in a run that writes them, unless `f16_is_plain`."""
+    files = replace(files, sizes={file: size for file, size in files.sizes.items() if file != "config.json"})
     header = without_mtp(whole_file := read_model(files))
     if (family := family_for(header)) is None:
-        known = ", ".join(dict.fromkeys(one.architecture for one in FAMILIES.values()))
+        known = ", ".join(dict.fromkeys(family.architecture for family in FAMILIES.values()))
         raise QuantizeError(
             f"{files.name} is a GGUF model of architecture {header.metadata.get('general.architecture')}. "
             f"Only these can be read: {known}."
@@ -61,20 +67,31 @@ def read(files: Files) -> tuple[Weights, tuple[str, ...]]:
     key_faults = loadability.key_faults(family.architecture, header.metadata, header.types)
     if key_faults or EMBEDDINGS not in header.tensors:
         problems = tuple(_NOT_LOADED + fault for fault in key_faults or [f"it lacks {EMBEDDINGS}"])
-        return Weights(files, {"model_type": family.model_type}, stored, {}), problems
+        return Checkpoint(format, Weights(files, {"model_type": family.model_type}, stored, {}), problems)
     config = _config(family, header, files.name)
-    transforms, tensors, faults = Transforms(family, decoder_settings(config)), dict[str, Lazy](), defaultdict(list)
+    transforms = Transforms(family, decoder_settings(config))
+    tensors, parts, faults = dict[str, Lazy](), dict[str, tuple[str, ...]](), defaultdict(list)
     for name in header.tensors:
         try:
-            tensors |= dict(_as_on_hub(transforms, name, header.tensors))
-        except (ValueError, RuntimeError, KeyError) as error:
-            faults[str(error) if isinstance(error, ValueError) else "its shape does not fit the file's keys"].append(
-                name
-            )
-    problems = (*(f"{some(condense(names))}: {fault}" for fault, names in faults.items()), *_tokenizer(header, config))
-    return Weights(
-        files, config, stored, tensors, dict.fromkeys(stored.keys() - header.tensors.keys(), "an MTP layer")
-    ), problems
+            for ours, tensor in _as_on_hub(transforms, name, header.tensors, f16_is_plain):
+                tensors[ours], parts[ours] = tensor, _parts(name, header.tensors)
+        except ValueError as error:
+            faults[str(error)].append(name)
+        except (RuntimeError, KeyError):
+            faults["its shape does not fit the file's keys"].append(name)
+    mtp = dict.fromkeys(stored.keys() - header.tensors.keys(), "an MTP layer")
+    problems = (*as_problems(faults), *_tokenizer_problems(header, config))
+    return Checkpoint(format, Weights(files, config, stored, tensors, mtp), problems, parts)
+
+
+def embedded_tokenizer(files: Files) -> EmbeddedTokenizer:
+    keys = read_model(files).metadata
+    kind, tokens = " ".join(str(keys.get(f"tokenizer.ggml.{key}")) for key in ("model", "pre")), None
+    if is_reproducible(keys):
+        with loading(files.name, "tokenizer"):
+            tokens = stored_tokens(keys)
+        require_usable(tokens.tokenizer, files.name)
+    return EmbeddedTokenizer(kind, stored_names(keys), tokens)
 
 
 def audit(files: Files) -> Iterator[str]:
@@ -104,7 +121,7 @@ def _config(family: Family, header: Header, origin: str) -> Json:
     return config | {f"{end}_token_id": header.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("bos", "eos")}
 
 
-def _tokenizer(header: Header, config: Json) -> Iterator[str]:
+def _tokenizer_problems(header: Header, config: Json) -> Iterator[str]:
     keys = header.metadata
     tokens = keys.get("tokenizer.ggml.tokens")
     if (count := len(tokens) if isinstance(tokens, Sized) else 0) != config["vocab_size"]:
@@ -113,8 +130,21 @@ def _tokenizer(header: Header, config: Json) -> Iterator[str]:
         yield "It names no pre-tokenizer, so llama.cpp would split its text wrongly"
 
 
-def _as_on_hub(transforms: Transforms, name: str, all_tensors: Mapping[str, GgufTensor]) -> Iterator[tuple[str, Lazy]]:
-    tensor, scale = all_tensors[name], all_tensors.get(name.removesuffix(".weight") + ".scale")
+def _scale_name(name: str) -> str:
+    return name.removesuffix(".weight") + ".scale"
+
+
+def _parts(name: str, all_tensors: Mapping[str, GgufTensor]) -> tuple[str, ...]:
+    """Return the stored tensors that are read together with this one, itself among them."""
+    names = halves(joined) if (joined := whole(name)) else (name, _scale_name(name))
+    return tuple(part for part in names if part in all_tensors)
+
+
+def _as_on_hub(
+    transforms: Transforms, name: str, all_tensors: Mapping[str, GgufTensor], f16_is_plain: bool
+) -> Iterator[tuple[str, Lazy]]:
+    """Yield what one of the file's tensors is to transformers, by name. A stack gives a matrix for each expert."""
+    tensor, scale = all_tensors[name], all_tensors.get(_scale_name(name)) if name.endswith(".weight") else None
     if name == rotary.FACTORS or name.endswith((".scale", *_UNUSED)):
         return
     joined = whole(name)
@@ -126,37 +156,45 @@ def _as_on_hub(transforms: Transforms, name: str, all_tensors: Mapping[str, Gguf
         yield ours, Computed(torch.float32, tuple(shape), lambda: transforms.join(joined, *map(_values, parts)))
     elif is_stack(name):
         for index in range(tensor.shape[0]):
-            yield ours.format(index), _tensor(transforms, name, _member(tensor, index), scale and _member(scale, index))
+            member, member_scale = tensor.member(index), scale and scale.member(index)
+            yield ours.format(index), _tensor(transforms, name, member, member_scale, f16_is_plain)
     else:
-        yield ours, _tensor(transforms, name, tensor, scale if name.endswith(".weight") else None)
+        yield ours, _tensor(transforms, name, tensor, scale, f16_is_plain)
 
 
-def _member(stack: GgufTensor, index: int) -> GgufTensor:
-    one = replace(stack.stored, shape=stack.stored.shape[1:])
-    return GgufTensor(stack.kind, stack.shape[1:], replace(one, offset=one.offset + index * nbytes(one)))
-
-
-def _tensor(transforms: Transforms, name: str, tensor: GgufTensor, scale: GgufTensor | None) -> Lazy:
-    order, heads = transforms.row_order(name, tensor.shape[0]), transforms.heads(name)
-    scheme = blocks.scheme_of(tensor.kind, bool(scale), heads) if len(tensor.shape) == 2 else None
+def _tensor(
+    transforms: Transforms, name: str, tensor: GgufTensor, scale: GgufTensor | None, f16_is_plain: bool
+) -> Lazy:
     if scale and (tensor.kind != "nvfp4" or math.prod(scale.shape) != 1):
         raise ValueError("it has a tensor scale, which is read only as one number beside NVFP4")
-    if scheme and (not heads or isinstance(scheme.weights, Ggml)) and "gate_inp" not in name:
-        return Packed(scheme, tensor.shape, partial(_load, scheme, tensor, scale, order))
-    shape = transforms.hub_shape(name, tensor.shape)
+    order, heads = transforms.row_order(name, tensor.shape[0]), transforms.heads(name)
+    shape, scheme = transforms.hub_shape(name, tensor.shape), blocks.scheme_of(tensor.kind, bool(scale), heads)
+    is_module = len(tensor.shape) == 2 and "gate_inp" not in name and not (f16_is_plain and tensor.kind == "f16")
+    if is_module and scheme and (not heads or isinstance(scheme.weights, Ggml)):
+        load = partial(_load, scheme, tensor, scale, order)
+        return Packed(scheme, shape, load, load_rows=load if order is None else None)
     if tensor.kind in FLOAT_TYPES and transforms.is_plain(name, shape[0]):
         return replace(tensor.stored, shape=shape)
-    factor = scale.stored.read if scale else lambda: 1
-    return Computed(torch.float32, shape, lambda: transforms.to_hub(name, _values(tensor) * factor()))
+
+    def decoded() -> Tensor:
+        return transforms.to_hub(name, _values(tensor) * (scale.stored.read() if scale else 1))
+
+    if not is_module or tensor.kind in FLOAT_TYPES:
+        return Computed(torch.float32, shape, decoded)
+    foreign = blocks.foreign_scheme(tensor.kind)
+    return Packed(foreign, shape, partial(decodable, foreign, shape, lambda device: decoded().to(device)))
 
 
-def _load(scheme: Scheme, tensor: GgufTensor, scale: GgufTensor | None, order: Tensor | None) -> Quantized:
-    rows, tensor_scale = tensor.stored.read(), scale.stored.read().float().reshape(()) if scale else None
-    return blocks.from_rows(scheme, tensor.shape, rows if order is None else rows[order.argsort()], tensor_scale)
+def _load(
+    scheme: Scheme, tensor: GgufTensor, scale: GgufTensor | None, order: Tensor | None, rows: slice | None = None
+) -> Quantized:
+    stored, tensor_scale = tensor.stored.read(rows), scale.stored.read().float().reshape(()) if scale else None
+    stored = stored if order is None else stored[order.argsort()]
+    return blocks.from_rows(scheme, (len(stored), tensor.shape[1]), stored, tensor_scale)
 
 
 def _values(tensor: GgufTensor) -> Tensor:
-    """By the `gguf` package, which knows the types that are not written here."""
+    """Decode a tensor with the `gguf` package, which knows the types that are not written here."""
     if tensor.kind in FLOAT_TYPES:
         return tensor.stored.read().float()
     try:

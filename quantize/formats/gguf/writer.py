@@ -1,7 +1,7 @@
 """A run's tensors and its source's settings, as a GGUF file has them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,7 +18,7 @@ from quantize.formats.gguf.transforms import Transforms, halves
 from quantize.formats.gguf.vocabulary import Vocabulary
 from quantize.planning.plan import Draft
 from quantize.source.matrices import Matrix, natural
-from quantize.source.tensors import Computed, Lazy
+from quantize.source.tensors import Computed, Lazy, Stack
 
 TENSOR_SCALE = "scale"
 _VALUE_TYPES = {bool: "BOOL", int: "UINT32", float: "FLOAT32", str: "STRING", list: "ARRAY"}
@@ -26,34 +26,16 @@ _FP4_TYPES = ("nvfp4", "mxfp4")
 
 
 def stored_dtype(name: str, tensor: Lazy) -> torch.dtype:
-    """Of what is not quantized. llama.cpp computes with all but large matrices in float32."""
-    is_large = (
-        len(tensor.shape) > 1 and name.endswith(".weight") and not any(word in name for word in ("gate_inp", "conv1d"))
-    )
+    """Return the dtype for a tensor that is not quantized. llama.cpp takes all but large matrices in float32."""
+    is_matrix = len(tensor.shape) > 1 and name.endswith(".weight")
+    is_large = is_matrix and "gate_inp" not in name and "conv1d" not in name
     return tensor.dtype if is_large and tensor.dtype in (torch.float16, torch.bfloat16) else torch.float32
 
 
 @dataclass(frozen=True)
-class _Stack:
-    """Read an expert at a time."""
-
-    members: Sequence[Lazy]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self.members), *self.members[0].shape
-
-    @property
-    def dtype(self) -> torch.dtype:
-        dtype = self.members[0].dtype
-        return torch.float32 if dtype == torch.float64 else dtype
-
-    def read(self, rows: slice | None = None) -> Tensor:
-        return torch.stack([member.read() for member in self.members[rows or slice(None)]])
-
-
-@dataclass(frozen=True)
 class _Cast:
+    """A tensor that is converted to `dtype` as it is written."""
+
     tensor: Lazy
     dtype: torch.dtype
 
@@ -61,18 +43,23 @@ class _Cast:
     def shape(self) -> tuple[int, ...]:
         return self.tensor.shape
 
+    @property
+    def is_read_whole(self) -> bool:
+        return getattr(self.tensor, "is_read_whole", False)
+
     def read(self, rows: slice | None = None) -> Tensor:
         return self.tensor.read(rows)
 
 
 def head_to_copy(transforms: Transforms, plan: Draft) -> Matrix | None:
-    """A tied head that no rule takes, in an architecture that cannot do without a head."""
+    """Return a tied head that no rule takes, in an architecture that cannot do without a head."""
     tied = (matrix for matrix in plan.source.matrices.values() if matrix.tied and matrix.name not in plan.choices)
     return next(tied, None) if transforms.family.graph.needs_head else None
 
 
 def arrange(transforms: Transforms, plan: Draft, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
-    source, family, found = plan.source, transforms.family, dict[str, Lazy]()
+    """Return the tensors as the file holds them: renamed, reordered, and with each layer's experts stacked."""
+    source, family, arranged = plan.source, transforms.family, dict[str, Lazy]()
     stacks: dict[str, list[Matrix]] = defaultdict(list)
     for matrix in (matrix for block in source.expert_blocks.values() for matrix in block if matrix.part == "text"):
         stacks[str(family.to_gguf(f"{matrix.name}.weight"))].append(matrix)
@@ -83,24 +70,26 @@ def arrange(transforms: Transforms, plan: Draft, tensors: Mapping[str, Lazy]) ->
             for m in matrices
         ]
         choice = plan.choices.get(matrices[0].name)
-        found[name] = Blocks(choice.scheme.name, _Stack(members)) if choice else _Stack(members)
+        arranged[name] = Blocks(choice.scheme.name, Stack(members)) if choice else Stack(members)
     for ours, tensor in tensors.items():
         module, _, leaf = ours.rpartition(".")
         if leaf == TENSOR_SCALE:
-            found[str(family.to_gguf(f"{module}.weight")).replace(".weight", ".scale")] = tensor
+            arranged[str(family.to_gguf(f"{module}.weight")).replace(".weight", ".scale")] = tensor
         elif (theirs := family.to_gguf(ours)) is None or theirs in stacks:
             continue  # a stack of experts
         elif leaf == "weight" and module in plan.choices:
             order = transforms.row_order(theirs, tensor.shape[0])
             rows = tensor if order is None else Computed(torch.uint8, tensor.shape, partial(_rows, tensor, order))
-            found[theirs] = Blocks(plan.choices[module].scheme.name, rows)
+            arranged[theirs] = Blocks(plan.choices[module].scheme.name, rows)
         else:
-            found |= _unquantized(transforms, theirs, tensor)
+            arranged |= _unquantized(transforms, theirs, tensor)
     if head := head_to_copy(transforms, plan):
-        found.update(_unquantized(transforms, HEAD, source.tensors[head.tensor]))
+        arranged.update(_unquantized(transforms, HEAD, source.tensors[head.tensor]))
     if (divisors := settings.rotary_of(family, transforms.config).divisors()) is not None:
-        found[rotary.FACTORS] = Computed(torch.float32, divisors.shape, divisors.clone)
-    return {name: found[name] for name in sorted(found, key=lambda name: (name.startswith("blk."), natural(name)))}
+        arranged[rotary.FACTORS] = Computed(torch.float32, divisors.shape, divisors.clone)
+    return {
+        name: arranged[name] for name in sorted(arranged, key=lambda name: (name.startswith("blk."), natural(name)))
+    }
 
 
 def _rows(tensor: Lazy, order: Tensor) -> Tensor:
@@ -116,18 +105,14 @@ def _unquantized(transforms: Transforms, name: str, tensor: Lazy) -> Iterator[tu
     elif transforms.is_plain(name, tensor.shape[0]):
         yield name, _Cast(tensor, dtype)
     else:
-        yield (
-            name,
-            Computed(
-                dtype, transforms.stored_shape(name, tensor.shape), lambda: transforms.to_gguf(name, tensor.read())
-            ),
-        )
+        stored_shape = transforms.stored_shape(name, tensor.shape)
+        yield name, Computed(dtype, stored_shape, lambda: transforms.to_gguf(name, tensor.read()))
 
 
 def metadata(
     transforms: Transforms, plan: Draft, tensors: Mapping[str, Lazy], vocabulary: Vocabulary
 ) -> dict[str, GGUFValue]:
-    """The file's keys. `tensors` are as `arrange` gives them."""
+    """Return the file's keys. `tensors` are as `arrange` gives them."""
     family = transforms.family
     writer = GGUFWriter(None, family.architecture)
     writer.add_type("model")
@@ -146,12 +131,12 @@ def metadata(
 
 
 def value_type(value: object) -> GGUFValueType:
-    """The type in which a setting is stored."""
+    """Return the type in which a setting is stored."""
     return GGUFValueType[_VALUE_TYPES[type(value)]]
 
 
 def _file_type(plan: Draft) -> LlamaFileType:
-    """A label for people: the mix that was asked for, or else the type that most weights have."""
+    """Return the file's label for people: the mix that was asked for, or else the type that most weights have."""
     weights = Counter[str]()
     for name, choice in plan.choices.items():
         rule, (rows, columns) = plan.recipe.rules[choice.rule], plan.source.matrices[name].shape

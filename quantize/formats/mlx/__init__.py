@@ -1,7 +1,7 @@
 """The MLX format, which stock mlx-lm loads. Neither writing nor reading needs MLX."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
 
@@ -11,8 +11,11 @@ from quantize.config.hardware import Hardware
 from quantize.config.recipe import Recipe, Rule
 from quantize.engine.record import Record
 from quantize.errors import QuantizeError, some
-from quantize.formats.base import Checkpoint, Export, Native, source_config
+from quantize.formats.base import Checkpoint, Native
 from quantize.formats.containers import Safetensors
+from quantize.formats.description import Description, fault_at
+from quantize.formats.export import Export, source_config
+from quantize.formats.layouts.decoding import WAY_OUT
 from quantize.formats.mlx import architecture, modes, reader, writer
 from quantize.formats.mlx.families import FAMILIES, Family, family_of
 from quantize.formats.underflow import underflow_warnings
@@ -44,8 +47,6 @@ class MlxExport(Export):
         return hardware.family == "mac"
 
     def scheme_options(self, rule: Rule, recipe: Recipe) -> Json:
-        if rule.scale_encoding:
-            raise ValueError(f"the {self.name} export cannot store packed scales; leave out scale_encoding")
         return {"variant": "mlx"}
 
     def problems(self, draft: Draft) -> Iterator[str]:
@@ -109,27 +110,41 @@ class MlxExport(Export):
         return underflow_warnings(plan, record, lambda name: packed[family.to_hub(name)].load(), _REMEDY)
 
     @classmethod
-    def recognises(cls, files: Files, content: Json) -> bool:
-        section = content.get("quantization")
+    def recognises(cls, files: Files, config: Json) -> bool:
+        section = config.get("quantization")
         return isinstance(section, dict) and "bits" in section and "group_size" in section
 
-    def read(self, files: Files, content: Json) -> Checkpoint:
-        family = family_of(content)
+    def read(self, files: Files, config: Json) -> Checkpoint:
+        family = family_of(config)
         if family is None:
             raise QuantizeError(
-                f"{files.name} is an MLX checkpoint of model_type {content.get('model_type')}. "
+                f"{files.name} is an MLX checkpoint of model_type {config.get('model_type')}. "
                 f"Only these can be read: {', '.join(FAMILIES)}."
             )
-        return Checkpoint(self, *reader.read(self.container, family, files, content))
+        return reader.read(self, family, files, config)
+
+    def read_source(self, files: Files, config: Json) -> Weights:
+        if (family := family_of(config)) and family.wrapped:
+            raise QuantizeError(
+                f"{files.name} is an MLX checkpoint whose config has a vision tower, which mlx-lm leaves out. {WAY_OUT}"
+            )
+        return super().read_source(files, config)
+
+    def declared(self, files: Files, config: Json, quantized: Sequence[str]) -> Description:
+        section = config["quantization"]
+        overrides = {name: modes.storage(entry) for name, entry in modes.overrides(section).items()}
+        return Description(files.name, "", self.name, overrides, default=modes.storage(section))
 
     def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
         weights, family = checkpoint.weights, _family(checkpoint.weights)
         yield from architecture.misreadings(family, weights.config)
-        if idle := [m for m in modes.overrides(weights.config["quantization"]) if f"{m}.scales" not in weights.stored]:
-            yield f"{some(condense(idle))}: config.json has an override for it, but it is no quantized module"
+        idle = (
+            name for name in modes.overrides(weights.config["quantization"]) if f"{name}.scales" not in weights.stored
+        )
+        yield from fault_at(idle, "config.json has an override for it, but it is no quantized module")
         floats = (name for name in weights.stored if not name.endswith((".scales", ".biases")))
-        if strangers := [name for name in floats if not family.has_place_for(name) and not _why_dropped(name)]:
-            yield f"{some(condense(strangers))}: mlx-lm's {family.model_type} has no place for it"
+        strangers = (name for name in floats if not family.has_place_for(name) and not _why_dropped(name))
+        yield from fault_at(strangers, f"mlx-lm's {family.model_type} has no place for it")
 
     def stored_module(self, weights: Weights, name: str) -> str:
         return _family(weights).to_mlx(name)
@@ -161,6 +176,7 @@ def _why_dropped(name: str) -> str | None:
 
 
 def _strangers(family: Family, source: Weights) -> list[str]:
+    """Return the source's tensors that mlx-lm's model has no place for."""
     stacked = {matrix.tensor: f"{matrix.name}.weight" for matrix in source.matrices.values() if matrix.stacked}
     kept = (name for name in source.tensors if name not in source.dropped and not _why_dropped(name))
     return [name for name in kept if not family.has_place_for(family.to_mlx(stacked.get(name, name)))]

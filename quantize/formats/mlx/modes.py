@@ -1,9 +1,10 @@
-"""The `quantization` section of config.json: writing beside reading."""
+"""The `quantization` section of config.json: how it is written and read."""
 
 from collections import Counter
 from collections.abc import Mapping
 
-from calibrators.formats import Scheme, get_scheme
+from calibrators.formats import SCHEMES, Scheme, get_scheme
+from quantize.formats.description import Storage
 from quantize.jsonfile import Json
 
 AFFINE = "affine"
@@ -15,7 +16,7 @@ def mode_of(scheme: Scheme) -> str:
 
 
 def write(schemes: Mapping[str, Scheme]) -> Json:
-    """By MLX module. The commonest scheme is the default, and each other module gets an override."""
+    """Return the section for these MLX modules. The commonest scheme is the default, and the rest get overrides."""
     default = Counter(schemes.values()).most_common(1)[0][0]
     return _entry(default) | {module: _entry(scheme) for module, scheme in schemes.items() if scheme != default}
 
@@ -29,7 +30,7 @@ def overrides(section: Json) -> dict[str, Json]:
 
 
 def read(entry: Json) -> Scheme:
-    """The section's default, or an override. Either is affine unless it says otherwise. Raises ValueError."""
+    """Return the scheme of the section's default or of an override, or raise ValueError. The default mode is affine."""
     mode = entry.get("mode", AFFINE)
     options = {key: entry[key] for key in ("bits", "group_size") if entry.get(key) is not None}
     if entry.get("global_scale"):
@@ -44,3 +45,15 @@ def read(entry: Json) -> Scheme:
             f"config.json gives it {options}, and {mode} has {scheme.bits} bits in groups of {scheme.block}"
         )
     return scheme
+
+
+def storage(entry: Json) -> Storage:
+    """Describe the section's default or an override, even one that cannot be read."""
+    mode, bits, group_size = entry.get("mode", AFFINE), entry.get("bits"), entry.get("group_size")
+    if mode in (AFFINE, "int"):
+        described = Storage("int", bits, group_size)
+    elif mode in _FLOAT_MODES and (bits, group_size) == (SCHEMES[mode].bits, SCHEMES[mode].block):
+        described = Storage.of(get_scheme(mode, variant="mlx"))
+    else:
+        described = Storage(f"{mode} of {bits} bits in groups of {group_size}")
+    return Storage(f"{described.format} with global_scale") if entry.get("global_scale") else described

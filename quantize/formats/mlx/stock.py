@@ -10,6 +10,7 @@ import torch
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_model
 
+from calibrators import Quantized
 from quantize.errors import some
 from quantize.formats.base import Native, Step
 from quantize.formats.mlx.families import Family
@@ -66,7 +67,7 @@ class Stock(Native):
 
 
 def _decodes_alike(module: Any, matrices: list[Packed]) -> bool:
-    """Takes the module's arrays, so that their memory is given back."""
+    """Compare some rows as MLX and we decode them. The module loses its arrays, so that their memory is given back."""
     if "scales" not in module:
         return False
     arrays = [module.pop(leaf) for leaf in ("weight", "scales", "biases") if module.get(leaf) is not None]
@@ -87,8 +88,8 @@ def _decodes_alike(module: Any, matrices: list[Packed]) -> bool:
 
 def _decode_rows(matrix: Packed, rows: torch.Tensor) -> torch.Tensor:
     whole = matrix.load()
-    fields = {name: value[rows] for name, value in vars(whole).items() if isinstance(value, torch.Tensor)}
-    return type(whole)(whole.scheme, (len(rows), whole.shape[1]), **fields).dequantize()
+    fields = {name: value[rows] for name, value in whole.tensors.items()}
+    return Quantized(whole.scheme, (len(rows), whole.shape[1]), **fields).dequantize()
 
 
 def _to_torch(array: Any) -> torch.Tensor:

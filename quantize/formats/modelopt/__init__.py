@@ -1,6 +1,7 @@
 """NVIDIA ModelOpt's Hugging Face format."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -8,19 +9,25 @@ from calibrators import Quantized
 from calibrators.formats import KV_CACHE
 from quantize.engine.record import Record
 from quantize.errors import some
-from quantize.formats.base import Checkpoint, Export
-from quantize.formats.modelopt import audit, config, reader, state, tensors
-from quantize.jsonfile import Json
+from quantize.formats.base import Checkpoint
+from quantize.formats.config_keys import quant_method
+from quantize.formats.description import Description
+from quantize.formats.export import Export
+from quantize.formats.modelopt import audit, configs, reader, state, tensors
+from quantize.formats.modelopt.describing import describe_config
+from quantize.formats.shared_layouts import SharedLayoutFormat
+from quantize.jsonfile import Json, read_json
 from quantize.module_names import condense
 from quantize.planning.plan import Choice, Draft, Plan
 from quantize.source.files import Files
 from quantize.source.matrices import Matrix
 
 
-class ModelOptExport(Export):
+class ModelOptExport(SharedLayoutFormat, Export):
     name = "modelopt"
-    schemes = tuple(config.ALGORITHMS)
+    schemes = tuple(configs.ALGORITHMS)
     default_serve = ("vllm",)
+    stores_packed_scales = True
     options = ("config_style", "state", "summary")
 
     def problems(self, draft: Draft) -> Iterator[str]:
@@ -47,18 +54,23 @@ class ModelOptExport(Export):
         return dict(zip(tensors.kv_names(block), scales, strict=True))
 
     def configs(self, plan: Plan) -> Mapping[str, Json]:
-        return config.write(plan, flat=self.settings.config_style == "flat")
+        return configs.write(plan, flat=self.settings.config_style == "flat")
 
     def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
         return state.write(plan, record, checkpoint.weights, self.settings, trust_remote_code)
 
     @classmethod
-    def recognises(cls, files: Files, content: Json) -> bool:
-        method = (content.get("quantization_config") or {}).get("quant_method") or ""
-        return method.startswith("modelopt") or (not method and config.FILE in files.sizes)
+    def recognises(cls, files: Files, config: Json) -> bool:
+        method = quant_method(config)
+        return method.startswith(cls.name) or (not method and configs.FILE in files.sizes)
 
-    def read(self, files: Files, content: Json) -> Checkpoint:
-        return Checkpoint(self, *reader.read(self.container, files, content))
+    def read(self, files: Files, config: Json) -> Checkpoint:
+        return reader.read(self, files, config)
+
+    def declared(self, files: Files, config: Json, quantized: Sequence[str]) -> Description:
+        section = next(iter(configs.declarations(files, config).values())).content
+        is_flat = configs.FILE in files.sizes and "quant_algo" in read_json(files.path(configs.FILE))
+        return replace(describe_config(section, files.name, is_flat), untold=())  # the tensors show the KV scales
 
     def audit(self, checkpoint: Checkpoint) -> Iterable[str]:
         return audit.mistakes(checkpoint.weights)

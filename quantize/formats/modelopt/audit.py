@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from quantize.errors import some
 from quantize.formats.exclusions import Modules
-from quantize.formats.modelopt import config
-from quantize.formats.modelopt.config import MIXED, Declared
+from quantize.formats.modelopt import configs
+from quantize.formats.modelopt.configs import MIXED, Declared
 from quantize.formats.reading import unequal_tensor_scales
 from quantize.jsonfile import read_json
 from quantize.module_names import condense
@@ -20,7 +20,7 @@ _LINEAR = ("attention", "linear_attention", "mlp", "routed_expert", "shared_expe
 
 def mistakes(weights: Weights) -> Iterator[str]:
     """Yield each mistake. A missing tensor is not among them, since the reader reports that."""
-    places = config.declarations(weights.files, weights.config)
+    places = configs.declarations(weights.files, weights.config)
     file, declared = next(iter(places.items()))
     yield from _disagreements(places)
     yield from _unlisted(weights, declared)
@@ -49,7 +49,7 @@ def _disagreements(places: dict[str, Declared]) -> Iterator[str]:
         "the KV cache": first.kv_cache != second.kv_cache,
     }
     if keys := [key for key, differs in differing.items() if differs]:
-        yield f"config.json and {config.FILE} disagree about {', '.join(keys)}, and engines differ in which they read"
+        yield f"config.json and {configs.FILE} disagree about {', '.join(keys)}, and engines differ in which they read"
 
 
 def _algorithms(declared: Declared) -> dict[str, object]:
@@ -122,6 +122,6 @@ def _kv_cache(weights: Weights, file: str, declared: Declared) -> Iterator[str]:
     if not declared.kv_cache:
         yield from _at(scales, "a KV scale, but the config declares no quantized KV cache")
         return
-    is_flat = file != config.FILE or "quantization" not in read_json(weights.files.path(file))
+    is_flat = file != configs.FILE or "quantization" not in read_json(weights.files.path(file))
     if scales and is_flat and declared.algorithm == MIXED and not declared.content.get("kv_cache_scheme"):
         yield f"{file} has kv_cache_quant_algo where a flat config needs kv_cache_scheme, so vLLM drops the KV scales"

@@ -1,4 +1,4 @@
-"""ModelOpt's own quantizers, on a model without weights, holding our values: its summary dump and its state."""
+"""Writes ModelOpt's summary and state, by giving our values to its own quantizers on a model without weights."""
 
 import io
 import warnings
@@ -47,15 +47,16 @@ _ATTRIBUTES: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
 
 @dataclass(frozen=True)
 class _Setting:
-    """One enabled quantizer."""
+    """How one of ModelOpt's quantizers is enabled."""
 
-    covers: tuple[str, ...]
+    covers: tuple[str, ...]  # the matrices or attention blocks that it stands for
     attributes: dict[str, Any]
     amax: Callable[[], Tensor] | None = None
     global_amax: float | None = None  # makes it a static block-scale quantizer
 
 
 def write(plan: Plan, record: Record, written: Weights, options: ExportSettings, trust_remote_code: bool) -> list[str]:
+    """Write the summary into the checkpoint and the state beside it, as `options` ask, and return warnings."""
     if not options.summary and not options.state:
         return []
     log.info("Building ModelOpt's quantizers")
@@ -151,16 +152,14 @@ def _settings(plan: Plan, record: Record, written: Weights, meta_model: MetaMode
 
 
 def _weight_setting(names: tuple[str, ...], choice: Choice, record: Record, written: Weights) -> _Setting:
-    """`names` are the parts of what ModelOpt sees as one weight."""
+    """Return the setting for what ModelOpt sees as one weight, whose parts are `names`."""
     attributes = _ATTRIBUTES[choice.scheme.name][0]
     largest = max(record.modules[name].weight_amax for name in names)
 
     def amax(top_code: float, shape: Callable[[Tensor], Tensor]) -> Tensor:
         parts = (written.packed[name].load() for name in names)
-        return (
-            shape(torch.cat([torch.atleast_1d(q.scheme.weights.steps(q.scales, q.tensor_scale)) for q in parts]))
-            * top_code
-        )
+        steps = [torch.atleast_1d(part.scheme.weights.steps(part.scales, part.tensor_scale)) for part in parts]
+        return shape(torch.cat(steps)) * top_code
 
     match choice.scheme.name:
         case "mxfp8":

@@ -1,7 +1,8 @@
 """SINQ's own format, which `AutoSINQHFModel.from_quantized_safetensors` loads."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,18 +15,21 @@ from quantize.config.recipe import Recipe, Rule
 from quantize.config.settings import ExportSettings
 from quantize.engine.model.architecture import UnknownArchitectureError
 from quantize.errors import some
-from quantize.formats.base import Checkpoint, Export, source_config
-from quantize.formats.reading import Own, read_packed
+from quantize.formats.base import Checkpoint
+from quantize.formats.description import Description, fault_at
+from quantize.formats.export import Export, source_config
+from quantize.formats.reading import read_modules
 from quantize.formats.sinq import loader, tensors
+from quantize.formats.sinq.describing import describe_meta
 from quantize.jsonfile import Json, read_json
 from quantize.module_names import condense
 from quantize.planning.plan import Choice, Draft, Plan
 from quantize.source.files import Files
+from quantize.source.headers import INDEX
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import Computed, Lazy
-from quantize.source.weights import Packed, Weights
+from quantize.source.weights import Weights
 
-INDEX = "model.safetensors.index.json"
 META = f"{INDEX}.meta.json"
 
 
@@ -33,7 +37,7 @@ class SinqExport(Export):
     name = "sinq"
     schemes = ("int",)
 
-    def __init__(self, settings: ExportSettings) -> None:
+    def __init__(self, settings: ExportSettings | None = None) -> None:
         super().__init__(settings)
         self._built: dict[str, loader.Modules] = {}
 
@@ -77,21 +81,27 @@ class SinqExport(Export):
         return {"config.json": config, META: meta}
 
     def arrange(self, plan: Plan, tensors: Mapping[str, Lazy]) -> Mapping[str, Lazy]:
-        found = self._modules(plan.source).buffers.items()
-        buffers = {name: Computed(buffer.dtype, tuple(buffer.shape), buffer.clone) for name, buffer in found}
-        return {**tensors, **buffers}
+        buffers = self._modules(plan.source).buffers.items()
+        return {**tensors, **{name: Computed(value.dtype, tuple(value.shape), value.clone) for name, value in buffers}}
 
     @classmethod
-    def recognises(cls, files: Files, content: Json) -> bool:
+    def recognises(cls, files: Files, config: Json) -> bool:
         return META in files.sizes
 
-    def read(self, files: Files, content: Json) -> Checkpoint:
+    def read(self, files: Files, config: Json) -> Checkpoint:
         entries = read_json(files.path(META))
+        return read_modules(
+            self, files, config, tensors.LEAVES, lambda name, module: tensors.read_module(entries.get(name), module)
+        )
 
-        def packed(module: str, own: Own) -> Packed:
-            return tensors.describe(entries.get(module), own)
+    def read_source(self, files: Files, config: Json) -> Weights:
+        source = super().read_source(files, config)
+        buffers = dict.fromkeys(filter(lambda name: name.endswith("inv_freq"), source.tensors), "the model computes it")
+        kept = {name: tensor for name, tensor in source.tensors.items() if name not in buffers}
+        return replace(source, tensors=kept, dropped={**source.dropped, **buffers})
 
-        return Checkpoint(self, *read_packed(self.container, files, content, tensors.LEAVES, packed, None))
+    def declared(self, files: Files, config: Json, quantized: Sequence[str]) -> Description:
+        return describe_meta(read_json(files.path(META)), f"{META} in {files.name}")
 
     def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
         weights = checkpoint.weights
@@ -99,17 +109,15 @@ class SinqExport(Export):
         if INDEX not in weights.files.sizes:
             yield f"{INDEX} is missing, and stock SINQ reads no shard without it"
         eight_bit = (name for name, module in weights.packed.items() if module.scheme.bits == 8)
-        if named := [name for name in eight_bit if entries[name]["meta"].get("packing")]:
-            yield f"{some(condense(named))}: stock SINQ runs 8-bit modules only if their packing is null in {META}"
+        named = (name for name in eight_bit if entries[name]["meta"].get("packing"))
+        yield from fault_at(named, f"stock SINQ runs 8-bit modules only if their packing is null in {META}")
         try:
             needed = {name.rpartition(".")[0] for name in self._modules(weights).buffers}
         except UnknownArchitectureError:  # the strict reload reports it
             return
         # Each release of transformers has its own names and places for them, so any one will do.
-        if needed and not any(
-            name.endswith("inv_freq") or name.rpartition(".")[0] in needed for name in weights.stored
-        ):
-            yield f"{some(condense(sorted(needed)))}: its buffers are not stored, and stock SINQ needs them"
+        if not any(name.endswith("inv_freq") or name.rpartition(".")[0] in needed for name in weights.stored):
+            yield from fault_at(sorted(needed), "its buffers are not stored, and stock SINQ needs them")
 
     def _modules(self, weights: Weights) -> loader.Modules:
         if weights.files.name not in self._built:
@@ -118,7 +126,7 @@ class SinqExport(Export):
 
 
 def _compute_dtype(plan: Plan) -> torch.dtype:
-    """The source's own. The loader takes one for the whole model."""
+    """Return the source's commonest dtype, since the loader takes one for the whole model."""
     counts = Counter(plan.source.tensors[plan.source.matrices[name].tensor].dtype for name in plan.choices)
     dtype = counts.most_common(1)[0][0]
     return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32

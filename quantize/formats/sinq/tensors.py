@@ -1,4 +1,4 @@
-"""A quantized module in SINQ's layout, which is its tensors and its entry in the meta file: storing beside loading."""
+"""A quantized module in SINQ's layout, which is its tensors and its entry in the meta file."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from calibrators import Quantized
 from calibrators.formats import Scheme
 from calibrators.formats.sinq import WORDS, SinqInt
-from quantize.formats.reading import Own, require
+from quantize.formats.reading import ModuleTensors, require
 from quantize.jsonfile import Json
 from quantize.source.weights import Packed
 
@@ -24,17 +24,17 @@ _AUX = _PLAIN | {
 }
 LEAVES = tuple(dict.fromkeys([*_PLAIN.values(), *_AUX.values()]))
 # In a method's name, these stand for codebooks and for a grid without zeros.
-_OTHER_GRIDS = ("nf3", "nf4", "noz")
+OTHER_GRIDS = ("nf3", "nf4", "noz")
 
 
 def store(quantized: Quantized) -> dict[str, Tensor]:
-    """By the end of each name."""
+    """Return a module's tensors, by the ends of their names."""
     assert isinstance(quantized.scheme.weights, SinqInt)
     return {leaf: getattr(quantized, field) for field, leaf in _leaves(quantized.scheme.weights).items()}
 
 
 def entry(scheme: SinqInt, shape: tuple[int, ...], awq: bool, compute_dtype: torch.dtype) -> Json:
-    """Stock SINQ's keys, in its order. `quant_scale` and `quant_zero` are in files that its earlier releases wrote."""
+    """Return a module's entry in the meta file: the keys that stock SINQ has ever written, in its order."""
     scale_shape = list(scheme.scale_shape(shape))
     meta: Json = {
         "nbits": scheme.bits,
@@ -46,7 +46,7 @@ def entry(scheme: SinqInt, shape: tuple[int, ...], awq: bool, compute_dtype: tor
         "axis": 1,
         # Stock SINQ deletes the key where each code has a word to itself, and then fails to find it.
         "packing": None if scheme.bits == 8 else _packing(scheme.bits),
-        "method": "sinq" + "_awq" * awq + "_quantAux" * scheme.aux,
+        "method": f"sinq{'_awq' if awq else ''}{'_quantAux' if scheme.aux else ''}",
         "compute_dtype": str(compute_dtype),
         "unpack_view_dtype": str(WORDS[scheme.bits][0]),
         "view_as_float": False,
@@ -60,37 +60,36 @@ def entry(scheme: SinqInt, shape: tuple[int, ...], awq: bool, compute_dtype: tor
     return {"meta": meta}
 
 
-def describe(content: object, own: Own) -> Packed:
-    """An entry or tensors that cannot be decoded raise ValueError, here or when they are loaded."""
+def read_module(content: object, module: ModuleTensors) -> Packed:
+    """Read a module from its entry and its tensors. What cannot be decoded raises ValueError, here or on loading."""
     meta = content.get("meta") if isinstance(content, dict) else None
     if not isinstance(meta, dict):
         raise ValueError("it has quantized tensors, but no entry in the meta file")
     method, shape = str(meta.get("method")).lower(), meta.get("shape")
-    if any(grid in method for grid in _OTHER_GRIDS):
+    if any(grid in method for grid in OTHER_GRIDS):
         raise ValueError(f"its method is {meta['method']}, and only SINQ's uniform grid with zeros is read")
     if meta.get("axis") != 1 or any(map(meta.get, ("view_as_float", "quant_scale", "quant_zero"))):
         raise ValueError("only axis 1, without view_as_float, quant_scale and quant_zero, is read")
     if not isinstance(shape, list) or any(type(size) is not int for size in shape):
         raise ValueError("its entry in the meta file has no valid shape")
     aux = "quantaux" in method
-    require(own, (_AUX if aux else _PLAIN).values(), f"method {meta.get('method')}")
-    if len(own["W_q"].shape) != 2:
+    require(module, (_AUX if aux else _PLAIN).values(), f"method {meta.get('method')}")
+    if len(module["W_q"].shape) != 2:
         raise ValueError("its W_q is not two-dimensional")
     # Stock SINQ halves a group that does not divide the width, and records the size that was asked for.
-    tiling = "2D" if len(own["meta.scale2"].shape) == 3 else "1D"
-    scheme = SinqInt(meta.get("nbits", 0), own["W_q"].shape[1], tiling, aux)
+    tiling = "2D" if len(module["meta.scale2"].shape) == 3 else "1D"
+    scheme = SinqInt(meta.get("nbits", 0), module["W_q"].shape[1], tiling, aux)
     scheme.check_shape(tuple(shape))
-    if meta.get("packing") not in (_packing(scheme.bits), *[None] * (scheme.bits == 8)):
+    if meta.get("packing") != _packing(scheme.bits) and (meta.get("packing"), scheme.bits) != (None, 8):
         raise ValueError(f"its packing {meta.get('packing')} does not fit its {scheme.bits} bits")
     if aux and not meta.get("scale.shape") == meta.get("zero.shape") == list(scheme.scale_shape(tuple(shape))):
         raise ValueError("its scale.shape and zero.shape do not fit its shape")
-    return Packed(Scheme("int", scheme), tuple(shape), partial(_load, scheme, tuple(shape), own))
+    return Packed(Scheme("int", scheme), tuple(shape), partial(_load, scheme, tuple(shape), module))
 
 
-def _load(scheme: SinqInt, shape: tuple[int, ...], own: Own) -> Quantized:
-    return Quantized(
-        Scheme("int", scheme), shape, **{field: own[leaf].read() for field, leaf in _leaves(scheme).items()}
-    )
+def _load(scheme: SinqInt, shape: tuple[int, ...], module: ModuleTensors) -> Quantized:
+    fields = {field: module[leaf].read() for field, leaf in _leaves(scheme).items()}
+    return Quantized(Scheme("int", scheme), shape, **fields)
 
 
 def _leaves(scheme: SinqInt) -> dict[str, str]:

@@ -23,7 +23,7 @@ from quantize.engine.ranks import ALONE, Communicator, launched_ranks
 from quantize.engine.store.activations import ActivationStore
 from quantize.errors import QuantizeError
 from quantize.families.table import NOT_RUN_ON_TEXT
-from quantize.formats.base import Export
+from quantize.formats.export import Export
 from quantize.formats.registry import get_export
 from quantize.formats.sources import open_source
 from quantize.jsonfile import Json, digest

@@ -6,7 +6,7 @@ from calibrators.registry import AWQ, SMOOTH
 from quantize.config.recipe import Recipe
 from quantize.config.settings import ExportSettings
 from quantize.evaluation.attribution import Losses
-from quantize.formats.base import Export
+from quantize.formats.export import Export
 from quantize.formats.registry import get_export
 from quantize.jsonfile import Json
 from quantize.planning.build import make_plan

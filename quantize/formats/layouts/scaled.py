@@ -11,24 +11,25 @@ from torch import Tensor
 from calibrators import Quantized
 from calibrators.formats import SCHEMES, Scheme
 from quantize.errors import QuantizeError
-from quantize.source.derived import NOT_FINITE, Encoded, Fetched, ReadPart, multipliers
+from quantize.source.derived import EXPONENT_DTYPES, NOT_FINITE, Encoded, Fetched, ReadPart, multipliers
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import Stored
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 _LARGEST_INT8_SPAN = 255
 
 Tile = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
-class Scaled(Encoded):
+class ScaledWeight(Encoded):
+    """A matrix, or a stack of experts."""
+
     codes: Stored  # [..., rows, columns]
     scales: Stored
     zero_points: Stored | None
-    grid: Tile  # scales down and across one matrix
-    tile: Tile
+    grid: Tile  # how many scales one matrix has, down and across
+    tile: Tile  # how many rows and columns share a scale
 
     @property
     def origin(self) -> str:
@@ -58,6 +59,9 @@ class Scaled(Encoded):
         largest = peaks.get(self.parts[0], 1.0) if self.codes.dtype in FP8 else _LARGEST_INT8_SPAN
         return NOT_FINITE if self.overflows(read(self.scales), largest) else None
 
+    def in_scheme(self, scheme: Scheme) -> Quantized:
+        return _assemble(scheme, self.codes.read(), self.scales.read().reshape(self.grid))
+
     def quantized(self, matrix: Matrix) -> Quantized | None:
         if self.scheme is None or (self.zero_points and self.zero_points.read().float().any()):
             return None
@@ -69,29 +73,22 @@ class Scaled(Encoded):
             codes, scales, tile = codes.T, scales.T, tile[::-1]
         start, stop, step = matrix.stacked or (0, len(codes), 1)
         weights = self.scheme.weights
-        if weights.has_one_scale:
-            scales = scales.reshape(())
-        elif tile != (weights.tile_rows, weights.block) or start % tile[0] or (step > 1 and tile[0] > 1):
-            return None
-        else:
+        if not weights.has_one_scale:
+            if tile != (weights.tile_rows, weights.block) or start % tile[0] or (step > 1 and tile[0] > 1):
+                return None
             scales = scales[start // tile[0] : -(-stop // tile[0]) : step]
-        codes = codes[start:stop:step].contiguous()
-        if weights.name == "int":
-            codes = codes.view(torch.uint8) ^ 0x80
-        else:
-            scales = scales.view(torch.uint8) if weights.name == "mxfp8" else multipliers(scales)
-        return Quantized(self.scheme, matrix.shape, codes, scales.contiguous())
+        return _assemble(self.scheme, codes[start:stop:step], scales)
 
 
-def find_scaled(stored: Mapping[str, Stored], stated: Iterable[Tile]) -> Iterator[tuple[str, Scaled]]:
-    """`stated` are the tiles that config.json names."""
+def find_scaled(stored: Mapping[str, Stored], stated: Iterable[Tile]) -> Iterator[tuple[str, ScaledWeight]]:
+    """Yield each weight of one byte by its name. `stated` are the tiles that config.json names."""
     for name, codes in stored.items():
         if codes.dtype not in (*FP8, torch.int8):
             continue
         module = name.removesuffix(".weight")
         # All are multipliers, despite the name of the first. The last two are DeepSeek V4's and Mistral's.
         spellings = (f"{name}_scale_inv", f"{name}_scale", f"{module}.scale", f"{module}.qscale_weight")
-        scale = next((one for one in spellings if one in stored), None)
+        scale = next((spelling for spelling in spellings if spelling in stored), None)
         if codes.dtype == torch.int8 and scale != f"{module}.weight_scale":
             continue
         if scale is None or len(codes.shape) not in (2, 3):
@@ -102,12 +99,26 @@ def find_scaled(stored: Mapping[str, Stored], stated: Iterable[Tile]) -> Iterato
         scales, zeros = stored[scale], stored.get(f"{name}_zero_point")
         if zeros and zeros.shape != scales.shape:
             raise QuantizeError(f"{name}_zero_point is {list(zeros.shape)}, unlike its scales. Download it again.")
-        parts = (name, scale, *[f"{name}_zero_point"] * bool(zeros))
+        parts = (name, scale, f"{name}_zero_point") if zeros else (name, scale)
         grid, tile = _tiling(name, codes, scales, stated)
-        yield name, Scaled(codes.shape, parts, 8, _scheme(codes, scales, grid, tile), codes, scales, zeros, grid, tile)
+        scheme = _scheme(codes, scales, grid, tile)
+        yield name, ScaledWeight(codes.shape, parts, 8, scheme, codes, scales, zeros, grid, tile)
+
+
+def _assemble(scheme: Scheme, codes: Tensor, scales: Tensor) -> Quantized:
+    """Give one matrix's codes and grid of scales the dtypes and shapes that `scheme` has."""
+    if codes.dtype == torch.int8:
+        codes = codes.view(torch.uint8) ^ 0x80
+    if scheme.weights.layout(codes.shape)["scales"].dtypes == (torch.float32,):
+        scales = multipliers(scales)
+    elif scales.dtype in EXPONENT_DTYPES:
+        scales = scales.view(torch.uint8)
+    scales = scales.squeeze() if scheme.weights.has_one_scale else scales
+    return Quantized(scheme, codes.shape, codes.contiguous(), scales.contiguous())
 
 
 def _tiling(name: str, codes: Stored, scales: Stored, stated: Iterable[Tile]) -> tuple[Tile, Tile]:
+    """Return the grid and the tile that explain the shape of the scales."""
     *stack, rows, columns = codes.shape
     count = math.prod(scales.shape)
     for tile in [*stated, (128, 128), (rows, columns), (1, columns), (1, 32), (1, 128), (rows, 1)]:
@@ -127,6 +138,7 @@ def _tiling(name: str, codes: Stored, scales: Stored, stated: Iterable[Tile]) ->
 
 
 def _scheme(codes: Stored, scales: Stored, grid: Tile, tile: Tile) -> Scheme | None:
+    """Return our scheme that has the same codes and scales, if there is one."""
     if codes.dtype == torch.int8:
         is_grouped = tile[0] == 1 and tile[1] % 8 == 0 and scales.dtype.itemsize in (2, 4)
         return SCHEMES["int"].with_options(bits=8, group_size=tile[1]) if is_grouped else None
@@ -136,4 +148,4 @@ def _scheme(codes: Stored, scales: Stored, grid: Tile, tile: Tile) -> Scheme | N
         return SCHEMES["fp8_block"]
     if grid == (1, 1):
         return SCHEMES["fp8"]
-    return SCHEMES["mxfp8"] if tile == (1, 32) and scales.dtype in _EXPONENTS else None
+    return SCHEMES["mxfp8"] if tile == (1, 32) and scales.dtype in EXPONENT_DTYPES else None

@@ -1,4 +1,4 @@
-"""AutoGPTQ's and GPTQModel's checkpoints.
+"""AutoGPTQ's and GPTQModel's checkpoints, which are read and never written.
 
 `qweight` is [in * bits / 32, out], `qzeros` [groups, out * bits / 32], `scales` [groups, out] and `g_idx` [in].
 """
@@ -12,9 +12,17 @@ from torch import Tensor
 from calibrators.formats import Scheme
 from calibrators.formats.elements import unpack_bits
 from quantize.formats.base import Checkpoint
-from quantize.formats.foreign.base import Reader
-from quantize.formats.foreign.groups import LEAVES, Grouped, as_bytes, grouped_scheme, in_order, require_middle, width
-from quantize.formats.reading import Own, read_packed
+from quantize.formats.grouped_integers import (
+    LEAVES,
+    Grouped,
+    GroupedIntegerFormat,
+    as_bytes,
+    code_bits,
+    grouped_scheme,
+    in_order,
+    require_middle,
+)
+from quantize.formats.reading import ModuleTensors, read_modules
 from quantize.jsonfile import Json
 from quantize.source.files import Files
 from quantize.source.weights import Packed
@@ -27,47 +35,47 @@ _EARLIER_3_BIT_OFFSETS = (0x24924924, 0x92492492, 0x49249249)
 _CHANGES_THE_MODEL = ("is_marlin_format", "rotation", "adapter")
 
 
-class GptqReader(Reader):
+class GptqFormat(GroupedIntegerFormat):
     name = "gptq"
-    own_file = "quantize_config.json"
+    settings_file = "quantize_config.json"
 
-    def read(self, files: Files, content: Json) -> Checkpoint:
-        declared = self.declared(files, content) or {}
-        layout = str(declared.get("checkpoint_format") or declared.get("format") or "gptq").lower()
+    def read(self, files: Files, config: Json) -> Checkpoint:
+        settings = self.settings(files, config)
+        layout = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
         if layout not in (_FIRST_LAYOUT, _SECOND_LAYOUT):
             raise self.unread(files, f"checkpoint_format {layout}")
-        if key := next((key for key in _CHANGES_THE_MODEL if declared.get(key)), None):
+        if key := next((key for key in _CHANGES_THE_MODEL if settings.get(key)), None):
             raise self.unread(files, key)
-        is_by_gptqmodel = "gptqmodel" in str(declared.get("meta")).lower()
+        is_by_gptqmodel = "gptqmodel" in str(settings.get("meta")).lower()
         read_zeros = partial(_first_layout_zeros, is_by_gptqmodel) if layout == _FIRST_LAYOUT else _unpack
-        is_symmetric = _is_all_symmetric(declared)
+        is_symmetric = _is_all_symmetric(settings)
 
-        def packed(module: str, own: Own) -> Packed:
-            if declared.get("desc_act") and "g_idx" not in own:
+        def read_module(name: str, module: ModuleTensors) -> Packed:
+            if settings.get("desc_act") and "g_idx" not in module:
                 raise ValueError("desc_act needs g_idx, which is missing")
-            bits = width(own, "GPTQ")
-            (words, rows), (groups, scaled_rows) = own["qweight"].shape, own["scales"].shape
+            bits = code_bits(module, "GPTQ")
+            (words, rows), (groups, scaled_rows) = module["qweight"].shape, module["scales"].shape
             if rows != scaled_rows or 32 * words % bits:
                 raise ValueError("its qweight does not fit its scales")
             shape = rows, 32 * words // bits
-            scheme = grouped_scheme(bits, shape[1], groups, declared.get("group_size"))
-            load = partial(_load, scheme, shape, own, read_zeros, is_symmetric)
-            if "g_idx" in own and own["g_idx"].shape != shape[1:]:
+            scheme = grouped_scheme(bits, shape[1], groups, settings.get("group_size"), is_symmetric)
+            load = partial(_load, scheme, shape, module, read_zeros, is_symmetric)
+            if "g_idx" in module and module["g_idx"].shape != shape[1:]:
                 raise ValueError("its g_idx does not fit its qweight")
             return Packed(scheme, shape, load)
 
-        return Checkpoint(self, *read_packed(self.container, files, content, (*LEAVES, "g_idx"), packed, None))
+        return read_modules(self, files, config, (*LEAVES, "g_idx"), read_module)
 
 
-def _is_all_symmetric(declared: Json) -> bool:
-    """GPTQModel's `dynamic` and AutoRound's `extra_config` may exempt some modules."""
-    sections = (declared.get(key) for key in ("dynamic", "extra_config"))
+def _is_all_symmetric(settings: Json) -> bool:
+    """Tell whether every module is symmetric. GPTQModel's `dynamic` and AutoRound's `extra_config` may exempt some."""
+    sections = (settings.get(key) for key in ("dynamic", "extra_config"))
     overrides = [entry for section in sections if isinstance(section, dict) for entry in section.values()]
-    return declared.get("sym") is True and not any(isinstance(o, dict) and o.get("sym") is False for o in overrides)
+    return settings.get("sym") is True and not any(isinstance(o, dict) and o.get("sym") is False for o in overrides)
 
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
-    """[groups, words] -> [out, groups]"""
+    """Unpack zero points from `[groups, words]` to `[out, groups]`."""
     return unpack_bits(as_bytes(words), bits).T.short()
 
 
@@ -88,12 +96,15 @@ def _first_layout_zeros(is_by_gptqmodel: bool, words: Tensor, bits: int) -> Tens
 
 
 def _load(
-    scheme: Scheme, shape: tuple[int, int], own: Own, read_zeros: Callable[[Tensor, int], Tensor], is_symmetric: bool
+    scheme: Scheme,
+    shape: tuple[int, int],
+    module: ModuleTensors,
+    read_zeros: Callable[[Tensor, int], Tensor],
+    is_symmetric: bool,
 ) -> Grouped:
-    zeros = read_zeros(own["qzeros"].read(), scheme.bits)
+    zeros = read_zeros(module["qzeros"].read(), scheme.bits)
     if is_symmetric:
         require_middle(zeros, scheme.bits, "sym is true", "Correct sym, or checkpoint_format (gptq or gptq_v2)")
-    groups = own["g_idx"].read().long() if "g_idx" in own else in_order(scheme, shape[1])
-    return Grouped(
-        scheme, shape, as_bytes(own["qweight"].read().T), own["scales"].read().T, offsets=zeros, groups=groups
-    )
+    groups = module["g_idx"].read().long() if "g_idx" in module else in_order(scheme, shape[1])
+    codes, scales = as_bytes(module["qweight"].read().T), module["scales"].read().T
+    return Grouped(scheme, shape, codes, scales, offsets=zeros, groups=groups)

@@ -2,18 +2,25 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from pydantic import ConfigDict, PositiveInt
+
 from calibrators.formats import SCHEMES, Scheme
 from calibrators.formats.integer import AsymmetricInt
+from quantize.config.base import Schema
+from quantize.errors import some
 from quantize.families.table import PROJECTIONS
 from quantize.jsonfile import Json
+from quantize.module_names import condense
 from quantize.source.tensors import Stored
 
 Shape = tuple[int, ...]
+MatrixShape = tuple[PositiveInt, PositiveInt]
 NONE = "none"
+PACKED_SCALES = "csf_32x2_v1"
 KV_CACHES = (NONE, "fp8", "fp8_cast", "nvfp4", "nvfp4_cast")  # those that a recipe can ask for
 
 _SPELLINGS = (
@@ -23,6 +30,18 @@ _SPELLINGS = (
     (".router.layer", ".router"),
 )
 _EXPERT = re.compile(r"(.+\.experts)(?:\.(\d+))?(?:\.(\w+))?")
+
+
+class FileSection(Schema):
+    """A part of someone's JSON file, of which only the keys that a subclass names are read."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+def fault_at(names: Iterable[str], fault: str) -> Iterator[str]:
+    """Yield one line that gives the modules and their fault, or nothing if there are none."""
+    if condensed := condense(names):
+        yield f"{some(condensed)}: {fault}"
 
 
 @dataclass(frozen=True)
@@ -44,15 +63,12 @@ class Storage:
 
     @property
     def is_ours(self) -> bool:
-        return self.scheme in SCHEMES and self.scale_encoding in (None, "csf_32x2_v1")
+        return self.scheme in SCHEMES and self.scale_encoding in (None, PACKED_SCALES)
 
     @property
     def format(self) -> str:
-        name = (
-            f"int{self.bits}{'' if self.symmetric else '_asym'}/g{self.group_size}"
-            if self.scheme == "int"
-            else self.scheme
-        )
+        integers = f"int{self.bits}{'' if self.symmetric else '_asym'}/g{self.group_size}"
+        name = integers if self.scheme == "int" else self.scheme
         return f"{name}+{self.scale_encoding}" if self.scale_encoding else name
 
     @property
@@ -61,7 +77,7 @@ class Storage:
 
 
 def agree(a: Storage | None, b: Storage | None) -> bool:
-    """A calibrator counts only where both sides tell it."""
+    """Tell whether two modules are stored alike. The calibrator counts only where both sides tell it."""
     if a is None or b is None:
         return a is b
     return a.format == b.format and (a.calibrator == b.calibrator or not a.calibrator or not b.calibrator)
@@ -69,11 +85,14 @@ def agree(a: Storage | None, b: Storage | None) -> bool:
 
 @dataclass(frozen=True)
 class Description:
-    """An entry of `modules` may stand for a block of experts, or for one projection of all its experts."""
+    """What is known of a quantized model.
+
+    An entry of `modules` may stand for a block of experts, or for one projection of all its experts.
+    """
 
     origin: str
     kind: str
-    export: str | None  # ours that writes this kind
+    export: str | None  # our export that writes this kind, if one does
     modules: Mapping[str, Storage]  # the quantized ones
     plain: tuple[str, ...] = ()  # modules that it names as not quantized
     default: Storage | None = None  # for every linear layer outside `excluded`, where no module is named
@@ -98,8 +117,14 @@ class Description:
         return {key_of(name): name for name in self.modules}
 
     def entry_of(self, module: str) -> str | None:
-        """The name in `modules` that covers a module, however the other side spells it."""
+        """Return the name in `modules` that covers a module, however the other side spells it."""
         return next((self.by_key[key] for key in _covering(key_of(module)) if key in self.by_key), None)
+
+    def storage_of(self, module: str) -> Storage | None:
+        """Return how a module is stored, or None if it is not quantized."""
+        if entry := self.entry_of(module):
+            return self.modules[entry]
+        return None if self.excludes(module) else self.default
 
     def excludes(self, module: str) -> bool:
         return bool(self._exclusion and self._exclusion.match(module))
@@ -111,7 +136,7 @@ class Description:
 
 
 def key_of(module: str) -> str:
-    """One spelling for what the hub, transformers and MLX call a module."""
+    """Return one spelling for what the hub, transformers and MLX call a module."""
     for theirs, ours in _SPELLINGS:
         module = module.replace(theirs, ours)
     block, index, leaf = split_expert(module)
@@ -121,7 +146,7 @@ def key_of(module: str) -> str:
 
 
 def split_expert(module: str) -> tuple[str, str | None, str | None]:
-    """The block, the expert's number and the projection. The block is empty for any other module."""
+    """Split a name into its block of experts, the expert's number and the projection. Other modules have no block."""
     match = _EXPERT.fullmatch(module) if ".experts" in module else None
     return (match[1], match[2], match[3]) if match else ("", None, None)
 

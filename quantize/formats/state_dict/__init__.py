@@ -1,7 +1,7 @@
 """One file of NVFP4 tensors under the model's own names, for models that no serving engine knows."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,12 +14,14 @@ from calibrators.formats import get_scheme
 from quantize.config.recipe import Recipe, Rule
 from quantize.engine.record import Record
 from quantize.errors import some
-from quantize.formats.base import Checkpoint, Export, source_config
+from quantize.formats.base import Checkpoint
 from quantize.formats.containers import OneSafetensorsFile
-from quantize.formats.reading import Own, read_packed, require
+from quantize.formats.description import Description, fault_at
+from quantize.formats.export import Export, source_config
+from quantize.formats.reading import ModuleTensors, read_modules, require
+from quantize.formats.state_dict.describing import describe_meta
 from quantize.formats.underflow import underflow_warnings
 from quantize.jsonfile import Json, read_json, write_json
-from quantize.module_names import condense
 from quantize.planning.plan import Choice, Draft, Fate, Plan
 from quantize.source.files import Files
 from quantize.source.matrices import Matrix
@@ -45,8 +47,6 @@ class StateDictExport(Export):
     def problems(self, draft: Draft) -> Iterator[str]:
         if draft.recipe.kv_cache != "none":
             yield "it has no KV cache settings. Set recipe.kv_cache=none."
-        if any(choice.scale_encoding for choice in draft.choices.values()):
-            yield "it has no packed scales. Leave out scale_encoding."
 
     def warnings(self, draft: Draft) -> Iterator[str]:
         if any(rule.scheme == "nvfp4" for rule in draft.recipe.rules.values()):
@@ -105,17 +105,22 @@ class StateDictExport(Export):
         return underflow_warnings(plan, record, lambda name: checkpoint.weights.packed[name].load(), remedy)
 
     @classmethod
-    def recognises(cls, files: Files, content: Json) -> bool:
+    def recognises(cls, files: Files, config: Json) -> bool:
         return WEIGHTS in files.sizes
 
-    def read(self, files: Files, content: Json) -> Checkpoint:
-        weights, problems = read_packed(self.container, files, content, _LEAVES, _describe, None)
-        ties = read_json(files.path(TIES)) if TIES in files.sizes else {}
-        held = weights.tensors
-        tied = {name: held[to] for name, to in ties.items() if isinstance(to, str) and to in held and name not in held}
-        if loose := [name for name in ties if name not in tied]:
+    def read(self, files: Files, config: Json) -> Checkpoint:
+        checkpoint = read_modules(self, files, config, _LEAVES, _read_module)
+        listed = read_json(files.path(TIES)) if TIES in files.sizes else {}
+        held, problems = checkpoint.weights.tensors, checkpoint.problems
+        ties = {name: to for name, to in listed.items() if isinstance(to, str) and to in held and name not in held}
+        if loose := [name for name in listed if name not in ties]:
             problems += (f"{some(loose)}: {TIES} must tie a name that is not in {WEIGHTS} to one that is",)
-        return Checkpoint(self, replace(weights, tensors={**held, **tied}), problems)
+        weights = replace(checkpoint.weights, tensors={**held, **{name: held[to] for name, to in ties.items()}})
+        parts = {name: checkpoint.parts.get(to, (to,)) for name, to in ties.items()}
+        return Checkpoint(self, weights, problems, {**checkpoint.parts, **parts})
+
+    def declared(self, files: Files, config: Json, quantized: Sequence[str]) -> Description:
+        return describe_meta(read_json(files.path(META)), f"{META} in {files.name}")
 
     def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
         weights = checkpoint.weights
@@ -125,16 +130,19 @@ class StateDictExport(Export):
             return
         said = {name.removesuffix(".weight"): entry.get("shape") for name, entry in listed.items()}
         stored = {name: list(module.shape) for name, module in _stored_modules(weights).items()}
-        if differing := sorted(name for name in said | stored if said.get(name) != stored.get(name)):
-            yield f"{some(condense(differing))}: {META} and {WEIGHTS} disagree"
-        twins = ((name, (weights.stored[f"{name}.{leaf}"].read() for leaf in _LEAVES[1:])) for name in stored)
-        if unequal := [
-            name for name, (a, b) in twins if not torch.equal(a.view(torch.float8_e4m3fn).float(), b.float())
-        ]:
-            yield f"{some(condense(unequal))}: scales_fp8 and scales_bf16 differ, so readers would disagree"
+        differing = sorted(name for name in said | stored if said.get(name) != stored.get(name))
+        yield from fault_at(differing, f"{META} and {WEIGHTS} disagree")
+        unequal = (name for name in stored if not _has_equal_scales(weights, name))
+        yield from fault_at(unequal, "scales_fp8 and scales_bf16 differ, so readers would disagree")
+
+
+def _has_equal_scales(weights: Weights, module: str) -> bool:
+    as_bytes, as_floats = (weights.stored[f"{module}.{leaf}"].read() for leaf in _LEAVES[1:])
+    return torch.equal(as_bytes.view(torch.float8_e4m3fn).float(), as_floats.float())
 
 
 def _tied_names(source: Weights) -> list[list[str]]:
+    """Return the groups of names that stand for one tensor."""
     names = defaultdict(list)
     for name, tensor in source.tensors.items():
         names[id(tensor)].append(name)
@@ -142,7 +150,7 @@ def _tied_names(source: Weights) -> list[list[str]]:
 
 
 def _stored_once(plan: Plan, tensors: Mapping[str, Lazy]) -> tuple[dict[str, Lazy], dict[str, str]]:
-    """The tensors without copies, and the name that each copy is tied to. Calibration may have made ties differ."""
+    """Return the tensors without copies, and the name that each copy is tied to. Calibration can end a tie."""
     stored, ties = dict(tensors), {}
     for names in _tied_names(plan.source):
         forms: dict[str, list[Lazy]] = {}
@@ -162,13 +170,13 @@ def _stored_modules(weights: Weights) -> dict[str, Packed]:
     return {name: module for name, module in weights.packed.items() if f"{name}.qweight" in weights.stored}
 
 
-def _describe(module: str, own: Own) -> Packed:
-    require(own, _LEAVES, "NVFP4")
-    if len(own["qweight"].shape) != 2:
+def _read_module(name: str, module: ModuleTensors) -> Packed:
+    require(module, _LEAVES, "NVFP4")
+    if len(module["qweight"].shape) != 2:
         raise ValueError("its qweight is not two-dimensional")
-    shape = (own["qweight"].shape[0], 2 * own["qweight"].shape[1])
-    return Packed(_SCHEME, shape, partial(_load, shape, own))
+    shape = (module["qweight"].shape[0], 2 * module["qweight"].shape[1])
+    return Packed(_SCHEME, shape, partial(_load, shape, module))
 
 
-def _load(shape: tuple[int, int], own: Own) -> Quantized:
-    return Quantized(_SCHEME, shape, own["qweight"].read(), own["scales_fp8"].read().view(torch.float8_e4m3fn))
+def _load(shape: tuple[int, int], module: ModuleTensors) -> Quantized:
+    return Quantized(_SCHEME, shape, module["qweight"].read(), module["scales_fp8"].read().view(torch.float8_e4m3fn))

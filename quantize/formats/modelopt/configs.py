@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from quantize.errors import QuantizeError
-from quantize.formats.base import source_config
+from quantize.formats.config_keys import quantization_section
 from quantize.formats.exclusions import exclusions
+from quantize.formats.export import source_config
 from quantize.formats.stock_transformers import refusal
 from quantize.jsonfile import Json, read_json
 from quantize.planning.plan import Choice, Plan
@@ -16,6 +17,7 @@ from quantize.source.files import Files
 FILE = "hf_quant_config.json"
 MIXED = "MIXED_PRECISION"
 ALGORITHMS = {"nvfp4": "NVFP4", "nvfp4_w4a16": "W4A16_NVFP4", "fp8": "FP8", "fp8_block": "FP8_PB_WO", "mxfp8": "MXFP8"}
+SCHEME_NAMES = {algorithm: scheme for scheme, algorithm in ALGORITHMS.items()}
 _FLOAT8 = {"dynamic": False, "num_bits": 8, "type": "float"}
 
 
@@ -30,7 +32,7 @@ class Declared:
     content: Json
 
     def entry_of(self, module: str) -> Json:
-        """Exclusions aside. In a mixed checkpoint an entry also covers the modules below it."""
+        """Return a module's settings, whether it is excluded or not. In a mix, an entry covers all modules below it."""
         if self.algorithm != MIXED:
             return self.content
         while module and module not in self.layers:
@@ -41,14 +43,14 @@ class Declared:
         return self.entry_of(module).get("quant_algo")
 
 
-def declarations(files: Files, content: Json) -> dict[str, Declared]:
-    """By file; the one that engines read comes first."""
-    found = {"config.json": content.get("quantization_config")}
+def declarations(files: Files, config: Json) -> dict[str, Declared]:
+    """Return what each of the two files says, by its name. The one that engines read comes first."""
+    sections = {"config.json": quantization_section(config)}
     if FILE in files.sizes:
         side = read_json(files.path(FILE))
-        found[FILE] = side.get("quantization", side)
+        sections[FILE] = side.get("quantization", side)
     try:
-        declared = {file: _declared(section) for file, section in found.items() if section}
+        declared = {file: _declared(section) for file, section in sections.items() if section}
     except (TypeError, AttributeError, ValueError) as error:
         raise QuantizeError(f"The quantization config of {files.name} is malformed ({error}).") from error
     if not declared:
@@ -64,6 +66,7 @@ def _declared(section: Json) -> Declared:
 
 
 def kv_format(section: Json) -> str | None:
+    """Return fp8, nvfp4 or the file's words for another format of the KV cache, or None if it is not quantized."""
     said = section.get("kv_cache_quant_algo") or section.get("kv_cache_scheme")
     if isinstance(said, dict):
         kind = f"{said.get('type')}{said.get('num_bits')}"
@@ -72,6 +75,7 @@ def kv_format(section: Json) -> str | None:
 
 
 def write(plan: Plan, flat: bool) -> dict[str, Json]:
+    """Return the content of both files, by name."""
     first = next(iter(plan.choices.values()))
     schemes = {name: choice.scheme for name, choice in plan.choices.items()}
     encoded = frozenset(name for name, choice in plan.choices.items() if choice.scale_encoding)
@@ -97,7 +101,7 @@ def write(plan: Plan, flat: bool) -> dict[str, Json]:
 
 
 def _refusal(plan: Plan) -> Json:
-    """Stock transformers does not know this format. It raises by itself only if a layer's codes have another shape."""
+    """Stop stock transformers, which lacks this format, and raises by itself only if a layer's codes are packed."""
     matrices = plan.source.matrices
     halved = (matrices[name] for name, choice in plan.choices.items() if choice.scheme.bits == 4)
     raises = any(matrix.part == "text" and not matrix.expert for matrix in halved)
@@ -105,7 +109,7 @@ def _refusal(plan: Plan) -> Json:
 
 
 def _entries(plan: Plan) -> dict[str, Choice]:
-    """A block's experts get one entry, if they are all stored alike."""
+    """Return the entries of `quantized_layers`. A block's experts get one, if they are all stored alike."""
     whole = set()
     for block, members in plan.source.expert_blocks.items():
         kinds = {(c.scheme, c.scale_encoding) if (c := plan.choices.get(m.name)) else None for m in members}

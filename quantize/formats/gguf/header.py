@@ -17,7 +17,6 @@ from quantize.jsonfile import Json
 from quantize.source.files import Files
 from quantize.source.tensors import Stored, nbytes
 
-SUFFIX = ".gguf"
 FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _FIRST_READ, _LARGEST_HEADER, _MOST_ENTRIES, _MOST_STRINGS = 2**24, 2**28, 100_000, 4_000_000
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -29,6 +28,10 @@ class GgufTensor:
     kind: str  # llama.cpp's type, in lower case
     shape: tuple[int, ...]  # of its values, slowest axis first
     stored: Stored  # floats as they are; blocks as bytes, with a last axis to suit
+
+    def member(self, index: int) -> "GgufTensor":
+        """Return one expert of a stack."""
+        return GgufTensor(self.kind, self.shape[1:], self.stored.member(index))
 
 
 @dataclass(frozen=True)

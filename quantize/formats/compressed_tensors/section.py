@@ -1,14 +1,16 @@
-"""`quantization_config` in config.json: writing beside reading."""
+"""`quantization_config` in config.json: how it is written and read."""
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from calibrators.formats import Scheme, get_scheme
 from quantize.errors import QuantizeError
 from quantize.formats.compressed_tensors import other_schemes, spelling
 from quantize.formats.compressed_tensors.in_transformers import first_scheme
+from quantize.formats.config_keys import quantization_section
 from quantize.formats.exclusions import filled_from, names_in_transformers, unquantized
 from quantize.jsonfile import Json
 from quantize.planning.plan import Plan
@@ -61,12 +63,14 @@ class Group:
 
 @dataclass(frozen=True)
 class Declared:
+    """What the whole section says."""
+
     groups: tuple[Group, ...]
     ignored: frozenset[str]
     kv_cache: bool
 
     def group_of(self, module: str) -> Group | None:
-        """Of a linear layer. As in the library, its name counts before a pattern, and a pattern before its class."""
+        """Return a linear layer's group. As in the library, a name beats a pattern, and a pattern beats a class."""
         if module in self.ignored:
             return None
         by_name = [group for group in self.groups if module in group.names]
@@ -74,22 +78,34 @@ class Declared:
         by_class = [group for group in self.groups if "Linear" in group.names]
         return next(iter(by_name + by_pattern + by_class), None)
 
-    def scheme_of(self, module: str) -> Scheme | None:
-        group = self.group_of(module)
-        return group.scheme if group else None
 
-
-def read(section: Json, origin: str, modules: Collection[str]) -> Declared:
-    """Patterns are matched against `modules` alone."""
-    if section.get("transform_config"):
-        raise QuantizeError(f"{origin} has a transform_config: its weights are rotated, and not read here. {_WAY_OUT}")
-    try:
+def read(config: Json, origin: str, modules: Collection[str]) -> Declared:
+    """Read the section of config.json. Its patterns are matched against `modules` alone."""
+    with _checked_section(config, origin) as section:
         cache = spelling.essence(section.get("kv_cache_scheme"))
         if cache and cache != spelling.essence(spelling.FP8):
             raise QuantizeError(f"{origin} has a KV cache that is not FP8 with one calibrated scale. {_WAY_OUT}")
         groups = tuple(_group(name, group, origin, modules) for name, group in section["config_groups"].items())
         ignored = section.get("ignore") or ()
         return Declared(groups, frozenset(ignored) | _matched(ignored, origin, modules), bool(cache))
+
+
+def weight_settings(config: Json, origin: str) -> list[Json]:
+    """Return the settings of each group's weights, which are all that a source needs."""
+    with _checked_section(config, origin) as section:
+        groups = (section.get("config_groups") or {}).values()
+        return [weights for group in groups if (weights := spelling.essence(group.get("weights")))]
+
+
+@contextmanager
+def _checked_section(config: Json, origin: str) -> Iterator[Json]:
+    section = quantization_section(config)
+    if section.get("transform_config"):
+        raise QuantizeError(
+            f"{origin} has a transform_config: its weights are rotated, and not read here. Give a release without one."
+        )
+    try:
+        yield section
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise QuantizeError(f"The quantization config of {origin} is malformed ({error!r}).") from error
 

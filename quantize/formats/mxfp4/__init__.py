@@ -1,0 +1,31 @@
+"""gpt-oss's own format, `quant_method: mxfp4`, whose experts are stacks in MXFP4. It is read, and never written."""
+
+from collections.abc import Sequence
+
+from calibrators.formats import SCHEMES
+from quantize.formats.base import Checkpoint
+from quantize.formats.config_keys import quant_method
+from quantize.formats.description import Description, Storage
+from quantize.formats.reading import read_modules
+from quantize.formats.shared_layouts import SharedLayoutFormat, packed_in, with_stacks_split
+from quantize.jsonfile import Json
+from quantize.source.files import Files
+
+_SCHEME = SCHEMES["mxfp4"]
+
+
+class Mxfp4Format(SharedLayoutFormat):
+    name = "mxfp4"
+
+    @classmethod
+    def recognises(cls, files: Files, config: Json) -> bool:
+        return quant_method(config) == cls.name
+
+    def read(self, files: Files, config: Json) -> Checkpoint:
+        checkpoint = read_modules(
+            self, files, config, ["weight_scale"], lambda name, module: packed_in(_SCHEME, module)
+        )
+        return with_stacks_split(checkpoint, lambda stack: _SCHEME)
+
+    def declared(self, files: Files, config: Json, quantized: Sequence[str]) -> Description:
+        return Description(files.name, "", None, {}, default=Storage.of(_SCHEME))
