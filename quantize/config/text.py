@@ -75,6 +75,6 @@ def read_text(path: str | Path) -> str:
     return text.lstrip("\ufeff")
 
 
-def user_path(text: str) -> Path:
+def user_path(text: str | Path) -> Path:
     """Return `text` as a path with `~` expanded. Path.expanduser would raise at a name such as `~draft.yaml`."""
     return Path(os.path.expanduser(text))  # noqa: PTH111

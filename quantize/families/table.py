@@ -124,7 +124,6 @@ THINKER = "thinker_config"  # of a model that also speaks: the part that reads a
 # Ends of the names of modules that have attention's matrices, but keep no cache of their own: DeepSeek V4's.
 NO_KV_CACHE = (".compressor",)
 
-GATE_UP_INTERLEAVED = {name for name, family in FAMILIES.items() if family.interleaves_gate_up}
 NOT_RUN_ON_TEXT = {name for name, family in FAMILIES.items() if not family.runs_on_text}
 
 

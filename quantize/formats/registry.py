@@ -3,6 +3,7 @@
 from pathlib import Path, PurePosixPath
 
 from quantize.config.settings import ExportSettings
+from quantize.config.text import user_path
 from quantize.errors import CheckError, QuantizeError, some, suggest
 from quantize.formats.awq import AwqFormat
 from quantize.formats.base import Checkpoint, Format
@@ -53,7 +54,7 @@ def identify(files: Files) -> tuple[Format | None, Json]:
 
 def locate_model(name: str, revision: str | None = None) -> Files:
     """List the files of a folder or a hub id, or those of a model that is named by its file in either."""
-    is_file = name.endswith(STANDALONE_SUFFIX) and not Path(name).expanduser().is_dir()
+    is_file = name.endswith(STANDALONE_SUFFIX) and not user_path(name).is_dir()
     return locating.model_at(name, revision) if is_file else locate(name, revision)
 
 
@@ -62,7 +63,7 @@ def locate_checkpoint(path: str | Path) -> Files:
 
     However it is named, the result holds the manifest that describes it, if there is one.
     """
-    place = Path(path).expanduser()
+    place = user_path(path)
     is_run = (place / "checkpoint").is_dir() and not (place / "config.json").exists()
     files = locate_model(str(place / "checkpoint" if is_run else path))
     if subfolder := _sole_checkpoint_below(files):

@@ -5,8 +5,8 @@ Only configs and headers are read, and the two tables of a model that is tied an
 
 import re
 from dataclasses import replace
-from pathlib import Path
 
+from quantize.config.text import user_path
 from quantize.errors import QuantizeError
 from quantize.formats.layouts.decoding import decoded_source
 from quantize.formats.registry import identify, locate_model
@@ -44,7 +44,7 @@ def _named_base(files: Files, settings: lora.AdapterConfig) -> Files:
     if not name:
         raise QuantizeError(f"{origin} names no base model. Add base_model=ID_OR_DIR.")
     try:
-        return locate_model(name, None if Path(name).expanduser().is_dir() else settings.revision)
+        return locate_model(name, None if user_path(name).is_dir() else settings.revision)
     except QuantizeError as error:
         raise QuantizeError(
             f"{error} That is the base in {origin}; if it has moved, add base_model=ID_OR_DIR."

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from quantize.config.text import user_path
 from quantize.errors import QuantizeError, suggest
 from quantize.formats.config_keys import quant_method
 from quantize.formats.describing import describe_safetensors
@@ -26,7 +27,7 @@ _FILE_SUFFIXES = (".json", ".txt", ".gz")
 
 def find(name: str) -> Path | Files:
     """Return a lone file, or a checkpoint's files. A run's folder and a manifest stand for their checkpoint."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_file() and not name.endswith(STANDALONE_SUFFIX):
         return locate(str(path.absolute().parent)) if path.name == MANIFEST else path
     if not path.exists() and path.suffix in _FILE_SUFFIXES:

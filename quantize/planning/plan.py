@@ -78,12 +78,12 @@ class Draft:
         return [matrix for block in touched for matrix in block if matrix.stacked and matrix.name not in self.choices]
 
     def may_keep_codes(self, group: Sequence[Matrix]) -> bool:
-        """Say whether the source has the whole group in one format, whose codes its one scheme can take over."""
+        """Say whether each matrix's scheme can take over its codes in the source."""
         pairs = {(self._source_format(matrix), self.choices[matrix.name].scheme) for matrix in group}
-        if not self.recipe.keep_codes or len(pairs) > 1:
+        shares_a_scale = any(target.weights.shares_tensor_scale or target.weights.has_one_scale for _, target in pairs)
+        if not self.recipe.keep_codes or (len(pairs) > 1 and shares_a_scale):
             return False
-        source, target = pairs.pop()
-        return source is not None and can_carry(source.weights, target.weights)
+        return all(source is not None and can_carry(source.weights, target.weights) for source, target in pairs)
 
     def _source_format(self, matrix: Matrix) -> Scheme | None:
         encoded = self.source.encoded(matrix)

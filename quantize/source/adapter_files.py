@@ -1,17 +1,13 @@
 """Lays a LoRA folder over its base's files, to give the one folder that a merged model would have."""
 
-import hashlib
 import json
-import tempfile
-from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
 
 from quantize.jsonfile import Json, read_json
 from quantize.source import stored_templates
 from quantize.source.files import Files
 from quantize.source.licence_files import is_licence_file
+from quantize.source.overlay import Overlay
 from quantize.source.side_files import is_tokenizer_file, vocabulary_files
 from quantize.source.stored_templates import is_template_file, templates_as_files
 
@@ -19,17 +15,15 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdapterFiles(Files):
+class AdapterFiles(Overlay):
     """The files of a merged model, with the adapter's name and revision and the base's shards."""
 
     adapter: Files
-    base: Files
-    changed_config: Json | None  # if the adapter grows the vocabulary or unties the head
     from_adapter: frozenset[str]  # the files that the adapter's folder supplies
-    generated: dict[str, bytes]  # the files that neither folder has under that name with that content
 
     @staticmethod
     def over(adapter: Files, base: Files, changed_config: Json | None) -> "AdapterFiles":
+        """`changed_config` is given if the adapter grows the vocabulary or unties the head."""
         # The base's code goes with the base's config.json.
         taken = [file for file in adapter.side_files() if not (file.endswith(".py") and file in base.sizes)]
         holders = dict.fromkeys(base.sizes, base)
@@ -44,62 +38,17 @@ class AdapterFiles(Files):
             adapter.revision,
             adapter=adapter,
             base=base,
-            changed_config=changed_config,
+            shown_config=changed_config,
             from_adapter=frozenset(file for file, holder in holders.items() if holder is adapter),
             generated=generated,
         )
 
     @property
     def origins(self) -> tuple[Files, ...]:
-        return self.adapter, self.base
+        return self.adapter, *self.base.origins
 
     def _holder(self, file: str) -> Files:
         return self.adapter if file in self.from_adapter else self.base
-
-    def path(self, file: str) -> Path:
-        return Path(self._written.name) / file if file in self.generated else self._holder(file).path(file)
-
-    def head(self, file: str, count: int) -> bytes:
-        return self.generated[file][:count] if file in self.generated else self._holder(file).head(file, count)
-
-    def sha256(self, file: str) -> str:
-        return hashlib.sha256(self.generated[file]).hexdigest() if file in self.generated else super().sha256(file)
-
-    def content_id(self, file: str) -> str | None:
-        return self.sha256(file) if file in self.generated else super().content_id(file)
-
-    def take_used(self) -> set[str]:
-        return self.base.take_used()
-
-    def release(self, keep: Collection[str]) -> None:
-        self.base.release(keep)
-
-    def missing_bytes(self, files: Iterable[str]) -> int:
-        return self.base.missing_bytes(files)
-
-    def folder(self) -> Path:
-        return self._links
-
-    @cached_property
-    def _written(self) -> "tempfile.TemporaryDirectory[str]":
-        """A folder that holds the generated files."""
-        folder = tempfile.TemporaryDirectory(prefix="quantize-adapter-")
-        for file, content in self.generated.items():
-            (path := Path(folder.name) / file).parent.mkdir(exist_ok=True)
-            path.write_bytes(content)
-        return folder
-
-    @cached_property
-    def _links(self) -> Path:
-        """The same folder, once it also has links to config.json and the other side files."""
-        super().folder()  # refuses a file that is nested too deeply
-        folder = Path(self._written.name)
-        if self.changed_config:
-            (folder / "config.json").write_text(json.dumps(self.changed_config), "utf-8")
-        for file in (file for file in ("config.json", *self.side_files()) if not (folder / file).exists()):
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            (folder / file).symlink_to(self.path(file))
-        return folder
 
 
 def _settle_templates(adapter: Files, base: Files, holders: dict[str, Files]) -> dict[str, bytes]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
+from quantize.config.text import user_path
 from quantize.errors import QuantizeError, suggest
 from quantize.jsonfile import check_depth
 from quantize.progress import log
@@ -170,7 +171,7 @@ class HubFiles(Files):
 
 def locate(model: str, revision: str | None = None, depth: int | None = None) -> Files:
     """List the files of a folder or a hub repository. With a `depth` of 1, a folder's subfolders are left out."""
-    folder = Path(model).expanduser()
+    folder = user_path(model)
     if folder.is_dir():
         if revision:
             raise QuantizeError(f"revision={revision} applies to a hub model, but {model} is a folder. Leave it out.")

@@ -12,15 +12,13 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from quantize.families.table import GATE_UP_INTERLEAVED
+from quantize.families import family_named
 from quantize.source.derived import Derived, Fetched, ReadPart
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import Lazy, Stored
 from quantize.source.weights import fetch
 
 _DOWN = "down_proj"
-# Their stacks are [experts, in, out] and do not tell PEFT so, which therefore gives each factor the other's side.
-_SWAPPED_FAMILIES = ("llama4", "llama4_text")
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ def are_swapped(stacks: Sequence[Stack], model_type: str) -> bool | None:
 
     Earlier releases of PEFT saved most families so. Only if every stack is square does the family have to tell.
     """
-    usual = model_type in _SWAPPED_FAMILIES
+    usual = family_named(model_type).swaps_expert_lora
     return next((way for way in (usual, not usual) if all(stack.fits(way) for stack in stacks)), None)
 
 
@@ -96,7 +94,7 @@ class Update:
         rows, is_up = matrix.shape[0], matrix.expert.projection == "up"
         if len(left) == rows:
             return left, right
-        if self.model_type in GATE_UP_INTERLEAVED:
+        if family_named(self.model_type).interleaves_gate_up:
             return left[int(is_up) :: 2], right
         return (left[rows:] if is_up else left[:rows]), right
 

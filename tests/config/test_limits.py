@@ -179,4 +179,4 @@ def test_a_deep_row_is_refused_unless_its_depth_is_in_a_column_that_is_not_read(
 def test_a_published_file_that_unpacks_hugely_is_refused(tmp_path, capsys):
     (tmp_path / "a.json.gz").write_bytes(gzip.compress(b"[]," * 2**20) * 60)
     assert main(["inspect", str(tmp_path / "a.json.gz")]) == 2
-    assert "a.json.gz unpacks to over 400 times its size" in capsys.readouterr().err
+    assert "a.json.gz expands past the limit" in capsys.readouterr().err

@@ -61,8 +61,10 @@ def test_an_index_may_name_only_shards_in_its_folder(tmp_path, shard, message):
 
 
 def test_a_source_in_a_packed_form_that_is_not_read_is_refused(model, run):
+    source = run("mlx_4bit", model("llama")).checkpoint
+    tiny.edit_json(source / "config.json", lambda config: config.pop("quantization"))  # which would name its format
     with pytest.raises(QuantizeError, match=r"already quantized: .*weight .uint32..*Start from"):
-        quantize.plan("fp8", run("mlx_4bit", model("llama")).checkpoint)
+        quantize.plan("fp8", source)
 
 
 @pytest.mark.parametrize(

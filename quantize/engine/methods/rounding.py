@@ -91,9 +91,12 @@ class Rounding(Method):
         sources = []
         for matrix in group:
             if not (encoded := self.run.source.encoded(matrix)) or not (quantized := encoded.quantized(matrix)):
-                raise ValueError("the source has zero points, or tiles that the scheme lacks")
+                raise ValueError("the source has zero points, tiles or an order of columns that the scheme lacks")
             sources.append(quantized.to(self.run.compute.device))
-        return carry(sources, self.plan.choices[group[0].name].scheme, self.plan.recipe.share_fp8_scales)
+        schemes = [self.plan.choices[matrix.name].scheme for matrix in group]
+        if len(set(schemes)) > 1:  # they share no scale, or the plan would not have allowed it
+            return [carry([source], scheme)[0] for source, scheme in zip(sources, schemes, strict=True)]
+        return carry(sources, schemes[0], self.plan.recipe.share_fp8_scales)
 
     def _as_stored(self, matrix: Matrix, weight: Tensor) -> Tensor:
         """Convert a weight to the checkpoint's float dtype, if its scales take their dtype from it."""

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
+from quantize.config.text import user_path
 from quantize.errors import QuantizeError, some
 from quantize.formats.gguf.container import models_in
 from quantize.progress import log
@@ -14,7 +15,7 @@ _SHARED_CONFIGS = ("tokenizer_config.json", "generation_config.json")
 
 def model_at(path: str, revision: str | None = None) -> Files:
     """Return the files of the model at a local path, or at `owner/name/file.gguf` on the hub."""
-    return _one_model(*_folder_around(Path(path).expanduser(), revision))
+    return _one_model(*_folder_around(user_path(path), revision))
 
 
 def listed_model(files: Files) -> Files:

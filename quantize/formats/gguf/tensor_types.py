@@ -18,9 +18,8 @@ from quantize.source.matrices import Matrix
 from quantize.source.weights import Weights
 
 OTHER_TYPE = "Give them a rule with another type, such as iq4_nl."
-# Where llama.cpp multiplies by NVFP4's tensor scale. Other graphs load it, and leave it unused.
+# The tensors that llama.cpp multiplies by NVFP4's tensor scale, in the graphs that take one.
 _SCALED = re.compile(r"blk\.\d+\.(attn_(q|k|v|output)|ffn_(gate|up|down))\.weight")
-_SCALING = ("llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
 
 
 def choice_for(transforms: Transforms, source: Weights, recipe: Recipe, matrix: Matrix, asked: Choice) -> Choice | str:
@@ -36,7 +35,7 @@ def choice_for(transforms: Transforms, source: Weights, recipe: Recipe, matrix: 
     if halves(name):
         return "llama.cpp stores it as two, one transposed"
     kind, heads = _type(transforms, source, recipe, matrix, asked, name), transforms.heads(name)
-    scheme = blocks.scheme_of(kind, family.architecture in _SCALING and bool(_SCALED.fullmatch(name)), heads)
+    scheme = blocks.scheme_of(kind, family.graph.takes_tensor_scales and bool(_SCALED.fullmatch(name)), heads)
     assert scheme
     if matrix.shape[1] % blocks.block_width(scheme) or (heads and not isinstance(scheme.weights, Ggml)):
         raise QuantizeError(

@@ -1,15 +1,15 @@
 """Mistakes in a ModelOpt-format checkpoint that an engine would load without an error."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from quantize.errors import some
+from quantize.formats.description import fault_at
 from quantize.formats.exclusions import Modules
 from quantize.formats.modelopt import configs
 from quantize.formats.modelopt.configs import MIXED, Declared
 from quantize.formats.reading import unequal_tensor_scales
 from quantize.jsonfile import read_json
-from quantize.module_names import condense
 from quantize.serving import common, vllm
 from quantize.serving.assignment import is_passed_over, layer_of
 from quantize.source.matrices import Matrix, family, model_family
@@ -28,13 +28,8 @@ def mistakes(weights: Weights) -> Iterator[str]:
     yield from _entries(weights, declared)
     yield from _kv_cache(weights, file, declared)
     names = ", ".join(model_family(weights.config).expert_names)
-    yield from _at(common.misnamed_experts(weights), f"engines skip an expert's matrices unless they are {names}")
+    yield from fault_at(common.misnamed_experts(weights), f"engines skip an expert's matrices unless they are {names}")
     yield from unequal_tensor_scales(weights, "weight_scale_2")
-
-
-def _at(names: Iterable[str], mistake: str) -> Iterator[str]:
-    if condensed := condense(names):
-        yield f"{some(condensed)}: {mistake}"
 
 
 def _disagreements(places: dict[str, Declared]) -> Iterator[str]:
@@ -80,7 +75,7 @@ def _unlisted(weights: Weights, declared: Declared) -> Iterator[str]:
             by_reason["it takes the algorithm of the shared expert beside it"].append(matrix)
     for why, matrices in by_reason.items():
         listed = dict.fromkeys(matrix.expert.block if matrix.expert else matrix.name for matrix in matrices)
-        yield from _at(listed, f"not quantized, yet {why}. List it under ignore and exclude_modules")
+        yield from fault_at(listed, f"not quantized, yet {why}. List it under ignore and exclude_modules")
 
 
 def _is_plain_linear(matrix: Matrix, weights: Weights) -> bool:
@@ -98,7 +93,9 @@ def _wide_exclusions(weights: Weights, declared: Declared) -> Iterator[str]:
     packed = Modules(weights.matrices[name] for name in weights.packed)
     covered = {entry: names for entry in declared.excluded if (names := list(packed.in_any_engine(entry)))}
     hit = dict.fromkeys(name for names in covered.values() for name in names)
-    yield from _at(hit, f"quantized, yet an engine reads the exclusion {some(map(repr, covered), 3)} as covering it")
+    yield from fault_at(
+        hit, f"quantized, yet an engine reads the exclusion {some(map(repr, covered), 3)} as covering it"
+    )
 
 
 def _entries(weights: Weights, declared: Declared) -> Iterator[str]:
@@ -106,8 +103,8 @@ def _entries(weights: Weights, declared: Declared) -> Iterator[str]:
     known |= {name for matrix in weights.matrices.values() for name in (matrix.name, layer_of(matrix))}
     unknown = (name for name in declared.layers if name not in known)
     strays = [name for name in unknown if not any(module.startswith(f"{name}.") for module in known)]
-    yield from _at(strays, "listed in quantized_layers, but the checkpoint has no such module")
-    yield from _at(
+    yield from fault_at(strays, "listed in quantized_layers, but the checkpoint has no such module")
+    yield from fault_at(
         (
             name
             for name, module in weights.packed.items()
@@ -120,7 +117,7 @@ def _entries(weights: Weights, declared: Declared) -> Iterator[str]:
 def _kv_cache(weights: Weights, file: str, declared: Declared) -> Iterator[str]:
     scales = [name for name in weights.stored if name.endswith((".k_scale", ".v_scale"))]
     if not declared.kv_cache:
-        yield from _at(scales, "a KV scale, but the config declares no quantized KV cache")
+        yield from fault_at(scales, "a KV scale, but the config declares no quantized KV cache")
         return
     is_flat = file != configs.FILE or "quantization" not in read_json(weights.files.path(file))
     if scales and is_flat and declared.algorithm == MIXED and not declared.content.get("kv_cache_scheme"):
