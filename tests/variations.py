@@ -18,7 +18,7 @@ LAYERS, CONTEXT, WINDOW = 2, 1024, 64
 FAMILIES = {
     "llama": ("llama", {}),
     "mistral": ("mistral", {"sliding_window": None}),
-    "mixtral": ("mixtral", {}),
+    "mixtral": ("mixtral", {"head_dim": 32}),  # transformers fails at YaRN without it
     "qwen2": ("qwen2", {}),
     "qwen2_moe": ("qwen2_moe", {"moe_intermediate_size": 64}),
     "qwen3": ("qwen3", {}),

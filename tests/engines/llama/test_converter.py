@@ -1,5 +1,6 @@
 """Our keys and tensors against those of llama.cpp's own converter, and our reader on its files."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -20,19 +21,36 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not CONVERTER.exists(), reason="needs llama.cpp's converter, which `make test-llama` fetches"),
 ]
-OWN_WAY = ("general.name", "general.file_type")
+# `recurrent_layers` only repeats `full_attention_interval`, since `plan` refuses irregular layers.
+OWN_WAY = (
+    "general.name",
+    "general.file_type",
+    "qwen35.attention.recurrent_layers",
+    "qwen35moe.attention.recurrent_layers",
+)
+# The converter joins these for builds that are newer than ours. Those builds load them apart too.
+JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
+AS_RELEASED = {"deepseek_v3": {"scoring_func": "sigmoid"}}  # without it, the converter routes unlike transformers
 CASES = [(family, "plain") for family in variations.FAMILIES]
 CASES += [("llama", "llama3 rope"), ("llama", "attention biases"), ("qwen2", "yarn"), ("gemma3", "linear rope")]
 CASES += [("granite", "multipliers"), ("qwen3_5", "other linear heads"), ("gpt_oss", "yarn")]
 CASES += [("deepseek_v3", name) for name in ("yarn, equal mscales", "groups of experts", "other latent sizes")]
 
 
+def full_tokenizer():
+    """The converter adds a token that Qwen's class expects, and cuts the rows of Gemma's table that have none."""
+    tokenizer = copy.deepcopy(gguf_models.tokenizer("smollm"))
+    spare = [f"<|spare_{number}|>" for number in range(tokenizer.get_vocab_size() + 1, gguf_models.WORDS)]
+    tokenizer.add_special_tokens(["<|endoftext|>", *spare])
+    return tokenizer
+
+
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     folders = {case: tmp_path_factory.mktemp(case[0]) for case in CASES}
     for case, folder in folders.items():
-        variations.save(folder, *case, vocab_size=gguf_models.WORDS)
-        gguf_models.save_tokenizer(folder, gguf_models.tokenizer("smollm"))
+        variations.save(folder, *case, vocab_size=gguf_models.WORDS, **AS_RELEASED.get(case[0], {}))
+        gguf_models.save_tokenizer(folder, full_tokenizer())
     command = [sys.executable, "-P", Path(__file__).with_name("convert.py"), CONVERTER, *folders.values()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -48,6 +66,9 @@ def tensors_of(file):
 def test_our_file_has_the_converters_keys_and_tensors(sources, case, run):
     ours, theirs = run("gguf_f16", sources[case]).checkpoint / "model.gguf", sources[case] / "upstream.gguf"
     our_tensors, their_tensors = tensors_of(ours), tensors_of(theirs)
+    for name in their_tensors.keys() - our_tensors.keys():
+        module = name.split(".")[2]
+        our_tensors[name] = np.concatenate([our_tensors.pop(name.replace(module, part)) for part in JOINED[module]])
     assert our_tensors.keys() == their_tensors.keys()
     for name, values in their_tensors.items():  # float16 holds a bfloat16 exactly, unless it is very small
         np.testing.assert_allclose(our_tensors[name], values, rtol=1e-6, atol=6e-8, err_msg=name)
