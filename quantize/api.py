@@ -9,14 +9,13 @@ import torch
 from quantize.config.compose import run_settings
 from quantize.config.settings import Settings
 from quantize.engine.model.resident import load_into, load_resident
-from quantize.errors import CheckError, QuantizeError
-from quantize.evaluation.kl_limit import require_within_limit
+from quantize.errors import QuantizeError
 from quantize.evaluation.verification import Validation, verify_checkpoint
 from quantize.formats.registry import open_checkpoint
 from quantize.inspection.modelopt_recipes import translate
 from quantize.planning.plan import Plan
-from quantize.records.integrity import model_files, require_unchanged
-from quantize.records.manifest import read_manifest
+from quantize.records.files import read_manifest
+from quantize.records.integrity import open_intact
 from quantize.runs.preparing.custom import Custom
 from quantize.runs.preparing.preparation import prepare, rehearse
 from quantize.runs.running import Run, execute
@@ -44,12 +43,12 @@ def run(
     if tasks is not None:
         raise QuantizeError("tasks goes with a torch module as the model. For a checkpoint, give data.")
     finished = execute(_settings(overrides, recipe=recipe, model=model, data=data, out=out))
-    require_within_limit(finished.metrics["eval"], finished.checkpoint)
+    finished.require_within_limit()
     return finished
 
 
 def plan(recipe: PathLike, model: PathLike | torch.nn.Module | None = None, *, overrides: Iterable[str] = ()) -> Plan:
-    """What `run` would write. Of a checkpoint's shards, only the headers are read."""
+    """Return what `run` would write. Of a checkpoint's shards, only the headers are read."""
     if isinstance(model, torch.nn.Module):
         return prepare(_settings(overrides, recipe=recipe), Custom(model, {})).plan
     return rehearse(_settings(overrides, recipe=recipe, model=model)).plan
@@ -68,16 +67,12 @@ def load(
     device: str | torch.device = "cpu",
     trust_remote_code: bool = False,
 ) -> torch.nn.Module:
-    """A model that keeps its weights packed, and rounds activations and KV as they will be served.
+    """Load a model that keeps its weights packed, and rounds activations and KV as they will be served.
 
     It is a transformers model, or else `into`: a module of your own, with the names of the one that was quantized.
     Weights and configs that differ from the checkpoint's manifest raise CheckError.
     """
-    opened = open_checkpoint(os.fspath(checkpoint))
-    if manifest := read_manifest(opened.weights.files):
-        require_unchanged(opened.weights.files, manifest, model_files(manifest))
-    if opened.problems:
-        raise CheckError("\n".join(opened.problems))
+    opened, _ = open_intact(os.fspath(checkpoint))
     if into is not None:
         return load_into(opened.weights, into).to(device)
     return load_resident(opened.weights, torch.device(device), trust_remote_code)

@@ -14,7 +14,7 @@ _TERMINATED = "Stopped by SIGTERM, which a launcher sends when another rank has 
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 2 for a mistake in the input, 1 for a failed check."""
+    """Run a command, and return its exit status: 2 for a mistake in the input, 1 for a failed check."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if not arguments or {"-h", "--help"} & set(arguments):
         from quantize.cli.help import help_text

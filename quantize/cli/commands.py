@@ -1,43 +1,29 @@
 """The commands other than a run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from quantize import api
 from quantize.cli.comparing import compare
+from quantize.cli.inspecting import inspect, reproduce
 from quantize.cli.launch import launch
-from quantize.cli.options import has_key, take_count
 from quantize.cli.output import print_json
-from quantize.cli.published import inspect, reproduce
 from quantize.config.compose import run_settings, scoring_settings
 from quantize.config.settings import EvalSettings
 from quantize.config.text import require_unicode
 from quantize.engine.ranks import launched_rank
-from quantize.errors import QuantizeError, suggest
+from quantize.errors import QuantizeError, brief, suggest
 from quantize.evaluation.kl_limit import require_within_limit
 from quantize.inspection.modelopt_recipes import translate
 from quantize.report.evidence import print_answers
-from quantize.report.hardware import print_advice
-from quantize.report.plans import plan_json, print_plan
+from quantize.report.plans import plan_json, print_advice, print_plan
 from quantize.report.preview import print_preview
-from quantize.report.summary import print_failure, print_notes, print_scores, print_validation
+from quantize.report.summary import print_failure, print_scores, print_validation
+from quantize.report.terminal import print_notes
 from quantize.runs.preparing.advising import advise
 from quantize.runs.preparing.data_preview import preview
 from quantize.runs.preparing.preparation import rehearse
 from quantize.runs.scoring.evaluating import evaluate
 from quantize.runs.scoring.generating import generate
-
-
-@dataclass(frozen=True)
-class _Arguments:
-    command: str
-    words: list[str]
-    as_json: bool
-
-    def path_and_overrides(self) -> tuple[str, list[str]]:
-        if not self.words:
-            raise QuantizeError(f"Name a checkpoint: quantize {self.command} DIR")
-        return self.words[0], self.words[1:]
 
 
 def dispatch(arguments: list[str]) -> int:
@@ -49,7 +35,7 @@ def dispatch(arguments: list[str]) -> int:
         options = [word for at, word in enumerate(words) if (first, at) != ("generate", 1)]  # a prompt is any text
         if flag := next((word for word in options if word.startswith("-")), None):
             raise QuantizeError(f"`quantize {first}` has no option {flag}. See `quantize --help`.")
-        return _COMMANDS[first](_Arguments(first, words, "--json" in rest))
+        return _COMMANDS[first](words, "--json" in rest)
     if "=" not in first and not first.startswith(("-", "~")):
         raise QuantizeError(
             f"{first!r} is neither a command ({', '.join(_COMMANDS)}) nor key=value.{suggest(first, _COMMANDS)}"
@@ -57,72 +43,71 @@ def dispatch(arguments: list[str]) -> int:
     return launch(arguments)
 
 
-def _plan(arguments: _Arguments) -> int:
-    job = rehearse(run_settings(arguments.words, translate))
+def _plan(words: list[str], as_json: bool) -> int:
+    job = rehearse(run_settings(words, translate))
     try:
         notes = job.check_memory()
     except QuantizeError as error:  # the plan may be for another machine
         notes = [f"On this machine the run would be refused. {error}"]
     plan = job.plan.noting(*notes)
-    if arguments.as_json:
-        print_json(plan_json(plan, job.needs, job.estimate_seconds(), job.fit))
+    if as_json:
+        print_json(plan_json(plan, job.footprint, job.estimate_seconds(), job.fit))
     else:
-        print_plan(plan, job.needs, job.estimate_seconds(), job.fit)
+        print_plan(plan, job.footprint, job.estimate_seconds(), job.fit)
     return 0
 
 
-def _advise(arguments: _Arguments) -> int:
-    (print_json if arguments.as_json else print_advice)(advise(arguments.words))
+def _advise(words: list[str], as_json: bool) -> int:
+    (print_json if as_json else print_advice)(advise(words))
     return 0
 
 
-def _data(arguments: _Arguments) -> int:
-    shown, words = take_count(arguments.words, "show", default=1, least=0)
-    if not has_key(words, "recipe"):
-        if not has_key(words, "model"):
+def _data(words: list[str], as_json: bool) -> int:
+    shown, words = _take_count(words, "show", default=1, least=0)
+    if not _has_key(words, "recipe"):
+        if not _has_key(words, "model"):
             raise QuantizeError("Name the model, whose tokenizer is needed: quantize data data=FILE model=ID_OR_DIR")
         words = ["recipe=fp8", *words]  # The settings need one, and it has no say in the data.
-    (print_json if arguments.as_json else print_preview)(preview(run_settings(words, translate), shown))
+    (print_json if as_json else print_preview)(preview(run_settings(words, translate), shown))
     return 0
 
 
-def _verify(arguments: _Arguments) -> int:
-    path, overrides = arguments.path_and_overrides()
+def _verify(words: list[str], as_json: bool) -> int:
+    path, overrides = _path_and_overrides("verify", words)
     if extra := [word for word in overrides if not word.startswith("trust_remote_code=")]:
         raise QuantizeError(f"`quantize verify` takes one checkpoint and trust_remote_code, not {extra[0]}.")
     validation = api.verify(path, trust_remote_code=scoring_settings(overrides).trust_remote_code)
-    if arguments.as_json:
+    if as_json:
         print_json(validation.report)
     else:
         print_validation(path, validation)
     return 0 if validation.ok else 1
 
 
-def _eval(arguments: _Arguments) -> int:
-    path, overrides = arguments.path_and_overrides()
-    settings = scoring_settings(overrides)
-    result = evaluate(path, settings)
+def _eval(words: list[str], as_json: bool) -> int:
+    path, overrides = _path_and_overrides("eval", words)
+    scoring = evaluate(path, scoring_settings(overrides))
     if launched_rank():
         return 0
-    if arguments.as_json:
-        print_json(result)
+    if as_json:
+        print_json(scoring.as_json())
     else:
-        print_failure([result])
-        print_scores(result)
-    require_within_limit(result)
+        print_failure([scoring])
+        print_scores(scoring)
+    require_within_limit(scoring)
     return 0
 
 
-def _generate(arguments: _Arguments) -> int:
-    if len(arguments.words) < 2 or arguments.words[1].startswith(("model=", "tokens=")):
+def _generate(words: list[str], as_json: bool) -> int:
+    if len(words) < 2 or words[1].startswith(("model=", "tokens=")):
         raise QuantizeError('Name a checkpoint and then a prompt: quantize generate DIR "a prompt" [model=SOURCE]')
-    path, prompt, *rest = arguments.words
+    path, prompt, *rest = words
     if stray := next((word for word in rest if "=" not in word or word.lstrip("+").startswith("eval")), None):
         remedy = "tokens=N sets the answer's length." if "=" in stray else "Put quotes around the prompt."
         raise QuantizeError(f"`quantize generate` does not take {stray!r}. {remedy}")
-    most, overrides = take_count(rest, "tokens", default=EvalSettings().new_tokens, least=1)
-    entry = generate(path, prompt, scoring_settings(overrides), most)
-    if arguments.as_json:
+    max_tokens, overrides = _take_count(rest, "tokens", default=EvalSettings().new_tokens, least=1)
+    entry = generate(path, prompt, scoring_settings(overrides), max_tokens)
+    if as_json:
         print_json(entry)
     else:
         print_answers(entry)
@@ -130,14 +115,33 @@ def _generate(arguments: _Arguments) -> int:
     return 0
 
 
-_COMMANDS: dict[str, Callable[[_Arguments], int]] = {
+def _path_and_overrides(command: str, words: list[str]) -> tuple[str, list[str]]:
+    if not words:
+        raise QuantizeError(f"Name a checkpoint: quantize {command} DIR")
+    return words[0], words[1:]
+
+
+def _has_key(words: list[str], key: str) -> bool:
+    return any(word.lstrip("+").startswith(f"{key}=") for word in words)
+
+
+def _take_count(words: list[str], key: str, default: int, least: int) -> tuple[int, list[str]]:
+    """Return the last value of a key that belongs to the command and not to the settings, and the other words."""
+    given = next((word.partition("=")[2] for word in reversed(words) if _has_key([word], key)), str(default))
+    if not (given.isdecimal() and len(given) < 10 and int(given) >= least):
+        raise QuantizeError(f"{key} is a whole number, {least} or more, not {brief(given)!r}.")
+    return int(given), [word for word in words if not _has_key([word], key)]
+
+
+# Each takes its words and whether to print JSON, and returns the exit status.
+_COMMANDS: dict[str, Callable[[list[str], bool], int]] = {
     "plan": _plan,
     "advise": _advise,
     "data": _data,
     "verify": _verify,
     "eval": _eval,
     "generate": _generate,
-    "inspect": lambda arguments: inspect(arguments.words, arguments.as_json),
-    "reproduce": lambda arguments: reproduce(arguments.words, arguments.as_json),
-    "compare": lambda arguments: compare(arguments.words, arguments.as_json),
+    "inspect": inspect,
+    "reproduce": reproduce,
+    "compare": compare,
 }

@@ -8,16 +8,15 @@ from quantize.cli.output import print_json
 from quantize.config.arguments import unquoted
 from quantize.config.compose import scoring_settings
 from quantize.errors import QuantizeError, some
-from quantize.jsonfile import read_json
 from quantize.progress import log
+from quantize.records.files import CHECKPOINT, METRICS, read_manifest, read_metrics
 from quantize.records.integrity import require_unchanged
-from quantize.records.manifest import read_manifest
 from quantize.report.comparison import Entry, entry, grouped
 from quantize.report.comparison_files import CSV, check_destination, print_comparison, records, write_comparison
 from quantize.report.pages import REPORT
-from quantize.report.paired_comparison import RESULTS, earlier_results, print_contest, save_contest
-from quantize.runs.scoring.comparing import contest
-from quantize.runs.workspace.folder import CHECKPOINT, METRICS, is_run_folder
+from quantize.report.paired_comparison import RESULTS, earlier_results, print_result, save_result
+from quantize.runs.scoring.comparing import score_together
+from quantize.runs.workspace.ownership import LOG, read_record
 from quantize.source.files import locate
 
 _DEFAULT_OUT = Path("outputs/comparison")
@@ -27,7 +26,7 @@ _TO_SCORE = "To score any checkpoints together, add model=SOURCE."
 
 
 def compare(words: list[str], as_json: bool) -> int:
-    """`words` are folders, perhaps out=DIR, and the keys of `eval` if the checkpoints are to be scored."""
+    """Compare the folders among `words`. With any key of `eval` among them, score the checkpoints afresh."""
     outs = [unquoted(word[4:]) for word in words if word.startswith("out=")]
     keys = [word for word in words if _SCORING_KEY.match(word) and not Path(word).is_dir()]
     names = [word for word in words if not word.startswith("out=") and word not in keys]
@@ -37,22 +36,22 @@ def compare(words: list[str], as_json: bool) -> int:
         raise QuantizeError("out= is empty. Give it a folder, or leave it out.")
     out = Path(outs[-1]).expanduser() if outs else None
     if keys:
-        _score_together(names, keys, out or _DEFAULT_SCORED_OUT, as_json)
+        _compare_checkpoints(names, keys, out or _DEFAULT_SCORED_OUT, as_json)
     else:
         _compare_records([Path(name).expanduser() for name in names], out, as_json)
     return 0
 
 
-def _score_together(names: list[str], keys: list[str], out: Path, as_json: bool) -> None:
+def _compare_checkpoints(names: list[str], keys: list[str], out: Path, as_json: bool) -> None:
     settings = scoring_settings(keys)
     _require_no_run(out)
     earlier_results(out)
-    result = contest(names, settings)
-    earlier = save_contest(out, result)
+    result = score_together(names, settings)
+    earlier = save_result(out, result)
     if as_json:
         print_json(result | {"earlier": earlier, "file": str(out / RESULTS), "report": str(out / REPORT)})
     else:
-        print_contest(out, result, earlier)
+        print_result(out, result, earlier)
 
 
 def _compare_records(folders: list[Path], out: Path | None, as_json: bool) -> None:
@@ -95,8 +94,8 @@ def present(folder: Path, entries: Sequence[Entry], left_out: Sequence[str], as_
 
 
 def _is_run(folder: Path) -> bool:
-    """Finished or not."""
-    return is_run_folder(folder) or (folder / "quantize.log").is_file()
+    """Return whether a run, finished or not, has used the folder."""
+    return bool(read_record(folder)) or (folder / LOG).is_file()
 
 
 def _runs(folder: Path) -> list[Path]:
@@ -104,7 +103,7 @@ def _runs(folder: Path) -> list[Path]:
         raise QuantizeError(f"{folder} is not a folder. Give runs' folders, or a sweep's. {_TO_SCORE}")
     if _is_run(folder):
         return [folder]
-    if (whole := folder.resolve()).name == CHECKPOINT and is_run_folder(whole.parent):
+    if (whole := folder.resolve()).name == CHECKPOINT and read_record(whole.parent):
         return [folder.parent if folder.name == CHECKPOINT and not folder.is_symlink() else whole.parent]
     if runs := [child for child in sorted(folder.iterdir()) if _is_run(child)]:
         return runs
@@ -122,13 +121,7 @@ def _read(run: Path) -> Entry:
     if manifest is None:
         raise QuantizeError(f"{run / CHECKPOINT} has no manifest. Restore the file, or leave that run out.")
     # A sweep's shards may have been deleted to make room. Its records still say what was measured.
-    if absent := [file for file in manifest["files"] if file not in files.sizes]:
+    if absent := [file for file in manifest.files if file not in files.sizes]:
         log.warning("%s lacks %s, so only its records are compared.", files.name, some(absent))
-    require_unchanged(files, manifest, manifest["files"].keys() - absent, "Restore it, or leave that run out.")
-    try:
-        return entry(run, manifest, read_json(run / METRICS))
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise QuantizeError(
-            f"{METRICS} or the manifest in {run} is damaged ({type(error).__name__}: {error}). "
-            "Restore the file, or leave that run out."
-        ) from error
+    require_unchanged(files, manifest, manifest.files.keys() - absent, "Restore it, or leave that run out.")
+    return entry(run, manifest, read_metrics(run))

@@ -47,7 +47,7 @@ Keys
   export.config_style, export.state, export.summary
                      modelopt only: nested or flat; whether to write quantizer_state/ and quant_summary.txt
   export.pre_tokenizer
-                     gguf only: llama.cpp's name for a pre-tokenizer that is not recognised
+                     in files for llama.cpp: its name for a pre-tokenizer that is not recognised
   eval               {eval} (default: quick)
   eval.data, eval.samples, eval.seq_len, eval.fixtures
                      the text to score on, how much of it, and whether to answer the fixtures
@@ -68,7 +68,7 @@ Keys
   memory_limit       for activations, which spill to disk beyond it (default: half of what is free)
   keep_source        false fetches a hub model shard by shard, and releases each
   shard_size, seed, trust_remote_code
-                     defaults: 5GB (GGUF: 48GB), 0, false
+                     defaults: 5GB (48GB for llama.cpp), 0, false
 
 Exit status: 0 done, 1 a check failed, 2 a mistake in the input."""
 

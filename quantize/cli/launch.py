@@ -1,4 +1,4 @@
-"""A run or a sweep, through Hydra's own entry point, so that its flags and launchers work."""
+"""Starts a run or a sweep through Hydra's own entry point, so that its flags and launchers work."""
 
 import os
 import re
@@ -23,7 +23,6 @@ from quantize.config.compose import hydra_errors, typed
 from quantize.config.locations import CONF
 from quantize.engine.ranks import launched_rank
 from quantize.errors import CheckError, QuantizeError
-from quantize.evaluation.kl_limit import require_within_limit
 from quantize.inspection.modelopt_recipes import translate
 from quantize.progress import quiet
 from quantize.report.comparison import entry
@@ -67,14 +66,14 @@ def _run_alone(config: DictConfig) -> None:
             raise QuantizeError("Start a sweep with -m, written out on the command line.")
         run = execute(typed(config, translate))
         _print(run)
-        require_within_limit(run.metrics["eval"], run.checkpoint)
+        run.require_within_limit()
     except (QuantizeError, CheckError, OSError) as error:
         raise _Failed(print_error(error)) from error
 
 
 def _print(run: Run) -> None:
     if not launched_rank():
-        print_run(run.checkpoint, run.manifest, run.metrics)
+        print_run(run.checkpoint, *run.records)
 
 
 def _sweep_folder(overrides: list[str]) -> Path:
@@ -85,7 +84,7 @@ def _sweep_folder(overrides: list[str]) -> Path:
 
 
 def _sweep(folder: Path, command: list[str]) -> int:
-    """The exit status is that of the first run that failed."""
+    """Run a sweep and compare its runs. The exit status is that of the first run that failed."""
     check_out(folder)
     _check_hydras_record(folder / _HYDRAS_RECORD)
     if not _RUNS_NOTHING & {word.partition("=")[0] for word in command}:
@@ -104,7 +103,8 @@ def _sweep(folder: Path, command: list[str]) -> int:
     for line in broken:
         print_error(CheckError(line))
     if outcomes and not launched_rank():
-        _after_sweep(folder, outcomes, broken)
+        entries = [outcome.entry for outcome in outcomes if outcome.entry]
+        present(folder, entries, [*_failures(outcomes, "failed"), *broken])
     return next((outcome.status for outcome in outcomes if outcome.status), int(bool(broken)))
 
 
@@ -137,14 +137,8 @@ def _plan_every_run(command: list[str]) -> None:
         raise QuantizeError("\n".join([heading, *refusals[:_MOST_REFUSALS]]))
 
 
-def _after_sweep(folder: Path, outcomes: list[Outcome], broken: list[str]) -> None:
-    """Runs once, in the process that started the sweep, whatever became of its runs. `folder` holds them."""
-    failures = _failures(outcomes, "failed")
-    present(folder, [outcome.entry for outcome in outcomes if outcome.entry], [*failures, *broken])
-
-
 def _run_in_sweep(config: DictConfig, ledger: Ledger) -> None:
-    """Raises nothing but an interrupt. A launcher may call it in another process, or on another machine."""
+    """Make one run, and note how it ended. A launcher may call this in another process, or on another machine."""
     hydra_config = HydraConfig.get()
     outcome = partial(Outcome, int(hydra_config.job.num), list(hydra_config.overrides.task))
     ledger.note(outcome(1, "it did not end. It may have been killed, for memory or for time."))
@@ -153,8 +147,8 @@ def _run_in_sweep(config: DictConfig, ledger: Ledger) -> None:
         with log_to_stderr():
             run = execute(typed(config, translate), in_sweep=True)
         _print(run)
-        row = entry(run.checkpoint.parent, run.manifest, run.metrics)
-        require_within_limit(run.metrics["eval"], run.checkpoint)
+        row = entry(run.checkpoint.parent, *run.records)
+        run.require_within_limit()
         ledger.note(outcome(0, entry=row))
     except (QuantizeError, CheckError, OSError) as error:
         ledger.note(outcome(print_error(error), str(error), row))
@@ -168,7 +162,7 @@ def _describe(error: BaseException) -> str:
 
 
 def _failures(outcomes: list[Outcome], verb: str) -> list[str]:
-    """A sentence for each run that has an error. It is named by the overrides that set it apart, as they were typed."""
+    """Return a sentence for each run that has an error, named by the overrides that set it apart."""
     common = set.intersection(*(set(outcome.overrides) for outcome in outcomes)) if outcomes else set()
     sentences = []
     for outcome in (outcome for outcome in outcomes if outcome.status):

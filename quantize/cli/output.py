@@ -31,7 +31,7 @@ def log_to_stderr() -> Iterator[None]:
 
 
 def print_error(error: Exception) -> int:
-    """Returns the exit status that the error stands for."""
+    """Print the error, and return the exit status that it stands for."""
     print(plain(f"error: {error}"), file=sys.stderr)
     return 1 if isinstance(error, CheckError) else 2
 

@@ -1,4 +1,4 @@
-"""Each matrix's part in a checkpoint's KL, estimated from one pass forth and back through the source."""
+"""Estimates each matrix's part in a checkpoint's KL, from one pass forth and back through the source."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,8 +18,8 @@ from quantize.source.weights import Weights
 
 
 @dataclass(frozen=True)
-class Losses:
-    """In nats a token. They leave out how errors add to or make up for each other, so their sum is not quite the KL."""
+class LossEstimates:
+    """Losses in nats a token. They leave out how errors add up or cancel, so their sum is not quite the KL."""
 
     tokens: int
     matrices: dict[str, tuple[float, float]]  # of the weights, and of the rounded input
@@ -38,34 +38,34 @@ def attribute(
     device: torch.device,
     trust_remote_code: bool,
     tape: ActivationStore,
-) -> Losses:
+) -> LossEstimates:
     names = [name for name in quantized.packed if name in source.matrices and source.matrices[name].part == "text"]
-    method, meta_model = (
-        Attribution(quantized, names, is_rescaled),
-        MetaModel(source, Compute(device), trust_remote_code),
-    )
+    method = Attribution(quantized, names, is_rescaled)
+    meta_model = MetaModel(source, Compute(device), trust_remote_code)
     batches, counted = zip(*_sample(source, text), strict=True)
     sum_output_changes("Tracing the loss", meta_model, batches, method, tape, 0, counted)
     tokens = sum(int(mask.sum()) for mask in counted)
     matrices = {name: tuple((sums / (2 * tokens)).tolist()) for name, sums in method.sums.items()}
-    return Losses(tokens, matrices, {block: total / (2 * tokens) for block, total in method.cache.items()})
+    return LossEstimates(tokens, matrices, {block: total / (2 * tokens) for block, total in method.cache.items()})
 
 
 def _sample(source: Weights, text: Samples) -> Iterator[tuple[Batch, Tensor]]:
-    """Samples spread evenly through the text, in few batches, each with a mask of the positions that are scored."""
-    found = []
+    """Yield samples from all through the text, in few batches, each with a mask of the positions that are scored."""
+    candidates = []
     for batch in text.batches:
         stop = ATTRIBUTED_TOKENS if len(batch.inputs) == 1 else None  # an image cannot be cut
         for sample, ids in enumerate(batch.inputs["input_ids"][:, :stop]):
             counts = counted_tokens(source, text, batch, sample)[:stop]
             if counts[1:].any():
-                found.append((batch.inputs | {"input_ids": ids[None]}, torch.cat([counts[1:], counts.new_zeros(1)])))
-    if not found:
+                mask = torch.cat([counts[1:], counts.new_zeros(1)])
+                candidates.append((batch.inputs | {"input_ids": ids[None]}, mask))
+    if not candidates:
         raise ValueError(f"no scored token is among the first {ATTRIBUTED_TOKENS:,} of a sample")
-    count = min(len(found), max(1, ATTRIBUTED_TOKENS * len(found) // sum(len(mask) for _, mask in found)))
+    tokens = sum(len(mask) for _, mask in candidates)
+    count = min(len(candidates), max(1, ATTRIBUTED_TOKENS * len(candidates) // tokens))
     alike = defaultdict(list)
     for index in range(count):
-        inputs, mask = found[(2 * index + 1) * len(found) // (2 * count)]
+        inputs, mask = candidates[(2 * index + 1) * len(candidates) // (2 * count)]
         alike[len(mask) if len(inputs) == 1 else -index].append((inputs, mask))
     for group in alike.values():
         ids = torch.cat([inputs["input_ids"] for inputs, _ in group])

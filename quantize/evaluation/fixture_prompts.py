@@ -57,7 +57,7 @@ class Fixture:
         return bool(re.fullmatch(self.topic, word))
 
     def _is_language(self, answer: str) -> bool:
-        """False for gibberish, even if the expected answer turns up in it."""
+        """Return False for gibberish, even if the expected answer turns up in it."""
         words, asked = _WORD.findall(answer.lower()), _WORD.findall(f"{self.prompt} {self.expected or ''}".lower())
         known = sum(word in _COMMON or word in asked or self.is_on_topic(word) for word in words)
         return not UNPRINTABLE.search(answer) and (len(words) < 2 or known >= _FEWEST_KNOWN * len(words))

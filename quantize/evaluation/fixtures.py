@@ -10,7 +10,7 @@ import torch
 
 from quantize.data import Encoder
 from quantize.evaluation.fixture_prompts import FIXTURES, Fixture
-from quantize.evaluation.generation import Answer, Speaker
+from quantize.evaluation.generation import Answer, TextGenerator
 from quantize.formats.base import Native, Step
 from quantize.formats.registry import EXPORTS
 from quantize.jsonfile import Json
@@ -26,8 +26,8 @@ _NEW_TOKENS = 24
 
 
 @dataclass(frozen=True)
-class _Alone:
-    """A format's own loader, as a `Decoder` of one row."""
+class _NativeDecoder:
+    """Wraps a format's own loader as a `Decoder` of one row."""
 
     step: Step
 
@@ -41,22 +41,23 @@ class _Alone:
 def answer_fixtures(
     label: str, weights: Weights, encoder: Encoder, device: torch.device, trust_remote_code: bool = False
 ) -> Json:
-    """By fixture: the answer, whether it passes, and what ran the model."""
-    prompts, native = [encoder.prompt(_messages(one)) for one in FIXTURES], _native(weights)
+    """Return, by fixture, the answer, whether it passes, and what ran the model."""
+    prompts, native = [encoder.prompt(_messages(fixture)) for fixture in FIXTURES], _native(weights)
     with progress(label, len(prompts)) as advance:
-        speaker = Speaker(weights, encoder, device, trust_remote_code)
+        model = TextGenerator(weights, encoder, device, trust_remote_code)
         share = _native_share(native, weights, prompts) if native else 0
         answers: list[tuple[Answer, str]] = [
-            (speaker.answer([prompt], _NEW_TOKENS, advance, _Alone(native.converse()))[0], native.name)
+            (model.answer([prompt], _NEW_TOKENS, advance, _NativeDecoder(native.converse()))[0], native.name)
             for prompt in prompts[:share]
             if native
         ]
-        answers += [(answer, _READER) for answer in speaker.answer(prompts[share:], _NEW_TOKENS, advance)]
-    return {one.id: _described(one, *answer, encoder) for one, answer in zip(FIXTURES, answers, strict=True)}
+        answers += [(answer, _READER) for answer in model.answer(prompts[share:], _NEW_TOKENS, advance)]
+    answered = zip(FIXTURES, answers, strict=True)
+    return {fixture.id: _described(fixture, *answer, encoder) for fixture, answer in answered}
 
 
 def judge_fixtures(ours: Json, theirs: Json) -> Json:
-    """The keys that validation.json gets, from the checkpoint's answers and its source's."""
+    """Return the keys that validation.json gains, from the checkpoint's answers and its source's."""
     generation = []
     for fixture in FIXTURES:
         entry = {"id": fixture.id, "messages": _messages(fixture), "expected": fixture.expected, **ours[fixture.id]}
@@ -78,14 +79,12 @@ def _messages(fixture: Fixture) -> list[dict[str, str]]:
 
 
 def _native(weights: Weights) -> Native | None:
-    exports = (
-        export for export in EXPORTS.values() if weights.packed and export.recognises(weights.files, weights.config)
-    )
-    return next((export.native(weights) for export in exports), None)
+    exports = (export for export in EXPORTS.values() if export.recognises(weights.files, weights.config))
+    return next((export.native(weights) for export in exports), None) if weights.packed else None
 
 
 def _native_share(native: Native, weights: Weights, prompts: Sequence[Sequence[int]]) -> int:
-    """How many fixtures the format's own loader answers. It depends on the model's size, never on a clock."""
+    """Return how many fixtures the format's own loader answers. That depends on the model's size, never on a clock."""
     if not native.is_slow:
         return len(FIXTURES)
     routed = text_config(weights.config).get("num_experts_per_tok", 1)

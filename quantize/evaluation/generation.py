@@ -1,4 +1,4 @@
-"""Answers from a whole model in memory."""
+"""Generates text with a whole model in memory."""
 
 import gc
 import time
@@ -46,7 +46,7 @@ def _likeliest(logits: torch.Tensor) -> int:
     return int(logits.argmax())
 
 
-class Speaker:
+class TextGenerator:
     def __init__(self, weights: Weights, encoder: Encoder, device: torch.device, trust_remote_code: bool) -> None:
         gc.collect()  # hooks tie a model in cycles, and this one needs the memory of the last
         self._model = load_resident(weights, device, trust_remote_code, holds_experts=device.type != "cpu")
@@ -55,16 +55,16 @@ class Speaker:
     def answer(
         self,
         prompts: Sequence[Sequence[int]],
-        most: int,
+        max_tokens: int,
         advance: Callable[[float], None],
         step: Steps | None = None,
         choose: Callable[[torch.Tensor], int] = _likeliest,
     ) -> list[Answer]:
-        """Several prompts at once; one that has ended leaves the batch. `step` stands in for the model."""
+        """Answer the prompts as one batch, which an answer leaves when it ends. `step` stands in for the model."""
         step, started, rows = step or Decoder(self._model), time.monotonic(), list(prompts)
         answers = [Answer() for _ in prompts]
         going = list(answers)
-        for _ in range(most):
+        for _ in range(max_tokens):
             for answer, logits in zip(going, step(rows) if going else (), strict=True):
                 answer.tokens.append(token := choose(logits))
                 answer.log_probabilities.append(logits.float().log_softmax(-1)[token].item())
@@ -76,10 +76,10 @@ class Speaker:
                 step.keep(places)
             going = [going[place] for place in places]
             rows = [answer.tokens[-1:] for answer in going]
-            advance(len(prompts) / most)
+            advance(len(prompts) / max_tokens)
         return answers
 
     def log_probabilities(self, prompt: Sequence[int], tokens: Sequence[int]) -> list[float]:
-        """Of each of `tokens`, had this model been made to write them."""
+        """Return the log probability of each of `tokens`, had this model been made to write them."""
         logits = Decoder(self._model).last([*prompt, *tokens[:-1]], len(tokens))
         return logits.float().log_softmax(-1)[range(len(tokens)), list(tokens)].tolist()

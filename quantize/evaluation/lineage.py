@@ -52,14 +52,14 @@ def _is_comparable(source: Weights, checkpoint: Weights, name: str) -> bool:
     return is_plain and original is not None and tuple(original.shape) == tuple(stored.shape)
 
 
-def _head(weights: Weights, name: str) -> Tensor:
+def _first_rows(weights: Weights, name: str) -> Tensor:
     tensor = weights.tensors[name]
     return (tensor.read() if len(tensor.shape) == 1 else tensor.read(slice(0, min(_ROWS, tensor.shape[0])))).float()
 
 
 def _differs(source: Weights, checkpoint: Weights, name: str) -> bool:
-    """Tools store tensors in another precision, and some add 1 to a norm first. Neither is a difference."""
-    original, stored = _head(source, name), _head(checkpoint, name)
+    """Compare a tensor, allowing for tools that store it in another precision, or add 1 to a norm first."""
+    original, stored = _first_rows(source, name), _first_rows(checkpoint, name)
     is_close = torch.allclose(stored, original, rtol=_BFLOAT16_ROUNDING, atol=1e-6, equal_nan=True)
     return not is_close and not any(
         torch.allclose(stored, (original + 1).to(dtype).float() - 1, rtol=0, atol=1e-6)
@@ -68,14 +68,18 @@ def _differs(source: Weights, checkpoint: Weights, name: str) -> bool:
 
 
 def _is_rotated(checkpoint: Weights) -> bool:
-    """A rotation folds each norm's weights into the matrices, which leaves them all alike."""
+    """Detect a rotation, which folds each norm's weights into the matrices and so leaves them all alike."""
     norms = [name for name in checkpoint.tensors if name.endswith("norm.weight") and not _is_numbered(name)]
-    return bool(norms) and all(len(_head(checkpoint, name).unique()) == 1 for name in norms)
+    return bool(norms) and all(len(_first_rows(checkpoint, name).unique()) == 1 for name in norms)
 
 
 def _is_rescaled(source: Weights, checkpoint: Weights, changed: list[str], prefix: str | None) -> bool:
-    """Whether the columns of some matrix in the layer at `prefix`, or of the head, grew as a changed norm shrank."""
-    norms = [(_head(source, name), _head(checkpoint, name)) for name in changed if len(source.tensors[name].shape) == 1]
+    """Return whether a matrix's columns grew as a changed norm shrank, in the layer at `prefix` or in the head."""
+    norms = [
+        (_first_rows(source, name), _first_rows(checkpoint, name))
+        for name in changed
+        if len(source.tensors[name].shape) == 1
+    ]
     shrinkage = [(before + offset) / (after + offset) for before, after in norms for offset in (0, 1)]
     for growth in _column_growth(source, checkpoint, prefix) if norms else ():
         for ratios in (ratios for ratios in shrinkage if ratios.shape == growth.shape):
@@ -86,7 +90,7 @@ def _is_rescaled(source: Weights, checkpoint: Weights, changed: list[str], prefi
 
 
 def _column_growth(source: Weights, checkpoint: Weights, prefix: str | None) -> Iterator[Tensor]:
-    """For each matrix, the factor on each column that fits the checkpoint's values best. One expert stands for all."""
+    """Yield, for each matrix, the factor on each column that best fits the checkpoint. One expert stands for all."""
     for name, matrix in source.matrices.items():
         is_here = name.startswith(prefix) if prefix else matrix.role == "lm_head"
         stored = checkpoint.matrices.get(name)

@@ -13,7 +13,7 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def difference(ours: Sequence[float], theirs: Sequence[float], sizes: Sequence[int]) -> Json:
-    """Ours less theirs for each unit, with its 95% interval. A sample's figure is its sum over its `sizes` units."""
+    """Return ours less theirs for each unit, with a 95% interval. A sample's figure is a sum over its `sizes` units."""
     gaps, total, count = [a - b for a, b in zip(ours, theirs, strict=True)], sum(sizes), len(sizes)
     if not total or not all(map(math.isfinite, gaps)):
         return {"mean": None, "low": None, "high": None}
@@ -21,12 +21,12 @@ def difference(ours: Sequence[float], theirs: Sequence[float], sizes: Sequence[i
     if count < FEWEST_SAMPLES:
         return {"mean": mean, "low": None, "high": None}
     squares = math.fsum((gap - mean * size) ** 2 for gap, size in zip(gaps, sizes, strict=True))
-    reach = _student(count - 1) * math.sqrt(squares * count / (count - 1)) / total
-    return {"mean": mean, "low": mean - reach, "high": mean + reach}
+    margin = _student(count - 1) * math.sqrt(squares * count / (count - 1)) / total
+    return {"mean": mean, "low": mean - margin, "high": mean + margin}
 
 
 def _student(freedom: int) -> float:
-    """The 97.5th percentile of Student's t, by its expansion around the normal's."""
+    """Return the 97.5th percentile of Student's t, by its expansion around the normal's."""
     z = _Z
     terms = (z, (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384)
     return sum(term / freedom**power for power, term in enumerate(terms))

@@ -1,4 +1,4 @@
-"""How far a checkpoint's predictions are from its source's. Both models are streamed."""
+"""Measures how far a checkpoint's predictions are from its source's. Both models are streamed."""
 
 import math
 from collections import defaultdict
@@ -37,7 +37,7 @@ def score(
     memo: Path | None = None,
     ranks: Communicator = ALONE,
 ) -> Json:
-    """The figures over all tokens, and under "tasks" for each task. `memo` keeps the source's pass for other runs."""
+    """Return the figures over all tokens, and for each task. `memo` keeps the source's pass for other runs."""
     return summarise(measure(source, quantized, text, device, trust_remote_code, store, memo, ranks))
 
 
@@ -51,9 +51,9 @@ def measure(
     memo: Path | None = None,
     ranks: Communicator = ALONE,
 ) -> Tables:
-    """The figures of each token that counts."""
+    """Return the figures of each token that counts."""
     tables: dict[int, list[Tensor]] = defaultdict(list)
-    own = batches_of_rank(text.batches, ranks)
+    batches_here = batches_of_rank(text.batches, ranks)
     step = max(1, LOGITS_AT_ONCE // (text_config(source.config).get("vocab_size") or 1))
     head = 2 + source.layers / 3  # in layers, roughly
     with progress("Scoring", 2 * source.layers + head) as advance:
@@ -62,7 +62,7 @@ def measure(
             stream_logits(weights, text.batches, Compute(device), trust_remote_code, on_layer, store(), kept, ranks)
             for weights, kept in ((source, memo if ranks.size == 1 else None), (quantized, None))
         ]
-        for (index, batch), reference, logits in zip(own, *streams, strict=True):
+        for (index, batch), reference, logits in zip(batches_here, *streams, strict=True):
             for sample, ids in enumerate(batch.inputs["input_ids"].to(device)):
                 # Made first: small results between the large slices would keep the heap from shrinking.
                 table = torch.empty(len(ids) - 1, 5, dtype=torch.float64)
@@ -73,7 +73,7 @@ def measure(
                 counts = counted_tokens(source, text, batch, sample)
                 if batch.task not in text.counted or counts[1:].any():
                     tables[index].append(table[counts[1:]])
-            advance(head / len(own))
+            advance(head / len(batches_here))
     by_task: dict[str, list[Tensor]] = defaultdict(list)
     for index, samples in sorted(item for part in ranks.gather(tables) for item in part.items()):
         by_task[text.batches[index].task] += samples
@@ -81,7 +81,7 @@ def measure(
 
 
 def counted_tokens(source: Weights, text: Samples, batch: Batch, sample: int) -> Tensor:
-    """A mask of the tokens whose prediction is scored."""
+    """Return a mask of the tokens whose prediction is scored."""
     counts = _is_text(batch.inputs["input_ids"][sample], source.config.get("image_token_id"), text.preamble)
     if batch.roles is not None and batch.task in text.counted:
         counts &= torch.isin(batch.roles[sample], batch.roles.new_tensor(text.counted[batch.task]))
@@ -94,7 +94,7 @@ def summarise(tables: Tables) -> Json:
 
 
 def kl_by_sample(tables: Tables) -> tuple[list[float], list[int]]:
-    """Each sample's sum, and its tokens."""
+    """Return each sample's sum of KL, and its count of tokens."""
     return [sample[:, _KL].sum().item() for sample in _all(tables)], [len(sample) for sample in _all(tables)]
 
 
@@ -106,19 +106,16 @@ def _by_position(samples: list[Tensor]) -> list[Json]:
     spans, first, stop = [], 1, _FIRST_SPAN
     last = max((int(sample[-1, _POSITION]) for sample in samples if len(sample)), default=0)
     while first <= last:
-        parts = (one[(one[:, _POSITION] >= first) & (one[:, _POSITION] < stop)] for one in samples)
+        parts = (table[(table[:, _POSITION] >= first) & (table[:, _POSITION] < stop)] for table in samples)
         if inside := [part for part in parts if len(part)]:
-            figures = _summarise(inside)
-            spans.append(
-                {"first": first, "last": min(stop - 1, last)}
-                | {key: figures[key] for key in ("tokens", "kl", "kl_stderr")}
-            )
+            figures, span = _summarise(inside), {"first": first, "last": min(stop - 1, last)}
+            spans.append(span | {key: figures[key] for key in ("tokens", "kl", "kl_stderr")})
         first, stop = stop, 2 * stop
     return spans
 
 
 def _is_text(ids: Tensor, placeholder: int | None, preamble: Sequence[int]) -> Tensor:
-    """False for an image's places and a template's default system prompt. No model is trained to predict those."""
+    """Mask out an image's placeholders and a template's default system prompt, which no model learns to predict."""
     is_text = torch.ones_like(ids, dtype=torch.bool) if placeholder is None else ids != placeholder
     if _SHORTEST_SYSTEM_PROMPT <= len(preamble) <= len(ids):
         for start in (ids.unfold(0, len(preamble), 1) == ids.new_tensor(preamble)).all(-1).nonzero():
@@ -127,7 +124,7 @@ def _is_text(ids: Tensor, placeholder: int | None, preamble: Sequence[int]) -> T
 
 
 def _compare(following: Tensor, expected: Tensor, got: Tensor) -> Tensor:
-    """Some positions' logits, with the tokens that follow them."""
+    """Return `[positions, 4]` figures from both models' logits and the tokens that follow those positions."""
     p, q = (logits.float().log_softmax(-1) for logits in (expected, got))
     targets = following[:, None]
     # A token that the source rules out (log p = -inf) adds nothing to the divergence.

@@ -26,7 +26,7 @@ _BATCH = 8
 
 
 class Tasks:
-    """`names` are lm-eval's tasks, groups and tags, or YAML files. Making this fetches their data."""
+    """Loads lm-eval's tasks, groups and tags, or YAML files, and fetches their data."""
 
     def __init__(self, names: Sequence[str], limit: int | None) -> None:
         try:
@@ -41,10 +41,8 @@ class Tasks:
         self._names, self._limit = [str(files.get(name, name)) for name in names], limit
         self._manager = TaskManager(include_defaults=any(name not in files for name in names))
         for name in names:
-            if name not in files and name not in self._manager.all_tasks:
-                raise QuantizeError(
-                    f"eval.tasks: lm-eval has no task {name!r}.{suggest(name, self._manager.all_tasks)}"
-                )
+            if name not in files and name not in (known := self._manager.all_tasks):
+                raise QuantizeError(f"eval.tasks: lm-eval has no task {name!r}.{suggest(name, known)}")
         with self._errors("load"):
             loaded = self._manager.load(self._names)["tasks"]
         if unsafe := [name for name, task in loaded.items() if getattr(task, "UNSAFE_CODE", False)]:
@@ -55,7 +53,7 @@ class Tasks:
     def run(
         self, source: Weights, quantized: Weights, encoder: Encoder, device: torch.device, trust_remote_code: bool
     ) -> Json:
-        """Both models compute in float32, so quantization is all that differs."""
+        """Run the tasks on both models. Both compute in float32, so quantization is all that differs."""
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
@@ -64,9 +62,8 @@ class Tasks:
             log.info("Running %s on %s", some(self._names), label)
             model = load_resident(weights, device, trust_remote_code)
             with self._errors("run"):
-                wrapped = HFLM(
-                    model, tokenizer=copy.deepcopy(encoder.tokenizer), batch_size=_BATCH
-                )  # it sets a pad token
+                tokenizer = copy.deepcopy(encoder.tokenizer)  # lm-eval sets a pad token
+                wrapped = HFLM(model, tokenizer=tokenizer, batch_size=_BATCH)
                 return simple_evaluate(
                     wrapped, tasks=self._names, task_manager=self._manager, limit=self._limit, bootstrap_iters=0
                 )
@@ -93,7 +90,7 @@ def _rows(ours: Json, theirs: Json) -> Iterator[Json]:
             if not comma or metric.endswith("_stderr") or not isinstance(value, Real):
                 continue
             figure, original = float(value), float(theirs["results"][task][key])
-            mine, others = (_by_item(one, task, metric, answer_filter) for one in (ours, theirs))
+            mine, others = (_by_item(results, task, metric, answer_filter) for results in (ours, theirs))
             gap = difference([figure], [original], [1])
             # Only a metric that is the mean of its items' can be paired, and items that all agree show no spread.
             if mine and mine != others and len(mine) == len(others) and math.isclose(sum(mine) / len(mine), figure):

@@ -14,13 +14,14 @@ from quantize.evaluation.stored_values import Values, read_values
 from quantize.formats.base import Checkpoint
 from quantize.jsonfile import Json
 from quantize.module_names import condense
+from quantize.records.manifest import Manifest
+from quantize.records.section import FORMAT_VERSION
 from quantize.serving import Assignment, verdicts
 from quantize.source.listed import differing_files
 from quantize.source.scan import Scan
 from quantize.source.tensors import dtype_name
 from quantize.source.weights import Weights
 
-FORMAT_VERSION = 1
 _READER = "quantize's reader, into the stock transformers architecture"
 
 
@@ -38,27 +39,26 @@ class Validation:
 
 
 def verify_checkpoint(
-    checkpoint: Checkpoint, manifest: Json | None, trust_remote_code: bool = False, values: Values | None = None
+    checkpoint: Checkpoint, manifest: Manifest | None, trust_remote_code: bool = False, values: Values | None = None
 ) -> Validation:
-    """With a manifest, the files must also be the ones that it lists, and its `serve` says whose rules are errors."""
+    """Check a checkpoint. With a manifest, it must hold the listed files, and suit the engines under `serve`."""
     weights, export = checkpoint.weights, checkpoint.export
     errors, warnings = [*checkpoint.problems], []
     values = values or read_values(weights)
-    found = values.stored
-    if damaged := found.damaged:
+    scan = values.stored
+    if damaged := scan.damaged:
         errors.append(f"{some(condense(damaged))}: holds NaN or infinite values")
     modules, undecodable = _modules(checkpoint, values)
-    errors += undecodable
-    errors += _stray_files(weights)
+    errors += [*undecodable, *_stray_files(weights)]
     side_files = {file: weights.files.sha256(file) for file in weights.files.side_files()}
     if manifest:
-        errors += _against_manifest(checkpoint, found, manifest)
+        errors += _against_manifest(checkpoint, scan, manifest)
 
     reloaded = None
     serving = {}
     backend = f"{_READER}; no serving engine was run"
     if not checkpoint.problems:  # modules that could not be read would only be reported again, as missing
-        errors += checkpoint.export.audit(checkpoint)
+        errors += export.audit(checkpoint)
         try:
             MetaModel(weights, trust_remote_code=trust_remote_code)
             reloaded = True
@@ -74,22 +74,21 @@ def verify_checkpoint(
             backend = f"{native.name}: {native.checks}. Every row: {_READER}"
         elif export.native_package:
             backend = f"{_READER}; {export.native_package} is not installed, so it was not run"
-        serving = verdicts(assignment_in(checkpoint), _tp(manifest))
+        serving = verdicts(assignment_in(checkpoint), manifest.settings.tp if manifest else None)
         warnings += requantizing_warnings(weights)
-        for engine in manifest["serve"] if manifest else checkpoint.export.default_serve:
+        for engine in manifest.serve if manifest else export.default_serve:
             if engine not in serving:
                 errors.append(f"The manifest names {engine!r}, which does not serve the {export.name} export")
             elif serving[engine].status == "no":
                 errors += [f"{engine} cannot serve this: {reason}" for reason in serving[engine].reasons]
 
     kinds = {(module["mode"], module["bits"], module["group_size"]) for module in modules}
-    mode, bits, group_size = export.declared_mode(weights) or (
-        kinds.pop() if len(kinds) == 1 else ("mixed", None, None)
-    )
+    common_kind = kinds.pop() if len(kinds) == 1 else ("mixed", None, None)
+    mode, bits, group_size = export.declared_mode(weights) or common_kind
     report = {
         "format_version": FORMAT_VERSION,
-        "key": manifest["recipe_name"] if manifest else mode,
-        "export": checkpoint.export.name,
+        "key": manifest.recipe_name if manifest else mode,
+        "export": export.name,
         "mode": mode,
         "bits": bits,
         "group_size": group_size,
@@ -99,16 +98,16 @@ def verify_checkpoint(
         "ok": not errors,
         "errors": errors,
         "warnings": warnings,
-        "serving": {engine: one.as_json() for engine, one in serving.items()},
+        "serving": {engine: verdict.as_json() for engine, verdict in serving.items()},
         "files": [
-            {"file": file, "bytes": weights.files.sizes[file], "sha256": sha} for file, sha in found.hashes.items()
+            {"file": file, "bytes": weights.files.sizes[file], "sha256": sha} for file, sha in scan.hashes.items()
         ],
-        "weight_bytes": sum(weights.files.sizes[file] for file in found.hashes),
-        "all_stored_floating_values_finite": all(map(math.isfinite, found.peaks.values())),
+        "weight_bytes": sum(weights.files.sizes[file] for file in scan.hashes),
+        "all_stored_floating_values_finite": all(map(math.isfinite, scan.peaks.values())),
         "all_dequantized_values_finite": all(module["all_dequantized_values_finite"] for module in modules),
         "strict_stock_reload": reloaded,
         "tokenizer_source_files": side_files,
-        "tensor_checks": [_tensor_check(weights, found, name) for name in weights.stored],
+        "tensor_checks": [_tensor_check(weights, scan, name) for name in weights.stored],
         "quantized_modules": modules,
     }
     return Validation(tuple(errors), tuple(warnings), report)
@@ -124,19 +123,14 @@ def assignment_in(checkpoint: Checkpoint) -> Assignment:
     )
 
 
-def _tp(manifest: Json | None) -> int | None:
-    tp = manifest["settings"].get("tp") if manifest else None
-    return tp if isinstance(tp, int) and tp > 0 else None
-
-
-def _tensor_check(weights: Weights, found: Scan, name: str) -> Json:
+def _tensor_check(weights: Weights, scan: Scan, name: str) -> Json:
     tensor = weights.stored[name]
     check: Json = {"name": name, "shape": list(tensor.shape), "dtype": dtype_name(tensor.dtype)}
-    return check | ({"all_stored_values_finite": math.isfinite(found.peaks[name])} if name in found.peaks else {})
+    return check | ({"all_stored_values_finite": math.isfinite(scan.peaks[name])} if name in scan.peaks else {})
 
 
 def _modules(checkpoint: Checkpoint, values: Values) -> tuple[list[Json], list[str]]:
-    """One entry for each module as it is stored, so a stack of experts has one."""
+    """Return an entry for each module as it is stored (a stack of experts is one), and the errors among them."""
     weights, export = checkpoint.weights, checkpoint.export
     modules: dict[str, Json] = {}
     faults = defaultdict(list)
@@ -144,18 +138,16 @@ def _modules(checkpoint: Checkpoint, values: Values) -> tuple[list[Json], list[s
         if fault := values.faults[name]:
             faults[fault].append(name)
         scheme, stored = module.scheme, export.stored_module(weights, name)
-        entry = modules.setdefault(
-            stored,
-            {
-                "module": stored,
-                "mode": export.mode(scheme),
-                "bits": scheme.bits,
-                "group_size": scheme.block if scheme.block > 1 else None,
-                "rows_checked": 0,
-                "columns": module.shape[1],
-                "all_dequantized_values_finite": True,
-            },
-        )
+        unchecked = {
+            "module": stored,
+            "mode": export.mode(scheme),
+            "bits": scheme.bits,
+            "group_size": scheme.block if scheme.block > 1 else None,
+            "rows_checked": 0,
+            "columns": module.shape[1],
+            "all_dequantized_values_finite": True,
+        }
+        entry = modules.setdefault(stored, unchecked)
         entry["rows_checked"] += module.shape[0]
         entry["all_dequantized_values_finite"] &= not fault
     if not modules:
@@ -170,18 +162,18 @@ def _stray_files(weights: Weights) -> Iterator[str]:
         yield f"{some(stray)}: not in the index, yet some loaders read every shard in the folder"
 
 
-def _against_manifest(checkpoint: Checkpoint, found: Scan, manifest: Json) -> Iterator[str]:
+def _against_manifest(checkpoint: Checkpoint, scan: Scan, manifest: Manifest) -> Iterator[str]:
     weights, files = checkpoint.weights, checkpoint.weights.files
-    listed = manifest["files"]
-    for file in differing_files(files, listed, None, lambda file: found.hashes.get(file) or files.sha256(file)):
+    listed = manifest.files
+    for file in differing_files(files, listed, None, lambda file: scan.hashes.get(file) or files.sha256(file)):
         if file not in files.sizes:
             yield f"{file} is in the manifest but not in the folder"
-        elif file in listed or file in found.hashes:
+        elif file in listed or file in scan.hashes:
             yield f"{file} has changed since it was written: its SHA-256 is not the manifest's"
         else:
             yield f"{file} is not in the manifest, yet loaders would read it"
     held = partial(checkpoint.export.stored_module, weights)
-    planned = Counter((held(name), module["scheme"]) for name, module in manifest["modules"].items())
+    planned = Counter((held(name), module.scheme) for name, module in manifest.modules.items())
     stored = Counter((held(name), module.scheme.label) for name, module in weights.packed.items())
     if differing := sorted({name for name, _ in (planned - stored) + (stored - planned)}):
         yield f"{some(condense(differing))}: not stored in the scheme that the manifest gives"

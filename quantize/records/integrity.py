@@ -1,22 +1,32 @@
-"""Whether a checkpoint's files are still the ones that its manifest lists."""
+"""Checks that a checkpoint's files are still the ones that its manifest lists."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from quantize.errors import CheckError, some
-from quantize.jsonfile import Json
+from quantize.formats.base import Checkpoint
+from quantize.formats.registry import open_checkpoint
 from quantize.progress import progress
+from quantize.records.files import read_manifest
+from quantize.records.manifest import Manifest
 from quantize.source.files import Files
 from quantize.source.listed import differing_files
-from quantize.source.side_files import is_side_file
 
 _RESTORE = "Restore it, or delete manifest.json if the change is meant."
 
 
-def changed_files(files: Files, manifest: Json, among: Iterable[str] | None = None) -> list[str]:
-    """`among` are the manifest's files to look at; all by default."""
-    listed = manifest["files"]
-    wanted = None if among is None else list(among)
-    total = sum(files.sizes.get(file, 0) for file in (listed if wanted is None else wanted))
+def open_intact(path: str) -> tuple[Checkpoint, Manifest | None]:
+    """Open a checkpoint and its manifest, if it has one. Raise if its weights or configs are changed or unreadable."""
+    checkpoint = open_checkpoint(path)
+    if manifest := read_manifest(checkpoint.weights.files):
+        require_unchanged(checkpoint.weights.files, manifest, manifest.model_files)
+    if checkpoint.problems:
+        raise CheckError("\n".join([f"{path} cannot be read:", *checkpoint.problems]))
+    return checkpoint, manifest
+
+
+def changed_files(files: Files, manifest: Manifest, among: Collection[str] | None = None) -> list[str]:
+    """Return the files that were added, and those of `among` (by default all) that are missing or have changed."""
+    total = sum(files.sizes.get(file, 0) for file in (manifest.files if among is None else among))
     with progress("Hashing the checkpoint", total) as advance:
 
         def sha256(file: str) -> str:
@@ -24,19 +34,13 @@ def changed_files(files: Files, manifest: Json, among: Iterable[str] | None = No
             advance(files.sizes[file])
             return sha
 
-        return differing_files(files, listed, wanted, sha256)
+        return differing_files(files, manifest.files, among, sha256)
 
 
 def require_unchanged(
-    files: Files, manifest: Json | None, among: Iterable[str] | None = None, remedy: str = _RESTORE
+    files: Files, manifest: Manifest | None, among: Collection[str] | None = None, remedy: str = _RESTORE
 ) -> None:
-    """Without a manifest nothing can be told, and nothing is raised."""
     if manifest and (changed := changed_files(files, manifest, among)):
         raise CheckError(
             f"{some(changed)} in {files.name} is missing or has changed since the manifest was written. {remedy}"
         )
-
-
-def model_files(manifest: Json) -> list[str]:
-    """The weights, and the configs and code that give them their meaning. Not the tokenizer or the licence."""
-    return [file for file in manifest["files"] if not is_side_file(file) and not file.endswith(".txt")]

@@ -1,177 +1,169 @@
-"""manifest.json: what a checkpoint was made from, how, and what became of each tensor.
+"""manifest.json: what a checkpoint was made from, how, and what became of each tensor."""
 
-The checkpoint holds the public part. The full manifest, with the user's paths and names, lies in the run's folder.
-"""
+import re
+from typing import Annotated, Self
 
-import platform
-from collections.abc import Sequence
-from dataclasses import asdict
-from functools import cache
-from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
-import torch
+from quantize.config.recipe import Part
+from quantize.formats.registry import EXPORTS
+from quantize.jsonfile import Json
+from quantize.records.section import Section
+from quantize.source.side_files import is_side_file
 
-from quantize.config.settings import Settings
-from quantize.engine.record import Record
-from quantize.errors import QuantizeError
-from quantize.jsonfile import Json, file_sha256, read_json, write_json
-from quantize.planning.plan import Plan
-from quantize.progress import log
-from quantize.records.coverage import coverage
-from quantize.records.manifest_shape import require_shape
-from quantize.records.public import PRIVATE
-from quantize.source.files import Files
-from quantize.source.tensors import dtype_name
-
-FILE = "manifest.json"
-PRIVATE_FILE = "private_manifest.json"
-FORMAT_VERSION = 1
-_PUBLIC_HASH = "public_manifest_sha256"
-_PACKAGES = ("quantize-llm", "torch", "transformers", "tokenizers", "numba", "nvidia-modelopt", "safetensors")
-# Other tools write a manifest.json too. One that has two of these keys is ours, however damaged.
-_OUR_KEYS = {"recipe_name", "serve", "modules", "machine", "kv_amax", "resumed_layers"}
+_SHARD = re.compile(r"model(-\d+-of-\d+)?\.\w+")
 
 
-def build_manifest(
-    settings: Settings,
-    plan: Plan,
-    record: Record,
-    calibration: Json | None,
-    source_hashes: dict[str, str],
-    file_hashes: dict[str, str],
-    warnings: Sequence[str],
-    ranks: int,
-) -> Json:
-    files, base = plan.source.files, plan.source.files.origins[-1]
-    return {
-        "format_version": FORMAT_VERSION,
-        "recipe_name": settings.recipe_name,
-        "export": plan.export,
-        "serve": list(plan.serve),
-        "recipe": settings.recipe.model_dump(mode="json"),
-        "settings": _settings(settings),
-        "custom": settings.custom and settings.custom["_target_"],  # its arguments might hold credentials
-        "source": {
-            "model": files.name,
-            "revision": files.revision,
-            "files": source_hashes,
-        }
-        | ({} if base is files else {"base": {"model": base.name, "revision": base.revision}}),
-        "calibration": coverage(plan, record, calibration) if calibration else None,
-        "versions": versions(),
-        "machine": {
-            "device": settings.device,
-            "threads": torch.get_num_threads(),
-            "ranks": ranks,
-            "platform": platform.machine(),
-        },
-        "resumed_layers": record.resumed_layers,
-        "parameters": plan.parameters,
-        "warnings": list(warnings),
-        "files": file_hashes,
-        "kv_amax": {block: {"keys": keys, "values": values} for block, (keys, values) in record.kv_amax.items()},
-        "tensors": _tensors(plan, record),
-        "modules": {name: _module(plan, record, name) for name in plan.choices},
-    }
+class Origin(Section):
+    model: str
+    revision: str | None  # only a repository on the hub has one
+
+    @field_validator("model")
+    @classmethod
+    def _is_named(cls, model: str) -> str:
+        if not model:  # pydantic's min_length would refuse a path that is not valid Unicode
+            raise ValueError("it is empty")
+        return model
 
 
-def write_manifests(checkpoint: Path, full: Json, public: Json) -> None:
-    """The full manifest goes beside the checkpoint, with a hash that ties it to the public one."""
-    write_json(checkpoint / FILE, public)
-    write_json(checkpoint.parent / PRIVATE_FILE, full | {_PUBLIC_HASH: file_sha256(checkpoint / FILE)})
+class Source(Origin):
+    files: dict[str, str]  # SHA-256 by name; empty for a custom model
+    base: Origin | None = None  # the model that an adapter was merged into
 
 
-def read_manifest(files: Files) -> Json | None:
-    """The full manifest of a checkpoint that lies in its run, or else the one that it holds.
-
-    None for a checkpoint that another tool made.
-    """
-    if FILE not in files.sizes:
-        return None
-    return _read(files.path(FILE), f"{FILE} in {files.name}")
+class RecordedRule(Section):
+    scheme: str
+    calibrator: list[str] | None
 
 
-def manifest_of(checkpoint: Path) -> Json:
-    """Like `read_manifest`, for the checkpoint in a run's folder, which must have one."""
-    if (manifest := _read(checkpoint / FILE, str(checkpoint / FILE))) is None:
-        raise QuantizeError(f"{checkpoint / FILE} is not the manifest of a run. Restore the file from its origin.")
-    return manifest
+class RecordedRecipe(Section):
+    """This is no `Recipe`, because a checkpoint must open even if its recipe could not be run here."""
+
+    description: str
+    demo_model: str
+    export: str
+    calibrator: list[str]
+    kv_cache: str
+    rules: dict[str, RecordedRule]
 
 
-def names_its_source(manifest: Json) -> bool:
-    """Whether the source can be opened from what the manifest says."""
-    return PRIVATE not in (manifest["source"]["model"], manifest["settings"].get("base_model"))
+class RecordedTask(Section):
+    path: str | None
+    hub: str | None
+    written_by: str | None
 
 
-def _read(path: Path, origin: str) -> Json | None:
-    manifest, private = read_json(path), path.parent.parent / PRIVATE_FILE
-    is_in_run = path.parent.name == "checkpoint" and private.is_file()
-    if len(_OUR_KEYS & manifest.keys()) < 2 and not is_in_run:
-        return None
-    if isinstance(written := manifest.get("format_version"), int) and written != FORMAT_VERSION:
-        raise QuantizeError(
-            f"{origin} has format_version {written}, and this release reads {FORMAT_VERSION}. Upgrade quantize."
-        )
-    require_shape(manifest, origin)
-    if not is_in_run:
-        return manifest
-    try:
-        full = read_json(private)
-        require_shape(full, str(private))
-    except QuantizeError as error:  # the checkpoint is whole without it
-        log.warning("%s Until then, the run's local model and data are not known.", error)
-        return manifest
-    return full if full.pop(_PUBLIC_HASH, None) == file_sha256(path) else manifest
+class RecordedData(Section):
+    tasks: dict[str, RecordedTask]
 
 
-@cache
-def versions() -> Json:
-    return {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
+class RecordedEval(Section):
+    data: str | None
+    tasks: list[str]
 
 
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
+class RecordedSettings(Section):
+    model: str | None
+    base_model: str | None
+    eval: RecordedEval
+    device: str
+    data: RecordedData
+    calib: Json
+    export: Json
+    shard_size: int
+    seed: int
+    tp: PositiveInt | None
 
 
-def _settings(settings: Settings) -> Json:
-    """The data's paths are made absolute, so that the run can be reproduced from any folder."""
-    content = settings.model_dump(mode="json", exclude={"recipe", "recipe_name", "out", "overwrite", "custom"})
-    for task in content["data"]["tasks"].values():
-        task["path"] = task["path"] and str(Path(task["path"]).expanduser().absolute())
-    return content
+class TokenCounts(Section):
+    used: int
+    cut: int | None = None
+    dropped: int | None = None
 
 
-def _tensors(plan: Plan, record: Record) -> Json:
-    tensors = {}
-    for name, stored in {**plan.source.tensors, **plan.source.originals}.items():
-        fate = plan.fates[name]
-        entry = {"fate": fate.kind, "shape": list(stored.shape), "dtype": dtype_name(stored.dtype)}
-        tensors[name] = entry | ({"reason": fate.reason} if fate.reason else {})
-    rescaler = "smooth" if any(choice.chain.rescaler == "smooth" for choice in set(plan.choices.values())) else "AWQ"
-    for name in record.rescaled:
-        tensors[name] |= {"fate": "rescaled", "reason": f"{rescaler}'s factors are folded into it"}
-    for name, choice in plan.choices.items():
-        entry = tensors[plan.source.matrices[name].tensor]
-        for key, value in (("scheme", choice.scheme.label), ("calibrator", record.modules[name].calibrator)):
-            if entry["fate"] == "quantized":  # the matrices of one stack may differ
-                entry[key] = value if entry.get(key, value) == value else "mixed"
-    return tensors
+class CalibrationTask(Section):
+    """A custom model's task is a forward loop, of which only the tokens are known."""
+
+    tokens: TokenCounts
+    source: Json | str
+    sha256: str | None = None
+    samples: int | None = None
+    unused: dict[str, dict[str, int]] | None = None
 
 
-def _module(plan: Plan, record: Record, name: str) -> Json:
-    matrix, choice = plan.source.matrices[name], plan.choices[name]
-    entry = {
-        "tensor": matrix.tensor,
-        "shape": list(matrix.shape),
-        "role": matrix.role,
-        "part": matrix.part,
-        "layer": matrix.layer,
-        "rule": choice.rule,
-        "scheme": choice.scheme.label,
-        "scale_encoding": choice.scale_encoding,
-    }
-    return {key: value for key, value in (entry | asdict(record.modules[name])).items() if value is not None}
+class Calibration(Section):
+    sha256: str | None = None
+    tasks: dict[str, CalibrationTask]
+    matrices: int
+    matrices_reached: dict[str, int]  # by task
+    experts: int
+    experts_with_few_tokens: dict[str, int]
+
+    @model_validator(mode="after")
+    def _tasks_agree(self) -> Self:
+        if self.tasks.keys() != self.matrices_reached.keys():
+            raise ValueError("tasks and matrices_reached name different tasks")
+        return self
+
+
+class Machine(Section):
+    device: str
+    threads: PositiveInt
+
+
+class Module(Section):
+    """A quantized matrix. The engine's `ModuleRecord` explains the figures."""
+
+    tensor: str
+    role: str | None = None
+    part: Part | None = None
+    layer: int | None = None
+    rule: str
+    scheme: str
+    calibrator: str
+    error: float
+    input_amax: float | None = None
+    tokens: dict[str, int] | None = None
+
+
+class Manifest(Section):
+    format_version: PositiveInt
+    upgraded_from: int | None = None  # the version of the file, where that is an earlier one
+    recipe_name: str
+    export: str
+    serve: list[str]
+    recipe: RecordedRecipe
+    settings: RecordedSettings
+    custom: str | None  # the factory of a custom model
+    source: Source
+    calibration: Calibration | None
+    versions: dict[str, str | None]
+    machine: Machine
+    resumed_layers: int
+    parameters: int
+    warnings: list[str]
+    files: Annotated[dict[str, str], Field(min_length=1)]  # SHA-256 by name
+    kv_amax: dict[str, dict[str, float]]  # by attention block, of its "keys" and "values"
+    tensors: dict[str, Json]
+    modules: dict[str, Module]
+
+    @field_validator("export")
+    @classmethod
+    def _is_known(cls, export: str) -> str:
+        if export not in EXPORTS:
+            raise ValueError(f"it should be one of {', '.join(EXPORTS)}")
+        return export
+
+    @property
+    def is_custom(self) -> bool:
+        """Whether the source was a torch module, which has no files."""
+        return not self.source.files
+
+    @property
+    def model_files(self) -> list[str]:
+        """The weights, and the configs and code that give them their meaning. Not the tokenizer or the licence."""
+        return [file for file in self.files if not is_side_file(file) and not file.endswith(".txt")]
+
+    @property
+    def shard_hashes(self) -> dict[str, str]:
+        return {file: sha for file, sha in self.files.items() if _SHARD.fullmatch(file)}

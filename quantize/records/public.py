@@ -1,4 +1,4 @@
-"""What checkpoint/ may say of a run. All else is the user's, and stays in the run's folder.
+"""Decides what checkpoint/ may say of a run. All else is the user's, and stays in the run's folder.
 
 Numbers and switches are public. Text is public only under the keys that this file lists, so a setting that is added
 later is withheld until it is listed here.
@@ -17,32 +17,33 @@ from quantize.config.files import YAML_SUFFIXES
 from quantize.config.locations import CONF, RECIPES, shipped
 from quantize.config.recipe import Recipe
 from quantize.jsonfile import Json
+from quantize.records.manifest import (
+    Calibration,
+    CalibrationTask,
+    Manifest,
+    Module,
+    Origin,
+    RecordedEval,
+    RecordedRecipe,
+    RecordedSettings,
+    RecordedTask,
+    Source,
+)
+from quantize.records.metrics import Metrics, Scoring
 from quantize.source.files import Files
 
 PRIVATE = "(private)"
 
 # The sections of a manifest that describe only the checkpoint and the software.
-_PUBLIC_SECTIONS = (
-    *("format_version", "export", "serve", "versions", "machine"),
-    *("resumed_layers", "parameters", "files", "kv_amax", "tensors"),
-)
-_PUBLIC_SETTINGS = (
-    "device",
-    "compute_dtype",
-    "hardware",
-    "revision",
-    "tokens",
-    "name",
-    "config_style",
-    "pre_tokenizer",
-)
+_PUBLIC_SECTIONS = {"format_version", "upgraded_from", "export", "serve", "versions", "machine", "resumed_layers"}
+_PUBLIC_SECTIONS |= {"parameters", "files", "kv_amax", "tensors"}
+_PUBLIC_SETTINGS = {"device", "compute_dtype", "hardware", "revision"}
+_PUBLIC_SETTINGS |= {"tokens", "name", "config_style", "pre_tokenizer"}  # under eval and export
+_PUBLIC_OF_RECIPE = {"export", "calibrator", "ladder", "kv_cache", "serve", "misfit", "roleless", "folds", "tiling"}
+_PUBLIC_OF_RECIPE |= {"roles", "names", "layers", "part", "scheme", "scale_encoding"}  # in a rule
 _PUBLIC_OF_TASK = ("builtin", "written_by", "encoding", "hub", "revision", "subset", "split", "files")
-_PUBLIC_OF_DRAWING = (*_PUBLIC_OF_TASK, "prompts", "read", "sha256")
-_DRAWING_KEYS = ("tokens", "source", "share", "sha256", "samples", "images", "rows", "roles")
-_PUBLIC_OF_RECIPE = (
-    *("export", "calibrator", "ladder", "kv_cache", "serve", "misfit", "roleless", "folds", "tiling"),
-    *("roles", "names", "layers", "part", "scheme", "scale_encoding"),
-)
+_PUBLIC_OF_DRAWN_TASK = (*_PUBLIC_OF_TASK, "prompts", "read", "sha256")
+_KEYS_OF_DRAWN_TASK = ("tokens", "source", "share", "sha256", "samples", "images", "rows", "roles")
 _USUAL_SOURCE_FILE = re.compile(r"(adapter_)?(config\.json|model(-\d+-of-\d+)?\.safetensors)")
 _CHANGED_RECIPE = re.compile(r"(\w+), with ([\w, ]+) changed")
 # How those notes of a scoring begin that hold only figures and the names of modules.
@@ -52,60 +53,56 @@ _PUBLIC_SCORE_NOTES = re.compile(
 _PATH_IN_TEXT = re.compile(r"""(^|[\s'"`(\[=])(~?/|[A-Za-z]:\\)[^\s/]""")
 
 
-def public_manifest(manifest: Json, warnings: Iterable[str] = ()) -> Json:
-    """The manifest for checkpoint/. `warnings` replace the full manifest's, and must come from `public_notes`."""
-    source, settings = manifest["source"], manifest["settings"]
-    calibration = manifest["calibration"]
-    names = public_task_names(calibration["tasks"] if calibration else ())
-    sections = {key: manifest[key] for key in _PUBLIC_SECTIONS if key in manifest} | {
-        "recipe_name": manifest["recipe_name"] if manifest["recipe_name"] in shipped(RECIPES) else "custom",
-        "recipe": _recipe(manifest["recipe"]),
-        "settings": _settings(settings, source),
-        "custom": manifest["custom"] and PRIVATE,
-        "source": _source(source),
-        "calibration": calibration and _calibration(calibration, names),
+def public_manifest(manifest: Manifest, warnings: Iterable[str] = ()) -> Manifest:
+    """Return the manifest for checkpoint/. `warnings` replace the full one's, and must come from `public_notes`."""
+    full = manifest.as_json()
+    names = public_task_names(manifest.calibration.tasks if manifest.calibration else ())
+    sections = {key: value for key, value in full.items() if key in _PUBLIC_SECTIONS} | {
+        "recipe_name": manifest.recipe_name if manifest.recipe_name in shipped(RECIPES) else "custom",
+        "recipe": _recipe(manifest.recipe),
+        "settings": _settings(manifest.settings, manifest.source),
+        "custom": manifest.custom and PRIVATE,
+        "source": _source(manifest.source),
+        "calibration": manifest.calibration and _calibration(manifest.calibration, names),
         "warnings": list(warnings),
-        "modules": {name: _module(module, names) for name, module in manifest["modules"].items()},
+        "modules": {name: _module(module, names) for name, module in manifest.modules.items()},
     }
-    return {key: sections[key] for key in manifest if key in sections}
+    return Manifest.model_validate(sections)
 
 
-def public_metrics(metrics: Json) -> Json:
-    """The metrics for the model card, whose template picks among the rest of them."""
-    return metrics | {
-        "warnings": [],
-        "eval": metrics["eval"] and _scoring(metrics["eval"]),
-        "earlier_evals": [_scoring(result) for result in metrics.get("earlier_evals", ())],
-    }
+def public_metrics(metrics: Metrics) -> Metrics:
+    """Return the metrics for the model card, whose template picks among the rest of them."""
+    earlier = list(map(_scoring, metrics.earlier_evals))
+    return metrics.replace(warnings=[], eval=metrics.eval and _scoring(metrics.eval), earlier_evals=earlier)
 
 
 def public_notes(notes: Iterable[str], source: Files) -> list[str]:
-    """Of notes about the model and the recipe, those that quote no path. An error's text may hold one."""
+    """Return those notes about the model and the recipe that quote no path. An error's text may hold one."""
     folders = [origin.name for origin in source.origins if not origin.revision]
     return [note for note in notes if not _PATH_IN_TEXT.search(note) and not any(name in note for name in folders)]
 
 
 def count_of_private(count: int) -> list[str]:
-    """A note that stands in for those that are withheld, if any are."""
+    """Return a note that stands in for those that are withheld, if any are."""
     return [f"Further notes ({count:,}) stay in the run's metrics.json, since they may be private."] if count else []
 
 
 def public_task_names(names: Collection[str]) -> dict[str, str]:
-    """Shipped names stay. Others are numbered in their alphabetical order, by which samples are dealt."""
+    """Map each task to its public name: a shipped name, or its number in the order by which samples are dealt."""
     if all(name in _shipped_data_words() for name in names):
         return {name: name for name in names}
     return {name: f"task_{rank:0{len(str(len(names)))}}" for rank, name in enumerate(sorted(names), 1)}
 
 
 def private_keys(content: Any, key: str) -> list[str]:
-    """The dotted keys under `key` whose values were withheld."""
+    """Return the dotted keys under `key` whose values were withheld."""
     if isinstance(content, dict):
         return [inner for name, value in content.items() for inner in private_keys(value, f"{key}.{name}")]
     return [key] if content == PRIVATE or (isinstance(content, list) and PRIVATE in content) else []
 
 
 def _withheld(content: Any, public_keys: Collection[str], key: str = "") -> Any:
-    """`content` with PRIVATE in place of all text, but for what lies under one of `public_keys`."""
+    """Return `content` with PRIVATE in place of all text, but for what lies under one of `public_keys`."""
     if isinstance(content, dict):
         return {name: _withheld(value, public_keys, name) for name, value in content.items()}
     if isinstance(content, list):
@@ -113,93 +110,83 @@ def _withheld(content: Any, public_keys: Collection[str], key: str = "") -> Any:
     return PRIVATE if isinstance(content, str) and key not in public_keys else content
 
 
-def _model_name(origin: Json) -> str:
-    """Only a repository on the hub has a revision."""
-    return str(origin["model"]) if origin["revision"] else PRIVATE
+def _model_name(origin: Origin) -> str:
+    return origin.model if origin.revision else PRIVATE
 
 
-def _source(source: Json) -> Json:
-    base = source.get("base")
-    is_on_hub = bool((base or source)["revision"])
+def _source(source: Source) -> Source:
+    is_on_hub = bool((source.base or source).revision)
     files = {
         file if is_on_hub or _USUAL_SOURCE_FILE.fullmatch(file) else f"{PRIVATE} {number}": sha256
-        for number, (file, sha256) in enumerate(source["files"].items(), 1)
+        for number, (file, sha256) in enumerate(source.files.items(), 1)
     }
-    public = {"model": _model_name(source), "revision": source["revision"], "files": files}
-    return public | ({"base": {"model": _model_name(base), "revision": base["revision"]}} if base else {})
+    base = Origin(model=_model_name(source.base), revision=source.base.revision) if source.base else None
+    return Source(model=_model_name(source), revision=source.revision, files=files, base=base)
 
 
-def _settings(settings: Json, source: Json) -> Json:
-    public: Json = _withheld(settings, _PUBLIC_SETTINGS)
-    for key, origin in (("model", source), ("base_model", source.get("base") or source)):
-        if settings.get(key):
-            public[key] = _model_name(origin)
-    if tasks := settings["eval"].get("tasks"):
-        public["eval"]["tasks"] = [PRIVATE if _is_own_task(task) else task for task in tasks]
-    names = public_task_names(settings["data"]["tasks"])
-    public["data"] = {"tasks": {names[name]: _task_settings(task) for name, task in settings["data"]["tasks"].items()}}
+def _settings(settings: RecordedSettings, source: Source) -> Json:
+    public: Json = _withheld(settings.as_json(), _PUBLIC_SETTINGS)
+    public["model"] = settings.model and _model_name(source)
+    public["base_model"] = settings.base_model and _model_name(source.base or source)
+    public["eval"]["tasks"] = [PRIVATE if _is_task_file(task) else task for task in settings.eval.tasks]
+    names = public_task_names(settings.data.tasks)
+    public["data"] = {"tasks": {names[name]: _task_settings(task) for name, task in settings.data.tasks.items()}}
     return public
 
 
-def _is_own_task(name: str) -> bool:
-    """lm-eval takes a file, or else the name of a task that it ships."""
+def _is_task_file(name: str) -> bool:
+    """lm-eval takes a user's file, or else the name of a task that it ships."""
     return PurePath(name).suffix.lower() in YAML_SUFFIXES
 
 
-def _task_settings(task: Json) -> Json:
-    """The columns of the shipped hub sets are public, since anyone needs them to draw the same samples."""
-    known = [key for key, value in task.items() if task["hub"] and str(value) in _shipped_data_words()]
-    public: Json = _withheld(task, (*_PUBLIC_OF_TASK, *known))
-    return public
+def _task_settings(task: RecordedTask) -> Json:
+    # The columns of the shipped hub sets are public, since anyone needs them to draw the same samples.
+    known = [key for key, value in task if task.hub and str(value) in _shipped_data_words()]
+    return _withheld(task.as_json(), (*_PUBLIC_OF_TASK, *known))
 
 
-def _recipe(recipe: Json) -> Json:
-    public: Json = _withheld(recipe, _PUBLIC_OF_RECIPE)
-    description = str(recipe.get("description", ""))
-    changed = _CHANGED_RECIPE.fullmatch(description)
+def _recipe(recipe: RecordedRecipe) -> Json:
+    public: Json = _withheld(recipe.as_json(), _PUBLIC_OF_RECIPE)
+    changed, shipped_words = _CHANGED_RECIPE.fullmatch(recipe.description), _shipped_recipe_words()
     is_derived = changed and changed[1] in shipped(RECIPES) and Recipe.model_fields.keys() >= {*changed[2].split(", ")}
-    public["description"] = description if is_derived or description in _shipped_recipe_words() else ""
-    is_shipped_demo = str(recipe.get("demo_model")) in _shipped_recipe_words()
-    public["demo_model"] = recipe["demo_model"] if is_shipped_demo else Recipe.model_fields["demo_model"].default
+    public["description"] = recipe.description if is_derived or recipe.description in shipped_words else ""
+    default_demo = Recipe.model_fields["demo_model"].default
+    public["demo_model"] = recipe.demo_model if recipe.demo_model in shipped_words else default_demo
     return public
 
 
-def _calibration(calibration: Json, names: dict[str, str]) -> Json:
-    public: Json = _withheld(calibration, ("sha256",))
-    return public | {
-        "tasks": {names[name]: _drawing(task) for name, task in calibration["tasks"].items()},
-        "matrices_reached": {names[name]: count for name, count in calibration["matrices_reached"].items()},
+def _calibration(calibration: Calibration, names: dict[str, str]) -> Json:
+    return _withheld(calibration.as_json(), ("sha256",)) | {
+        "tasks": {names[name]: _calibration_task(task) for name, task in calibration.tasks.items()},
+        "matrices_reached": {names[name]: count for name, count in calibration.matrices_reached.items()},
     }
 
 
-def _drawing(task: Json) -> Json:
-    """What was drawn from one task. Unused columns are counted, and not named."""
-    public: Json = _withheld({key: task[key] for key in _DRAWING_KEYS if key in task}, _PUBLIC_OF_DRAWING)
-    if unused := task.get("unused"):
-        cells = sum(unused.get("columns", {}).values())
-        public["unused"] = {"columns": {PRIVATE: cells} if cells else {}, "by_template": unused.get("by_template", {})}
+def _calibration_task(task: CalibrationTask) -> Json:
+    kept = {key: value for key, value in task.as_json().items() if key in _KEYS_OF_DRAWN_TASK}
+    public: Json = _withheld(kept, _PUBLIC_OF_DRAWN_TASK)
+    if task.unused:  # columns are counted, and not named
+        cells, by_template = sum(task.unused.get("columns", {}).values()), task.unused.get("by_template", {})
+        public["unused"] = {"columns": {PRIVATE: cells} if cells else {}, "by_template": by_template}
     return public
 
 
-def _module(module: Json, names: dict[str, str]) -> Json:
-    tokens = module.get("tokens")
-    return (
-        module | {"tokens": {names.get(task, PRIVATE): count for task, count in tokens.items()}} if tokens else module
+def _module(module: Module, names: dict[str, str]) -> Module:
+    tokens = module.tokens and {names.get(task, PRIVATE): count for task, count in module.tokens.items()}
+    return module.replace(tokens=tokens)
+
+
+def _scoring(scoring: Scoring) -> Scoring:
+    names = public_task_names(scoring.scores.tasks)
+    notes = [note for note in scoring.warnings if _PUBLIC_SCORE_NOTES.match(note)]
+    public = scoring.replace(
+        settings=RecordedEval(data=scoring.settings.data and "private text", tasks=[]),
+        scores=scoring.scores.replace(tasks={names[name]: scores for name, scores in scoring.scores.tasks.items()}),
+        warnings=notes + count_of_private(len(scoring.warnings) - len(notes)),
     )
-
-
-def _scoring(result: Json) -> Json:
-    by_task = result["scores"]["tasks"]
-    names = public_task_names(by_task)
-    notes = [note for note in result["warnings"] if _PUBLIC_SCORE_NOTES.match(note)]
-    public: Json = result | {
-        "settings": {"data": result["settings"]["data"] and "private text"},
-        "scores": result["scores"] | {"tasks": {names[name]: scores for name, scores in by_task.items()}},
-        "warnings": notes + count_of_private(len(result["warnings"]) - len(notes)),
-    }
-    if "task_scores" in result and any(map(_is_own_task, result["settings"].get("tasks", ()))):
-        del public["task_scores"]  # a task's file names the task, its metrics and its filters
-        public["warnings"].append("The scores of private lm-eval tasks stay in the run's metrics.json.")
+    if scoring.task_scores and any(map(_is_task_file, scoring.settings.tasks)):  # its file names the task's metrics
+        note = "The scores of private lm-eval tasks stay in the run's metrics.json."
+        return public.replace(task_scores=None).noting(note)
     return public
 
 

@@ -10,7 +10,10 @@ from urllib.parse import quote
 import jinja2
 
 from quantize.jsonfile import Json
-from quantize.report import evidence, facts
+from quantize.records.manifest import Manifest
+from quantize.records.metrics import Metrics
+from quantize.report import evidence, facts, serving
+from quantize.report.pages import write_text
 from quantize.report.terminal import one_line, size
 from quantize.source.licence import Licence
 
@@ -21,16 +24,14 @@ _IDENTIFIER = re.compile(r"[\w.+-]+")
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 
 
-def write_card(checkpoint: Path, manifest: Json, metrics: Json, licence: Licence) -> None:
+def write_card(checkpoint: Path, manifest: Manifest, metrics: Metrics, licence: Licence) -> None:
     links = [(file, quote(file, errors="replace")) for file in licence.files]
     if licence.link and licence.link not in licence.files:
         links.append((licence.link, _address(licence.link)))
     context = {"manifest": manifest, "metrics": metrics, "licence": licence, "links": links}
-    text = _sealed(
-        _template().render(context, facts=facts, evidence=evidence, front_matter=_front_matter(manifest, licence))
-    )
+    text = _sealed(_template().render(context, front_matter=_front_matter(manifest, licence)))
     if not (card := checkpoint / CARD).exists() or card.read_bytes() != text.encode():
-        facts.write_text(card, text)
+        write_text(card, text)
 
 
 def is_unedited(card: Path) -> bool:
@@ -42,7 +43,7 @@ def _sealed(body: str) -> str:
     return body + _SEAL.format(hashlib.sha256(body.encode()).hexdigest()[:16])
 
 
-def _front_matter(manifest: Json, licence: Licence) -> str:
+def _front_matter(manifest: Manifest, licence: Licence) -> str:
     from huggingface_hub import ModelCardData
 
     ids = list(filter(_IDENTIFIER.fullmatch, licence.ids))
@@ -50,15 +51,15 @@ def _front_matter(manifest: Json, licence: Licence) -> str:
         "license": ids[0] if len(ids) == 1 else ids or None,
         "license_name": licence.name if _IDENTIFIER.fullmatch(licence.name or "") else None,
         "license_link": licence.link and _address(licence.link),
-        "tags": ["quantized", manifest["export"]],
+        "tags": ["quantized", manifest.export],
     }
-    if manifest["source"]["revision"]:
-        keys |= {"base_model": manifest["source"]["model"], "base_model_relation": "quantized"}
+    if manifest.source.revision:
+        keys |= {"base_model": manifest.source.model, "base_model_relation": "quantized"}
     return ModelCardData(**keys).to_yaml()
 
 
 class _Markdown(str):
-    """Needs no more escaping."""
+    """Text of this class is not escaped again."""
 
 
 @cache
@@ -71,6 +72,7 @@ def _template() -> jinja2.Template:
         keep_trailing_newline=True,
     )
     environment.filters |= {"size": size, "table": _table, "fenced": _fenced, "verbatim": _Markdown}
+    environment.globals |= {"evidence": evidence, "facts": facts, "serving": serving}
     return environment.get_template("card.md.jinja")
 
 
@@ -79,7 +81,7 @@ def _address(link: str) -> str:
 
 
 def _text(text: object) -> str:
-    """Markdown that reads as `text`, anywhere but at the start of a line."""
+    """Escape `text` as Markdown, for any place but the start of a line."""
     return _MARKUP.sub(r"\\\g<0>", one_line(text))
 
 

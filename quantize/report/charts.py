@@ -60,7 +60,7 @@ def _picture(draw: Callable[P, Figure]) -> Callable[P, str]:
 
 @_picture
 def error_map(schemes: Mapping[str, Grid]) -> Figure:
-    """Each scheme has its own scale. On a common one, the gap between schemes would hide all else."""
+    """Draw each scheme on its own scale. On a common one, the gap between schemes would hide all else."""
     return _heat_maps(schemes, lambda grid: (np.nanmin(grid.values), np.nanmax(grid.values)))
 
 
@@ -138,14 +138,12 @@ def range_lines(grid: Grid) -> Figure:
 
 @_picture
 def run_scores(source_bytes: int, output_bytes: int, kl: float, tasks: Sequence[tuple[str, float, float]]) -> Figure:
-    """`tasks` are names with their KL and its standard error."""
+    """Draw size against KL, and the `tasks`: each has a name, its KL and the standard error of that."""
     figure = Figure(figsize=(_WIDTH, max(2.4, 0.6 + 0.22 * len(tasks))))
     left, right = figure.subplots(1, 2)
     factor = _size_axes(left, source_bytes)
-    for name, count, value, colour in (
-        ("this checkpoint", output_bytes, kl, _BLUE),
-        ("source", source_bytes, 0, _GREY),
-    ):
+    points = (("this checkpoint", output_bytes, kl, _BLUE), ("source", source_bytes, 0, _GREY))
+    for name, count, value, colour in points:
         left.plot(count / factor, value, "o", color=colour, markersize=8, clip_on=False)
         left.annotate(name, (count / factor, value), (0, 9), textcoords="offset points", ha="center")
     left.set(xlim=(0, 1.15 * max(source_bytes, output_bytes) / factor), ylim=(0, 1.3 * kl if kl > 0 else 1))
@@ -159,7 +157,7 @@ def run_scores(source_bytes: int, output_bytes: int, kl: float, tasks: Sequence[
 
 @_picture
 def front(points: Sequence[tuple[str, int, float, float, bool]]) -> Figure:
-    """Each point has a label, its bytes, its KL, that one's standard error, and whether it is on the Pareto front."""
+    """Draw runs by size and KL. A point is a label, bytes, KL, standard error, and whether it is on the front."""
     figure = Figure(figsize=(_WIDTH, 4))
     axes = figure.subplots()
     factor = _size_axes(axes, max(point[1] for point in points))
@@ -194,8 +192,8 @@ def _size_axes(axes: Axes, largest: int) -> float:
 
 
 def _layer_ticks(axis: Axis, layers: Sequence[str], most: int) -> None:
-    room = most if all(map(str.isdigit, layers)) else min(most, 10)
-    step = math.ceil(len(layers) / room)
+    most_ticks = most if all(map(str.isdigit, layers)) else min(most, 10)
+    step = math.ceil(len(layers) / most_ticks)
     axis.set_ticks(range(0, len(layers), step), layers[::step])
     axis.set_label_text("layer")
 

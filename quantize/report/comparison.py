@@ -1,5 +1,6 @@
 """Which runs may be set side by side, what tells them apart, and which of them no other beats."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from quantize.jsonfile import Json, digest
+from quantize.records.manifest import Manifest
+from quantize.records.metrics import Metrics
 from quantize.report import facts
 
 _SCORES = ("kl", "kl_stderr", "top1_agreement", "perplexity", "source_perplexity")
@@ -47,31 +50,30 @@ class Group:
     front: list[int]  # positions in `entries`
 
 
-def entry(folder: Path, manifest: Json, metrics: Json) -> Entry:
-    result, source = metrics["eval"], manifest["source"]
-    scores: Json = result["scores"] if result else dict.fromkeys(_SCORES)
-    figures: Json = {key: None if scores[key] is None else float(scores[key]) for key in _SCORES}
+def entry(folder: Path, manifest: Manifest, metrics: Metrics) -> Entry:
+    scoring, source = metrics.eval, manifest.source
+    figures: Json = {key: scoring and getattr(scoring.scores, key) for key in _SCORES}
     return Entry(
         folder=str(folder),
         model=facts.model_name(manifest),
-        source_id=digest(sorted(source["files"].items()) or source["model"])[:12],
-        text=facts.scoring_text(result) if result else None,
-        text_id=digest([result["data"]["sha256"], scores["tokens"]])[:12] if result else None,
-        recipe=manifest["recipe_name"],
+        source_id=digest(sorted(source.files.items()) or source.model)[:12],
+        text=facts.scoring_text(scoring) if scoring else None,
+        text_id=digest([scoring.data.sha256, scoring.scores.tokens])[:12] if scoring else None,
+        recipe=manifest.recipe_name,
         settings=_settings(manifest),
-        export=manifest["export"],
-        size_bytes=int(metrics["output_bytes"]),
-        bits_per_weight=float(metrics["bits_per_weight"]),
-        seconds=round(sum(metrics["seconds"].values()), 2),
-        peak_memory_bytes=int(metrics["peak_memory_bytes"]),
+        export=manifest.export,
+        size_bytes=metrics.output_bytes,
+        bits_per_weight=metrics.bits_per_weight,
+        seconds=round(sum(metrics.seconds.values()), 2),
+        peak_memory_bytes=metrics.peak_memory_bytes,
         **figures,
     )
 
 
 def grouped(entries: Iterable[Entry]) -> list[Group]:
     alike: dict[tuple[str, str | None], dict[str, Entry]] = defaultdict(dict)
-    for one in entries:
-        alike[one.source_id, one.text_id][one.folder] = one
+    for run in entries:
+        alike[run.source_id, run.text_id][run.folder] = run
     members = [sorted(by_folder.values(), key=_rank) for by_folder in alike.values()]
     titles = Counter((runs[0].model, runs[0].text) for runs in members)
     groups = []
@@ -98,7 +100,7 @@ def _front(runs: Sequence[Entry]) -> list[int]:
 
 
 def _labels(runs: Sequence[Entry]) -> list[str]:
-    """The recipe's name, with the settings in which its runs differ. The folder's name settles the rest."""
+    """Label each run with its recipe and the settings in which it differs, and if need be with its folder's name."""
     labels = []
     for run in runs:
         namesakes = [other for other in runs if other.recipe == run.recipe]
@@ -115,21 +117,19 @@ def _labels(runs: Sequence[Entry]) -> list[str]:
     ]
 
 
-def _settings(manifest: Json) -> dict[str, str]:
-    settings = manifest["settings"]
-    recipe = {key: value for key, value in manifest["recipe"].items() if key not in ("description", "demo_model")}
-    chosen = recipe | {"export": manifest["export"]}
-    if manifest["calibration"] and manifest["source"]["files"]:
-        tasks = settings["data"]["tasks"].values()
-        sources = (
-            PurePath(task["path"]).name
-            if task["path"]
-            else task["hub"] or ("self" if task.get("written_by") else "builtin")
-            for task in tasks
+def _settings(manifest: Manifest) -> dict[str, str]:
+    """Return the settings that decide a checkpoint's bytes, by the names that labels give them."""
+    settings = manifest.settings
+    chosen = manifest.recipe.model_dump(exclude={"description", "demo_model"}) | {"export": manifest.export}
+    chosen["rules"] = chosen.pop("rules")  # last, since a label has only the first few keys that differ
+    if manifest.calibration and not manifest.is_custom:
+        sources = dict.fromkeys(
+            PurePath(task.path).name if task.path else task.hub or ("self" if task.written_by else "builtin")
+            for task in settings.data.tasks.values()
         )
-        chosen |= {"data": list(dict.fromkeys(sources)), "calib": settings["calib"], "seed": settings["seed"]}
-    options = {key: value for key, value in settings["export"].items() if key != "name"}
-    rest = {"export": options, "shard_size": settings["shard_size"], "device": settings["device"]}
+        chosen |= {"data": list(sources), "calib": settings.calib, "seed": settings.seed}
+    options = {key: value for key, value in settings.export.items() if key != "name"}
+    rest = {"export": options, "shard_size": settings.shard_size, "device": settings.device}
     return dict([*_flat(chosen), *_flat(rest)])
 
 
@@ -140,4 +140,4 @@ def _flat(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
     elif isinstance(value, list):
         yield key, "+".join(map(str, value))
     else:
-        yield key, {None: "null", True: "true", False: "false"}[value] if isinstance(value, bool | None) else str(value)
+        yield key, json.dumps(value) if isinstance(value, bool | None) else str(value)

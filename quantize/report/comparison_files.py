@@ -1,42 +1,33 @@
-"""A comparison as a table on the terminal, as JSON, as CSV and as a page."""
+"""Presents a comparison of runs: as a table on the terminal, as JSON, as CSV and as a page."""
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from pathlib import Path
 
-from quantize.errors import QuantizeError
 from quantize.jsonfile import Json
 from quantize.report import facts
 from quantize.report.comparison import Group
-from quantize.report.pages import REPORT, is_page, write_page
+from quantize.report.pages import REPORT, is_page, require_replaceable, write_page, write_text
 from quantize.report.terminal import figure, one_line, say, size, table
 
 CSV = "comparison.csv"
 _HEADER = ("#", "run", "front", "size", "bits a weight", "KL", "std. error", "top-1", "perplexity", "time", "memory")
 _ON_THE_TERMINAL = ("front", "run", "size", "bits a weight", "KL", "perplexity", "time", "memory")  # for 80 columns
-_FIELDS = (
-    *("model", "recipe", "export", "size_bytes", "bits_per_weight", "kl", "kl_stderr", "top1_agreement"),
-    *("perplexity", "source_perplexity", "seconds", "peak_memory_bytes", "source_id", "text_id", "folder"),
-)
+_FIELDS = ["model", "recipe", "export", "size_bytes", "bits_per_weight", "kl", "kl_stderr", "top1_agreement"]
+_FIELDS += ["perplexity", "source_perplexity", "seconds", "peak_memory_bytes", "source_id", "text_id", "folder"]
 _CSV_START = b'"group","run","pareto",'
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
 
 
 def check_destination(folder: Path) -> None:
-    """A comparison replaces an earlier comparison, and nothing else."""
-    if folder.exists() and not folder.is_dir():
-        raise QuantizeError(f"out={folder} is a file. Give a folder.")
-    page, sheet = folder / REPORT, folder / CSV
-    for path, is_ours in ((page, lambda: is_page(page, "comparison")), (sheet, lambda: _is_sheet(sheet))):
-        if path.is_symlink() or (path.exists() and not is_ours()):
-            raise QuantizeError(f"The comparison would replace {path}, which no comparison wrote. Choose another out.")
+    require_replaceable(folder, {REPORT: lambda page: is_page(page, "comparison"), CSV: _is_sheet})
 
 
 def records(groups: Sequence[Group]) -> list[Json]:
-    """One for each run. Scores are alike only within a `group`; `pareto` is None for a run that has none."""
+    """Return a record for each run. Scores compare only within a `group`, and `pareto` is None without scores."""
     return [
         {"group": number, "run": label, "pareto": None if run.kl is None else at in group.front}
         | {field: getattr(run, field) for field in _FIELDS}
@@ -49,7 +40,7 @@ def write_comparison(folder: Path, groups: Sequence[Group], left_out: Sequence[s
     folder.mkdir(parents=True, exist_ok=True)
     sheet, rows = io.StringIO(), records(groups)
     csv.writer(sheet, quoting=csv.QUOTE_NONNUMERIC).writerows([rows[0], *(map(_cell, row.values()) for row in rows)])
-    facts.write_text(folder / CSV, sheet.getvalue())
+    write_text(folder / CSV, sheet.getvalue())
     shown = [(group, cells, _chart(group, cells)) for group, cells in _tables(groups)]
     write_page(folder, "comparison", groups=shown, header=_HEADER, verdict=_verdict(groups), left_out=left_out)
 
@@ -61,7 +52,8 @@ def print_comparison(folder: Path, groups: Sequence[Group], left_out: Sequence[s
         table(["", *_ON_THE_TERMINAL[1:]], ([row[at] for at in columns] for row in rows), left=2)
     if groups:
         say("", one_line(_verdict(groups)))
-    say(*["", *map(one_line, left_out)] if left_out else [])
+    if left_out:
+        say("", *map(one_line, left_out))
     if groups:
         say("", f"Table     {folder / CSV}", f"Report    {folder / REPORT}")
 
@@ -73,21 +65,20 @@ def _is_sheet(path: Path) -> bool:
 
 def _cell(value: object) -> object:
     """An apostrophe keeps a spreadsheet from reading text as a formula."""
-    return "'" * bool(_FORMULA.match(value)) + one_line(value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return f"'{one_line(value)}" if _FORMULA.match(value) else one_line(value)
 
 
-def _tables(groups: Sequence[Group]) -> Iterator[tuple[Group, list[tuple[str, ...]]]]:
-    firsts = accumulate((len(group.entries) for group in groups), initial=1)
-    for group, first in zip(groups, firsts, strict=False):
-        rows: list[tuple[str, ...]] = [
-            (
-                *(str(first + at), label, "*" * (at in group.front), size(run.size_bytes)),
-                *(f"{run.bits_per_weight:.2f}", figure(run.kl, ".4f"), figure(run.kl_stderr, ".4f")),
-                *(figure(run.top1_agreement, ".1%"), figure(run.perplexity, ",.2f")),
-                *(facts.duration(run.seconds), size(run.peak_memory_bytes)),
-            )
-            for at, (label, run) in enumerate(zip(group.labels, group.entries, strict=True))
-        ]
+def _tables(groups: Sequence[Group]) -> Iterator[tuple[Group, list[list[str]]]]:
+    numbers = itertools.count(1)
+    for group in groups:
+        rows = []
+        for at, (label, run) in enumerate(zip(group.labels, group.entries, strict=True)):
+            row = [str(next(numbers)), label, "*" if at in group.front else "", size(run.size_bytes)]
+            row += [f"{run.bits_per_weight:.2f}", figure(run.kl, ".4f"), figure(run.kl_stderr, ".4f")]
+            row += [figure(run.top1_agreement, ".1%"), figure(run.perplexity, ",.2f")]
+            rows.append([*row, facts.duration(run.seconds), size(run.peak_memory_bytes)])
         yield group, rows
 
 
@@ -114,10 +105,6 @@ def _chart(group: Group, rows: Sequence[Sequence[str]]) -> str | None:
         return None
     from quantize.report import charts  # matplotlib takes a while to import
 
-    return charts.front(
-        [
-            (rows[at][0], run.size_bytes, run.kl, run.kl_stderr or 0.0, at in group.front)
-            for at, run in enumerate(group.entries)
-            if run.kl is not None
-        ]
-    )
+    scored = ((at, run, run.kl) for at, run in enumerate(group.entries) if run.kl is not None)
+    points = [(rows[at][0], run.size_bytes, kl, run.kl_stderr or 0.0, at in group.front) for at, run, kl in scored]
+    return charts.front(points)

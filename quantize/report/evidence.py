@@ -4,6 +4,7 @@ import json
 from collections import Counter
 
 from quantize.jsonfile import Json
+from quantize.records.metrics import Scoring
 from quantize.report.terminal import figure, one_line, quoted_lines, say, table
 
 POSITION_HEADER = ("position", "tokens", "KL", "std. error")
@@ -13,28 +14,26 @@ _WORTH_A_LOOK = ("regression", "implausible")
 _MOST_SHOWN = 5
 
 
-def position_rows(scores: Json) -> list[tuple[str, ...]]:
-    """None for short samples, or for scores of an earlier release."""
-    spans = scores.get("positions", ())
+def position_rows(scoring: Scoring) -> list[tuple[str, ...]]:
+    """Return the KL by position, unless the samples are short."""
+    if not (spans := scoring.scores.positions) or spans[-1].last < _LONG_CONTEXT:
+        return []
     return [
-        (
-            f"{one['first']:,}-{one['last']:,}",
-            f"{one['tokens']:,}",
-            figure(one["kl"], ".4f"),
-            figure(one["kl_stderr"], ".4f"),
-        )
-        for one in (spans if spans and spans[-1]["last"] >= _LONG_CONTEXT else ())
+        (f"{span.first:,}-{span.last:,}", f"{span.tokens:,}", figure(span.kl, ".4f"), figure(span.kl_stderr, ".4f"))
+        for span in spans
     ]
 
 
-def task_rows(result: Json) -> list[tuple[str, ...]]:
-    return [
-        (
-            *(row["task"], row["metric"], figure(row["items"], ","), figure(row["source"], ".4f")),
-            *(figure(row["checkpoint"], ".4f"), figure(row["difference"]["mean"], "+.4f"), interval(row["difference"])),
-        )
-        for row in result.get("task_scores", {}).get("rows", ())
-    ]
+def task_rows(scoring: Scoring) -> list[tuple[str, ...]]:
+    rows = []
+    for row in scoring.task_scores["rows"] if scoring.task_scores else ():
+        scores, gap = (figure(row[model], ".4f") for model in ("source", "checkpoint")), row["difference"]
+        rows.append((row["task"], row["metric"], figure(row["items"], ","), *scores, *difference_cells(gap)))
+    return rows
+
+
+def difference_cells(difference: Json) -> tuple[str, str]:
+    return figure(difference["mean"], "+.4f"), interval(difference)
 
 
 def interval(difference: Json) -> str:
@@ -46,26 +45,27 @@ def prompt_tally(entries: list[Json]) -> str:
     return f"{len(entries)} of your own: " + ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
 
 
-def parting(entry: Json) -> str:
+def _where_they_part(entry: Json) -> str:
     if not (where := entry["parting"]):
         return f"The answers are the same, over {entry['checkpoint']['tokens']:,} tokens."
     theirs, ours = where["source"], where["checkpoint"]
-    after = f", after {_quoted('...' * (len(where['after']) > 40) + where['after'][-40:])}" if where["after"] else ""
-    chances = [figure(one["source_probability"], ".1%") for one in (theirs, ours)]
+    shared = where["after"] if len(where["after"]) <= 40 else f"...{where['after'][-40:]}"
+    after = f", after {_quoted(shared)}" if shared else ""
+    chances = [figure(choice["source_probability"], ".1%") for choice in (theirs, ours)]
     return (
         f"They part at token {where['token']:,}{after}: the source writes {_quoted(theirs['text'])} and the checkpoint "
         f"{_quoted(ours['text'])}. The source gives those {chances[0]} and {chances[1]}."
     )
 
 
-def print_evidence(result: Json) -> None:
-    if rows := position_rows(result["scores"]):
+def print_evidence(scoring: Scoring) -> None:
+    if rows := position_rows(scoring):
         say("")
         table(POSITION_HEADER, rows)
-    if rows := task_rows(result):
+    if rows := task_rows(scoring):
         say("")
         table(TASK_HEADER, rows, left=2)
-    if entries := result.get("prompts"):
+    if entries := scoring.prompts:
         say("", f"Prompts   {prompt_tally(entries)}")
         for entry in [entry for entry in entries if entry["verdict"] in _WORTH_A_LOOK][:_MOST_SHOWN]:
             say("", *quoted_lines(entry["verdict"], entry["prompt"]), *_answers(entry))
@@ -74,7 +74,7 @@ def print_evidence(result: Json) -> None:
 def print_answers(entry: Json) -> None:
     say(*_answers(entry))
     if entry["source"]:
-        say("", one_line(parting(entry)))
+        say("", one_line(_where_they_part(entry)))
     if entry["verdict"] == "implausible":
         say("The source finds the checkpoint's answer implausible.")
 
@@ -84,7 +84,7 @@ def _answers(entry: Json) -> list[str]:
         line
         for who in ("source", "checkpoint")
         if (answer := entry[who])
-        for line in quoted_lines(who, answer["content"] + " [...]" * (answer["finish_reason"] == "length"))
+        for line in quoted_lines(who, answer["content"] + (" [...]" if answer["finish_reason"] == "length" else ""))
     ]
 
 

@@ -3,122 +3,77 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import yaml
 
 from quantize.config.recipe import UNCORRECTED, Recipe
 from quantize.evaluation.kl_limit import failure
-from quantize.formats.registry import EXPORTS
 from quantize.jsonfile import Json
+from quantize.records.manifest import Manifest
+from quantize.records.metrics import OverallScores, Scores, Scoring
 from quantize.report.terminal import figure
 
-ENGINES = {
-    "vllm": ("vLLM", "vllm serve {}"),
-    "sglang": ("SGLang", "python -m sglang.launch_server --model-path {}"),
-    "tensorrt_llm": ("TensorRT-LLM", "trtllm-serve {}"),
-}
 SCORE_HEADER = ("scored on", "tokens", "KL", "std. error", "KL, 99th pct", "top-1 agreement", "perplexity", "source's")
-IMATRIX_TIP = "calibrates anyway, so recipe.calibrator=imatrix lowers its experts' error in about the same time."
-_CALIBRATOR_OPTIONS = ("awq", "gptq", "sinq")
+IMATRIX_TIP = (
+    "Tip: nvfp4_moe calibrates anyway, so recipe.calibrator=imatrix lowers its experts' error in about the same time."
+)
+_CALIBRATOR_OPTIONS = {"awq", "gptq", "sinq"}
 
 
-def model_name(manifest: Json) -> str:
-    """A hub id, or a folder's name without the path to it."""
-    name = manifest["source"]["model"]
+def model_name(manifest: Manifest) -> str:
+    """Return a hub id, or a folder's name without the path to it."""
+    name = manifest.source.model
     return PurePath(name).name if PurePath(name).is_absolute() else name
 
 
-def serve_command(manifest: Json, metrics: Json, where: str) -> str:
-    """Empty if nothing is known to serve it. `where` is already quoted for a shell."""
-    verdicts, fit = metrics["serving"], metrics.get("hardware")
-    if fit and fit["support"] == "no":
-        return ""
-    if fit and verdicts.get("vllm", {}).get("status") in ("yes", "unknown"):  # the kernels that were judged are vLLM's
-        stages = fit["count"] // fit["tp"]
-        sizes = [f"--tensor-parallel-size {fit['tp']}"] * (fit["tp"] > 1) + [f"--pipeline-parallel-size {stages}"] * (
-            stages > 1
-        )
-        is_amd = fit["name"].startswith("mi")
-        own = (one for one in verdicts["vllm"].get("arguments", ()) if not (is_amd and "marlin" in one))
-        return " ".join(
-            dict.fromkeys(
-                [
-                    ENGINES["vllm"][1].format(where),
-                    *own,
-                    *fit.get("arguments", ()),
-                    *sizes,
-                    f"--max-model-len {fit['context']}",
-                ]
-            )
-        )
-    engine = next((name for name, verdict in verdicts.items() if verdict["status"] == "yes"), None)
-    if engine is None:
-        return EXPORTS[manifest["export"]].run_command(where, manifest.get("files", ()), fit and fit["context"])
-    return " ".join([ENGINES[engine][1].format(where), *verdicts[engine].get("arguments", ())])
+def load_call(manifest: Manifest, where: str) -> str:
+    return f"quantize.load({where!r}{', into=model' if manifest.is_custom else ''})"
 
 
-def load_call(manifest: Json, where: str) -> str:
-    return f"quantize.load({where!r}{'' if manifest['source']['files'] else ', into=model'})"
-
-
-def serving_rows(verdicts: Json) -> list[tuple[str, str, str]]:
-    return [(ENGINES[engine][0], one["status"], "; ".join(serving_lines(one))) for engine, one in verdicts.items()]
-
-
-def serving_lines(verdict: Json) -> list[str]:
-    """A verdict's reasons, tensor-parallel sizes and notes. Earlier releases recorded only reasons."""
-    sizes = ", ".join(map(str, verdict.get("tp_sizes", ())))
-    asked = f"tp={verdict['tp']} was asked for; " if verdict.get("tp") else ""
-    tp = [f"{asked}tensor-parallel sizes that fit: {sizes}"] if sizes else []
-    return [*verdict["reasons"], *tp, *verdict.get("notes", ())]
-
-
-def results(metrics: Json) -> list[Json]:
-    """One for each text that the checkpoint was scored on, the latest first."""
-    return [one for one in (metrics["eval"], *reversed(metrics.get("earlier_evals", ()))) if one]
-
-
-def first_failure(scorings: Iterable[Json]) -> str | None:
-    """Say why the first of these results that is past its limit is so. None if all are within theirs."""
+def first_failure(scorings: Iterable[Scoring]) -> str | None:
+    """Say why the first of these results that is past its limit is so, or return None if all are within theirs."""
     return next(filter(None, map(failure, scorings)), None)
 
 
-def matrix_tally(manifest: Json) -> str:
-    """By the calibrator that made them, which after a fallback is not the recipe's."""
-    kinds = Counter((module["scheme"], module["calibrator"]) for module in manifest["modules"].values())
+def matrix_tally(manifest: Manifest) -> str:
+    """Count the matrices by scheme and by the calibrator that made them, which after a fallback is not the recipe's."""
+    kinds = Counter((module.scheme, module.calibrator) for module in manifest.modules.values())
     return ", ".join(f"{count:,} {scheme} by {calibrator}" for (scheme, calibrator), count in kinds.most_common())
 
 
-def score_rows(scores: Json) -> list[tuple[str, ...]]:
-    rows = ([*scores["tasks"].items()] if len(scores["tasks"]) > 1 else []) + [("all", scores)]
-    return [
-        (
-            *(task, f"{row['tokens']:,}", figure(row["kl"], ".4f"), figure(row["kl_stderr"], ".4f")),
-            *(figure(row["kl_p99"], ".3f"), figure(row["top1_agreement"], ".1%")),
-            *(figure(row["perplexity"], ",.2f"), figure(row["source_perplexity"], ",.2f")),
-        )
-        for task, row in rows
-    ]
+def score_rows(scores: OverallScores) -> list[list[str]]:
+    tasks = scores.tasks if len(scores.tasks) > 1 else {}
+    return [[name, *_score_cells(row)] for name, row in (*tasks.items(), ("all", scores))]
 
 
-def scoring_text(result: Json) -> str:
-    data = result["settings"]["data"]
-    where = (PurePath(data).name or data) if data else "the built-in scoring text"
-    kinds = set(result.get("scored", {}).values()) or {"all"}  # earlier releases scored all
-    whose = "" if kinds == {"all"} else ", the assistant's only" + " in conversations" * (kinds != {"assistant"})
-    return f"{result['scores']['tokens']:,} tokens of {where}{whose}"
+def _score_cells(row: Scores) -> list[str]:
+    kl = [figure(row.kl, ".4f"), figure(row.kl_stderr, ".4f"), figure(row.kl_p99, ".3f")]
+    perplexities = [figure(row.perplexity, ",.2f"), figure(row.source_perplexity, ",.2f")]
+    return [f"{row.tokens:,}", *kl, figure(row.top1_agreement, ".1%"), *perplexities]
 
 
-def kl_verdict(result: Json) -> str:
-    """A sentence on the KL, and on eval.max_kl if that was set."""
-    kl, gate = result["scores"]["kl"], result.get("max_kl")
+def scoring_text(scoring: Scoring) -> str:
+    return describe_text(scoring.settings.data, scoring.scored, scoring.scores.tokens)
+
+
+def describe_text(data: str | None, scored: Mapping[str, str], tokens: int) -> str:
+    """Say how many tokens were scored, of which text, and whose they were."""
+    text = f"{tokens:,} tokens of {(PurePath(data).name or data) if data else 'the built-in scoring text'}"
+    if "assistant" not in scored.values():
+        return text
+    return f"{text}, the assistant's only{' in conversations' if 'all' in scored.values() else ''}"
+
+
+def kl_verdict(scoring: Scoring) -> str:
+    """Return a sentence on the KL, and on eval.max_kl if that was set."""
+    kl, limit = scoring.scores.kl, scoring.max_kl
     measured = "KL could not be measured" if kl is None else f"KL is {kl:.4g}"
-    if not gate:
+    if not limit:
         return f"{measured}."
-    relation = "within" if gate["passed"] else "so it is not within" if kl is None else "above"
-    return f"{measured}, {relation} eval.max_kl={gate['limit']}."
+    relation = "within" if limit.passed else "so it is not within" if kl is None else "above"
+    return f"{measured}, {relation} eval.max_kl={limit.limit}."
 
 
 def fixture_tally(verdicts: Mapping[str, str]) -> str:
@@ -129,28 +84,27 @@ def fixture_tally(verdicts: Mapping[str, str]) -> str:
     return line
 
 
-def recipe(manifest: Json) -> Json:
-    """The recipe as it ran, without the keys that had no say. It is valid as a recipe file."""
-    whole = manifest["recipe"] | {"export": manifest["export"]}
-    rules = {
-        name: {key: value for key, value in rule.items() if _has_a_say(key, value)}
-        for name, rule in whole["rules"].items()
-    }
+def recipe(manifest: Manifest) -> Json:
+    """Return the recipe as it ran, without the keys that had no say. It is valid as a recipe file."""
+    whole: Json = manifest.recipe.as_json() | {"export": manifest.export}
+    rules = {name: dict(filter(_has_a_say, rule.items())) for name, rule in whole.pop("rules").items()}
     used = {name for holder in (whole, *rules.values()) for name in holder.get("calibrator", ())}
-    idle = {"demo_model", "rules", *(name for name in _CALIBRATOR_OPTIONS if name not in used)}
-    idle |= {"ladder"} if not (whole.get("bits") or whole.get("size")) else set()
-    shown = {key: value for key, value in whole.items() if key not in {*idle, *UNCORRECTED} and value not in (None, "")}
-    corrections = {key: whole.get(key, earlier) for key, earlier in UNCORRECTED.items()}
-    unusual = {key: value for key, value in corrections.items() if value != Recipe.model_fields[key].default}
+    idle = {"demo_model", *UNCORRECTED, *(_CALIBRATOR_OPTIONS - used)}
+    if not (whole.get("bits") or whole.get("size")):
+        idle.add("ladder")
+    shown = {key: value for key, value in whole.items() if key not in idle and value not in (None, "")}
+    unusual = {
+        key: whole[key] for key in UNCORRECTED if key in whole and whole[key] != Recipe.model_fields[key].default
+    }
     return shown | unusual | {"rules": rules}
 
 
-def _has_a_say(key: str, value: object) -> bool:
-    return (key, value) == ("symmetric", False) or (bool(value) and (key, value) != ("part", "text"))
+def _has_a_say(setting: tuple[str, object]) -> bool:
+    return setting == ("symmetric", False) or (bool(setting[1]) and setting != ("part", "text"))
 
 
 class _Dumper(yaml.SafeDumper):
-    """Lists on one line, and mappings as blocks, as in the shipped recipes."""
+    """Writes lists on one line, and mappings as blocks, as in the shipped recipes."""
 
     def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
         return super().represent_sequence(tag, sequence, flow_style=True)
@@ -162,10 +116,3 @@ def as_yaml(content: Json) -> str:
 
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
-
-
-def write_text(path: Path, text: str) -> None:
-    """Whole or not at all."""
-    partial = path.with_name(path.name + ".partial")
-    partial.write_text(text, encoding="utf-8", newline="")
-    partial.replace(path)

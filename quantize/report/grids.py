@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quantize.jsonfile import Json
+from quantize.records.manifest import Manifest, Module
+from quantize.records.metrics import Losses
 
 _EXPERT = re.compile(r"\.experts\.(\d+)\.")
 _LAYER = re.compile(r"\.(\d+)\.")
@@ -31,15 +32,15 @@ class Routing:
     tokens: np.ndarray  # [tasks, layers, experts]; NaN where no expert is quantized
 
 
-def errors(manifest: Json) -> dict[str, Grid]:
-    """By scheme, the mean relative error of each kind of matrix. All have the same layers."""
-    modules = manifest["modules"]
+def errors(manifest: Manifest) -> dict[str, Grid]:
+    """Return, by scheme, the mean relative error of each kind of matrix. All have the same layers."""
+    modules = manifest.modules
     rows = {name: _kind(name, module) for name, module in modules.items()}
     if len(set(rows.values())) > _MOST_ROWS:
         rows = {name: _role(module) for name, module in modules.items()}
     schemes: dict[str, dict[tuple[str, Place], list[float]]] = defaultdict(lambda: defaultdict(list))
     for name, module in modules.items():
-        schemes[module["scheme"]][rows[name], _place(module)].append(module["error"])
+        schemes[module.scheme][rows[name], _place(module)].append(module.error)
     places = {place for cells in schemes.values() for _, place in cells}
     return {
         scheme: _grid({cell: sum(values) / len(values) for cell, values in cells.items()}, places)
@@ -47,23 +48,26 @@ def errors(manifest: Json) -> dict[str, Grid]:
     }
 
 
-def losses(found: Json) -> dict[str, Grid]:
-    """Each group's share of the KL, for weights and for activations. Both have the same layers."""
-    cells = {(one["kind"], (0, -1 if one["layer"] is None else one["layer"])): one for one in found["groups"]}
-    sides = {side: {cell: one[side] for cell, one in cells.items() if one[side]} for side in ("weights", "activations")}
+def losses(traced: Losses) -> dict[str, Grid]:
+    """Return each group's share of the KL, for weights and for activations. Both have the same layers."""
+    cells = {(group.kind, (0, -1 if group.layer is None else group.layer)): group for group in traced.groups}
+    sides = {
+        "weights": {cell: group.weights for cell, group in cells.items() if group.weights},
+        "activations": {cell: group.activations for cell, group in cells.items() if group.activations},
+    }
     return {side: _grid(shares, {place for _, place in cells}) for side, shares in sides.items() if shares}
 
 
-def ranges(manifest: Json) -> Grid | None:
-    """The largest calibrated input of each kind of matrix, and the KV cache's. Matrices with one input share a row."""
+def ranges(manifest: Manifest) -> Grid | None:
+    """Return the largest calibrated input of each kind of matrix, and the KV cache's. Equal rows are joined."""
     cells: dict[tuple[str, Place], float] = defaultdict(float)
-    for name, module in manifest["modules"].items():
-        if module.get("input_amax"):
+    for name, module in manifest.modules.items():
+        if module.input_amax:
             cell = _kind(name, module), _place(module)
-            cells[cell] = max(cells[cell], module["input_amax"])
-    for block, found in manifest["kv_amax"].items():
+            cells[cell] = max(cells[cell], module.input_amax)
+    for block, amaxes in manifest.kv_amax.items():
         layer = _LAYER.search(block)
-        cells |= {(f"KV cache: {kind}", (0, int(layer[1]) if layer else -1)): amax for kind, amax in found.items()}
+        cells |= {(f"KV cache: {kind}", (0, int(layer[1]) if layer else -1)): amax for kind, amax in amaxes.items()}
     if not any(cells.values()):
         return None
     grid = _grid(cells, {place for _, place in cells})
@@ -75,16 +79,16 @@ def ranges(manifest: Json) -> Grid | None:
     return Grid(rows, grid.layers, np.stack([np.frombuffer(values) for _, values in alike]))
 
 
-def routing(manifest: Json) -> Routing | None:
-    """None unless calibration text went through quantized experts."""
+def routing(manifest: Manifest) -> Routing | None:
+    """Return each expert's tokens, or None unless calibration text went through quantized experts."""
     experts = {
-        (_place(module), int(found[1])): module["tokens"]
-        for name, module in manifest["modules"].items()
-        if "tokens" in module and module.get("role") == "routed_expert" and (found := _EXPERT.search(name))
+        (_place(module), int(match[1])): module.tokens
+        for name, module in manifest.modules.items()
+        if module.tokens is not None and module.role == "routed_expert" and (match := _EXPERT.search(name))
     }
-    if not any(experts.values()):
+    if not manifest.calibration or not any(experts.values()):
         return None
-    tasks = list(manifest["calibration"]["tasks"])
+    tasks = list(manifest.calibration.tasks)
     places = {place: row for row, place in enumerate(sorted({place for place, _ in experts}))}
     tokens = np.full((len(tasks), len(places), 1 + max(index for _, index in experts)), np.nan)
     for (place, index), counts in experts.items():
@@ -92,16 +96,16 @@ def routing(manifest: Json) -> Routing | None:
     return Routing(tasks, _labels(list(places)), tokens)
 
 
-def _role(module: Json) -> str:
-    return (module.get("role") or "other").replace("_", " ")
+def _role(module: Module) -> str:
+    return (module.role or "other").replace("_", " ")
 
 
-def _kind(name: str, module: Json) -> str:
+def _kind(name: str, module: Module) -> str:
     return f"{_role(module)}: {name.rpartition('.')[2]}"
 
 
-def _place(module: Json) -> Place:
-    return _PARTS.index(module.get("part", "text")), module.get("layer", -1)
+def _place(module: Module) -> Place:
+    return _PARTS.index(module.part or "text"), -1 if module.layer is None else module.layer
 
 
 def _labels(places: Sequence[Place]) -> list[str]:

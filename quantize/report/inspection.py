@@ -23,23 +23,13 @@ def print_overview(content: Json) -> None:
         say("", f"Every linear layer is {default['scheme']}, except: {some(default['excluded'], 12) or 'none'}")
     if content["schemes"]:
         say("")
-        table(
-            ("part", "role", "scheme", "layers", "names", "modules"),
-            (
-                (
-                    row["part"],
-                    row["role"],
-                    row["scheme"],
-                    _short(row["layers"]),
-                    some(row["names"]),
-                    f"{row['modules']:,}",
-                )
-                for row in content["schemes"]
-            ),
-            left=5,
-        )
+        table(("part", "role", "scheme", "layers", "names", "modules"), map(_scheme_cells, content["schemes"]), left=5)
     say("", f"KV cache: {content['kv_cache'] or 'not told'}")
     _print_list("Suspect", content["suspects"])
+
+
+def _scheme_cells(row: Json) -> tuple[str, ...]:
+    return row["part"], row["role"], row["scheme"], _short(row["layers"]), some(row["names"]), f"{row['modules']:,}"
 
 
 def print_differences(content: Json) -> None:
@@ -79,12 +69,14 @@ def _print_heading(content: Json) -> None:
 
 
 def _print_match(content: Json) -> None:
-    """Differences read from the first side to the second."""
+    """Print each tally, with its differences as they read from the first side to the second."""
     for key, (title, unit) in _TALLIES.items():
         if tally := content.get(key):
             say(f"{title:11} {tally['equal']:,} of {tally['compared']:,} {unit} are equal")
-            lines = [f"  {one['first']} -> {one['second']}: {some(one['names'], 3)}" for one in tally["differences"]]
-            say(*lines[:_MOST_LINES], *["  More are listed by --json."] * (len(lines) > _MOST_LINES))
+            lines = [f"  {row['first']} -> {row['second']}: {some(row['names'], 3)}" for row in tally["differences"]]
+            say(*lines[:_MOST_LINES])
+            if len(lines) > _MOST_LINES:
+                say("  More are listed by --json.")
     _print_ratios("Ranges", content.get("ranges"))
     if values := content.get("contents"):
         share = math.floor(1e4 * values["equal_bytes"] / max(values["bytes"], 1)) / 1e4  # never rounds up to 100%
@@ -100,16 +92,16 @@ def _print_match(content: Json) -> None:
 
 
 def _print_ratios(title: str, kinds: Json | None) -> None:
-    for kind, one in (kinds or {}).items():
-        line = f"{title:11} {kind}: {one['equal']:,} of {one['compared']:,} are equal"
-        median, worst = (figure(one[key], ".4g") for key in ("median_ratio", "worst_ratio"))
-        spread = f"; the median ratio is {median}, and the farthest {worst}, in {one['worst']}"
-        say(line + spread * (one["equal"] < one["compared"]))
+    for kind, ratios in (kinds or {}).items():
+        line = f"{title:11} {kind}: {ratios['equal']:,} of {ratios['compared']:,} are equal"
+        median, worst = (figure(ratios[key], ".4g") for key in ("median_ratio", "worst_ratio"))
+        spread = f"; the median ratio is {median}, and the farthest {worst}, in {ratios['worst']}"
+        say(line + spread if ratios["equal"] < ratios["compared"] else line)
 
 
 def _print_list(title: str, lines: Iterable[str]) -> None:
-    if found := [f"  {line}" for line in lines]:
-        say("", f"{title}:", *found)
+    if indented := [f"  {line}" for line in lines]:
+        say("", f"{title}:", *indented)
 
 
 def _short(layers: str) -> str:

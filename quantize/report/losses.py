@@ -2,16 +2,16 @@
 
 import math
 import shlex
-from collections import Counter
+from collections import defaultdict
 from pathlib import PurePath
 
-from quantize.jsonfile import Json
 from quantize.planning.advice import measured
+from quantize.records.metrics import Losses, Scoring
 from quantize.report.terminal import one_line, say, size
 
 KIND_HEADER = ("group", "weights", "activations", "of the KL", "its worst layer")
 REMEDY_HEADER = ("add to the command", "KL becomes", "size")
-_YARDSTICKS = ("gguf_q8_0", "fp8_dynamic", "int4_gptq", "int4", "nvfp4")
+_YARDSTICKS = ("int8", "fp8_dynamic", "int4_gptq", "int4", "nvfp4")
 
 
 def meaning(kl: float) -> str:
@@ -24,57 +24,46 @@ def meaning(kl: float) -> str:
     )
 
 
-def sides(losses: Json) -> str:
-    shares = Counter[str]()
-    for group in losses["groups"]:
-        shares["weights"] += group["weights"]
-        shares["the KV cache" if group["kind"] == "KV cache" else "activations"] += group["activations"]
-    return (
-        ", ".join(f"{share:.0%} from {side}" for side, share in shares.most_common() if share) or "too small to trace"
-    )
+def sides(losses: Losses) -> str:
+    """Say how the KL divides among weights, activations and the KV cache."""
+    shares: dict[str, float] = defaultdict(float)
+    for group in losses.groups:
+        shares["weights"] += group.weights
+        shares["the KV cache" if group.kind == "KV cache" else "activations"] += group.activations
+    ranked = sorted(shares.items(), key=lambda item: -item[1])
+    return ", ".join(f"{share:.0%} from {side}" for side, share in ranked if share) or "too small to trace"
 
 
-def kind_rows(losses: Json) -> list[tuple[str, ...]]:
+def kind_rows(losses: Losses) -> list[tuple[str, ...]]:
     rows = []
-    for kind in dict.fromkeys(group["kind"] for group in losses["groups"]):
-        own = [group for group in losses["groups"] if group["kind"] == kind]
-        weights, activations = (sum(group[side] for group in own) for side in ("weights", "activations"))
-        worst = max(own, key=lambda group: group["weights"] + group["activations"])
-        where = (
-            "" if worst["layer"] is None else f"{worst['layer']}, with {worst['weights'] + worst['activations']:.1%}"
-        )
-        rows.append(
-            (
-                weights + activations,
-                (kind, *(f"{one:.1%}" for one in (weights, activations, weights + activations)), where),
-            )
-        )
+    for kind in dict.fromkeys(group.kind for group in losses.groups):
+        groups = [group for group in losses.groups if group.kind == kind]
+        weights, activations = sum(group.weights for group in groups), sum(group.activations for group in groups)
+        worst = max(groups, key=lambda group: group.weights + group.activations)
+        where = "" if worst.layer is None else f"{worst.layer}, with {worst.weights + worst.activations:.1%}"
+        total = weights + activations
+        rows.append((total, (kind, f"{weights:.1%}", f"{activations:.1%}", f"{total:.1%}", where)))
     return [row for _, row in sorted(rows, reverse=True)]
 
 
-def remedy_rows(result: Json) -> list[tuple[str, ...]]:
-    return [
-        (
-            shlex.quote(one["override"]),
-            f"{'at best' if one.get('is_upper_bound') else 'about'} "
-            f"{result['scores']['kl'] * (1 - one['gain']):.4f} ({-one['gain']:.0%})",
-            f"+{size(one['bytes'])}",
-        )
-        for one in result["losses"]["remedies"]
-    ]
+def remedy_rows(losses: Losses, kl: float) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
+    for remedy in losses.remedies:
+        outcome = f"{'at best' if remedy.is_upper_bound else 'about'} {kl * (1 - remedy.gain):.4f} ({-remedy.gain:.0%})"
+        rows.append((shlex.quote(remedy.override), outcome, f"+{size(remedy.bytes)}"))
+    return rows
 
 
-def cautions(losses: Json) -> list[str]:
-    is_fitted = any(one.get("is_upper_bound") for one in losses["remedies"])
-    return ["Fitted matrices already make up for each other's errors, so expect a part of such a gain."] * is_fitted
+def cautions(losses: Losses) -> list[str]:
+    caution = "Fitted matrices already make up for each other's errors, so expect a part of such a gain."
+    return [caution] if any(remedy.is_upper_bound for remedy in losses.remedies) else []
 
 
-def print_losses(result: Json) -> None:
-    if not (losses := result.get("losses")):
+def print_losses(scoring: Scoring) -> None:
+    if not (losses := scoring.losses) or scoring.scores.kl is None:
         return
     most = "".join(f"; most in {kind} ({share})" for kind, _, _, share, _ in kind_rows(losses)[:1])
     say("", one_line(f"Loss      {sides(losses)}{most}"))
-    if rows := remedy_rows(result):
+    if rows := remedy_rows(losses, scoring.scores.kl):
         say("To lower the KL, add any of these to the command:")
-        say(*(f"  to {kl}, for {cost}: {override}" for override, kl, cost in rows))
-        say(*map(one_line, cautions(losses)))
+        say(*(f"  to {kl}, for {cost}: {override}" for override, kl, cost in rows), *cautions(losses))

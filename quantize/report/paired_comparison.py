@@ -1,47 +1,41 @@
-"""Checkpoints that were scored together: on the terminal, as a page, and as the file that keeps each text's result."""
+"""Presents checkpoints that were scored together, and keeps the result on each text in scores.json."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from quantize.errors import QuantizeError
 from quantize.jsonfile import Json, read_sealed, write_sealed
-from quantize.report import facts
-from quantize.report.evidence import interval
-from quantize.report.pages import REPORT, is_page, write_page
-from quantize.report.summary import print_notes
-from quantize.report.terminal import figure, one_line, say, size, table
+from quantize.report.evidence import difference_cells, interval
+from quantize.report.facts import describe_text
+from quantize.report.pages import REPORT, is_page, require_replaceable, write_page
+from quantize.report.terminal import figure, one_line, print_notes, say, size, table
 
 RESULTS = "scores.json"
-_KIND = "contest"
+_KIND = "contest"  # the template, and the mark by which a page on disk is known as ours
 _HEADER = ("checkpoint", "format", "scheme", "size", "KL", "std. error", "top-1", "perplexity")
 _PAIR_HEADER = ("against", "closer?", "KL difference", "95% interval")
+_SCORE_FORMATS = {"kl": ".4f", "kl_stderr": ".4f", "top1_agreement": ".1%", "perplexity": ",.2f"}
 _SIMILAR_SIZE = 0.02
 
 
 def earlier_results(folder: Path) -> list[Json]:
-    """Refuses a folder in which anything but an earlier comparison's files would be replaced."""
-    if folder.exists() and not folder.is_dir():
-        raise QuantizeError(f"out={folder} is a file. Give a folder.")
-    kept, page = read_sealed(folder / RESULTS), folder / REPORT
-    for path, is_ours in ((folder / RESULTS, kept is not None), (page, page.is_file() and is_page(page, _KIND))):
-        if path.is_symlink() or (path.exists() and not is_ours):
-            raise QuantizeError(f"The comparison would replace {path}, which it did not write. Choose another out.")
-    return kept["results"] if kept else []
+    """Return the results that a folder holds. Raise if anything but an earlier comparison's files would be replaced."""
+    require_replaceable(folder, {RESULTS: read_sealed, REPORT: lambda page: is_page(page, _KIND)})
+    return stored["results"] if (stored := read_sealed(folder / RESULTS)) else []
 
 
-def save_contest(folder: Path, result: Json) -> list[Json]:
-    """Returns the earlier results of the same checkpoints on other tokens, the latest first."""
+def save_result(folder: Path, result: Json) -> list[Json]:
+    """Save a result and its page, and return those of the same checkpoints on other tokens, the latest first."""
     folder.mkdir(parents=True, exist_ok=True)
-    kept = [one for one in earlier_results(folder) if _identity(one) != _identity(result)]
+    kept = [old for old in earlier_results(folder) if _identity(old) != _identity(result)]
     write_sealed(folder / RESULTS, {"results": [result, *kept]})
-    earlier = [one for one in kept if one["entrants_id"] == result["entrants_id"]]
-    sections = [(_text(one), _rows(one), _pair_rows(one), one["warnings"]) for one in (result, *earlier)]
+    earlier = [old for old in kept if old["entrants_id"] == result["entrants_id"]]
+    sections = [(_text(shown), _rows(shown), _pair_rows(shown), shown["warnings"]) for shown in (result, *earlier)]
     headers = {"header": _HEADER, "pair_header": _PAIR_HEADER}
     write_page(folder, _KIND, result=result, verdicts=_verdicts(result), sections=sections, **headers)
     return earlier
 
 
-def print_contest(folder: Path, result: Json, earlier: Sequence[Json]) -> None:
+def print_result(folder: Path, result: Json, earlier: Sequence[Json]) -> None:
     say("", one_line(f"Against {result['model']}, on {_text(result)}."))
     table(_HEADER, _rows(result), left=3)
     if result["pairs"]:
@@ -49,8 +43,8 @@ def print_contest(folder: Path, result: Json, earlier: Sequence[Json]) -> None:
         say(*(one_line(f"  {verdict}") for verdict in _verdicts(result)))
     if earlier:
         say("", "KL on each text so far, with the verdict against each")
-        names = [one["name"] for one in result["checkpoints"]]
-        table(("text", *names), ((_text(one), *_by_checkpoint(one)) for one in (result, *earlier)))
+        names = [checkpoint["name"] for checkpoint in result["checkpoints"]]
+        table(("text", *names), ((_text(shown), *_kl_cells(shown)) for shown in (result, *earlier)))
     print_notes(map(one_line, result["warnings"]))
     say("", f"Scores    {folder / RESULTS}", f"Report    {folder / REPORT}")
 
@@ -60,35 +54,25 @@ def _identity(result: Json) -> tuple[object, ...]:
 
 
 def _text(result: Json) -> str:
-    return facts.scoring_text(result | {"scores": result["checkpoints"][0]["scores"]})
+    return describe_text(result["settings"]["data"], result["scored"], result["checkpoints"][0]["scores"]["tokens"])
 
 
 def _rows(result: Json) -> list[tuple[str, ...]]:
-    return [
-        (
-            *(one["name"], one["format"], "+".join(one["schemes"][:2]) + "+..." * (len(one["schemes"]) > 2)),
-            *(size(one["size_bytes"]), figure(one["scores"]["kl"], ".4f"), figure(one["scores"]["kl_stderr"], ".4f")),
-            *(figure(one["scores"]["top1_agreement"], ".1%"), figure(one["scores"]["perplexity"], ",.2f")),
-        )
-        for one in result["checkpoints"]
-    ]
+    rows = []
+    for row in result["checkpoints"]:
+        schemes = "+".join(row["schemes"][:2]) + ("+..." if len(row["schemes"]) > 2 else "")
+        scores = (figure(row["scores"][key], spec) for key, spec in _SCORE_FORMATS.items())
+        rows.append((row["name"], row["format"], schemes, size(row["size_bytes"]), *scores))
+    return rows
 
 
 def _pair_rows(result: Json) -> list[tuple[str, ...]]:
-    return [
-        (
-            pair["theirs"],
-            pair["verdict"],
-            figure(pair["kl_difference"]["mean"], "+.4f"),
-            interval(pair["kl_difference"]),
-        )
-        for pair in result["pairs"]
-    ]
+    return [(pair["theirs"], pair["verdict"], *difference_cells(pair["kl_difference"])) for pair in result["pairs"]]
 
 
-def _by_checkpoint(result: Json) -> list[str]:
-    verdicts = ["", *(f" ({pair['verdict']})" for pair in result["pairs"])]
-    return [figure(one["scores"]["kl"], ".4f") + end for one, end in zip(result["checkpoints"], verdicts, strict=True)]
+def _kl_cells(result: Json) -> list[str]:
+    first, *others = (figure(checkpoint["scores"]["kl"], ".4f") for checkpoint in result["checkpoints"])
+    return [first, *(f"{kl} ({pair['verdict']})" for kl, pair in zip(others, result["pairs"], strict=True))]
 
 
 def _verdicts(result: Json) -> list[str]:
@@ -114,8 +98,8 @@ def _grounds(pair: Json) -> list[str]:
 
 def _unequal_terms(ours: Json, theirs: Json) -> list[str]:
     ratio = ours["size_bytes"] / theirs["size_bytes"] - 1
-    terms = [f"It is {abs(ratio):.0%} {'larger' if ratio > 0 else 'smaller'}."] * (abs(ratio) > _SIMILAR_SIZE)
-    for one, other, subject in ((ours, theirs, "It"), (theirs, ours, "The other")):
-        if alone := [what for what in one["rounds"] if what not in other["rounds"]]:
+    terms = [f"It is {abs(ratio):.0%} {'larger' if ratio > 0 else 'smaller'}."] if abs(ratio) > _SIMILAR_SIZE else []
+    for first, other, subject in ((ours, theirs, "It"), (theirs, ours, "The other")):
+        if alone := [what for what in first["rounds"] if what not in other["rounds"]]:
             terms.append(f"{subject} also rounds the {' and '.join(alone)}.")
     return terms

@@ -1,23 +1,28 @@
-"""A plan, as JSON and as a table."""
+"""Presents what `plan` and `advise` have found."""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
+from pathlib import PurePath
 
 from quantize.engine.cost.footprint import Footprint
 from quantize.jsonfile import Json
 from quantize.module_names import condense
 from quantize.planning.plan import Plan
-from quantize.report.facts import serve_command
-from quantize.report.hardware import print_fit
-from quantize.report.summary import print_notes, print_serving
-from quantize.report.terminal import duration, figure, say, size, table
+from quantize.records.metrics import HardwareFit
+from quantize.report import serving
+from quantize.report.facts import IMATRIX_TIP
+from quantize.report.terminal import duration, figure, print_notes, say, size, table
 from quantize.serving.deployment import Fit
+from quantize.serving.kernels import WORDS
 
 
-def plan_json(plan: Plan, needs: Footprint, seconds: Mapping[str, float] | None = None, fit: Fit | None = None) -> Json:
-    """`seconds` are by stage."""
-    content = {
+def plan_json(plan: Plan, footprint: Footprint, seconds: Mapping[str, float] | None, fit: Fit | None) -> Json:
+    """Return the output of `plan --json`. `seconds` are by stage."""
+    verdicts = {engine: verdict.as_json() for engine, verdict in plan.verdicts.items()}
+    hardware = HardwareFit(**fit.as_json()) if fit else None
+    command = serving.command_for(plan.export, (), serving.as_verdicts(verdicts), hardware, "CHECKPOINT")
+    return {
         "model": plan.source.files.name,
         "revision": plan.source.files.revision,
         "export": plan.export,
@@ -27,7 +32,7 @@ def plan_json(plan: Plan, needs: Footprint, seconds: Mapping[str, float] | None 
         "source_bytes": plan.source_bytes,
         "output_bytes": plan.output_bytes,
         "bits_per_weight": plan.bits_per_weight,
-        "estimates": {f"{name}_bytes": amount for name, amount in asdict(needs).items()}
+        "estimates": {f"{name}_bytes": amount for name, amount in asdict(footprint).items()}
         | ({"seconds": dict(seconds)} if seconds else {}),
         "rules": [
             {
@@ -43,30 +48,20 @@ def plan_json(plan: Plan, needs: Footprint, seconds: Mapping[str, float] | None 
         ],
         "tensors": {name: fate.kind for name, fate in plan.fates.items()},
         "serve": list(plan.serve),
-        "serving": {engine: verdict.as_json() for engine, verdict in plan.verdicts.items()},
+        "serving": verdicts,
         "hardware": fit and fit.as_json(),
         "warnings": list(plan.warnings),
+        "serve_command": command or None,
     }
-    return content | {"serve_command": serve_command(content, content, "CHECKPOINT") or None}
 
 
 def print_plan(
-    plan: Plan, needs: Footprint, seconds: Mapping[str, float] | None = None, fit: Fit | None = None
+    plan: Plan, footprint: Footprint, seconds: Mapping[str, float] | None = None, fit: Fit | None = None
 ) -> None:
-    content = plan_json(plan, needs, fit=fit)
+    content = plan_json(plan, footprint, seconds, fit)
     say(f"{plan.source.files.name}: {plan.parameters:,} weights in {plan.source.layers} layers", "")
-    table(
-        ("rule", "scheme", "calibrator", "matrices", "weights", "bits in these", "size"),
-        (
-            (
-                *(rule["name"], rule["scheme"], rule["calibrator"]),
-                *(f"{len(rule['modules']):,}", f"{rule['weights']:,}"),
-                *(figure(rule["bits_per_weight"], ".2f"), size(rule["bytes"])),
-            )
-            for rule in content["rules"]
-        ),
-        left=3,
-    )
+    header = ("rule", "scheme", "calibrator", "matrices", "weights", "bits in these", "size")
+    table(header, map(_rule_cells, content["rules"]), left=3)
     for rule in content["rules"]:
         say("", f"{rule['name']} takes" + ("" if rule["modules"] else " nothing"))
         say(*(f"  {line}" for line in condense(rule["modules"])))
@@ -81,16 +76,49 @@ def print_plan(
         f"Data      {'needed, to calibrate' if plan.needs_data else 'none needed'}",
         f"Size      {size(plan.source_bytes)} -> {size(plan.output_bytes)}, {plan.bits_per_weight:.2f} bits a weight "
         f"over all tensors, in the {plan.export} format",
-        f"Memory    about {size(needs.memory)} at the peak"
-        + (f", and {size(needs.scoring_memory)} to score" if needs.scoring_memory else ""),
-        f"Disk      about {size(needs.disk)} in the run's folder at the peak"
-        + (f", and {size(needs.download)} to download into the hub's cache" if needs.download else ""),
+        f"Memory    about {size(footprint.memory)} at the peak"
+        + (f", and {size(footprint.scoring_memory)} to score" if footprint.scoring_memory else ""),
+        f"Disk      about {size(footprint.disk)} in the run's folder at the peak"
+        + (f", and {size(footprint.download)} to download into the hub's cache" if footprint.download else ""),
     )
     if seconds:
         stages = ", ".join(f"{duration(amount)} to {stage}" for stage, amount in seconds.items())
         say(f"Time      about {duration(sum(seconds.values()))} on this device, downloads aside: {stages}")
-    print_serving(content["serving"])
+    serving.print_verdicts(serving.as_verdicts(content["serving"]))
     if fit:
-        print_fit(content["hardware"])
-        say(*[f"  {'serve':18} {content['serve_command']}"] * bool(content["serve_command"]))
+        serving.print_fit(HardwareFit(**content["hardware"]))
+    if fit and content["serve_command"]:
+        say(f"  {'serve':18} {content['serve_command']}")
     print_notes(plan.warnings)
+
+
+def _rule_cells(rule: Json) -> tuple[str, ...]:
+    counts = f"{len(rule['modules']):,}", f"{rule['weights']:,}", figure(rule["bits_per_weight"], ".2f")
+    return rule["name"], rule["scheme"], rule["calibrator"], *counts, size(rule["bytes"])
+
+
+def print_advice(advice: Json) -> None:
+    say(
+        f"{advice['model']} on {serving.machine(**advice['hardware'])}: {size(advice['usable_bytes'])} usable, "
+        f"sequences of {advice['context']:,} tokens",
+        f"In 16 bits it is {size(advice['source_bytes'])}, and {'fits' if advice['source_fits'] else 'does not fit'}.",
+        "",
+    )
+    if not (rows := advice["recipes"]):
+        say("No shipped recipe fits. More GPUs or a shorter context= may; the reasons:")
+        say(*(f"  {name}: {why}" for name, why in advice["passed_over"].items()))
+        return
+    header = ("recipe", "kernels", "needs data", "size", "room for cache", "sequences", "time here", "benchmark KL")
+    table(header, map(_advice_cells, rows), left=3)
+    say("", f"Best first. {advice['order']}", "", *(row["command"] for row in rows))
+    if any(row["recipe"] == "nvfp4_moe" for row in rows):
+        say("", IMATRIX_TIP)
+    if doubts := dict.fromkeys(why for row in rows for why in row["doubts"]):
+        say("", *(f"Note: whether vLLM serves all of these is unknown: {why}" for why in doubts))
+
+
+def _advice_cells(row: Json) -> tuple[str, ...]:
+    fit, needs_data = row["fit"], "yes" if row["needs_data"] else "no"
+    memory = size(fit["weight_bytes"]), size(fit["room_bytes"]), figure(fit["sequences"], ",")
+    kl = f"{row['kl']:.3f} on {PurePath(row['kl_measured_on']).name}" if row["kl"] is not None else "spends the memory"
+    return row["recipe"], WORDS[fit["support"]], needs_data, *memory, duration(row["seconds"]), kl

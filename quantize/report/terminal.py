@@ -1,4 +1,4 @@
-"""Printing that leaves users' text as text."""
+"""Prints and formats, in such a way that users' text stays text."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,12 +12,12 @@ _PIPE_WIDTH = 200
 
 
 def plain(text: object) -> str:
-    """With control characters spelled out, so that no name can drive the terminal."""
+    """Spell out control characters, so that no name can drive the terminal."""
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(text))
 
 
 def one_line(text: object) -> str:
-    """For a name in a table or a sentence, where a line break could pass for another row."""
+    """Spell out line breaks too, which in a table or a sentence could pass for another row."""
     return plain(text).replace("\n", r"\n").replace("\t", r"\t")
 
 
@@ -26,13 +26,18 @@ def say(*lines: str) -> None:
         print(plain(line))
 
 
+def print_notes(notes: Iterable[str]) -> None:
+    if lines := [f"Note: {note}" for note in notes]:
+        say("", *lines)
+
+
 def quoted_lines(label: str, text: str) -> list[str]:
-    """Someone's text behind a bar, so that none of its lines can pass for ours."""
-    return [f"  {label * (not at):>11} | {line}".rstrip() for at, line in enumerate(text.split("\n"))]
+    """Put someone's text behind a bar, so that none of its lines can pass for ours."""
+    return [f"  {'' if at else label:>11} | {line}".rstrip() for at, line in enumerate(text.split("\n"))]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
-    """The first `left` columns are words, and the rest figures."""
+    """Print a table whose first `left` columns are words, and the rest figures."""
     grid = Table(box=None, pad_edge=False, header_style="bold")
     for position, title in enumerate(header):
         grid.add_column(Text(plain(title)), justify="left" if position < left else "right", overflow="fold")
@@ -59,3 +64,7 @@ def duration(seconds: float) -> str:
 
 def figure(value: float | None, spec: str) -> str:
     return "n/a" if value is None else format(value, spec)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""Someone else's file or checkpoint: infer a recipe, run it, and compare."""
+"""Reproduces someone else's file or checkpoint: infers a recipe, runs it, and compares."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -67,7 +67,7 @@ def reproduce(theirs: Description, overrides: Sequence[str], dry_run: bool) -> J
 
 
 def _source(theirs: Description, overrides: Sequence[str]) -> tuple[Weights, Custom | None, bool]:
-    """The rules are inferred from the source, so it is opened under a recipe that stands in for them."""
+    """Open the source, under a recipe that stands in for the rules that are yet to be inferred from it."""
     others = [word for word in overrides if not word.lstrip("+").startswith("recipe.")]
     settings = settings_over({"recipe": {"rules": {"none": {"scheme": "none"}}}}, others, theirs.origin)
     if settings.custom:
@@ -79,6 +79,7 @@ def _source(theirs: Description, overrides: Sequence[str]) -> tuple[Weights, Cus
 
 
 def _unknown(theirs: Description, wanted: Assignment, plan: Plan) -> Iterator[str]:
+    """Yield what cannot be recovered from their files."""
     if plan.needs_data:
         yield "Their calibration data. Whatever is measured on data differs, unless data= and calib give the same."
     if not all(storage.calibrator for storage in wanted.values()):

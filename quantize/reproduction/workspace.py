@@ -12,18 +12,18 @@ from quantize.config.recipe import Recipe
 from quantize.config.settings import Settings
 from quantize.errors import QuantizeError
 from quantize.jsonfile import Json, digest, read_json, write_json
+from quantize.records.section import FORMAT_VERSION
 from quantize.runs.preparing.preparation import Job
 from quantize.source.identity import outline
 
 RECIPE = "recipe.yaml"
 REPORT = "reproduction.json"
 RUN = "run"
-_FORMAT_VERSION = 1
 
 
 class Workspace:
     def __init__(self, origin: str, job: Job) -> None:
-        """Saves the recipe. `settings` are those of the run."""
+        """Check the folder and save the recipe there. `self.settings` are those of the run."""
         settings, source = job.settings, job.plan.source.files
         model = [[place.name for place in source.origins], outline(job.plan.source)]
         key = digest([origin, model, settings.model_dump(mode="json", exclude={"overwrite", "eval"})])
@@ -31,13 +31,13 @@ class Workspace:
         self.origin, self.path = origin, Path(settings.out or Path("outputs") / name).expanduser()
         self.settings: Settings = settings.model_copy(update={"out": str(self.path / RUN)})
         self._recipe = _as_yaml(settings.recipe.model_copy(update={"export": job.plan.export}))
-        self._check(origin, *(one.name for one in source.origins))
+        self._check(origin, *(place.name for place in source.origins))
         self.path.mkdir(parents=True, exist_ok=True)
         (self.path / RECIPE).write_text(self._recipe, "utf-8")
 
     def finish(self, findings: Json) -> Json:
         recipe = {"path": str(self.path / RECIPE), "text": self._recipe}
-        report = {"format_version": _FORMAT_VERSION, "origin": self.origin, "recipe": recipe} | findings
+        report = {"format_version": FORMAT_VERSION, "origin": self.origin, "recipe": recipe} | findings
         write_json(self.path / REPORT, report)
         return report
 
@@ -62,14 +62,14 @@ class Workspace:
 
 
 def _earlier_recipe(report: Path) -> str | None:
-    """The recipe that an earlier reproduction saved beside this report; None if the file is no such report."""
+    """Return the recipe that an earlier reproduction saved beside this report, or None if it is no such report."""
     with suppress(QuantizeError, KeyError, TypeError):
         return str(read_json(report)["recipe"]["text"])
     return None
 
 
 def _as_yaml(recipe: Recipe) -> str:
-    """A rule to a line."""
+    """Return the recipe with one rule to a line."""
 
     def dumped(content: Json, flow: bool | None) -> str:
         return yaml.safe_dump(_escaped(content), default_flow_style=flow, sort_keys=False, width=10**6)

@@ -20,8 +20,10 @@ from quantize.jsonfile import Json, digest
 from quantize.planning.budget import Budget
 from quantize.planning.build import make_plan
 from quantize.progress import log
-from quantize.runs.preparing.preparation import Inputs, Job
-from quantize.runs.workspace.folder import RECIPE, SOURCE_FILES, TOKENS_DRAWN, RunFolder
+from quantize.runs.preparing.inputs import Inputs
+from quantize.runs.preparing.preparation import Job
+from quantize.runs.workspace.folder import SOURCE_FILES, TOKENS_DRAWN, RunFolder
+from quantize.runs.workspace.ownership import RECIPE
 from quantize.runs.workspace.shared_results import Shared, cached
 from quantize.source.files import HubFiles
 from quantize.source.identity import identity, require_as_hashed
@@ -30,7 +32,7 @@ from quantize.source.scan import check_adapter, check_ties
 
 
 @dataclass(frozen=True)
-class Source:
+class CheckedSource:
     """Checks the source's values: all before the work, or each shard as it comes if the source is not kept."""
 
     job: Job
@@ -38,16 +40,16 @@ class Source:
     checked: dict[str, str]
 
     @staticmethod
-    def open(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> "Source":
+    def open(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> "CheckedSource":
         source, files = job.plan.source, job.plan.source.files
         if job.custom:
-            return Source(job, None, {})
+            return CheckedSource(job, None, {})
         adapter = ranks.from_main(lambda: check_adapter(files))
         if isinstance(hub := files.origins[-1], HubFiles) and not job.settings.keep_source:
             rolling = hub.window = Rolling(source, hub, folder.kept / "source", job.plan.unquantized_tensors)
             ranks.from_main(lambda: check_ties(source))
-            return Source(job, rolling, adapter)
-        return Source(job, None, job.check_shards(sweep, ranks) | adapter)
+            return CheckedSource(job, rolling, adapter)
+        return CheckedSource(job, None, job.check_shards(sweep, ranks) | adapter)
 
     def hashes(self) -> dict[str, str]:
         if self.job.custom:
@@ -57,18 +59,17 @@ class Source:
 
     @contextmanager
     def read_in_order(self) -> Iterator[None]:
-        """Around the last reading of the source. It ends with a check of the files that other libraries have read."""
+        """Wrap the last reading of the source, and then check the files that other libraries have read."""
         with self.rolling.in_order() if self.rolling else nullcontext():
             yield
         require_as_hashed(self.job.plan.source)
 
 
 def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ranks: Communicator) -> Job:
-    """With a budget: the job of the ordinary recipe that it comes to, which is saved in the run's folder."""
+    """Turn a budget into an ordinary recipe, save that in the run's folder, and return its job."""
     settings, plan = job.settings, job.plan
     if not plan.recipe.has_budget:
         return job
-
     budget = Budget(plan, job.export)
 
     def choose() -> Recipe:
@@ -81,7 +82,7 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ra
             require_as_hashed(plan.source)
             return result
 
-        basis = [_pass_of(job, inputs), settings.seed, schemes]
+        basis = [_source_pass(job, inputs), settings.seed, schemes]
         recipe = budget.spend(shared.once("sensitivity", basis, lambda: cached("sensitivity", basis, measured)))
         content = recipe.model_dump(mode="json", exclude_defaults=True)
         (folder.stage / RECIPE).write_text(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), "utf-8")
@@ -97,6 +98,7 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ra
 def quantize(
     job: Job, inputs: Inputs, folder: RunFolder, sweep: Shared, ranks: Communicator
 ) -> tuple[StagingWriter, Record]:
+    """Calibrate and quantize every layer, going on from an earlier attempt on the same inputs."""
     plan, feed, staging = job.plan, inputs.feed, StagingWriter(job.export, folder.layers)
     require_as_hashed(plan.source)
     basis = {
@@ -117,7 +119,7 @@ def quantize(
     has_kv = plan.recipe.calibrates_kv
     roleless = [name for name in plan.choices if not plan.source.matrices[name].role]  # hooked only when chosen
     if can_share and feed:
-        kept = (sweep.get("statistics", [_pass_of(job, inputs), roleless, kv]) for kv in (True, has_kv))
+        kept = (sweep.get("statistics", [_source_pass(job, inputs), roleless, kv]) for kv in (True, has_kv))
         if snapshot := ranks.from_main(lambda: next(filter(None, kept), None)):
             log.info("Using the calibration statistics of an earlier run of the sweep.")
             feed, can_share = CachedStats(list(feed.tasks), snapshot), False
@@ -126,19 +128,14 @@ def quantize(
     except CannotResumeError as error:
         raise QuantizeError(f"The run cannot be resumed ({error}). Delete {folder.work} to start again.") from error
     if can_share and record.statistics:
-        sweep.put("statistics", [_pass_of(job, inputs), roleless, has_kv], record.statistics)
+        sweep.put("statistics", [_source_pass(job, inputs), roleless, has_kv], record.statistics)
     return staging, record
 
 
-def _pass_of(job: Job, inputs: Inputs) -> object:
-    """All that a pass through the source depends on."""
+def _source_pass(job: Job, inputs: Inputs) -> object:
+    """Return all that a pass through the source depends on."""
     assert inputs.samples
+    settings, tokens = job.settings, inputs.samples.record["sha256"]
     batches = [(batch.task, batch.tokens) for batch in inputs.samples.batches]
-    return [
-        identity(job.plan.source),
-        job.settings.trust_remote_code,
-        inputs.samples.record["sha256"],
-        batches,
-        job.settings.device,
-        job.settings.compute_dtype,
-    ]
+    source = identity(job.plan.source)
+    return [source, settings.trust_remote_code, tokens, batches, settings.device, settings.compute_dtype]

@@ -13,8 +13,9 @@ from quantize import QuantizeError, data
 from quantize.config.compose import scoring_settings
 from quantize.data.prompts import read_prompts
 from quantize.evaluation.user_prompts import _holds
+from quantize.records.files import read_metrics
 from quantize.report import charts, facts
-from quantize.runs.scoring.evaluating import evaluate, is_due
+from quantize.runs.scoring.evaluating import evaluate
 from tests import tiny
 from tests.data.helpers import jsonl, write
 
@@ -33,7 +34,7 @@ def folder(made, tmp_path):
 
 
 def scored(folder, *keys):
-    return evaluate(str(folder), scoring_settings(["eval.fixtures=false", "eval.samples=2", *keys]))
+    return evaluate(str(folder), scoring_settings(["eval.fixtures=false", "eval.samples=2", *keys])).as_json()
 
 
 def test_of_conversations_only_the_answers_count_and_both_results_are_kept(folder, model, tmp_path):
@@ -50,7 +51,7 @@ def test_of_conversations_only_the_answers_count_and_both_results_are_kept(folde
     assert [(one["first"], one["last"], one["kl"]) for one in whole["scores"]["positions"]] == [
         (first, last, pytest.approx(kl[first - 1 : last].mean().item(), rel=1e-3)) for first, last in spans
     ]
-    texts = [facts.scoring_text(one) for one in facts.results(json.loads((folder / "metrics.json").read_text()))]
+    texts = [facts.scoring_text(one) for one in read_metrics(folder).scorings]
     assert texts == [f"{count} tokens of a.jsonl, the assistant's only", f"{len(kl)} tokens of a.jsonl"]
 
 
@@ -66,12 +67,6 @@ def test_prompts_without_answers_are_scored_whole_and_it_is_said(folder, tmp_pat
     assert result["scored"] == {"data": "all"} and "no assistant's token, so all were scored" in str(result["warnings"])
     with pytest.raises(QuantizeError, match="hold no assistant's token"):
         scored(folder, key, "eval.tokens=assistant")
-
-
-def test_a_result_from_before_the_newer_keys_is_not_due_again():
-    saved = {"settings": {"enabled": True, "data": None, "samples": 36, "seq_len": 128, "fixtures": True}}
-    assert not is_due(saved, scoring_settings([]).eval)
-    assert is_due(saved, scoring_settings(["eval.tasks=a,b"]).eval) and is_due(None, scoring_settings([]).eval)
 
 
 def test_own_prompts_are_reported_as_text_and_stay_out_of_the_checkpoint(made, tmp_path, monkeypatch):
@@ -100,7 +95,7 @@ def test_a_logged_conversation_is_a_prompt_without_its_last_answer(model, tmp_pa
     ids=["none", "many", "long"],
 )
 def test_bad_prompts_are_refused_before_any_scoring(folder, tmp_path, monkeypatch, content, message):
-    monkeypatch.delattr("quantize.runs.scoring.evaluating.score")
+    monkeypatch.delattr("quantize.runs.scoring.scorer.score")
     with pytest.raises(QuantizeError, match=message):
         scored(folder, f"eval.prompts={write(tmp_path / 'a.txt', content)}")
 

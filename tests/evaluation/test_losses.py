@@ -41,16 +41,16 @@ def test_the_group_at_fault_is_found_and_its_override_gains_what_it_says(tender,
     mended = run("nvfp4_w4a16", tender, "recipe.calibrator=max", best["override"], *SCORED)
     assert 1 - mended.metrics["eval"]["scores"]["kl"] / result["scores"]["kl"] == pytest.approx(best["gain"], rel=1 / 3)
     assert mended.metrics["output_bytes"] - done.metrics["output_bytes"] == pytest.approx(best["bytes"], rel=0.2)
-    write_report(tmp_path, done.manifest, done.metrics, json.loads((done.checkpoint / "validation.json").read_text()))
+    write_report(tmp_path, *done.records, json.loads((done.checkpoint / "validation.json").read_text()))
     page = (tmp_path / "report.html").read_text()
     assert "100% from weights" in page and best["override"] in page and "less likely" in page
     assert "at best" not in page
 
 
 def test_an_override_for_a_fitted_matrix_keeps_the_fit_and_promises_only_a_bound(tender, run, capsys):
-    result = run("nvfp4_w4a16", tender, "recipe.calibrator=gptq", *SCORED).metrics["eval"]
-    assert all("calibrator:gptq" in one["override"] for one in result["losses"]["remedies"])
-    print_losses(result)
+    _, metrics = run("nvfp4_w4a16", tender, "recipe.calibrator=gptq", *SCORED).records
+    assert all("calibrator:gptq" in remedy.override for remedy in metrics.eval.losses.remedies)
+    print_losses(metrics.eval)
     printed = capsys.readouterr().out
     assert "to at best 0." in printed and "expect a part" in printed
 
@@ -71,7 +71,7 @@ def test_the_shares_add_up_to_the_kl(recipe, family, more, model, run):
         result["scores"]["kl"], rel=0.5 if "moe" in recipe else 0.25
     )
     assert sum(shares(done, "weights").values()) + sum(shares(done, "activations").values()) == pytest.approx(1, 1e-3)
-    assert ("the KV cache" in losses.sides(result["losses"])) == (recipe == "nvfp4_moe")
+    assert ("the KV cache" in losses.sides(done.records[1].eval.losses)) == (recipe == "nvfp4_moe")
     assert any(shares(done, "activations").values()) == (recipe != "mlx_4bit")
 
 

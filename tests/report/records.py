@@ -5,6 +5,10 @@ import random
 import shutil
 from pathlib import Path
 
+from quantize.records.files import parse
+from quantize.records.manifest import Manifest
+from quantize.records.metrics import Metrics
+
 STORED = Path(__file__).parents[1] / "stored/v1"
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)<b>[red]*a*|`b` $\\frac$ {{7*7}} ![c](d) &lt; _e_ 漢字"
 FILES = ("checkpoint/manifest.json", "metrics.json", "checkpoint/validation.json")
@@ -12,6 +16,10 @@ FILES = ("checkpoint/manifest.json", "metrics.json", "checkpoint/validation.json
 
 def read(folder):
     return [json.loads((folder / file).read_text()) for file in FILES]
+
+
+def typed(manifest, metrics, *validation):
+    return parse(Manifest, manifest, "manifest"), parse(Metrics, metrics, "metrics"), *validation
 
 
 def scores(kl, task="prose", text="a"):

@@ -51,7 +51,7 @@ def opened(page):
 
 
 def test_a_runs_report_shows_every_part_and_markup_stays_text(tmp_path):
-    write_report(tmp_path, *records.marked_up())
+    write_report(tmp_path, *records.typed(*records.marked_up()))
     found = opened(tmp_path / "report.html")
     assert found["sections"] == ["verdict", "error", "coverage", "ranges", "fixtures", "scores", "use"]
     assert len(found["widths"]) == 4 and found["text"].startswith(MARKUP)

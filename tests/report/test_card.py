@@ -29,7 +29,8 @@ def parsed(folder):
 def test_the_card_has_recipe_scores_command_and_licence(tmp_path):
     manifest, metrics, _ = records.read(STORED / "modelopt")
     manifest["source"] |= {"model": "owner/name", "revision": "abc123"}
-    write_card(tmp_path, manifest, metrics | {"eval": records.scores(0.0625)}, Licence(("mit",), files=("LICENSE",)))
+    metrics["eval"] = records.scores(0.0625)
+    write_card(tmp_path, *records.typed(manifest, metrics), Licence(("mit",), files=("LICENSE",)))
     data, texts, _, code = parsed(tmp_path)
     assert (data.license, data.base_model, code["sh"]) == ("mit", "owner/name", "vllm serve .\n")
     assert "0.0625" in texts and "[LICENSE](LICENSE)" in (tmp_path / "README.md").read_text()
@@ -41,7 +42,7 @@ def test_the_card_has_recipe_scores_command_and_licence(tmp_path):
 
 def test_markup_stays_text_and_a_local_path_stays_private(tmp_path):
     manifest, metrics, _ = records.marked_up()
-    write_card(tmp_path, manifest, metrics, Licence((MARKUP,), MARKUP))
+    write_card(tmp_path, *records.typed(manifest, metrics), Licence((MARKUP,), MARKUP))
     data, texts, kinds, code = parsed(tmp_path)
     assert kinds == {"text", "code_inline"} and set(code) == {"sh", "python", "yaml"}
     assert texts[0].startswith(f"Quantized model: {MARKUP}") and MARKUP in texts and f"Note: {MARKUP}" in texts
@@ -53,7 +54,7 @@ def test_markup_stays_text_and_a_local_path_stays_private(tmp_path):
 def test_any_task_name_reads_back_from_its_cell(tmp_path_factory, name):
     folder = tmp_path_factory.getbasetemp()
     manifest, metrics, _ = records.read(STORED / "mlx")
-    write_card(folder, manifest, metrics | {"eval": records.scores(0.1, name)}, Licence())
+    write_card(folder, *records.typed(manifest, metrics | {"eval": records.scores(0.1, name)}), Licence())
     texts = parsed(folder)[1]
     assert texts[texts.index("1,270") - 1] == name
 

@@ -35,7 +35,7 @@ def test_a_run_writes_both_and_eval_refreshes_them(model, tmp_path):
     assert "It has not been scored" in page(tmp_path) and "It has not been scored" in card.read_text()
     assert page(tmp_path).count("<img") == 3 and "README.md" not in done.manifest["files"]
 
-    routing = grids.routing(done.manifest)  # every token goes to two experts in each layer
+    routing = grids.routing(done.records[0])  # every token goes to two experts in each layer
     used = [task["tokens"]["used"] for task in done.manifest["calibration"]["tasks"].values()]
     assert routing.tokens.sum(2).tolist() == [[2 * count] * 2 for count in used]
 
@@ -61,10 +61,10 @@ def test_a_stored_run_gains_both_and_edits_are_kept(tmp_path, undrawn, capsys):
 
 @pytest.mark.parametrize("export", ["modelopt", "compressed_tensors", "mlx", "sinq", "state_dict"])
 def test_every_stored_run_has_a_report(export, tmp_path, undrawn):
-    manifest, *rest = records.read(STORED / export)
+    manifest, *rest = records.typed(*records.read(STORED / export))
     write_report(tmp_path, manifest, *rest)
     assert f"in the {export} format" in page(tmp_path)
-    assert ("needs no calibration data" in page(tmp_path)) == (manifest["calibration"] is None)
+    assert ("needs no calibration data" in page(tmp_path)) == (manifest.calibration is None)
 
 
 def test_a_custom_model_with_no_layers_has_both(tmp_path):
@@ -85,18 +85,20 @@ def test_a_report_that_fails_withholds_nothing(model, tmp_path, monkeypatch, cap
 )
 def test_the_verdict_follows_the_scores(kl, max_kl, verdict, tmp_path, undrawn):
     manifest, metrics, validation = records.read(STORED / "modelopt")
-    write_report(tmp_path, manifest, metrics | {"eval": judged(records.scores(kl), max_kl)}, validation)
+    manifest, metrics = records.typed(manifest, metrics | {"eval": records.scores(kl)})
+    write_report(tmp_path, manifest, metrics.with_scoring(judged(metrics.eval, max_kl)), validation)
     assert verdict in page(tmp_path).partition("</h2>")[0]
 
 
 def test_each_matrix_lands_in_its_cell():
-    manifest = records.read(STORED / "modelopt")[0]
+    manifest, metrics, _ = records.read(STORED / "modelopt")
     up = manifest["modules"]["model.layers.0.mlp.up_proj"]
     manifest["modules"] |= {
         "model.layers.10.mlp.up_proj": up | {"layer": 10, "error": 0.5},
         "model.layers.2.mlp.up_proj": up | {"layer": 2, "error": 0.25},
         "visual.blocks.0.mlp.up_proj": up | {"part": "vision", "error": 0.75},
     }
+    manifest, _ = records.typed(manifest, metrics)
     schemes, ranges = grids.errors(manifest), grids.ranges(manifest)
     errors = schemes["nvfp4"]
     assert errors.layers == ["0", "2", "10", "vision 0"]
@@ -106,7 +108,7 @@ def test_each_matrix_lands_in_its_cell():
 
 
 def test_92_layers_of_512_experts_make_a_small_page(tmp_path):
-    write_report(tmp_path, *records.moe(92, 512, ["prose", "code", "maths", "chat", "languages"]))
+    write_report(tmp_path, *records.typed(*records.moe(92, 512, ["prose", "code", "maths", "chat", "languages"])))
     assert (tmp_path / "report.html").stat().st_size < 600_000
     assert page(tmp_path).count(f"{92 * 511:,} of {92 * 512:,}") == 5
 
@@ -114,5 +116,5 @@ def test_92_layers_of_512_experts_make_a_small_page(tmp_path):
 @pytest.mark.parametrize("resumed", [0, 7])
 def test_the_summary_tells_of_resumed_layers(resumed, capsys, tmp_path):
     manifest, metrics, _ = records.read(STORED / "modelopt")
-    print_run(tmp_path / "checkpoint", manifest | {"resumed_layers": resumed}, metrics)
+    print_run(tmp_path / "checkpoint", *records.typed(manifest | {"resumed_layers": resumed}, metrics))
     assert (f"Resumed   {resumed} layers" in capsys.readouterr().out) == bool(resumed)

@@ -64,7 +64,7 @@ def test_llama4_stores_only_the_rows_that_are_routed(model, run, monkeypatch):
 def test_beside_a_gpu_nothing_goes_to_the_disk_while_the_host_has_room(model, run, gpu, monkeypatch, family):
     options = (model(family, num_hidden_layers=1), *DATA, "device=cuda", "memory_limit=0", "compute_dtype=float32")
     on_host = run("fp8", *options)
-    monkeypatch.setattr("quantize.runs.preparing.preparation.host_limit", lambda: 0)
+    monkeypatch.setattr("quantize.runs.preparing.inputs.host_limit", lambda: 0)
     on_disk = run("fp8", *options)
     assert on_host.metrics["spilled_bytes"] == 0 < on_disk.metrics["spilled_bytes"]
     assert on_host.manifest["files"] == on_disk.manifest["files"]

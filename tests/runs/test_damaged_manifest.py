@@ -10,7 +10,7 @@ import pytest
 import quantize
 from quantize.cli import main
 from quantize.errors import QuantizeError
-from quantize.records.manifest import read_manifest
+from quantize.records.files import read_manifest, read_metrics
 from quantize.records.public import public_manifest
 from quantize.report.comparison import entry
 from quantize.report.summary import print_run
@@ -58,7 +58,7 @@ def test_whatever_is_accepted_can_be_summarized_compared_and_published(stored, m
     monkeypatch.setattr("quantize.report.summary.say", lambda *lines: None)
     monkeypatch.setattr("quantize.report.summary.table", lambda header, rows: list(rows))
     path, files = stored / "checkpoint/manifest.json", locate(str(stored / "checkpoint"))
-    sound, metrics = json.loads(path.read_text()), json.loads((stored / "metrics.json").read_text())
+    sound, metrics = json.loads(path.read_text()), read_metrics(stored)
     refused = 0
     for *parents, key in places(sound):
         for value in (None, 7, "text", [7], {}, ...):

@@ -1,5 +1,6 @@
 """A marker in every path, name and text of the user's must reach no byte of checkpoint/."""
 
+import copy
 import io
 import json
 import shutil
@@ -15,6 +16,7 @@ from quantize.cli import main
 from quantize.config.compose import run_settings
 from quantize.config.files import load_recipe
 from quantize.config.locations import CONF, RECIPES, shipped
+from quantize.records.manifest import Manifest
 from quantize.records.public import public_manifest, public_notes, public_task_names
 from quantize.source.files import Files
 from tests import tiny
@@ -211,13 +213,17 @@ def test_an_earlier_run_finds_its_source_by_the_path_in_its_manifest_and_gets_a_
     assert (run / "checkpoint/README.md").is_file() and leaks(run / "checkpoint") == ["manifest.json"]
 
 
+def published(manifest):
+    return public_manifest(Manifest.model_validate(manifest)).as_json()
+
+
 def public_version(done, *arguments):
     settings = run_settings(["model=owner/name", "revision=main", "hardware=h100", "device=cpu", *arguments])
     recorded = settings.model_dump(mode="json")
     asked = {"recipe": recorded.pop("recipe"), "recipe_name": recorded.pop("recipe_name"), "settings": recorded}
     source = {"model": "owner/name", "revision": "a" * 40, "files": {"weights-1.safetensors": "b" * 64}}
     full = done.manifest | asked | {"source": source, "calibration": None, "modules": {}, "warnings": []}
-    return full, public_manifest(full)
+    return full, published(full)
 
 
 @pytest.mark.parametrize("data", shipped(CONF / "data"))
@@ -229,7 +235,7 @@ def test_a_hub_model_on_shipped_data_has_nothing_withheld(done, data):
 def test_no_shipped_recipe_has_anything_withheld(done):
     for name in shipped(RECIPES):
         recipe = load_recipe(name).model_dump(mode="json")
-        public = public_manifest(done.manifest | {"recipe": recipe, "recipe_name": name})
+        public = published(done.manifest | {"recipe": recipe, "recipe_name": name})
         assert (public["recipe_name"], public["recipe"]) == (name, recipe)
 
 
@@ -247,3 +253,11 @@ def test_numbered_tasks_sort_as_their_names_do():
 def test_a_note_that_quotes_a_path_is_withheld():
     notes = ["It failed: No such file: '/home/me/x.py'", r"See C:\Users\me", "In ~/x", "q/k/v share 1 / 2 of a scale"]
     assert public_notes(notes, Files("owner/name", {}, "abc")) == notes[-1:]
+
+
+def test_keys_that_the_records_do_not_declare_are_withheld(done):
+    manifest = copy.deepcopy(done.manifest)
+    tasks = (*manifest["calibration"]["tasks"].values(), *manifest["settings"]["data"]["tasks"].values())
+    for section in (manifest, *(manifest[key] for key in ("recipe", "settings", "source", "calibration")), *tasks):
+        section["added_later"] = MARK
+    assert MARK not in json.dumps(published(manifest))

@@ -11,7 +11,7 @@ from quantize.cli import main
 from quantize.config.compose import run_settings
 from quantize.engine.cost.footprint import estimate
 from quantize.engine.cost.operations import FLOAT32, FORWARD, MOMENTS, count_operations
-from quantize.runs.preparing.memory_fit import peak
+from quantize.runs.preparing.memory_fit import peak_bytes
 from quantize.runs.preparing.preparation import prepare
 from quantize.runs.workspace import machine as resources
 from tests.conftest import NO_STATE
@@ -27,7 +27,7 @@ def job(source, *overrides):
 def need(source, *overrides):
     """With no activations in memory."""
     found = job(source, *overrides)
-    return peak(found.plan, found.settings, 0, 1)
+    return peak_bytes(found.plan, found.settings, 0, 1)
 
 
 @pytest.fixture

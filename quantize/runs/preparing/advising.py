@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from quantize.config.compose import run_settings
 from quantize.config.files import load_recipe
+from quantize.config.locations import RECIPES, shipped
 from quantize.config.settings import Settings
 from quantize.errors import QuantizeError
 from quantize.formats.registry import EXPORTS
@@ -19,9 +20,9 @@ from quantize.serving.deployment import context_of, tokens_in_flight, usable_byt
 from quantize.serving.kv_cache import Cache
 from quantize.source.weights import Weights
 
-_MOST = 6
+_MOST_OPTIONS = 6
 _KEYS = ("model", "revision", "base_model", "hardware", "context", "tp", "device", "trust_remote_code")
-_SEQUENCES = 4  # of the whole context, that a budget leaves room for
+_SEQUENCES = 4  # of the whole context, that a budget leaves memory for
 
 
 def advise(arguments: Sequence[str]) -> Json:
@@ -34,17 +35,18 @@ def advise(arguments: Sequence[str]) -> Json:
     require_decoder(source)
     context, usable = context_of(settings, source), usable_bytes(hardware)
     adviser = _Adviser(settings, source)
-    options = advice.worth_offering(adviser.options(), _MOST)
+    options = advice.worth_offering(adviser.options(), _MOST_OPTIONS)
     tp = options[0].fit.tp if options else 1
     cache = Cache(source, "none", tp, hardware.family)
     sequence_bytes = cache.sequence_bytes(context)
     for_sequences = usable - (cache.prompt_bytes(context, tokens_in_flight(hardware, tp)) if hardware.is_gpu else 0)
-    room = for_sequences - _SEQUENCES * sequence_bytes
+    for_weights = for_sequences - _SEQUENCES * sequence_bytes
     # A budget is of use where only the small recipes fit, and leave memory unused.
-    if options and options[0].plan.bits_per_weight < 7 and room > 1.1 * options[0].fit.weight_bytes:
-        for budget in adviser.within(room, "gguf_auto" if options[0].plan.export == "gguf" else "auto"):
+    if options and options[0].plan.bits_per_weight < 7 and for_weights > 1.1 * options[0].fit.weight_bytes:
+        of_export = f"{options[0].plan.export}_auto"
+        for budget in adviser.within(for_weights, of_export if of_export in shipped(RECIPES) else "auto"):
             # It has more bits than the others, but rounding activations costs more than those gain.
-            place = next((place for place, one in enumerate(options) if one.speed >= budget.speed), len(options))
+            place = next((at for at, option in enumerate(options) if option.speed >= budget.speed), len(options))
             options.insert(place, budget)
     return {
         "model": source.files.name,
@@ -100,13 +102,13 @@ class _Adviser:
 
 
 def _row(option: Option, job: Job, arguments: Sequence[str]) -> Json:
-    found = {} if option.overrides else advice.measured()[option.name]
+    measured = {} if option.overrides else advice.measured()[option.name]
     doubts = [why for engine in option.plan.serve for why in option.plan.verdicts[engine].reasons]
     return {
         "recipe": option.name,
         "description": option.plan.recipe.description,
-        "kl": found.get("kl"),
-        "kl_measured_on": found.get("model"),
+        "kl": measured.get("kl"),
+        "kl_measured_on": measured.get("model"),
         "needs_data": option.plan.needs_data,
         "seconds": sum(job.estimate_seconds().values()),
         "doubts": doubts,

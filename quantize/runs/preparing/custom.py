@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from quantize.config.data import DataSettings
 from quantize.config.settings import Settings
 from quantize.engine.layers.whole_model import Loop
 from quantize.errors import QuantizeError
 from quantize.jsonfile import Json
 
-EXPORT = "state_dict"
+CUSTOM_EXPORT = "state_dict"
 
 
 @dataclass(frozen=True)
@@ -46,23 +47,23 @@ def instantiate(target: Json) -> Custom:
 
 
 def device_of(custom: Custom, wanted: str) -> torch.device:
-    """The module is never moved: its loops put their data where it is."""
+    """Return the module's device. It is never moved, since its loops put their data where it is."""
     device = next((parameter.device for parameter in custom.module.parameters()), torch.device("cpu"))
     if wanted not in ("auto", device.type, str(device)):
         raise QuantizeError(f"device={wanted}, but the module is on {device}. Move it there, or leave device out.")
     return device
 
 
-def check_settings(settings: Settings) -> None:
-    if settings.model or settings.revision or settings.base_model or settings.data != type(settings.data)():
+def check_custom_settings(settings: Settings) -> None:
+    if settings.model or settings.revision or settings.base_model or settings.data != DataSettings():
         raise QuantizeError(
             "A custom model brings its own weights and data. Leave out model, base_model, revision and data."
         )
     if settings.hardware:
         raise QuantizeError("No serving engine loads a custom model, so hardware cannot apply. Leave it out.")
-    if settings.export.name not in (None, EXPORT):
+    if settings.export.name not in (None, CUSTOM_EXPORT):
         raise QuantizeError(
-            f"A custom model has no config.json for export={settings.export.name}. Use export={EXPORT}."
+            f"A custom model has no config.json for export={settings.export.name}. Use export={CUSTOM_EXPORT}."
         )
     if settings.compute_dtype != "auto":
         raise QuantizeError("A custom model's loops run it in its own dtype. Leave out compute_dtype.")

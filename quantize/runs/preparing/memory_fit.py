@@ -1,4 +1,4 @@
-"""Whether a run fits in memory, and if not, the settings with which it would."""
+"""Checks that a run fits in memory, and finds the settings with which it would."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,15 +12,15 @@ _MARGIN = 1.3  # an estimate may be this many times the peak, so only what is be
 _SHORTEST = 256  # tokens
 
 
-def peak(plan: Plan, settings: Settings, limit: int, ranks: int) -> int:
-    """Beyond what imported code takes."""
-    needs = estimate(plan, settings, limit, ranks, with_fixtures=False)  # they give way by themselves
-    return max(needs.memory, needs.scoring_memory) - libraries(plan, settings)
+def peak_bytes(plan: Plan, settings: Settings, limit: int, ranks: int) -> int:
+    """Estimate the run's peak memory, beyond what imported code takes."""
+    footprint = estimate(plan, settings, limit, ranks, with_fixtures=False)  # they give way by themselves
+    return max(footprint.memory, footprint.scoring_memory) - libraries(plan, settings)
 
 
 def check_memory(plan: Plan, settings: Settings, limit: int, ranks: int, free: int) -> list[str]:
-    """Refuses a run that cannot fit in `free` bytes, and warns of one that may not."""
-    needed = peak(plan, settings, limit, ranks)
+    """Refuse a run that cannot fit in `free` bytes, and warn of one that may not."""
+    needed = peak_bytes(plan, settings, limit, ranks)
     if needed <= free:
         return []
     figures = f"about {needed / 1e9:,.2f} GB of memory on {settings.device}, and {free / 1e9:,.2f} GB are free"
@@ -31,11 +31,11 @@ def check_memory(plan: Plan, settings: Settings, limit: int, ranks: int, free: i
 
 
 def _advice(plan: Plan, settings: Settings, limit: int, ranks: int, free: int) -> str:
-    """The fewest of the changes that cost least."""
+    """Name the fewest changes of settings that make the run fit, trying the cheapest first."""
     changes: dict[str, Any] = {}
 
     def needed(changes: dict[str, Any]) -> int:
-        return peak(plan, _changed(settings, changes), 0 if "memory_limit" in changes else limit, ranks)
+        return peak_bytes(plan, _changed(settings, changes), 0 if "memory_limit" in changes else limit, ranks)
 
     for key, value in _changes(settings):
         changes[key] = value
@@ -47,7 +47,7 @@ def _advice(plan: Plan, settings: Settings, limit: int, ranks: int, free: int) -
                 changes["memory_limit"] = f"{(free - needed(changes)) // 10**6}MB"
             return f"It would fit with {' '.join(f'{key}={value}' for key, value in changes.items())}."
     is_fitted = any(choice.chain.needs_data for choice in set(plan.choices.values()))
-    other = "use recipe.calibrator=mse, which holds no moments, or " * is_fitted
+    other = "use recipe.calibrator=mse, which holds no moments, or " if is_fitted else ""
     return f"A layer's weights are too large for any setting to help: {other}find more memory."
 
 

@@ -1,5 +1,6 @@
-"""What `plan` and a run both ask of the model itself, before any weight is read."""
+"""Checks the model itself, for `plan` and for a run, before any weight is read."""
 
+from quantize.config.data import DataSettings
 from quantize.config.settings import Settings
 from quantize.engine.compute import Compute
 from quantize.engine.methods.scales import check_reach
@@ -17,7 +18,7 @@ _WITHOUT_RUNNING = "A recipe that needs no data still works with eval=none."
 
 
 def require_decoder(source: Weights) -> None:
-    """A family that transformers does not know gets the benefit of the doubt, and so does a module in memory."""
+    """Raise if the model is no decoder. A module in memory, or a family that transformers does not know, passes."""
     if not source.config or "auto_map" in source.config:
         return
     name = family(source.config)
@@ -42,14 +43,17 @@ def without_meaningless_scores(settings: Settings, source: Weights) -> tuple[Set
     for key in ("max_kl", "data", "prompts", "tasks"):
         if getattr(options, key):
             require_next_token_head(source, f"eval.{key}")
-    unscored = settings.model_copy(update={"eval": options.model_copy(update={"enabled": False})})
-    return unscored, (f"{NOT_SCORED}: {purpose}.",)
+    return unscored(settings), (f"{NOT_SCORED}: {purpose}.",)
+
+
+def unscored(settings: Settings) -> Settings:
+    return settings.model_copy(update={"eval": settings.eval.model_copy(update={"enabled": False})})
 
 
 def check_model(plan: Plan, settings: Settings, compute: Compute) -> tuple[MetaModel | None, tuple[str, ...]]:
-    """The model, if transformers can build it, and warnings."""
+    """Return the model on the meta device, if transformers can build it, and warnings about it."""
     name = family(plan.source.config)
-    reads_text = settings.eval.enabled or (plan.needs_data and settings.data == type(settings.data)())
+    reads_text = settings.eval.enabled or (plan.needs_data and settings.data == DataSettings())
     if reads_text and name in table.NOT_RUN_ON_TEXT:
         raise QuantizeError(f"{name} does not predict the next token from text alone.\n{_WITHOUT_RUNNING}")
     try:
@@ -61,4 +65,4 @@ def check_model(plan: Plan, settings: Settings, compute: Compute) -> tuple[MetaM
     check_reach(plan, meta_model)
     unused = some(condense(meta_model.unused_tensors()))
     warning = f"Calibration and scores leave out what config.json's model has no place for: {unused}"
-    return meta_model, (warning,) * bool(unused)
+    return meta_model, (warning,) if unused else ()

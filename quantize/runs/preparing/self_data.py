@@ -13,10 +13,10 @@ from quantize.data.builtin import seeds
 from quantize.engine.model.decoding import LONGEST_ANSWER, PROMPTS_AT_ONCE
 from quantize.engine.ranks import Communicator
 from quantize.errors import QuantizeError
-from quantize.evaluation.generation import Speaker
+from quantize.evaluation.generation import TextGenerator
 from quantize.jsonfile import Json
 from quantize.progress import progress
-from quantize.runs.workspace.machine import require_room_to_hold
+from quantize.runs.workspace.machine import require_memory_for
 from quantize.runs.workspace.shared_results import cached
 from quantize.source.heads import require_next_token_head
 from quantize.source.identity import identity
@@ -29,41 +29,40 @@ _LEAST_ODDS = 0.02  # of a token that may be drawn, against the likeliest
 def check(settings: Settings, source: Weights) -> None:
     if any(task.written_by for task in settings.data.tasks.values()):
         require_next_token_head(source, "data=self")
-        require_room_to_hold(source, torch.device(settings.device), "data=self")
+        require_memory_for(source, torch.device(settings.device), "data=self")
 
 
 def write(settings: Settings, source: Weights, encoder: Encoder, ranks: Communicator, tokens: int) -> list[Json]:
-    """Prompts with their answers, of at least so many tokens. They are kept, so a resumed run has the same."""
-    most = min(settings.calib.seq_len or LONGEST_ANSWER, LONGEST_ANSWER)
-    basis = [identity(source), seeds.VERSION, settings.seed, tokens, most, settings.device.partition(":")[0]]
-    return cached(
-        "text", basis, lambda: {"rows": _answers(settings, source, encoder, ranks, _SPARE * tokens, most)}, ranks
-    )["rows"]
+    """Return prompts and answers of at least `tokens` tokens. They are cached, so a resumed run has the same."""
+    longest = min(settings.calib.seq_len or LONGEST_ANSWER, LONGEST_ANSWER)
+    basis = [identity(source), seeds.VERSION, settings.seed, tokens, longest, settings.device.partition(":")[0]]
+    answers = partial(_answers, settings, source, encoder, ranks, _SPARE * tokens, longest)
+    return cached("text", basis, lambda: {"rows": answers()}, ranks)["rows"]
 
 
 def _answers(
-    settings: Settings, source: Weights, encoder: Encoder, ranks: Communicator, tokens: float, most: int
+    settings: Settings, source: Weights, encoder: Encoder, ranks: Communicator, tokens: float, longest: int
 ) -> list[Json]:
     """Each batch has a seed of its own, so the text does not depend on which rank writes it."""
-    speaker = Speaker(source, encoder, torch.device(settings.device), settings.trust_remote_code)
+    model = TextGenerator(source, encoder, torch.device(settings.device), settings.trust_remote_code)
     prompts, rows, count = seeds.prompts(settings.seed), list[Json](), 0
     with progress("The source is writing its calibration text", tokens) as advance:
         while count < tokens:
             asked = [list(islice(prompts, PROMPTS_AT_ONCE)) for _ in range(ranks.size)][ranks.rank]
             draws = torch.Generator().manual_seed(settings.seed + len(rows) + ranks.rank * PROMPTS_AT_ONCE)
-            for batch in ranks.gather(_batch(speaker, encoder, asked, most, partial(_draw, draws))):
+            for batch in ranks.gather(_batch(model, encoder, asked, longest, partial(_draw, draws))):
                 if count < tokens:
                     rows += batch
-                    count += (size := sum(len(encoder.encode(f"{one['prompt']} {one['answer']}")) for one in batch))
+                    count += (size := sum(len(encoder.encode(f"{row['prompt']} {row['answer']}")) for row in batch))
                     advance(size)
     return rows
 
 
 def _batch(
-    speaker: Speaker, encoder: Encoder, asked: list[str], most: int, draw: Callable[[Tensor], int]
+    model: TextGenerator, encoder: Encoder, asked: list[str], longest: int, draw: Callable[[Tensor], int]
 ) -> list[Json]:
     prompts = [encoder.prompt([{"role": "user", "content": text}]) for text in asked]
-    answers = speaker.answer(prompts, most, lambda _: None, choose=draw)
+    answers = model.answer(prompts, longest, lambda _: None, choose=draw)
     return [{"prompt": text, "answer": answer.text(encoder)} for text, answer in zip(asked, answers, strict=True)]
 
 

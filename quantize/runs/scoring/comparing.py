@@ -1,10 +1,9 @@
-"""Several checkpoints of one source, scored on the same tokens, with the first set against each of the others."""
+"""Scores several checkpoints of one source on the same tokens, and sets the first against each of the others."""
 
 import math
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -22,9 +21,10 @@ from quantize.formats.base import Checkpoint
 from quantize.jsonfile import Json, digest
 from quantize.module_names import condense
 from quantize.progress import log
-from quantize.runs.scoring.counterparts import other_model_warning, require_same_tokens
-from quantize.runs.scoring.evaluating import Evaluation, overlap_warnings, prepare_evaluation
-from quantize.runs.scoring.subjects import find_source, open_intact, require_same_model, run_around, source_warnings
+from quantize.records.integrity import open_intact
+from quantize.records.manifest import Manifest
+from quantize.runs.scoring import subjects
+from quantize.runs.scoring.scorer import Scorer, overlap_warnings, prepare_scorer
 from quantize.runs.workspace.batches import load_tokens
 from quantize.source.identity import identity
 from quantize.source.weights import Weights
@@ -32,53 +32,40 @@ from quantize.source.weights import Weights
 YES, NO, TOO_FEW, ANOTHER_MODEL = "yes", "no", "too few tokens", "another model"
 
 
-@dataclass(frozen=True)
-class _Entrant:
-    name: str
-    checkpoint: Checkpoint
-    manifest: Json | None
-
-    @property
-    def weights(self) -> Weights:
-        return self.checkpoint.weights
-
-
-def contest(paths: Sequence[str], settings: ScoringSettings) -> Json:
-    """Nothing is written into the checkpoints or their runs. The source is run once."""
+def score_together(paths: Sequence[str], settings: ScoringSettings) -> Json:
+    """Score the checkpoints with one pass through the source. Nothing is written into them or their runs."""
     _check_settings(settings)
-    entrants = [_Entrant(path, *open_intact(path)) for path in paths]
-    source = find_source(paths[0], settings, entrants[0].manifest)
-    for one in entrants:
-        require_same_model(source, one.weights, one.name)
-        require_same_tokens(source, one.weights, one.name, settings.trust_remote_code)
-    encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
-    evaluation = prepare_evaluation(settings, source, encoder)
-    warnings = [*evaluation.warnings, *(warning for one in entrants for warning in _doubts(one, evaluation))]
-    strangers = {entrant.name: other_model_warning(source, entrant.weights, entrant.name) for entrant in entrants}
-    warnings += filter(None, strangers.values())
+    opened = {path: open_intact(path) for path in paths}
+    weights = {path: checkpoint.weights for path, (checkpoint, _) in opened.items()}
+    first, trust_remote_code = paths[0], settings.trust_remote_code
+    source = subjects.find_source(first, settings, opened[first][1])
+    for path in opened:
+        subjects.require_same_model(source, weights[path], path, trust_remote_code)
+    scorer = prepare_scorer(settings, source, data.Encoder(source.files.folder(), trust_remote_code=trust_remote_code))
+    doubts = [doubt for path in opened for doubt in _doubts(path, weights[path], opened[path][1], scorer)]
+    other_models = {path: subjects.other_model_warning(source, weights[path], path) for path in opened}
     with tempfile.TemporaryDirectory(prefix="quantize-compare-") as scratch:
-        tables = [_measure(one, evaluation, Path(scratch)) for one in entrants]
+        tables = {path: _measure(path, weights[path], scorer, Path(scratch)) for path in opened}
+    verdicts = []
+    for path in paths[1:]:
+        verdict = {"ours": first, "theirs": path} | judge(kl_by_sample(tables[first]), kl_by_sample(tables[path]))
+        if other_models[first] or other_models[path]:
+            verdict |= {"verdict": ANOTHER_MODEL, "tokens_needed": None}
+        verdicts.append(verdict)
     return {
         "model": source.files.name,
-        "entrants_id": digest([identity(source), *(identity(entrant.weights) for entrant in entrants), paths]),
+        "entrants_id": digest([identity(source), *(identity(weights[path]) for path in paths), paths]),
         "settings": settings.eval.model_dump(mode="json", include={"data", "samples", "seq_len", "tokens"}),
-        "data": evaluation.samples.record,
-        "scored": scored_tokens(evaluation.samples),
-        "checkpoints": [
-            _described(one) | {"scores": summarise(own)} for one, own in zip(entrants, tables, strict=True)
-        ],
-        "pairs": [
-            {"ours": paths[0], "theirs": path}
-            | judge(kl_by_sample(tables[0]), kl_by_sample(theirs))
-            | ({"verdict": ANOTHER_MODEL, "tokens_needed": None} if strangers[paths[0]] or strangers[path] else {})
-            for path, theirs in zip(paths[1:], tables[1:], strict=True)
-        ],
-        "warnings": warnings,
+        "data": scorer.samples.record,
+        "scored": scored_tokens(scorer.samples),
+        "checkpoints": [_described(path, opened[path][0], tables[path]) for path in paths],
+        "pairs": verdicts,
+        "warnings": [*scorer.warnings, *doubts, *filter(None, other_models.values())],
     }
 
 
 def judge(ours: tuple[list[float], list[int]], theirs: tuple[list[float], list[int]]) -> Json:
-    """Is ours closer to the source? Each is its samples' sums of KL, and their tokens."""
+    """Say whether ours is closer to the source. Each argument holds its samples' sums of KL, and their token counts."""
     gap, sizes = difference(ours[0], theirs[0], ours[1]), ours[1]
     verdict, needed = TOO_FEW, None
     if gap["mean"] is None:  # One of them gives NaN.
@@ -97,47 +84,44 @@ def judge(ours: tuple[list[float], list[int]], theirs: tuple[list[float], list[i
 
 def _check_settings(settings: ScoringSettings) -> None:
     options = settings.eval
-    given = {
-        **{"eval=none": not options.enabled, "eval.max_kl": options.max_kl, "eval.tasks": options.tasks},
-        **{"eval.prompts": options.prompts, "keep_source=false": not settings.keep_source},
-    }
+    given: Json = {"eval=none": not options.enabled, "eval.max_kl": options.max_kl, "eval.tasks": options.tasks}
+    given |= {"eval.prompts": options.prompts, "keep_source=false": not settings.keep_source}
     if key := next((key for key, value in given.items() if value), None):
         raise QuantizeError(f"`quantize compare` does not take {key}. Leave it out, or give it to `quantize eval`.")
     if launched_ranks() > 1:
         raise QuantizeError("`quantize compare` runs as one process. Start it without a launcher.")
 
 
-def _doubts(entrant: _Entrant, evaluation: Evaluation) -> Iterator[str]:
-    """What bears on how far its scores can be trusted. A checkpoint that does not fit its architecture is refused."""
-    weights, name = entrant.weights, entrant.name
-    unused = MetaModel(weights, trust_remote_code=evaluation.trust_remote_code).unused_tensors()
+def _doubts(path: str, weights: Weights, manifest: Manifest | None, scorer: Scorer) -> Iterator[str]:
+    """Yield what bears on how far a checkpoint's scores can be trusted. Raise if it does not fit its architecture."""
+    unused = MetaModel(weights, trust_remote_code=scorer.trust_remote_code).unused_tensors()
     # AutoGPTQ gives every layer a bias, of zeros where the model has none.
-    if extra := [one for one in unused if one not in evaluation.source.tensors and weights.tensors[one].read().any()]:
-        yield f"{name} holds {some(condense(extra), 3)}, which the model has no place for. Its scores ignore that."
-    yield from source_warnings(evaluation.source, entrant.manifest, name)
-    calibration = load_tokens(run) if (run := run_around(weights.files)) else None
-    for warning in (*overlap_warnings(calibration, evaluation.samples), *requantizing_warnings(weights)):
-        yield f"{name}: {warning}"
+    if extra := [name for name in unused if name not in scorer.source.tensors and weights.tensors[name].read().any()]:
+        yield f"{path} holds {some(condense(extra), 3)}, which the model has no place for. Its scores ignore that."
+    yield from subjects.source_warnings(scorer.source, manifest, path)
+    calibration = load_tokens(run) if (run := subjects.run_around(weights.files)) else None
+    for warning in (*overlap_warnings(calibration, scorer.samples), *requantizing_warnings(weights)):
+        yield f"{path}: {warning}"
 
 
-def _measure(entrant: _Entrant, evaluation: Evaluation, scratch: Path) -> Tables:
-    log.info("Scoring %s", entrant.name)
-    store = partial(ActivationStore, evaluation.activation_limit // 2, scratch)
-    models, device = (evaluation.source, entrant.weights), evaluation.device
+def _measure(path: str, weights: Weights, scorer: Scorer, scratch: Path) -> Tables:
+    log.info("Scoring %s", path)
+    store, memo = partial(ActivationStore, scorer.activation_limit // 2, scratch), scratch / "source"
     try:
-        return measure(*models, evaluation.samples, device, evaluation.trust_remote_code, store, scratch / "source")
+        return measure(scorer.source, weights, scorer.samples, scorer.device, scorer.trust_remote_code, store, memo)
     except ValueError as error:  # as `Packed.load` raises
-        raise CheckError(f"{entrant.name} cannot be decoded: {error}. `quantize verify` names the module.") from error
+        raise CheckError(f"{path} cannot be decoded: {error}. `quantize verify` names the module.") from error
 
 
-def _described(entrant: _Entrant) -> Json:
-    weights = entrant.weights
+def _described(path: str, checkpoint: Checkpoint, tables: Tables) -> Json:
+    weights = checkpoint.weights
     schemes = Counter(module.scheme for module in weights.packed.values())
-    rounded = {"weights": True, "activations": any(one.inputs for one in schemes), "KV cache": bool(weights.kv_scales)}
+    rounded = {"weights": True, "activations": any(scheme.inputs for scheme in schemes), "KV cache": weights.kv_scales}
     return {
-        "name": entrant.name,
-        "format": entrant.checkpoint.export.name,
+        "name": path,
+        "format": checkpoint.export.name,
         "schemes": list(dict.fromkeys(scheme.label for scheme, _ in schemes.most_common())),
         "rounds": [what for what, is_rounded in rounded.items() if is_rounded],
         "size_bytes": sum(weights.files.sizes[shard] for shard in weights.shards),
+        "scores": summarise(tables),
     }

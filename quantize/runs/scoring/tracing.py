@@ -1,49 +1,64 @@
-"""Where a checkpoint's KL comes from and what would lower it, as metrics.json has it under "losses"."""
+"""Traces a checkpoint's KL to its fused groups, and finds the overrides that would lower it."""
 
 from collections import defaultdict
 
+import torch
+
 from calibrators.registry import AWQ, SMOOTH
 from quantize.config.recipe import Recipe
-from quantize.config.settings import ExportSettings
-from quantize.evaluation.attribution import Losses
-from quantize.formats.export import Export
+from quantize.config.settings import EvalSettings, ExportSettings
+from quantize.data import Samples
+from quantize.engine.cost.footprint import tracing_bytes
+from quantize.engine.store.activations import ActivationStore
+from quantize.errors import QuantizeError
+from quantize.evaluation.attribution import LossEstimates, attribute
+from quantize.formats.base import Export
 from quantize.formats.registry import get_export
-from quantize.jsonfile import Json
 from quantize.planning.build import make_plan
 from quantize.planning.plan import Plan
 from quantize.planning.remedies import remedies, units_of
+from quantize.records.files import read_manifest
+from quantize.records.metrics import GroupLoss, Losses, Remedy
 from quantize.report import facts
+from quantize.runs.workspace.machine import free_memory
+from quantize.source.files import HubFiles
 from quantize.source.weights import Weights
 
 
-def is_rescaled(manifest: Json) -> bool:
-    return any({AWQ, SMOOTH} & set(module["calibrator"].split("+")) for module in manifest["modules"].values())
+def trace_losses(
+    source: Weights,
+    quantized: Weights,
+    text: Samples,
+    options: EvalSettings,
+    device: torch.device,
+    trust_remote_code: bool,
+    tape: ActivationStore,
+) -> Losses | None:
+    """Return None for another tool's checkpoint, whose recipe is not known."""
+    if (manifest := read_manifest(quantized.files)) is None:
+        return None
+    if isinstance(hub := source.files.origins[-1], HubFiles) and hub.window:
+        raise QuantizeError("with keep_source=false it would fetch the source twice more")
+    export, tp = get_export(manifest.export, ExportSettings(**manifest.settings.export)), manifest.settings.tp
+    plan = make_plan(Recipe(**facts.recipe(manifest)), source, export, tp)
+    if (needed := tracing_bytes(plan, options)) > free_memory(device):
+        raise QuantizeError(f"it needs {needed / 1e9:,.1f} GB of memory, which is not free")
+    is_rescaled = any({AWQ, SMOOTH} & set(module.calibrator.split("+")) for module in manifest.modules.values())
+    return _shares(attribute(source, quantized, text, is_rescaled, device, trust_remote_code, tape), plan, export, tp)
 
 
-def plan_of(source: Weights, manifest: Json) -> tuple[Plan, Export]:
-    export = get_export(manifest["export"], ExportSettings(**manifest["settings"]["export"]))
-    return make_plan(Recipe(**facts.recipe(manifest)), source, export, manifest["settings"].get("tp")), export
-
-
-def describe(losses: Losses, plan: Plan, export: Export, tp: int | None) -> Json:
-    """Shares are of the estimates' sum."""
-    total, groups = losses.total or 1.0, []
+def _shares(estimates: LossEstimates, plan: Plan, export: Export, tp: int | None) -> Losses:
+    total, groups = estimates.total or 1.0, []
     for unit in units_of(plan, export):
-        parts = zip(*(losses.matrices.get(matrix.name, (0.0, 0.0)) for matrix in unit.matrices), strict=True)
+        parts = zip(*(estimates.matrices.get(matrix.name, (0.0, 0.0)) for matrix in unit.matrices), strict=True)
         weights, activations = (round(sum(part) / total, 6) for part in parts)
         kind = f"{unit.kind[0].replace('_', ' ')}: {', '.join(unit.kind[1])}"
-        groups.append({"kind": kind, "layer": unit.layer, "weights": weights, "activations": activations})
+        groups.append(GroupLoss(kind=kind, layer=unit.layer, weights=weights, activations=activations))
     cache: dict[int | None, float] = defaultdict(float)
-    for block, loss in losses.cache.items():
+    for block, loss in estimates.cache.items():
         cache[plan.source.attention_blocks[block][0].layer] += loss / total
-    groups += [
-        {"kind": "KV cache", "layer": layer, "weights": 0.0, "activations": round(share, 6)}
-        for layer, share in cache.items()
-    ]
-    shares = {name: sum(parts) / total for name, parts in losses.matrices.items()}
-    return {
-        "tokens": losses.tokens,
-        "estimated_kl": losses.total,
-        "groups": groups,
-        "remedies": remedies(plan, export, shares, tp),
-    }
+    for layer, share in cache.items():
+        groups.append(GroupLoss(kind="KV cache", layer=layer, weights=0.0, activations=round(share, 6)))
+    shares = {name: sum(parts) / total for name, parts in estimates.matrices.items()}
+    overrides = [Remedy(**remedy) for remedy in remedies(plan, export, shares, tp)]
+    return Losses(tokens=estimates.tokens, estimated_kl=estimates.total, groups=groups, remedies=overrides)

@@ -1,4 +1,4 @@
-"""Token batches beside a model: whether they fit it, and the copy that a run keeps."""
+"""Checks that samples and prompts fit a model, and keeps a run's copy of its calibration tokens."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,28 +11,23 @@ from quantize.config.data import CalibSettings
 from quantize.data import Batch, Samples
 from quantize.data.prompts import Prompt
 from quantize.errors import QuantizeError
-from quantize.source import matrices
-from quantize.source.matrices import text_config
+from quantize.source.matrices import context_length, text_config
 from quantize.source.weights import Weights
 
 TOKENS = "calibration_tokens.safetensors"
 _CALIBRATION_SIZES = {"cpu": (32, 256), "cuda": (512, 2048)}
 
 
-def context_length(source: Weights) -> int | None:
-    return matrices.context_length(source.config)
-
-
 def calibration_size(calib: CalibSettings, source: Weights, device: torch.device) -> CalibSettings:
-    """With the defaults that depend on the machine and the model filled in."""
+    """Return `calib` with the defaults that depend on the machine and the model filled in."""
     samples, seq_len = _CALIBRATION_SIZES[device.type]
-    seq_len = calib.seq_len or min(seq_len, context_length(source) or seq_len)
+    seq_len = calib.seq_len or min(seq_len, context_length(source.config) or seq_len)
     return calib.model_copy(update={"samples": calib.samples or samples, "seq_len": seq_len})
 
 
 def check_fit(source: Weights, samples: Samples, length_key: str) -> None:
     ids = [batch.inputs["input_ids"] for batch in samples.batches]
-    longest, limit = max(rows.shape[1] for rows in ids), context_length(source)
+    longest, limit = max(rows.shape[1] for rows in ids), context_length(source.config)
     if limit and longest > limit:
         raise QuantizeError(f"Samples have {longest:,} tokens, and the model takes {limit:,}. Lower {length_key}.")
     highest, vocabulary = max(int(rows.max()) for rows in ids), text_config(source.config).get("vocab_size")
@@ -44,7 +39,7 @@ def check_fit(source: Weights, samples: Samples, length_key: str) -> None:
 
 
 def check_prompts(source: Weights, prompts: Iterable[Prompt], new_tokens: int, key: str) -> None:
-    limit = context_length(source)
+    limit = context_length(source.config)
     for prompt in prompts:
         if limit and len(prompt.tokens) + new_tokens > limit:
             raise QuantizeError(

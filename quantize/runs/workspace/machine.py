@@ -33,11 +33,11 @@ def free_memory(device: torch.device) -> int:
 
 
 def bytes_to_hold(model: Weights) -> float:
-    """To generate with it."""
+    """Estimate the memory that generating with the model takes."""
     return 1.5 * model.loaded_bytes
 
 
-def require_room_to_hold(model: Weights, device: torch.device, purpose: str) -> None:
+def require_memory_for(model: Weights, device: torch.device, purpose: str) -> None:
     if (needed := bytes_to_hold(model)) > (free := free_memory(device)):
         raise QuantizeError(
             f"{purpose} holds the whole of {model.files.name} in memory: {needed / 1e9:,.1f} GB, and "
@@ -46,7 +46,7 @@ def require_room_to_hold(model: Weights, device: torch.device, purpose: str) -> 
 
 
 def free_for_rank(device: torch.device) -> int:
-    """A GPU is a rank's own, and the host is shared."""
+    """Return the free memory that one rank may use. It has its GPU to itself, and shares the host."""
     if device.type == "cuda":
         unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + unused
@@ -54,10 +54,10 @@ def free_for_rank(device: torch.device) -> int:
 
 
 def _free_on_host() -> int:
-    """A container or a scheduler's job may have less than the machine, by its control group or one above that."""
+    """Return the host's free memory, within the limits of a container's or a scheduler's control groups."""
     free = psutil.virtual_memory().available
-    own = re.search(r"^0::/(.*)", _OWN_GROUP.read_text(), re.MULTILINE) if _OWN_GROUP.exists() else None
-    for group in (Path(own[1]), *Path(own[1]).parents) if own else ():
+    membership = re.search(r"^0::/(.*)", _OWN_GROUP.read_text(), re.MULTILINE) if _OWN_GROUP.exists() else None
+    for group in (Path(membership[1]), *Path(membership[1]).parents) if membership else ():
         with suppress(OSError, ValueError):  # no limit, or "max"
             limit = int((_GROUPS / group / "memory.max").read_text())
             held = dict(map(str.split, (_GROUPS / group / "memory.stat").read_text().splitlines()))
@@ -66,21 +66,21 @@ def _free_on_host() -> int:
 
 
 def activation_limit(settings: ScoringSettings, device: torch.device) -> int:
-    """`memory_limit`, which by default is a rank's share of half of what is free."""
+    """Return `memory_limit`, which by default is a rank's share of half of what is free."""
     if settings.memory_limit is not None:
         return int(settings.memory_limit)
     return free_for_rank(device) // 2
 
 
 def host_limit() -> int:
-    """The host memory that a rank's activations may take, beside a GPU's: its share of half of what is free."""
+    """Return the host memory that a rank's activations may take beside a GPU's: half of its share of what is free."""
     return free_for_rank(torch.device("cpu")) // 2
 
 
 def peak_memory() -> int:
-    """The most that this process has held, in bytes."""
-    if _STATUS.exists() and (found := re.search(r"VmHWM:\s*(\d+)", _STATUS.read_text())):
-        return 1024 * int(found[1])
+    """Return the most that this process has held, in bytes."""
+    if _STATUS.exists() and (match := re.search(r"VmHWM:\s*(\d+)", _STATUS.read_text())):
+        return 1024 * int(match[1])
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource
@@ -89,22 +89,25 @@ def peak_memory() -> int:
 
 
 def reset_peak_memory() -> None:
-    """So that each run of a sweep reports its own. Only Linux can."""
+    """Reset the peak, so that each run of a sweep reports its own. Only Linux can."""
     gc.collect()  # hooks tie the last run's model in cycles
     heap.trim()
     with suppress(OSError):
         _STATUS.with_name("clear_refs").write_text("5")
 
 
-def check_disk(needs: Footprint, folder: Path, work: Path) -> None:
-    """What `work` holds of an earlier attempt counts as done."""
+def check_disk(footprint: Footprint, folder: Path, work: Path) -> None:
+    """Raise if the run or its download will not fit. What `work` holds of an earlier attempt counts as done."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     held = sum(path.stat().st_size for path in work.rglob("*") if path.is_file())
     cache = next(path for path in (Path(HF_HUB_CACHE), *Path(HF_HUB_CACHE).parents) if path.exists())
     is_one_disk = cache.stat().st_dev == folder.stat().st_dev
-    advice = " keep_source=false fetches the source shard by shard." if needs.download else ""
-    for place, needed in ((cache, needs.download), (folder, needs.disk - held + is_one_disk * needs.download)):
+    advice = " keep_source=false fetches the source shard by shard." if footprint.download else ""
+    for place, needed in (
+        (cache, footprint.download),
+        (folder, footprint.disk - held + is_one_disk * footprint.download),
+    ):
         if needed > (free := shutil.disk_usage(place).free):
             raise QuantizeError(
                 f"The run needs {needed / 1e9:,.2f} GB in {place}, and {free / 1e9:,.2f} GB are free. "

@@ -11,7 +11,8 @@ from filelock import FileLock
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.jsonfile import Json, digest, read_sealed, write_sealed
 from quantize.progress import log
-from quantize.records.manifest import versions
+from quantize.records.building import versions
+from quantize.records.section import FORMAT_VERSION
 
 FOLDER = ".quantize-shared"
 SHARD_HASHES = "source"  # a kind of result that rests on files' stamps, and so is good for one command only
@@ -19,7 +20,7 @@ SHARD_HASHES = "source"  # a kind of result that rests on files' stamps, and so 
 
 @dataclass(frozen=True)
 class Shared:
-    """A result's `inputs` are all that it depends on, as JSON. With no folder, nothing is kept."""
+    """Keeps results in a folder, each under all the `inputs` that it depends on. With no folder, nothing is kept."""
 
     folder: Path | None = None
 
@@ -27,7 +28,7 @@ class Shared:
         if self.folder is None:
             return None
         self.folder.mkdir(parents=True, exist_ok=True)
-        return self.folder / f"{kind}-{digest([inputs, versions()])[:24]}"
+        return self.folder / f"{kind}-{digest([inputs, versions(), FORMAT_VERSION])[:24]}"
 
     def get(self, kind: str, inputs: object) -> Json | None:
         stem = self.path(kind, inputs)
@@ -53,7 +54,7 @@ class Shared:
 
 
 def cached(kind: str, inputs: object, compute: Callable[[], Json], ranks: Communicator = ALONE) -> Json:
-    """`Shared.once` in the user's cache, which later runs find wherever they write. All `ranks` compute together."""
+    """Do `Shared.once` in the user's cache, where later runs find the result. All `ranks` compute together."""
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     cache, result = Shared(Path(os.environ.get("QUANTIZE_CACHE") or Path(home) / "quantize")), None
     with suppress(OSError):

@@ -26,7 +26,7 @@ def test_the_source_writes_the_text_once_and_the_same_each_time(model, run, monk
     first = tokens()
     task = first["tasks"]["self"]
     assert first["tokens"] == 8 * 96 and task["source"]["written_by"] == "source" and task["roles"]["assistant"] > 50
-    with mock.patch.object(own_text, "Speaker", side_effect=AssertionError):
+    with mock.patch.object(own_text, "TextGenerator", side_effect=AssertionError):
         assert tokens()["sha256"] == first["sha256"]
     monkeypatch.setenv("QUANTIZE_CACHE", str(tmp_path))
     assert tokens()["sha256"] == first["sha256"]

@@ -183,7 +183,7 @@ def test_we_verify_and_load_stock_folders(written, name):
 def test_we_score_a_stock_folder(written):
     source, folder, _ = written("llama")
     settings = scoring_settings([f"model={source}", "eval.samples=2", "eval.seq_len=32", "eval.fixtures=false"])
-    assert 0 < evaluate(str(folder), settings)["scores"]["kl"] < 0.1
+    assert 0 < evaluate(str(folder), settings).scores.kl < 0.1
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])

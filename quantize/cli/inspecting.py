@@ -1,4 +1,4 @@
-"""`inspect` and `reproduce`."""
+"""The commands `inspect` and `reproduce`."""
 
 from quantize.cli.output import print_json
 from quantize.errors import QuantizeError
@@ -14,11 +14,11 @@ _DRY_RUN = "dry_run="
 def inspect(words: list[str], as_json: bool) -> int:
     if len(words) not in (1, 2):
         raise QuantizeError("Name one file, folder or hub id, or two to compare: quantize inspect FILE_OR_DIR [OTHER]")
-    found = [describe(find(word)) for word in words]
-    if len(found) == 1:
-        content, show = overview(found[0]), print_overview
+    described = [describe(find(word)) for word in words]
+    if len(described) == 1:
+        content, show = overview(described[0]), print_overview
     else:
-        content = {"first": overview(found[0]), "second": overview(found[1])} | differences(*found)
+        content = {"first": overview(described[0]), "second": overview(described[1])} | differences(*described)
         show = print_differences
     (print_json if as_json else show)(content)
     return 0

@@ -1,0 +1,147 @@
+"""metrics.json: a run's sizes, times, serving verdicts, warnings and scores."""
+
+from typing import Self
+
+from pydantic import PositiveInt
+
+from quantize.config.recipe import Engine
+from quantize.jsonfile import Json
+from quantize.records.manifest import RecordedEval
+from quantize.records.section import Section
+from quantize.serving.kernels import Support
+
+
+class Scores(Section):
+    """A figure that is not finite is None."""
+
+    kl: float | None
+    kl_stderr: float | None
+    kl_p99: float | None
+    top1_agreement: float | None
+    source_perplexity: float | None
+    perplexity: float | None
+    tokens: int
+
+
+class PositionSpan(Section):
+    first: int
+    last: int
+    tokens: int
+    kl: float | None
+    kl_stderr: float | None
+
+
+class OverallScores(Scores):
+    tasks: dict[str, Scores]
+    positions: list[PositionSpan]
+
+
+class GroupLoss(Section):
+    """One fused group's shares of the estimated KL."""
+
+    kind: str
+    layer: int | None
+    weights: float
+    activations: float
+
+
+class Remedy(Section):
+    override: str
+    gain: float  # as a share of the KL
+    is_upper_bound: bool
+    bytes: int
+
+
+class Losses(Section):
+    tokens: int
+    estimated_kl: float
+    groups: list[GroupLoss]
+    remedies: list[Remedy]
+
+
+class ScoringData(Section):
+    sha256: str
+
+
+class KlLimit(Section):
+    limit: float
+    passed: bool
+
+
+class Scoring(Section):
+    """The result of scoring a checkpoint on one text."""
+
+    settings: RecordedEval
+    data: ScoringData
+    scored: dict[str, str]  # by task, whose tokens count: "all" or "assistant"
+    scores: OverallScores
+    fixtures: dict[str, str]  # each one's verdict
+    warnings: list[str]
+    losses: Losses | None = None
+    prompts: list[Json] | None = None
+    task_scores: Json | None = None
+    max_kl: KlLimit | None = None
+
+    def noting(self, warning: str) -> Self:
+        return self.replace(warnings=[*self.warnings, warning])
+
+    def has_same_tokens(self, other: "Scoring") -> bool:
+        return (self.data.sha256, self.scores.tokens) == (other.data.sha256, other.scores.tokens)
+
+
+class ServingVerdict(Section):
+    """One engine's `serving.Verdict`."""
+
+    status: str
+    reasons: list[str]
+    notes: list[str]
+    tp: int | None
+    tp_sizes: list[int]
+    arguments: list[str]
+
+
+class HardwareFit(Section):
+    """A `serving.deployment.Fit`."""
+
+    name: str
+    count: int
+    memory_bytes: int
+    usable_bytes: int
+    context: int
+    kernels: dict[str, Support]
+    support: Support
+    weight_bytes: int
+    cache_bytes: int
+    prompt_bytes: int
+    sequences: int | None
+    fits: bool
+    tp: PositiveInt
+    arguments: list[str]
+
+
+class Metrics(Section):
+    format_version: PositiveInt
+    source_bytes: PositiveInt
+    output_bytes: int
+    bits_per_weight: float
+    seconds: dict[str, float]  # by stage
+    peak_memory_bytes: int
+    spilled_bytes: int | None = None
+    serving: dict[Engine, ServingVerdict]
+    hardware: HardwareFit | None
+    warnings: list[str]
+    left_out_files: list[str] | None = None
+    eval: Scoring | None
+    earlier_evals: list[Scoring]
+
+    @property
+    def scorings(self) -> list[Scoring]:
+        """One result for each text that the checkpoint was scored on, the latest first."""
+        return [scoring for scoring in (self.eval, *reversed(self.earlier_evals)) if scoring]
+
+    def with_scoring(self, new: Scoring) -> Self:
+        """Return these metrics with `new` as the latest result. It replaces an earlier one on the same tokens."""
+        for old in filter(new.has_same_tokens, self.scorings):  # prompts and tasks are slow, and do not use the text
+            new = new.replace(prompts=new.prompts or old.prompts, task_scores=new.task_scores or old.task_scores)
+        earlier = [old for old in reversed(self.scorings) if not new.has_same_tokens(old)]
+        return self.replace(eval=new, earlier_evals=earlier)

@@ -1,0 +1,85 @@
+"""Gathers the text that a run calibrates and scores on, and checks it against the model."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from quantize import data
+from quantize.config.data import DataSettings
+from quantize.engine.layers.feeds import BatchFeed, LayerFeed
+from quantize.engine.layers.whole_model import ForwardLoops
+from quantize.engine.methods.scales import check_images
+from quantize.engine.ranks import Communicator
+from quantize.engine.store.activations import ActivationStore
+from quantize.errors import QuantizeError
+from quantize.jsonfile import Json
+from quantize.progress import log
+from quantize.runs.preparing import self_data
+from quantize.runs.preparing.custom import Custom
+from quantize.runs.preparing.preflight import check_model
+from quantize.runs.preparing.preparation import Job
+from quantize.runs.scoring.scorer import Scorer, prepare_scorer
+from quantize.runs.workspace.batches import check_fit
+from quantize.runs.workspace.machine import host_limit
+from quantize.runs.workspace.shared_results import Shared
+from quantize.tokens import tokenizer_warnings
+
+
+@dataclass(frozen=True)
+class Inputs:
+    feed: LayerFeed | None = None
+    samples: data.Samples | None = None
+    scorer: Scorer | None = None
+    calibration: Json | None = None  # for the manifest
+    warnings: tuple[str, ...] = ()
+
+
+def draw_samples(job: Job, encoder: data.Encoder, ranks: Communicator) -> data.Samples:
+    """Draw the calibration samples, and raise if the model cannot take them."""
+    settings, source = job.settings, job.plan.source
+    self_data.check(settings, source)
+
+    def author(tokens: int) -> list[Json]:
+        if not source.files.origins[-1].revision:
+            job.check_shards(Shared(), ranks)  # the text is kept under the source's hashes
+        return self_data.write(settings, source, encoder, ranks, tokens)
+
+    samples = data.calibration(settings.data, settings.calib, encoder, seed=settings.seed, author=author)
+    check_fit(source, samples, "calib.seq_len")
+    check_images(job.plan, samples.batches)
+    return samples
+
+
+def gather(job: Job, scratch: Path, ranks: Communicator) -> Inputs:
+    """Gather the inputs. Whatever is wrong with the model or the text is found here, before any weight is read."""
+    if job.custom:
+        return _gather_custom(job, job.custom)
+    settings, plan, source = job.settings, job.plan, job.plan.source
+    warnings = []
+    if not plan.needs_data and settings.data != DataSettings():
+        warnings.append("The recipe needs no calibration data, so the data given was not used.")
+    warnings += [*job.check_hardware(), *job.check_memory(), *tokenizer_warnings(source.files)]
+    meta_model, notes = check_model(plan, settings, job.compute)
+    warnings += notes
+    if meta_model is None or not (plan.needs_data or settings.eval.enabled):
+        return Inputs(warnings=tuple(warnings))
+    encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
+    samples = feed = None
+    scorer = prepare_scorer(settings, source, encoder) if settings.eval.enabled else None
+    if plan.needs_data:
+        samples = draw_samples(job, encoder, ranks)
+        log.info("Calibration: %s samples of up to %s tokens", samples.record["samples"], settings.calib.seq_len)
+        feed = BatchFeed(meta_model, samples.batches, ActivationStore(job.activation_limit, scratch, host_limit()))
+        warnings += samples.warnings
+    scorer = scorer and replace(scorer.after(samples), activation_limit=job.activation_limit)
+    return Inputs(feed, samples, scorer, samples.record if samples else None, tuple(warnings))
+
+
+def _gather_custom(job: Job, custom: Custom) -> Inputs:
+    unscored = ("A custom model is not scored. Load it with quantize.load(..., into=model) and run your own checks.",)
+    warnings = unscored if job.settings.eval.enabled else ()
+    if not job.plan.needs_data:
+        return Inputs(warnings=warnings)
+    if not custom.tasks:
+        raise QuantizeError("The recipe needs data. Give tasks={name: loop}, where loop(model) runs the model on some.")
+    calibration = {"tasks": {name: {"source": "forward loop"} for name in custom.tasks}}
+    return Inputs(ForwardLoops(custom.module, custom.tasks), calibration=calibration, warnings=warnings)
