@@ -1,6 +1,5 @@
 """manifest.json: what a checkpoint was made from, how, and what became of each tensor."""
 
-import re
 from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
@@ -10,8 +9,6 @@ from quantize.formats.registry import EXPORTS
 from quantize.jsonfile import Json
 from quantize.records.section import Section
 from quantize.source.side_files import is_side_file
-
-_SHARD = re.compile(r"model(-\d+-of-\d+)?\.\w+")
 
 
 class Origin(Section):
@@ -166,4 +163,4 @@ class Manifest(Section):
 
     @property
     def shard_hashes(self) -> dict[str, str]:
-        return {file: sha for file, sha in self.files.items() if _SHARD.fullmatch(file)}
+        return {file: self.files[file] for file in self.model_files if not file.endswith((".json", ".py"))}

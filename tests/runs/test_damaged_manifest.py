@@ -82,3 +82,12 @@ def test_a_damaged_private_manifest_costs_only_the_way_to_the_source(model, run,
     tiny.edit_json(folder / "private_manifest.json", lambda manifest: manifest.update(source={}))
     assert quantize.verify(folder).ok and "private_manifest.json is damaged" in caplog.text
     assert main(["eval", str(folder)]) == 2 and "add model=" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("value", [None, 7, "text", [7]])
+def test_damaged_metrics_are_refused_by_their_key(value, tmp_path):
+    sound = json.loads((STORED.with_name("v1-0.2.0") / "modelopt/metrics.json").read_text())
+    sound["eval"]["scores"]["tasks"] = value
+    (tmp_path / "metrics.json").write_text(json.dumps(sound))
+    with pytest.raises(QuantizeError, match=r"metrics.json is damaged: eval.scores.tasks has a value"):
+        read_metrics(tmp_path)

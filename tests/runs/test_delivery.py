@@ -123,6 +123,7 @@ def test_scores_on_other_text_are_kept_each_with_its_data(again, out, tmp_path):
     results = [*metrics(out)["earlier_evals"], metrics(out)["eval"]]
     assert [one["settings"]["data"] for one in results] == [None, *(f"{tmp_path / n}.txt" for n in ("second", "first"))]
     assert len({one["data"]["sha256"] for one in results}) == len({one["scores"]["kl"] for one in results}) == 3
-    for page in ((out / file).read_text() for file in ("checkpoint/README.md", "report.html")):
-        assert all(f"{one['scores']['kl']:.4f}" in page for one in results)
-        assert all(f"tokens of {text}" in page for text in ("first.txt", "second.txt", "the built-in scoring text"))
+    card, report = ((out / file).read_text() for file in ("checkpoint/README.md", "report.html"))
+    assert all(f"{one['scores']['kl']:.4f}" in page for one in results for page in (card, report))
+    assert all(f"tokens of {text}" in report for text in ("first.txt", "second.txt", "the built-in scoring text"))
+    assert card.count("tokens of private text") == 2 and "first.txt" not in card
