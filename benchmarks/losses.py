@@ -14,7 +14,7 @@ import torch
 from benchmarks.common import NO_EXTRAS, parser, print_table
 from quantize import data
 from quantize.config.compose import run_settings
-from quantize.evaluation.scores import score
+from quantize.evaluation.scores import measure, summarise
 from quantize.formats.registry import open_checkpoint
 from quantize.formats.sources import open_source
 from quantize.runs.running import Run, execute
@@ -29,9 +29,8 @@ def ablations(done: Run, shared: Shared) -> list[tuple[str, str, str]]:
 
     def kl(taken: dict) -> float:
         tensors = {**source.tensors, **{f"{name}.weight": module for name, module in taken.items()}}
-        return score(
-            source, replace(source, tensors=tensors), text, torch.device("cpu"), memo=shared.path("ablated", 0)
-        )["kl"]
+        ablated, memo = replace(source, tensors=tensors), shared.path("ablated", 0)
+        return summarise(measure(source, ablated, text, torch.device("cpu"), memo=memo))["kl"]
 
     groups = result["losses"]["groups"]
     real, estimated = {}, {}

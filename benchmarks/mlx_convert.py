@@ -25,7 +25,7 @@ from benchmarks.texts import WIKITEXT_TEST, add_data_option, text_file
 from quantize import data
 from quantize.config.settings import ExportSettings
 from quantize.engine.calibration import quantize_weights
-from quantize.evaluation.scores import score
+from quantize.evaluation.scores import measure, summarise
 from quantize.formats.mlx import MlxExport
 from quantize.formats.registry import open_checkpoint
 from quantize.formats.sources import open_source
@@ -85,7 +85,7 @@ def compare(
         times = timed(partial(quantize.run, "mlx_nvfp4", local, out=folder / chain, overrides=overrides))
         results.append((f"mlx_nvfp4 with {chain}", open_checkpoint(folder / chain).weights, times))
     for label, weights, times in results:
-        scores = score(source, weights, scoring, CPU, memo=folder / "reference")
+        scores = summarise(measure(source, weights, scoring, CPU, memo=folder / "reference"))
         yield label, scores["kl"], scores["kl_stderr"], *times
 
 

@@ -15,14 +15,15 @@ from quantize.config.recipe import UNCORRECTED
 from quantize.config.settings import Settings
 from quantize.engine.model.hooks import FakeQuantHooks
 from quantize.formats.registry import EXPORTS
-from quantize.records.files import read_metrics, read_run_manifest
+from quantize.records.files import read_metrics, read_records
 from quantize.records.section import FORMAT_VERSION
 from quantize.report import charts
+from quantize.report.card import is_unedited
 from tests import tiny
 
 STORED = Path(__file__).parent / "stored"
 RUNS = sorted(path.parent for path in STORED.glob("v*/*/run.json"))
-SCORING = ("eval.samples=4", "eval.seq_len=16", "eval.fixtures=false", "eval.losses=false")
+SCORING = ("eval.samples=3", "eval.seq_len=16", "eval.fixtures=false", "eval.losses=false")
 every_run = pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}/{run.name}")
 
 
@@ -34,7 +35,7 @@ def _undrawn(monkeypatch):
 
 def source_of(run):
     """Return the stored source, whose folder has the name of the manifest's model."""
-    return STORED / "v1" / Path(read_run_manifest(run).source.model).name
+    return STORED / "v1" / Path(read_records(run).manifest.source.model).name
 
 
 def contents(folder):
@@ -65,14 +66,14 @@ def test_reading_the_records_loses_nothing(run):
     manifest = json.loads((private if private.exists() else run / "checkpoint/manifest.json").read_text())
     manifest.pop("public_manifest_sha256", None)
     metrics = json.loads((run / "metrics.json").read_text())
-    for stored, read in ((manifest, read_run_manifest(run).as_json()), (metrics, read_metrics(run).as_json())):
+    for stored, read in ((manifest, read_records(run).manifest.as_json()), (metrics, read_metrics(run).as_json())):
         assert is_within(stored | {"format_version": FORMAT_VERSION}, read)
         assert (stored == read) == (stored["format_version"] == FORMAT_VERSION)
 
 
 @every_run
 def test_a_manifest_gives_valid_settings(run):
-    manifest = read_run_manifest(run).as_json()
+    manifest = read_records(run).manifest.as_json()
     settings = validate(Settings, manifest["settings"] | {"recipe": manifest["recipe"]}, "manifest")
     if run == STORED / "v1/modelopt":  # made before the corrections for engines, and so without them
         assert settings.recipe == load_recipe(str(run.parent / "recipe.yaml")).model_copy(update=UNCORRECTED)
@@ -91,12 +92,12 @@ def test_a_stored_run_verifies_and_loads(run, monkeypatch):
 @every_run
 def test_a_stored_run_takes_new_scores_and_keeps_its_own(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "run")
-    assert main(["eval", str(copy), f"model={source_of(run)}", *SCORING, "eval.samples=3"]) == 0
+    assert main(["eval", str(copy), f"model={source_of(run)}", *SCORING]) == 0
     latest, *earlier = read_metrics(copy).scorings
     assert latest.scores.kl > 0 and earlier == read_metrics(run).scorings
-    assert all(
-        f"{latest.scores.kl:.4f}" in (copy / page).read_text() for page in ("report.html", "checkpoint/README.md")
-    )
+    card = copy / "checkpoint/README.md"
+    assert f"{latest.scores.kl:.4f}" in (copy / "report.html").read_text()
+    assert (f"{latest.scores.kl:.4f}" in card.read_text()) == is_unedited(card)
     assert (copy / "checkpoint/manifest.json").read_bytes() == (run / "checkpoint/manifest.json").read_bytes()
     assert quantize.verify(copy).ok
 
@@ -107,8 +108,9 @@ def test_runs_of_all_releases_are_compared(tmp_path, capsys):
 
 
 @every_run
-def test_a_stored_run_is_reproduced_or_the_cause_is_given(run, tmp_path):
+def test_a_stored_run_is_reproduced_or_the_cause_is_given(run, tmp_path, monkeypatch):
     """The last bits of calibration depend on the processor, and calibrators improve, so equal bytes are not asked."""
+    monkeypatch.chdir(run.parent)  # one was calibrated on a file there
     extras = ["export.state=false", "export.summary=false"] if run.name == "modelopt" else []
     status = main(["reproduce", str(run), f"model={source_of(run)}", f"out={tmp_path}", *extras])
     report = json.loads((tmp_path / "reproduction.json").read_text())
@@ -130,7 +132,7 @@ def test_the_same_command_leaves_an_earlier_releases_run_alone_and_says_why(tmp_
     before, command = contents(run), ["recipe=sinq_4bit", f"model={source_of(run)}", f"out={run}", "eval=none"]
     assert main(command) == 2 and "a run of an earlier release" in capsys.readouterr().err
     assert contents(run) == before
-    assert main([*command, "overwrite=true"]) == 0 and read_run_manifest(run).upgraded_from is None
+    assert main([*command, "overwrite=true"]) == 0 and read_records(run).manifest.upgraded_from is None
 
 
 def test_the_same_command_reuses_a_stored_run_of_the_current_format(tmp_path, capsys):

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from quantize import api
 from quantize.cli.comparing import compare
-from quantize.cli.inspecting import inspect, reproduce
 from quantize.cli.launch import launch
 from quantize.cli.output import print_json
 from quantize.config.compose import run_settings, scoring_settings
@@ -12,18 +11,24 @@ from quantize.config.settings import EvalSettings
 from quantize.config.text import require_unicode
 from quantize.engine.ranks import launched_rank
 from quantize.errors import QuantizeError, brief, suggest
-from quantize.evaluation.kl_limit import require_within_limit
+from quantize.inspection.differences import differences
 from quantize.inspection.modelopt_recipes import translate
+from quantize.inspection.overview import overview
+from quantize.inspection.reading import describe, find
 from quantize.report.evidence import print_answers
+from quantize.report.inspection import print_differences, print_overview, print_reproduction
 from quantize.report.plans import plan_json, print_advice, print_plan
 from quantize.report.preview import print_preview
-from quantize.report.summary import print_failure, print_scores, print_validation
-from quantize.report.terminal import print_notes
+from quantize.report.summary import print_scores, print_validation
+from quantize.report.terminal import print_notes, say
+from quantize.reproduction import reproduce
 from quantize.runs.preparing.advising import advise
 from quantize.runs.preparing.data_preview import preview
 from quantize.runs.preparing.preparation import rehearse
 from quantize.runs.scoring.evaluating import evaluate
 from quantize.runs.scoring.generating import generate
+
+_DRY_RUN = "dry_run="
 
 
 def dispatch(arguments: list[str]) -> int:
@@ -92,9 +97,10 @@ def _eval(words: list[str], as_json: bool) -> int:
     if as_json:
         print_json(scoring.as_json())
     else:
-        print_failure([scoring])
+        if scoring.failure:
+            say(scoring.failure)
         print_scores(scoring)
-    require_within_limit(scoring)
+    scoring.require_within_limit()
     return 0
 
 
@@ -113,6 +119,31 @@ def _generate(words: list[str], as_json: bool) -> int:
         print_answers(entry)
         print_notes(entry["warnings"])
     return 0
+
+
+def _inspect(words: list[str], as_json: bool) -> int:
+    if len(words) not in (1, 2):
+        raise QuantizeError("Name one file, folder or hub id, or two to compare: quantize inspect FILE_OR_DIR [OTHER]")
+    described = [describe(find(word)) for word in words]
+    if len(described) == 1:
+        content, show = overview(described[0]), print_overview
+    else:
+        content = {"first": overview(described[0]), "second": overview(described[1])} | differences(*described)
+        show = print_differences
+    (print_json if as_json else show)(content)
+    return 0
+
+
+def _reproduce(words: list[str], as_json: bool) -> int:
+    if not words or words[0].startswith(("model=", _DRY_RUN)):
+        raise QuantizeError("Name what to reproduce first: quantize reproduce FILE_OR_DIR [model=SOURCE]")
+    name, *rest = words
+    dry_run = next((word.removeprefix(_DRY_RUN) for word in reversed(rest) if word.startswith(_DRY_RUN)), "false")
+    if dry_run.lower() not in ("true", "false"):
+        raise QuantizeError(f"dry_run is true or false, not {dry_run!r}.")
+    report = reproduce(name, [word for word in rest if not word.startswith(_DRY_RUN)], dry_run.lower() == "true")
+    (print_json if as_json else print_reproduction)(report)
+    return 0 if report["ok"] else 1
 
 
 def _path_and_overrides(command: str, words: list[str]) -> tuple[str, list[str]]:
@@ -141,7 +172,7 @@ _COMMANDS: dict[str, Callable[[list[str], bool], int]] = {
     "verify": _verify,
     "eval": _eval,
     "generate": _generate,
-    "inspect": inspect,
-    "reproduce": reproduce,
+    "inspect": _inspect,
+    "reproduce": _reproduce,
     "compare": compare,
 }

@@ -28,7 +28,7 @@ from quantize.progress import quiet
 from quantize.report.comparison import entry
 from quantize.report.summary import print_run
 from quantize.report.terminal import plain
-from quantize.runs.preparing.sweep_plan import check_run
+from quantize.runs.preparing.inputs import check_sweep_run
 from quantize.runs.running import Run, execute
 from quantize.runs.workspace.shared_results import FOLDER, SHARD_HASHES, Shared
 
@@ -125,7 +125,7 @@ def _plan_every_run(command: list[str]) -> None:
         hydra_config = HydraConfig.get()
         outcome = partial(Outcome, int(hydra_config.job.num), list(hydra_config.overrides.task))
         try:
-            check_run(typed(config, translate), is_elsewhere=here != command)
+            check_sweep_run(typed(config, translate), is_elsewhere=here != command)
             outcomes.append(outcome(0))
         except (QuantizeError, OSError) as error:
             outcomes.append(outcome(2, str(error)))

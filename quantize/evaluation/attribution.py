@@ -9,7 +9,6 @@ from torch import Tensor
 
 from quantize.data import Batch, Samples
 from quantize.engine.attribution import ATTRIBUTED_TOKENS, Attribution
-from quantize.engine.compute import Compute
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.sensitivity import sum_output_changes
 from quantize.engine.store.activations import ActivationStore
@@ -31,17 +30,11 @@ class LossEstimates:
 
 
 def attribute(
-    source: Weights,
-    quantized: Weights,
-    text: Samples,
-    is_rescaled: bool,
-    device: torch.device,
-    trust_remote_code: bool,
-    tape: ActivationStore,
+    meta_model: MetaModel, source: Weights, quantized: Weights, text: Samples, is_rescaled: bool, tape: ActivationStore
 ) -> LossEstimates:
+    """Trace the loss through `meta_model`, which is the source's."""
     names = [name for name in quantized.packed if name in source.matrices and source.matrices[name].part == "text"]
     method = Attribution(quantized, names, is_rescaled)
-    meta_model = MetaModel(source, Compute(device), trust_remote_code)
     batches, counted = zip(*_sample(source, text), strict=True)
     sum_output_changes("Tracing the loss", meta_model, batches, method, tape, 0, counted)
     tokens = sum(int(mask.sum()) for mask in counted)

@@ -27,20 +27,6 @@ _SHORTEST_SYSTEM_PROMPT = 12  # tokens; a shorter preamble only opens the first 
 Tables = dict[str, list[Tensor]]  # by task, one for each sample
 
 
-def score(
-    source: Weights,
-    quantized: Weights,
-    text: Samples,
-    device: torch.device,
-    trust_remote_code: bool = False,
-    store: Callable[[], ActivationStore] = ActivationStore,
-    memo: Path | None = None,
-    ranks: Communicator = ALONE,
-) -> Json:
-    """Return the figures over all tokens, and for each task. `memo` keeps the source's pass for other runs."""
-    return summarise(measure(source, quantized, text, device, trust_remote_code, store, memo, ranks))
-
-
 def measure(
     source: Weights,
     quantized: Weights,
@@ -51,7 +37,7 @@ def measure(
     memo: Path | None = None,
     ranks: Communicator = ALONE,
 ) -> Tables:
-    """Return the figures of each token that counts."""
+    """Return the figures of each token that counts. `memo` keeps the source's pass for other runs."""
     tables: dict[int, list[Tensor]] = defaultdict(list)
     batches_here = batches_of_rank(text.batches, ranks)
     step = max(1, LOGITS_AT_ONCE // (text_config(source.config).get("vocab_size") or 1))
@@ -89,6 +75,7 @@ def counted_tokens(source: Weights, text: Samples, batch: Batch, sample: int) ->
 
 
 def summarise(tables: Tables) -> Json:
+    """Return the scores over all tokens, by task and by position."""
     tasks = {task: _summarise(samples) for task, samples in tables.items()}
     return _summarise(_all(tables)) | {"tasks": tasks, "positions": _by_position(_all(tables))}
 

@@ -10,7 +10,6 @@ from quantize.engine.model.architecture import UnknownArchitectureError
 from quantize.engine.model.meta_model import MetaModel
 from quantize.errors import QuantizeError, some
 from quantize.evaluation.requantizing import requantizing_warnings
-from quantize.evaluation.stored_values import Values, read_values
 from quantize.formats.base import Checkpoint
 from quantize.jsonfile import Json
 from quantize.module_names import condense
@@ -18,9 +17,10 @@ from quantize.records.manifest import Manifest
 from quantize.records.section import FORMAT_VERSION
 from quantize.serving import Assignment, verdicts
 from quantize.source.listed import differing_files
-from quantize.source.scan import Scan
-from quantize.source.tensors import dtype_name
-from quantize.source.weights import Weights
+from quantize.source.scan import Scan, scan
+from quantize.source.tensors import dtype_name, peak
+from quantize.source.weights import Packed, Weights
+from quantize.workers import ONE_PROCESS, Advance, Workers
 
 _READER = "quantize's reader, into the stock transformers architecture"
 
@@ -38,6 +38,30 @@ class Validation:
         return not self.errors
 
 
+@dataclass(frozen=True)
+class Values:
+    stored: Scan
+    faults: dict[str, str | None]  # by quantized module
+
+
+def read_values(weights: Weights, workers: Workers = ONE_PROCESS) -> Values:
+    """Hash every file and decode every module. This is the part of verification that ranks share."""
+    stored, modules = scan(weights, "Hashing the checkpoint", workers), list(weights.packed.values())
+    faults = workers.map("Decoding every module", _fault, modules, lambda module: math.prod(module.shape))
+    return Values(stored, dict(zip(weights.packed, faults, strict=True)))
+
+
+def _fault(module: Packed, advance: Advance) -> str | None:
+    advance(math.prod(module.shape))
+    try:
+        quantized = module.load()
+        if quantized.tensor_scale is not None and not quantized.tensor_scale > 0:
+            return "its tensor scale is not positive"
+        return None if math.isfinite(peak(quantized.dequantize())) else "it decodes to NaN or infinite values"
+    except ValueError as error:
+        return f"it cannot be decoded: {error.__cause__ or error}"
+
+
 def verify_checkpoint(
     checkpoint: Checkpoint, manifest: Manifest | None, trust_remote_code: bool = False, values: Values | None = None
 ) -> Validation:
@@ -45,14 +69,14 @@ def verify_checkpoint(
     weights, export = checkpoint.weights, checkpoint.export
     errors, warnings = [*checkpoint.problems], []
     values = values or read_values(weights)
-    scan = values.stored
-    if damaged := scan.damaged:
+    scanned = values.stored
+    if damaged := scanned.damaged:
         errors.append(f"{some(condense(damaged))}: holds NaN or infinite values")
     modules, undecodable = _modules(checkpoint, values)
     errors += [*undecodable, *_stray_files(weights)]
     side_files = {file: weights.files.sha256(file) for file in weights.files.side_files()}
     if manifest:
-        errors += _against_manifest(checkpoint, scan, manifest)
+        errors += _against_manifest(checkpoint, scanned, manifest)
 
     reloaded = None
     serving = {}
@@ -100,14 +124,14 @@ def verify_checkpoint(
         "warnings": warnings,
         "serving": {engine: verdict.as_json() for engine, verdict in serving.items()},
         "files": [
-            {"file": file, "bytes": weights.files.sizes[file], "sha256": sha} for file, sha in scan.hashes.items()
+            {"file": file, "bytes": weights.files.sizes[file], "sha256": sha} for file, sha in scanned.hashes.items()
         ],
-        "weight_bytes": sum(weights.files.sizes[file] for file in scan.hashes),
-        "all_stored_floating_values_finite": all(map(math.isfinite, scan.peaks.values())),
+        "weight_bytes": sum(weights.files.sizes[file] for file in scanned.hashes),
+        "all_stored_floating_values_finite": all(map(math.isfinite, scanned.peaks.values())),
         "all_dequantized_values_finite": all(module["all_dequantized_values_finite"] for module in modules),
         "strict_stock_reload": reloaded,
         "tokenizer_source_files": side_files,
-        "tensor_checks": [_tensor_check(weights, scan, name) for name in weights.stored],
+        "tensor_checks": [_tensor_check(weights, scanned, name) for name in weights.stored],
         "quantized_modules": modules,
     }
     return Validation(tuple(errors), tuple(warnings), report)
@@ -123,10 +147,10 @@ def assignment_in(checkpoint: Checkpoint) -> Assignment:
     )
 
 
-def _tensor_check(weights: Weights, scan: Scan, name: str) -> Json:
+def _tensor_check(weights: Weights, scanned: Scan, name: str) -> Json:
     tensor = weights.stored[name]
     check: Json = {"name": name, "shape": list(tensor.shape), "dtype": dtype_name(tensor.dtype)}
-    return check | ({"all_stored_values_finite": math.isfinite(scan.peaks[name])} if name in scan.peaks else {})
+    return check | ({"all_stored_values_finite": math.isfinite(scanned.peaks[name])} if name in scanned.peaks else {})
 
 
 def _modules(checkpoint: Checkpoint, values: Values) -> tuple[list[Json], list[str]]:
@@ -162,13 +186,13 @@ def _stray_files(weights: Weights) -> Iterator[str]:
         yield f"{some(stray)}: not in the index, yet some loaders read every shard in the folder"
 
 
-def _against_manifest(checkpoint: Checkpoint, scan: Scan, manifest: Manifest) -> Iterator[str]:
+def _against_manifest(checkpoint: Checkpoint, scanned: Scan, manifest: Manifest) -> Iterator[str]:
     weights, files = checkpoint.weights, checkpoint.weights.files
     listed = manifest.files
-    for file in differing_files(files, listed, None, lambda file: scan.hashes.get(file) or files.sha256(file)):
+    for file in differing_files(files, listed, None, lambda file: scanned.hashes.get(file) or files.sha256(file)):
         if file not in files.sizes:
             yield f"{file} is in the manifest but not in the folder"
-        elif file in listed or file in scan.hashes:
+        elif file in listed or file in scanned.hashes:
             yield f"{file} has changed since it was written: its SHA-256 is not the manifest's"
         else:
             yield f"{file} is not in the manifest, yet loaders would read it"

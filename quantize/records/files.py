@@ -4,7 +4,7 @@ The checkpoint holds the public manifest. The full one, with the user's paths an
 """
 
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
@@ -24,6 +24,11 @@ _PUBLIC_HASH = "public_manifest_sha256"
 _OUR_KEYS = {"recipe_name", "serve", "modules", "machine", "kv_amax", "resumed_layers"}
 
 R = TypeVar("R", Manifest, Metrics)
+
+
+class Records(NamedTuple):
+    manifest: Manifest
+    metrics: Metrics
 
 
 def parse(kind: type[R], content: Json, origin: object) -> R:
@@ -65,11 +70,11 @@ def read_manifest(files: Files) -> Manifest | None:
     return _read_manifest(files.path(MANIFEST), f"{MANIFEST} in {files.name}") if MANIFEST in files.sizes else None
 
 
-def read_run_manifest(run: Path) -> Manifest:
+def read_records(run: Path) -> Records:
     path = run / CHECKPOINT / MANIFEST
     if (manifest := _read_manifest(path, str(path))) is None:
         raise QuantizeError(f"{path} is not the manifest of a run. Restore the file from its origin.")
-    return manifest
+    return Records(manifest, read_metrics(run))
 
 
 def _read_manifest(path: Path, origin: str) -> Manifest | None:

@@ -1,14 +1,18 @@
 """metrics.json: a run's sizes, times, serving verdicts, warnings and scores."""
 
+from pathlib import Path
 from typing import Self
 
 from pydantic import PositiveInt
 
 from quantize.config.recipe import Engine
+from quantize.errors import CheckError
 from quantize.jsonfile import Json
 from quantize.records.manifest import RecordedEval
 from quantize.records.section import Section
 from quantize.serving.kernels import Support
+
+RUINOUS_KL = 2.0  # a token that the source writes is then typically seven times less likely under the checkpoint
 
 
 class Scores(Section):
@@ -82,6 +86,30 @@ class Scoring(Section):
     task_scores: Json | None = None
     max_kl: KlLimit | None = None
 
+    def judged(self, max_kl: float | None) -> Self:
+        """Return this result with the user's limit, and whether it was met. A limit from earlier is dropped."""
+        kl = self.scores.kl
+        return self.replace(max_kl=KlLimit(limit=max_kl, passed=kl is not None and kl <= max_kl) if max_kl else None)
+
+    @property
+    def failure(self) -> str | None:
+        """Why the KL is past `eval.max_kl`, or else past the KL that ruins any model. None if it is within that."""
+        kl, limit = self.scores.kl, self.max_kl
+        if kl is None:
+            return "FAILED: the scores are not finite. The checkpoint or its source gives NaN or infinite logits."
+        if limit:
+            return None if limit.passed else f"FAILED: KL is {kl:.4g}, above eval.max_kl={limit.limit}."
+        if kl > RUINOUS_KL:
+            return f"FAILED: quantization has ruined this model. KL is {kl:.4g}, and the limit is {RUINOUS_KL:g}."
+        return None
+
+    def require_within_limit(self, checkpoint: Path | None = None) -> None:
+        """Raise CheckError for a failure. `checkpoint` is where a run has left its files."""
+        if reason := self.failure:
+            if not self.max_kl and self.scores.kl is not None:
+                reason += " Use more bits or a better calibrator, or set another limit with eval.max_kl."
+            raise CheckError(f"{reason} The files stay in {checkpoint}." if checkpoint else reason)
+
     def noting(self, warning: str) -> Self:
         return self.replace(warnings=[*self.warnings, warning])
 
@@ -138,6 +166,10 @@ class Metrics(Section):
     def scorings(self) -> list[Scoring]:
         """One result for each text that the checkpoint was scored on, the latest first."""
         return [scoring for scoring in (self.eval, *reversed(self.earlier_evals)) if scoring]
+
+    @property
+    def failure(self) -> str | None:
+        return next((scoring.failure for scoring in self.scorings if scoring.failure), None)
 
     def with_scoring(self, new: Scoring) -> Self:
         """Return these metrics with `new` as the latest result. It replaces an earlier one on the same tokens."""

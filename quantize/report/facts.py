@@ -1,7 +1,7 @@
 """What the summary, the report and the card all say of a run, as plain text."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import PurePath
 from typing import Any
@@ -9,7 +9,6 @@ from typing import Any
 import yaml
 
 from quantize.config.recipe import UNCORRECTED, Recipe
-from quantize.evaluation.kl_limit import failure
 from quantize.jsonfile import Json
 from quantize.records.manifest import Manifest
 from quantize.records.metrics import OverallScores, Scores, Scoring
@@ -30,11 +29,6 @@ def model_name(manifest: Manifest) -> str:
 
 def load_call(manifest: Manifest, where: str) -> str:
     return f"quantize.load({where!r}{', into=model' if manifest.is_custom else ''})"
-
-
-def first_failure(scorings: Iterable[Scoring]) -> str | None:
-    """Say why the first of these results that is past its limit is so, or return None if all are within theirs."""
-    return next(filter(None, map(failure, scorings)), None)
 
 
 def matrix_tally(manifest: Manifest) -> str:

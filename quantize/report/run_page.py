@@ -9,7 +9,7 @@ import numpy as np
 from quantize.jsonfile import Json
 from quantize.records.manifest import Calibration, Manifest
 from quantize.records.metrics import Metrics, OverallScores
-from quantize.report import facts, grids
+from quantize.report import grids
 from quantize.report.pages import write_page
 from quantize.report.terminal import counted, figure
 
@@ -53,7 +53,7 @@ def _verdict(metrics: Metrics, validation: Json) -> tuple[str, str]:
     passed = f"Checks passed, at {metrics.output_bytes / metrics.source_bytes:.0%} of the source's size"
     if not metrics.eval:
         return "open", f"{passed}. It has not been scored."
-    if reason := facts.first_failure(metrics.scorings):
+    if reason := metrics.failure:
         return "bad", reason
     agreement = figure(metrics.eval.scores.top1_agreement, ".0%")
     sentence = f"{passed}. It picks the source's next token {agreement} of the time."

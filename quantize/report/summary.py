@@ -2,7 +2,6 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 
 from quantize.evaluation.verification import Validation
@@ -22,8 +21,9 @@ def print_run(checkpoint: Path, manifest: Manifest, metrics: Metrics) -> None:
     matrices = ", ".join(f"{count:,} {scheme}" for scheme, count in schemes.most_common())
     elapsed = facts.duration(sum(metrics.seconds.values()))
     where = shlex.quote(str(checkpoint.absolute() if str(checkpoint).startswith("-") else checkpoint))
-    checks = "of the files only" if facts.first_failure(metrics.scorings) else "passed"
-    print_failure(metrics.scorings)
+    checks = "of the files only" if metrics.failure else "passed"
+    if metrics.failure:
+        say(metrics.failure)
     say("", f"{manifest.source.model}, recipe {manifest.recipe_name}", "")
     say(
         f"Size      {size(before)} -> {size(after)} ({after / before:.0%}), "
@@ -52,11 +52,6 @@ def print_run(checkpoint: Path, manifest: Manifest, metrics: Metrics) -> None:
     if command := serving.serve_command(manifest, metrics, where):
         say(f"Serve     {command}")
     say(f"Load      {facts.load_call(manifest, str(checkpoint))}")
-
-
-def print_failure(scorings: Iterable[Scoring]) -> None:
-    if reason := facts.first_failure(scorings):
-        say(reason)
 
 
 def print_scores(scoring: Scoring) -> None:

@@ -44,7 +44,7 @@ def reproduce(files: Files, manifest: Manifest, overrides: Sequence[str], dry_ru
 
     with _threads(manifest.machine.threads):
         run = execute(workspace.settings)
-    listed, made = manifest.shard_hashes, run.records[0].shard_hashes
+    listed, made = manifest.shard_hashes, run.records.manifest.shard_hashes
     # The manifest could be right about shards that have since been changed. On the hub it has to be believed.
     local = [] if isinstance(files, HubFiles) else [file for file in listed if file in files.sizes]
     actual = listed | {file: file_sha256(files.path(file)) for file in local}
@@ -53,7 +53,7 @@ def reproduce(files: Files, manifest: Manifest, overrides: Sequence[str], dry_ru
     if shards["differences"]:
         changed = [file for file in listed if actual[file] != listed[file]]
         causes = [f"files: {some(changed)} changed after the manifest was written"] if changed else []
-        report["causes"] = [*causes, *_causes(manifest, run.records[0])]
+        report["causes"] = [*causes, *_causes(manifest, run.records.manifest)]
         if listed.keys() <= files.sizes.keys():
             first, second = describe(files), describe(find(str(run.checkpoint)))
             report |= {"tensors": tensors(first, second), "contents": contents(first, second)}

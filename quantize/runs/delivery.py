@@ -9,7 +9,6 @@ from calibrators.kernels import gpu
 from quantize.config.settings import Settings
 from quantize.engine.ranks import Communicator
 from quantize.errors import CheckError
-from quantize.evaluation.kl_limit import failure
 from quantize.evaluation.verification import assignment_in
 from quantize.formats.base import Checkpoint
 from quantize.formats.registry import open_checkpoint
@@ -44,7 +43,7 @@ def deliver(job: Job, scorer: Scorer | None, folder: RunFolder, clock: Clock, ra
     if max_kl is not None:
         scoring = _score(scorer, folder.stage, clock, ranks)
         unscored = f"KL could not be measured, so it is not within eval.max_kl={max_kl}."
-        if reason := failure(scoring) if scoring else unscored:
+        if reason := scoring.failure if scoring else unscored:
             write_reports(folder.stage, source)
             staged, records = folder.stage / CHECKPOINT, folder.withhold()
             raise CheckError(f"{reason} The checkpoint is withheld, in {staged}. Its records are in {records}.")
@@ -83,8 +82,8 @@ def _score(scorer: Scorer | None, run: Path, clock: Clock, ranks: Communicator) 
             scoring, generation = _score_together(scorer, run, ranks)
         except Exception as error:  # only eval.max_kl withholds a checkpoint
             outcome = "The same command, or `quantize eval`, tries again."
-            if scorer and scorer.options.max_kl:
-                outcome = f"So eval.max_kl={scorer.options.max_kl} is not met."
+            if scorer and (max_kl := scorer.settings.eval.max_kl):
+                outcome = f"So eval.max_kl={max_kl} is not met."
             notes.append(f"{SCORING_FAILED} ({type(error).__name__}: {error}). {outcome}")
             log.warning("%s", notes[0])
     if scoring:

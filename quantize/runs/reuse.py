@@ -7,7 +7,6 @@ from quantize.config.data import TaskSettings
 from quantize.config.settings import EvalSettings
 from quantize.engine.ranks import Communicator
 from quantize.errors import CheckError, QuantizeError
-from quantize.evaluation.kl_limit import judged
 from quantize.formats.registry import open_checkpoint
 from quantize.jsonfile import Json
 from quantize.progress import log
@@ -95,7 +94,7 @@ def revisit(job: Job, folder: RunFolder, ranks: Communicator) -> None:
         if source is None:
             raise CheckError(f"{scoring.warnings[-1]} Set overwrite=true to quantize it as it is now.")
         save_scores(run, scoring, generation)
-    elif saved.eval and (scoring := judged(saved.eval, settings.eval.max_kl)).max_kl != saved.eval.max_kl:
+    elif saved.eval and (scoring := saved.eval.judged(settings.eval.max_kl)).max_kl != saved.eval.max_kl:
         save_scores(run, scoring, {})
     if rescored or read_metrics(run) != saved or folder.was_cut_short or not (run / REPORT).exists():
         write_reports(run, job.plan.source.files)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,19 +11,15 @@ from quantize.config.settings import Settings
 from quantize.engine.ranks import Communicator, join, unseen_ranks
 from quantize.engine.record import Record
 from quantize.errors import CheckError, QuantizeError, is_full_disk
-from quantize.evaluation.kl_limit import require_within_limit
-from quantize.evaluation.stored_values import Values, read_values
-from quantize.evaluation.verification import verify_checkpoint
+from quantize.evaluation.verification import Values, read_values, verify_checkpoint
 from quantize.formats.base import Checkpoint
 from quantize.formats.registry import open_checkpoint
 from quantize.formats.staging import StagingWriter
 from quantize.jsonfile import Json, file_sha256, write_json
 from quantize.progress import log, quiet
-from quantize.records import files as records
 from quantize.records import public
 from quantize.records.building import build_manifest
-from quantize.records.files import CHECKPOINT, VALIDATION
-from quantize.records.manifest import Manifest
+from quantize.records.files import CHECKPOINT, VALIDATION, Records, read_records, write_manifests, write_metrics
 from quantize.records.metrics import Metrics
 from quantize.records.notes import left_out_files, run_warnings
 from quantize.records.section import FORMAT_VERSION
@@ -45,24 +41,29 @@ class Run:
     """A finished run. `manifest` is the full one, with its private parts, and `metrics` is metrics.json."""
 
     checkpoint: Path
-    records: tuple[Manifest, Metrics] = field(repr=False)
+    records: Records = field(repr=False)
 
     @cached_property
     def manifest(self) -> Json:
-        return self.records[0].as_json()
+        return self.records.manifest.as_json()
 
     @cached_property
     def metrics(self) -> Json:
-        return self.records[1].as_json()
+        return self.records.metrics.as_json()
 
     def require_within_limit(self) -> None:
-        """Raise CheckError if the KL is past its limit."""
-        require_within_limit(self.records[1].eval, self.checkpoint)
+        if scoring := self.records.metrics.eval:
+            scoring.require_within_limit(self.checkpoint)
 
 
-class _Hashes(NamedTuple):
-    source: dict[str, str]
-    shards: dict[str, str]
+class _Written(NamedTuple):
+    """What the ranks have made and measured together."""
+
+    record: Record
+    source_hashes: dict[str, str]
+    shard_hashes: dict[str, str]
+    values: Values
+    memory_peaks: list[int]  # by rank
 
 
 def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool = False) -> Run:
@@ -82,8 +83,7 @@ def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool 
                 revisit(job, folder, ranks)
             else:
                 _make(job, folder, sweep, ranks)
-        stored = ranks.from_main(lambda: (records.read_run_manifest(folder.path), records.read_metrics(folder.path)))
-        return Run(folder.path / CHECKPOINT, stored)
+        return Run(folder.path / CHECKPOINT, ranks.from_main(lambda: read_records(folder.path)))
 
 
 @contextmanager
@@ -115,40 +115,32 @@ def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> No
         job = spend_budget(job, inputs, folder, shared, ranks)
         staging, record = quantize(job, inputs, folder, sweep, ranks)
     with clock("write"):
-        written = _write(job, source, staging, folder, ranks)
+        write = partial(_write, job, source, staging, folder)
+        # Each rank writes its own shards, unless the source has to be fetched again in order.
+        hashes = ranks.from_main(lambda: write(ONE_PROCESS)) if source.rolling else write(ranks)
     with clock("verify"):
         values = read_values(_read_back(folder).weights, ranks)
-    peaks = ranks.gather(peak_memory())
+    written = _Written(record, *hashes, values, ranks.gather(peak_memory()))
     scorer = inputs.scorer and replace(inputs.scorer, shared=sweep, scratch=folder.scratch)
     if not ranks.is_main:
         return help_to_score(scorer, ranks)
     with unseen_ranks():
-        _verify_and_record(job, inputs, written, values, record, folder, clock, peaks)
+        _verify_and_record(job, inputs, written, folder, clock)
     return deliver(job, scorer, folder, clock, ranks)
 
 
-def _write(job: Job, source: CheckedSource, staging: StagingWriter, folder: RunFolder, ranks: Communicator) -> _Hashes:
-    """Write the checkpoint. Each rank writes its own shards, unless the source has to be fetched again in order."""
-
-    def write(workers: Workers) -> _Hashes:
-        with source.read_in_order():
-            read, tensors, staged = source.hashes(), staging.tensors(job.plan), folder.stage / CHECKPOINT
-            return _Hashes(read, job.export.write(job.plan, tensors, staged, job.settings.shard_size, workers))
-
-    return ranks.from_main(lambda: write(ONE_PROCESS)) if source.rolling else write(ranks)
+def _write(
+    job: Job, source: CheckedSource, staging: StagingWriter, folder: RunFolder, workers: Workers
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Write the checkpoint, and return the hashes of the source's files and of the new shards."""
+    with source.read_in_order():
+        read, tensors, staged = source.hashes(), staging.tensors(job.plan), folder.stage / CHECKPOINT
+        return read, job.export.write(job.plan, tensors, staged, job.settings.shard_size, workers)
 
 
-def _verify_and_record(
-    job: Job,
-    inputs: Inputs,
-    written: _Hashes,
-    values: Values,
-    record: Record,
-    folder: RunFolder,
-    clock: Clock,
-    peaks: list[int],
-) -> None:
-    """Write the export's extras and the manifests, verify, and write the metrics. `peaks` are each rank's memory."""
+def _verify_and_record(job: Job, inputs: Inputs, written: _Written, folder: RunFolder, clock: Clock) -> None:
+    """On rank 0, write the export's extras and the manifests, verify the checkpoint, and write the metrics."""
+    record, source_hashes, shard_hashes, values, peaks = written
     settings, plan = job.settings, job.plan
     if inputs.samples:
         save_tokens(inputs.samples, folder.stage)
@@ -160,10 +152,10 @@ def _verify_and_record(
     with clock("verify"):
         checkpoint = _read_back(folder)
         files = checkpoint.weights.files
-        hashes = {file: written.shards.get(file) or file_sha256(files.path(file)) for file in files.sizes}
-        full = build_manifest(settings, plan, record, inputs.calibration, written.source, hashes, warnings, len(peaks))
+        hashes = {file: shard_hashes.get(file) or file_sha256(files.path(file)) for file in files.sizes}
+        full = build_manifest(settings, plan, record, inputs.calibration, source_hashes, hashes, warnings, len(peaks))
         manifest = public.public_manifest(full, public_warnings)
-        records.write_manifests(folder.stage, full, manifest)
+        write_manifests(folder.stage, full, manifest)
         validation = verify_checkpoint(checkpoint, manifest, settings.trust_remote_code, values)
         notes = public.public_notes(validation.warnings, plan.source.files)
         notes += public.count_of_private(len(validation.warnings) - len(notes))
@@ -184,7 +176,7 @@ def _verify_and_record(
         eval=None,
         earlier_evals=[],
     )
-    records.write_metrics(folder.stage, metrics)
+    write_metrics(folder.stage, metrics)
 
 
 def _read_back(folder: RunFolder) -> Checkpoint:

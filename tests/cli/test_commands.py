@@ -59,13 +59,14 @@ def test_plan_gives_json_and_writes_nothing(cli, model, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_sweep_makes_a_folder_for_each_run_and_outlives_a_failure(cli, model, tmp_path):
+def test_a_sweep_makes_a_folder_for_each_run_unless_one_is_refused(cli, model, tmp_path):
     (tmp_path / "my recipe.yaml").write_text("extends: mxfp8")
-    sweep = ["-m", "recipe=nvfp4_moe,my recipe.yaml", "recipe.calibrator=max,mse", "out=all runs"]
-    status, _, log = cli(*sweep, f"model={model('llama')}", *SMALL, *NO_STATE)
+    sweep = ["-m", "recipe.calibrator=max,mse", "out=all runs", f"model={model('llama')}", *SMALL, *NO_STATE]
+    status, _, log = cli(*sweep, "recipe=nvfp4_moe,my recipe.yaml")
+    assert status == 2 and log.count("is required but selects nothing") == 2 and not (tmp_path / "all runs").exists()
+    assert cli(*sweep, "recipe=my recipe.yaml")[0] == 0
     manifests = [json.loads(path.read_text()) for path in tmp_path.glob("all runs/*/checkpoint/manifest.json")]
     assert sorted(manifest["recipe"]["calibrator"] for manifest in manifests) == [["max"], ["mse"]]
-    assert status == 2 and log.count("is required but selects nothing") == 2
 
 
 def test_hydras_own_flags_work(cli):

@@ -116,7 +116,7 @@ def test_a_checkpoint_of_other_weights_gets_no_verdict(cli, ours, run, model, ow
     ],
 )
 def test_rescaled_and_converted_checkpoints_count_as_their_sources(run, model, family, recipe):
-    source = model(family, query_pre_attn_scalar=32) if family == "gemma3" else model(family)
+    source = model(family, query_pre_attn_scalar=32, num_hidden_layers=6) if family == "gemma3" else model(family)
     assert foreign_tensors(open_source(str(source)), open_checkpoint(run(recipe, source).checkpoint).weights) == []
 
 

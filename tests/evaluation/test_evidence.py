@@ -95,7 +95,7 @@ def test_a_logged_conversation_is_a_prompt_without_its_last_answer(model, tmp_pa
     ids=["none", "many", "long"],
 )
 def test_bad_prompts_are_refused_before_any_scoring(folder, tmp_path, monkeypatch, content, message):
-    monkeypatch.delattr("quantize.runs.scoring.scorer.score")
+    monkeypatch.delattr("quantize.runs.scoring.scorer.measure")
     with pytest.raises(QuantizeError, match=message):
         scored(folder, f"eval.prompts={write(tmp_path / 'a.txt', content)}")
 

@@ -71,7 +71,7 @@ def test_the_shares_add_up_to_the_kl(recipe, family, more, model, run):
         result["scores"]["kl"], rel=0.5 if "moe" in recipe else 0.25
     )
     assert sum(shares(done, "weights").values()) + sum(shares(done, "activations").values()) == pytest.approx(1, 1e-3)
-    assert ("the KV cache" in losses.sides(done.records[1].eval.losses)) == (recipe == "nvfp4_moe")
+    assert ("the KV cache" in losses.sides(done.records.metrics.eval.losses)) == (recipe == "nvfp4_moe")
     assert any(shares(done, "activations").values()) == (recipe != "mlx_4bit")
 
 

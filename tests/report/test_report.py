@@ -8,7 +8,6 @@ from torch import nn
 
 import quantize
 from quantize.cli import main
-from quantize.evaluation.kl_limit import judged
 from quantize.report import charts, grids
 from quantize.report.run_page import write_report
 from quantize.report.summary import print_run
@@ -35,7 +34,7 @@ def test_a_run_writes_both_and_eval_refreshes_them(model, tmp_path):
     assert "It has not been scored" in page(tmp_path) and "It has not been scored" in card.read_text()
     assert page(tmp_path).count("<img") == 3 and "README.md" not in done.manifest["files"]
 
-    routing = grids.routing(done.records[0])  # every token goes to two experts in each layer
+    routing = grids.routing(done.records.manifest)  # every token goes to two experts in each layer
     used = [task["tokens"]["used"] for task in done.manifest["calibration"]["tasks"].values()]
     assert routing.tokens.sum(2).tolist() == [[2 * count] * 2 for count in used]
 
@@ -86,7 +85,7 @@ def test_a_report_that_fails_withholds_nothing(model, tmp_path, monkeypatch, cap
 def test_the_verdict_follows_the_scores(kl, max_kl, verdict, tmp_path, undrawn):
     manifest, metrics, validation = records.read(STORED / "modelopt")
     manifest, metrics = records.typed(manifest, metrics | {"eval": records.scores(kl)})
-    write_report(tmp_path, manifest, metrics.with_scoring(judged(metrics.eval, max_kl)), validation)
+    write_report(tmp_path, manifest, metrics.with_scoring(metrics.eval.judged(max_kl)), validation)
     assert verdict in page(tmp_path).partition("</h2>")[0]
 
 

@@ -14,7 +14,7 @@ from quantize.report import charts
 from tests.conftest import NO_STATE, SMALL
 
 SCORING = ("eval=quick", "eval.samples=2", "eval.seq_len=16", "eval.fixtures=false")
-STAGES = ["quantize.runs.scoring.scorer.score", "quantize.runs.scoring.scorer.answer_fixtures"]
+STAGES = ["quantize.runs.scoring.scorer.measure", "quantize.runs.scoring.scorer.answer_fixtures"]
 DRAWING = "quantize.runs.workspace.reporting.write_report"
 
 

@@ -78,7 +78,7 @@ def test_a_checkpoint_that_fails_its_checks_never_appears(again, tmp_path, monke
 
 
 def test_scores_that_fail_do_not_withhold_the_checkpoint(again, monkeypatch):
-    monkeypatch.setattr("quantize.runs.scoring.scorer.score", lambda *args: 1 / 0)
+    monkeypatch.setattr("quantize.runs.scoring.scorer.measure", lambda *args: 1 / 0)
     done = again("eval=quick")
     assert done.checkpoint.is_dir() and "Scoring failed (ZeroDivisionError" in done.metrics["warnings"][-1]
 

@@ -13,7 +13,7 @@ import quantize
 from calibrators.solvers.gptq import Gptq
 from quantize.cli import main
 from quantize.engine.passes.dispatch import TokenDispatch
-from quantize.evaluation import stored_values as values
+from quantize.evaluation import verification
 from quantize.formats.containers import Safetensors
 from quantize.formats.staging import StagingWriter
 from quantize.source import scan
@@ -52,7 +52,7 @@ def count_everything():
     count(TokenDispatch, "experts", "rows held", lambda self: len(self._inputs))
     count(Safetensors, "write", "bytes written", lambda self, shard, *rest: shard.nbytes)
     count(scan, "scan_shard", "bytes hashed", lambda files, shard, *rest: files.sizes[shard])
-    count(values, "_fault", "weights decoded", lambda module, advance: module.shape[0] * module.shape[1])
+    count(verification, "_fault", "weights decoded", lambda module, advance: module.shape[0] * module.shape[1])
     count(Gptq, "encode", "rows solved", lambda self, weight, *rest: len(weight))
 
 

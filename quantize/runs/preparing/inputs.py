@@ -1,22 +1,25 @@
-"""Gathers the text that a run calibrates and scores on, and checks it against the model."""
+"""Gathers and checks a run's inputs, before any weight is read."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantize import data
 from quantize.config.data import DataSettings
+from quantize.config.settings import Settings
+from quantize.engine.compute import CPU
 from quantize.engine.layers.feeds import BatchFeed, LayerFeed
 from quantize.engine.layers.whole_model import ForwardLoops
 from quantize.engine.methods.scales import check_images
-from quantize.engine.ranks import Communicator
+from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
 from quantize.errors import QuantizeError
 from quantize.jsonfile import Json
 from quantize.progress import log
 from quantize.runs.preparing import self_data
-from quantize.runs.preparing.custom import Custom
+from quantize.runs.preparing.custom import Custom, check_custom_settings
+from quantize.runs.preparing.destination import run_folder
 from quantize.runs.preparing.preflight import check_model
-from quantize.runs.preparing.preparation import Job
+from quantize.runs.preparing.preparation import Job, check_settings, prepare
 from quantize.runs.scoring.scorer import Scorer, prepare_scorer
 from quantize.runs.workspace.batches import check_fit
 from quantize.runs.workspace.machine import host_limit
@@ -50,7 +53,6 @@ def draw_samples(job: Job, encoder: data.Encoder, ranks: Communicator) -> data.S
 
 
 def gather(job: Job, scratch: Path, ranks: Communicator) -> Inputs:
-    """Gather the inputs. Whatever is wrong with the model or the text is found here, before any weight is read."""
     if job.custom:
         return _gather_custom(job, job.custom)
     settings, plan, source = job.settings, job.plan, job.plan.source
@@ -83,3 +85,28 @@ def _gather_custom(job: Job, custom: Custom) -> Inputs:
         raise QuantizeError("The recipe needs data. Give tasks={name: loop}, where loop(model) runs the model on some.")
     calibration = {"tasks": {name: {"source": "forward loop"} for name in custom.tasks}}
     return Inputs(ForwardLoops(custom.module, custom.tasks), calibration=calibration, warnings=warnings)
+
+
+def check_sweep_run(settings: Settings, is_elsewhere: bool) -> None:
+    """Raise what the run would raise before it reads a weight. Nothing is written.
+
+    Memory and disk are left to the run, as are data from the hub and a custom model, which may be slow to get.
+    A run that `is_elsewhere`, such as on a cluster's node, may have a GPU that this machine lacks.
+    """
+    check_settings(settings)
+    if settings.custom:
+        check_custom_settings(settings)
+        return
+    job = prepare(settings.model_copy(update={"device": "cpu", "compute_dtype": "auto"}) if is_elsewhere else settings)
+    settings, plan, folder = job.settings, job.plan, run_folder(job, in_sweep=True)
+    if not folder.has_same_settings:
+        folder.check(settings.overwrite)
+    job.check_hardware()
+    meta_model, _ = check_model(plan, settings, CPU)
+    if meta_model is None or not (plan.needs_data or settings.eval.enabled):
+        return
+    encoder = data.Encoder(plan.source.files.folder(), trust_remote_code=settings.trust_remote_code)
+    if settings.eval.enabled:
+        prepare_scorer(settings, plan.source, encoder)
+    if plan.needs_data and not any(task.hub or task.written_by for task in settings.data.tasks.values()):
+        draw_samples(job, encoder, ALONE)

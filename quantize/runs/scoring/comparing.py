@@ -94,7 +94,7 @@ def _check_settings(settings: ScoringSettings) -> None:
 
 def _doubts(path: str, weights: Weights, manifest: Manifest | None, scorer: Scorer) -> Iterator[str]:
     """Yield what bears on how far a checkpoint's scores can be trusted. Raise if it does not fit its architecture."""
-    unused = MetaModel(weights, trust_remote_code=scorer.trust_remote_code).unused_tensors()
+    unused = MetaModel(weights, trust_remote_code=scorer.settings.trust_remote_code).unused_tensors()
     # AutoGPTQ gives every layer a bias, of zeros where the model has none.
     if extra := [name for name in unused if name not in scorer.source.tensors and weights.tensors[name].read().any()]:
         yield f"{path} holds {some(condense(extra), 3)}, which the model has no place for. Its scores ignore that."
@@ -107,8 +107,9 @@ def _doubts(path: str, weights: Weights, manifest: Manifest | None, scorer: Scor
 def _measure(path: str, weights: Weights, scorer: Scorer, scratch: Path) -> Tables:
     log.info("Scoring %s", path)
     store, memo = partial(ActivationStore, scorer.activation_limit // 2, scratch), scratch / "source"
+    trust_remote_code = scorer.settings.trust_remote_code
     try:
-        return measure(scorer.source, weights, scorer.samples, scorer.device, scorer.trust_remote_code, store, memo)
+        return measure(scorer.source, weights, scorer.samples, scorer.device, trust_remote_code, store, memo)
     except ValueError as error:  # as `Packed.load` raises
         raise CheckError(f"{path} cannot be decoded: {error}. `quantize verify` names the module.") from error
 

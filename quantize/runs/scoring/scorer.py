@@ -16,9 +16,8 @@ from quantize.engine.store.activations import ActivationStore
 from quantize.errors import QuantizeError
 from quantize.evaluation.fixtures import answer_fixtures, judge_fixtures
 from quantize.evaluation.generation import TextGenerator
-from quantize.evaluation.kl_limit import judged
 from quantize.evaluation.requantizing import requantizing_warnings
-from quantize.evaluation.scores import score
+from quantize.evaluation.scores import measure, summarise
 from quantize.evaluation.tasks import Tasks
 from quantize.evaluation.user_prompts import answer_prompts
 from quantize.jsonfile import Json
@@ -38,13 +37,12 @@ _TOO_MUCH_OVERLAP = 0.05
 class Scorer:
     """Holds all that scoring needs, which is gathered before any expensive work."""
 
-    options: EvalSettings
+    settings: ScoringSettings
     source: Weights
     encoder: data.Encoder
     samples: data.Samples
     warnings: tuple[str, ...]
     device: torch.device
-    trust_remote_code: bool
     activation_limit: int
     prompts: tuple[Prompt, ...]
     tasks: Tasks | None
@@ -57,44 +55,44 @@ class Scorer:
 
     def run(self, quantized: Weights, ranks: Communicator = ALONE) -> tuple[Scoring, Json]:
         """Return the result, and the keys that validation.json gains. All ranks score, and rank 0 does the rest."""
-        source, samples, device, trust = self.source, self.samples, self.device, self.trust_remote_code
+        source, samples, device = self.source, self.samples, self.device
+        options, trust = self.settings.eval, self.settings.trust_remote_code
         warnings = [*self.warnings, *requantizing_warnings(quantized)]
         model = [identity(source), device.type, trust] if self.shared.folder else None
         memo = self.shared.path("reference", [model, samples.record["sha256"], [*samples.record["tasks"]]])
         store = partial(ActivationStore, self.activation_limit // 2, self.scratch)  # for each of the two models
-        scores = score(source, quantized, samples, device, trust, store, memo, ranks)
+        scores = summarise(measure(source, quantized, samples, device, trust, store, memo, ranks))
         if scores["kl"] is None:
             warnings.append("The scores are not finite: the checkpoint or its source gives NaN or infinite logits.")
 
         generation: Json = {}
-        if self.options.fixtures and (needed := machine.bytes_to_hold(source)) > machine.free_memory(device):
+        if options.fixtures and (needed := machine.bytes_to_hold(source)) > machine.free_memory(device):
             size = f"{needed / 1e9:,.0f} GB"
             warnings.append(f"The fixtures were skipped: they hold the whole source in memory ({size}).")
-        elif self.options.fixtures and ranks.is_main:
+        elif options.fixtures and ranks.is_main:
             ask = partial(answer_fixtures, encoder=self.encoder, device=device, trust_remote_code=trust)
             theirs = self.shared.once("fixtures", model, partial(ask, "Asking the source the fixtures", source))
             generation = judge_fixtures(ask("Answering the fixtures", quantized), theirs)
 
         result: Json = {
-            "settings": self.options.model_dump(mode="json", exclude={"max_kl"}),
+            "settings": options.model_dump(mode="json", exclude={"max_kl"}),
             "data": samples.record,
             "scored": scored_tokens(samples),
             "scores": scores,
             "fixtures": {entry["id"]: entry["verdict"] for entry in generation.get("generation", ())},
             "warnings": warnings,
         }
-        if self.options.losses and scores["kl"] and ranks.is_main:
+        if options.losses and scores["kl"] and ranks.is_main:
             try:
-                result["losses"] = trace_losses(source, quantized, samples, self.options, device, trust, store())
+                result["losses"] = trace_losses(source, quantized, samples, self.settings, store())
             except Exception as error:  # not every model's code has gradients, and the scores stand without
                 warnings.append(f"The KL was not traced to its groups ({type(error).__name__}: {error}).")
         if self.prompts and ranks.is_main:
             load = partial(TextGenerator, encoder=self.encoder, device=device, trust_remote_code=trust)
-            max_tokens = self.options.new_tokens
-            result["prompts"] = answer_prompts(source, quantized, self.prompts, self.encoder, max_tokens, load)
+            result["prompts"] = answer_prompts(source, quantized, self.prompts, self.encoder, options.new_tokens, load)
         if self.tasks and ranks.is_main:
             result["task_scores"] = self.tasks.run(source, quantized, self.encoder, device, trust)
-        return judged(Scoring.model_validate(result), self.options.max_kl), generation
+        return Scoring.model_validate(result).judged(options.max_kl), generation
 
 
 def prepare_scorer(settings: ScoringSettings, source: Weights, encoder: data.Encoder) -> Scorer:
@@ -110,8 +108,8 @@ def prepare_scorer(settings: ScoringSettings, source: Weights, encoder: data.Enc
     if prompts or options.tasks:
         machine.require_memory_for(source, device, "eval.tasks" if options.tasks else "eval.prompts")
     tasks = Tasks(options.tasks, options.limit) if options.tasks else None
-    limit, trust = machine.activation_limit(settings, device), settings.trust_remote_code
-    return Scorer(options, source, encoder, samples, tuple(warnings), device, trust, limit, prompts, tasks)
+    limit = machine.activation_limit(settings, device)
+    return Scorer(settings, source, encoder, samples, tuple(warnings), device, limit, prompts, tasks)
 
 
 def require_scoring_files(options: EvalSettings) -> None:

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 
-import torch
-
 from calibrators.registry import AWQ, SMOOTH
 from quantize.config.recipe import Recipe
-from quantize.config.settings import EvalSettings, ExportSettings
+from quantize.config.settings import ExportSettings, ScoringSettings
 from quantize.data import Samples
+from quantize.engine.compute import Compute
 from quantize.engine.cost.footprint import tracing_bytes
+from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.store.activations import ActivationStore
 from quantize.errors import QuantizeError
 from quantize.evaluation.attribution import LossEstimates, attribute
@@ -20,34 +20,30 @@ from quantize.planning.remedies import remedies, units_of
 from quantize.records.files import read_manifest
 from quantize.records.metrics import GroupLoss, Losses, Remedy
 from quantize.report import facts
-from quantize.runs.workspace.machine import free_memory
+from quantize.runs.workspace.machine import free_memory, pick_device
 from quantize.source.files import HubFiles
 from quantize.source.weights import Weights
 
 
 def trace_losses(
-    source: Weights,
-    quantized: Weights,
-    text: Samples,
-    options: EvalSettings,
-    device: torch.device,
-    trust_remote_code: bool,
-    tape: ActivationStore,
+    source: Weights, quantized: Weights, text: Samples, settings: ScoringSettings, tape: ActivationStore
 ) -> Losses | None:
     """Return None for another tool's checkpoint, whose recipe is not known."""
+    device = pick_device(settings.device)
     if (manifest := read_manifest(quantized.files)) is None:
         return None
     if isinstance(hub := source.files.origins[-1], HubFiles) and hub.window:
         raise QuantizeError("with keep_source=false it would fetch the source twice more")
     export, tp = get_export(manifest.export, ExportSettings(**manifest.settings.export)), manifest.settings.tp
     plan = make_plan(Recipe(**facts.recipe(manifest)), source, export, tp)
-    if (needed := tracing_bytes(plan, options)) > free_memory(device):
+    if (needed := tracing_bytes(plan, settings.eval)) > free_memory(device):
         raise QuantizeError(f"it needs {needed / 1e9:,.1f} GB of memory, which is not free")
     is_rescaled = any({AWQ, SMOOTH} & set(module.calibrator.split("+")) for module in manifest.modules.values())
-    return _shares(attribute(source, quantized, text, is_rescaled, device, trust_remote_code, tape), plan, export, tp)
+    meta_model = MetaModel(source, Compute(device), settings.trust_remote_code)
+    return _as_shares(attribute(meta_model, source, quantized, text, is_rescaled, tape), plan, export, tp)
 
 
-def _shares(estimates: LossEstimates, plan: Plan, export: Export, tp: int | None) -> Losses:
+def _as_shares(estimates: LossEstimates, plan: Plan, export: Export, tp: int | None) -> Losses:
     total, groups = estimates.total or 1.0, []
     for unit in units_of(plan, export):
         parts = zip(*(estimates.matrices.get(matrix.name, (0.0, 0.0)) for matrix in unit.matrices), strict=True)

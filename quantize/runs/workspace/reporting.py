@@ -5,7 +5,7 @@ from pathlib import Path
 
 from quantize.jsonfile import Json, read_json, write_json
 from quantize.progress import log
-from quantize.records.files import CHECKPOINT, VALIDATION, read_metrics, read_run_manifest, write_metrics
+from quantize.records.files import CHECKPOINT, VALIDATION, read_metrics, read_records, write_metrics
 from quantize.records.metrics import Scoring
 from quantize.records.public import public_manifest, public_metrics
 from quantize.report.card import CARD, is_unedited, write_card
@@ -33,7 +33,7 @@ def save_scores(run: Path, scoring: Scoring, generation: Json) -> None:
 
 
 def refresh_card(run: Path, source: Files) -> None:
-    manifest, metrics = read_run_manifest(run), read_metrics(run)
+    manifest, metrics = read_records(run)
 
     def write() -> None:
         write_card(run / CHECKPOINT, public_manifest(manifest), public_metrics(metrics), read_licence(source))
@@ -43,7 +43,7 @@ def refresh_card(run: Path, source: Files) -> None:
 
 def write_reports(run: Path, source: Files) -> None:
     refresh_card(run, source)
-    records = read_run_manifest(run), read_metrics(run), read_json(run / CHECKPOINT / VALIDATION)
+    records = *read_records(run), read_json(run / CHECKPOINT / VALIDATION)
     _write(run, REPORT, lambda page: is_page(page, "run"), lambda: write_report(run, *records))
 
 

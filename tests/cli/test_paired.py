@@ -56,12 +56,12 @@ def test_any_checkpoints_get_evals_scores_and_a_verdict(cli, runs, model, own_mo
     assert (runs[0] / "metrics.json").read_bytes() == before and not found["warnings"]
 
 
-def test_each_texts_result_is_kept_and_names_stay_text(cli, runs, tmp_path):
+def test_each_texts_result_is_kept_and_names_stay_text(cli, runs, model, tmp_path):
     name = "<b>[red]\x1b"
     shutil.copytree(runs[1] / "checkpoint", tmp_path / name)
     (tmp_path / "mine.txt").write_text(" ".join(str(number**3) for number in range(60)))
     for text in ([], ["eval.data=mine.txt"], ["eval.data=mine.txt"]):
-        status, out, _ = cli("compare", name, runs[0], *SMALL, *text)
+        status, out, _ = cli("compare", name, runs[0], f"model={model('llama')}", *SMALL, *text)
     assert status == 0 and r"Is <b>[red]\x1b closer" in out and ": no. Its KL is" in out and "% smaller" in out
     assert out.count("(no)") == 2 and "of the built-in scoring text" in out
     page = (tmp_path / "outputs/scored/report.html").read_text()
