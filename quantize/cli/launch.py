@@ -64,16 +64,15 @@ def _run_alone(config: DictConfig) -> None:
     try:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             raise QuantizeError("Start a sweep with -m, written out on the command line.")
-        run = execute(typed(config, translate))
-        _print(run)
-        run.require_within_limit()
+        _summarise(execute(typed(config, translate)))
     except (QuantizeError, CheckError, OSError) as error:
         raise _Failed(print_error(error)) from error
 
 
-def _print(run: Run) -> None:
+def _summarise(run: Run) -> None:
     if not launched_rank():
         print_run(run.checkpoint, *run.records)
+    run.require_within_limit()
 
 
 def _sweep_folder(overrides: list[str]) -> Path:
@@ -146,9 +145,8 @@ def _run_in_sweep(config: DictConfig, ledger: Ledger) -> None:
     try:
         with log_to_stderr():
             run = execute(typed(config, translate), in_sweep=True)
-        _print(run)
         row = entry(run.checkpoint.parent, *run.records)
-        run.require_within_limit()
+        _summarise(run)
         ledger.note(outcome(0, entry=row))
     except (QuantizeError, CheckError, OSError) as error:
         ledger.note(outcome(print_error(error), str(error), row))

@@ -6,9 +6,7 @@ from statistics import NormalDist
 
 from quantize.jsonfile import Json
 
-FEWEST_SAMPLES = 8
-"""Below this, the spread of the samples says too little for an interval."""
-
+FEWEST_SAMPLES = 8  # below this, the spread of the samples says too little for an interval
 _Z = NormalDist().inv_cdf(0.975)
 
 

@@ -23,6 +23,7 @@ from quantize.progress import log
 from quantize.source.weights import Weights
 
 _BATCH = 8
+_INSTALL = 'pip install ".[lm-eval]" && pip install --no-deps lm_eval==0.4.13'
 
 
 class Tasks:
@@ -32,9 +33,7 @@ class Tasks:
         try:
             from lm_eval.tasks import TaskManager
         except ImportError as error:
-            raise QuantizeError(
-                f'eval.tasks needs lm-eval ({error}). Install it: pip install ".[lm-eval]" in a clone.'
-            ) from None
+            raise QuantizeError(f"eval.tasks needs lm-eval ({error}). Install it, in a clone: {_INSTALL}") from None
         files = {name: Path(name).expanduser() for name in names if Path(name).suffix.lower() in YAML_SUFFIXES}
         if absent := [name for name, path in files.items() if not path.is_file()]:
             raise QuantizeError(f"eval.tasks: there is no file {some(absent)}.")

@@ -14,8 +14,7 @@ from quantize.progress import progress
 from quantize.source.weights import Weights
 
 _AT_ONCE = 8
-_IMPLAUSIBLE = 3.0
-"""In nats a token: the source finds each token of such an answer 20 times less likely than one of its own."""
+_IMPLAUSIBLE = 3.0  # nats a token: the source finds such an answer's tokens 20 times less likely than its own
 
 
 def answer_prompts(

@@ -1,6 +1,7 @@
 """Builds a run's manifest from its plan and from what the engine measured."""
 
 import platform
+from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -60,14 +61,11 @@ def build_manifest(
 
 @cache
 def versions() -> Json:
-    return {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
-
-
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
+    installed = {"python": platform.python_version()} | dict.fromkeys(_PACKAGES)
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            installed[package] = version(package)
+    return installed
 
 
 def _settings(settings: Settings) -> Json:

@@ -127,7 +127,7 @@ class Manifest(Section):
     format_version: PositiveInt
     upgraded_from: int | None = None  # the version of the file, where that is an earlier one
     recipe_name: str
-    export: str
+    export: Annotated[str, Field(pattern=f"^({'|'.join(EXPORTS)})$")]
     serve: list[str]
     recipe: RecordedRecipe
     settings: RecordedSettings
@@ -143,13 +143,6 @@ class Manifest(Section):
     kv_amax: dict[str, dict[str, float]]  # by attention block, of its "keys" and "values"
     tensors: dict[str, Json]
     modules: dict[str, Module]
-
-    @field_validator("export")
-    @classmethod
-    def _is_known(cls, export: str) -> str:
-        if export not in EXPORTS:
-            raise ValueError(f"it should be one of {', '.join(EXPORTS)}")
-        return export
 
     @property
     def is_custom(self) -> bool:

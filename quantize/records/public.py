@@ -26,7 +26,6 @@ from quantize.records.manifest import (
     RecordedEval,
     RecordedRecipe,
     RecordedSettings,
-    RecordedTask,
     Source,
 )
 from quantize.records.metrics import Metrics, Scoring
@@ -130,19 +129,17 @@ def _settings(settings: RecordedSettings, source: Source) -> Json:
     public["base_model"] = settings.base_model and _model_name(source.base or source)
     public["eval"]["tasks"] = [PRIVATE if _is_task_file(task) else task for task in settings.eval.tasks]
     names = public_task_names(settings.data.tasks)
-    public["data"] = {"tasks": {names[name]: _task_settings(task) for name, task in settings.data.tasks.items()}}
+    public["data"] = {"tasks": {}}
+    for name, task in settings.data.tasks.items():
+        # The columns of the shipped hub sets are public, since anyone needs them to draw the same samples.
+        known = [key for key, value in task if task.hub and str(value) in _shipped_data_words()]
+        public["data"]["tasks"][names[name]] = _withheld(task.as_json(), (*_PUBLIC_OF_TASK, *known))
     return public
 
 
 def _is_task_file(name: str) -> bool:
     """lm-eval takes a user's file, or else the name of a task that it ships."""
     return PurePath(name).suffix.lower() in YAML_SUFFIXES
-
-
-def _task_settings(task: RecordedTask) -> Json:
-    # The columns of the shipped hub sets are public, since anyone needs them to draw the same samples.
-    known = [key for key, value in task if task.hub and str(value) in _shipped_data_words()]
-    return _withheld(task.as_json(), (*_PUBLIC_OF_TASK, *known))
 
 
 def _recipe(recipe: RecordedRecipe) -> Json:

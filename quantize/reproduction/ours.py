@@ -32,7 +32,10 @@ def reproduce(files: Files, manifest: Manifest, overrides: Sequence[str], dry_ru
     origin = f"{MANIFEST} in {files.name}"
     settings = _settings(manifest, overrides, origin)
     if settings.model == manifest.source.model:
-        _require_source(settings.source_name, settings.revision)
+        try:
+            locate(settings.source_name, settings.revision)
+        except QuantizeError as error:
+            raise QuantizeError(f"{error} That is the source in the manifest; if it has moved, add model=.") from error
     job = prepare(settings)
     workspace = Workspace(files.name, job)
     recorded = {name: module.scheme for name, module in manifest.modules.items()}
@@ -88,7 +91,7 @@ def _settings(manifest: Manifest, overrides: Sequence[str], origin: str) -> Sett
 
 
 def _require_nothing_withheld(settings: Settings, origin: str) -> None:
-    """A checkpoint that has left its run's folder does not say where a local model or local data lay."""
+    """Raise if a local path is missing, as it is from a checkpoint that has left its run's folder."""
     keys = [key for key in ("model", "base_model") if getattr(settings, key) == PRIVATE]
     tasks = settings.data.model_dump(mode="json")["tasks"]
     for name, task in tasks.items():
@@ -100,16 +103,9 @@ def _require_nothing_withheld(settings: Settings, origin: str) -> None:
         )
 
 
-def _require_source(model: str, revision: str | None) -> None:
-    try:
-        locate(model, revision)
-    except QuantizeError as error:
-        raise QuantizeError(f"{error} That is the source in the manifest; if it has moved, add model=.") from error
-
-
 @contextmanager
 def _threads(count: int) -> Iterator[None]:
-    """Sums are split by thread, so the count decides their last bits."""
+    """Run on the original's number of threads. Sums are split by thread, so that decides their last bits."""
     saved = torch.get_num_threads()
     torch.set_num_threads(min(count, max(saved, os.cpu_count() or 1)))
     try:

@@ -15,8 +15,7 @@ from quantize.source.matrices import text_config
 from quantize.source.weights import Weights
 
 _ROUTED_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
-_RARELY_PICKED = 10
-"""Routers are uneven, so the verdict allows for an expert that gets this many times less than its even share."""
+_RARELY_PICKED = 10  # routers are uneven, so an expert may get this many times less than its even share
 
 
 def preview(settings: Settings, shown: int) -> Json:

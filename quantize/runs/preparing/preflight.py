@@ -7,11 +7,10 @@ from quantize.engine.methods.scales import check_reach
 from quantize.engine.model.architecture import UnknownArchitectureError, writes_no_text
 from quantize.engine.model.meta_model import MetaModel
 from quantize.errors import QuantizeError, some
-from quantize.families import table
 from quantize.module_names import condense
 from quantize.planning.plan import Plan
 from quantize.source.heads import NOT_SCORED, other_purpose, require_next_token_head
-from quantize.source.matrices import family
+from quantize.source.matrices import family, model_family
 from quantize.source.weights import Weights
 
 _WITHOUT_RUNNING = "A recipe that needs no data still works with eval=none."
@@ -54,7 +53,7 @@ def check_model(plan: Plan, settings: Settings, compute: Compute) -> tuple[MetaM
     """Return the model on the meta device, if transformers can build it, and warnings about it."""
     name = family(plan.source.config)
     reads_text = settings.eval.enabled or (plan.needs_data and settings.data == DataSettings())
-    if reads_text and name in table.NOT_RUN_ON_TEXT:
+    if reads_text and not model_family(plan.source.config).runs_on_text:
         raise QuantizeError(f"{name} does not predict the next token from text alone.\n{_WITHOUT_RUNNING}")
     try:
         meta_model = MetaModel(plan.source, compute, settings.trust_remote_code)

@@ -15,8 +15,7 @@ from quantize.engine.cost.operations import count_operations
 from quantize.engine.cost.timing import estimate_seconds
 from quantize.engine.ranks import Communicator, launched_ranks
 from quantize.errors import QuantizeError
-from quantize.families.table import NOT_RUN_ON_TEXT
-from quantize.formats.export import Export
+from quantize.formats.base import Export
 from quantize.formats.registry import get_export
 from quantize.formats.sources import open_source
 from quantize.jsonfile import Json
@@ -32,7 +31,7 @@ from quantize.runs.workspace.machine import activation_limit, free_for_rank, pic
 from quantize.runs.workspace.shared_results import SHARD_HASHES, Shared
 from quantize.serving.deployment import Fit, fit
 from quantize.source.identity import outline
-from quantize.source.matrices import family
+from quantize.source.matrices import model_family
 from quantize.source.module import open_module
 from quantize.source.scan import adopt_hashes, check_source, stamps
 from quantize.source.weights import Weights
@@ -155,7 +154,7 @@ def rehearse(settings: Settings) -> Job:
     if job.custom:
         return job
     meta_model, notes = check_model(job.plan, unscored(job.settings), CPU)
-    if job.settings.eval.enabled and (meta_model is None or family(job.plan.source.config) in NOT_RUN_ON_TEXT):
+    if job.settings.eval.enabled and (meta_model is None or not model_family(job.plan.source.config).runs_on_text):
         notes += ("transformers cannot run this model on text, so it cannot be scored. The run needs eval=none.",)
     if job.plan.needs_data:
         self_data.check(job.settings, job.plan.source)

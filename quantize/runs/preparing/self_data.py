@@ -1,6 +1,5 @@
 """`data=self`: calibration text that the source model writes."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import islice
 
@@ -50,20 +49,15 @@ def _answers(
         while count < tokens:
             asked = [list(islice(prompts, PROMPTS_AT_ONCE)) for _ in range(ranks.size)][ranks.rank]
             draws = torch.Generator().manual_seed(settings.seed + len(rows) + ranks.rank * PROMPTS_AT_ONCE)
-            for batch in ranks.gather(_batch(model, encoder, asked, longest, partial(_draw, draws))):
+            encoded = [encoder.prompt([{"role": "user", "content": text}]) for text in asked]
+            answers = model.answer(encoded, longest, lambda _: None, choose=partial(_draw, draws))
+            written = [{"prompt": q, "answer": a.text(encoder)} for q, a in zip(asked, answers, strict=True)]
+            for batch in ranks.gather(written):
                 if count < tokens:
                     rows += batch
                     count += (size := sum(len(encoder.encode(f"{row['prompt']} {row['answer']}")) for row in batch))
                     advance(size)
     return rows
-
-
-def _batch(
-    model: TextGenerator, encoder: Encoder, asked: list[str], longest: int, draw: Callable[[Tensor], int]
-) -> list[Json]:
-    prompts = [encoder.prompt([{"role": "user", "content": text}]) for text in asked]
-    answers = model.answer(prompts, longest, lambda _: None, choose=draw)
-    return [{"prompt": text, "answer": answer.text(encoder)} for text, answer in zip(asked, answers, strict=True)]
 
 
 def _draw(draws: torch.Generator, logits: Tensor) -> int:
