@@ -28,11 +28,6 @@ class Source(Origin):
     base: Origin | None = None  # the model that an adapter was merged into
 
 
-class RecordedRule(Section):
-    scheme: str
-    calibrator: list[str] | None
-
-
 class RecordedRecipe(Section):
     """This is no `Recipe`, because a checkpoint must open even if its recipe could not be run here."""
 
@@ -41,7 +36,7 @@ class RecordedRecipe(Section):
     export: str
     calibrator: list[str]
     kv_cache: str
-    rules: dict[str, RecordedRule]
+    rules: dict[str, Json]
 
 
 class RecordedTask(Section):

@@ -44,7 +44,7 @@ def test_a_fixture_tells_right_answers_from_wrong_ones(name):
 
 
 def test_word_salad_passes_none():
-    corpus = resources.files("quantize.data.builtin") / "builtin/corpus/v1/calibration"
+    corpus = resources.files("quantize.data.builtin") / "corpus/v1/calibration"
     text = " ".join((corpus / f"{task}.txt").read_text("utf-8") for task in ("prose", "languages", "maths"))
     vocabulary, draws = sorted(set(re.findall(r"\w+", text))), random.Random(0)
     salads = [" ".join(draws.choices(vocabulary, k=draws.randint(12, 24))) for _ in range(1000)]

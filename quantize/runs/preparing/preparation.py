@@ -15,7 +15,7 @@ from quantize.engine.cost.operations import count_operations
 from quantize.engine.cost.timing import estimate_seconds
 from quantize.engine.ranks import Communicator, launched_ranks
 from quantize.errors import QuantizeError
-from quantize.formats.base import Export
+from quantize.formats.export import Export
 from quantize.formats.registry import get_export
 from quantize.formats.sources import open_source
 from quantize.jsonfile import Json

@@ -12,7 +12,7 @@ from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.store.activations import ActivationStore
 from quantize.errors import QuantizeError
 from quantize.evaluation.attribution import LossEstimates, attribute
-from quantize.formats.base import Export
+from quantize.formats.export import Export
 from quantize.formats.registry import get_export
 from quantize.planning.build import make_plan
 from quantize.planning.plan import Plan
