@@ -40,7 +40,7 @@ def test_the_example_has_the_published_keys(example, shared):
     for content in (ours, published):
         for entry in content["per_weight"].values():
             entry["shape"] = len(entry["shape"])
-    assert ours == published
+    assert ours == published | {"tasks_calibrated": ["task_2", "task_1"]}  # the names of a user's tasks are private
 
 
 def test_load_fills_a_fresh_module_with_what_the_layout_describes(example):
