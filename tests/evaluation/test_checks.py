@@ -99,7 +99,7 @@ def test_one_flipped_bit_is_found(copy):
         (lambda t: t["model.norm.weight"][0].fill_(torch.nan), "model.norm.weight: holds NaN"),
         (lambda t: t.pop("model.norm.weight"), "no tensor fills model.norm.weight"),
         (lambda t: t.pop(f"{Q_PROJ}.weight_scale_2"), "needs weight_scale_2"),
-        (lambda t: t.update({f"{Q_PROJ}.weight_scale": t[f"{Q_PROJ}.weight_scale"][:5]}), "cannot be decoded"),
+        (lambda t: t.update({f"{Q_PROJ}.weight_scale": t[f"{Q_PROJ}.weight_scale"][:5]}), "do not fit nvfp4"),
         (lambda t: t[f"{Q_PROJ}.input_scale"].zero_(), "not one finite, positive number"),
     ],
 )
