@@ -7,6 +7,7 @@ from pathlib import Path
 from quantize.cli.output import print_json
 from quantize.config.arguments import unquoted
 from quantize.config.compose import scoring_settings
+from quantize.config.text import user_path
 from quantize.errors import QuantizeError, some
 from quantize.progress import log
 from quantize.records.files import CHECKPOINT, METRICS, read_manifest, read_metrics
@@ -34,11 +35,11 @@ def compare(words: list[str], as_json: bool) -> int:
         raise QuantizeError("Name the runs, or the folder that holds them: quantize compare DIR...")
     if not all(outs):
         raise QuantizeError("out= is empty. Give it a folder, or leave it out.")
-    out = Path(outs[-1]).expanduser() if outs else None
+    out = user_path(outs[-1]) if outs else None
     if keys:
         _compare_checkpoints(names, keys, out or _DEFAULT_SCORED_OUT, as_json)
     else:
-        _compare_records([Path(name).expanduser() for name in names], out, as_json)
+        _compare_records([user_path(name) for name in names], out, as_json)
     return 0
 
 

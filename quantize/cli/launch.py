@@ -21,6 +21,7 @@ from quantize.cli.output import log_to_stderr, print_error
 from quantize.config.arguments import normalise, quoted, unquoted
 from quantize.config.compose import hydra_errors, typed
 from quantize.config.locations import CONF
+from quantize.config.text import user_path
 from quantize.engine.ranks import launched_rank
 from quantize.errors import CheckError, QuantizeError
 from quantize.inspection.modelopt_recipes import translate
@@ -79,7 +80,7 @@ def _sweep_folder(overrides: list[str]) -> Path:
     outs = ["null", *(word.partition("=")[2] for word in overrides if word.lstrip("+").startswith("out="))]
     if any("," in out for out in outs):
         raise QuantizeError("In a sweep, out is the one folder that holds the runs. It cannot be swept.")
-    return Path("outputs" if outs[-1] == "null" else unquoted(outs[-1])).expanduser()
+    return user_path("outputs" if outs[-1] == "null" else unquoted(outs[-1]))
 
 
 def _sweep(folder: Path, command: list[str]) -> int:

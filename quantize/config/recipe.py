@@ -93,14 +93,15 @@ class Rule(Schema):
         return self
 
 
-# What other tools write. Engines then serve other values than those stored, so our defaults differ.
-_FOR_ENGINES = {"share_fp8_scales": False, "power_of_two_scales": False, "keep_kv_b_proj": False, "kv_headroom": None}
-UNCORRECTED = _FOR_ENGINES | {"keep_codes": False, "roleless": "copy"}
-
-
-def is_corrected(recorded: object) -> bool:
-    """Whether a manifest's recipe comes from a release that has the corrections for engines."""
-    return isinstance(recorded, dict) and _FOR_ENGINES.keys() <= recorded.keys()
+# The settings under which a run writes what other tools write. Engines then serve other values than those stored.
+UNCORRECTED = {
+    "share_fp8_scales": False,
+    "power_of_two_scales": False,
+    "keep_kv_b_proj": False,
+    "kv_headroom": None,
+    "keep_codes": False,
+    "roleless": "copy",
+}
 
 
 class AwqOptions(Schema):

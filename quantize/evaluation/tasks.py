@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from quantize.config.files import YAML_SUFFIXES
+from quantize.config.text import user_path
 from quantize.data import Encoder
 from quantize.engine.model.resident import load_resident
 from quantize.errors import QuantizeError, brief, some, suggest
@@ -34,7 +35,7 @@ class Tasks:
             from lm_eval.tasks import TaskManager
         except ImportError as error:
             raise QuantizeError(f"eval.tasks needs lm-eval ({error}). Install it, in a clone: {_INSTALL}") from None
-        files = {name: Path(name).expanduser() for name in names if Path(name).suffix.lower() in YAML_SUFFIXES}
+        files = {name: user_path(name) for name in names if Path(name).suffix.lower() in YAML_SUFFIXES}
         if absent := [name for name, path in files.items() if not path.is_file()]:
             raise QuantizeError(f"eval.tasks: there is no file {some(absent)}.")
         self._names, self._limit = [str(files.get(name, name)) for name in names], limit

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from quantize.config.recipe import Part, Role
-from quantize.families import FAMILIES
 from quantize.families.family import Family, FusedRow, KeepRow
 from quantize.families.parts import QKV
 
@@ -123,8 +122,6 @@ THINKER = "thinker_config"  # of a model that also speaks: the part that reads a
 
 # Ends of the names of modules that have attention's matrices, but keep no cache of their own: DeepSeek V4's.
 NO_KV_CACHE = (".compressor",)
-
-NOT_RUN_ON_TEXT = {name for name, family in FAMILIES.items() if not family.runs_on_text}
 
 
 def fused_rows(family: Family) -> list[FusedRow]:

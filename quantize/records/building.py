@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 
 import torch
 
 from quantize.config.settings import Settings
+from quantize.config.text import user_path
 from quantize.engine.record import Record
 from quantize.jsonfile import Json
 from quantize.planning.plan import Plan
@@ -33,7 +33,7 @@ def build_manifest(
 ) -> Manifest:
     files, base = plan.source.files, plan.source.files.origins[-1]
     source: Json = {"model": files.name, "revision": files.revision, "files": source_hashes}
-    if base is not files:
+    if len(files.origins) > 1:
         source["base"] = {"model": base.name, "revision": base.revision}
     threads = torch.get_num_threads()
     content = {
@@ -71,7 +71,7 @@ def versions() -> Json:
 def _settings(settings: Settings) -> Json:
     content = settings.model_dump(mode="json", exclude={"recipe", "recipe_name", "out", "overwrite", "custom"})
     for task in content["data"]["tasks"].values():  # absolute, so that the run can be reproduced from any folder
-        task["path"] = task["path"] and str(Path(task["path"]).expanduser().absolute())
+        task["path"] = task["path"] and str(user_path(task["path"]).absolute())
     return content
 
 

@@ -54,7 +54,8 @@ def _front_matter(manifest: Manifest, licence: Licence) -> str:
         "tags": ["quantized", manifest.export],
     }
     if manifest.source.revision:
-        keys |= {"base_model": manifest.source.model, "base_model_relation": "quantized"}
+        repository = "/".join(manifest.source.model.split("/")[:2])  # the source may be one file in it
+        keys |= {"base_model": repository, "base_model_relation": "quantized"}
     return ModelCardData(**keys).to_yaml()
 
 

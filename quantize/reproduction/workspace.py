@@ -10,6 +10,7 @@ import yaml
 from quantize.config.files import literal
 from quantize.config.recipe import Recipe
 from quantize.config.settings import Settings
+from quantize.config.text import user_path
 from quantize.errors import QuantizeError
 from quantize.jsonfile import Json, digest, read_json, write_json
 from quantize.records.section import FORMAT_VERSION
@@ -28,7 +29,7 @@ class Workspace:
         model = [[place.name for place in source.origins], outline(job.plan.source)]
         key = digest([origin, model, settings.model_dump(mode="json", exclude={"overwrite", "eval"})])
         name = re.sub(r"[^\w.-]+", "_", f"reproduce-{Path(source.name).name}-{key[:8]}")
-        self.origin, self.path = origin, Path(settings.out or Path("outputs") / name).expanduser()
+        self.origin, self.path = origin, user_path(settings.out or Path("outputs") / name)
         self.settings: Settings = settings.model_copy(update={"out": str(self.path / RUN)})
         self._recipe = _as_yaml(settings.recipe.model_copy(update={"export": job.plan.export}))
         self._check(origin, *(place.name for place in source.origins))

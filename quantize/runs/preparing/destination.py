@@ -7,6 +7,7 @@ from pathlib import Path
 
 from quantize import data
 from quantize.config.settings import Settings
+from quantize.config.text import user_path
 from quantize.data.readers.local import listing
 from quantize.data.sampling.mixing import scoring_settings
 from quantize.errors import QuantizeError
@@ -34,7 +35,7 @@ def run_folder(job: Job, in_sweep: bool, contents: Json | None = None) -> RunFol
     key = digest(deciding)
     mark = digest([key, [origin.name for origin in files.origins], contents])
     name = re.sub(r"[^\w.-]+", "_", f"{Path(files.name).name}-{settings.recipe_name}-{mark[:8]}")
-    out = Path(settings.out or "outputs").expanduser()
+    out = user_path(settings.out or "outputs")
     path = out / name if in_sweep or not settings.out else out
     for ours, source in ((path.resolve(), Path(origin.name)) for origin in files.origins):
         if source.is_absolute() and (ours.is_relative_to(source) or source.is_relative_to(ours)):
@@ -52,7 +53,7 @@ def _input_files(settings: Settings, source: Files) -> set[Path]:
         with suppress(QuantizeError):  # what is wrong with an input is reported when it is read
             tasks += scoring_settings(name).tasks.values()
     for name in (*scored, *(task.path for task in tasks if task.path)):
-        paths.append(Path(name).expanduser())
+        paths.append(user_path(name))
         with suppress(QuantizeError):
             files = listing(name)
             paths += [*files.files, *files.attached]

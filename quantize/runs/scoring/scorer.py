@@ -9,6 +9,7 @@ import torch
 
 from quantize import data
 from quantize.config.settings import EvalSettings, ScoringSettings
+from quantize.config.text import user_path
 from quantize.data.prompts import Prompt, read_prompts
 from quantize.data.sampling.answers import choose_tokens, scored_tokens
 from quantize.engine.ranks import ALONE, Communicator
@@ -113,9 +114,9 @@ def prepare_scorer(settings: ScoringSettings, source: Weights, encoder: data.Enc
 
 
 def require_scoring_files(options: EvalSettings) -> None:
-    if options.data and not Path(options.data).expanduser().exists():
+    if options.data and not user_path(options.data).exists():
         raise QuantizeError(f"eval.data={options.data} does not exist. Give a file, a folder or a data .yaml.")
-    if options.prompts and not Path(options.prompts).expanduser().exists():
+    if options.prompts and not user_path(options.prompts).exists():
         raise QuantizeError(f"eval.prompts={options.prompts} does not exist. Give a file with a prompt in each row.")
 
 

@@ -16,6 +16,7 @@ from tests.serving.test_cache import source_of
 
 TOKENS = 4096
 CHANGES = {
+    "gpt_bigcode": {"num_key_value_heads": 1},  # as its multi-query weights have it
     "llama4_text": {"attention_chunk_size": 16},
     "mistral": {"sliding_window": 8},
     "qwen3_5_text": {"mamba_ssm_dtype": "float32"},
@@ -71,9 +72,13 @@ def cuda(load):
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(environment, "ABSENT", (*environment.ABSENT, "flashinfer", "cutlass")))
         stack.enter_context(mock.patch.dict(sys.modules, {"vllm._C_stable_libtorch": mock.MagicMock()}))
-        sys.modules["vllm.vllm_flash_attn"] = mock.MagicMock()
+        for name in ("vllm.vllm_flash_attn", "vllm.vllm_flash_attn.flash_attn_interface"):
+            sys.modules[name] = mock.MagicMock()
         from vllm.platforms import cuda
+        from vllm.v1.attention.backends import fa_utils
 
+        for name in ("flash_attn_varlen_func", "get_scheduler_metadata"):  # which it imports only on a GPU
+            stack.enter_context(mock.patch.object(fa_utils, name, create=True))
         yield cuda
 
 
@@ -83,6 +88,8 @@ def has_backend(cuda, capability, kv_format, head_size, is_latent, is_sparse):
 
     capability, dtype = DeviceCapability(*capability), {"none": "auto"}.get(kv_format, kv_format)
     for choice in cuda._get_backend_priorities(is_latent, capability, 16, dtype, head_size=head_size):
+        if is_sparse and choice.name == "CUTLASS_MLA":
+            continue  # it is dense, and its module takes GPU memory as it is imported
         backend = choice.get_class()
         if dtype not in backend.supported_kv_cache_dtypes or backend.is_sparse() != is_sparse:
             continue
@@ -99,13 +106,14 @@ def triton_takes(backend, capability, dtype):
     implementation = backend.get_impl_cls()
     platform = mock.MagicMock(get_device_capability=lambda: capability)
     platform.has_device_capability = lambda least: capability.to_int() >= least
-    platform.is_cuda.return_value = True
+    platform.is_cuda.return_value, platform.is_rocm.return_value = True, False
 
     def remember_dtype(self, *arguments, **options):
         self.kv_cache_dtype = dtype
 
     with (
         mock.patch.object(sys.modules[implementation.__module__], "current_platform", platform),
+        mock.patch.object(sys.modules[implementation.__module__], "get_current_vllm_config", create=True),
         mock.patch.object(implementation.__mro__[1], "__init__", remember_dtype),
     ):
         try:
