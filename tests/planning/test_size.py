@@ -11,7 +11,7 @@ from tests.formats import gguf_models
 SLOW = pytest.mark.slow
 RECIPES = [
     pytest.param("gguf_auto", [], id="gguf"),
-    pytest.param("auto", [], id="modelopt"),
+    pytest.param("auto", [], id="modelopt", marks=SLOW),
     pytest.param("gguf_auto", ["shard_size=1kB"], id="gguf in parts", marks=SLOW),
     pytest.param("auto", ["hardware=mi300x"], id="compressed_tensors", marks=SLOW),
     pytest.param("mlx_4bit", ["recipe.ladder=[mxfp8]"], id="mlx", marks=SLOW),
