@@ -9,9 +9,8 @@ from torch import Tensor
 
 from calibrators.formats import Scheme
 from quantize.errors import QuantizeError
-from quantize.formats.containers import Container, Safetensors
-from quantize.formats.describing import describe_safetensors
-from quantize.formats.description import Description, Storage
+from quantize.formats.description import Description, Storage, describe_safetensors
+from quantize.formats.layouts.decoding import decoded_source
 from quantize.formats.unpacking import unpacked
 from quantize.jsonfile import Json
 from quantize.source.files import Files
@@ -71,8 +70,8 @@ class Format(ABC):
     """
 
     name: ClassVar[str]
-    container: ClassVar[Container] = Safetensors()
     default_serve: ClassVar[tuple[str, ...]] = ()  # the engines whose rules it is held to, unless a recipe says
+    has_shared_layouts: ClassVar[bool] = False  # its tensors alone tell its weights: see `formats.layouts`
     native_package: ClassVar[str] = ""  # what `native` needs
 
     @classmethod
@@ -86,6 +85,8 @@ class Format(ABC):
 
     def read_source(self, files: Files, config: Json) -> Weights:
         """Open a checkpoint as the source of a run, whose weights are decoded as they are read."""
+        if self.has_shared_layouts:  # a source need not have activations or a cache that we can score
+            return decoded_source(files, config)
         return self.read(files, config).as_source()
 
     def describe(self, files: Files, config: Json) -> Description:

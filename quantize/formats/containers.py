@@ -3,15 +3,14 @@
 import json
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from quantize.jsonfile import Json, write_json
-from quantize.source.files import Files
-from quantize.source.hashing import Hasher
-from quantize.source.headers import read_headers
-from quantize.source.tensors import DTYPE_CODES, Lazy, Stored, chunks, nbytes, raw
+from quantize.source.tensors import DTYPE_CODES, Lazy, chunks, nbytes, raw
+from quantize.source.watch import Hasher
 from quantize.workers import ONE_PROCESS, Advance, Workers
 
 
@@ -39,21 +38,41 @@ def fill(tensors: Mapping[str, Lazy], shard_size: int) -> list[dict[str, Lazy]]:
 
 
 class Container(ABC):
+    """A kind of file that has a header and then its tensors' bytes. The libraries hold a whole shard to write one."""
+
+    alignment: ClassVar[int] = 1  # the header and each tensor are padded to a multiple of this
+
     @abstractmethod
     def layout(self, tensors: Mapping[str, Lazy], shard_size: int) -> list[Shard]:
         """Plan the shards from shapes and dtypes alone, so that each can be written apart from the others."""
 
     @abstractmethod
-    def write(self, shard: Shard, folder: Path, advance: Callable[[float], None]) -> str:
-        """Stream one shard to the disk, and return its SHA-256."""
+    def write_header(self, shard: Shard, path: Path) -> Iterable[Lazy]:
+        """Start the shard's file, and return its tensors in the order in which they must follow."""
 
-    @abstractmethod
-    def write_index(self, shards: Sequence[Shard], folder: Path) -> None:
+    def write_index(self, shards: Sequence[Shard], folder: Path) -> None:  # noqa: B027
         """Write the file that lists the shards, if the container has one."""
 
-    @abstractmethod
-    def open(self, files: Files) -> dict[str, Stored]:
-        """Return every stored tensor, from the headers."""
+    def write(self, shard: Shard, folder: Path, advance: Advance) -> str:
+        """Stream one shard to the disk, and return its SHA-256."""
+        tensors = self.write_header(shard, path := folder / shard.file)
+        sha = Hasher(path.read_bytes())
+        with path.open("ab") as file:
+
+            def put(data: memoryview) -> None:
+                if data:
+                    sha.update(data)
+                    file.write(data)
+
+            for tensor in tensors:
+                put(memoryview(bytes(-file.tell() % self.alignment)))
+                for chunk in chunks(tensor):
+                    put(data := raw(chunk.to(tensor.dtype)))
+                    advance(len(data))
+            put(memoryview(bytes(-file.tell() % self.alignment)))
+            file.flush()
+            os.fsync(file.fileno())
+        return sha.hexdigest()
 
     def write_all(
         self, tensors: Mapping[str, Lazy], folder: Path, shard_size: int, workers: Workers = ONE_PROCESS
@@ -72,7 +91,7 @@ class Container(ABC):
 
 @dataclass(frozen=True)
 class Safetensors(Container):
-    """Numbered shards and their index. The safetensors library would need a whole shard in memory to write it."""
+    """Numbered safetensors shards and their index."""
 
     stem: str = "model"
     file_format: str = "pt"
@@ -81,7 +100,7 @@ class Safetensors(Container):
         parts = fill(tensors, shard_size)
         return [Shard(f"{self.stem}-{n:05d}-of-{len(parts):05d}.safetensors", part) for n, part in enumerate(parts, 1)]
 
-    def write(self, shard: Shard, folder: Path, advance: Callable[[float], None]) -> str:
+    def write_header(self, shard: Shard, path: Path) -> Iterable[Lazy]:
         ordered = sorted(shard.tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # keeps each one aligned
         header: Json = {"__metadata__": {"format": self.file_format}}
         end = 0
@@ -91,19 +110,8 @@ class Safetensors(Container):
             header[name] = {"dtype": DTYPE_CODES[tensor.dtype]} | place
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
-        head = len(text).to_bytes(8, "little") + text
-        sha = Hasher(head)
-        with (folder / shard.file).open("wb") as file:
-            file.write(head)
-            for _, tensor in ordered:
-                for chunk in chunks(tensor):
-                    data = raw(chunk.to(tensor.dtype))
-                    sha.update(data)
-                    file.write(data)
-                    advance(len(data))
-            file.flush()
-            os.fsync(file.fileno())
-        return sha.hexdigest()
+        path.write_bytes(len(text).to_bytes(8, "little") + text)
+        return [tensor for _, tensor in ordered]
 
     def write_index(self, shards: Sequence[Shard], folder: Path) -> None:
         index = {
@@ -111,9 +119,6 @@ class Safetensors(Container):
             "weight_map": {name: shard.file for shard in shards for name in shard.tensors},
         }
         write_json(folder / f"{self.stem}.safetensors.index.json", index)
-
-    def open(self, files: Files) -> dict[str, Stored]:
-        return read_headers(files)
 
 
 class OneSafetensorsFile(Safetensors):

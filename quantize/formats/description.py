@@ -1,9 +1,9 @@
-"""What a file or a checkpoint says about a quantization, whatever its kind."""
+"""What a config, a meta file or a checkpoint's headers say about a quantization, whatever its kind."""
 
 import fnmatch
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from pydantic import ConfigDict, PositiveInt
@@ -11,11 +11,14 @@ from pydantic import ConfigDict, PositiveInt
 from calibrators.formats import SCHEMES, Scheme
 from calibrators.formats.integer import AsymmetricInt
 from quantize.config.base import Schema
-from quantize.errors import some
+from quantize.errors import QuantizeError, some
 from quantize.families.table import PROJECTIONS
 from quantize.jsonfile import Json
 from quantize.module_names import condense
-from quantize.source.tensors import Stored
+from quantize.source.files import Files
+from quantize.source.headers import WEIGHTS_KEY, read_headers
+from quantize.source.matrices import text_config
+from quantize.source.tensors import Stored, dtype_name
 
 Shape = tuple[int, ...]
 MatrixShape = tuple[PositiveInt, PositiveInt]
@@ -30,6 +33,13 @@ _SPELLINGS = (
     (".router.layer", ".router"),
 )
 _EXPERT = re.compile(r"(.+\.experts)(?:\.(\d+))?(?:\.(\w+))?")
+_CODE_LEAVES = ("weight_packed", "qweight", "W_q")
+
+Declare = Callable[[Files, Json, Sequence[str]], "Description"]  # see `Format.declared`
+
+# The keys of config.json that say how the weights are stored.
+_SECTION_KEYS = ("quantization_config", "compression_config")
+STORAGE_KEYS = (*_SECTION_KEYS, "quantization", WEIGHTS_KEY)
 
 
 class FileSection(Schema):
@@ -154,3 +164,72 @@ def split_expert(module: str) -> tuple[str, str | None, str | None]:
 def _covering(key: str) -> Iterable[str]:
     block, _, leaf = split_expert(key)
     return (key, f"{block}.{leaf}", block) if block else (key,)
+
+
+def describe_safetensors(files: Files, config: Json, kind: str, declare: Declare) -> Description:
+    """Set what the config declares beside what the headers show. Nothing large is downloaded."""
+    stored = read_headers(files)
+    quantized, plain = _modules(stored)
+    try:
+        declared = declare(files, config, quantized)
+    except (TypeError, AttributeError) as error:
+        raise QuantizeError(f"The quantization config of {files.name} is malformed ({error}).") from error
+    entries = {name: declared.entry_of(name) for name in quantized}
+    default = declared.default or Storage("undeclared")
+    modules = {name: declared.modules.get(entries[name] or "", default) for name in quantized}
+    undeclared = (name for name in quantized if not entries[name] and not declared.default)
+    covered = set(entries.values())
+    unstored = (name for name in declared.modules if name not in covered)
+    is_cast = declared.kv_cache in ("fp8", "nvfp4") and not any(name.endswith(".k_scale") for name in stored)
+    return replace(
+        declared,
+        origin=files.name,
+        kind=f"checkpoint ({kind})" if quantized or declared.export else "checkpoint (not quantized)",
+        modules=modules,
+        plain=plain,
+        default=None,
+        excluded=(),
+        kv_cache=f"{declared.kv_cache}_cast" if is_cast else declared.kv_cache,
+        counts=file_counts(files, stored),
+        tensors={name: (tensor.shape, dtype_name(tensor.dtype)) for name, tensor in stored.items()},
+        suspects=(
+            *declared.suspects,
+            *fault_at(undeclared, "stored quantized, but the config gives it no scheme"),
+            *fault_at(unstored, "quantized according to the config, but not stored so"),
+        ),
+        config=config,
+        stored=stored,
+    )
+
+
+def file_counts(files: Files, stored: Mapping[str, Stored]) -> dict[str, int]:
+    shards = {tensor.file for tensor in stored.values()}
+    return {"tensors": len(stored), "shards": len(shards), "bytes": sum(files.sizes[shard] for shard in shards)}
+
+
+def _modules(stored: Mapping[str, Stored]) -> tuple[list[str], tuple[str, ...]]:
+    """Return the names of the quantized modules, and of the other matrices. A stack of experts counts as one."""
+    quantized, plain = list[str](), list[str]()
+    for name, tensor in stored.items():
+        module, _, leaf = name.rpartition(".")
+        is_codes = tensor.dtype.itemsize == 1 or not tensor.dtype.is_floating_point
+        if leaf in _CODE_LEAVES or (leaf == "weight" and is_codes):
+            quantized.append(module)
+        elif name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            (quantized if is_codes else plain).append(name)
+        elif name.endswith("_proj_blocks"):
+            quantized.append(name.removesuffix("_blocks"))
+        elif leaf == "weight" and len(tensor.shape) > 1:
+            plain.append(module)
+    return quantized, tuple(plain)
+
+
+def quantization_section(config: Json) -> Json:
+    """Return the section that describes the quantization. A multimodal model may keep it in its text config."""
+    sections = (part.get(key) for part in (config, text_config(config)) for key in _SECTION_KEYS)
+    return next((section for section in sections if section and isinstance(section, dict)), {})
+
+
+def quant_method(config: Json) -> str:
+    """Return the name that config.json gives its format, in lower case, or an empty string."""
+    return str(quantization_section(config).get("quant_method") or "").lower()

@@ -1,22 +1,29 @@
-"""What a format needs to be written too: its limits, for the plan, and its writer."""
+"""What a format needs to be written too: its limits, for the plan, its writer, and the checks that writers share."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from calibrators import Quantized
 from calibrators.formats import SCHEMES, Scheme, get_scheme
+from calibrators.formats.mlx import SingleLevelNvfp4
 from quantize.config.hardware import Hardware
 from quantize.config.recipe import Recipe, Rule
 from quantize.config.settings import ExportSettings
 from quantize.engine.record import Record
+from quantize.errors import some
 from quantize.formats.base import Checkpoint, Format
-from quantize.formats.config_keys import STORAGE_KEYS
+from quantize.formats.containers import Container, Safetensors
+from quantize.formats.description import STORAGE_KEYS
+from quantize.formats.stock_transformers import refusal_warnings
 from quantize.jsonfile import Json, write_json
+from quantize.module_names import condense
 from quantize.planning.plan import Choice, Draft, Fate, Plan
 from quantize.serving.assignment import layer_of
 from quantize.serving.routing import missing_routing_keys
@@ -28,11 +35,15 @@ from quantize.tokens import corrected_files
 from quantize.workers import ONE_PROCESS, Workers
 
 _INPUT_SCALE_BYTES = 4
+_TOO_MUCH_ERROR = 0.125  # with scales in range, rounding normal weights leaves 0.095
+# Error feedback also moves weights far. Underflow is told from it by the share of blocks that can scale no lower.
+_AT_THE_FLOOR = 0.1
 
 
 class Export(Format):
     """A format that a run can write. It implements `planning.limits.Limits`, which documents the limits' methods."""
 
+    container: ClassVar[Container] = Safetensors()
     quantizes_tied_head: ClassVar[bool] = True
     stores_zero_points: ClassVar[bool] = False
     stores_packed_scales: ClassVar[bool] = False
@@ -83,7 +94,7 @@ class Export(Format):
         return choice
 
     def unit_of(self, source: Weights, matrix: Matrix) -> str | None:
-        """Engines run a fused group, or a block's experts, as one layer in one scheme."""
+        """Name the layer that engines run the matrix in, with one scheme: its fused group or its block of experts."""
         return layer_of(matrix) if matrix.layer is not None else None
 
     def plain_bytes(self, source: Weights, name: str) -> int:
@@ -119,9 +130,9 @@ class Export(Format):
         """Return the tensors that store an attention block's KV scales. Only a format that takes them is asked."""
         raise NotImplementedError
 
-    @abstractmethod
     def configs(self, plan: Plan) -> Mapping[str, Json]:
         """Return the content of config.json and of the format's other JSON files, by name."""
+        return {}
 
     def arrange(self, plan: Plan, tensors: Mapping[str, Lazy]) -> Mapping[str, Lazy]:
         """Return the tensors as the files hold them, if the format renames, joins or adds some."""
@@ -146,7 +157,7 @@ class Export(Format):
 
     def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
         """Write what is derived from the finished checkpoint, in its folder or beside it, and return warnings."""
-        return []
+        return refusal_warnings(checkpoint.weights.config)
 
 
 def source_config(plan: Plan) -> Json:
@@ -162,3 +173,30 @@ def source_config(plan: Plan) -> Json:
             section["tie_word_embeddings"] = False
     text_config(config).update(missing_routing_keys(plan.source))
     return config
+
+
+def mixed_stacks(draft: Draft, stack_of: Callable[[Matrix], str | None]) -> Iterator[str]:
+    """Yield a problem if the experts that a format stacks in one tensor have several schemes."""
+    stacks = defaultdict(set)
+    for matrix in (matrix for matrix in draft.source.matrices.values() if matrix.expert and matrix.part == "text"):
+        stacks[str(stack_of(matrix))].add((choice := draft.choices.get(matrix.name)) and choice.scheme)
+    if mixed := [name for name, schemes in stacks.items() if len(schemes) > 1]:
+        yield f"{some(condense(mixed))} holds all of a layer's experts in one tensor. Give them all one scheme."
+
+
+def underflow_warnings(plan: Plan, record: Record, load: Callable[[str], Quantized], remedy: str) -> list[str]:
+    """Warn of weights too small for NVFP4 without a tensor scale. `load` reads a written matrix by its name."""
+    errors = {
+        name: record.modules[name].error
+        for name, choice in plan.choices.items()
+        if isinstance(choice.scheme.weights, SingleLevelNvfp4) and record.modules[name].error > _TOO_MUCH_ERROR
+    }
+    hit = [name for name in errors if (load(name).scales.view(torch.uint8) <= 1).float().mean() >= _AT_THE_FLOOR]
+    if not hit:
+        return []
+    worst = max(hit, key=errors.__getitem__)
+    return [
+        f"Underflow: this NVFP4 has no tensor scale and holds nothing between 0 and 0.001, and the weights of "
+        f"{some(condense(hit))} are too small for it. Their relative error reaches {errors[worst]:.0%} in {worst}, "
+        f"where under 10% is usual. {remedy}"
+    ]

@@ -10,7 +10,8 @@ from quantize.formats.base import Checkpoint, Format
 from quantize.formats.compressed_tensors import CompressedTensorsExport
 from quantize.formats.export import Export
 from quantize.formats.fp8 import Fp8Export
-from quantize.formats.gguf import GgufExport, locating
+from quantize.formats.gguf import GgufExport
+from quantize.formats.gguf.files import listed_model, model_at
 from quantize.formats.gptq import GptqFormat
 from quantize.formats.mlx import MlxExport
 from quantize.formats.modelopt import ModelOptExport
@@ -55,7 +56,7 @@ def identify(files: Files) -> tuple[Format | None, Json]:
 def locate_model(name: str, revision: str | None = None) -> Files:
     """List the files of a folder or a hub id, or those of a model that is named by its file in either."""
     is_file = name.endswith(STANDALONE_SUFFIX) and not user_path(name).is_dir()
-    return locating.model_at(name, revision) if is_file else locate(name, revision)
+    return model_at(name, revision) if is_file else locate(name, revision)
 
 
 def locate_checkpoint(path: str | Path) -> Files:
@@ -68,7 +69,7 @@ def locate_checkpoint(path: str | Path) -> Files:
     files = locate_model(str(place / "checkpoint" if is_run else path))
     if subfolder := _sole_checkpoint_below(files):
         files = files.within(subfolder)
-    return locating.listed_model(files)
+    return listed_model(files)
 
 
 def _sole_checkpoint_below(files: Files) -> str | None:

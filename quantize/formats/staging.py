@@ -1,7 +1,6 @@
 """Holds finished tensors on disk until the shards can be laid out, which needs the size of every one."""
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -12,7 +11,7 @@ from quantize.jsonfile import Json
 from quantize.planning.plan import Choice, Plan
 from quantize.source.files import Files
 from quantize.source.matrices import Matrix, natural
-from quantize.source.tensors import DTYPE_CODES, DTYPES, Computed, Lazy, Stored, raw
+from quantize.source.tensors import DTYPE_CODES, DTYPES, Lazy, Stored, raw
 
 
 class StagingWriter:
@@ -53,10 +52,7 @@ class StagingWriter:
         tensors = {
             name: source.tensors[name] for name, fate in plan.fates.items() if fate.kind in ("copied", "converted")
         }
-        for matrix in plan.unstacked:
-            dtype = source.tensors[matrix.tensor].dtype
-            tensors[f"{matrix.name}.weight"] = Computed(dtype, matrix.shape, partial(source.read, matrix))
-        tensors |= self._tensors
+        tensors |= {f"{matrix.name}.weight": source.lazy(matrix) for matrix in plan.unstacked} | self._tensors
         return {name: tensors[name] for name in sorted(tensors, key=natural)}
 
     def _append(self, tensors: Mapping[str, Tensor]) -> None:

@@ -25,7 +25,7 @@ def served_tokens(files: Files, trust_remote_code: bool = False) -> ModelTokens:
 
 
 def tokenizer_difference(first: Files, second: Files, trust_remote_code: bool = False) -> str | None:
-    """Return a clause on how the two tokenize otherwise, or None if they are alike or one has no tokenizer.
+    """Say how the two tokenize differently, or return None if they are alike or one has no tokenizer.
 
     A token that only one of them has, at an id that the other leaves unused, is no difference.
     """

@@ -38,7 +38,8 @@ def translate(name: str, settings: ScoringSettings) -> Json:
     """Return the content of a recipe of ours that does the same to `settings.model`."""
     recipe = _load(name)
     algorithm = _algorithm(recipe.quantize.algorithm)
-    if reasons := list(dict.fromkeys([*_algorithm_faults(algorithm), *_attribute_faults(recipe.quantize.quant_cfg)])):
+    enabled = [entry for entry in recipe.quantize.quant_cfg if entry.cfg is not None and entry.enable]
+    if reasons := list(dict.fromkeys([*_algorithm_faults(algorithm), *_attribute_faults(enabled)])):
         raise QuantizeError(f"{name} has what cannot be made here: {'; '.join(reasons)}. See docs/recipes.md.")
     assert settings.model
     source = open_source(settings.model, settings.revision, settings.base_model)
@@ -57,7 +58,7 @@ def translate(name: str, settings: ScoringSettings) -> Json:
     if description.export != "modelopt":
         log.info("The modelopt export lacks the scheme of %s, so its export is %s.", name, description.export)
     options: Json = {"gptq": {"damping": algorithm.get("perc_damp", _GPTQ_DAMPING)}} if method == "gptq" else {}
-    options |= _constant_inputs(name, recipe.quantize.quant_cfg)
+    options |= _constant_inputs(name, enabled)
     summary = " ".join(str(recipe.metadata.description).split())
     return {"description": summary} | options | infer_recipe(description, wanted, source)
 
@@ -110,7 +111,7 @@ def _algorithm_faults(algorithm: Json) -> Iterator[str]:
 
 def _attribute_faults(entries: list[Any]) -> Iterator[str]:
     """Name the settings that we lack and that a dump would not show. Number formats are checked in the dump."""
-    for entry in (entry for entry in entries if entry.cfg is not None and entry.enable):
+    for entry in entries:
         if isinstance(entry.cfg, list):
             yield f"several formats in turn for {entry.quantizer_name}"
             continue
@@ -127,9 +128,7 @@ def _is_input(entry: Any) -> bool:
 
 
 def _constant_inputs(name: str, entries: list[Any]) -> Json:
-    ranges = {
-        entry.cfg.constant_amax for entry in entries if entry.cfg is not None and entry.enable and _is_input(entry)
-    }
+    ranges = {entry.cfg.constant_amax for entry in entries if _is_input(entry)}
     if len(ranges) > 1:
         raise QuantizeError(f"{name} has what cannot be made here: a constant_amax for only some inputs, or several.")
     return {"input_amax": ranges.pop()} if ranges - {None} else {}
@@ -142,6 +141,5 @@ def _apply(name: str, entries: list[Any], model: Any) -> str:
         from modelopt.torch.quantization.nn import TensorQuantizer
 
         model = mtq.quantize(model, {"quant_cfg": entries, "algorithm": None})
-    return "\n".join(
-        f"{path} {module}" for path, module in model.named_modules() if isinstance(module, TensorQuantizer)
-    )
+    lines = (f"{path} {module}" for path, module in model.named_modules() if isinstance(module, TensorQuantizer))
+    return "\n".join(lines)

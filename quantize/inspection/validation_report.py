@@ -8,7 +8,7 @@ from calibrators.formats.ggml import Ggml
 from quantize.config.base import validate
 from quantize.formats.description import NONE, PACKED_SCALES, Description, FileSection, Storage, fault_at
 from quantize.formats.layouts.packed import CSF_NAMES
-from quantize.formats.mlx import modes
+from quantize.formats.mlx import configs
 from quantize.jsonfile import Json
 
 _WITH_ACTIVATIONS = ("modelopt", "compressed_tensors", "fp8")  # the exports whose schemes may round inputs
@@ -71,7 +71,7 @@ def _storage(report: _Validation, module: _Module, tensors: Collection[str]) -> 
         return Storage(module.mode, scale_encoding=PACKED_SCALES if is_packed else None)
     if module.mode in SCHEMES and isinstance(SCHEMES[module.mode].weights, Ggml):
         return Storage(module.mode)
-    storage = modes.storage(module.model_dump())
+    storage = configs.storage(module.model_dump())
     return replace(storage, symmetric=f"{module.module}.weight_zero_point" not in tensors)
 
 
@@ -81,9 +81,8 @@ def _failures(report: _Validation) -> Iterator[str]:
     damaged += [entry.module for entry in report.quantized_modules if not entry.all_dequantized_values_finite]
     yield from fault_at(damaged, "NaN or infinite values")
     if report.export == "mlx" and report.tensor_checks:
-        scaled = {
-            entry.name.removesuffix(".scales") for entry in report.tensor_checks if entry.name.endswith(".scales")
-        }
+        names = (entry.name for entry in report.tensor_checks)
+        scaled = {name.removesuffix(".scales") for name in names if name.endswith(".scales")}
         unpaired = scaled ^ {entry.module for entry in report.quantized_modules}
         yield from fault_at(sorted(unpaired), "quantized_modules and tensor_checks disagree")
     if report.files and report.weight_bytes not in (None, sum(file.bytes for file in report.files)):

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from quantize.jsonfile import Json, read_json
 from quantize.source import stored_templates
 from quantize.source.files import Files
-from quantize.source.licence_files import is_licence_file
 from quantize.source.overlay import Overlay
-from quantize.source.side_files import is_tokenizer_file, vocabulary_files
+from quantize.source.side_files import is_licence_file, is_tokenizer_file, vocabulary_files
 from quantize.source.stored_templates import is_template_file, templates_as_files
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -23,7 +22,7 @@ class AdapterFiles(Overlay):
 
     @staticmethod
     def over(adapter: Files, base: Files, changed_config: Json | None) -> "AdapterFiles":
-        """`changed_config` is given if the adapter grows the vocabulary or unties the head."""
+        """Lay the adapter over the base. `changed_config` is given if it grows the vocabulary or unties the head."""
         # The base's code goes with the base's config.json.
         taken = [file for file in adapter.side_files() if not (file.endswith(".py") and file in base.sizes)]
         holders = dict.fromkeys(base.sizes, base)

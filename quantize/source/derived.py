@@ -24,15 +24,8 @@ NOT_FINITE = "holds NaN or infinite values"
 class Derived(ABC):
     shape: tuple[int, ...]
     parts: tuple[str, ...]  # the tensors in the source's shards that it is made from
-
-    @property
-    @abstractmethod
-    def dtype(self) -> torch.dtype: ...
-
-    @property
-    @abstractmethod
-    def origin(self) -> str:
-        """Words for what it is made from, to complete "it is"."""
+    dtype: torch.dtype  # of a copy
+    origin: str  # what it is made from, in words that complete "it is"
 
     @abstractmethod
     def fetch(self, rows: slice | None = None) -> Fetched:
@@ -52,10 +45,6 @@ class Encoded(Derived):
 
     bits: int
     scheme: Scheme | None  # our scheme that has the same codes and scales, if there is one
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return torch.bfloat16
 
     @abstractmethod
     def quantized(self, matrix: Matrix) -> Quantized | None:

@@ -22,6 +22,17 @@ WEIGHT_SUFFIXES = (".safetensors", STANDALONE_SUFFIX)
 _SETTINGS_FILES = ("config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
 
 
+class Window(Protocol):
+    """Holds a few of a repository's shards at a time."""
+
+    used: set[str]
+    watch: Watch
+
+    def locate(self, file: str, offset: int) -> tuple[Path, int]: ...
+
+    def release(self, keep: Collection[str]) -> None: ...
+
+
 @dataclass(frozen=True)
 class Files:
     """A local folder. A file that has changed since the folder was listed is refused."""
@@ -30,6 +41,7 @@ class Files:
     sizes: dict[str, int]  # by path relative to the root
     revision: str | None = None
     prefix: str = field(default="", kw_only=True)  # of a repository: the subfolder that is taken for its root
+    root: str = field(default="", kw_only=True)  # the folder, if `name` is that of a model's one file in it
     watch: Watch = field(default_factory=Watch, compare=False, repr=False, kw_only=True)
 
     @property
@@ -39,39 +51,39 @@ class Files:
 
     def path(self, file: str) -> Path:
         """Return the file's path on this machine."""
-        self.watch.check(path := Path(self.name) / file)
+        self.watch.check(path := Path(self.root or self.name) / file)
         return path
 
     def read_into(self, file: str, start: int, skip: int, buffer: memoryview) -> int:
         """Read from `skip` bytes into the tensor that begins at `start`, and return the number of bytes read."""
-        return self._holder(file).watch.read_into(self.path(file), start + skip, buffer)
+        return self.watch.read_into(self.path(file), start + skip, buffer)
 
     def sha256(self, file: str) -> str:
         """Return the file's SHA-256. The file is read only if that is not known yet."""
-        return self._holder(file).watch.sha256(self.path(file))
+        return self.watch.sha256(self.path(file))
 
     def record_sha256(self, file: str, sha: str) -> None:
         """Keep a hash that was taken in passing."""
-        self._holder(file).watch.record(self.path(file), sha)
+        self.watch.record(self.path(file), sha)
 
     def content_id(self, file: str) -> str | None:
         """Return the file's SHA-256, or None if the revision already says what it holds."""
-        holder = self._holder(file)
-        return self.sha256(file) if holder is self else holder.content_id(file)
+        return self.sha256(file)
 
     def within(self, subfolder: str) -> "Files":
         return locate(str(Path(self.name) / subfolder))
 
-    def _holder(self, file: str) -> "Files":
-        """Return the origin that the file comes from."""
-        return self
-
     def take_used(self) -> set[str]:
         """Return the shards read since the last call, if the source is fetched shard by shard."""
-        return set()
+        if not (window := getattr(self.origins[-1], "window", None)):
+            return set()
+        used, window.used = window.used, set()
+        return used
 
     def release(self, keep: Collection[str]) -> None:
         """Delete the downloaded shards outside `keep`, if the source is fetched shard by shard."""
+        if window := getattr(self.origins[-1], "window", None):
+            window.release(keep)
 
     def missing_bytes(self, files: Iterable[str]) -> int:
         """Count the bytes of these files that have yet to be downloaded."""
@@ -93,17 +105,6 @@ class Files:
                 check_depth(path)
         present = (file for file in ("config.json", *self.side_files()) if file in self.sizes)
         return self.path(next(present, "config.json")).parent
-
-
-class Window(Protocol):
-    """Holds a few of a repository's shards at a time."""
-
-    used: set[str]
-    watch: Watch
-
-    def locate(self, file: str, offset: int) -> tuple[Path, int]: ...
-
-    def release(self, keep: Collection[str]) -> None: ...
 
 
 class HubFiles(Files):
@@ -146,16 +147,6 @@ class HubFiles(Files):
         start = f"{subfolder}/"
         sizes = {file.removeprefix(start): size for file, size in self.sizes.items() if file.startswith(start)}
         return replace(self, sizes=sizes, prefix=self.prefix + start)
-
-    def take_used(self) -> set[str]:
-        if not self.window:
-            return set()
-        used, self.window.used = self.window.used, set()
-        return used
-
-    def release(self, keep: Collection[str]) -> None:
-        if self.window:
-            self.window.release(keep)
 
     def missing_bytes(self, files: Iterable[str]) -> int:
         return sum(self.sizes[file] for file in files if not self._cached(file))

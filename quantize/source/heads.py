@@ -4,18 +4,18 @@ Such a decoder often ties its word embeddings, so transformers would build a nex
 """
 
 from quantize.errors import QuantizeError
+from quantize.source.side_files import SENTENCE_MODULES
 from quantize.source.weights import Weights
 
 NOT_SCORED = "It is not scored, since it does not predict the next token"
-_SENTENCE_MODULES = "modules.json"
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForRewardModel")
 
 
 def other_purpose(weights: Weights) -> str | None:
-    """Say what the model does in place of predicting the next token. None for a language model."""
+    """Say what the model does in place of predicting the next token, or return None for a language model."""
     files = weights.files
-    if _SENTENCE_MODULES in files.sizes and b"Pooling" in files.path(_SENTENCE_MODULES).read_bytes():
-        return f"its {_SENTENCE_MODULES} pools its hidden states into embeddings"
+    if SENTENCE_MODULES in files.sizes and b"Pooling" in files.path(SENTENCE_MODULES).read_bytes():
+        return f"its {SENTENCE_MODULES} pools its hidden states into embeddings"
     declared = str(next(iter(weights.config.get("architectures") or ()), ""))
     has_head = any(matrix.role == "lm_head" and not matrix.tied for matrix in weights.matrices.values())
     is_bare = declared.endswith("Model") and "LMHead" not in declared and "auto_map" not in weights.config

@@ -30,9 +30,9 @@ def require_as_hashed(weights: Weights) -> None:
     """Raise if a file has changed since it was hashed, or if one that transformers would find has appeared."""
     for origin in weights.files.origins:
         origin.watch.check_hashed()
-        if origin.sizes and not origin.revision:
+        if origin.sizes and not origin.revision and not origin.root:
             present = locate(origin.name, depth=1).sizes
-            if added := [file for file in present if file not in origin.sizes and is_side_file(file)]:
+            if added := [file for file in present if is_side_file(file) and origin.path(file) not in origin.watch]:
                 raise QuantizeError(
                     f"{some(added)} appeared in {origin.name} while it was in use. "
                     "Give the command again once nothing writes there."

@@ -10,7 +10,7 @@ from quantize.config.text import read_text
 from quantize.errors import QuantizeError
 from quantize.progress import log
 from quantize.source.files import Files
-from quantize.source.licence_files import is_licence_file
+from quantize.source.side_files import is_licence_file
 
 _WEB_ADDRESS = re.compile(r"https?://[^\s<>]+")
 
@@ -19,13 +19,15 @@ _WEB_ADDRESS = re.compile(r"https?://[^\s<>]+")
 class Licence:
     ids: tuple[str, ...] = ()  # the hub's identifiers, such as apache-2.0 or other
     name: str | None = None  # of a licence for which the hub has no identifier
-    link: str | None = None  # a web address, or text of `files`
+    link: str | None = None  # a web address, or one of `files`
     files: tuple[str, ...] = ()  # a run copies them into the checkpoint
 
 
 def read_licence(files: Files) -> Licence:
     copied = tuple(file for file in files.sizes if is_licence_file(file, files.path))
-    cards = [_front_matter(origin) for origin in files.origins]  # an adapter's and its base's both apply
+    # An adapter's card and its base's both apply. A card that was made from a model's own file is in no origin.
+    holders = [origin for origin in files.origins if origin is not files]
+    cards = [_front_matter(holder) for holder in (*holders, files)]
     stated = {key: value for card in reversed(cards) for key, value in card.items() if value}
     link = next(iter(_texts(stated.get("license_link"))), "")
     return Licence(

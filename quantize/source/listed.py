@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from quantize.errors import QuantizeError
 from quantize.jsonfile import read_json
 from quantize.source.files import STANDALONE_SUFFIX, Files
+from quantize.source.side_files import TOKENIZER_SETTINGS
 
 MANIFEST = "manifest.json"
 # Loaders find these by name, so one that was added changes the model as much as one that was edited.
@@ -18,17 +19,8 @@ _MODEL_NAMES = (
     "hf_quant_config.json",
     "tied_weights.json",
 )
-_TOKENIZER_NAMES = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "chat_template.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*",
-    "generation_config.json",
-)
+_TOKENIZER_NAMES = ("tokenizer.json", "tokenizer.model", "generation_config.json", *TOKENIZER_SETTINGS)
+_TEMPLATE_NAMES = ("chat_template.json", "chat_template.jinja", "additional_chat_templates/*")
 
 
 def listed_files(files: Files) -> dict[str, str]:
@@ -45,7 +37,7 @@ def differing_files(
 ) -> list[str]:
     """Return the files that were added, and those of `among` (by default all) that are missing or have changed."""
     renamed = _renamed(files, listed)
-    names = _MODEL_NAMES + _TOKENIZER_NAMES if among is None else _MODEL_NAMES
+    names = _MODEL_NAMES + _TOKENIZER_NAMES + _TEMPLATE_NAMES if among is None else _MODEL_NAMES
     unlisted = (file for file in files.sizes if file not in listed and file not in renamed.values())
     differing = [file for file in unlisted if any(fnmatchcase(file, name) for name in names)]
     for file in sorted(listed if among is None else among):

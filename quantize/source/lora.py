@@ -18,14 +18,14 @@ from quantize.errors import QuantizeError, brief, some
 from quantize.jsonfile import Json, read_json
 from quantize.source import lora_experts
 from quantize.source.adapter_files import CONFIG, WEIGHTS, AdapterFiles
-from quantize.source.derived import Derived, Fetched, ReadPart
+from quantize.source.derived import Derived, Fetched
 from quantize.source.files import Files
 from quantize.source.headers import read_header
 from quantize.source.matrices import Matrix, family, text_config
 from quantize.source.naming import name_in_files
 from quantize.source.patterns import first_matches
 from quantize.source.tensors import Lazy, Stored, same_bytes
-from quantize.source.weights import Weights, fetch
+from quantize.source.weights import Weights, Wrapped, fetch
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
@@ -34,6 +34,7 @@ _WRAPPERS = {"model", "language_model", "transformer"}
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # other initialisations change the base too
 _UNMERGED = ("trainable_token_indices", "layer_replication", "alora_invocation_tokens")
 _MERGE_IT = "Merge it with PEFT's merge_and_unload, and quantize the result."
+_MERGED = "merged with the adapter"
 _PICKLE = "adapter_model.bin"
 _INNER = ".base_layer"
 _HELD_FACTORS = 4  # each expert needs a few columns of lora_B, so the latest ones read are kept
@@ -70,25 +71,15 @@ class AdapterConfig(Schema):
 
 
 @dataclass(frozen=True, slots=True)
-class Merged(Derived):
+class Merged(Wrapped):
     """The tensor base + scale * B A, rounded once to the base's dtype, as in PEFT's own merge."""
 
-    base: Lazy  # the base's tensor, or the adapter's replacement for it
-    stored_as: torch.dtype
     b: Stored | None = None  # [out, rank], or a bias
     a: Stored | None = None  # [rank, in]
     scale: float = 1.0
     transposed: bool = False  # the base is [in, out]
     magnitudes: Stored | None = None  # DoRA's, [out]
     rounds_update: bool = False  # to the base's dtype before it is added, as PEFT does for `target_parameters`
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.stored_as
-
-    @property
-    def origin(self) -> str:
-        return "merged with the adapter"
 
     def fetch(self, rows: slice | None = None) -> Fetched:
         factors = [factor.read() if factor else None for factor in (self.b, self.a, self.magnitudes)]
@@ -110,9 +101,6 @@ class Merged(Derived):
             norms = torch.linalg.vector_norm(merged, dim=int(not self.transposed), keepdim=True)
             merged *= (magnitudes if self.transposed else magnitudes[rows]).view_as(norms) / norms
         return merged.to(precision)
-
-    def fault(self, read: ReadPart, peaks: Mapping[str, float]) -> str | None:
-        return self.base.fault(read, peaks) if isinstance(self.base, Derived) else None
 
 
 def read_adapter_config(files: Files) -> AdapterConfig:
@@ -169,7 +157,7 @@ class _Merger:
         tensor = self._tensors[name]
         if isinstance(tensor, Merged):
             return tensor
-        return Merged(tensor.shape, self._base.parts(name), tensor, tensor.dtype)
+        return Merged(tensor.shape, self._base.parts(name), tensor.dtype, _MERGED, tensor)
 
     def _find(self, name: str) -> str:
         name = name_in_files(name, self._model_type)
@@ -230,9 +218,13 @@ class _Merger:
         for name, stack in stacks.items():
             scale = self._settings.scale(alphas[name], stack.rank)
             update = lora_experts.Update(stack, partial(read_b, name), scale, is_swapped, self._model_type)
-            for tensor, matrices in update.by_tensor().items():
+            by_tensor = defaultdict(list)
+            for matrix in stack.matrices:
+                by_tensor[matrix.tensor].append(matrix)
+            for tensor, matrices in by_tensor.items():
                 base, parts = self._changed.get(tensor) or self._tensors[tensor], self._base.parts(tensor)
-                self._merged_experts[tensor] = lora_experts.MergedExperts(base.shape, parts, base, matrices, update)
+                merged = lora_experts.MergedExperts(base.shape, parts, base.dtype, _MERGED, base, matrices, update)
+                self._merged_experts[tensor] = merged
 
     def _add(self, module: str, factors: Mapping[str, Stored], alpha: float, is_parameter: bool) -> None:
         target, is_table = self._find(f"{module}.weight"), "embedding_A" in factors

@@ -4,7 +4,6 @@ With E experts and rank r, lora_A is [E * r, in], one expert after another. lora
 alternating. A module with two such parameters is wrapped twice, and its first parameter has the inner wrapper.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -13,10 +12,10 @@ import torch
 from torch import Tensor
 
 from quantize.families import family_named
-from quantize.source.derived import Derived, Fetched, ReadPart
+from quantize.source.derived import Fetched
 from quantize.source.matrices import Matrix
-from quantize.source.tensors import Lazy, Stored
-from quantize.source.weights import fetch
+from quantize.source.tensors import Stored
+from quantize.source.weights import Wrapped, fetch
 
 _DOWN = "down_proj"
 
@@ -78,13 +77,6 @@ class Update:
     is_swapped: bool
     model_type: str
 
-    def by_tensor(self) -> dict[str, tuple[Matrix, ...]]:
-        """Group the matrices by the tensors that hold them in the base."""
-        matrices = defaultdict(list)
-        for matrix in self.stack.matrices:
-            matrices[matrix.tensor].append(matrix)
-        return {tensor: tuple(held) for tensor, held in matrices.items()}
-
     def factors(self, matrix: Matrix) -> tuple[Tensor, Tensor]:
         """Read one matrix's own factors, [out, rank] and [rank, in]."""
         assert matrix.expert
@@ -100,20 +92,11 @@ class Update:
 
 
 @dataclass(frozen=True, slots=True)
-class MergedExperts(Derived):
+class MergedExperts(Wrapped):
     """A tensor of the base that holds one expert's matrix, or a stack of them, with the adapter's update added."""
 
-    base: Lazy
-    matrices: tuple[Matrix, ...]
+    matrices: Sequence[Matrix]
     update: Update
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.base.dtype
-
-    @property
-    def origin(self) -> str:
-        return "merged with the adapter"
 
     def fetch(self, rows: slice | None = None) -> Fetched:
         start, stop, _ = (rows or slice(None)).indices(self.shape[0])
@@ -135,6 +118,3 @@ class MergedExperts(Derived):
             product = left.to(device, torch.float32) @ right.to(device, torch.float32)
             target += (product * self.update.scale).to(values.dtype)
         return values
-
-    def fault(self, read: ReadPart, peaks: Mapping[str, float]) -> str | None:
-        return self.base.fault(read, peaks) if isinstance(self.base, Derived) else None

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 
 from quantize.families import family_named
-from quantize.families.table import EMBEDDINGS, TEXT_CONFIG_KEYS
+from quantize.families.table import TEXT_CONFIG_KEYS
 from quantize.jsonfile import Json
 
 _BASE = "model."
@@ -28,13 +28,6 @@ def name_in_files(name: str, model_type: str) -> str:
     for pattern, replacement in family_named(model_type).renames:
         name = re.sub(pattern, replacement, name)
     return name
-
-
-def table_name(layers: str, model_type: str) -> str | None:
-    """Return the name of the embedding table of a decoder whose list of layers is `layers`, if it is known."""
-    beside = f"{layers.removesuffix('layers')}embed_tokens" if layers.endswith(".layers") else None
-    module = family_named(model_type).embedding or EMBEDDINGS.get(layers) or beside
-    return module and f"{module}.weight"
 
 
 def _with_usual_prefix(names: Collection[str], config: Json) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,12 +20,8 @@ class Overlay(Files):
     shown_config: Json | None = None  # what `folder` holds in place of config.json
 
     @staticmethod
-    def adding(
-        generated: Mapping[str, bytes], base: Files, hidden: Collection[str] = (), shown_config: Json | None = None
-    ) -> "Overlay":
-        """Return `base` with the generated files, and without the hidden ones."""
-        sizes = {file: size for file, size in base.sizes.items() if file not in hidden}
-        sizes |= {file: len(content) for file, content in generated.items()}
+    def adding(generated: Mapping[str, bytes], base: Files, shown_config: Json | None = None) -> "Overlay":
+        sizes = base.sizes | {file: len(content) for file, content in generated.items()}
         return Overlay(base.name, sizes, base.revision, base=base, generated=generated, shown_config=shown_config)
 
     @property
@@ -33,6 +29,7 @@ class Overlay(Files):
         return self.base.origins
 
     def _holder(self, file: str) -> Files:
+        """Return the files that hold this one on disk."""
         return self.base
 
     def path(self, file: str) -> Path:
@@ -53,12 +50,6 @@ class Overlay(Files):
 
     def content_id(self, file: str) -> str | None:
         return self.sha256(file) if file in self.generated else self._holder(file).content_id(file)
-
-    def take_used(self) -> set[str]:
-        return self.base.take_used()
-
-    def release(self, keep: Collection[str]) -> None:
-        self.base.release(keep)
 
     def missing_bytes(self, files: Iterable[str]) -> int:
         return self.base.missing_bytes(files)

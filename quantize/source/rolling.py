@@ -1,6 +1,5 @@
 """A hub source that is never whole on the disk: a shard is fetched when it is needed, and deleted afterwards."""
 
-import hashlib
 import os
 from collections import deque
 from collections.abc import Collection, Iterator
@@ -15,7 +14,7 @@ from quantize.jsonfile import Json, read_sealed, write_sealed
 from quantize.progress import log
 from quantize.source import hub
 from quantize.source.files import Files, HubFiles
-from quantize.source.scan import Scan, require_sound, scan_shard
+from quantize.source.scan import require_sound, scan_shard
 from quantize.source.tensors import chunks, raw
 from quantize.source.watch import Watch
 from quantize.source.weights import Weights
@@ -43,7 +42,7 @@ class Rolling:
 
     def locate(self, file: str, offset: int) -> tuple[Path, int]:
         is_kept = (file, offset) in self._kept
-        if not is_kept or not self._is_taken_in(file):
+        if not is_kept or not self._is_recorded(file):
             self._fetch(file)
         return (self._state_file(file, str(offset)), 0) if is_kept else (self._paths[file], offset)
 
@@ -64,7 +63,7 @@ class Rolling:
         """Return each shard's SHA-256. Those that nothing has read yet are fetched now, one at a time."""
         for shard in self._numbers:
             self.release(keep=[shard])
-            if not self._is_taken_in(shard):
+            if not self._is_recorded(shard):
                 self._fetch(shard)
         self.release(keep=())
         return {shard: self._hashes[shard] for shard in self._numbers}
@@ -77,7 +76,7 @@ class Rolling:
         self.watch.add(path)
         return self.watch.sha256(path)
 
-    def _is_taken_in(self, shard: str) -> bool:
+    def _is_recorded(self, shard: str) -> bool:
         if shard not in self._hashes and (record := read_sealed(self._state_file(shard, "json"))):
             copies = (self._state_file(shard, str(offset)) for file, offset in self._kept if file == shard)
             if all(path.is_file() and self._sha256_now(path) == record["copies"].get(path.name) for path in copies):
@@ -105,27 +104,22 @@ class Rolling:
                         f"{shard} of {self._files.name} is not what it was when this run first fetched it, so one of "
                         "the two downloads is damaged. Delete the run's folder, and start again."
                     )
-            if not self._is_taken_in(shard):
+            if not self._is_recorded(shard):
                 local = Files(str(path.parents[shard.count("/")]), self._files.sizes, watch=self.watch)
-                record = self._take_in(shard, local)
+                record = self._check_and_copy(shard, local)
                 write_sealed(self._state_file(shard, "json"), record)
                 self._hashes[shard] = record["sha256"]
             self._paths[shard] = path
 
-    def _take_in(self, shard: str, local: Files) -> Json:
+    def _check_and_copy(self, shard: str, local: Files) -> Json:
         """Check a fetched shard and copy its kept tensors out. Return the hashes of the shard and of the copies."""
-        scan, copies = Scan(), {}
-        scan_shard(local, shard, self._source.stored, scan, lambda amount: None)
+        scan, copies = scan_shard(local, self._source.stored, shard), {}
         hub.require_as_published(local.path(shard), scan.hashes[shard])
         require_sound(self._source, scan, local)
         for offset, name in ((offset, name) for (file, offset), name in self._kept.items() if file == shard):
-            sha = hashlib.sha256()
-            with self._state_file(shard, str(offset)).open("wb") as copy:
-                for chunk in chunks(replace(self._source.stored[name], files=local)):
-                    sha.update(raw(chunk))
-                    copy.write(raw(chunk))
+            with (path := self._state_file(shard, str(offset))).open("wb") as copy:
+                copy.writelines(map(raw, chunks(replace(self._source.stored[name], files=local))))
                 copy.flush()
                 os.fsync(copy.fileno())
-            self.watch.add(self._state_file(shard, str(offset)))
-            copies[self._state_file(shard, str(offset)).name] = sha.hexdigest()
+            copies[path.name] = self._sha256_now(path)
         return {"sha256": scan.hashes[shard], "copies": copies}

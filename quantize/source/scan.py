@@ -1,8 +1,9 @@
 """One pass over a checkpoint's bytes: each shard's hash, and each tensor's largest magnitude."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
@@ -10,10 +11,9 @@ from quantize.errors import QuantizeError, some
 from quantize.source.adapter_files import CONFIG, WEIGHTS, AdapterFiles
 from quantize.source.derived import NOT_FINITE, Derived
 from quantize.source.files import Files
-from quantize.source.hashing import Hasher
 from quantize.source.headers import read_header
 from quantize.source.tensors import Stored, chunks, is_open_bound, larger, nbytes, peak, raw
-from quantize.source.watch import Stamp
+from quantize.source.watch import Hasher, Stamp
 from quantize.source.weights import Weights
 from quantize.workers import ONE_PROCESS, Advance, Workers
 
@@ -33,12 +33,7 @@ class Scan:
 
 def scan(weights: Weights, label: str, workers: Workers = ONE_PROCESS) -> Scan:
     """Read every shard once. `label` names the pass in the progress bar."""
-
-    def scanned(shard: str, advance: Advance) -> Scan:
-        scan_shard(weights.files, shard, weights.stored, part := Scan(), advance)
-        return part
-
-    result = Scan()
+    result, scanned = Scan(), partial(scan_shard, weights.files, weights.stored)
     for part in workers.map(label, scanned, weights.shards, weights.files.sizes.__getitem__):
         result.hashes.update(part.hashes)
         result.peaks.update(part.peaks)
@@ -46,13 +41,11 @@ def scan(weights: Weights, label: str, workers: Workers = ONE_PROCESS) -> Scan:
     return result
 
 
-def scan_shard(
-    files: Files, shard: str, stored: Mapping[str, Stored], result: Scan, advance: Callable[[float], None]
-) -> None:
-    """Hash one shard of `files`, and add to `result` the peaks of those `stored` tensors that lie in it."""
+def scan_shard(files: Files, stored: Mapping[str, Stored], shard: str, advance: Advance = lambda amount: None) -> Scan:
+    """Hash one shard of `files`, and find the peaks of those `stored` tensors that lie in it."""
     files.path(shard)  # fetches it, if it is on the hub
     tensors = {name: replace(tensor, files=files) for name, tensor in stored.items() if tensor.file == shard}
-    sha, hashed = Hasher(b""), 0
+    result, sha, hashed = Scan(), Hasher(b""), 0
 
     def hash_up_to(offset: int) -> None:
         """Hash the header or the padding that comes before `offset`."""
@@ -74,6 +67,7 @@ def scan_shard(
     hash_up_to(files.sizes[shard])
     result.hashes[shard] = sha.hexdigest()
     files.record_sha256(shard, result.hashes[shard])
+    return result
 
 
 def check_source(source: Weights, workers: Workers = ONE_PROCESS) -> dict[str, str]:
@@ -106,7 +100,7 @@ def check_adapter(files: Files) -> dict[str, str]:
     """Return the SHA-256 of an adapter's two files, if there is an adapter. Raise if its values are damaged."""
     if not isinstance(files, AdapterFiles):
         return {}
-    scan_shard(files.adapter, WEIGHTS, read_header(files.adapter, WEIGHTS), result := Scan(), lambda amount: None)
+    result = scan_shard(files.adapter, read_header(files.adapter, WEIGHTS), WEIGHTS)
     if result.damaged:
         raise QuantizeError(
             f"{some(result.damaged)} in {WEIGHTS} of {files.name} {NOT_FINITE}. Use an earlier checkpoint."

@@ -6,10 +6,9 @@ from pathlib import Path, PurePosixPath
 
 from quantize.errors import QuantizeError
 from quantize.jsonfile import parse_json, read_json
-from quantize.source.licence_files import has_usual_licence_name, is_licence_file
 from quantize.source.stored_templates import is_template_file
 
-_TOKENIZER_SETTINGS = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
 _OTHER_SETTINGS = (
     "generation_config.json",
     "preprocessor_config.json",
@@ -25,26 +24,39 @@ _VOCABULARY = re.compile(
 _OLDER_VOCABULARY = ("vocab.json", "vocab.txt", "dict.txt", "bpe.codes", "emoji.json", "prophetnet.tokenizer")
 _VOCABULARY_SUFFIXES = (".model", ".tiktoken", ".spm", ".bpe", ".vocab", ".txt", ".json", ".jsonl")
 _NO_VOCABULARY = ("config.json", "index.json")
-_SENTENCE_MODULES = "modules.json"
-_SENTENCE_SETTINGS = (_SENTENCE_MODULES, "config_sentence_transformers.json", "sentence_bert_config.json")
+SENTENCE_MODULES = "modules.json"
+_SENTENCE_SETTINGS = (SENTENCE_MODULES, "config_sentence_transformers.json", "sentence_bert_config.json")
 _MODULE_FILE = re.compile(r"(\w+_)?config\.json|model\.safetensors|pytorch_model\.bin")
 _RELATIVE_IMPORT = re.compile(r"from \. import (\([^)]*\)|.*)|(?:from|import) \.(\w+)")
+
+_DOCUMENT = r"(\.(txt|md|rst|pdf|html|docx))?"
+_SUBJECTS = "model|weights|code|data|tokenizer|base|adapter|agreement|lesser|apache|mit|bsd|[al]?gpl|third[-_]?party"
+_USUAL_LICENCE_NAME = re.compile(
+    rf"(({_SUBJECTS})[-_ ])*(licen[cs]e|copying|notice|(acceptable_)?use_policy)"
+    rf"([-_. ]({_SUBJECTS}|v?\d\b))*{_DOCUMENT}",
+    re.IGNORECASE,
+)
+_LICENCE_NAME = re.compile(rf"[^/.]*(licen[cs]e|copying|notice|use_policy)[^/.]*(\.\d)*{_DOCUMENT}", re.IGNORECASE)
+_NAMED_AFTER_OWNER = re.compile(r"(BASE_)?LICEN[CS]E\.\w+")
+_LEGAL_WORDS = (b"copyright", b"warrant", b"liab", b"redistribut", b"hereby", b"licensor", b"licensed under")
+_BYTES_READ = 2**16
 
 Locate = Callable[[str], Path]
 
 
 def is_tokenizer_file(file: str) -> bool:
-    return file in (*_TOKENIZER_SETTINGS, *_OLDER_VOCABULARY) or bool(_VOCABULARY.fullmatch(file))
+    return file in (*TOKENIZER_SETTINGS, *_OLDER_VOCABULARY) or bool(_VOCABULARY.fullmatch(file))
 
 
 def is_side_file(file: str) -> bool:
     """Return whether the name alone shows a file of the tokenizer, template, processor, generation or licence."""
-    return is_tokenizer_file(file) or is_template_file(file) or file in _OTHER_SETTINGS or has_usual_licence_name(file)
+    is_licence = bool(_USUAL_LICENCE_NAME.fullmatch(file))
+    return is_tokenizer_file(file) or is_template_file(file) or file in _OTHER_SETTINGS or is_licence
 
 
 def side_files(files: Collection[str], path: Locate) -> list[str]:
     """Pick the side files from a folder's `files`. `path` gives the place where one can be read."""
-    chosen = {file for file in files if file in (*_TOKENIZER_SETTINGS, *_OTHER_SETTINGS) or is_template_file(file)}
+    chosen = {file for file in files if file in (*TOKENIZER_SETTINGS, *_OTHER_SETTINGS) or is_template_file(file)}
     chosen |= {file for file in files if is_licence_file(file, path)}
     modules = _sentence_modules(files, path)
     chosen |= set(_sentence_files(files, modules))
@@ -66,13 +78,13 @@ def vocabulary_files(files: Collection[str]) -> list[str]:
 
 def _sentence_modules(files: Collection[str], path: Locate) -> list[dict[str, object]]:
     """Return the entries of sentence-transformers' modules.json, or none if that file holds something else."""
-    if _SENTENCE_MODULES not in files:
+    if SENTENCE_MODULES not in files:
         return []
     try:
-        modules = parse_json(path(_SENTENCE_MODULES).read_bytes())
+        modules = parse_json(path(SENTENCE_MODULES).read_bytes())
     except ValueError as error:
         raise QuantizeError(
-            f"{path(_SENTENCE_MODULES)} is not valid JSON ({error}). Restore the file from its origin."
+            f"{path(SENTENCE_MODULES)} is not valid JSON ({error}). Restore the file from its origin."
         ) from error
     entries = modules if isinstance(modules, list) else []
     return [entry for entry in entries if isinstance(entry, dict) and {"path", "type"} <= entry.keys()]
@@ -114,3 +126,14 @@ def _opened_by(code: list[str], files: Collection[str], path: Locate) -> Iterato
 
 def _text(script: Path) -> str:
     return script.read_text("utf-8", "replace")
+
+
+def is_licence_file(file: str, path: Locate) -> bool:
+    """Return whether `file` has a usual name for a licence, or has one like LICENSE-ACME and reads like a licence."""
+    if _USUAL_LICENCE_NAME.fullmatch(file):
+        return True
+    if file.endswith(".py") or not (_LICENCE_NAME.fullmatch(file) or _NAMED_AFTER_OWNER.fullmatch(file)):
+        return False
+    with path(file).open("rb") as stream:
+        text = stream.read(_BYTES_READ).replace(b"\0", b"").lower()  # Windows may save it as UTF-16
+    return sum(word in text for word in _LEGAL_WORDS) > 1

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 
 from quantize.errors import QuantizeError
+from quantize.source import hub
 from quantize.source.files import Files
 
 DTYPES = {
@@ -69,6 +70,10 @@ class Stored:
         if self.files.read_into(self.file, self.offset, skip, raw(tensor)) != tensor.nbytes:
             raise QuantizeError(f"{self.file} in {self.files.name} is cut off. Download or copy it again.")
         return tensor
+
+    def peek(self, start: int, count: int) -> bytes:
+        """Return some of its bytes from the hub without downloading its file, or none if a mirror cannot."""
+        return hub.head(self.files.name, self.files.prefix + self.file, self.files.revision, count, self.offset + start)
 
     def member(self, index: int) -> "Stored":
         """Return one entry of the first axis, such as an expert of a stack, as a tensor of its own."""

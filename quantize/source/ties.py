@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from quantize.source import hub, naming
-from quantize.source.matrices import Matrix, family, text_config, tie_setting
+from quantize.families.table import EMBEDDINGS
+from quantize.source.matrices import Matrix, model_family, text_config, tie_setting
 from quantize.source.tensors import Stored, nbytes
 from quantize.source.weights import Weights
 
@@ -37,13 +37,15 @@ def _head_as_table(source: Weights, head: Matrix) -> Weights:
     if any(matrix.shape == head.shape for matrix in outside_layers):
         return source  # the table is there, under a name that has no role
     in_layers = (matrix for matrix in source.matrices.values() if matrix.part == "text" and matrix.layer is not None)
-    first = next(in_layers, None)
-    name = first and naming.table_name(first.name.partition(f".{first.layer}.")[0], family(source.config))
-    return source.renaming({head.tensor: name}) if name else source
+    if (layers := next((matrix.name.partition(f".{matrix.layer}.")[0] for matrix in in_layers), None)) is None:
+        return source
+    beside = f"{layers.removesuffix('layers')}embed_tokens" if layers.endswith(".layers") else None
+    module = model_family(source.config).embedding or EMBEDDINGS.get(layers) or beside
+    return source.renaming({head.tensor: f"{module}.weight"}) if module else source
 
 
 def _are_equal(source: Weights, head_name: str, table_name: str) -> bool:
-    """Planning downloads no shard, so of a model on the hub only the two ends of each tensor are compared."""
+    """Compare the two tensors. Of a model on the hub only their ends are compared, since planning fetches no shard."""
     head, table = source.tensors[head_name], source.tensors[table_name]
     parts = (*source.parts(head_name), *source.parts(table_name))
     if source.files.missing_bytes({source.stored[part].file for part in parts}):
@@ -53,12 +55,8 @@ def _are_equal(source: Weights, head_name: str, table_name: str) -> bool:
 
 
 def _have_equal_ends(head: Stored, table: Stored) -> bool:
-    """Tokens added in fine-tuning come last. Tensors of two dtypes count as different, which loses nothing."""
+    """Compare the first bytes and the last, where added tokens lie. Tensors of two dtypes count as different."""
     if head.dtype != table.dtype:
         return False
     count = min(_SAMPLED_BYTES, nbytes(head))
-
-    def sample(tensor: Stored, start: int) -> bytes:
-        return hub.head(tensor.files.name, tensor.file, tensor.files.revision, count, tensor.offset + start)
-
-    return all(sample(head, start) == sample(table, start) for start in (0, nbytes(head) - count))
+    return all(head.peek(start, count) == table.peek(start, count) for start in (0, nbytes(head) - count))

@@ -1,12 +1,15 @@
-"""Makes sure that what is read from a file is what was hashed, however much later it is read."""
+"""Hashes files, and makes sure that what is read from one is what was hashed, however much later it is read."""
 
+import hashlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from quantize.errors import QuantizeError
 from quantize.jsonfile import file_sha256
 
 Stamp = tuple[int, int, int, int]
+_WORTH_A_HANDOVER = 2**18
 
 
 def _stamp(status: os.stat_result) -> Stamp:
@@ -87,3 +90,23 @@ def _changed(path: Path) -> QuantizeError:
     return QuantizeError(
         f"{path} was changed or removed while it was in use. Give the command again once nothing writes to it."
     )
+
+
+class Hasher:
+    """Hashes one piece in a thread while the caller gets the next. A piece must not change until the next call."""
+
+    def __init__(self, first: bytes) -> None:
+        self._sha, self._pool = hashlib.sha256(), ThreadPoolExecutor(1)
+        self._pending = self._pool.submit(self._sha.update, first)
+
+    def update(self, data: memoryview) -> None:
+        self._pending.result()
+        if len(data) < _WORTH_A_HANDOVER:
+            self._sha.update(data)
+        else:
+            self._pending = self._pool.submit(self._sha.update, data)
+
+    def hexdigest(self) -> str:
+        self._pending.result()
+        self._pool.shutdown()
+        return self._sha.hexdigest()

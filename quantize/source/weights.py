@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -14,10 +14,10 @@ from calibrators.formats import Scheme
 from quantize.errors import QuantizeError, some
 from quantize.families.table import NO_KV_CACHE
 from quantize.jsonfile import Json, read_json
-from quantize.source.derived import CPU, Derived, Encoded, Fetched
+from quantize.source.derived import CPU, Derived, Encoded, Fetched, ReadPart
 from quantize.source.files import Files
 from quantize.source.matrices import Matrix, find_matrices, kv_owners, layer_count
-from quantize.source.tensors import Lazy, Stored, nbytes
+from quantize.source.tensors import Computed, Lazy, Stored, nbytes
 
 # transformers builds a module or an entry of a table for each, whatever the shards hold.
 _MOST = {
@@ -53,6 +53,23 @@ class Packed:
 
     def read(self, rows: slice | None = None) -> torch.Tensor:
         return self.fetch(rows)(CPU)
+
+
+@dataclass(frozen=True, slots=True)
+class Wrapped(Derived):
+    """A tensor that is made from one other. Unless a subclass changes them, it has that one's values."""
+
+    base: Lazy
+
+    @property
+    def is_read_whole(self) -> bool:
+        return getattr(self.base, "is_read_whole", False)
+
+    def fetch(self, rows: slice | None = None) -> Fetched:
+        return fetch(self.base, rows)
+
+    def fault(self, read: ReadPart, peaks: Mapping[str, float]) -> str | None:
+        return self.base.fault(read, peaks) if isinstance(self.base, Derived) else None
 
 
 @dataclass(frozen=True)
@@ -130,6 +147,12 @@ class Weights:
         moved = {old: f"it goes on as {name}, its usual name" for name, old in former.items() if old in self.stored}
         return replace(self, tensors=tensors, former_names=former, dropped={**self.dropped, **moved})
 
+    def without(self, names: Iterable[str], reason: str) -> "Weights":
+        """Return the same weights with these tensors dropped."""
+        dropped = dict.fromkeys(names, reason)
+        tensors = {name: tensor for name, tensor in self.tensors.items() if name not in dropped}
+        return replace(self, tensors=tensors, dropped={**self.dropped, **dropped})
+
     def encoded(self, matrix: Matrix) -> Encoded | None:
         """Return the tensor that holds the matrix, if the source has it quantized."""
         tensor = self.tensors[matrix.tensor]
@@ -143,6 +166,10 @@ class Weights:
     @property
     def shards(self) -> list[str]:
         return sorted({tensor.file for tensor in self.stored.values()})
+
+    def lazy(self, matrix: Matrix) -> Lazy:
+        """Return the matrix as a tensor of its own, though it may lie in a stack."""
+        return Computed(self.tensors[matrix.tensor].dtype, matrix.shape, lambda: self.read(matrix))
 
     def read(self, matrix: Matrix, device: torch.device = CPU) -> torch.Tensor:
         """Return the matrix as `[out, in]`, in its tensor's own precision."""
@@ -175,22 +202,22 @@ def fetch(tensor: Lazy, rows: slice | None = None) -> Fetched:
 
 
 def read_config(files: Files) -> Json:
-    if "config.json" not in files.sizes and "params.json" in files.sizes:
+    """Return the content of config.json, or raise an error that says what the folder holds in its place."""
+    if "config.json" in files.sizes:
+        check_counts(config := read_json(files.path("config.json")), f"config.json in {files.name}")
+        return config
+    if "params.json" in files.sizes:
         raise QuantizeError(
             f"{files.name} is in Mistral's native format (params.json and consolidated shards), which is not read. "
             "Give the model's release in the Hugging Face format, with config.json."
         )
     saved = [file.rpartition("/")[0] for file in files.sizes if file.endswith(("/config.json", "/adapter_config.json"))]
-    if "config.json" not in files.sizes and saved:
+    if saved:
         raise QuantizeError(
             f"{files.name} has no config.json of its own. Give the folder of one of the models that it holds: "
             f"{some(list(dict.fromkeys(saved)))}."
         )
-    if "config.json" not in files.sizes:
-        raise QuantizeError(f"{files.name} has no config.json. Give the folder or hub id of a Hugging Face checkpoint.")
-    config = read_json(files.path("config.json"))
-    check_counts(config, f"config.json in {files.name}")
-    return config
+    raise QuantizeError(f"{files.name} has no config.json. Give the folder or hub id of a Hugging Face checkpoint.")
 
 
 def check_counts(config: Json, origin: str) -> None:

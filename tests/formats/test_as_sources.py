@@ -22,8 +22,9 @@ ONE_MATRIX = "serve: []\nexport: compressed_tensors\nrules: {one: {names: [o_pro
 
 
 def distance(ours, theirs):
+    """The median over tokens, since rounding may send one token to another expert."""
     first, second = ours(IDS).logits, theirs(IDS).logits
-    return (first - second).norm() / second.norm()
+    return ((first - second).norm(dim=-1) / second.norm(dim=-1)).median()
 
 
 def int4(symmetric):

@@ -10,7 +10,7 @@ import torch
 
 import quantize
 from quantize.cli import main
-from quantize.formats.gguf.description import describe
+from quantize.formats.gguf.writer import describe
 from quantize.source.files import Files
 from tests import tiny
 from tests.formats import gguf_edits, gguf_models

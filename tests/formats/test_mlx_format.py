@@ -11,10 +11,11 @@ import quantize
 from calibrators import encode
 from quantize.config.settings import ExportSettings
 from quantize.errors import QuantizeError
-from quantize.formats.mlx import MlxExport, writer
+from quantize.formats.mlx import MlxExport
 from quantize.formats.mlx.families import FAMILIES
+from quantize.formats.mlx.tensors import arrange, store
 from quantize.formats.registry import open_checkpoint
-from quantize.source.tensors import Computed, chunks, dtype_name, nbytes
+from quantize.source.tensors import Computed, Stack, chunks, dtype_name, nbytes
 from tests import headers, tiny
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
@@ -63,9 +64,9 @@ def test_the_published_checkpoint_is_planned_tensor_for_tensor(plan, shared, tmp
     for name, choice in planned.choices.items():
         height, width = planned.source.matrices[name].shape
         if (key := (choice.scheme, width)) not in rows:
-            rows[key] = writer.store(encode(torch.ones(1, width, dtype=torch.bfloat16), scheme=choice.scheme))
+            rows[key] = store(encode(torch.ones(1, width, dtype=torch.bfloat16), scheme=choice.scheme))
         tensors |= {f"{name}.{leaf}": Computed(t.dtype, (height, t.shape[1]), None) for leaf, t in rows[key].items()}
-    arranged = writer.arrange(FAMILIES["qwen3_5_moe"], planned, tensors)
+    arranged = arrange(FAMILIES["qwen3_5_moe"], planned, tensors)
     ours = {name: (list(t.shape), f"mlx.core.{dtype_name(t.dtype)}") for name, t in arranged.items()}
     assert len(ours) == 1325
     assert ours == {entry["name"]: (entry["shape"], entry["dtype"]) for entry in published["tensor_checks"]}
@@ -83,7 +84,7 @@ def test_a_large_stack_is_written_one_expert_at_a_time(monkeypatch):
     monkeypatch.setattr("quantize.source.tensors.CHUNK_BYTES", 64)
     made = []
     parts = (Computed(torch.float32, (4, 4), lambda i=i: made.append(i) or torch.full((4, 4), i)) for i in range(3))
-    assert [(chunk.mean().item(), len(made)) for chunk in chunks(writer.Stack(tuple(parts)))] == [
+    assert [(chunk.mean().item(), len(made)) for chunk in chunks(Stack(tuple(parts)))] == [
         (0, 1),
         (1, 2),
         (2, 3),

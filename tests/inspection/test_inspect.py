@@ -14,8 +14,7 @@ from quantize import QuantizeError
 from quantize.cli import main
 from quantize.inspection.dump import read_dump
 from quantize.inspection.overview import overview
-from quantize.inspection.reading import describe, describe_json
-from quantize.inspection.text import parse_json
+from quantize.inspection.reading import describe, describe_json, parse_json
 from quantize.source.files import Files, HubFiles, locate
 from tests import tiny
 

@@ -3,27 +3,12 @@
 `qweight` is [in, out / 8], `qzeros` [groups, out / 8] and `scales` [groups, out].
 """
 
-from functools import partial
-
 from torch import Tensor
 
-from calibrators.formats import Scheme
 from calibrators.formats.elements import pack_bits, unpack_bits
-from quantize.formats.base import Checkpoint
-from quantize.formats.grouped_integers import (
-    LEAVES,
-    Grouped,
-    GroupedIntegerFormat,
-    as_bytes,
-    code_bits,
-    grouped_scheme,
-    in_order,
-    require_middle,
-)
-from quantize.formats.reading import ModuleTensors, read_modules
+from quantize.formats.grouped_integers import GroupedIntegerFormat, as_bytes, code_bits
+from quantize.formats.reading import ModuleTensors
 from quantize.jsonfile import Json
-from quantize.source.files import Files
-from quantize.source.weights import Packed
 
 _BITS = 4
 
@@ -31,35 +16,25 @@ _BITS = 4
 class AwqFormat(GroupedIntegerFormat):
     name = "awq"
     settings_file = "quant_config.json"
+    symmetry_advice = "zero_point is false in the config. Correct zero_point"
 
-    def read(self, files: Files, config: Json) -> Checkpoint:
-        settings = self.settings(files, config)
+    def unread_setting(self, settings: Json) -> str | None:
         if (layout := str(settings.get("version") or settings.get("format") or "gemm").lower()) != "gemm":
-            raise self.unread(files, f"version {layout}")
-        if str(settings.get("backend")).lower() == "llm-awq":
-            raise self.unread(files, "backend llm-awq")
+            return f"version {layout}"
+        return "backend llm-awq" if str(settings.get("backend")).lower() == "llm-awq" else None
 
-        def read_module(name: str, module: ModuleTensors) -> Packed:
-            if module.keys() == {"scales"}:
-                raise ValueError("AWQ rescaled this activation function, which is not undone here")
-            if code_bits(module, "AWQ") != _BITS or module["qweight"].shape[1] != module["qzeros"].shape[1]:
-                raise ValueError("its qweight is not 4-bit codes that fit its scales")
-            columns, (groups, rows) = module["qweight"].shape[0], module["scales"].shape
-            size, is_symmetric = (
-                settings.get("group_size", settings.get("q_group_size")),
-                settings.get("zero_point") is False,
-            )
-            scheme = grouped_scheme(_BITS, columns, groups, size, is_symmetric)
-            return Packed(scheme, (rows, columns), partial(_load, scheme, (rows, columns), module, is_symmetric))
+    def is_symmetric(self, settings: Json) -> bool:
+        return settings.get("zero_point") is False
 
-        return read_modules(self, files, config, LEAVES, read_module)
+    def bits_and_columns(self, settings: Json, module: ModuleTensors) -> tuple[int, int]:
+        if module.keys() == {"scales"}:
+            raise ValueError("AWQ rescaled this activation function, which is not undone here")
+        if code_bits(module, "AWQ") != _BITS or module["qweight"].shape[1] != module["qzeros"].shape[1]:
+            raise ValueError("its qweight is not 4-bit codes that fit its scales")
+        return _BITS, module["qweight"].shape[0]
 
-
-def _load(scheme: Scheme, shape: tuple[int, int], module: ModuleTensors, is_symmetric: bool) -> Grouped:
-    codes, zeros = pack_bits(_unpack(module["qweight"].read()), _BITS), _unpack(module["qzeros"].read())
-    if is_symmetric:
-        require_middle(zeros, _BITS, "zero_point is false", "Correct zero_point")
-    return Grouped(scheme, shape, codes, module["scales"].read().T, offsets=zeros, groups=in_order(scheme, shape[1]))
+    def codes_and_zeros(self, settings: Json, module: ModuleTensors, bits: int) -> tuple[Tensor, Tensor]:
+        return pack_bits(_unpack(module["qweight"].read()), bits), _unpack(module["qzeros"].read())
 
 
 def _unpack(words: Tensor) -> Tensor:

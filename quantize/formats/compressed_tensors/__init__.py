@@ -7,27 +7,25 @@ from torch import Tensor
 from calibrators import Quantized
 from calibrators.formats import KV_CACHE, Scheme
 from quantize.config.recipe import Recipe, Rule
-from quantize.engine.record import Record
 from quantize.errors import QuantizeError, some
 from quantize.formats.base import Checkpoint
 from quantize.formats.compressed_tensors import in_transformers, other_schemes, section, spelling, tensors
-from quantize.formats.config_keys import quant_method
-from quantize.formats.description import NONE, Description, Storage, fault_at
+from quantize.formats.description import NONE, Description, Storage, fault_at, quant_method
 from quantize.formats.export import Export, source_config
 from quantize.formats.layouts.decoding import WAY_OUT, decoded_source
 from quantize.formats.reading import ModuleTensors, read_modules, unequal_tensor_scales
-from quantize.formats.shared_layouts import SharedLayoutFormat
-from quantize.formats.stock_transformers import refusal, refusal_warnings
+from quantize.formats.stock_transformers import refusal
 from quantize.jsonfile import Json
 from quantize.planning.plan import Choice, Draft, Plan
 from quantize.source.files import Files
+from quantize.source.headers import read_headers
 from quantize.source.matrices import Matrix
 from quantize.source.weights import Packed, Weights
 
 _PROJECTIONS = ("attention", "linear_attention", "indexer", "mlp", "routed_expert", "shared_expert", "projector")
 
 
-class CompressedTensorsExport(SharedLayoutFormat, Export):
+class CompressedTensorsExport(Export):
     name = "compressed_tensors"
     default_serve = ("vllm",)
     stores_zero_points = True
@@ -67,15 +65,12 @@ class CompressedTensorsExport(SharedLayoutFormat, Export):
         added = {"quantization_config": section.write(plan)} | refusal(in_transformers.misreading(plan))
         return {"config.json": source_config(plan) | added}
 
-    def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
-        return refusal_warnings(checkpoint.weights.config)
-
     @classmethod
     def recognises(cls, files: Files, config: Json) -> bool:
         return quant_method(config) == section.METHOD
 
     def read(self, files: Files, config: Json) -> Checkpoint:
-        stored = self.container.open(files)
+        stored = read_headers(files)
         declared = section.read(config, files.name, {name.rpartition(".")[0] for name in stored})
 
         def read_module(name: str, module: ModuleTensors) -> Packed:

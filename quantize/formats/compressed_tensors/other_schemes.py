@@ -16,8 +16,7 @@ from calibrators.formats.mx import Mxfp8Activations
 from calibrators.numerics import split_padded
 from quantize.formats.compressed_tensors import spelling
 from quantize.formats.layouts.foreign import ForeignWeights, decodable
-from quantize.formats.reading import ModuleTensors, input_scale, require
-from quantize.formats.shared_layouts import module_weight
+from quantize.formats.reading import ModuleTensors, input_scale, module_weight, require
 from quantize.jsonfile import Json
 from quantize.source.derived import Encoded
 from quantize.source.weights import Packed

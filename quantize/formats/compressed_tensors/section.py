@@ -10,7 +10,7 @@ from calibrators.formats import Scheme, get_scheme
 from quantize.errors import QuantizeError
 from quantize.formats.compressed_tensors import other_schemes, spelling
 from quantize.formats.compressed_tensors.in_transformers import first_scheme
-from quantize.formats.config_keys import quantization_section
+from quantize.formats.description import quantization_section
 from quantize.formats.exclusions import filled_from, names_in_transformers, unquantized
 from quantize.jsonfile import Json
 from quantize.planning.plan import Plan

@@ -9,8 +9,7 @@ from calibrators.formats import Scheme
 from calibrators.formats.elements import pack_bits
 from calibrators.formats.integer import AsymmetricInt
 from quantize.formats.compressed_tensors.spelling import FLOAT_BYTES, INTEGER_BYTES, PACKED_INTEGERS, layout
-from quantize.formats.reading import ModuleTensors, input_scale, require
-from quantize.formats.shared_layouts import packed_in
+from quantize.formats.reading import ModuleTensors, input_scale, packed_in, require
 from quantize.source.weights import Packed
 
 LEAVES = (
@@ -90,6 +89,8 @@ def read_module(scheme: Scheme, module: ModuleTensors) -> Packed:
         "weight_shape": layout(scheme) == PACKED_INTEGERS,
     }
     require(module, (leaf for leaf, is_needed in needs.items() if is_needed), scheme.label)
+    if len(module["weight_scale"].shape) > 2:
+        raise ValueError("its weight_scale has more than two axes")
     if needs["weight_zero_point"] and module["weight_zero_point"].dtype != torch.int32:
         raise ValueError("its weight_zero_point does not fit its weight_packed")
     return packed_in(scheme, module, input_scale(scheme, module, _input_leaf(scheme)))

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,18 +20,15 @@ from quantize.engine.record import Record
 from quantize.errors import QuantizeError, some
 from quantize.formats.base import Checkpoint, EmbeddedTokenizer
 from quantize.formats.description import Description
-from quantize.formats.export import Export
+from quantize.formats.export import Export, mixed_stacks, underflow_warnings
 from quantize.formats.gguf import blocks, reader, settings, writer
-from quantize.formats.gguf.as_source import with_config_and_tokenizer
-from quantize.formats.gguf.container import Gguf, models_in
-from quantize.formats.gguf.describing import describe_header
+from quantize.formats.gguf.container import Gguf, models_in, read_model
 from quantize.formats.gguf.families import FAMILIES, Family, family_of
-from quantize.formats.gguf.mixes import MIXES
-from quantize.formats.gguf.preview import Preview, preview, setting_faults
-from quantize.formats.gguf.tensor_types import OTHER_TYPE, choice_for
+from quantize.formats.gguf.files import as_folder
+from quantize.formats.gguf.stored_vocabulary import embedded_tokenizer
+from quantize.formats.gguf.tensor_types import MIXES, OTHER_TYPE, choice_for
 from quantize.formats.gguf.transforms import Transforms
 from quantize.formats.gguf.vocabulary import Vocabulary
-from quantize.formats.underflow import underflow_warnings
 from quantize.jsonfile import Json
 from quantize.module_names import condense
 from quantize.planning.plan import Choice, Draft, Fate, Plan
@@ -61,7 +57,7 @@ class _Model:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.source.files, self.pre_tokenizer)
+        return Vocabulary(self.source.files, self.pre_tokenizer, self.transforms.config.vocab_size)
 
 
 class GgufExport(Export):
@@ -72,7 +68,7 @@ class GgufExport(Export):
     options = ("pre_tokenizer",)
     shard_size = 48 * 10**9  # the hub takes files of up to 50 GB, and Ollama no model in parts
     _last_model: ClassVar[_Model | None] = None  # shared, since `advise` plans one source with many exports
-    _last_preview: tuple[Draft, Preview] | None = None
+    _last_preview: tuple[Draft, writer.Preview] | None = None
 
     @classmethod
     def is_meant_for(cls, hardware: Hardware) -> bool:
@@ -84,11 +80,10 @@ class GgufExport(Export):
         return f"llama-server -m {where}/{first}" + (f" -c {context}" if context else "")
 
     def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
-        if rule.scale_encoding:
-            raise ValueError(f"the {self.name} export cannot store packed scales; leave out scale_encoding")
         if rule.mix and rule.scheme not in MIXES:
             raise ValueError(f"mix is for {', '.join(MIXES)}, and not {rule.scheme}")
-        return blocks.NVFP4 if rule.scheme.startswith("nvfp4") else super().scheme(rule, recipe)
+        scheme = super().scheme(rule, recipe)
+        return blocks.NVFP4 if rule.scheme.startswith("nvfp4") else scheme
 
     def fitted(self, source: Weights, recipe: Recipe, matrix: Matrix, choice: Choice) -> Choice | str:
         if family_of(source.config) is None:
@@ -103,7 +98,7 @@ class GgufExport(Export):
 
     def problems(self, draft: Draft) -> Iterator[str]:
         """Say why the draft cannot be stored. The file's header is worked out only if nothing else is wrong."""
-        if problems := [*self._misfits(draft)]:
+        if problems := [*self._refusals(draft)]:
             yield from problems
         else:
             faults = self._preview(draft).faults
@@ -115,13 +110,13 @@ class GgufExport(Export):
             model = GgufExport._last_model = _Model(source, self.settings.pre_tokenizer)
         return model
 
-    def _preview(self, draft: Draft) -> Preview:
+    def _preview(self, draft: Draft) -> writer.Preview:
         if self._last_preview is None or self._last_preview[0] is not draft:
-            model = self._model(draft.source)
-            self._last_preview = draft, preview(model.transforms, draft, _dropped(draft.source), model.vocabulary)
+            model, dropped = self._model(draft.source), _dropped(draft.source)
+            self._last_preview = draft, writer.preview(model.transforms, draft, dropped, model.vocabulary)
         return self._last_preview[1]
 
-    def _misfits(self, draft: Draft) -> Iterator[str]:
+    def _refusals(self, draft: Draft) -> Iterator[str]:
         source = draft.source
         if purpose := other_purpose(source):
             yield f"llama.cpp would run it as a language model, and {purpose}. {_OTHER_EXPORT}"
@@ -130,19 +125,14 @@ class GgufExport(Export):
         if lost := [name for name in draft.choices if source.matrices[name].part != "text"]:
             yield f"{_TEXT_ONLY}, and a rule takes {some(condense(lost))}. Remove that rule."
         family, config = _family(source), self._model(source).transforms.config
-        yield from (f"{fault}. {_OTHER_EXPORT}" for fault in setting_faults(family, config))
+        yield from (f"{fault}. {_OTHER_EXPORT}" for fault in writer.setting_faults(family, config))
         stacked = {matrix.tensor for matrix in source.matrices.values() if matrix.stacked}
         wanted = source.tensors.keys() - stacked - _dropped(source).keys() - source.dropped.keys()
         if strangers := sorted(name for name in wanted if not family.to_gguf(name)):
             yield f"llama.cpp's {family.architecture} has no place for {some(condense(strangers))}."
-        stacks = defaultdict(set)
-        for matrix in (matrix for block in source.expert_blocks.values() for matrix in block if matrix.part == "text"):
-            choice = draft.choices.get(matrix.name)
-            stacks[str(self.unit_of(source, matrix))].add(choice and choice.scheme)
-        if mixed := [name for name, schemes in stacks.items() if len(schemes) > 1]:
-            yield f"{some(condense(mixed))} holds all of a layer's experts in one tensor. Give them all one scheme."
+        yield from mixed_stacks(draft, lambda matrix: self.unit_of(source, matrix))
         try:
-            yield from self._model(source).vocabulary.problems(config.vocab_size)
+            yield from self._model(source).vocabulary.problems()
         except ValueError as error:
             yield f"{source.files.name} cannot be tokenized by llama.cpp: {error}."
 
@@ -161,7 +151,7 @@ class GgufExport(Export):
                 "llama.cpp widens YaRN's ramp to whole dimensions, in every GGUF of gpt-oss, so some rotary "
                 "frequencies differ from the source's. The scores include that."
             )
-        yield from self._model(source).vocabulary.warnings(config.vocab_size)
+        yield from self._model(source).vocabulary.warnings()
         asked = ((name, SCHEMES[draft.recipe.rules[choice.rule].scheme]) for name, choice in draft.choices.items())
         if narrow := [name for name, scheme in asked if source.matrices[name].shape[1] % scheme.block]:
             yield f"In llama.cpp's fallback type, since the blocks do not divide their width: {some(condense(narrow))}"
@@ -181,9 +171,6 @@ class GgufExport(Export):
         if quantized.tensor_scale is not None:
             tensors[f"{matrix.name}.{writer.TENSOR_SCALE}"] = quantized.tensor_scale.reshape(1)
         return tensors
-
-    def configs(self, plan: Plan) -> Mapping[str, Json]:
-        return {}
 
     def write(
         self, plan: Plan, tensors: Mapping[str, Lazy], folder: Path, shard_size: int, workers: Workers = ONE_PROCESS
@@ -211,14 +198,13 @@ class GgufExport(Export):
         return reader.read(self, files)
 
     def read_source(self, files: Files, config: Json) -> Weights:
-        source = reader.read(self, files, f16_is_plain=True).as_source()
-        return with_config_and_tokenizer(source, self.embedded_tokenizer(files))
+        return as_folder(reader.read(self, files, f16_is_plain=True).as_source())
 
     def describe(self, files: Files, config: Json) -> Description:
-        return describe_header(files)
+        return reader.describe(files)
 
     def embedded_tokenizer(self, files: Files) -> EmbeddedTokenizer:
-        return reader.embedded_tokenizer(files)
+        return embedded_tokenizer(read_model(files).metadata, files.name)
 
     def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
         return reader.audit(checkpoint.weights.files)

@@ -1,11 +1,11 @@
 """GGUF files. The `gguf` package writes each header, and the tensors are streamed after it."""
 
-import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,102 +15,65 @@ from quantize.errors import QuantizeError, some
 from quantize.formats.containers import Container, Shard, fill
 from quantize.formats.gguf.header import FLOAT_TYPES, Header, read_gguf
 from quantize.source.files import STANDALONE_SUFFIX, Files
-from quantize.source.hashing import Hasher
-from quantize.source.tensors import Lazy, Stored, chunks, nbytes, raw
+from quantize.source.tensors import Lazy, nbytes
 
 _PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
 _FIXED_BYTES = 24  # the magic, the version, and the counts of tensors and keys
 
 
 @dataclass(frozen=True)
-class Blocks:
-    """A quantized tensor to write: rows of blocks of the type `kind`, as bytes."""
+class Typed:
+    """A tensor to write: floats that are converted to `dtype`, or the bytes of blocks in llama.cpp's type `kind`."""
 
-    kind: str
-    rows: Lazy
+    tensor: Lazy
+    dtype: torch.dtype = torch.uint8
+    kind: str | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.rows.shape
+        return self.tensor.shape
 
     @property
-    def dtype(self) -> torch.dtype:
-        return torch.uint8
+    def is_read_whole(self) -> bool:
+        return getattr(self.tensor, "is_read_whole", False)
 
     def read(self, rows: slice | None = None) -> torch.Tensor:
-        return self.rows.read(rows)
+        return self.tensor.read(rows)
 
 
 @dataclass(frozen=True)
 class Gguf(Container):
+    alignment = GGUF_DEFAULT_ALIGNMENT
     metadata: Mapping[str, GGUFValue] = field(default_factory=dict)
     tensor_count: int = 0
 
     def layout(self, tensors: Mapping[str, Lazy], shard_size: int) -> list[Shard]:
         parts = fill(tensors, shard_size)
-        if len(parts) == 1:
-            return [Shard(f"model{STANDALONE_SUFFIX}", parts[0])]
-        return [Shard(f"model-{n:05d}-of-{len(parts):05d}{STANDALONE_SUFFIX}", part) for n, part in enumerate(parts, 1)]
+        names = _part_names("model", len(parts)) if len(parts) > 1 else [f"model{STANDALONE_SUFFIX}"]
+        return list(map(Shard, names, parts))
 
-    def write(self, shard: Shard, folder: Path, advance: Callable[[float], None]) -> str:
-        writer = self._header(shard, path := folder / shard.file)
-        sha = Hasher(path.read_bytes())
-        with path.open("ab") as file:
-
-            def put(data: bytes | memoryview) -> None:
-                sha.update(memoryview(data))
-                file.write(data)
-
-            for tensor in shard.tensors.values():
-                put(bytes(-file.tell() % writer.data_alignment))
-                for chunk in chunks(tensor.rows if isinstance(tensor, Blocks) else tensor):
-                    put(data := raw(chunk.to(tensor.dtype)))
-                    advance(len(data))
-            put(bytes(-file.tell() % writer.data_alignment))
-            file.flush()
-            os.fsync(file.fileno())
-        return sha.hexdigest()
-
-    def _header(self, shard: Shard, path: Path) -> GGUFWriter:
+    def write_header(self, shard: Shard, path: Path) -> Iterable[Lazy]:
         writer, part = listing(shard.tensors, path), _PART.fullmatch(shard.file)
         writer.kv_data = [{} if part and int(part[2]) > 1 else dict(self.metadata)]
         if part:
             writer.add_key_value(Keys.Split.LLM_KV_SPLIT_NO, int(part[2]) - 1, GGUFValueType.UINT16)
             writer.add_key_value(Keys.Split.LLM_KV_SPLIT_COUNT, int(part[3]), GGUFValueType.UINT16)
             writer.add_key_value(Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT, self.tensor_count, GGUFValueType.INT32)
-        try:
+        with closing(writer):
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-        finally:
-            writer.close()
-        return writer
-
-    def write_index(self, shards: Sequence[Shard], folder: Path) -> None:
-        """Write nothing: the files' names say how many they are."""
-
-    def open(self, files: Files) -> dict[str, Stored]:
-        return {name: tensor.stored for name, tensor in read_model(files).tensors.items()}
-
-
-class Listed(NamedTuple):
-    kind: str
-    shape: tuple[int, ...]  # of its values
+        return shard.tensors.values()
 
 
 def listing(tensors: Mapping[str, Lazy], path: Path | None = None) -> GGUFWriter:
     """Return a writer that knows these tensors' names, types and shapes."""
     writer, floats = GGUFWriter(path, "unset"), {dtype: kind for kind, dtype in FLOAT_TYPES.items()}
     for name, tensor in tensors.items():
-        kind, unit = (tensor.kind, np.uint8) if isinstance(tensor, Blocks) else (floats[tensor.dtype], np.float32)
+        blocks = getattr(tensor, "kind", None)
+        kind, unit = (blocks, np.uint8) if blocks else (floats[tensor.dtype], np.float32)
         writer.add_tensor_info(name, tensor.shape, np.dtype(unit), nbytes(tensor), GGMLQuantizationType[kind.upper()])
     return writer
-
-
-def entries(tensors: Mapping[str, Lazy]) -> dict[str, Listed]:
-    """Return what a file's header will say of each tensor."""
-    infos = listing(tensors).tensors[0]
-    return {name: Listed(info.dtype.name.lower(), tuple(info.shape)) for name, info in infos.items()}
 
 
 def type_name(entry: GGUFValue) -> str:
@@ -142,15 +105,17 @@ def _value_bytes(values: Sequence[Any], kind: GGUFValueType) -> int:
     return len(values) * np.dtype(kind.name.lower()).itemsize
 
 
+def _part_names(stem: str, count: int) -> list[str]:
+    return [f"{stem}-{number:05d}-of-{count:05d}{STANDALONE_SUFFIX}" for number in range(1, count + 1)]
+
+
 def models_in(files: Files) -> dict[str, list[str]]:
     """Return the files of each model, by the name of its first. A vision projector is no model."""
     models: dict[str, list[str]] = {}
     for file in (file for file in files.sizes if file.endswith(STANDALONE_SUFFIX) and "mmproj" not in file.lower()):
         part = _PART.fullmatch(file)
-        parts = (
-            [f"{part[1]}-{n:05d}-of-{part[3]}{STANDALONE_SUFFIX}" for n in range(1, int(part[3]) + 1)] if part else []
-        )
-        models.setdefault((parts or [file])[0], parts or [file])
+        parts = (part and _part_names(part[1], int(part[3]))) or [file]
+        models.setdefault(parts[0], parts)
     return models
 
 

@@ -9,6 +9,7 @@ from quantize.families.family import LlamaCpp
 from quantize.jsonfile import Json
 from quantize.source.matrices import family
 
+EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
 _SIDES = ("gate", "up", "down")
 _ENDS = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
 _LAYER = {

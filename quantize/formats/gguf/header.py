@@ -5,8 +5,7 @@ The `gguf` package's reader maps the whole file, which a hub's is not here, and 
 
 import math
 import struct
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,9 +17,8 @@ from quantize.source.files import Files
 from quantize.source.tensors import Stored, nbytes
 
 FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-_FIRST_READ, _LARGEST_HEADER, _MOST_ENTRIES, _MOST_STRINGS = 2**24, 2**28, 100_000, 4_000_000
+_FIRST_READ, _LARGEST_HEADER, _MOST_ENTRIES, _MOST_VALUES = 2**24, 2**28, 100_000, 4_000_000
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_LONGEST_LIST = 4096  # a longer array is decoded only when it is used
 
 
 @dataclass(frozen=True)
@@ -38,39 +36,15 @@ class GgufTensor:
 class Header:
     metadata: Json
     tensors: dict[str, GgufTensor]
-    types: dict[str, str] = field(default_factory=dict)  # of each key, such as UINT32 or ARRAY of STRING
-    flaws: tuple[str, ...] = ()  # in the file's layout: we can read it, and llama.cpp will not
-
-
-@dataclass(frozen=True)
-class LongArray:
-    """An array such as a vocabulary, kept as the file has it."""
-
-    kind: int
-    count: int
-    data: bytes = field(repr=False)
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __iter__(self) -> Iterator[Any]:
-        if self.kind != GGUFValueType.STRING:
-            yield from struct.unpack(f"<{self.count}{_NUMBERS[self.kind]}", self.data)
-            return
-        end = 0
-        for _ in range(self.count):
-            start = end + 8
-            end = start + int.from_bytes(self.data[end:start], "little")
-            yield _text(self.data[start:end])
-
-
-def _text(data: bytes) -> str:
-    return data.decode("utf-8", "backslashreplace")
+    types: dict[str, str]  # of each key, such as UINT32 or ARRAY of STRING
+    flaws: tuple[str, ...]  # in the file's layout: we can read it, and llama.cpp will not
 
 
 class _Cursor:
+    """Reads a header's values in turn, and fetches more of the file when it has to."""
+
     def __init__(self, files: Files, file: str) -> None:
-        self._files, self._file, self.at = files, file, 0
+        self._files, self._file, self.at, self._array_values = files, file, 0, 0
         self._data = files.head(file, min(_FIRST_READ, files.sizes[file]))
 
     def skip(self, count: int) -> int:
@@ -86,30 +60,30 @@ class _Cursor:
         return struct.unpack_from(f"<{form}", self._data, start)
 
     def string(self) -> str:
-        start = self.skip(self.numbers("Q")[0])
-        return _text(self._data[start : self.at])
-
-    def scalar(self, kind: int) -> Any:
-        return self.string() if kind == GGUFValueType.STRING else self.numbers(_NUMBERS[kind])[0]
+        start = self.skip(8)
+        start = self.skip(int.from_bytes(self._data[start : self.at], "little"))
+        return self._data[start : self.at].decode("utf-8", "backslashreplace")
 
     def value(self) -> tuple[Any, str]:
         """Read a key's value, and the name of its type."""
         (kind,) = self.numbers("I")
         if kind != GGUFValueType.ARRAY:
-            return self.scalar(kind), GGUFValueType(kind).name
+            return self._values(kind, 1)[0], GGUFValueType(kind).name
         kind, count = self.numbers("IQ")
-        if kind == GGUFValueType.ARRAY or count > _MOST_STRINGS:
-            raise ValueError(f"it has a nested array, or one of over {_MOST_STRINGS:,} values")
-        type_name, start = f"ARRAY of {GGUFValueType(kind).name}", self.at
-        if count <= _LONGEST_LIST:
-            return [self.scalar(kind) for _ in range(count)], type_name
+        self._array_values += count
+        if kind == GGUFValueType.ARRAY or self._array_values > _MOST_VALUES:
+            raise ValueError(f"it has a nested array, or arrays of over {_MOST_VALUES:,} values")
+        return self._values(kind, count), f"ARRAY of {GGUFValueType(kind).name}"
+
+    def _values(self, kind: int, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:
-            for _ in range(count):
-                self.skip(8)
-                self.skip(int.from_bytes(self._data[self.at - 8 : self.at], "little"))
-        else:
-            self.skip(count * struct.calcsize(_NUMBERS[kind]))
-        return LongArray(kind, count, self._data[start : self.at]), type_name
+            return [self.string() for _ in range(count)]
+        return list(self.numbers(f"{count}{_NUMBERS[kind]}"))
+
+
+def byte_shape(kind: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind.upper()]]
+    return *shape[:-1], shape[-1] // block * block_bytes
 
 
 def read_gguf(files: Files, file: str) -> Header:
@@ -137,26 +111,18 @@ def _read(files: Files, file: str) -> Header:
         sizes, (code, offset) = cursor.numbers(f"{axes}Q"), cursor.numbers("IQ")
         entries.append((name, sizes[::-1], code, offset))
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
-    start, tensors = cursor.at + -cursor.at % alignment, {}
+    start, tensors, end, has_gaps = cursor.at + -cursor.at % alignment, {}, 0, False
     for name, shape, code, offset in entries:
-        kind = (known := GGMLQuantizationType(code)).name.lower()
-        block, block_bytes = GGML_QUANT_SIZES[known]
-        held = shape if kind in FLOAT_TYPES else (*shape[:-1], shape[-1] // block * block_bytes)
+        kind = GGMLQuantizationType(code).name.lower()
+        held = shape if kind in FLOAT_TYPES else byte_shape(kind, shape)
         stored = Stored(files, file, start + offset, FLOAT_TYPES.get(kind, torch.uint8), held)
-        if shape[-1] % block or not math.prod(shape) or name in tensors:
+        if shape[-1] % GGML_QUANT_SIZES[code][0] or not math.prod(shape) or name in tensors:
             raise ValueError(f"{name} is listed twice, or its shape {list(shape)} does not fit {kind}")
         if stored.offset + nbytes(stored) > files.sizes[file]:
             raise ValueError(f"it is cut off before the end of {name}")
         tensors[name] = GgufTensor(kind, shape, stored)
+        has_gaps, end = has_gaps or offset != end, offset + nbytes(stored) + -nbytes(stored) % alignment
     flaws = [] if len(typed) == key_count else [f"{file} lists a key twice"]
-    if not _is_contiguous(tensors, start, alignment):
+    if has_gaps:
         flaws.append(f"the tensors in {file} do not follow each other as they are listed")
     return Header(metadata, tensors, {key: name for key, (_, name) in typed.items()}, tuple(flaws))
-
-
-def _is_contiguous(tensors: dict[str, GgufTensor], start: int, alignment: int) -> bool:
-    for tensor in tensors.values():
-        if tensor.stored.offset != start:
-            return False
-        start += nbytes(tensor.stored) + -nbytes(tensor.stored) % alignment
-    return True

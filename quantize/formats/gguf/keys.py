@@ -11,6 +11,7 @@ from quantize.formats.gguf.families import GRAPHS
 from quantize.jsonfile import Json
 
 _MOST_LAYERS, _MOST_EXPERTS = 512, 512
+PERIOD = "attention.sliding_window_pattern"  # one layer in so many has full attention
 _EPSILON = "attention.layer_norm_rms_epsilon"
 _REQUIRED = ("context_length", "embedding_length", "block_count", "attention.head_count", _EPSILON)
 _POSITIVE_COUNTS = (
@@ -34,12 +35,7 @@ _NUMBERS = (
 _TYPES = dict.fromkeys(_POSITIVE_COUNTS + _COUNTS, "UINT32") | dict.fromkeys(_POSITIVE_NUMBERS + _NUMBERS, "FLOAT32")
 _TYPES |= {"expert_weights_norm": "BOOL", "attention.causal": "BOOL", "rope.scaling.type": "STRING"}
 # These may also be arrays, with a value for each layer.
-BY_LAYER = (
-    "feed_forward_length",
-    "attention.head_count",
-    "attention.head_count_kv",
-    "attention.sliding_window_pattern",
-)
+BY_LAYER = ("feed_forward_length", "attention.head_count", "attention.head_count_kv", PERIOD)
 # llama.cpp takes a DeepSeek of this many layers for V2-Lite, whose queries have no low rank.
 _LITE_LAYERS, _LITE_KANANA = (26, 27), (48, 128_256)
 
@@ -60,7 +56,7 @@ def with_defaults(architecture: str, keys: Json) -> Json:
         "rope.dimension_count": keys["attention.key_length"],
         "rope.freq_base": 10000.0,
         "rope.freq_base_swa": 10000.0,
-        "attention.sliding_window_pattern": graph.window_period,
+        PERIOD: graph.window_period,
         "full_attention_interval": 4,
         "expert_weights_norm": False,
     }
@@ -134,7 +130,7 @@ def _attention_faults(graph: LlamaCpp, keys: Json) -> Iterator[str]:
     may_be_partial = graph.has_linear_attention or graph.has_latent_attention
     if rotated % 2 or rotated > size or (rotated < size and not may_be_partial):
         yield f"it rotates {rotated} dimensions of heads of size {size}"
-    period = keys["attention.sliding_window_pattern"]
+    period = keys[PERIOD]
     if graph.window_period and keys.get("attention.sliding_window") and not 1 < period <= keys["block_count"]:
         yield "it must have both layers with a sliding window and layers with full attention"
     if graph.has_linear_attention:

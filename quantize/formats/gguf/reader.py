@@ -1,8 +1,8 @@
-"""Shows a GGUF file, ours or anyone's, as the weights of a transformers model."""
+"""Reads a GGUF model, ours or anyone's: as the weights of a transformers model, or as a description."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -15,34 +15,29 @@ from calibrators.formats import Scheme
 from calibrators.formats.ggml import Ggml
 from quantize.engine.model.architecture import decoder_settings
 from quantize.errors import QuantizeError
-from quantize.formats.base import Checkpoint, EmbeddedTokenizer, Format
-from quantize.formats.gguf import blocks, loadability, rotary, settings
+from quantize.formats.base import Checkpoint, Format
+from quantize.formats.description import Description, Storage, file_counts
+from quantize.formats.gguf import blocks, keys, loadability, rotary, settings
 from quantize.formats.gguf.container import read_model
-from quantize.formats.gguf.families import FAMILIES, Family, family_in, is_stack
-from quantize.formats.gguf.graphs import EMBEDDINGS
+from quantize.formats.gguf.families import EMBEDDINGS, FAMILIES, Family, family_in, is_stack
 from quantize.formats.gguf.header import FLOAT_TYPES, GgufTensor, Header
-from quantize.formats.gguf.keys import own_keys
-from quantize.formats.gguf.stored_vocabulary import is_reproducible, stored_names, stored_tokens
-from quantize.formats.gguf.transforms import Transforms, halves, whole
+from quantize.formats.gguf.transforms import Transforms, halves, joined_name
 from quantize.formats.layouts.foreign import decodable
 from quantize.formats.reading import as_problems
 from quantize.jsonfile import Json
 from quantize.source.files import Files
-from quantize.source.tensors import Computed, Lazy
+from quantize.source.tensors import Computed, Lazy, Stored, nbytes
 from quantize.source.weights import Packed, Weights, check_counts
-from quantize.tokens.loading import loading, require_usable
 
-# llama.cpp loads these, but transformers has no place for them.
-_UNUSED = (".input_scale",)
 _NOT_LOADED = "llama.cpp would not load it: "
 
 
-def family_for(header: Header) -> Family | None:
+def _family_for(header: Header) -> Family | None:
     architecture, has_experts = header.metadata.get("general.architecture"), any(map(is_stack, header.tensors))
     return family_in(architecture, has_experts) or family_in(architecture, not has_experts)
 
 
-def without_mtp(header: Header) -> Header:
+def _without_mtp(header: Header) -> Header:
     """Leave out the layers that predict further tokens, which llama.cpp's converter counts among the blocks."""
     prefix = f"{header.metadata.get('general.architecture')}."
     blocks, extra = (header.metadata.get(prefix + key) for key in ("block_count", "nextn_predict_layers"))
@@ -56,15 +51,16 @@ def without_mtp(header: Header) -> Header:
 def read(format: Format, files: Files, f16_is_plain: bool = False) -> Checkpoint:
     """Read a model. F16 matrices count as quantized modules, as in a run that writes them, unless `f16_is_plain`."""
     files = replace(files, sizes={file: size for file, size in files.sizes.items() if file != "config.json"})
-    header = without_mtp(whole_file := read_model(files))
-    if (family := family_for(header)) is None:
+    header = _without_mtp(whole_file := read_model(files))
+    if (family := _family_for(header)) is None:
         known = ", ".join(dict.fromkeys(family.architecture for family in FAMILIES.values()))
         raise QuantizeError(
             f"{files.name} is a GGUF model of architecture {header.metadata.get('general.architecture')}. "
             f"Only these can be read: {known}."
         )
     stored = {name: tensor.stored for name, tensor in whole_file.tensors.items()}
-    key_faults = loadability.key_faults(family.architecture, header.metadata, header.types)
+    given = (keys.own_keys(family.architecture, entries) for entries in (header.metadata, header.types))
+    key_faults = keys.faults(family.architecture, *given)
     if key_faults or EMBEDDINGS not in header.tensors:
         problems = tuple(_NOT_LOADED + fault for fault in key_faults or [f"it lacks {EMBEDDINGS}"])
         return Checkpoint(format, Weights(files, {"model_type": family.model_type}, stored, {}), problems)
@@ -84,23 +80,14 @@ def read(format: Format, files: Files, f16_is_plain: bool = False) -> Checkpoint
     return Checkpoint(format, Weights(files, config, stored, tensors, mtp), problems, parts)
 
 
-def embedded_tokenizer(files: Files) -> EmbeddedTokenizer:
-    keys = read_model(files).metadata
-    kind, tokens = " ".join(str(keys.get(f"tokenizer.ggml.{key}")) for key in ("model", "pre")), None
-    if is_reproducible(keys):
-        with loading(files.name, "tokenizer"):
-            tokens = stored_tokens(keys)
-        require_usable(tokens.tokenizer, files.name)
-    return EmbeddedTokenizer(kind, stored_names(keys), tokens)
-
-
 def audit(files: Files) -> Iterator[str]:
     """Say why llama.cpp would reject or misread a model that `read` has found no problem in."""
-    header = without_mtp(read_model(files))
+    header = _without_mtp(read_model(files))
     architecture = header.metadata["general.architecture"]
+    listed = {name: (tensor.shape, tensor.kind) for name, tensor in header.tensors.items()}
     faults = (
         *header.flaws,
-        *loadability.network_faults(architecture, header.metadata, header.tensors),
+        *loadability.network_faults(architecture, header.metadata, listed),
         *loadability.vocabulary_faults(header.metadata, header.types),
     )
     yield from (_NOT_LOADED + fault for fault in faults)
@@ -108,12 +95,10 @@ def audit(files: Files) -> Iterator[str]:
 
 
 def _config(family: Family, header: Header, origin: str) -> Json:
-    keys, tokens = own_keys(family.architecture, header.metadata), header.tensors[EMBEDDINGS].shape[0]
-    divisors = header.tensors.get(rotary.FACTORS)
+    given, tokens = keys.own_keys(family.architecture, header.metadata), header.tensors[EMBEDDINGS].shape[0]
+    divisors = _read_alone(header.tensors[rotary.FACTORS].stored).float() if rotary.FACTORS in header.tensors else None
     try:
-        config = settings.read(
-            family, keys, header.tensors, tokens, divisors.stored.read().float() if divisors else None
-        )
+        config = settings.read(family, given, header.tensors, tokens, divisors)
     except (KeyError, ValueError, TypeError, ZeroDivisionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise QuantizeError(f"The GGUF model in {origin} cannot be read: {cause}.") from error
@@ -121,12 +106,17 @@ def _config(family: Family, header: Header, origin: str) -> Json:
     return config | {f"{end}_token_id": header.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("bos", "eos")}
 
 
+def _read_alone(tensor: Stored) -> Tensor:
+    """Read a small tensor, if possible without downloading the file that it is in."""
+    data = tensor.files.missing_bytes([tensor.file]) and tensor.peek(0, nbytes(tensor))
+    return torch.frombuffer(bytearray(data), dtype=tensor.dtype) if data else tensor.read()
+
+
 def _tokenizer_problems(header: Header, config: Json) -> Iterator[str]:
-    keys = header.metadata
-    tokens = keys.get("tokenizer.ggml.tokens")
-    if (count := len(tokens) if isinstance(tokens, Sized) else 0) != config["vocab_size"]:
+    tokens = header.metadata.get("tokenizer.ggml.tokens")
+    if (count := len(tokens) if isinstance(tokens, list) else 0) != config["vocab_size"]:
         yield f"It has {count:,} tokens, and an embedding table of {config['vocab_size']:,} rows"
-    if keys.get("tokenizer.ggml.model") == "gpt2" and "tokenizer.ggml.pre" not in keys:
+    if header.metadata.get("tokenizer.ggml.model") == "gpt2" and "tokenizer.ggml.pre" not in header.metadata:
         yield "It names no pre-tokenizer, so llama.cpp would split its text wrongly"
 
 
@@ -136,7 +126,7 @@ def _scale_name(name: str) -> str:
 
 def _parts(name: str, all_tensors: Mapping[str, GgufTensor]) -> tuple[str, ...]:
     """Return the stored tensors that are read together with this one, itself among them."""
-    names = halves(joined) if (joined := whole(name)) else (name, _scale_name(name))
+    names = halves(joined) if (joined := joined_name(name)) else (name, _scale_name(name))
     return tuple(part for part in names if part in all_tensors)
 
 
@@ -145,9 +135,9 @@ def _as_on_hub(
 ) -> Iterator[tuple[str, Lazy]]:
     """Yield what one of the file's tensors is to transformers, by name. A stack gives a matrix for each expert."""
     tensor, scale = all_tensors[name], all_tensors.get(_scale_name(name)) if name.endswith(".weight") else None
-    if name == rotary.FACTORS or name.endswith((".scale", *_UNUSED)):
+    if name == rotary.FACTORS or name.endswith((".scale", ".input_scale")):  # transformers has no place for these
         return
-    joined = whole(name)
+    joined = joined_name(name)
     if (ours := transforms.family.to_hub(joined or name)) is None:
         raise ValueError(f"{transforms.family.model_type} has no place for it")
     if joined:
@@ -200,6 +190,36 @@ def _values(tensor: GgufTensor) -> Tensor:
     try:
         return torch.from_numpy(dequantize(tensor.stored.read().numpy(), GGMLQuantizationType[tensor.kind.upper()]))
     except NotImplementedError as error:
-        raise QuantizeError(
-            f"{tensor.stored.file} has tensors of type {tensor.kind}, which cannot be decoded."
-        ) from error
+        raise QuantizeError(f"{tensor.stored.file} has {tensor.kind} tensors, which cannot be decoded.") from error
+
+
+def describe(files: Files) -> Description:
+    """Describe a model of any architecture. Its modules get their names on the hub, if the family is known."""
+    header = _without_mtp(whole_file := read_model(files))
+    family, modules, plain = _family_for(header), {}, []
+    for name, tensor in header.tensors.items():
+        if name.endswith(".weight") and len(tensor.shape) > 1 and not joined_name(name):
+            module = ((family and family.to_hub(name)) or name).removesuffix(".weight").replace(".{}", "")
+            if tensor.kind in ("f32", "bf16"):
+                plain.append(module)
+            else:
+                modules[module] = Storage("nvfp4_w4a16" if tensor.kind == "nvfp4" else tensor.kind)
+    untold = []
+    if any(".attn_k_b." in name for name in header.tensors):
+        untold.append("The types of attn_k_b and attn_v_b, which are written here unquantized.")
+    if header is not whole_file:
+        untold.append("Its MTP layers, which are not written here.")
+    architecture = header.metadata.get("general.architecture")
+    stored = {name: tensor.stored for name, tensor in header.tensors.items()}
+    return Description(
+        files.name,
+        f"checkpoint (gguf, {architecture})",
+        "gguf",
+        modules,
+        tuple(plain),
+        counts=file_counts(files, stored),
+        tensors={name: (loadability.squeezed(tensor.shape), tensor.kind) for name, tensor in header.tensors.items()},
+        unsupported=() if family else (f"the architecture {architecture}",),
+        untold=tuple(untold),
+        stored=stored,
+    )

@@ -13,9 +13,8 @@ from torch import Tensor
 from quantize.engine.model.architecture import decoder_settings, head_size
 from quantize.errors import brief
 from quantize.formats.gguf import rotary
-from quantize.formats.gguf.families import Family
-from quantize.formats.gguf.graphs import HEAD
-from quantize.formats.gguf.keys import BY_LAYER, with_defaults
+from quantize.formats.gguf.families import HEAD, Family
+from quantize.formats.gguf.keys import BY_LAYER, PERIOD, with_defaults
 from quantize.formats.gguf.rotary import Rotary
 from quantize.jsonfile import Json
 
@@ -41,7 +40,6 @@ _ASSUMED = (
     *("norm_topk_prob", "decoder_sparse_step", "mlp_only_layers", "routed_scaling_factor"),
     *("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"),
 )
-_PERIOD = "attention.sliding_window_pattern"
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _SIGMOID = 2
 # transformers gives DeepSeek's two latent norms an epsilon of 1e-6, and llama.cpp that of the other norms.
@@ -108,7 +106,7 @@ def read(family: Family, given: Json, tensors: Collection[str], tokens: int, div
     config |= graph.fixed_settings
     rope = config["rope_parameters"] = rotary.read(keys, divisors, graph.has_latent_attention)
     if graph.window_period:
-        config["layer_types"] = _every(keys[_PERIOD] if config.get("sliding_window") else 1, layers, _SLIDING)
+        config["layer_types"] = _every(keys[PERIOD] if config.get("sliding_window") else 1, layers, _SLIDING)
     if graph.has_linear_attention:
         config["linear_value_head_dim"] = keys["ssm.state_size"]
         config["layer_types"] = _every(keys["full_attention_interval"], layers, _LINEAR)
@@ -179,7 +177,7 @@ def _window_keys(family: Family, config: Any) -> Json:
         return {_WINDOW_KEY: config.max_position_embeddings} if is_required else {}
     if config.layer_types == _every(family.graph.window_period, config.num_hidden_layers, _SLIDING):
         return {_WINDOW_KEY: config.sliding_window}
-    return {_WINDOW_KEY: config.sliding_window, _PERIOD: [*config.layer_types, _FULL].index(_FULL) + 1}
+    return {_WINDOW_KEY: config.sliding_window, PERIOD: [*config.layer_types, _FULL].index(_FULL) + 1}
 
 
 def _sections(rotation: Rotary) -> list[int]:

@@ -95,7 +95,7 @@ def halves(name: str) -> tuple[str, ...]:
     return tuple(name.replace(_module(name), half) for half in _HALVES.get(_module(name), ()))
 
 
-def whole(name: str) -> str | None:
+def joined_name(name: str) -> str | None:
     """Name the tensor that this one is a half of, if it is."""
     names = (name.replace(_module(name), joined) for joined, both in _HALVES.items() if _module(name) in both)
     return None if name.endswith("_exps.weight") else next(names, None)

@@ -4,20 +4,20 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 
-from gguf import GGUFWriter, Keys, TokenType
+from gguf import GGUFValue, GGUFWriter, Keys, TokenType
 
 from quantize.errors import some
-from quantize.formats.gguf import stop_tokens
 from quantize.formats.gguf.splitting import name_of_splitter, splitter_named
-from quantize.formats.gguf.stored_vocabulary import is_reproducible, stored_tokens
-from quantize.formats.gguf.token_differences import chat_ids, differences
+from quantize.formats.gguf.stored_vocabulary import known_by_text, stop_ids_in, stop_keys, stored_tokens
 from quantize.jsonfile import Json
 from quantize.source.files import Files
 from quantize.source.matrices import text_config
 from quantize.tokens import ModelTokens, has_tokenizer, probes
 from quantize.tokens.loading import filler, has_own_code, read_settings
-from quantize.tokens.model_tokens import read_tokens_without_code
+from quantize.tokens.model_tokens import pick_template, read_tokens_without_code
+from quantize.tokens.rendering import render
 from quantize.tokens.sentencepiece_model import SPACE_MARK
 
 _KEY = Keys.Tokenizer
@@ -25,6 +25,15 @@ _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _IDLE_MERGE = "\u2400 \u2400"  # llama.cpp needs one merge at least, and no byte is spelled with this sign
 # llama.cpp takes a model with such a name for one whose added tokens swallow the space after them.
 _PHI_3 = re.compile(r"(phi)-?(3)", re.IGNORECASE)
+_CHAT = [{"role": role, "content": probes.SENTENCE} for role in ("user", "assistant", "user")]
+_KINDS_OF_TEXT = {
+    probes.WORDS: "words with capitals, digits or other scripts",
+    probes.SPACES: "line ends and runs of spaces",
+    probes.MARKS: "words with combining marks, as in Hindi",
+    probes.UNNORMALIZED: "text that the source normalizes, such as accents that are written apart from their letters",
+    f" {probes.SENTENCE}": "text that begins with a space",
+}
+_AROUND_ADDED_TOKEN = ("a{}a", "a {} a", "a\n{}\na")
 
 
 class Vocabulary:
@@ -33,10 +42,10 @@ class Vocabulary:
     A tokenizer that llama.cpp has no equal of raises ValueError.
     """
 
-    def __init__(self, files: Files, pre_tokenizer: str | None) -> None:
+    def __init__(self, files: Files, pre_tokenizer: str | None, rows: int) -> None:
         if not has_tokenizer(files):
             raise ValueError("it has no tokenizer.json, tokenizer.model or vocab.json; copy them into its folder")
-        self._folder = files.folder()
+        self._folder, self._rows = files.folder(), rows
         self._source = read_tokens_without_code(self._folder)
         self._tokenizer = self._source.tokenizer
         if not hasattr(self._tokenizer, "backend_tokenizer"):
@@ -53,52 +62,54 @@ class Vocabulary:
         self.pre_tokenizer = pre_tokenizer or ("default" if self.is_sentencepiece else name_of_splitter(self._backend))
         self._added = self._backend.get_added_tokens_decoder()
         self._unknown = {self._model["unk_token"], self._tokenizer.unk_token}
-        self._stored: dict[int, ModelTokens | None] = {}
+        self._stop_ids = [index for index in self._source.stop_ids if index < rows]
+        self._tokens, self._kinds = self._table()
 
-    def problems(self, rows: int) -> Iterator[str]:
+    def problems(self) -> Iterator[str]:
         """Yield why the file cannot be written, if it cannot."""
         before, after = self._source.frame
         ordinary = (index for index in self._model["vocab"].values() if index not in self._added)
-        needed = [*ordinary, *before, *after, *chat_ids(self._source), *chat_ids(self._source, has_tools=True)]
-        if (highest := max(needed)) >= rows:
+        needed = [*ordinary, *before, *after, *_chat_ids(self._source), *_chat_ids(self._source, has_tools=True)]
+        if (highest := max(needed)) >= self._rows:
             yield (
-                f"the tokenizer gives token {highest:,} for plain text or chats, and the model knows only {rows:,}. "
-                "Put the model's own tokenizer files in its folder."
+                f"the tokenizer gives token {highest:,} for plain text or chats, and the model knows only "
+                f"{self._rows:,}. Put the model's own tokenizer files in its folder."
             )
             return
-        stored = None if self._is_named_by_user else self._as_stored(rows)
+        stored = None if self._is_named_by_user else self._stored
         if stored and stored.encode(probes.WORDS) != self._source.encode(probes.WORDS):
             yield "llama.cpp would give ordinary words other tokens than the source does. Choose another export."
 
-    def warnings(self, rows: int) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         """Yield each way in which llama.cpp will tokenize or stop otherwise than the source."""
-        if beyond := [token.content for index, token in sorted(self._added.items()) if index >= rows]:
+        if beyond := [token.content for index, token in sorted(self._added.items()) if index >= self._rows]:
             yield f"The embedding table has no row for {some(beyond)}, so to llama.cpp that is plain text."
         if has_own_code(read_settings(self._folder)):
             yield "llama.cpp does not run the tokenizer's own code: its tokens are those of the vocabulary's file."
-        if stored := self._as_stored(rows):
-            yield from differences(self._source, stored)
+        if stored := self._stored:
+            yield from _differences(self._source, stored)
         else:
             yield f"Whether llama.cpp's {self.pre_tokenizer} gives the source's tokens was not checked."
         if (splitter := splitter_named(self.pre_tokenizer)) and splitter.splits_at_marks:
             yield f"llama.cpp's {self.pre_tokenizer} splits words at combining marks, as in Hindi; the source does not."
-        tokens, wanted = self._tokens(rows)[0], self._stop_ids(rows)
-        stops = stop_tokens.stop_ids_in(self._keys(rows), tokens)
-        if missed := [f"{tokens[index]} ({index})" for index in wanted if index not in stops]:
+        stops = stop_ids_in(self._values, self._tokens)
+        if missed := [f"{self._tokens[index]} ({index})" for index in self._stop_ids if index not in stops]:
             yield (
                 f"llama.cpp cannot be told of all the model's stop tokens, and will not stop at {some(missed)}. "
                 'Give llama-server --special, and those texts as "stop" in each request.'
             )
-        if not wanted:
+        if not self._stop_ids:
             yield "The model names no stop token, so llama.cpp will stop at tokens of its own choosing."
 
-    def add_to(self, writer: GGUFWriter, rows: int) -> None:
-        """Add the keys. The tokens are padded or cut to `rows`."""
-        tokens, kinds = self._tokens(rows)
+    @cached_property
+    def keys(self) -> dict[str, GGUFValue]:
+        """The file's keys for the tokenizer. The tokens are padded or cut to the embedding table's rows."""
+        writer, tokens = GGUFWriter(None, "unset"), self._tokens
+        writer.kv_data[0].clear()
         writer.add_tokenizer_model("llama" if self.is_sentencepiece else "gpt2")
         writer.add_tokenizer_pre(self.pre_tokenizer)
         writer.add_token_list(tokens)
-        writer.add_token_types(kinds)
+        writer.add_token_types(self._kinds)
         merges = self._model["merges"]
         if self.is_sentencepiece:  # llama.cpp merges the pair whose token scores highest
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
@@ -106,7 +117,7 @@ class Vocabulary:
             writer.add_add_space_prefix(self._tokenizer.tokenize("a")[0].startswith(SPACE_MARK))
         else:
             writer.add_token_merges([" ".join(pair) for pair in merges] or [_IDLE_MERGE])
-        ids = self._special_ids(rows, tokens)
+        ids = self._special_ids()
         for key, index in ids.items():
             writer.add_uint32(key, index)
         before, after = self._source.frame
@@ -115,13 +126,15 @@ class Vocabulary:
         writer.add_add_bos_token(_KEY.BOS_ID in ids and (bool(before) or asks_for_bos))
         writer.add_add_eos_token(after == (ids.get(_KEY.EOS_ID),))
         self._add_templates(writer, {"bos_token": ids.get(_KEY.BOS_ID), "eos_token": ids.get(_KEY.EOS_ID)})
-        name = writer.kv_data[0].get(Keys.General.NAME)
-        if name and not any(token.rstrip for token in self._added.values()):
-            name.value = _PHI_3.sub(r"\1 \2", name.value)
+        return writer.kv_data[0]
 
-    def _tokens(self, rows: int) -> tuple[list[str], list[TokenType]]:
+    def harmless_name(self, name: str) -> str:
+        """Return the model's name, spelled so that it does not change how llama.cpp tokenizes."""
+        return name if any(token.rstrip for token in self._added.values()) else _PHI_3.sub(r"\1 \2", name)
+
+    def _table(self) -> tuple[list[str], list[TokenType]]:
         """Return each row's text and type. llama.cpp aborts at a text that occurs twice, so none does."""
-        entries = [self._entry(index) for index in range(rows)]
+        entries = [self._entry(index) for index in range(self._rows)]
         counts = Counter(token for token, _ in entries)
         tokens = [
             token if counts[token] == 1 or kind != TokenType.UNUSED else f"{token}{index}"
@@ -150,10 +163,7 @@ class Vocabulary:
             return spaced, TokenType.USER_DEFINED
         return token, TokenType.NORMAL
 
-    def _stop_ids(self, rows: int) -> list[int]:
-        return [index for index in self._source.stop_ids if index < rows]
-
-    def _special_ids(self, rows: int, tokens: list[str]) -> Json:
+    def _special_ids(self) -> Json:
         before, after = self._source.frame
         config = read_settings(self._folder, "config.json")
         configured = (section.get("bos_token_id") for section in (config, text_config(config)))
@@ -164,9 +174,9 @@ class Vocabulary:
             _KEY.PAD_ID: self._tokenizer.pad_token_id,
         }
         # llama.cpp can append only its EOS, so a stop token that the source appends comes first.
-        stop_ids = sorted(self._stop_ids(rows), key=lambda index: (index,) != after)
-        in_table = {key: index for key, index in ids.items() if index in range(rows)}
-        return in_table | stop_tokens.stop_keys(stop_ids, tokens)
+        stop_ids = sorted(self._stop_ids, key=lambda index: (index,) != after)
+        in_table = {key: index for key, index in ids.items() if index in range(self._rows)}
+        return in_table | stop_keys(stop_ids, self._tokens)
 
     def _add_templates(self, writer: GGUFWriter, given: Json) -> None:
         """Add the templates. llama.cpp gives them only the special tokens in `given`, so they set the others."""
@@ -187,12 +197,66 @@ class Vocabulary:
                 writer.add_string(_KEY.CHAT_TEMPLATE_N.format(name=names[-1]), lines + template)
         writer.add_array(_KEY.CHAT_TEMPLATES, names)
 
-    def _keys(self, rows: int) -> Json:
-        self.add_to(writer := GGUFWriter(None, "unset"), rows)
-        return {key: entry.value for key, entry in writer.kv_data[0].items()}
+    @property
+    def _values(self) -> Json:
+        return {key: entry.value for key, entry in self.keys.items()}
 
-    def _as_stored(self, rows: int) -> ModelTokens | None:
-        """Return what llama.cpp will make of the keys, if that is known."""
-        if rows not in self._stored:
-            self._stored[rows] = stored_tokens(keys) if is_reproducible(keys := self._keys(rows)) else None
-        return self._stored[rows]
+    @cached_property
+    def _stored(self) -> ModelTokens | None:
+        """What llama.cpp will make of the keys, if that is known."""
+        return stored_tokens(self._values)
+
+
+def _chat_ids(tokens: ModelTokens, has_tools: bool = False) -> list[int]:
+    """Return the ids of a short conversation, or none if there is no template that takes it."""
+    source = pick_template(tokens.templates, has_tools)
+    tools = [probes.TOOL] if has_tools else []
+    return tokens.encode((source and render(tokens.tokenizer, source, _CHAT, tools, generation=True)) or "")
+
+
+def _differences(source: ModelTokens, stored: ModelTokens) -> Iterator[str]:
+    """Yield a sentence for each difference. `stored` is what llama.cpp makes of the file."""
+    if kinds := [kind for text, kind in _KINDS_OF_TEXT.items() if source.encode(text) != stored.encode(text)]:
+        yield f"llama.cpp gives other tokens than the source for {', and for '.join(kinds)}."
+    yield from _around_added_tokens(source, stored)
+    yield from _in_the_frame(source, stored)
+    added, names = source.tokenizer.get_added_vocab(), stored.tokenizer.get_vocab()
+    if ordinary := [name for name in known_by_text(names) if name not in added and names[name] not in source.stop_ids]:
+        yield f"llama.cpp takes {some(sorted(ordinary))} for a stop token, though to the source it is ordinary text."
+
+
+def _around_added_tokens(source: ModelTokens, stored: ModelTokens) -> Iterator[str]:
+    ids = set(source.tokenizer.get_added_vocab().values())
+    names = [name for name, index in stored.tokenizer.get_added_vocab().items() if index in ids]
+    texts = {name: [form.format(name) for form in _AROUND_ADDED_TOKEN] for name in names}
+    differing = [name for name in names if any(source.encode(text) != stored.encode(text) for text in texts[name])]
+
+    def gains_a_space(name: str) -> bool:
+        return stored.encode(f"{name}a") == source.encode(f"{name} a") != source.encode(f"{name}a")
+
+    spaced = list(filter(gains_a_space, differing))
+    if spaced:
+        yield (
+            f"llama.cpp adds a space after each added token ({some(spaced)}), where the source does not, so chats get "
+            "other tokens. With --override-kv tokenizer.ggml.add_space_prefix=bool:false it adds none there, and none "
+            "before the first word of plain text."
+        )
+    if others := [name for name in differing if name not in spaced]:
+        yield f"llama.cpp gives other tokens than the source for {some(others)}, or for the space beside them."
+
+
+def _in_the_frame(source: ModelTokens, stored: ModelTokens) -> Iterator[str]:
+    def spelled(tokens: ModelTokens, side: int) -> str:
+        return "".join(tokens.tokenizer.convert_ids_to_tokens(list(tokens.frame[side]))) or "nothing"
+
+    for side, place in enumerate(("before", "after")):
+        if source.frame[side] != stored.frame[side]:
+            yield (
+                f"llama.cpp puts {spelled(stored, side)} {place} plain text, where transformers puts "
+                f"{spelled(source, side)}."
+            )
+    before, after = stored.frame
+    if (chat := _chat_ids(source)) and before and tuple(chat[:1]) != before:
+        yield f"llama.cpp begins each chat with the token {spelled(stored, 0)}, which the chat template leaves out."
+    if chat and after:
+        yield f"llama.cpp ends each chat's prompt with the token {spelled(stored, 1)}, which the template does not."

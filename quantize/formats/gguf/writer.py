@@ -1,28 +1,44 @@
-"""A run's tensors and its source's settings, as a GGUF file has them."""
+"""The file that a run writes: its tensors and keys, and a preview of it for the plan, for which no weight is read."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
-from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFValueType, GGUFWriter, LlamaFileType, size_label
+from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFValueType, GGUFWriter, LlamaFileType, Metadata, size_label
 from torch import Tensor
 
-from quantize.formats.gguf import rotary, settings
-from quantize.formats.gguf.container import Blocks, listing
-from quantize.formats.gguf.description import describe
-from quantize.formats.gguf.graphs import HEAD
-from quantize.formats.gguf.mixes import MIXES
+from quantize.errors import QuantizeError
+from quantize.formats.gguf import blocks, keys, loadability, rotary, settings
+from quantize.formats.gguf.container import Typed, framing_bytes, listing, type_name
+from quantize.formats.gguf.families import HEAD, Family
+from quantize.formats.gguf.header import byte_shape
+from quantize.formats.gguf.tensor_types import MIXES
 from quantize.formats.gguf.transforms import Transforms, halves
 from quantize.formats.gguf.vocabulary import Vocabulary
+from quantize.jsonfile import Json, read_json
 from quantize.planning.plan import Draft
+from quantize.source.files import Files
+from quantize.source.licence import read_licence
 from quantize.source.matrices import Matrix, natural
-from quantize.source.tensors import Computed, Lazy, Stack
+from quantize.source.tensors import Computed, Lazy, Stack, nbytes
 
 TENSOR_SCALE = "scale"
 _VALUE_TYPES = {bool: "BOOL", int: "UINT32", float: "FLOAT32", str: "STRING", list: "ARRAY"}
 _FP4_TYPES = ("nvfp4", "mxfp4")
+_HUB = "https://huggingface.co/"
+_GENERATION = "generation_config.json"
+# By the key in generation_config.json: the field of `Metadata`, and its type.
+_SAMPLING: dict[str, tuple[str, type]] = {
+    "temperature": ("sampling_temp", float),
+    "top_k": ("sampling_top_k", int),
+    "top_p": ("sampling_top_p", float),
+    "min_p": ("sampling_min_p", float),
+    "repetition_penalty": ("sampling_penalty_repeat", float),
+}
+_LARGEST = 2**31 - 1
 
 
 def stored_dtype(name: str, tensor: Lazy) -> torch.dtype:
@@ -32,26 +48,7 @@ def stored_dtype(name: str, tensor: Lazy) -> torch.dtype:
     return tensor.dtype if is_large and tensor.dtype in (torch.float16, torch.bfloat16) else torch.float32
 
 
-@dataclass(frozen=True)
-class _Cast:
-    """A tensor that is converted to `dtype` as it is written."""
-
-    tensor: Lazy
-    dtype: torch.dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.tensor.shape
-
-    @property
-    def is_read_whole(self) -> bool:
-        return getattr(self.tensor, "is_read_whole", False)
-
-    def read(self, rows: slice | None = None) -> Tensor:
-        return self.tensor.read(rows)
-
-
-def head_to_copy(transforms: Transforms, plan: Draft) -> Matrix | None:
+def _head_to_copy(transforms: Transforms, plan: Draft) -> Matrix | None:
     """Return a tied head that no rule takes, in an architecture that cannot do without a head."""
     tied = (matrix for matrix in plan.source.matrices.values() if matrix.tied and matrix.name not in plan.choices)
     return next(tied, None) if transforms.family.graph.needs_head else None
@@ -64,13 +61,9 @@ def arrange(transforms: Transforms, plan: Draft, tensors: Mapping[str, Lazy]) ->
     for matrix in (matrix for block in source.expert_blocks.values() for matrix in block if matrix.part == "text"):
         stacks[str(family.to_gguf(f"{matrix.name}.weight"))].append(matrix)
     for name, matrices in stacks.items():
-        members = [
-            tensors.get(f"{m.name}.weight")
-            or Computed(source.tensors[m.tensor].dtype, m.shape, partial(source.read, m))
-            for m in matrices
-        ]
+        members = [tensors.get(f"{matrix.name}.weight") or source.lazy(matrix) for matrix in matrices]
         choice = plan.choices.get(matrices[0].name)
-        arranged[name] = Blocks(choice.scheme.name, Stack(members)) if choice else Stack(members)
+        arranged[name] = Typed(Stack(members), kind=choice.scheme.name) if choice else Stack(members)
     for ours, tensor in tensors.items():
         module, _, leaf = ours.rpartition(".")
         if leaf == TENSOR_SCALE:
@@ -78,22 +71,20 @@ def arrange(transforms: Transforms, plan: Draft, tensors: Mapping[str, Lazy]) ->
         elif (theirs := family.to_gguf(ours)) is None or theirs in stacks:
             continue  # a stack of experts
         elif leaf == "weight" and module in plan.choices:
-            order = transforms.row_order(theirs, tensor.shape[0])
-            rows = tensor if order is None else Computed(torch.uint8, tensor.shape, partial(_rows, tensor, order))
-            arranged[theirs] = Blocks(plan.choices[module].scheme.name, rows)
+            rows = _reordered(tensor, transforms.row_order(theirs, tensor.shape[0]))
+            arranged[theirs] = Typed(rows, kind=plan.choices[module].scheme.name)
         else:
             arranged |= _unquantized(transforms, theirs, tensor)
-    if head := head_to_copy(transforms, plan):
+    if head := _head_to_copy(transforms, plan):
         arranged.update(_unquantized(transforms, HEAD, source.tensors[head.tensor]))
     if (divisors := settings.rotary_of(family, transforms.config).divisors()) is not None:
         arranged[rotary.FACTORS] = Computed(torch.float32, divisors.shape, divisors.clone)
-    return {
-        name: arranged[name] for name in sorted(arranged, key=lambda name: (name.startswith("blk."), natural(name)))
-    }
+    names = sorted(arranged, key=lambda name: (name.startswith("blk."), natural(name)))
+    return {name: arranged[name] for name in names}
 
 
-def _rows(tensor: Lazy, order: Tensor) -> Tensor:
-    return tensor.read()[order]
+def _reordered(tensor: Lazy, order: Tensor | None) -> Lazy:
+    return tensor if order is None else Computed(torch.uint8, tensor.shape, lambda: tensor.read()[order])
 
 
 def _unquantized(transforms: Transforms, name: str, tensor: Lazy) -> Iterator[tuple[str, Lazy]]:
@@ -103,7 +94,7 @@ def _unquantized(transforms: Transforms, name: str, tensor: Lazy) -> Iterator[tu
         for index, (half, shape) in enumerate(zip(both, shapes, strict=True)):
             yield half, Computed(dtype, tuple(shape), lambda i=index: transforms.split(name, tensor.read())[i])  # type: ignore[misc]
     elif transforms.is_plain(name, tensor.shape[0]):
-        yield name, _Cast(tensor, dtype)
+        yield name, Typed(tensor, dtype)
     else:
         stored_shape = transforms.stored_shape(name, tensor.shape)
         yield name, Computed(dtype, stored_shape, lambda: transforms.to_gguf(name, tensor.read()))
@@ -117,20 +108,20 @@ def metadata(
     writer = GGUFWriter(None, family.architecture)
     writer.add_type("model")
     size = size_label(*listing(tensors).get_total_parameter_count())
-    describe(plan.source.files, family.model_type, size).set_gguf_meta_model(writer)
+    description = describe(plan.source.files, family.model_type, size)
+    replace(description, name=vocabulary.harmless_name(str(description.name))).set_gguf_meta_model(writer)
     writer.add_file_type(_file_type(plan))
     writer.add_quantization_version(GGML_QUANT_VERSION)
     # On Blackwell, llama.cpp rounds the inputs of FP4 weights to 4 bits unless it is told not to. We fit weights alone.
-    fp4 = [name for name, tensor in tensors.items() if isinstance(tensor, Blocks) and tensor.kind in _FP4_TYPES]
+    fp4 = [name for name, tensor in tensors.items() if isinstance(tensor, Typed) and tensor.kind in _FP4_TYPES]
     writer.add_array("general.tensor_extra.name", fp4)
     writer.add_array("general.tensor_extra.prec_a4", [False] * len(fp4))
     for key, value in settings.write(family, transforms.config).items():
-        writer.add_key_value(f"{family.architecture}.{key}", value, value_type(value))
-    vocabulary.add_to(writer, transforms.config.vocab_size)
-    return writer.kv_data[0]
+        writer.add_key_value(f"{family.architecture}.{key}", value, _value_type(value))
+    return writer.kv_data[0] | vocabulary.keys
 
 
-def value_type(value: object) -> GGUFValueType:
+def _value_type(value: object) -> GGUFValueType:
     """Return the type in which a setting is stored."""
     return GGUFValueType[_VALUE_TYPES[type(value)]]
 
@@ -143,3 +134,85 @@ def _file_type(plan: Draft) -> LlamaFileType:
         weights[rule.scheme if rule.mix else choice.scheme.name] += rows * columns
     ((kind, _),) = weights.most_common(1)
     return LlamaFileType[f"MOSTLY_{(MIXES | {'mxfp4': 'MXFP4_MOE'}).get(kind, kind.upper())}"]
+
+
+def describe(files: Files, model_type: str, size_label: str) -> Metadata:
+    """Return the file's metadata. Only a hub id is public, so a local folder is called by its family and size.
+
+    `Metadata.load` is of no use here, since it takes names from the folder's path and from its model card.
+    """
+    licence = read_licence(files)
+    public = [(origin.name, *origin.name.rpartition("/")[::2]) for origin in files.origins if origin.revision]
+    bases = [{"name": name, "organization": owner, "repo_url": _HUB + hub_id} for hub_id, owner, name in public]
+    return Metadata(
+        name=files.name.rpartition("/")[2] if files.revision else f"{model_type} {size_label}",
+        size_label=size_label,
+        license=",".join(licence.ids) or None,
+        license_name=licence.name,
+        license_link=licence.link,
+        base_models=bases or None,
+        **_sampling(read_json(files.path(_GENERATION)) if _GENERATION in files.sizes else {}),
+    )
+
+
+def _sampling(generation: Json) -> Json:
+    """Return the sampling fields. A value that is null, or no number, leaves llama.cpp's default."""
+    return {
+        field: kind(max(-_LARGEST, min(value, _LARGEST)))
+        for key, (field, kind) in _SAMPLING.items()
+        if type(value := generation.get(key, "")) in (int, float) and not math.isnan(value)
+    }
+
+
+class Preview(NamedTuple):
+    faults: list[str]  # why llama.cpp would not load the file
+    overhead_bytes: int  # all but the source's own tensors, if the model is in one file
+
+
+def setting_faults(family: Family, config: Any) -> list[str]:
+    """Say why llama.cpp would not load a model with these settings of transformers, or would run another."""
+    try:
+        written = settings.write(family, config)
+        types = {key: _value_type(value).name for key, value in written.items()}
+        if faults := keys.faults(family.architecture, written, types):
+            return [f"llama.cpp would not load it: {fault}" for fault in faults]
+        return [f"llama.cpp would run another model: {why}" for why in settings.unhonoured(family, config)]
+    except (KeyError, TypeError, ValueError, ArithmeticError) as error:  # transformers only warns of most such values
+        raise QuantizeError(f"The rotary settings in config.json cannot be used ({error!r}). Correct them.") from error
+
+
+def preview(transforms: Transforms, draft: Draft, dropped: Collection[str], vocabulary: Vocabulary) -> Preview:
+    """Work out the file without the `dropped` tensors. The settings must have no fault."""
+    try:
+        tensors = arrange(transforms, draft, dict(_stand_ins(draft, dropped)))
+    except RuntimeError:  # torch cannot divide some tensor's rows among the heads
+        return Preview(["the shapes of its attention's tensors do not fit config.json"], 0)
+    entries = metadata(transforms, draft, tensors, vocabulary)
+    values = {key: entry.value for key, entry in entries.items()}
+    types = {key: type_name(entry) for key, entry in entries.items()}
+    family = transforms.family
+    listed = {name: (tuple(info.shape), info.dtype.name.lower()) for name, info in listing(tensors).tensors[0].items()}
+    faults = [
+        *loadability.network_faults(family.architecture, values, listed, lambda n: (family.to_hub(n) or n).format("*")),
+        *loadability.vocabulary_faults(values, types),
+    ]
+    added = [rotary.FACTORS, HEAD] if _head_to_copy(transforms, draft) else [rotary.FACTORS]
+    added_bytes = sum(nbytes(tensors[name]) for name in added if name in tensors)
+    return Preview(faults, framing_bytes(entries, tensors) + added_bytes)
+
+
+def _stand_ins(draft: Draft, dropped: Collection[str]) -> Iterator[tuple[str, Lazy]]:
+    """Yield tensors with the names, shapes and types of those that a run hands to the"""
+    source = draft.source
+    replaced = {f"{matrix.name}.weight" for matrix in source.matrices.values() if matrix.tied}
+    replaced |= {source.matrices[name].tensor for name in draft.choices if not source.matrices[name].tied}
+    replaced.update(dropped)
+    yield from ((name, tensor) for name, tensor in source.tensors.items() if name not in replaced)
+    for name, choice in draft.choices.items():
+        yield f"{name}.weight", _unread(torch.uint8, byte_shape(choice.scheme.name, source.matrices[name].shape))
+        if choice.scheme == blocks.SCALED_NVFP4:
+            yield f"{name}.{TENSOR_SCALE}", _unread(torch.float32, (1,))
+
+
+def _unread(dtype: torch.dtype, shape: tuple[int, ...]) -> Lazy:
+    return Computed(dtype, shape, lambda: torch.empty(shape, dtype=dtype, device="meta"))

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 import torch
 
 from quantize.errors import QuantizeError, some
-from quantize.formats.config_keys import quantization_section
+from quantize.formats.description import quantization_section
 from quantize.formats.layouts.packed import PackedWeight, find_packed
 from quantize.formats.layouts.scaled import ScaledWeight, Tile, find_scaled
 from quantize.jsonfile import Json

@@ -31,11 +31,6 @@ class PackedWeight(Encoded):
     zero_points: Lazy | None = None  # with the shape of `scales`
     stated_shape: Stored | None = None
 
-    @property
-    def origin(self) -> str:
-        label = self.scheme.weights.label
-        return label if label.startswith("int") else label.upper()
-
     def fetch(self, rows: slice | None = None) -> Fetched:
         start, stop, _ = (rows or slice(None)).indices(self.shape[0])
         height = self.shape[2] if len(self.shape) == 3 else 1
@@ -117,7 +112,7 @@ def _mxfp4_stack(name: str, stored: Mapping[str, Stored]) -> PackedWeight | None
         return None
     experts, rows, blocks = scales.shape
     flat = _as_bytes(codes, experts * rows, 16 * blocks), _as_bytes(scales, experts * rows, blocks)
-    return PackedWeight((experts, 32 * blocks, rows), parts, 4, SCHEMES["mxfp4"], *flat)
+    return PackedWeight((experts, 32 * blocks, rows), parts, torch.bfloat16, "MXFP4", 4, SCHEMES["mxfp4"], *flat)
 
 
 class _Module:
@@ -133,19 +128,17 @@ class _Module:
 
     def _weight(self, scheme: Scheme, leaves: Collection[str], scales: Lazy) -> PackedWeight:
         parts = tuple(f"{self._name}.{leaf}" for leaf in (self._codes_leaf, *leaves) if self._get(leaf))
-        codes = _as_bytes(self._codes, self._rows, self._row_bytes)
-        return PackedWeight((self._rows, self._row_bytes * 8 // scheme.bits), parts, scheme.bits, scheme, codes, scales)
+        codes, label = _as_bytes(self._codes, self._rows, self._row_bytes), scheme.weights.label
+        shape, origin = (self._rows, self._row_bytes * 8 // scheme.bits), label if "int" in label else label.upper()
+        return PackedWeight(shape, parts, torch.bfloat16, origin, scheme.bits, scheme, codes, scales)
 
     def _has_a_scale_for_each(self, scales: Stored, four_bit_codes: int) -> bool:
         return self._codes.dtype.itemsize == 1 and scales.shape == (self._rows, self._row_bytes * 2 / four_bit_codes)
 
     def mxfp4(self) -> PackedWeight | None:
         for leaf in ("weight_scale", "scale"):
-            if (
-                (scales := self._get(leaf))
-                and scales.dtype in EXPONENT_DTYPES
-                and self._has_a_scale_for_each(scales, 32)
-            ):
+            scales = self._get(leaf)
+            if scales and scales.dtype in EXPONENT_DTYPES and self._has_a_scale_for_each(scales, 32):
                 return self._weight(SCHEMES["mxfp4"], [leaf], _as_bytes(scales, *scales.shape))
         return None
 

@@ -31,10 +31,6 @@ class ScaledWeight(Encoded):
     grid: Tile  # how many scales one matrix has, down and across
     tile: Tile  # how many rows and columns share a scale
 
-    @property
-    def origin(self) -> str:
-        return "FP8" if self.codes.dtype in FP8 else "int8"
-
     def fetch(self, rows: slice | None = None) -> Fetched:
         zeros = self.zero_points.read().float() if self.zero_points else None
         return partial(self._decode, self.codes.read(rows), multipliers(self.scales.read()), zeros, rows or slice(None))
@@ -101,8 +97,11 @@ def find_scaled(stored: Mapping[str, Stored], stated: Iterable[Tile]) -> Iterato
             raise QuantizeError(f"{name}_zero_point is {list(zeros.shape)}, unlike its scales. Download it again.")
         parts = (name, scale, f"{name}_zero_point") if zeros else (name, scale)
         grid, tile = _tiling(name, codes, scales, stated)
-        scheme = _scheme(codes, scales, grid, tile)
-        yield name, ScaledWeight(codes.shape, parts, 8, scheme, codes, scales, zeros, grid, tile)
+        scheme, origin = _scheme(codes, scales, grid, tile), "FP8" if codes.dtype in FP8 else "int8"
+        yield (
+            name,
+            ScaledWeight(codes.shape, parts, torch.bfloat16, origin, 8, scheme, codes, scales, zeros, grid, tile),
+        )
 
 
 def _assemble(scheme: Scheme, codes: Tensor, scales: Tensor) -> Quantized:

@@ -1,6 +1,5 @@
 """The MLX format, which stock mlx-lm loads. Neither writing nor reading needs MLX."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
@@ -14,11 +13,11 @@ from quantize.errors import QuantizeError, some
 from quantize.formats.base import Checkpoint, Native
 from quantize.formats.containers import Safetensors
 from quantize.formats.description import Description, fault_at
-from quantize.formats.export import Export, source_config
+from quantize.formats.export import Export, mixed_stacks, source_config, underflow_warnings
 from quantize.formats.layouts.decoding import WAY_OUT
-from quantize.formats.mlx import architecture, modes, reader, writer
+from quantize.formats.mlx import configs
 from quantize.formats.mlx.families import FAMILIES, Family, family_of
-from quantize.formats.underflow import underflow_warnings
+from quantize.formats.mlx.tensors import arrange, read, store
 from quantize.jsonfile import Json
 from quantize.module_names import condense
 from quantize.planning.plan import Choice, Draft, Fate, Plan
@@ -62,7 +61,7 @@ class MlxExport(Export):
                 f"These have: {', '.join(FAMILIES)}. Choose another export."
             )
             return
-        yield from architecture.problems(family, source)
+        yield from configs.problems(family, source)
         if lost := [name for name in draft.choices if _why_dropped(name)]:
             yield f"mlx-lm runs the text decoder only, and a rule takes {some(condense(lost))}. Remove that rule."
         if strangers := _strangers(family, source):
@@ -70,12 +69,7 @@ class MlxExport(Export):
                 f"mlx-lm's {family.model_type} has no place for {some(condense(strangers))}, and would reject the "
                 "checkpoint. Choose another export, or remove them from the source if the model does not use them."
             )
-        stacks = defaultdict(set)
-        for matrix in (matrix for block in source.expert_blocks.values() for matrix in block):
-            choice = draft.choices.get(matrix.name)
-            stacks[family.to_mlx(matrix.name)].add(choice and choice.scheme)
-        if mixed := [name for name, schemes in stacks.items() if len(schemes) > 1]:
-            yield f"{some(condense(mixed))} holds all of a layer's experts in one tensor. Give them all one scheme."
+        yield from mixed_stacks(draft, lambda matrix: family.to_mlx(matrix.name))
 
     def warnings(self, draft: Draft) -> Iterator[str]:
         for part, (_, reason) in _DROPPED.items():
@@ -94,16 +88,16 @@ class MlxExport(Export):
         return fates
 
     def weight_tensors(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> Mapping[str, Tensor]:
-        return {f"{matrix.name}.{leaf}": tensor for leaf, tensor in writer.store(quantized).items()}
+        return {f"{matrix.name}.{leaf}": tensor for leaf, tensor in store(quantized).items()}
 
     def configs(self, plan: Plan) -> Mapping[str, Json]:
         family, tied = _family(plan.source), any(matrix.tied for matrix in plan.source.matrices.values())
-        section = modes.write({family.to_mlx(name): choice.scheme for name, choice in plan.choices.items()})
-        config = architecture.translate(family, source_config(plan), tied=tied)
+        section = configs.write({family.to_mlx(name): choice.scheme for name, choice in plan.choices.items()})
+        config = configs.translate(family, source_config(plan), tied=tied)
         return {"config.json": config | {"quantization": section, "quantization_config": section}}
 
     def arrange(self, plan: Plan, tensors: Mapping[str, Lazy]) -> Mapping[str, Lazy]:
-        return writer.arrange(_family(plan.source), plan, tensors)
+        return arrange(_family(plan.source), plan, tensors)
 
     def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
         family, packed = _family(plan.source), checkpoint.weights.packed
@@ -121,7 +115,7 @@ class MlxExport(Export):
                 f"{files.name} is an MLX checkpoint of model_type {config.get('model_type')}. "
                 f"Only these can be read: {', '.join(FAMILIES)}."
             )
-        return reader.read(self, family, files, config)
+        return read(self, family, files, config)
 
     def read_source(self, files: Files, config: Json) -> Weights:
         if (family := family_of(config)) and family.wrapped:
@@ -132,15 +126,14 @@ class MlxExport(Export):
 
     def declared(self, files: Files, config: Json, quantized: Sequence[str]) -> Description:
         section = config["quantization"]
-        overrides = {name: modes.storage(entry) for name, entry in modes.overrides(section).items()}
-        return Description(files.name, "", self.name, overrides, default=modes.storage(section))
+        overrides = {name: configs.storage(entry) for name, entry in configs.overrides(section).items()}
+        return Description(files.name, "", self.name, overrides, default=configs.storage(section))
 
     def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
         weights, family = checkpoint.weights, _family(checkpoint.weights)
-        yield from architecture.misreadings(family, weights.config)
-        idle = (
-            name for name in modes.overrides(weights.config["quantization"]) if f"{name}.scales" not in weights.stored
-        )
+        yield from configs.misreadings(family, weights.config)
+        overrides = configs.overrides(weights.config["quantization"])
+        idle = (name for name in overrides if f"{name}.scales" not in weights.stored)
         yield from fault_at(idle, "config.json has an override for it, but it is no quantized module")
         floats = (name for name in weights.stored if not name.endswith((".scales", ".biases")))
         strangers = (name for name in floats if not family.has_place_for(name) and not _why_dropped(name))
@@ -150,11 +143,11 @@ class MlxExport(Export):
         return _family(weights).to_mlx(name)
 
     def mode(self, scheme: Scheme) -> str:
-        return modes.mode_of(scheme)
+        return configs.mode_of(scheme)
 
     def declared_mode(self, weights: Weights) -> tuple[str, int, int]:
         section = weights.config["quantization"]
-        return section.get("mode", modes.AFFINE), section["bits"], section["group_size"]
+        return section.get("mode", configs.AFFINE), section["bits"], section["group_size"]
 
     @classmethod
     def native(cls, weights: Weights) -> Native | None:

@@ -2,29 +2,29 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
 from calibrators import Quantized
-from calibrators.formats import KV_CACHE
+from calibrators.formats import KV_CACHE, KV_CACHES
 from quantize.engine.record import Record
-from quantize.errors import some
+from quantize.errors import QuantizeError, some
 from quantize.formats.base import Checkpoint
-from quantize.formats.config_keys import quant_method
-from quantize.formats.description import Description
+from quantize.formats.description import NONE, Description, quant_method
 from quantize.formats.export import Export
-from quantize.formats.modelopt import audit, configs, reader, state, tensors
-from quantize.formats.modelopt.describing import describe_config
-from quantize.formats.shared_layouts import SharedLayoutFormat
-from quantize.jsonfile import Json, read_json
+from quantize.formats.modelopt import audit, configs, state, tensors
+from quantize.formats.reading import read_modules
+from quantize.jsonfile import Json
 from quantize.module_names import condense
 from quantize.planning.plan import Choice, Draft, Plan
 from quantize.source.files import Files
 from quantize.source.matrices import Matrix
 
 
-class ModelOptExport(SharedLayoutFormat, Export):
+class ModelOptExport(Export):
     name = "modelopt"
+    has_shared_layouts = True
     schemes = tuple(configs.ALGORITHMS)
     default_serve = ("vllm",)
     stores_packed_scales = True
@@ -65,12 +65,21 @@ class ModelOptExport(SharedLayoutFormat, Export):
         return method.startswith(cls.name) or (not method and configs.FILE in files.sizes)
 
     def read(self, files: Files, config: Json) -> Checkpoint:
-        return reader.read(self, files, config)
+        declared, known = next(iter(configs.declarations(files, config).values())), configs.SCHEME_NAMES
+        algorithms = {entry.quant_algo for entry in (declared, *declared.layers.values())}
+        if foreign := sorted(map(str, algorithms - {*known, configs.MIXED, None})):
+            raise QuantizeError(f"{files.name} uses {some(foreign)}. Only {', '.join(known)} can be read.")
+        read = partial(read_modules, self, files, config, tensors.SCALE_NAMES, partial(tensors.read_module, declared))
+        if declared.kv_cache == NONE:
+            return read()
+        if declared.kv_cache not in KV_CACHES:
+            raise QuantizeError(f"{files.name} has a KV cache of {declared.kv_cache}. Only FP8 and NVFP4 can be read.")
+        checkpoint = read(tensors.kv_names)
+        return replace(checkpoint, weights=replace(checkpoint.weights, kv_format=declared.kv_cache))
 
     def declared(self, files: Files, config: Json, quantized: Sequence[str]) -> Description:
-        section = next(iter(configs.declarations(files, config).values())).content
-        is_flat = configs.FILE in files.sizes and "quant_algo" in read_json(files.path(configs.FILE))
-        return replace(describe_config(section, files.name, is_flat), untold=())  # the tensors show the KV scales
+        declared = next(iter(configs.declarations(files, config).values()))
+        return replace(declared.describe(files.name, configs.is_flat(files)), untold=())  # tensors show the KV scales
 
     def audit(self, checkpoint: Checkpoint) -> Iterable[str]:
         return audit.mistakes(checkpoint.weights)

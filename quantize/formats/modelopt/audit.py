@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from quantize.errors import some
-from quantize.formats.description import fault_at
+from quantize.formats.description import NONE, fault_at
 from quantize.formats.exclusions import Modules
 from quantize.formats.modelopt import configs
 from quantize.formats.modelopt.configs import MIXED, Declared
 from quantize.formats.reading import unequal_tensor_scales
-from quantize.jsonfile import read_json
 from quantize.serving import common, vllm
 from quantize.serving.assignment import is_passed_over, layer_of
 from quantize.source.matrices import Matrix, family, model_family
@@ -38,7 +37,7 @@ def _disagreements(places: dict[str, Declared]) -> Iterator[str]:
         return
     first, second = places.values()
     differing = {
-        "quant_algo": first.algorithm != second.algorithm,
+        "quant_algo": first.quant_algo != second.quant_algo,
         "quantized_layers": bool(first.layers and second.layers) and _algorithms(first) != _algorithms(second),
         "the excluded modules": set(first.excluded) != set(second.excluded),
         "the KV cache": first.kv_cache != second.kv_cache,
@@ -48,7 +47,7 @@ def _disagreements(places: dict[str, Declared]) -> Iterator[str]:
 
 
 def _algorithms(declared: Declared) -> dict[str, object]:
-    return {name: entry.get("quant_algo") for name, entry in declared.layers.items()}
+    return {name: entry.quant_algo for name, entry in declared.layers.items()}
 
 
 def _unlisted(weights: Weights, declared: Declared) -> Iterator[str]:
@@ -67,8 +66,8 @@ def _unlisted(weights: Weights, declared: Declared) -> Iterator[str]:
         # Only an exact name excludes the layer that its matrix is fused into. A divided layer is the engines' to judge.
         if layer in covered or matrix.name in (covered if layer in quantized else exact):
             continue
-        if declared.algorithm_of(matrix.name):
-            by_reason[f"the config gives it {declared.algorithm_of(matrix.name)}"].append(matrix)
+        if algorithm := declared.entry_of(matrix.name).quant_algo:
+            by_reason[f"the config gives it {algorithm}"].append(matrix)
         elif layer in quantized:
             by_reason["it takes the algorithm of the matrices that it is fused with"].append(matrix)
         elif matrix.expert and layer.rpartition(".")[0] in parents:
@@ -93,9 +92,8 @@ def _wide_exclusions(weights: Weights, declared: Declared) -> Iterator[str]:
     packed = Modules(weights.matrices[name] for name in weights.packed)
     covered = {entry: names for entry in declared.excluded if (names := list(packed.in_any_engine(entry)))}
     hit = dict.fromkeys(name for names in covered.values() for name in names)
-    yield from fault_at(
-        hit, f"quantized, yet an engine reads the exclusion {some(map(repr, covered), 3)} as covering it"
-    )
+    entries = some(map(repr, covered), 3)
+    yield from fault_at(hit, f"quantized, yet an engine reads the exclusion {entries} as covering it")
 
 
 def _entries(weights: Weights, declared: Declared) -> Iterator[str]:
@@ -104,21 +102,16 @@ def _entries(weights: Weights, declared: Declared) -> Iterator[str]:
     unknown = (name for name in declared.layers if name not in known)
     strays = [name for name in unknown if not any(module.startswith(f"{name}.") for module in known)]
     yield from fault_at(strays, "listed in quantized_layers, but the checkpoint has no such module")
-    yield from fault_at(
-        (
-            name
-            for name, module in weights.packed.items()
-            if module.scale_encoding and declared.entry_of(name).get("weight_scale_encoding") != module.scale_encoding
-        ),
-        "its block scales are packed, but the config gives it no such weight_scale_encoding",
-    )
+    encodings = {name: module.scale_encoding for name, module in weights.packed.items() if module.scale_encoding}
+    untold = (name for name, used in encodings.items() if declared.entry_of(name).weight_scale_encoding != used)
+    yield from fault_at(untold, "its block scales are packed, but the config gives it no such weight_scale_encoding")
 
 
 def _kv_cache(weights: Weights, file: str, declared: Declared) -> Iterator[str]:
     scales = [name for name in weights.stored if name.endswith((".k_scale", ".v_scale"))]
-    if not declared.kv_cache:
+    if declared.kv_cache == NONE:
         yield from fault_at(scales, "a KV scale, but the config declares no quantized KV cache")
         return
-    is_flat = file != configs.FILE or "quantization" not in read_json(weights.files.path(file))
-    if scales and is_flat and declared.algorithm == MIXED and not declared.content.get("kv_cache_scheme"):
+    is_flat = file != configs.FILE or configs.is_flat(weights.files)
+    if scales and is_flat and declared.quant_algo == MIXED and not declared.kv_cache_scheme:
         yield f"{file} has kv_cache_quant_algo where a flat config needs kv_cache_scheme, so vLLM drops the KV scales"

@@ -1,11 +1,20 @@
 """The two places that describe the quantization: config.json (flat) and hf_quant_config.json (nested, or flat)."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import replace
 from importlib.metadata import version
 
+from quantize.config.base import validate
 from quantize.errors import QuantizeError
-from quantize.formats.config_keys import quantization_section
+from quantize.formats.description import (
+    KV_CACHES,
+    NONE,
+    Description,
+    FileSection,
+    Storage,
+    fault_at,
+    quantization_section,
+)
 from quantize.formats.exclusions import exclusions
 from quantize.formats.export import source_config
 from quantize.formats.stock_transformers import refusal
@@ -18,60 +27,99 @@ FILE = "hf_quant_config.json"
 MIXED = "MIXED_PRECISION"
 ALGORITHMS = {"nvfp4": "NVFP4", "nvfp4_w4a16": "W4A16_NVFP4", "fp8": "FP8", "fp8_block": "FP8_PB_WO", "mxfp8": "MXFP8"}
 SCHEME_NAMES = {algorithm: scheme for scheme, algorithm in ALGORITHMS.items()}
+_BLOCKS = {"nvfp4": (1, 16), "nvfp4_w4a16": (1, 16), "mxfp8": (1, 32), "fp8_block": (128, 128)}
 _FLOAT8 = {"dynamic": False, "num_bits": 8, "type": "float"}
 
 
-@dataclass(frozen=True)
-class Declared:
+class Entry(FileSection):
+    """How one module is stored, or all of them."""
+
+    quant_algo: str | None
+    group_size: int | None = None
+    weight_block_size: tuple[int, int] | None = None
+    weight_scale_encoding: str | None = None
+
+    @property
+    def storage(self) -> Storage:
+        scheme = SCHEME_NAMES.get(self.quant_algo or "")
+        block = _BLOCKS.get(scheme or "")
+        if block and (self.group_size not in (None, block[1]) or self.weight_block_size not in (None, block)):
+            return Storage(f"{self.quant_algo} in blocks of {self.weight_block_size or self.group_size}")
+        return Storage(scheme or f"ModelOpt's {self.quant_algo}", scale_encoding=self.weight_scale_encoding)
+
+
+class Declared(Entry):
     """What one of the two places says."""
 
-    algorithm: str | None
-    layers: dict[str, Json]
-    excluded: tuple[str, ...]
-    kv_cache: str | None  # fp8, nvfp4, or the file's words for another format
-    content: Json
+    quant_algo: str | None = None
+    quantized_layers: dict[str, Entry] | None = None
+    exclude_modules: tuple[str, ...] | None = None
+    ignore: tuple[str, ...] | None = None
+    kv_cache_quant_algo: str | None = None
+    kv_cache_scheme: Json | str | None = None
 
-    def entry_of(self, module: str) -> Json:
+    @property
+    def layers(self) -> dict[str, Entry]:
+        return self.quantized_layers or {}
+
+    @property
+    def excluded(self) -> tuple[str, ...]:
+        return self.ignore or self.exclude_modules or ()
+
+    @property
+    def kv_cache(self) -> str:
+        """The KV cache's format: none, fp8, nvfp4 or the file's words for another."""
+        said = self.kv_cache_quant_algo or self.kv_cache_scheme or NONE
+        kind = f"{said.get('type')}{said.get('num_bits')}" if isinstance(said, dict) else said.lower()
+        return {"float8": "fp8", "float4": "nvfp4"}.get(kind, kind)
+
+    def entry_of(self, module: str) -> Entry:
         """Return a module's settings, whether it is excluded or not. In a mix, an entry covers all modules below it."""
-        if self.algorithm != MIXED:
-            return self.content
+        if self.quant_algo != MIXED:
+            return self
         while module and module not in self.layers:
             module = module.rpartition(".")[0]
-        return self.layers.get(module, {})
+        return self.layers.get(module) or Entry(quant_algo=None)
 
-    def algorithm_of(self, module: str) -> str | None:
-        return self.entry_of(module).get("quant_algo")
+    def describe(self, origin: str, is_flat: bool) -> Description:
+        """Describe the model from this section alone, even if its algorithms cannot be read."""
+        modules = {name: entry.storage for name, entry in self.layers.items() if entry.quant_algo}
+        kv_scales = f"Whether the KV scales were calibrated. recipe.kv_cache={self.kv_cache}_cast leaves them at 1."
+        description = Description(
+            origin,
+            "ModelOpt quantization config",
+            "modelopt",
+            modules,
+            default=self.storage if self.quant_algo not in (MIXED, None) else None,
+            excluded=self.excluded,
+            kv_cache=self.kv_cache,
+            counts={"exclusions": len(self.excluded)},
+            unsupported=() if self.kv_cache in KV_CACHES else (f"a KV cache of {self.kv_cache}",),
+            untold=(kv_scales,) if self.kv_cache in ("fp8", "nvfp4") else (),
+            export_options={"config_style": "flat"} if is_flat else {},
+        )
+        packed = (name for name, storage in modules.items() if storage.scale_encoding)
+        suspects = (
+            *fault_at(filter(description.excludes, modules), "both quantized and excluded"),
+            *fault_at(packed, "the block scales are packed, which vLLM reads, but SGLang and TensorRT-LLM do not"),
+        )
+        return replace(description, suspects=suspects)
 
 
 def declarations(files: Files, config: Json) -> dict[str, Declared]:
     """Return what each of the two files says, by its name. The one that engines read comes first."""
-    sections = {"config.json": quantization_section(config)}
-    if FILE in files.sizes:
-        side = read_json(files.path(FILE))
-        sections[FILE] = side.get("quantization", side)
-    try:
-        declared = {file: _declared(section) for file, section in sections.items() if section}
-    except (TypeError, AttributeError, ValueError) as error:
-        raise QuantizeError(f"The quantization config of {files.name} is malformed ({error}).") from error
+    side = read_json(files.path(FILE)) if FILE in files.sizes else {}
+    sections = {"config.json": quantization_section(config), FILE: side.get("quantization", side)}
+    declared = {file: validate(Declared, part, f"{file} in {files.name}") for file, part in sections.items() if part}
     if not declared:
         raise QuantizeError(f"{FILE} in {files.name} describes no quantization.")
     first = next(iter(declared.values()))
-    return dict(reversed(declared.items())) if first.algorithm == MIXED and not first.layers else declared
+    return dict(reversed(declared.items())) if first.quant_algo == MIXED and not first.layers else declared
 
 
-def _declared(section: Json) -> Declared:
-    layers = {name: dict(entry) for name, entry in (section.get("quantized_layers") or {}).items()}
-    excluded = tuple(map(str, section.get("ignore") or section.get("exclude_modules") or ()))
-    return Declared(section.get("quant_algo"), layers, excluded, kv_format(section), section)
-
-
-def kv_format(section: Json) -> str | None:
-    """Return fp8, nvfp4 or the file's words for another format of the KV cache, or None if it is not quantized."""
-    said = section.get("kv_cache_quant_algo") or section.get("kv_cache_scheme")
-    if isinstance(said, dict):
-        kind = f"{said.get('type')}{said.get('num_bits')}"
-        return {"float8": "fp8", "float4": "nvfp4"}.get(kind, kind)
-    return str(said).lower() if said else None
+def is_flat(files: Files) -> bool:
+    """Tell whether hf_quant_config.json has its settings at the top level."""
+    return FILE in files.sizes and "quant_algo" in read_json(files.path(FILE))
 
 
 def write(plan: Plan, flat: bool) -> dict[str, Json]:

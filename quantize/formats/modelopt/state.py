@@ -138,10 +138,8 @@ def _settings(plan: Plan, record: Record, written: Weights, meta_model: MetaMode
     for module, block in meta_model.blocks.items():
         for index, expert in enumerate(block.experts):
             first = [expert[projection] for projection in ("gate", "up") if projection in expert]
-            for stack, matrices in (
-                ("gate_up_proj" if len(first) == 2 else "up_proj", first),
-                ("down_proj", [expert["down"]]),
-            ):
+            stacks = {"gate_up_proj" if len(first) == 2 else "up_proj": first, "down_proj": [expert["down"]]}
+            for stack, matrices in stacks.items():
                 prefix = f"{meta_model.names[module]}.{stack}"
                 yield from pair(f"{prefix}_weight_quantizers.{index}", f"{prefix}_input_quantizer", matrices)
     for name, attention in meta_model.attention_modules().items() if plan.recipe.kv_cache != "none" else ():

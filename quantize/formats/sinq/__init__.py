@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,7 +11,6 @@ from calibrators.formats import Scheme
 from calibrators.formats.sinq import SinqInt
 from calibrators.solvers.sinq import Sinq
 from quantize.config.recipe import Recipe, Rule
-from quantize.config.settings import ExportSettings
 from quantize.engine.model.architecture import UnknownArchitectureError
 from quantize.errors import some
 from quantize.formats.base import Checkpoint
@@ -20,7 +18,6 @@ from quantize.formats.description import Description, fault_at
 from quantize.formats.export import Export, source_config
 from quantize.formats.reading import read_modules
 from quantize.formats.sinq import loader, tensors
-from quantize.formats.sinq.describing import describe_meta
 from quantize.jsonfile import Json, read_json
 from quantize.module_names import condense
 from quantize.planning.plan import Choice, Draft, Plan
@@ -36,10 +33,7 @@ META = f"{INDEX}.meta.json"
 class SinqExport(Export):
     name = "sinq"
     schemes = ("int",)
-
-    def __init__(self, settings: ExportSettings | None = None) -> None:
-        super().__init__(settings)
-        self._built: dict[str, loader.Modules] = {}
+    _built: tuple[Weights, loader.Modules] | None = None
 
     def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
         return Sinq(**recipe.sinq.model_dump()).adapt(super().scheme(rule, recipe))
@@ -96,12 +90,10 @@ class SinqExport(Export):
 
     def read_source(self, files: Files, config: Json) -> Weights:
         source = super().read_source(files, config)
-        buffers = dict.fromkeys(filter(lambda name: name.endswith("inv_freq"), source.tensors), "the model computes it")
-        kept = {name: tensor for name, tensor in source.tensors.items() if name not in buffers}
-        return replace(source, tensors=kept, dropped={**source.dropped, **buffers})
+        return source.without((name for name in source.tensors if name.endswith("inv_freq")), "the model computes it")
 
     def declared(self, files: Files, config: Json, quantized: Sequence[str]) -> Description:
-        return describe_meta(read_json(files.path(META)), f"{META} in {files.name}")
+        return tensors.describe_meta(read_json(files.path(META)), f"{META} in {files.name}")
 
     def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
         weights = checkpoint.weights
@@ -120,9 +112,9 @@ class SinqExport(Export):
             yield from fault_at(sorted(needed), "its buffers are not stored, and stock SINQ needs them")
 
     def _modules(self, weights: Weights) -> loader.Modules:
-        if weights.files.name not in self._built:
-            self._built[weights.files.name] = loader.Modules.of(weights)
-        return self._built[weights.files.name]
+        if self._built is None or self._built[0] is not weights:
+            self._built = weights, loader.Modules.of(weights)
+        return self._built[1]
 
 
 def _compute_dtype(plan: Plan) -> torch.dtype:

@@ -1,13 +1,17 @@
 """A quantized module in SINQ's layout, which is its tensors and its entry in the meta file."""
 
-from functools import partial
+import math
+from typing import Annotated
 
 import torch
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from calibrators import Quantized
 from calibrators.formats import Scheme
 from calibrators.formats.sinq import WORDS, SinqInt
+from quantize.config.base import validate
+from quantize.formats.description import Description, FileSection, MatrixShape, Storage, fault_at
 from quantize.formats.reading import ModuleTensors, require
 from quantize.jsonfile import Json
 from quantize.source.weights import Packed
@@ -24,7 +28,7 @@ _AUX = _PLAIN | {
 }
 LEAVES = tuple(dict.fromkeys([*_PLAIN.values(), *_AUX.values()]))
 # In a method's name, these stand for codebooks and for a grid without zeros.
-OTHER_GRIDS = ("nf3", "nf4", "noz")
+_OTHER_GRIDS = ("nf3", "nf4", "noz")
 
 
 def store(quantized: Quantized) -> dict[str, Tensor]:
@@ -66,7 +70,7 @@ def read_module(content: object, module: ModuleTensors) -> Packed:
     if not isinstance(meta, dict):
         raise ValueError("it has quantized tensors, but no entry in the meta file")
     method, shape = str(meta.get("method")).lower(), meta.get("shape")
-    if any(grid in method for grid in OTHER_GRIDS):
+    if any(grid in method for grid in _OTHER_GRIDS):
         raise ValueError(f"its method is {meta['method']}, and only SINQ's uniform grid with zeros is read")
     if meta.get("axis") != 1 or any(map(meta.get, ("view_as_float", "quant_scale", "quant_zero"))):
         raise ValueError("only axis 1, without view_as_float, quant_scale and quant_zero, is read")
@@ -84,12 +88,12 @@ def read_module(content: object, module: ModuleTensors) -> Packed:
         raise ValueError(f"its packing {meta.get('packing')} does not fit its {scheme.bits} bits")
     if aux and not meta.get("scale.shape") == meta.get("zero.shape") == list(scheme.scale_shape(tuple(shape))):
         raise ValueError("its scale.shape and zero.shape do not fit its shape")
-    return Packed(Scheme("int", scheme), tuple(shape), partial(_load, scheme, tuple(shape), module))
 
+    def load() -> Quantized:
+        fields = {field: module[leaf].read() for field, leaf in _leaves(scheme).items()}
+        return Quantized(Scheme("int", scheme), tuple(shape), **fields)
 
-def _load(scheme: SinqInt, shape: tuple[int, ...], module: ModuleTensors) -> Quantized:
-    fields = {field: module[leaf].read() for field, leaf in _leaves(scheme).items()}
-    return Quantized(Scheme("int", scheme), shape, **fields)
+    return Packed(Scheme("int", scheme), tuple(shape), load)
 
 
 def _leaves(scheme: SinqInt) -> dict[str, str]:
@@ -98,3 +102,52 @@ def _leaves(scheme: SinqInt) -> dict[str, str]:
 
 def _packing(bits: int) -> str:
     return f"{bits}bit_{'u8' if WORDS[bits][0] == torch.uint8 else '32'}"
+
+
+class _Meta(FileSection):
+    """A module's entry in the meta file."""
+
+    nbits: PositiveInt
+    group_size: PositiveInt
+    shape: MatrixShape
+    method: str
+    axis: int = 1
+    tiling_mode: str = "1D"
+    scale_shape: Annotated[tuple[int, ...] | None, Field(alias="scale.shape")] = None
+
+    @property
+    def storage(self) -> Storage:
+        method = self.method.lower()
+        if "sinq" not in method or self.axis != 1 or any(grid in method for grid in _OTHER_GRIDS):
+            return Storage(f"SINQ's {self.method} of {self.nbits} bits on axis {self.axis}")
+        return Storage("int", self.nbits, self.group_size, calibrator=("awq", "sinq") if "awq" in method else ("sinq",))
+
+    @property
+    def options(self) -> tuple[str, bool]:
+        return "2D" if len(self.scale_shape or ()) == 3 else self.tiling_mode, "quantaux" in self.method.lower()
+
+    @property
+    def fits(self) -> bool:
+        return self.scale_shape is None or math.prod(self.scale_shape) * self.group_size == math.prod(self.shape)
+
+
+class _Entry(FileSection):
+    meta: _Meta
+
+
+def describe_meta(content: Json, origin: str) -> Description:
+    """Describe a model from its meta file alone, even if its methods cannot be read."""
+    entries = {name: validate(_Entry, entry, f"{origin}, {name}").meta for name, entry in content.items()}
+    options = {entry.options for entry in entries.values()}
+    misfits = (name for name, entry in entries.items() if not entry.fits)
+    return Description(
+        origin,
+        "SINQ meta file",
+        "sinq",
+        {name: entry.storage for name, entry in entries.items()},
+        counts={"quantized weights": sum(math.prod(entry.shape) for entry in entries.values())},
+        shapes={name: entry.shape for name, entry in entries.items()},
+        recipe={"sinq": dict(zip(("tiling", "aux"), min(options, default=()), strict=False))},
+        suspects=tuple(fault_at(misfits, "scale.shape does not fit its groups")),
+        unsupported=("several tilings, or quantAux in only some modules",) if len(options) > 1 else (),
+    )

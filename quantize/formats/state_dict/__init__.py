@@ -3,24 +3,23 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor
 
 from calibrators import Quantized
 from calibrators.formats import get_scheme
+from quantize.config.base import validate
 from quantize.config.recipe import Recipe, Rule
 from quantize.engine.record import Record
-from quantize.errors import some
+from quantize.errors import QuantizeError, some
 from quantize.formats.base import Checkpoint
 from quantize.formats.containers import OneSafetensorsFile
-from quantize.formats.description import Description, fault_at
-from quantize.formats.export import Export, source_config
+from quantize.formats.description import Description, FileSection, MatrixShape, Storage, fault_at
+from quantize.formats.export import Export, source_config, underflow_warnings
 from quantize.formats.reading import ModuleTensors, read_modules, require
-from quantize.formats.state_dict.describing import describe_meta
-from quantize.formats.underflow import underflow_warnings
 from quantize.jsonfile import Json, read_json, write_json
 from quantize.planning.plan import Choice, Draft, Fate, Plan
 from quantize.source.files import Files
@@ -82,8 +81,7 @@ class StateDictExport(Export):
         stored = _stored_modules(checkpoint.weights)
         chosen = [name for name in plan.choices if name in stored]
         rescaled = [name for name in chosen if record.modules[name].calibrator.startswith("awq")]
-        kinds = dict.fromkeys(rescaled, "nvfp4_awq")
-        kinds |= {name: "nvfp4_minmax" for name in chosen if name not in kinds}
+        kinds = dict.fromkeys(rescaled + chosen, "nvfp4_minmax") | dict.fromkeys(rescaled, "nvfp4_awq")
         meta = {
             "block_size": _SCHEME.block,
             "scheme": "nvfp4_e2m1_block_fp8scale",
@@ -92,11 +90,7 @@ class StateDictExport(Export):
             "tasks_calibrated": record.tasks,
             "fp4_lut_pos": [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0],
             "per_weight": {
-                f"{name}.weight": {
-                    "shape": list(plan.source.matrices[name].shape),
-                    "block_size": _SCHEME.block,
-                    "scheme": kind,
-                }
+                f"{name}.weight": {"shape": list(stored[name].shape), "block_size": _SCHEME.block, "scheme": kind}
                 for name, kind in kinds.items()
             },
         }
@@ -124,13 +118,13 @@ class StateDictExport(Export):
 
     def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
         weights = checkpoint.weights
-        listed = read_json(weights.files.path(META)).get("per_weight") if META in weights.files.sizes else None
-        if not isinstance(listed, dict) or not all(isinstance(entry, dict) for entry in listed.values()):
+        try:
+            said = self.declared(weights.files, weights.config, ()).shapes
+        except QuantizeError:
             yield f"{META} is missing, or has no valid per_weight"
             return
-        said = {name.removesuffix(".weight"): entry.get("shape") for name, entry in listed.items()}
-        stored = {name: list(module.shape) for name, module in _stored_modules(weights).items()}
-        differing = sorted(name for name in said | stored if said.get(name) != stored.get(name))
+        stored = {name: module.shape for name, module in _stored_modules(weights).items()}
+        differing = sorted(name for name in {*said, *stored} if said.get(name) != stored.get(name))
         yield from fault_at(differing, f"{META} and {WEIGHTS} disagree")
         unequal = (name for name in stored if not _has_equal_scales(weights, name))
         yield from fault_at(unequal, "scales_fp8 and scales_bf16 differ, so readers would disagree")
@@ -175,8 +169,52 @@ def _read_module(name: str, module: ModuleTensors) -> Packed:
     if len(module["qweight"].shape) != 2:
         raise ValueError("its qweight is not two-dimensional")
     shape = (module["qweight"].shape[0], 2 * module["qweight"].shape[1])
-    return Packed(_SCHEME, shape, partial(_load, shape, module))
+    codes, scales = module["qweight"], module["scales_fp8"]
+    return Packed(
+        _SCHEME, shape, lambda: Quantized(_SCHEME, shape, codes.read(), scales.read().view(torch.float8_e4m3fn))
+    )
 
 
-def _load(shape: tuple[int, int], module: ModuleTensors) -> Quantized:
-    return Quantized(_SCHEME, shape, module["qweight"].read(), module["scales_fp8"].read().view(torch.float8_e4m3fn))
+class _Weight(FileSection):
+    shape: MatrixShape
+    block_size: PositiveInt
+    scheme: str
+
+    @property
+    def storage(self) -> Storage:
+        calibrator = {"nvfp4_awq": ("awq", "max"), "nvfp4_minmax": ("max",)}.get(self.scheme)
+        if calibrator and self.block_size == 16:
+            return Storage("nvfp4_w4a16", calibrator=calibrator)
+        return Storage(f"{self.scheme} in blocks of {self.block_size}")
+
+
+class _StateDict(FileSection):
+    per_weight: dict[str, _Weight]
+    awq_linears: int | None = None
+    plain_linears: int | None = None
+    tasks_calibrated: tuple[str, ...] = ()
+
+
+def describe_meta(content: Json, origin: str) -> Description:
+    """Describe a model from its nvfp4_meta.json alone."""
+    meta = validate(_StateDict, content, origin)
+    entries = {name.removesuffix(".weight"): entry for name, entry in meta.per_weight.items()}
+    rescaled = sum(entry.scheme.endswith("awq") for entry in entries.values())
+    counts = {"awq_linears": rescaled, "plain_linears": len(entries) - rescaled}
+    suspects = [
+        f"{key} says {getattr(meta, key):,}, and per_weight lists {count:,}."
+        for key, count in counts.items()
+        if getattr(meta, key) not in (None, count)
+    ]
+    ragged = (name for name, entry in entries.items() if entry.shape[1] % entry.block_size)
+    tasks = f"The inputs of its tasks, {some(meta.tasks_calibrated)}."
+    return Description(
+        origin,
+        "NVFP4 state-dict meta file",
+        "state_dict",
+        {name: entry.storage for name, entry in entries.items()},
+        counts={"with AWQ": rescaled, "tasks": len(meta.tasks_calibrated)},
+        shapes={name: entry.shape for name, entry in entries.items()},
+        suspects=(*suspects, *fault_at(ragged, "the input width is no multiple of the block")),
+        untold=(tasks,) if meta.tasks_calibrated else (),
+    )

@@ -6,7 +6,7 @@ import transformers
 from tokenizers import AddedToken, normalizers, processors
 
 from quantize.formats.gguf.splitting import SPLITTERS
-from quantize.formats.gguf.stop_tokens import KNOWN_TEXTS
+from quantize.formats.gguf.stored_vocabulary import KNOWN_TEXTS
 from quantize.formats.tokenizers import served_tokens
 from quantize.source.files import locate
 from quantize.tokens import read_tokens
