@@ -37,8 +37,7 @@ def run_folder(job: Job, in_sweep: bool, contents: Json | None = None) -> RunFol
     name = re.sub(r"[^\w.-]+", "_", f"{Path(files.name).name}-{settings.recipe_name}-{mark[:8]}")
     out = user_path(settings.out or "outputs")
     path = out / name if in_sweep or not settings.out else out
-    sources = [files] if Path(files.name).is_file() else files.origins  # a model in one file does not own its folder
-    for ours, source in ((path.resolve(), Path(origin.name)) for origin in sources):
+    for ours, source in ((path.resolve(), Path(origin.name)) for origin in files.origins):
         if source.is_absolute() and (ours.is_relative_to(source) or source.is_relative_to(ours)):
             raise QuantizeError(f"The run's folder {path} and the source {source} overlap. Choose an out elsewhere.")
     return RunFolder(path, key, settings.recipe.has_budget, _input_files(settings, files), contents or {})
