@@ -72,15 +72,17 @@ class Sglang:
 class LlamaCpp:
     """How llama.cpp names a family's tensors and settings, and how its graph differs from the plainest decoder."""
 
-    architecture: str  # families that share one differ only in the next five fields
-    names: Mapping[str, str] = field(default_factory=dict)  # llama.cpp's for a layer's modules, beside the usual ones
-    keys: Mapping[str, str] = field(default_factory=dict)  # the setting that each key holds, beside the usual ones
+    architecture: str  # families that share one differ only in the fields from `names` to `fixed_settings`
+    # llama.cpp's names for a layer's modules, and the setting that each key holds, where they are not a Llama's.
+    names: Mapping[str, str] = field(default_factory=dict)
+    keys: Mapping[str, str] = field(default_factory=dict)
     moe: str | None = None  # the module that holds the experts
     router: str = "gate"  # within `moe`
     windows_every_layer: bool = False  # transformers applies `sliding_window` without asking `layer_types`
+    # Settings of config.json for which it has no key. A model with another value, in any layer, is refused.
+    fixed_settings: Mapping[str, float | bool] = field(default_factory=dict)
 
     required_keys: tuple[str, ...] = ()
-    fixed_settings: Mapping[str, float | bool] = field(default_factory=dict)  # what it assumes, having no key
     bias_settings: Mapping[str, str] = field(default_factory=dict)  # settings that are on if the file has this bias
     norms: tuple[str, ...] = ("attn_norm", "ffn_norm")
     norms_heads: bool = False
@@ -109,11 +111,11 @@ class LlamaCpp:
 class Mlx:
     """What mlx-lm's model of a family holds and reads."""
 
-    layer: tuple[str, ...]  # patterns of MLX's names for the tensors that a layer may hold, beside the usual ones
-    keys: tuple[str, ...] = ()  # those of config.json that it reads, beside the usual ones
+    layer: tuple[str, ...]  # patterns of MLX's names for the tensors that a layer may hold beside norms and attention
+    keys: tuple[str, ...] = ()  # those of config.json that it reads, beside the sizes that every model has
     model_type: str | None = None  # mlx-lm's, if that is another
     scales_rope: bool = True
-    ignores_rope_parameters: bool = False  # it then silently takes its defaults
+    ignores_rope_parameters: bool = False  # it reads only the older rope_theta and rope_scaling
     # As in Qwen3.5, the decoder lies under `language_model`, convolutions are [C, K, 1], and norms hold 1 + w.
     wrapped: bool = False
 

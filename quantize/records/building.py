@@ -16,6 +16,7 @@ from quantize.planning.plan import Plan
 from quantize.records.manifest import Manifest
 from quantize.records.notes import FEW_TOKENS, expert_tokens
 from quantize.records.section import FORMAT_VERSION
+from quantize.source.adapter_files import base_name
 from quantize.source.tensors import dtype_name
 
 _PACKAGES = ("quantize-llm", "torch", "transformers", "tokenizers", "numba", "nvidia-modelopt", "safetensors")
@@ -34,7 +35,7 @@ def build_manifest(
     files, base = plan.source.files, plan.source.files.origins[-1]
     source: Json = {"model": files.name, "revision": files.revision, "files": source_hashes}
     if len(files.origins) > 1:
-        source["base"] = {"model": base.name, "revision": base.revision}
+        source["base"] = {"model": base_name(files), "revision": base.revision}
     threads = torch.get_num_threads()
     content = {
         "format_version": FORMAT_VERSION,

@@ -10,6 +10,7 @@ from quantize.config.compose import settings_over
 from quantize.config.settings import Settings
 from quantize.errors import QuantizeError, some
 from quantize.formats.description import NONE
+from quantize.formats.registry import locate_model
 from quantize.inspection.contents import contents
 from quantize.inspection.differences import tally, tensors
 from quantize.inspection.reading import describe, find
@@ -20,7 +21,7 @@ from quantize.records.public import PRIVATE, private_keys
 from quantize.reproduction.workspace import Workspace
 from quantize.runs.preparing.preparation import prepare
 from quantize.runs.running import execute
-from quantize.source.files import Files, HubFiles, locate
+from quantize.source.files import Files, HubFiles
 
 # Only the user sets these. Two of them run code, and two say where to write.
 _USERS_ALONE = {"trust_remote_code", "custom", "out", "overwrite"}
@@ -33,7 +34,7 @@ def reproduce(files: Files, manifest: Manifest, overrides: Sequence[str], dry_ru
     settings = _settings(manifest, overrides, origin)
     if settings.model == manifest.source.model:
         try:
-            locate(settings.source_name, settings.revision)
+            locate_model(settings.source_name, settings.revision)
         except QuantizeError as error:
             raise QuantizeError(f"{error} That is the source in the manifest; if it has moved, add model=.") from error
     job = prepare(settings)

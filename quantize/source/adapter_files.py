@@ -50,6 +50,11 @@ class AdapterFiles(Overlay):
         return self.adapter if file in self.from_adapter else self.base
 
 
+def base_name(files: Files) -> str:
+    """Return the name by which an adapter's base is opened again. That may be one file of a repository."""
+    return files.base.name if isinstance(files, AdapterFiles) else files.name
+
+
 def _settle_templates(adapter: Files, base: Files, holders: dict[str, Files]) -> dict[str, bytes]:
     """Return the files that make the adapter's chat templates the only ones, or keep the base's if it has none.
 

@@ -22,7 +22,7 @@ def test_an_unknown_family_has_the_defaults():
 
 
 def test_families_that_share_an_architecture_agree_on_its_graph():
-    free = ("names", "keys", "moe", "router", "windows_every_layer")
+    free = ("names", "keys", "moe", "router", "windows_every_layer", "fixed_settings")
     for graph in filter(None, (family.llama_cpp for family in FAMILIES.values())):
         for field in fields(LlamaCpp):
             assert field.name in free or getattr(graph, field.name) == getattr(GRAPHS[graph.architecture], field.name)

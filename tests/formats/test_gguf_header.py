@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from functools import cache
 
 import gguf
@@ -10,6 +11,8 @@ import torch
 
 import quantize
 from quantize.cli import main
+from quantize.formats.gguf.families import FAMILIES
+from quantize.formats.gguf.settings import unhonoured
 from quantize.formats.gguf.writer import describe
 from quantize.source.files import Files
 from tests import tiny
@@ -144,3 +147,9 @@ def test_gpt_oss_is_written_with_its_own_yarn_and_the_plan_says_what_llama_cpp_c
     assert not any("ramp" in warning for warning in plan("gguf_f16", source).warnings)
     tiny.edit_json(source / "config.json", lambda config: config["rope_parameters"].update(truncate=False))
     assert any("ramp" in warning for warning in plan("gguf_f16", source).warnings)
+
+
+def test_a_record_refuses_a_setting_that_llama_cpp_lacks_in_any_layer():
+    family = replace(FAMILIES["llama"], graph=replace(FAMILIES["llama"].graph, fixed_settings={"no_rope_layers": 1}))
+    assert list(unhonoured(family, tiny.config("llama", no_rope_layers=[1, 1]))) == []
+    assert "no_rope_layers" in next(unhonoured(family, tiny.config("llama", no_rope_layers=[1, 0])))

@@ -132,8 +132,7 @@ def test_a_quantized_source_is_calibrated_and_scored(lone, own_model, run, tmp_p
         pack(source := own_model("llama", torch.float16), "gptq")
     folder = str(run("nvfp4_w4a16", source, f"recipe.calibrator={calibrator}").checkpoint.parent)
     assert main(["eval", folder, *SHORT_EVAL]) == 0
-    if kind == "gptq":
-        assert main(["reproduce", folder, f"out={tmp_path / 'again'}"]) == 0
+    assert main(["reproduce", folder, f"out={tmp_path / 'again'}"]) == 0
 
 
 def test_an_adapter_names_its_gguf_base_by_the_file(original, lone, run, tmp_path):

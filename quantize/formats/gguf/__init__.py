@@ -23,7 +23,7 @@ from quantize.formats.description import Description
 from quantize.formats.export import Export, mixed_stacks, underflow_warnings
 from quantize.formats.gguf import blocks, reader, settings, writer
 from quantize.formats.gguf.container import Gguf, models_in, read_model
-from quantize.formats.gguf.families import FAMILIES, Family, family_of
+from quantize.formats.gguf.families import FAMILIES, GgufFamily, family_of
 from quantize.formats.gguf.files import as_folder
 from quantize.formats.gguf.stored_vocabulary import embedded_tokenizer
 from quantize.formats.gguf.tensor_types import MIXES, OTHER_TYPE, choice_for
@@ -213,7 +213,7 @@ class GgufExport(Export):
         return (_family(weights).to_gguf(f"{name}.weight") or name).removesuffix(".weight")
 
 
-def _family(weights: Weights) -> Family:
+def _family(weights: Weights) -> GgufFamily:
     return family_of(weights.config) or FAMILIES["llama"]
 
 

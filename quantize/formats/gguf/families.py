@@ -25,7 +25,7 @@ _IN_LAYER, _IN_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.+)"), re.compile(r"b
 
 
 @dataclass(frozen=True)
-class Family:
+class GgufFamily:
     """A family that llama.cpp is known to run as transformers does."""
 
     model_type: str  # the decoder's
@@ -73,18 +73,18 @@ def _renamed(tensor: str, names: dict[str, str]) -> str | None:
 
 
 FAMILIES = {
-    name: Family(record.model_type, record.llama_cpp, record.expert_names)
+    name: GgufFamily(record.model_type, record.llama_cpp, record.expert_names)
     for name, record in families.FAMILIES.items()
     if record.llama_cpp
 }
 GRAPHS = {known.architecture: known.graph for known in FAMILIES.values()}
 
 
-def family_of(config: Json) -> Family | None:
+def family_of(config: Json) -> GgufFamily | None:
     return FAMILIES.get(family(config))
 
 
-def family_in(architecture: object, has_experts: bool) -> Family | None:
+def family_in(architecture: object, has_experts: bool) -> GgufFamily | None:
     """Return the first family that has this architecture, with experts or without."""
     alike = (known for known in FAMILIES.values() if known.architecture == architecture)
     return next((known for known in alike if bool(known.graph.moe) == has_experts), None)

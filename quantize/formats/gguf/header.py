@@ -5,7 +5,7 @@ The `gguf` package's reader maps the whole file, which a hub's is not here, and 
 
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,12 @@ class GgufTensor:
     kind: str  # llama.cpp's type, in lower case
     shape: tuple[int, ...]  # of its values, slowest axis first
     stored: Stored  # floats as they are; blocks as bytes, with a last axis to suit
+    part_of: str | None = None  # the name of the tensor in the file, if this is only some of its rows
+
+    def rows(self, start: int, stop: int, name: str) -> "GgufTensor":
+        """Return some rows of this matrix, which is called `name`."""
+        stored = replace(self.stored.member(start), shape=(stop - start, *self.stored.shape[1:]))
+        return GgufTensor(self.kind, (stop - start, *self.shape[1:]), stored, name)
 
     def member(self, index: int) -> "GgufTensor":
         """Return one expert of a stack."""

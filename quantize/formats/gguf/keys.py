@@ -87,6 +87,11 @@ def faults(architecture: str, keys: Json, types: Mapping[str, str]) -> list[str]
         return []
     if graph.has_latent_attention and "attention.q_lora_rank" not in keys and not _is_lite(keys):
         return ["it lacks the key attention.q_lora_rank"]
+    if (
+        len(absent := [key for key in ("attention.key_length_mla", "attention.value_length_mla") if key not in keys])
+        == 1
+    ):
+        return [f"it lacks the key {absent[0]}"]
     return [*_attention_faults(graph, with_defaults(architecture, keys)), *_expert_faults(keys)]
 
 
@@ -127,6 +132,9 @@ def _attention_faults(graph: LlamaCpp, keys: Json) -> Iterator[str]:
         yield f"its {heads} heads of size {size} (head_dim) must together be as wide as the model, which is {width}"
     if size != value_size and not graph.has_latent_attention:
         yield f"its keys have heads of size {size}, and its values of {value_size}"
+    rank = keys.get("attention.kv_lora_rank") if "attention.key_length_mla" in keys else None
+    if rank and (shared, size, value_size) != (1, rank + rotated, rank):
+        yield f"its latent attention must be one key head of size {rank + rotated}, with values of {rank}"
     may_be_partial = graph.has_linear_attention or graph.has_latent_attention
     if rotated % 2 or rotated > size or (rotated < size and not may_be_partial):
         yield f"it rotates {rotated} dimensions of heads of size {size}"
@@ -134,6 +142,8 @@ def _attention_faults(graph: LlamaCpp, keys: Json) -> Iterator[str]:
     if graph.window_period and keys.get("attention.sliding_window") and not 1 < period <= keys["block_count"]:
         yield "it must have both layers with a sliding window and layers with full attention"
     if graph.has_linear_attention:
+        if not 1 < keys["full_attention_interval"] <= keys["block_count"]:
+            yield "it must have both layers with linear attention and layers with full attention"
         size, value_heads = keys["ssm.state_size"], keys["ssm.time_step_rank"]
         if keys["ssm.inner_size"] != size * value_heads or value_heads % keys["ssm.group_count"]:
             yield "its linear attention's value heads must have the size of its key heads, and be a multiple of them"

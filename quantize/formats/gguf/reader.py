@@ -19,7 +19,7 @@ from quantize.formats.base import Checkpoint, Format
 from quantize.formats.description import Description, Storage, file_counts
 from quantize.formats.gguf import blocks, keys, loadability, rotary, settings
 from quantize.formats.gguf.container import read_model
-from quantize.formats.gguf.families import EMBEDDINGS, FAMILIES, Family, family_in, is_stack
+from quantize.formats.gguf.families import EMBEDDINGS, FAMILIES, GgufFamily, family_in, is_stack
 from quantize.formats.gguf.header import FLOAT_TYPES, GgufTensor, Header
 from quantize.formats.gguf.transforms import Transforms, halves, joined_name
 from quantize.formats.layouts.foreign import decodable
@@ -30,9 +30,14 @@ from quantize.source.tensors import Computed, Lazy, Stored, nbytes
 from quantize.source.weights import Packed, Weights, check_counts
 
 _NOT_LOADED = "llama.cpp would not load it: "
+# Matrices that llama.cpp's converter may join by rows: the two parts, and the key that counts the rows of the second.
+_JOINED_ROWS = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate", "ssm.inner_size"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", "ssm.time_step_rank"),
+}
 
 
-def _family_for(header: Header) -> Family | None:
+def _family_for(header: Header) -> GgufFamily | None:
     architecture, has_experts = header.metadata.get("general.architecture"), any(map(is_stack, header.tensors))
     return family_in(architecture, has_experts) or family_in(architecture, not has_experts)
 
@@ -48,11 +53,25 @@ def _without_mtp(header: Header) -> Header:
     return replace(header, metadata={**header.metadata, f"{prefix}block_count": blocks - extra}, tensors=tensors)
 
 
+def _with_rows_apart(header: Header) -> Header:
+    """Give each part of a joined matrix an entry of its own."""
+    given, tensors = keys.own_keys(str(header.metadata.get("general.architecture")), header.metadata), {}
+    for name, tensor in header.tensors.items():
+        module = name.removesuffix(".weight").rpartition(".")[2]
+        first, second, key = _JOINED_ROWS.get(module, ("", "", ""))
+        if len(tensor.shape) == 2 and isinstance(rows := given.get(key), int) and 0 < rows < (end := tensor.shape[0]):
+            tensors[name.replace(module, first)] = tensor.rows(0, end - rows, name)
+            tensors[name.replace(module, second)] = tensor.rows(end - rows, end, name)
+        else:
+            tensors[name] = tensor
+    return replace(header, tensors=tensors)
+
+
 def read(format: Format, files: Files, f16_is_plain: bool = False) -> Checkpoint:
     """Read a model. F16 matrices count as quantized modules, as in a run that writes them, unless `f16_is_plain`."""
     files = replace(files, sizes={file: size for file, size in files.sizes.items() if file != "config.json"})
-    header = _without_mtp(whole_file := read_model(files))
-    if (family := _family_for(header)) is None:
+    decoder = _without_mtp(whole_file := read_model(files))
+    if (family := _family_for(header := _with_rows_apart(decoder))) is None:
         known = ", ".join(dict.fromkeys(family.architecture for family in FAMILIES.values()))
         raise QuantizeError(
             f"{files.name} is a GGUF model of architecture {header.metadata.get('general.architecture')}. "
@@ -67,22 +86,25 @@ def read(format: Format, files: Files, f16_is_plain: bool = False) -> Checkpoint
     config = _config(family, header, files.name)
     transforms = Transforms(family, decoder_settings(config))
     tensors, parts, faults = dict[str, Lazy](), dict[str, tuple[str, ...]](), defaultdict(list)
+    missing = []
     for name in header.tensors:
         try:
             for ours, tensor in _as_on_hub(transforms, name, header.tensors, f16_is_plain):
                 tensors[ours], parts[ours] = tensor, _parts(name, header.tensors)
         except ValueError as error:
             faults[str(error)].append(name)
-        except (RuntimeError, KeyError):
+        except KeyError as error:  # the other half of a matrix that is stored as two
+            missing.append(f"{_NOT_LOADED}it lacks {error.args[0]}")
+        except RuntimeError:
             faults["its shape does not fit the file's keys"].append(name)
-    mtp = dict.fromkeys(stored.keys() - header.tensors.keys(), "an MTP layer")
-    problems = (*as_problems(faults), *_tokenizer_problems(header, config))
+    mtp = dict.fromkeys(stored.keys() - decoder.tensors.keys(), "an MTP layer")
+    problems = (*missing, *as_problems(faults), *_tokenizer_problems(header, config))
     return Checkpoint(format, Weights(files, config, stored, tensors, mtp), problems, parts)
 
 
 def audit(files: Files) -> Iterator[str]:
     """Say why llama.cpp would reject or misread a model that `read` has found no problem in."""
-    header = _without_mtp(read_model(files))
+    header = _with_rows_apart(_without_mtp(read_model(files)))
     architecture = header.metadata["general.architecture"]
     listed = {name: (tensor.shape, tensor.kind) for name, tensor in header.tensors.items()}
     faults = (
@@ -94,7 +116,7 @@ def audit(files: Files) -> Iterator[str]:
     yield from loadability.misreadings(architecture, header.metadata)
 
 
-def _config(family: Family, header: Header, origin: str) -> Json:
+def _config(family: GgufFamily, header: Header, origin: str) -> Json:
     given, tokens = keys.own_keys(family.architecture, header.metadata), header.tensors[EMBEDDINGS].shape[0]
     divisors = _read_alone(header.tensors[rotary.FACTORS].stored).float() if rotary.FACTORS in header.tensors else None
     try:
@@ -127,7 +149,7 @@ def _scale_name(name: str) -> str:
 def _parts(name: str, all_tensors: Mapping[str, GgufTensor]) -> tuple[str, ...]:
     """Return the stored tensors that are read together with this one, itself among them."""
     names = halves(joined) if (joined := joined_name(name)) else (name, _scale_name(name))
-    return tuple(part for part in names if part in all_tensors)
+    return tuple(all_tensors[part].part_of or part for part in names if part in all_tensors)
 
 
 def _as_on_hub(

@@ -13,7 +13,7 @@ from torch import Tensor
 from quantize.engine.model.architecture import decoder_settings, head_size
 from quantize.errors import brief
 from quantize.formats.gguf import rotary
-from quantize.formats.gguf.families import HEAD, Family
+from quantize.formats.gguf.families import HEAD, GgufFamily
 from quantize.formats.gguf.keys import BY_LAYER, PERIOD, with_defaults
 from quantize.formats.gguf.rotary import Rotary
 from quantize.jsonfile import Json
@@ -35,9 +35,9 @@ _WINDOW_KEY, _SOFTCAPPING = "attention.sliding_window", "final_logit_softcapping
 _FLOATS = ("epsilon", "scale", "softcapping")
 # Settings that llama.cpp fixes, works out by itself, or replaces if they are zero.
 _ASSUMED = (
-    *("hidden_act", "hidden_activation", "swiglu_limit", "swiglu_alpha", "use_bidirectional_attention"),
+    *("hidden_act", "hidden_activation", "use_bidirectional_attention"),
     *("query_pre_attn_scalar", "attn_logit_softcapping", "rope_interleave"),
-    *("norm_topk_prob", "decoder_sparse_step", "mlp_only_layers", "routed_scaling_factor"),
+    *("decoder_sparse_step", "mlp_only_layers", "routed_scaling_factor"),
     *("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"),
 )
 _FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
@@ -46,19 +46,19 @@ _SIGMOID = 2
 _LARGEST_LATENT_EPSILON = 1e-5
 
 
-def rotary_of(family: Family, config: Any, layer_type: str = _FULL) -> Rotary:
+def rotary_of(family: GgufFamily, config: Any, layer_type: str = _FULL) -> Rotary:
     parameters = config.rope_parameters.get(layer_type, config.rope_parameters)
     is_partial, scales_scores = family.graph.has_linear_attention, family.graph.has_latent_attention
     return Rotary(parameters, head_size(config), config.max_position_embeddings, is_partial, scales_scores)
 
 
-def context_length(family: Family, config: Any) -> int:
+def context_length(family: GgufFamily, config: Any) -> int:
     """Return the longest context in which llama.cpp attends as the model does."""
     spans = _spans(family, config, config.max_position_embeddings)
     return min(spans) if family.graph.ignores_window and spans else config.max_position_embeddings
 
 
-def write(family: Family, config: Any) -> Json:
+def write(family: GgufFamily, config: Any) -> Json:
     """Return the keys for transformers' settings, without the architecture's prefix."""
     keys = {key: getattr(config, name, None) for key, name in _plain_keys(family).items()}
     keys = {key: float(value) if key.endswith(_FLOATS) else value for key, value in keys.items() if value is not None}
@@ -87,7 +87,7 @@ def write(family: Family, config: Any) -> Json:
     return keys
 
 
-def read(family: Family, given: Json, tensors: Collection[str], tokens: int, divisors: Tensor | None) -> Json:
+def read(family: GgufFamily, given: Json, tensors: Collection[str], tokens: int, divisors: Tensor | None) -> Json:
     """Return the config.json of the model that llama.cpp runs. The keys must have no fault.
 
     A model that transformers cannot express raises KeyError or ValueError.
@@ -132,7 +132,7 @@ def read(family: Family, given: Json, tensors: Collection[str], tokens: int, div
     return config
 
 
-def unhonoured(family: Family, config: Any) -> Iterator[str]:
+def unhonoured(family: GgufFamily, config: Any) -> Iterator[str]:
     """Say under which of the settings llama.cpp would compute something else. Their keys must have no fault."""
     divisors = rotary_of(family, config).divisors()
     if divisors is not None and not family.graph.takes_rope_factors:
@@ -151,17 +151,21 @@ def unhonoured(family: Family, config: Any) -> Iterator[str]:
     )
     for name in (name for name in wanted if name in got and not _is_same(wanted[name], got[name])):
         yield f"it takes {name} to be {_shown(got[name])}, and the model has {_shown(wanted[name])}"
+    for name, fixed in family.graph.fixed_settings.items():
+        given = getattr(config, name, fixed)
+        if not all(_is_same(value, fixed) for value in (given if isinstance(given, list) else [given])):
+            yield f"it takes {name} to be {_shown(fixed)}, and the model has {_shown(given)}"
     if family.graph.has_latent_attention and config.rms_norm_eps > _LARGEST_LATENT_EPSILON:
         yield f"it gives the latent norms an rms_norm_eps of {config.rms_norm_eps}, and the model has 1e-06 there"
 
 
-def has_shifted_ramp(family: Family, config: Any) -> bool:
+def has_shifted_ramp(family: GgufFamily, config: Any) -> bool:
     """Say whether this is the family's own YaRN, whose ramp llama.cpp widens to whole dimensions in every file."""
     rotation = rotary_of(family, config)
     return family.graph.widens_yarn_ramp and rotation.kind == "yarn" and not rotation.parameters.get("truncate", True)
 
 
-def _plain_keys(family: Family) -> dict[str, str]:
+def _plain_keys(family: GgufFamily) -> dict[str, str]:
     return {**_COMMON, **family.graph.keys}
 
 
@@ -170,7 +174,7 @@ def _every(interval: int, layers: int, otherwise: str) -> list[str]:
     return [_FULL if interval and (layer + 1) % interval == 0 else otherwise for layer in range(layers)]
 
 
-def _window_keys(family: Family, config: Any) -> Json:
+def _window_keys(family: GgufFamily, config: Any) -> Json:
     if _SLIDING not in config.layer_types or not config.sliding_window:
         # Some graphs must have a window, and one as long as the context hides nothing.
         is_required = _WINDOW_KEY in family.graph.required_keys
@@ -188,7 +192,7 @@ def _sections(rotation: Rotary) -> list[int]:
     return sections if len(sections) == 4 and rotary.turns_every_pair(sections, rotation.dimensions) else even
 
 
-def _spans(family: Family, config: Any, context: int) -> list[int]:
+def _spans(family: GgufFamily, config: Any, context: int) -> list[int]:
     """Return how many tokens each layer attends to, at most, in a context of that length."""
     window = min(getattr(config, "sliding_window", None) or context, context)
     if family.graph.windows_every_layer:
@@ -197,7 +201,7 @@ def _spans(family: Family, config: Any, context: int) -> list[int]:
     return [window if kind == _SLIDING else context for kind in kinds]
 
 
-def _layers(family: Family, config: Any, context: int) -> Json:
+def _layers(family: GgufFamily, config: Any, context: int) -> Json:
     """Describe how the layers attend and rotate, under names that a message can show."""
     traits: Json = {"the layers' sliding_window (by layer_types)": _spans(family, config, context)}
     if family.graph.has_linear_attention:

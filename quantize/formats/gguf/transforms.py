@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantize.engine.model.architecture import head_size
-from quantize.formats.gguf.families import Family
+from quantize.formats.gguf.families import GgufFamily
 
 _BY_VALUE_HEAD = ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt")
 
@@ -16,7 +16,7 @@ _BY_VALUE_HEAD = ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt")
 class Transforms:
     """The changes for one model. Tensors go by their GGUF names."""
 
-    family: Family
+    family: GgufFamily
     config: Any  # transformers' settings
 
     def heads(self, name: str) -> tuple[int, int] | None:

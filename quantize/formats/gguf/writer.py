@@ -13,7 +13,7 @@ from torch import Tensor
 from quantize.errors import QuantizeError
 from quantize.formats.gguf import blocks, keys, loadability, rotary, settings
 from quantize.formats.gguf.container import Typed, framing_bytes, listing, type_name
-from quantize.formats.gguf.families import HEAD, Family
+from quantize.formats.gguf.families import HEAD, GgufFamily
 from quantize.formats.gguf.header import byte_shape
 from quantize.formats.gguf.tensor_types import MIXES
 from quantize.formats.gguf.transforms import Transforms, halves
@@ -169,7 +169,7 @@ class Preview(NamedTuple):
     overhead_bytes: int  # all but the source's own tensors, if the model is in one file
 
 
-def setting_faults(family: Family, config: Any) -> list[str]:
+def setting_faults(family: GgufFamily, config: Any) -> list[str]:
     """Say why llama.cpp would not load a model with these settings of transformers, or would run another."""
     try:
         written = settings.write(family, config)

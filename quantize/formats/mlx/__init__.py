@@ -16,7 +16,7 @@ from quantize.formats.description import Description, fault_at
 from quantize.formats.export import Export, mixed_stacks, source_config, underflow_warnings
 from quantize.formats.layouts.decoding import WAY_OUT
 from quantize.formats.mlx import configs
-from quantize.formats.mlx.families import FAMILIES, Family, family_of
+from quantize.formats.mlx.families import FAMILIES, MlxFamily, family_of
 from quantize.formats.mlx.tensors import arrange, read, store
 from quantize.jsonfile import Json
 from quantize.module_names import condense
@@ -158,7 +158,7 @@ class MlxExport(Export):
         return Stock(_family(weights), weights)
 
 
-def _family(weights: Weights) -> Family:
+def _family(weights: Weights) -> MlxFamily:
     return FAMILIES[weights.config["model_type"]]
 
 
@@ -168,7 +168,7 @@ def _why_dropped(name: str) -> str | None:
     return next((reason for prefixes, reason in _DROPPED.values() if name.startswith(prefixes)), None)
 
 
-def _strangers(family: Family, source: Weights) -> list[str]:
+def _strangers(family: MlxFamily, source: Weights) -> list[str]:
     """Return the source's tensors that mlx-lm's model has no place for."""
     stacked = {matrix.tensor: f"{matrix.name}.weight" for matrix in source.matrices.values() if matrix.stacked}
     kept = (name for name in source.tensors if name not in source.dropped and not _why_dropped(name))

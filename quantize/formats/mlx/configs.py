@@ -8,7 +8,7 @@ from typing import Any
 from calibrators.formats import SCHEMES, Scheme, get_scheme
 from quantize.engine.model.architecture import decoder_settings, head_size
 from quantize.formats.description import Storage
-from quantize.formats.mlx.families import Family
+from quantize.formats.mlx.families import MlxFamily
 from quantize.jsonfile import Json
 from quantize.source.matrices import text_config
 from quantize.source.weights import Weights
@@ -70,7 +70,7 @@ def storage(entry: Json) -> Storage:
     return Storage(f"{described.format} with global_scale") if entry.get("global_scale") else described
 
 
-def problems(family: Family, source: Weights) -> Iterator[str]:
+def problems(family: MlxFamily, source: Weights) -> Iterator[str]:
     """Yield a refusal for each setting that mlx-lm would ignore without a word."""
     model = decoder_settings(source.config)
     rope, kinds = model.rope_parameters, getattr(model, "layer_types", None)
@@ -94,7 +94,7 @@ def problems(family: Family, source: Weights) -> Iterator[str]:
         yield f"mlx-lm's {family.model_type} is not known to follow {setting} in config.json. Choose another export."
 
 
-def translate(family: Family, config: Json, *, tied: bool) -> Json:
+def translate(family: MlxFamily, config: Json, *, tied: bool) -> Json:
     """Fill in what mlx-lm reads under another key, or with another default, than transformers."""
     model, config = decoder_settings(config), copy.deepcopy(config)
     config.pop("vision_config", None)
@@ -116,7 +116,7 @@ def translate(family: Family, config: Json, *, tied: bool) -> Json:
     return config
 
 
-def misreadings(family: Family, config: Json) -> Iterator[str]:
+def misreadings(family: MlxFamily, config: Json) -> Iterator[str]:
     """Yield what a written config.json says to transformers, but not to mlx-lm."""
     rope = config.get("rope_parameters")
     if isinstance(rope, dict) and family.model.ignores_rope_parameters:

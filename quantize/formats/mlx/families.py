@@ -18,7 +18,7 @@ _USUAL = r"(input|post_attention)_layernorm\.weight|self_attn\.[qkvo]_proj\.weig
 
 
 @dataclass(frozen=True)
-class Family:
+class MlxFamily:
     """A family that mlx-lm is known to run as transformers does."""
 
     model_type: str  # mlx-lm's
@@ -67,11 +67,11 @@ class Family:
 
 
 FAMILIES = {
-    name: Family(record.mlx.model_type or record.model_type, record.mlx, record.expert_names)
+    name: MlxFamily(record.mlx.model_type or record.model_type, record.mlx, record.expert_names)
     for name, record in families.FAMILIES.items()
     if record.mlx
 }
 
 
-def family_of(config: Json) -> Family | None:
+def family_of(config: Json) -> MlxFamily | None:
     return FAMILIES.get(str(config.get("model_type")))

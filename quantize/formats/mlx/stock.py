@@ -13,7 +13,7 @@ from mlx_lm.utils import load_model
 from calibrators import Quantized
 from quantize.errors import some
 from quantize.formats.base import Native, Step
-from quantize.formats.mlx.families import Family
+from quantize.formats.mlx.families import MlxFamily
 from quantize.module_names import condense
 from quantize.progress import track
 from quantize.source.weights import Packed, Weights
@@ -23,7 +23,7 @@ _ROWS = 16
 
 
 class Stock(Native):
-    def __init__(self, family: Family, weights: Weights) -> None:
+    def __init__(self, family: MlxFamily, weights: Weights) -> None:
         self._family, self._weights = family, weights
         self._model: Any = None
         self.is_slow = mx.default_device() == mx.cpu

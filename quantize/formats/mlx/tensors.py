@@ -11,7 +11,7 @@ from calibrators import Quantized
 from calibrators.formats import Scheme
 from quantize.formats.base import Checkpoint, Format
 from quantize.formats.mlx import configs
-from quantize.formats.mlx.families import STACK, Family
+from quantize.formats.mlx.families import STACK, MlxFamily
 from quantize.formats.reading import ModuleTensors, as_problems, require
 from quantize.jsonfile import Json
 from quantize.planning.plan import Plan
@@ -33,7 +33,7 @@ def store(quantized: Quantized) -> dict[str, Tensor]:
     return {"weight": words, "scales": quantized.scales, "biases": quantized.offsets}
 
 
-def arrange(family: Family, plan: Plan, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
+def arrange(family: MlxFamily, plan: Plan, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
     left = dict(tensors)
     given = replace(plan.source, tensors=tensors)
     stacks: dict[str, dict[int, Lazy]] = defaultdict(dict)
@@ -54,7 +54,7 @@ def arrange(family: Family, plan: Plan, tensors: Mapping[str, Lazy]) -> dict[str
     return {name: arranged[name] for name in sorted(arranged, key=natural)}
 
 
-def _transformed(family: Family, name: str, tensor: Lazy) -> Lazy:
+def _transformed(family: MlxFamily, name: str, tensor: Lazy) -> Lazy:
     if family.is_shifted(name):
         return Computed(tensor.dtype, tensor.shape, lambda: tensor.read().float() + 1)
     return _turned(tensor) if family.is_convolution(name) else tensor
@@ -67,7 +67,7 @@ def _turned(convolution: Lazy) -> Lazy:
     return Computed(convolution.dtype, shape, lambda: convolution.read().reshape(shape))
 
 
-def read(format: Format, family: Family, files: Files, config: Json) -> Checkpoint:
+def read(format: Format, family: MlxFamily, files: Files, config: Json) -> Checkpoint:
     """Read a checkpoint as weights under the hub's names, with each expert's matrices apart."""
     stored = read_headers(files)
     section: Json = config["quantization"]
@@ -101,7 +101,7 @@ def _by_module(stored: Mapping[str, Stored]) -> dict[str, ModuleTensors]:
     return modules
 
 
-def _matrices(family: Family, name: str, module: ModuleTensors) -> dict[str, ModuleTensors]:
+def _matrices(family: MlxFamily, name: str, module: ModuleTensors) -> dict[str, ModuleTensors]:
     """Return the tensors of each matrix in an MLX module, by its name on the hub. A stack has one for each expert."""
     require(module, ["weight"], "a module")
     count = module["weight"].shape[:1]
@@ -115,7 +115,7 @@ def _matrices(family: Family, name: str, module: ModuleTensors) -> dict[str, Mod
     }
 
 
-def _plain(family: Family, module: str, tensor: Stored) -> Lazy:
+def _plain(family: MlxFamily, module: str, tensor: Stored) -> Lazy:
     if family.is_shifted(f"{module}.weight"):
         return Computed(torch.float32, tensor.shape, lambda: tensor.read().float() - 1)
     if not family.is_convolution(f"{module}.weight"):

@@ -30,6 +30,7 @@ from quantize.runs.workspace.batches import calibration_size
 from quantize.runs.workspace.machine import activation_limit, free_for_rank, pick_device
 from quantize.runs.workspace.shared_results import SHARD_HASHES, Shared
 from quantize.serving.deployment import Fit, fit
+from quantize.source.adapter_files import base_name
 from quantize.source.identity import outline
 from quantize.source.matrices import model_family
 from quantize.source.module import open_module
@@ -144,7 +145,7 @@ def prepare_for(settings: Settings, source: Weights, custom: Custom | None = Non
     if export.shard_size and "shard_size" not in settings.model_fields_set:
         resolved["shard_size"] = ByteSize(export.shard_size)
     if settings.base_model:
-        resolved["base_model"] = source.files.origins[-1].name
+        resolved["base_model"] = base_name(source.files)
     return Job(settings.model_copy(update=resolved), plan, export, custom)
 
 

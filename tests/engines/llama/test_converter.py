@@ -28,6 +28,7 @@ OWN_WAY = (
     "qwen35.attention.recurrent_layers",
     "qwen35moe.attention.recurrent_layers",
 )
+OWN_WAY += ("qwen35.expert_feed_forward_length",)  # from a stray key in the config of the tiny dense model
 # The converter joins these for builds that are newer than ours. Those builds load them apart too.
 JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 AS_RELEASED = {"deepseek_v3": {"scoring_func": "sigmoid"}}  # without it, the converter routes unlike transformers

@@ -48,6 +48,8 @@ REFUSED = {
     "window by layer": ("sliding_window", ALL),
     "no layer full": ("full attention", ALL),
     "first layer full": ("full attention", ALL),
+    "no layer linear": ("full attention", ALL),
+    "every layer linear": ("full attention", ALL),
     "irregular linear layers": ("layer_types", ALL),
     "unequal linear heads": ("value heads", ALL),
     "top-k normalised": ("norm_topk_prob", ("qwen2_moe",)),
