@@ -133,8 +133,8 @@ def _attention_faults(graph: LlamaCpp, keys: Json) -> Iterator[str]:
     if size != value_size and not graph.has_latent_attention:
         yield f"its keys have heads of size {size}, and its values of {value_size}"
     rank = keys.get("attention.kv_lora_rank") if "attention.key_length_mla" in keys else None
-    if rank and (shared, size, value_size) != (1, rank + rotated, rank):
-        yield f"its latent attention must be one key head of size {rank + rotated}, with values of {rank}"
+    if rank and (shared, size) != (1, rank + rotated):
+        yield f"its latent attention must be one key head of size {rank + rotated}"
     may_be_partial = graph.has_linear_attention or graph.has_latent_attention
     if rotated % 2 or rotated > size or (rotated < size and not may_be_partial):
         yield f"it rotates {rotated} dimensions of heads of size {size}"
