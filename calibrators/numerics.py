@@ -76,16 +76,10 @@ def ordered_sum(x: Tensor) -> Tensor:
     return x[..., 0]
 
 
-class _StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: object, exact: Tensor, rounded: Tensor) -> Tensor:
-        return rounded.view_as(rounded)
-
-    @staticmethod
-    def backward(ctx: object, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
 def straight_through(exact: Tensor, rounded: Tensor) -> Tensor:
     """Return the values of `rounded` with the gradient of `exact`."""
-    return _StraightThrough.apply(exact, rounded).clone() if exact.requires_grad else rounded
+    if not exact.requires_grad:
+        return rounded
+    result = exact.clone(memory_format=torch.contiguous_format)
+    result.detach().copy_(rounded)
+    return result

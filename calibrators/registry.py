@@ -9,8 +9,7 @@ from calibrators.solvers.admm import Admm
 from calibrators.solvers.calibrator import Calibrator
 from calibrators.solvers.descent import Descent
 from calibrators.solvers.gptq import Gptq
-from calibrators.solvers.hessian import Hessian
-from calibrators.solvers.imatrix import Imatrix
+from calibrators.solvers.imatrix import Hessian, Imatrix
 from calibrators.solvers.max import Max
 from calibrators.solvers.mse import Mse
 from calibrators.solvers.sinq import Sinq

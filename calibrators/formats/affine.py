@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 from itertools import product
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from calibrators import kernels
 from calibrators.formats.elements import Element, Unsigned
-from calibrators.formats.weights import Slot, Tensors, WeightFormat
+from calibrators.formats.integer import GroupedIntegers
+from calibrators.formats.weights import Slot, Tensors
 from calibrators.numerics import FLOATS, divide, has_kernels
 
 _BITS = (2, 3, 4, 5, 6, 8)
@@ -23,18 +25,14 @@ _RULE = SMALLEST_STEP, TRIMS, REFITS
 
 
 @dataclass(frozen=True)
-class Affine(WeightFormat):
+class Affine(GroupedIntegers):
     """In `WeightFormat`'s methods a group's "scale" is the pair (step, offset), on a last axis of 2.
 
     Both have the weight's own dtype, and a step may be negative.
     """
 
-    bits: int = 4
     group_size: int = 64
     variant: Literal["mlx"] = "mlx"
-
-    name: ClassVar[str] = "int"
-    scales_in_weight_dtype: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         for option, allowed in (("bits", _BITS), ("group_size", _GROUP_SIZES)):
@@ -44,10 +42,6 @@ class Affine(WeightFormat):
     @property
     def label(self) -> str:
         return f"affine{self.bits}/g{self.group_size}"
-
-    @property
-    def block(self) -> int:
-        return self.group_size
 
     @property
     def element(self) -> Element:
@@ -99,17 +93,13 @@ class Affine(WeightFormat):
 
     def _unrounded_scales(self, weight: Tensor) -> Tensor:
         if has_kernels(weight):
-            from calibrators.kernels import affine
-
-            return affine.choose_scales(weight, self.group_size, self.bits, _RULE, search=False)
+            return kernels.affine.choose_scales(weight, self.group_size, self.bits, _RULE, search=False)
         parts = (self.tiles(weight[rows].float()) for rows, _ in self.slabs(weight))
         return torch.cat([self.tile_scales(part, None, torch.float32) for part in parts])
 
     def exact_scales(self, weight: Tensor, amax: float) -> Tensor:
         if has_kernels(weight):
-            from calibrators.kernels import affine
-
-            return affine.choose_scales(weight, self.group_size, self.bits, _RULE, search=True).to(weight.dtype)
+            return kernels.affine.choose_scales(weight, self.group_size, self.bits, _RULE, search=True).to(weight.dtype)
         return torch.cat([self._search(self.tiles(weight[rows])) for rows, _ in self.slabs(weight)])
 
     def _search(self, tiles: Tensor) -> Tensor:
@@ -164,9 +154,7 @@ class Affine(WeightFormat):
         if used.shape != (*steps.shape, 2):
             raise ValueError(f"{self.label} needs a step and an offset for each group")
         if has_kernels(weight):
-            from calibrators.kernels import affine
-
-            affine.pack(weight, used, self.group_size, self.bits, codes)
+            kernels.affine.pack(weight, used, self.group_size, self.bits, codes)
             return tensors
         for rows, scale_rows in self.slabs(weight):
             scaled = (self.tiles(weight[rows].float()) - used[scale_rows, :, 1:]) / used[scale_rows, :, :1]
@@ -177,9 +165,7 @@ class Affine(WeightFormat):
         weight = torch.empty(shape, dtype=dtype, device=stored["codes"].device)
         scales = torch.stack((stored["scales"].float(), stored["offsets"].float()), -1)
         if has_kernels(weight):
-            from calibrators.kernels import affine
-
-            affine.decode(stored["codes"], scales, self.group_size, self.bits, weight)
+            kernels.affine.decode(stored["codes"], scales, self.group_size, self.bits, weight)
             return weight
         for rows, scale_rows in self.slabs(weight):
             values = self.tiles(self.element.decode(stored["codes"][rows]))

@@ -29,12 +29,6 @@ class Element(ABC):
     def round(self, x: Tensor) -> Tensor:
         """Return the grid value nearest to each float32 value, as float32."""
 
-    def nearest(self, tiles: Tensor, steps: Tensor, offsets: Tensor | None) -> Tensor:
-        """Round float32 `[..., n]` to the nearest `value * step + offset`. A step and an offset serve n values."""
-        if offsets is None:
-            return self.round(tiles / steps[..., None]) * steps[..., None]
-        return self.round((tiles - offsets[..., None]) / steps[..., None]) * steps[..., None] + offsets[..., None]
-
     def levels(self, x: Tensor) -> Tensor:
         """Return the index of the nearest grid value, counted from the lowest, as uint8."""
         return self.round(x).sub_(self.grid[2]).to(torch.uint8)
@@ -43,13 +37,13 @@ class Element(ABC):
         """Return the grid values at the indices that `levels` gives."""
         return levels.float().add_(self.grid[2])
 
-    @abstractmethod
     def encode(self, x: Tensor) -> Tensor:
-        """Round float32 `[rows, n]` to stored codes, `[rows, n * bits / 8]`."""
+        """Round float32 `[rows, n]` to stored codes, `[rows, n * bits / 8]`. By default those are the levels."""
+        return pack_bits(self.levels(x), self.bits)
 
-    @abstractmethod
     def decode(self, codes: Tensor) -> Tensor:
         """Decode stored codes `[rows, n * bits / 8]` to float32 `[rows, n]`."""
+        return self.values(unpack_bits(codes, self.bits))
 
 
 def _round_minifloat(x: Tensor, mantissa_bits: int, smallest_normal: float, largest: float) -> Tensor:
@@ -66,9 +60,7 @@ class E2M1(Element):
 
     bits: int = 4
 
-    @property
-    def grid(self) -> Grid:
-        return 1, 1.0, -E2M1_MAX, E2M1_MAX
+    grid = 1, 1.0, -E2M1_MAX, E2M1_MAX
 
     def round(self, x: Tensor) -> Tensor:
         return _round_minifloat(x, 1, 1.0, E2M1_MAX)
@@ -90,9 +82,7 @@ class E4M3(Element):
 
     bits: int = 8
 
-    @property
-    def grid(self) -> Grid:
-        return 3, 2.0**-6, -E4M3_MAX, E4M3_MAX
+    grid = 3, 2.0**-6, -E4M3_MAX, E4M3_MAX
 
     def round(self, x: Tensor) -> Tensor:
         return _round_minifloat(x, 3, 2.0**-6, E4M3_MAX)
@@ -104,29 +94,17 @@ class E4M3(Element):
         return codes.float()
 
 
-@dataclass(frozen=True)
 class Integer(Element):
     """Signed integers, stored plus 2**(bits - 1)."""
 
     @property
-    def bias(self) -> int:
-        return 1 << (self.bits - 1)
-
-    @property
     def grid(self) -> Grid:
-        return 8, 256.0, -float(self.bias), self.bias - 1.0
+        return 8, 256.0, -(2.0 ** (self.bits - 1)), 2.0 ** (self.bits - 1) - 1
 
     def round(self, x: Tensor) -> Tensor:
-        return x.round().clamp_(-self.bias, self.bias - 1)
-
-    def encode(self, x: Tensor) -> Tensor:
-        return pack_bits(self.round(x).add_(self.bias).to(torch.uint8), self.bits)
-
-    def decode(self, codes: Tensor) -> Tensor:
-        return unpack_bits(codes, self.bits).float().sub_(self.bias)
+        return x.round().clamp_(*self.grid[2:])
 
 
-@dataclass(frozen=True)
 class Unsigned(Element):
     """Integers from 0 up. NaN, which a step of zero can give, rounds to 0."""
 
@@ -137,12 +115,6 @@ class Unsigned(Element):
     def round(self, x: Tensor) -> Tensor:
         return torch.where(x > 0, x, 0.0).clamp_(max=(1 << self.bits) - 1).round_()
 
-    def encode(self, x: Tensor) -> Tensor:
-        return pack_bits(self.round(x).to(torch.uint8), self.bits)
-
-    def decode(self, codes: Tensor) -> Tensor:
-        return unpack_bits(codes, self.bits).float()
-
 
 @dataclass(frozen=True)
 class Nonlinear(Element):
@@ -150,9 +122,7 @@ class Nonlinear(Element):
 
     bits: int = 4
 
-    @property
-    def grid(self) -> Grid:
-        return IQ4_GRID
+    grid = IQ4_GRID
 
     def round(self, x: Tensor) -> Tensor:
         return self.values(self.levels(x))
@@ -164,12 +134,6 @@ class Nonlinear(Element):
 
     def values(self, levels: Tensor) -> Tensor:
         return _looked_up(constant(IQ4_VALUES, torch.float32, levels.device), levels.int())
-
-    def encode(self, x: Tensor) -> Tensor:
-        return pack_bits(self.levels(x), 4)
-
-    def decode(self, codes: Tensor) -> Tensor:
-        return self.values(unpack_bits(codes, 4))
 
 
 def _looked_up(table: Tensor, places: Tensor) -> Tensor:

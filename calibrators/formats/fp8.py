@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from calibrators import kernels
 from calibrators.formats.activations import ActivationFormat, PeakScaled
 from calibrators.formats.elements import E4M3, E4M3_MAX, Element
 from calibrators.formats.weights import Slab, Slot, WeightFormat
@@ -19,28 +20,21 @@ _TILE = 128
 _SMALLEST_TILE_PEAK = 1e-4  # DeepGEMM's, in per_block_cast_to_fp8
 
 
-@dataclass(frozen=True)
 class E4M3Format(WeightFormat):
     """The base class of the formats with E4M3 codes."""
 
-    @property
-    def element(self) -> Element:
-        return E4M3()
+    element = E4M3()
 
     def candidates(self, scales: Tensor) -> Iterator[Tensor]:
         return (scales * factor for factor in _FACTORS)
 
 
-@dataclass(frozen=True)
 class Fp8(E4M3Format):
     """One scale serves the whole matrix."""
 
     name: ClassVar[str] = "fp8"
     has_one_scale: ClassVar[bool] = True
-
-    @property
-    def block(self) -> int:
-        return 1
+    block = 1
 
     def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         return {"codes": Slot(tuple(shape), (torch.float8_e4m3fn,)), "scales": Slot((), (torch.float32,))}
@@ -79,14 +73,11 @@ class Fp8Block(E4M3Format):
 
     name: ClassVar[str] = "fp8_block"
     tile_rows: ClassVar[int] = _TILE
+    block = _TILE
 
     def __post_init__(self) -> None:
         if not isinstance(self.power_of_two_scales, bool):
             raise ValueError(f"power_of_two_scales must be true or false; got {self.power_of_two_scales!r}")
-
-    @property
-    def block(self) -> int:
-        return _TILE
 
     def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         return {"codes": Slot(tuple(shape), (torch.float8_e4m3fn,)), "scales": Slot(_grid(shape), (torch.float32,))}
@@ -112,26 +103,20 @@ class Fp8Block(E4M3Format):
         return padded[: shape[0], : shape[1]]
 
 
-@dataclass(frozen=True)
 class Fp8Activations(ActivationFormat):
     """One calibrated scale serves all tokens."""
 
     name: ClassVar[str] = "fp8"
     is_static: ClassVar[bool] = True
-
-    def _scale(self, amax: float) -> Tensor:
-        # As ModelOpt does, an input that was always zero is given the element's range.
-        return scale_for(amax or E4M3_MAX, E4M3_MAX)
+    element: ClassVar[Element] = E4M3()
+    reach: ClassVar[float] = E4M3_MAX
 
     def _round(self, x: Tensor, scale: float) -> Tensor:
         if has_kernels(x):
-            from calibrators.kernels import tiled
-
-            return tiled.simulate(x, E4M3().grid, x.shape[1], tiled.STATIC, scale)
+            return kernels.tiled.simulate(x, E4M3().grid, x.shape[1], kernels.tiled.STATIC, scale)
         return (E4M3().round(divide(x.float(), scale)) * scale).to(x.dtype)
 
 
-@dataclass(frozen=True)
 class Fp8GroupActivations(PeakScaled):
     name: ClassVar[str] = "fp8_block"
     element: ClassVar[Element] = E4M3()

@@ -26,8 +26,8 @@ def float_scales(steps: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Int(WeightFormat):
-    """Scales have the weight's own dtype, and codes are chosen against the rounded scale."""
+class GroupedIntegers(WeightFormat):
+    """The base class of the layouts of scheme `int`: codes of `bits` bits, in groups that share a scale."""
 
     bits: int = 4
     group_size: int = 32
@@ -36,15 +36,9 @@ class Int(WeightFormat):
     scales_in_weight_dtype: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        if type(self.bits) is not int or not 2 <= self.bits <= 8:
-            raise ValueError(f"bits must be a whole number from 2 to 8; got {self.bits!r}")
         # Eight codes of any width fill whole bytes.
         if type(self.group_size) is not int or self.group_size < 8 or self.group_size % 8:
             raise ValueError(f"group_size must be a positive multiple of 8; got {self.group_size!r}")
-
-    @property
-    def label(self) -> str:
-        return f"int{self.bits}/g{self.group_size}"
 
     @property
     def block(self) -> int:
@@ -53,6 +47,19 @@ class Int(WeightFormat):
     @property
     def element(self) -> Element:
         return Integer(self.bits)
+
+
+class Int(GroupedIntegers):
+    """Scales have the weight's own dtype, and codes are chosen against the rounded scale."""
+
+    def __post_init__(self) -> None:
+        if type(self.bits) is not int or not 2 <= self.bits <= 8:
+            raise ValueError(f"bits must be a whole number from 2 to 8; got {self.bits!r}")
+        super().__post_init__()
+
+    @property
+    def label(self) -> str:
+        return f"int{self.bits}/g{self.group_size}"
 
     def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         rows, cols = shape
@@ -73,7 +80,6 @@ class Int(WeightFormat):
             yield torch.where((moved > 0) & moved.isfinite(), moved, scales)
 
 
-@dataclass(frozen=True)
 class AsymmetricInt(Int):
     """A weight is `(code - zero point) * scale`. In `WeightFormat`'s methods a "scale" is that pair, on a last axis."""
 
@@ -140,15 +146,12 @@ class Int4UnderRows(Int):
     group_size: int = 128
 
     name: ClassVar[str] = "int4_under_rows"
+    label = "w4a8"
     needs_search: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if (self.bits, self.group_size) != (4, 128):
             raise ValueError("w4a8 has 4 bits in groups of 128, and no other")
-
-    @property
-    def label(self) -> str:
-        return "w4a8"
 
     def decode(self, stored: Tensors, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         scales = stored["scales"].float()
@@ -180,9 +183,6 @@ class _FractionsOfRow(Search):
         start = E4M3().encode(self.weights.tile_scales(tiles, None, torch.float32) / units).view(torch.uint8)
         fractions = (start + moves).clamp_(_LEAST_FRACTION, _TOP_CODE).masked_fill_(self.is_top[where], _TOP_CODE)
         return fractions.byte().view(torch.float8_e4m3fn).float() * units
-
-    def grids(self, scales: Tensor) -> tuple[Tensor, None]:
-        return scales, None
 
     def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
         return self.weights.pack(weight, scales, None) | {"scales": float_scales(scales, self.dtype)}

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
+from calibrators import kernels
 from calibrators.formats.elements import E2M1_MAX, E4M3
 from calibrators.formats.mx import Mxfp4, Mxfp8, covering_exponents
 from calibrators.formats.nvfp4 import Nvfp4
@@ -32,9 +33,7 @@ class SingleLevelNvfp4(Nvfp4):
         if self.scale_floor:
             return super().plain(weight, amax)
         if has_kernels(weight):
-            from calibrators.kernels import nvfp4
-
-            scales = nvfp4.choose_scales(weight, 1.0, 0, search=False)
+            scales = kernels.nvfp4.choose_scales(weight, 1.0, 0, search=False)
         else:
             scales = E4M3().encode(divide(self._peaks(weight), E2M1_MAX))
         stored = self.pack(weight, scales, None)

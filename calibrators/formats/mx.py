@@ -1,12 +1,12 @@
 """The microscaling formats: a power of two, stored as its exponent plus 127, for each 32 codes."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from calibrators import kernels
 from calibrators.formats.activations import ActivationFormat
 from calibrators.formats.elements import E2M1, E4M3, E4M3_MAX, Element
 from calibrators.formats.fp8 import E4M3Format
@@ -21,13 +21,10 @@ def covering_exponents(peaks: Tensor, largest: float) -> Tensor:
     return torch.where(bits <= 1 << 22, 0, ((bits - 1) >> 23) + 1).clamp_(max=255).to(torch.uint8)
 
 
-@dataclass(frozen=True)
 class Microscaled(WeightFormat):
     """The base class of the MX formats."""
 
-    @property
-    def block(self) -> int:
-        return 32
+    block = 32
 
     def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         rows, cols = shape
@@ -46,7 +43,6 @@ class Microscaled(WeightFormat):
         return (scales.int() << 23).clamp_(min=1 << 22).view(torch.float32)
 
 
-@dataclass(frozen=True)
 class Mxfp8(Microscaled, E4M3Format):
     """The codes are E4M3, under the smallest scale that does not clip."""
 
@@ -56,45 +52,35 @@ class Mxfp8(Microscaled, E4M3Format):
         return covering_exponents(peaks, E4M3_MAX)
 
 
-@dataclass(frozen=True)
 class Mxfp4(Microscaled):
     """The codes are E2M1. As in compressed-tensors, a block's peak lands in [3.5, 7)."""
 
     name: ClassVar[str] = "mxfp4"
-
-    @property
-    def element(self) -> Element:
-        return E2M1()
+    element = E2M1()
 
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
         exponents = (peaks.view(torch.int32) + (1 << 21)) >> 23  # a mantissa of 1.75 or more carries
         return (exponents - 2).clamp_(min=0).to(torch.uint8)
 
 
-@dataclass(frozen=True)
 class _MicroscaledActivations(ActivationFormat):
     """Each block gets the smallest power of two that does not clip, on the fly."""
 
     block: ClassVar[int] = 32
-    element: ClassVar[Element]
 
     def _round(self, x: Tensor, scale: float) -> Tensor:
         if has_kernels(x):
-            from calibrators.kernels import tiled
-
-            return tiled.simulate(x, self.element.grid, self.block, tiled.POWER_OF_TWO)
+            return kernels.tiled.simulate(x, self.element.grid, self.block, kernels.tiled.POWER_OF_TWO)
         blocks = x.float().unflatten(1, (-1, self.block))
         steps = Mxfp8().steps(covering_exponents(blocks.abs().amax(-1, keepdim=True), self.element.grid[3]), None)
         return (self.element.round(blocks / steps) * steps).flatten(1).to(x.dtype)
 
 
-@dataclass(frozen=True)
 class Mxfp8Activations(_MicroscaledActivations):
     name: ClassVar[str] = "mxfp8"
     element: ClassVar[Element] = E4M3()
 
 
-@dataclass(frozen=True)
 class Mxfp4Activations(_MicroscaledActivations):
     """This is FlashInfer's rule. compressed-tensors' own simulation lets a peak clip, as `Mxfp4` does."""
 

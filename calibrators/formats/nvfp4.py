@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from calibrators import kernels
 from calibrators.formats.activations import ActivationFormat
 from calibrators.formats.elements import E2M1, E2M1_MAX, E4M3, E4M3_MAX, Element
 from calibrators.formats.weights import BlockSearch, Slot, Tensors, WeightFormat
@@ -14,6 +15,8 @@ from calibrators.numerics import constant, has_kernels, ordered_sum, scale_for
 
 _LARGEST_CODE = 126  # 448; 127 is NaN
 _FIRST_NORMAL_CODE = 8  # 2**-6
+_NEARBY = (0, *range(1, 8), *range(-1, -7, -1))  # codes above and below that of a block's peak
+_WEIGHTED_MOVES = range(-3, 8)
 
 
 def _or_one(tensor_scale: Tensor | None, device: torch.device) -> Tensor:
@@ -24,10 +27,6 @@ def _number(tensor_scale: Tensor | None) -> float:
     return 1.0 if tensor_scale is None else tensor_scale.item()
 
 
-_NEARBY = (0, *range(1, 8), *range(-1, -7, -1))  # codes above and below that of a block's peak
-_WEIGHTED_MOVES = range(-3, 8)
-
-
 @dataclass(frozen=True)
 class Nvfp4(WeightFormat):
     """`scale_floor` rules out subnormal block scales, which vLLM's Marlin kernel zeroes."""
@@ -36,18 +35,12 @@ class Nvfp4(WeightFormat):
 
     name: ClassVar[str] = "nvfp4"
     shares_tensor_scale: ClassVar[bool] = True
+    block = 16
+    element = E2M1()
 
     def __post_init__(self) -> None:
         if not isinstance(self.scale_floor, bool):
             raise ValueError(f"scale_floor must be true or false; got {self.scale_floor!r}")
-
-    @property
-    def block(self) -> int:
-        return 16
-
-    @property
-    def element(self) -> Element:
-        return E2M1()
 
     @property
     def lowest_code(self) -> int:
@@ -81,14 +74,15 @@ class Nvfp4(WeightFormat):
         return scales.float() if tensor_scale is None else scales.float() * tensor_scale
 
     def max_scales(self, weight: Tensor, amax: float) -> Tensor:
-        if has_kernels(weight):
-            return self._scales_by_kernel(weight, amax, search=False)
-        return super().max_scales(weight, amax)
+        if not has_kernels(weight):
+            return super().max_scales(weight, amax)
+        tensor_scale = self.tensor_scale(amax, weight.device)
+        return kernels.nvfp4.choose_scales(weight, _number(tensor_scale), self.lowest_code, search=False)
 
     def exact_scales(self, weight: Tensor, amax: float) -> Tensor:
-        if has_kernels(weight):
-            return self._scales_by_kernel(weight, amax, search=True)
         tensor_scale = _or_one(self.tensor_scale(amax, weight.device), weight.device)
+        if has_kernels(weight):
+            return kernels.nvfp4.choose_scales(weight, tensor_scale.item(), self.lowest_code, search=True)
         return gpu.search_nvfp4(self._sweep_slabs, weight, tensor_scale, lowest_code=self.lowest_code)
 
     def search(self, weight: Tensor, amax: float, energy: Tensor | None = None) -> BlockSearch:
@@ -96,13 +90,11 @@ class Nvfp4(WeightFormat):
 
     def weighted_scales(self, weight: Tensor, energy: Tensor, tensor_scale: Tensor | None) -> Tensor:
         """Return the scale near each block's peak with the least squared error, weighted by the columns' `energy`."""
+        lowest, moves = self.lowest_code, _WEIGHTED_MOVES
         if has_kernels(weight):
-            from calibrators.kernels import nvfp4
-
-            return nvfp4.weighted_scales(weight, energy, _number(tensor_scale), self.lowest_code, _WEIGHTED_MOVES)
+            return kernels.nvfp4.weighted_scales(weight, energy, _number(tensor_scale), lowest, moves)
         tensor_scale = _or_one(tensor_scale, weight.device)
-        settings = {"lowest_code": self.lowest_code, "moves": _WEIGHTED_MOVES}
-        return gpu.weighted_nvfp4(self._weighted_slabs, weight, energy, tensor_scale, **settings)
+        return gpu.weighted_nvfp4(self._weighted_slabs, weight, energy, tensor_scale, lowest_code=lowest, moves=moves)
 
     def _weighted_slabs(self, weight: Tensor, energy: Tensor, tensor_scale: Tensor) -> Tensor:
         return torch.cat([self._weighted(weight[rows], energy, tensor_scale) for rows, _ in self.slabs(weight)])
@@ -141,21 +133,11 @@ class Nvfp4(WeightFormat):
         vanishes = sizes.amax(-1) * inverses[self.lowest_code] <= 0.25
         return torch.where(vanishes, start, best).view(torch.float8_e4m3fn)
 
-    def _scales_by_kernel(self, weight: Tensor, amax: float, *, search: bool) -> Tensor:
-        from calibrators.kernels import nvfp4
-
-        tensor_scale = _number(self.tensor_scale(amax, weight.device))
-        return nvfp4.choose_scales(weight, tensor_scale, self.lowest_code, search=search)
-
     def _pack_by_kernel(self, weight: Tensor, into: Tensors) -> None:
-        from calibrators.kernels import nvfp4
-
-        nvfp4.pack(weight, into["scales"], _number(into.get("tensor_scale")), into["codes"])
+        kernels.nvfp4.pack(weight, into["scales"], _number(into.get("tensor_scale")), into["codes"])
 
     def _decode_by_kernel(self, stored: Tensors, into: Tensor) -> None:
-        from calibrators.kernels import nvfp4
-
-        nvfp4.decode(stored["codes"], stored["scales"], _number(stored.get("tensor_scale")), into)
+        kernels.nvfp4.decode(stored["codes"], stored["scales"], _number(stored.get("tensor_scale")), into)
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,23 +149,18 @@ class _Nvfp4Search(BlockSearch):
         return self.weights.weighted_scales(weight, energy, self.tensor_scale)
 
 
-@dataclass(frozen=True)
 class Nvfp4Activations(ActivationFormat):
     """Block scales are computed on the fly, under a calibrated tensor scale."""
 
     name: ClassVar[str] = "nvfp4"
     is_static: ClassVar[bool] = True
     block: ClassVar[int] = 16
-
-    def _scale(self, amax: float) -> Tensor:
-        # As ModelOpt does, an input that was always zero is given the element's range.
-        return scale_for(amax or E2M1_MAX, E2M1_MAX * E4M3_MAX)
+    element: ClassVar[Element] = E2M1()
+    reach: ClassVar[float] = E2M1_MAX * E4M3_MAX
 
     def _round(self, x: Tensor, scale: float) -> Tensor:
         if has_kernels(x):
-            from calibrators.kernels import nvfp4
-
-            return nvfp4.simulate(x, scale)
+            return kernels.nvfp4.simulate(x, scale)
         return gpu.simulate_nvfp4(self._round_blocks, x, scale)
 
     def _round_blocks(self, x: Tensor, input_scale: float) -> Tensor:

@@ -1,7 +1,6 @@
 """Eight-bit weights with one scale for each row, and the activations that go with them: one scale for each token."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -18,17 +17,13 @@ _CLIPS = (0.8, 0.85, 0.9, 0.93, 0.96, 0.98, 1.02)
 _SHIFTS = tuple(2 ** (step / 16) for step in range(16))  # a float grid repeats each octave
 
 
-@dataclass(frozen=True)
 class _ByRow(WeightFormat):
     """As in compressed-tensors, scales have the weight's own dtype."""
 
     scales_in_weight_dtype: ClassVar[bool] = True
     code_dtype: ClassVar[torch.dtype]
     reach: ClassVar[float]  # the code that a row's peak is given
-
-    @property
-    def block(self) -> int:
-        return 1
+    block = 1
 
     def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         return {"codes": Slot(tuple(shape), (self.code_dtype,)), "scales": Slot((shape[0], 1), FLOATS)}
@@ -43,7 +38,6 @@ class _ByRow(WeightFormat):
         return x[:, None]
 
 
-@dataclass(frozen=True)
 class Fp8Rows(_ByRow, E4M3Format):
     name: ClassVar[str] = "fp8_rows"
     code_dtype: ClassVar[torch.dtype] = torch.float8_e4m3fn
@@ -53,28 +47,22 @@ class Fp8Rows(_ByRow, E4M3Format):
         return torch.stack([(scales.float() * factor).to(scales.dtype) for factor in _SHIFTS])
 
 
-@dataclass(frozen=True)
 class Int8Rows(_ByRow):
     name: ClassVar[str] = "int8_rows"
     code_dtype: ClassVar[torch.dtype] = torch.uint8
     reach: ClassVar[float] = 127.5
-
-    @property
-    def element(self) -> Element:
-        return Integer(8)
+    element = Integer(8)
 
     def candidates(self, scales: Tensor) -> Iterator[Tensor]:
         return (float_scales(scales.float() * factor, scales.dtype) for factor in _CLIPS)
 
 
-@dataclass(frozen=True)
 class Fp8TokenActivations(PeakScaled):
     name: ClassVar[str] = "fp8_token"
     element: ClassVar[Element] = E4M3()
     least_peak: ClassVar[float] = 1 / 512
 
 
-@dataclass(frozen=True)
 class Int8TokenActivations(PeakScaled):
     name: ClassVar[str] = "int8_token"
     element: ClassVar[Element] = Integer(8)

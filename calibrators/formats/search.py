@@ -11,6 +11,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from calibrators import kernels
 from calibrators.formats.elements import Element
 from calibrators.numerics import LEAST_SPREAD, has_kernels
 
@@ -29,9 +30,9 @@ class Search(ABC):
     def candidates(self, tiles: Tensor, where: Where) -> Tensor:
         """Return scales `[candidates, rows, blocks, ...]` for float32 `[rows, blocks, size]`, which lie at `where`."""
 
-    @abstractmethod
     def grids(self, scales: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return the float32 steps that multiply the element's values, and any offsets that are then added."""
+        return scales, None
 
     @abstractmethod
     def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
@@ -43,7 +44,11 @@ class Search(ABC):
 
     def nearest(self, tiles: Tensor, scales: Tensor) -> Tensor:
         """Return what `pack` and decoding would make of float32 `[..., size]`."""
-        return self.element.nearest(tiles, *self.grids(scales))
+        steps, offsets = self.grids(scales)
+        if offsets is None:
+            return self.element.round(tiles / steps[..., None]) * steps[..., None]
+        steps, offsets = steps[..., None], offsets[..., None]
+        return self.element.round((tiles - offsets) / steps) * steps + offsets
 
     def least_error(self, weight: Tensor, energy: Tensor | None = None) -> Tensor:
         """Return each block's candidate of least squared error. A column's error counts by its `energy`, `[in]`."""
@@ -87,11 +92,8 @@ def best(
     steps.
     """
     energy = weight.new_ones(weight.shape[1], dtype=torch.float32) if energy is None else energy
-    if has_kernels(weight):
-        from calibrators.kernels import search
-
-        if weight.shape[1] // steps.shape[2] in search.SIZES:
-            return search.best(weight, energy, steps, offsets, element.grid, refits, stress)
+    if has_kernels(weight) and weight.shape[1] // steps.shape[2] in kernels.search.SIZES:
+        return kernels.search.best(weight, energy, steps, offsets, element.grid, refits, stress)
     tiles, importances = weight.float().unflatten(1, (steps.shape[2], -1)), energy.view(steps.shape[2], -1)
     if stress:
         importances = importances + (tiles / steps[0, ..., None]).square_() * stress

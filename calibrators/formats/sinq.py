@@ -8,13 +8,14 @@ tiling, `group_size` of them under 2D. Here, values of groups are `[out, groups 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from calibrators.formats.elements import Element, Integer
-from calibrators.formats.weights import Slot, Tensors, WeightFormat
+from calibrators import kernels
+from calibrators.formats.integer import GroupedIntegers
+from calibrators.formats.weights import Slot, Tensors
 from calibrators.numerics import divide, has_kernels
 
 # By bits: the word that codes are packed into, and how many it holds.
@@ -41,22 +42,17 @@ class Rounded(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SinqInt(WeightFormat):
+class SinqInt(GroupedIntegers):
     """`offsets` are the zeros. With `aux`, they and `scales` are bytes that stand for `byte * step + low`."""
 
-    bits: int = 4
     group_size: int = 64
     tiling: str = "1D"
     aux: bool = True
 
-    name: ClassVar[str] = "int"
-    scales_in_weight_dtype: ClassVar[bool] = True  # as far as its input goes: it starts from the weight as stored
-
     def __post_init__(self) -> None:
         if type(self.bits) is not int or self.bits not in WORDS:
             raise ValueError(f"SINQ stores codes of {', '.join(map(str, WORDS))} bits; got {self.bits!r}")
-        if type(self.group_size) is not int or self.group_size < 8 or self.group_size % 8:
-            raise ValueError(f"group_size must be a positive multiple of 8; got {self.group_size!r}")
+        super().__post_init__()
         if self.tiling not in ("1D", "2D"):
             raise ValueError(f"tiling must be '1D' or '2D'; got {self.tiling!r}")
         if type(self.aux) is not bool:
@@ -65,14 +61,6 @@ class SinqInt(WeightFormat):
     @property
     def label(self) -> str:
         return f"sinq{self.bits}/g{self.group_size}{'/2D' if self.tiling == '2D' else ''}{'' if self.aux else '/fp16'}"
-
-    @property
-    def block(self) -> int:
-        return self.group_size
-
-    @property
-    def element(self) -> Element:
-        return Integer(self.bits)
 
     def band(self, shape: tuple[int, ...]) -> int:
         """Return the number of rows in a band."""
@@ -114,9 +102,7 @@ class SinqInt(WeightFormat):
         # zero of the matrix, since they share one 8-bit grid. The range of such a group is stretched to reach 0.
         reach = 128 if self.aux else 2048 - top
         if self.has_kernels(weight):
-            from calibrators.kernels import sinq
-
-            return Rounded(*sinq.round_groups(weight, rows, columns, top, reach, NARROWEST_RANGE))
+            return Rounded(*kernels.sinq.round_groups(weight, rows, columns, top, reach, NARROWEST_RANGE))
         groups = self.tiles(by_columns(weight, columns, Tensor.div)) / rows[..., None]
         low, high = groups.amin(-1), groups.amax(-1)
         position = low / divide((high - low).clamp(min=NARROWEST_RANGE), top)
@@ -151,9 +137,7 @@ class SinqInt(WeightFormat):
         weight = torch.empty(shape, dtype=dtype, device=columns.device)
         count = WORDS[self.bits][1]
         if self.has_kernels(weight):
-            from calibrators.kernels import sinq
-
-            sinq.decode(stored["codes"], self.bits, count, scales, zeros, columns, weight)
+            kernels.sinq.decode(stored["codes"], self.bits, count, scales, zeros, columns, weight)
             return weight
         slabs = [(stored["codes"] >> self.bits * place) & (2**self.bits - 1) for place in reversed(range(count))]
         codes = torch.cat([slab.to(torch.uint8) for slab in slabs]).flatten()[: height * width].view(height, width)

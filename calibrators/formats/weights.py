@@ -19,6 +19,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from calibrators import kernels
 from calibrators.formats.elements import Element
 from calibrators.formats.search import Search, Tensors, Where, select
 from calibrators.numerics import has_kernels, ordered_sum, split_padded, straight_through
@@ -156,10 +157,8 @@ class WeightFormat(ABC):
     def _peaks(self, weight: Tensor) -> Tensor:
         if not has_kernels(weight):
             return self.tiles(weight).abs().amax(-1).float()
-        from calibrators.kernels import tiled
-
         rows, columns = self.tile(weight.shape)
-        peaks = tiled.peaks(weight, columns)
+        peaks = kernels.tiled.peaks(weight, columns)
         return peaks if rows == 1 else torch.stack([part.amax(0) for part in peaks.split(rows)])
 
     def exact_scales(self, weight: Tensor, amax: float) -> Tensor | None:
@@ -234,33 +233,23 @@ class WeightFormat(ABC):
         return weight
 
     def _has_kernels(self, weight: Tensor) -> bool:
-        if not has_kernels(weight):
-            return False
-        from calibrators.kernels import tiled
-
-        return self.element.grid in tiled.GRIDS
+        return has_kernels(weight) and self.element.grid in kernels.tiled.GRIDS
 
     def _pack_by_kernel(self, weight: Tensor, into: Tensors) -> None:
-        from calibrators.kernels import tiled
-
         for rows, scale_rows in self.slabs(weight, _LARGE_SLAB):
             steps = self.steps(into["scales"][scale_rows], into.get("tensor_scale"))
-            tiled.pack(weight[rows], steps, self.tile(weight.shape), self.element.grid, into["codes"][rows])
+            kernels.tiled.pack(weight[rows], steps, self.tile(weight.shape), self.element.grid, into["codes"][rows])
 
     def _decode_by_kernel(self, stored: Tensors, into: Tensor) -> None:
-        from calibrators.kernels import tiled
-
         for rows, scale_rows in self.slabs(into, _LARGE_SLAB):
             steps = self.steps(stored["scales"][scale_rows], stored.get("tensor_scale"))
-            tiled.decode(stored["codes"][rows], steps, self.tile(into.shape), self.element.grid, into[rows])
+            kernels.tiled.decode(stored["codes"][rows], steps, self.tile(into.shape), self.element.grid, into[rows])
 
     def errors(self, weight: Tensor, steps: Tensor) -> Tensor:
         """Return each tile's squared rounding error, float64, with the same bits on any device. Offsets are ignored."""
         # Measured in steps, where the squares neither overflow nor vanish.
         if self._has_kernels(weight):
-            from calibrators.kernels import tiled
-
-            runs = tiled.errors(weight, steps, self.tile(weight.shape), self.element.grid)
+            runs = kernels.tiled.errors(weight, steps, self.tile(weight.shape), self.element.grid)
         else:
             parts = [self._run_errors(weight[rows], steps[scale_rows]) for rows, scale_rows in self.slabs(weight)]
             runs = torch.cat(parts)
@@ -304,9 +293,6 @@ class _Settled(Search):
 
     def candidates(self, tiles: Tensor, where: Where) -> Tensor:
         return self.steps[where][None]
-
-    def grids(self, scales: Tensor) -> tuple[Tensor, None]:
-        return scales, None
 
     def shifted(self, pick: Callable[[Tensor], Tensor]) -> Search:
         if (candidates := self.weights.shifts(self.scales)) is None:

@@ -1,4 +1,19 @@
 """Kernels: numba for CPUs, and Triton for GPUs. Each gives the bytes of the torch reference in its scheme.
 
-Importing a module here imports numba, so schemes do it only when they first need a kernel.
+A module of CPU kernels imports numba, which is slow. So it is imported when it is first used, as in `kernels.tiled`.
 """
+
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from calibrators.kernels import affine, gptq, nvfp4, product, search, sinq, tiled
+
+__all__ = ["affine", "gptq", "nvfp4", "product", "search", "sinq", "tiled"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in __all__:
+        raise AttributeError(name)
+    return import_module(f"{__name__}.{name}")

@@ -9,25 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from calibrators.kernels.floats import KINDS, at_least, at_most, read, size_of, write
-from calibrators.kernels.lanes import (
-    LANES,
-    VECTOR_BYTES,
-    Floats,
-    bits_of,
-    float_at,
-    floats,
-    from_bits,
-    ints,
-    load32,
-    load_codes,
-    squares_on_stack,
-    store32,
-    store_codes,
-    to_floats,
-    transpose,
-    where,
-)
+from calibrators.kernels import lanes
+from calibrators.kernels.elements import KINDS, at_least, at_most, floats_at, read, size_of, store_floats, write
+from calibrators.kernels.lanes import LANES, VECTOR_BYTES, Floats, bits_of, float_at, floats, ints, where
 from calibrators.kernels.launch import Kernel, arguments, inlined, real
 
 _WHOLE = 2.0**23  # from here on every float32 is an integer
@@ -81,12 +65,12 @@ def load_groups(source: int, kind: int, first: int, count: int, group: int, colu
     for start in range(0, group, LANES):
         square = columns + start * VECTOR_BYTES
         for i in range(LANES):
-            values = bits_of(read(source, kind, (first + i) * group + start, LANES)) if i < count else ints(0)
-            store32(square + i * VECTOR_BYTES, LANES, values)
-        transpose(square)
+            values = read(source, kind, (first + i) * group + start, LANES) if i < count else floats(0.0)
+            store_floats(square + i * VECTOR_BYTES, LANES, values)
+        lanes.transpose(square)
     low, high = floats(math.inf), floats(-math.inf)
     for i in range(group):
-        x = from_bits(load32(columns + i * VECTOR_BYTES, LANES))
+        x = floats_at(columns + i * VECTOR_BYTES, LANES)
         low, high = where(x < low, x, low), where(x > high, x, high)
     return low, high
 
@@ -108,7 +92,7 @@ def _sums(columns: int, group: int, top: int, step: Floats, offset: Floats) -> t
     inverse = 1.0 / step
     q = qq = m = mq = mm = floats(0.0)
     for i in range(group):
-        scaled = (from_bits(load32(columns + i * VECTOR_BYTES, LANES)) - offset) * inverse
+        scaled = (floats_at(columns + i * VECTOR_BYTES, LANES) - offset) * inverse
         code = _nearest_code(scaled, top)
         miss = scaled - code
         q, qq, m, mq, mm = q + code, qq + code * code, m + miss, mq + miss * code, mm + miss * miss
@@ -118,7 +102,7 @@ def _sums(columns: int, group: int, top: int, step: Floats, offset: Floats) -> t
 @Kernel
 def _choose_scales(first: int, last: int, job: Any) -> None:
     groups, group, bits, kind, source, search, smallest, trims, cuts, refits, steps, offsets = arguments(job, 12)
-    top, columns, scratch = (1 << bits) - 1, squares_on_stack(8), squares_on_stack(1)
+    top, columns, scratch = (1 << bits) - 1, lanes.squares_on_stack(8), lanes.squares_on_stack(1)
     for at in range(first * LANES, last * LANES, LANES):
         low, high = load_groups(source, kind, at, groups - at, group, columns)
         unit, anchor = _anchored(low, high, top, real(smallest))
@@ -147,8 +131,8 @@ def _choose_scales(first: int, last: int, job: Any) -> None:
                 follow = (promised < hoped) | (ints(turn) >= cuts * cuts)
                 hope_step, hope_offset = where(follow, new_step, hope_step), where(follow, new_offset, hope_offset)
                 hoped = where(follow, promised, hoped)
-        store32(steps + 4 * at, groups - at, bits_of(best_step))
-        store32(offsets + 4 * at, groups - at, bits_of(best_offset))
+        store_floats(steps + 4 * at, groups - at, best_step)
+        store_floats(offsets + 4 * at, groups - at, best_offset)
 
 
 @Kernel
@@ -158,7 +142,7 @@ def _pack(first: int, last: int, job: Any) -> None:
         step, offset = float_at(scales + _PAIR_BYTES * at), float_at(scales + _PAIR_BYTES * at + 4)
         for i in range(at * group, (at + 1) * group, LANES):
             code = _nearest_code((read(source, kind, i, LANES) - offset) / step, (1 << bits) - 1)
-            store_codes(codes + (i * bits >> 3), bits, bits_of(code + _WHOLE) & 0xFF)
+            lanes.store_codes(codes + (i * bits >> 3), bits, bits_of(code + _WHOLE) & 0xFF)
 
 
 @Kernel
@@ -167,4 +151,5 @@ def _decode(first: int, last: int, job: Any) -> None:
     for at in range(first * LANES, min(last * LANES, groups)):
         step, offset = float_at(scales + _PAIR_BYTES * at), float_at(scales + _PAIR_BYTES * at + 4)
         for i in range(at * group, (at + 1) * group, LANES):
-            write(target, kind, i, LANES, to_floats(load_codes(codes + (i * bits >> 3), bits)) * step + offset)
+            values = lanes.to_floats(lanes.load_codes(codes + (i * bits >> 3), bits))
+            write(target, kind, i, LANES, values * step + offset)

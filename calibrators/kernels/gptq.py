@@ -9,18 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from calibrators.kernels.floats import floats_at, round_to_grid
-from calibrators.kernels.lanes import (
-    LANES,
-    VECTOR_BYTES,
-    Floats,
-    bits_of,
-    float_at,
-    floats,
-    ints,
-    store32,
-    where,
-)
+from calibrators.kernels.elements import floats_at, round_to_grid, store_floats
+from calibrators.kernels.lanes import LANES, VECTOR_BYTES, Floats, float_at, floats, ints, store32, where
 from calibrators.kernels.launch import Kernel, arguments, inlined, real
 from calibrators.numerics import Grid
 
@@ -61,31 +51,17 @@ def _two_losses(shape: Any, grid: Any, block: int, factor: int, a: Any, b: Any, 
         weight = 1.0 / floats(float_at(factor + 4 * (i * size + i)))
         error_a = (x_a - _nearest(x_a, a[0], inverse_a, a[1], grid)) * weight
         error_b = (x_b - _nearest(x_b, b[0], inverse_b, b[1], grid)) * weight
-        store32(scratch + i * VECTOR_BYTES, LANES, bits_of(error_a))
-        store32(other + i * VECTOR_BYTES, LANES, bits_of(error_b))
+        store_floats(scratch + i * VECTOR_BYTES, LANES, error_a)
+        store_floats(other + i * VECTOR_BYTES, LANES, error_b)
         loss_a, loss_b = loss_a + error_a * error_a, loss_b + error_b * error_b
     return loss_a, loss_b
 
 
 @Kernel
 def _round_block(first: int, last: int, job: Any) -> None:
-    (
-        size,
-        rows,
-        choices,
-        mantissa,
-        normal,
-        low,
-        high,
-        block,
-        factor,
-        steps,
-        offsets,
-        workspace,
-        best,
-        rounded,
-        errors,
-    ) = arguments(job, 15)
+    words = arguments(job, 15)
+    size, rows, choices, mantissa, normal, low, high = words[:7]
+    block, factor, steps, offsets, workspace, best, rounded, errors = words[7:]
     grid = (mantissa, real(normal), real(low), real(high))
     for item in range(first, last):
         at, count, scratch = item * VECTOR_BYTES, rows - item * LANES, workspace + 2 * item * size * VECTOR_BYTES
@@ -109,7 +85,7 @@ def _round_block(first: int, last: int, job: Any) -> None:
             for j in range(i):
                 x = x - floats_at(scratch + j * VECTOR_BYTES, LANES) * float_at(factor + 4 * (i * size + j))
             nearest = _nearest(x, step, inverse, offset, grid)
-            error = bits_of((x - nearest) * (1.0 / floats(float_at(factor + 4 * (i * size + i)))))
-            store32(scratch + i * VECTOR_BYTES, LANES, error)
-            store32(errors + 4 * i * rows + at, count, error)
-            store32(rounded + 4 * i * rows + at, count, bits_of(nearest))
+            error = (x - nearest) * (1.0 / floats(float_at(factor + 4 * (i * size + i))))
+            store_floats(scratch + i * VECTOR_BYTES, LANES, error)
+            store_floats(errors + 4 * i * rows + at, count, error)
+            store_floats(rounded + 4 * i * rows + at, count, nearest)

@@ -7,13 +7,15 @@ Python's operators work lane by lane, and a scalar operand is repeated in each l
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from calibrators.kernels.launch import primitive
 
 LANES = 16
 VECTOR_BYTES = 4 * LANES
@@ -85,14 +87,11 @@ _operator(operator.and_, None, "and_")
 _operator(operator.or_, None, "or_")
 _operator(operator.lshift, None, "shl")
 _operator(operator.rshift, None, "lshr")  # shifts in zeros
-for _function, _symbol in {
-    operator.lt: "<",
-    operator.le: "<=",
-    operator.gt: ">",
-    operator.ge: ">=",
-    operator.eq: "==",
-}.items():
-    _operator(_function, "fcmp_ordered", "icmp_signed", _symbol)
+_operator(operator.lt, "fcmp_ordered", "icmp_signed", "<")
+_operator(operator.le, "fcmp_ordered", "icmp_signed", "<=")
+_operator(operator.gt, "fcmp_ordered", "icmp_signed", ">")
+_operator(operator.ge, "fcmp_ordered", "icmp_signed", ">=")
+_operator(operator.eq, "fcmp_ordered", "icmp_signed", "==")
 
 
 def _unary(result: Any, operand: Any, emit: Callable[[Any, Any], Any]) -> Any:
@@ -169,8 +168,9 @@ def _memory(width: int) -> tuple[Any, Any]:
     double_lanes = ir.VectorType(_I64, LANES // 2)
     gap = ir.Constant(double_lanes, [28] * (LANES // 2))  # from a byte's high nibble to the upper lane of a pair
 
-    def emit_load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        source, count = _pointer(builder, values[0], stored), values[1]
+    @primitive(_INTS, types.int64, types.int64)
+    def load(builder: Any, address: Any, count: Any) -> Any:
+        source = _pointer(builder, address, stored)
         result, padded = cgutils.alloca_once(builder, stored), cgutils.alloca_once(builder, stored)
         with builder.if_else(builder.icmp_signed(">=", count, _I64(LANES)), likely=True) as (whole, part):
             with whole:
@@ -186,8 +186,9 @@ def _memory(width: int) -> tuple[Any, Any]:
         spread = builder.bitcast(builder.or_(wide, builder.shl(wide, gap)), _INTS_IR)
         return builder.and_(spread, ir.Constant(_INTS_IR, [15] * LANES))
 
-    def emit_store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        target, count, lanes = _pointer(builder, values[0], stored), values[1], values[2]
+    @primitive(types.void, types.int64, types.int64, _INTS)
+    def store(builder: Any, address: Any, count: Any, lanes: Any) -> None:
+        target = _pointer(builder, address, stored)
         if width == 4:
             wide = builder.bitcast(lanes, double_lanes)
             lanes = builder.or_(wide, builder.lshr(wide, gap))
@@ -198,15 +199,8 @@ def _memory(width: int) -> tuple[Any, Any]:
             with part:
                 builder.store(raw, padded)
                 _copy_lanes(builder, target, padded, count, width)
-        return context.get_dummy_value()
 
-    def load(typing: Any, address: Any, count: Any) -> Any:
-        return _INTS(types.int64, types.int64), emit_load
-
-    def store(typing: Any, address: Any, count: Any, lanes: Any) -> Any:
-        return types.void(types.int64, types.int64, _INTS), emit_store
-
-    return intrinsic(load), intrinsic(store)
+    return load, store
 
 
 load4, store4 = _memory(4)
@@ -215,13 +209,14 @@ load16, store16 = _memory(16)
 load32, store32 = _memory(32)
 
 
-def _for_each_width(builder: Any, bits: Any, emit: Callable[[int], None]) -> None:
+def _each_width(builder: Any, bits: Any) -> Iterator[int]:
+    """Yield each width from 2 to 8, with the builder in the case of a switch on `bits` that handles it."""
     done = builder.append_basic_block()
     switch = builder.switch(bits, done)
     for width in range(2, 9):
         switch.add_case(_I64(width), block := builder.append_basic_block())
         builder.position_at_end(block)
-        emit(width)
+        yield width
         builder.branch(done)
     builder.position_at_end(done)
 
@@ -231,75 +226,45 @@ def _joins(width: int) -> list[tuple[Any, int, int]]:
     return [(ir.VectorType(ir.IntType(16 << i), 8 >> i), 8 << i, width << i) for i in range(4)]
 
 
-def _filled(vector: Any, value: int) -> Any:
-    return ir.Constant(vector, [value] * vector.count)
+def _move_upper_codes(builder: Any, x: Any, used: int, origin: int, target: int) -> Any:
+    """In each lane keep the `used` low bits, and move the codes that begin at bit `origin` to bit `target`."""
+    mask, down, up = (ir.Constant(x.type, [value] * x.type.count) for value in ((1 << used) - 1, origin, target))
+    return builder.or_(builder.and_(x, mask), builder.shl(builder.lshr(x, down), up))
 
 
-@intrinsic
-def store_codes(typing: Any, address: Any, bits: Any, lanes: Any) -> Any:
+@primitive(types.void, types.int64, types.int64, _INTS)
+def store_codes(builder: Any, address: Any, bits: Any, lanes: Any) -> None:
     """Store all 16 lanes as a little-endian stream of `bits` each, 2 to 8. No lane may hold more bits."""
-
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        def emit(width: int) -> None:
-            x = builder.trunc(values[2], _stored_type(8))
-            for vector, half, used in _joins(width):
-                x = builder.bitcast(x, vector)
-                upper = builder.shl(builder.lshr(x, _filled(vector, half)), _filled(vector, used))
-                x = builder.or_(builder.and_(x, _filled(vector, (1 << used) - 1)), upper)
-            stream = builder.trunc(builder.extract_element(x, _I32(0)), ir.IntType(LANES * width))
-            builder.store(stream, _pointer(builder, values[0], stream.type), align=1)
-
-        _for_each_width(builder, values[1], emit)
-        return context.get_dummy_value()
-
-    return types.void(types.int64, types.int64, _INTS), codegen
+    for width in _each_width(builder, bits):
+        x = builder.trunc(lanes, _stored_type(8))
+        for vector, half, used in _joins(width):
+            x = _move_upper_codes(builder, builder.bitcast(x, vector), used, half, used)
+        stream = builder.trunc(builder.extract_element(x, _I32(0)), ir.IntType(LANES * width))
+        builder.store(stream, _pointer(builder, address, stream.type), align=1)
 
 
-@intrinsic
-def load_codes(typing: Any, address: Any, bits: Any) -> Any:
+@primitive(_INTS, types.int64, types.int64)
+def load_codes(builder: Any, address: Any, bits: Any) -> Any:
     """Load what `store_codes` has stored."""
-
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        result = cgutils.alloca_once(builder, _INTS_IR, zfill=True)
-
-        def emit(width: int) -> None:
-            stream = builder.load(_pointer(builder, values[0], ir.IntType(LANES * width)), align=1)
-            x = builder.zext(stream, ir.IntType(LANES * 8))
-            for vector, half, used in reversed(_joins(width)):
-                x = builder.bitcast(x, vector)
-                upper = builder.shl(builder.lshr(x, _filled(vector, used)), _filled(vector, half))
-                x = builder.or_(builder.and_(x, _filled(vector, (1 << used) - 1)), upper)
-            builder.store(builder.zext(builder.bitcast(x, _stored_type(8)), _INTS_IR), result)
-
-        _for_each_width(builder, values[1], emit)
-        return builder.load(result)
-
-    return _INTS(types.int64, types.int64), codegen
+    result = cgutils.alloca_once(builder, _INTS_IR, zfill=True)
+    for width in _each_width(builder, bits):
+        stream = builder.load(_pointer(builder, address, ir.IntType(LANES * width)), align=1)
+        x = builder.zext(stream, ir.IntType(LANES * 8))
+        for vector, half, used in reversed(_joins(width)):
+            x = _move_upper_codes(builder, builder.bitcast(x, vector), used, used, half)
+        builder.store(builder.zext(builder.bitcast(x, _stored_type(8)), _INTS_IR), result)
+    return builder.load(result)
 
 
-@intrinsic
-def float_at(typing: Any, address: Any) -> Any:
+@primitive(types.float32, types.int64)
+def float_at(builder: Any, address: Any) -> Any:
     """Load the single float32 at `address`."""
-
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_pointer(builder, values[0], ir.FloatType()), align=1)
-
-    return types.float32(types.int64), codegen
-
-
-@intrinsic
-def square_on_stack(typing: Any) -> Any:
-    """Return the address of space for 16 vectors, which is valid until the calling function returns."""
-
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.ptrtoint(cgutils.alloca_once(builder, ir.ArrayType(_INTS_IR, LANES)), _I64)
-
-    return types.int64(), codegen
+    return builder.load(_pointer(builder, address, ir.FloatType()), align=1)
 
 
 @intrinsic(prefer_literal=True)
 def squares_on_stack(typing: Any, count: Any) -> Any:
-    """Return the address of space for `count` squares of 16 vectors, one after another."""
+    """Return the address of space for `count` squares of 16 vectors. It lasts until the caller returns."""
     if not isinstance(count, types.IntegerLiteral):
         return None
 
@@ -310,19 +275,14 @@ def squares_on_stack(typing: Any, count: Any) -> Any:
     return types.int64(count), codegen
 
 
-@intrinsic
-def transpose(typing: Any, square: Any) -> Any:
+@primitive(types.void, types.int64)
+def transpose(builder: Any, square: Any) -> None:
     """Transpose the 16 vectors at `square` in place, by four perfect shuffles."""
     half = LANES // 2
     orders = [[lane + side for lane in range(start, start + half) for side in (0, LANES)] for start in (0, half)]
-
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        slots = [_pointer(builder, builder.add(values[0], _I64(i * VECTOR_BYTES)), _INTS_IR) for i in range(LANES)]
-        rows = [builder.load(slot, align=4) for slot in slots]
-        for _ in range(4):
-            rows = [_shuffle(builder, rows[i], rows[i + half], order) for i in range(half) for order in orders]
-        for row, slot in zip(rows, slots, strict=True):
-            builder.store(row, slot, align=4)
-        return context.get_dummy_value()
-
-    return types.void(types.int64), codegen
+    slots = [_pointer(builder, builder.add(square, _I64(i * VECTOR_BYTES)), _INTS_IR) for i in range(LANES)]
+    rows = [builder.load(slot, align=4) for slot in slots]
+    for _ in range(4):
+        rows = [_shuffle(builder, rows[i], rows[i + half], order) for i in range(half) for order in orders]
+    for row, slot in zip(rows, slots, strict=True):
+        builder.store(row, slot, align=4)

@@ -10,7 +10,7 @@ import hashlib
 import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property
+from functools import cache, cached_property, wraps
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,19 @@ _NEXT, _TOTAL, _CHUNK, _FUNCTION, _ARGUMENTS = range(5)
 
 # For the pieces that kernels are made of.
 inlined = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def primitive(result: Any, *operands: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Decorate `emit(builder, *values)`, which writes LLVM IR. Kernels call it with the values, of these types."""
+
+    def decorate(emit: Callable[..., Any]) -> Any:
+        def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            value = emit(builder, *values)
+            return context.get_dummy_value() if result == types.void else value
+
+        return intrinsic(wraps(emit)(lambda typing, *given: (result(*operands), codegen)))
+
+    return decorate
 
 
 class Kernel:
@@ -79,38 +92,27 @@ def arguments(typing: Any, job: Any, count: Any) -> Any:
     return types.UniTuple(types.int64, count.literal_value)(job, count), codegen
 
 
-@intrinsic
-def real(typing: Any, word: Any) -> Any:
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.fptrunc(builder.bitcast(values[0], ir.DoubleType()), ir.FloatType())
-
-    return types.float32(types.int64), codegen
+@primitive(types.float32, types.int64)
+def real(builder: Any, word: Any) -> Any:
+    return builder.fptrunc(builder.bitcast(word, ir.DoubleType()), ir.FloatType())
 
 
 def _slot(builder: Any, job: Any, index: int) -> Any:
     return builder.gep(job, [ir.IntType(64)(index)])
 
 
-@intrinsic
-def _claim(typing: Any, job: Any) -> Any:
+@primitive(types.int64, _WORDS)
+def _claim(builder: Any, job: Any) -> Any:
     """Claim a chunk that no other thread has, and return its first item."""
-
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        chunk = builder.load(_slot(builder, values[0], _CHUNK))
-        return builder.atomic_rmw("add", _slot(builder, values[0], _NEXT), chunk, "monotonic")
-
-    return types.int64(job), codegen
+    chunk = builder.load(_slot(builder, job, _CHUNK))
+    return builder.atomic_rmw("add", _slot(builder, job, _NEXT), chunk, "monotonic")
 
 
-@intrinsic
-def _run(typing: Any, first: Any, last: Any, job: Any) -> Any:
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        prototype = ir.FunctionType(ir.VoidType(), [value.type for value in values])
-        address = builder.load(_slot(builder, values[2], _FUNCTION))
-        builder.call(builder.inttoptr(address, prototype.as_pointer()), values)
-        return context.get_dummy_value()
-
-    return types.void(types.int64, types.int64, job), codegen
+@primitive(types.void, types.int64, types.int64, _WORDS)
+def _run(builder: Any, first: Any, last: Any, job: Any) -> None:
+    prototype = ir.FunctionType(ir.VoidType(), [first.type, last.type, job.type])
+    address = builder.load(_slot(builder, job, _FUNCTION))
+    builder.call(builder.inttoptr(address, prototype.as_pointer()), [first, last, job])
 
 
 def _run_chunks(job: Any) -> None:

@@ -10,45 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from calibrators.kernels.floats import (
-    E2M1,
-    E4M3,
-    KINDS,
-    MAGNITUDE,
-    at_least,
-    decode_e2m1,
-    decode_e4m3,
-    decode_size,
-    encode_e2m1,
-    encode_size,
-    floats_at,
-    larger,
-    read,
-    round_signed,
-    round_size,
-    write,
-)
-from calibrators.kernels.lanes import (
-    LANES,
-    VECTOR_BYTES,
-    Floats,
-    Ints,
-    any_lane,
-    bits_of,
-    float_at,
-    floats,
-    from_bits,
-    ints,
-    load4,
-    load8,
-    load32,
-    square_on_stack,
-    store4,
-    store8,
-    store32,
-    transpose,
-    where,
-)
+from calibrators.kernels import elements, lanes
+from calibrators.kernels.elements import E2M1, E4M3, KINDS, at_least, floats_at, larger, read, store_floats, write
+from calibrators.kernels.lanes import LANES, VECTOR_BYTES, Floats, Ints, float_at, floats, from_bits, ints, where
 from calibrators.kernels.launch import Kernel, arguments, inlined, real
 from calibrators.kernels.search import by_lane
 
@@ -99,47 +63,36 @@ def _over_blocks(kernel: Kernel, matrix: Tensor, *rest: Tensor | int | float) ->
 def _load_sizes(source: int, kind: int, block: int, count: int, square: int) -> Floats:
     """Fill `square` with the magnitudes of `count` blocks, a lane for each, and return their peaks."""
     for i in range(LANES):
-        sizes = bits_of(read(source, kind, (block + i) * _BLOCK, LANES)) & MAGNITUDE if i < count else ints(0)
-        store32(square + i * VECTOR_BYTES, LANES, sizes)
-    transpose(square)
+        sizes = elements.size_of(read(source, kind, (block + i) * _BLOCK, LANES)) if i < count else floats(0.0)
+        store_floats(square + i * VECTOR_BYTES, LANES, sizes)
+    lanes.transpose(square)
     peaks = ints(0)
     for i in range(_BLOCK):
-        peaks = larger(peaks, load32(square + i * VECTOR_BYTES, LANES))
+        peaks = larger(peaks, lanes.load32(square + i * VECTOR_BYTES, LANES))
     return from_bits(peaks)
 
 
 @inlined
-def _miss(square: int, i: int, inverse: Floats) -> Floats:
-    x = from_bits(load32(square + i * VECTOR_BYTES, LANES)) * inverse
-    miss = x - round_size(x, E2M1)
-    return miss * miss
+def _miss(square: int, energy: Any, i: int, inverse: Floats) -> Floats:
+    """Return the squared error of value `i` of each block. `energy` is None, or its weights' address and stride."""
+    x = floats_at(square + i * VECTOR_BYTES, LANES) * inverse
+    miss = x - elements.round_size(x, E2M1)
+    if energy is None:
+        return miss * miss
+    return miss * miss * floats_at(energy[0] + i * energy[1], LANES)
 
 
 @inlined
-def _four_misses(square: int, i: int, inverse: Floats) -> Floats:
-    return (_miss(square, i, inverse) + _miss(square, i + 8, inverse)) + (
-        _miss(square, i + 4, inverse) + _miss(square, i + 12, inverse)
-    )
+def _four_misses(square: int, energy: Any, i: int, inverse: Floats) -> Floats:
+    first = _miss(square, energy, i, inverse) + _miss(square, energy, i + 8, inverse)
+    return first + (_miss(square, energy, i + 4, inverse) + _miss(square, energy, i + 12, inverse))
 
 
 @inlined
-def _weighted(square: int, energy: Any, i: int, inverse: Floats) -> Floats:
-    """Return the weighted squared error of value `i` of each block. `energy` is an address and a stride."""
-    return _miss(square, i, inverse) * floats_at(energy[0] + i * energy[1], LANES)
-
-
-@inlined
-def _four_weighted(square: int, energy: Any, i: int, inverse: Floats) -> Floats:
-    return (_weighted(square, energy, i, inverse) + _weighted(square, energy, i + 8, inverse)) + (
-        _weighted(square, energy, i + 4, inverse) + _weighted(square, energy, i + 12, inverse)
-    )
-
-
-@inlined
-def _error(square: int, scale: Floats, inverse: Floats) -> Floats:
+def _error(square: int, energy: Any, scale: Floats, inverse: Floats) -> Floats:
     """Return each block's squared error under its scale, added up in the order of `ordered_sum`."""
-    even = _four_misses(square, 0, inverse) + _four_misses(square, 2, inverse)
-    odd = _four_misses(square, 1, inverse) + _four_misses(square, 3, inverse)
+    even = _four_misses(square, energy, 0, inverse) + _four_misses(square, energy, 2, inverse)
+    odd = _four_misses(square, energy, 1, inverse) + _four_misses(square, energy, 3, inverse)
     return (even + odd) * (scale * scale)
 
 
@@ -149,19 +102,19 @@ def _search(square: int, peaks: Floats, start: Ints, lowest_code: int) -> Ints:
 
     Lanes walk together until none can improve. A lane that is done tries more scales, which cannot mislead it.
     """
-    searched = peaks * (1.0 / decode_size(ints(lowest_code), E4M3)) > 0.25  # others are zero under every scale
+    searched = peaks * (1.0 / elements.decode_size(ints(lowest_code), E4M3)) > 0.25  # others are zero under every scale
     best, least = start, floats(math.inf)
 
     # Upward: once the peak maps below 3.5, half the scale offers every grid point that the block uses, and more.
     code = start
     while True:
         tried = where(code > _LARGEST_CODE, _LARGEST_CODE, code)
-        scale = decode_size(tried, E4M3)
+        scale = elements.decode_size(tried, E4M3)
         inverse = 1.0 / scale
         hopeful = (peaks * inverse >= 3.5) | (code < _FIRST_CODE_WITH_A_HALF) | (code == start)
-        if not any_lane(searched & hopeful & (code <= _LARGEST_CODE)):
+        if not lanes.any_lane(searched & hopeful & (code <= _LARGEST_CODE)):
             break
-        error = _error(square, scale, inverse)
+        error = _error(square, None, scale, inverse)
         best, least = where(error < least, tried, best), where(error < least, error, least)
         code = code + 1
 
@@ -169,12 +122,12 @@ def _search(square: int, peaks: Floats, start: Ints, lowest_code: int) -> Ints:
     code = start - 1
     while True:
         tried = larger(code, ints(lowest_code))
-        scale = decode_size(tried, E4M3)
+        scale = elements.decode_size(tried, E4M3)
         inverse = 1.0 / scale
         clipped = at_least(peaks * inverse - 6.0, 0.0)
-        if not any_lane(searched & (clipped * clipped * (scale * scale) <= least) & (code >= lowest_code)):
+        if not lanes.any_lane(searched & (clipped * clipped * (scale * scale) <= least) & (code >= lowest_code)):
             break
-        error = _error(square, scale, inverse)
+        error = _error(square, None, scale, inverse)
         best, least = where(error <= least, tried, best), where(error < least, error, least)
         code = code - 1
     return where(searched, best, start)
@@ -184,59 +137,56 @@ def _search(square: int, peaks: Floats, start: Ints, lowest_code: int) -> Ints:
 def _choose_scales(first: int, last: int, job: Any) -> None:
     blocks, source, kind, scale_word, lowest_code, search, scales = arguments(job, 7)
     tensor_scale = floats(real(scale_word))
-    square = square_on_stack()
+    square = lanes.squares_on_stack(1)
     for block in range(first * LANES, last * LANES, LANES):
         peaks = _load_sizes(source, kind, block, blocks - block, square)
         wanted = peaks / (6.0 * tensor_scale)
         empty = 1.0 if lowest_code else 0.0  # the scale of an all-zero block
-        codes = larger(encode_size(where(wanted == 0.0, empty, wanted), E4M3), ints(lowest_code))
+        codes = larger(elements.encode_size(where(wanted == 0.0, empty, wanted), E4M3), ints(lowest_code))
         if search:
             for row in range(square, square + _BLOCK * VECTOR_BYTES, VECTOR_BYTES):
-                store32(row, LANES, bits_of(from_bits(load32(row, LANES)) / tensor_scale))
+                store_floats(row, LANES, floats_at(row, LANES) / tensor_scale)
             codes = _search(square, peaks / tensor_scale, codes, lowest_code)
-        store8(scales + block, blocks - block, codes)
+        lanes.store8(scales + block, blocks - block, codes)
 
 
 @Kernel
 def _weighted_scales(first: int, last: int, job: Any) -> None:
     blocks, source, kind, energies, across, scale_word, lowest_code, start, stop, scales = arguments(job, 10)
-    tensor_scale, square = floats(real(scale_word)), square_on_stack()
+    tensor_scale, square = floats(real(scale_word)), lanes.squares_on_stack(1)
     for block in range(first * LANES, last * LANES, LANES):
         wanted = _load_sizes(source, kind, block, blocks - block, square) / (6.0 * tensor_scale)
-        peak_code = larger(encode_size(where(wanted == 0.0, 1.0, wanted), E4M3), ints(lowest_code))
+        peak_code = larger(elements.encode_size(where(wanted == 0.0, 1.0, wanted), E4M3), ints(lowest_code))
         for row in range(square, square + _BLOCK * VECTOR_BYTES, VECTOR_BYTES):
-            store32(row, LANES, bits_of(floats_at(row, LANES) / tensor_scale))
+            store_floats(row, LANES, floats_at(row, LANES) / tensor_scale)
         best, least, energy = peak_code, floats(math.inf), (energies + 4 * (block % across), 4 * (across + LANES))
         for move in range(start, stop):
             code = larger(where(peak_code + move > _LARGEST_CODE, _LARGEST_CODE, peak_code + move), ints(lowest_code))
-            scale = decode_size(code, E4M3)
-            inverse = 1.0 / scale
-            even = _four_weighted(square, energy, 0, inverse) + _four_weighted(square, energy, 2, inverse)
-            odd = _four_weighted(square, energy, 1, inverse) + _four_weighted(square, energy, 3, inverse)
-            error = (even + odd) * (scale * scale)
+            scale = elements.decode_size(code, E4M3)
+            error = _error(square, energy, scale, 1.0 / scale)
             best, least = where(error < least, code, best), where(error < least, error, least)
-        store8(scales + block, blocks - block, best)
+        lanes.store8(scales + block, blocks - block, best)
 
 
 @Kernel
 def _pack(first: int, last: int, job: Any) -> None:
     blocks, source, kind, scales, scale_word, codes = arguments(job, 6)
-    steps = square_on_stack()
+    steps = lanes.squares_on_stack(1)
     for block in range(first * LANES, last * LANES, LANES):
-        store32(steps, LANES, bits_of(decode_e4m3(load8(scales + block, blocks - block)) * real(scale_word)))
+        store_floats(steps, LANES, elements.decode_e4m3(lanes.load8(scales + block, blocks - block)) * real(scale_word))
         for i in range(min(LANES, blocks - block)):
             x = read(source, kind, (block + i) * _BLOCK, LANES)
-            store4(codes + (block + i) * 8, LANES, encode_e2m1(x / float_at(steps + 4 * i)))
+            lanes.store4(codes + (block + i) * 8, LANES, elements.encode_e2m1(x / float_at(steps + 4 * i)))
 
 
 @Kernel
 def _decode(first: int, last: int, job: Any) -> None:
     blocks, codes, scales, scale_word, target, kind = arguments(job, 6)
-    steps = square_on_stack()
+    steps = lanes.squares_on_stack(1)
     for block in range(first * LANES, last * LANES, LANES):
-        store32(steps, LANES, bits_of(decode_e4m3(load8(scales + block, blocks - block)) * real(scale_word)))
+        store_floats(steps, LANES, elements.decode_e4m3(lanes.load8(scales + block, blocks - block)) * real(scale_word))
         for i in range(min(LANES, blocks - block)):
-            values = decode_e2m1(load4(codes + (block + i) * 8, LANES))
+            values = elements.decode_e2m1(lanes.load4(codes + (block + i) * 8, LANES))
             write(target, kind, (block + i) * _BLOCK, LANES, values * float_at(steps + 4 * i))
 
 
@@ -244,12 +194,12 @@ def _decode(first: int, last: int, job: Any) -> None:
 def _simulate(first: int, last: int, job: Any) -> None:
     blocks, source, kind, scale_word, target = arguments(job, 5)
     input_scale = floats(real(scale_word))
-    square = square_on_stack()
+    square = lanes.squares_on_stack(1)
     for block in range(first * LANES, last * LANES, LANES):
         peaks = _load_sizes(source, kind, block, blocks - block, square)
-        store32(square, LANES, bits_of(round_size(peaks / (6.0 * input_scale), E4M3) * input_scale))
+        store_floats(square, LANES, elements.round_size(peaks / (6.0 * input_scale), E4M3) * input_scale)
         for i in range(min(LANES, blocks - block)):
             step = floats(float_at(square + 4 * i))
             x = read(source, kind, (block + i) * _BLOCK, LANES)
-            rounded = round_signed(x / where(step == 0.0, 1.0, step), E2M1) * step
+            rounded = elements.round_signed(x / where(step == 0.0, 1.0, step), E2M1) * step
             write(target, kind, (block + i) * _BLOCK, LANES, rounded)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from calibrators.kernels.floats import KINDS, read, write
+from calibrators.kernels.elements import KINDS, read, write
 from calibrators.kernels.lanes import LANES, floats, sum_of_lanes
 from calibrators.kernels.launch import Kernel, arguments
 from calibrators.numerics import has_kernels

@@ -10,18 +10,8 @@ import torch
 from torch import Tensor
 
 from calibrators.kernels.affine import load_groups
-from calibrators.kernels.floats import KINDS, floats_at, round_to_grid
-from calibrators.kernels.lanes import (
-    LANES,
-    VECTOR_BYTES,
-    Floats,
-    bits_of,
-    floats,
-    ints,
-    squares_on_stack,
-    store32,
-    where,
-)
+from calibrators.kernels.elements import KINDS, floats_at, round_to_grid, store_floats
+from calibrators.kernels.lanes import LANES, VECTOR_BYTES, Floats, floats, ints, squares_on_stack, store32, where
 from calibrators.kernels.launch import Kernel, arguments, inlined, real
 from calibrators.numerics import LEAST_SPREAD, Grid
 
@@ -86,7 +76,7 @@ def _best(first: int, last: int, job: Any) -> None:
         for i in range(size):
             x = floats_at(columns + i * VECTOR_BYTES, LANES) / unit
             energy = floats_at(energies + 4 * (at % across + i * (across + LANES)), LANES)
-            store32(importances + i * VECTOR_BYTES, LANES, bits_of(energy + x * x * real(stress) if stress else energy))
+            store_floats(importances + i * VECTOR_BYTES, LANES, energy + x * x * real(stress) if stress else energy)
         winner, least = ints(0), floats(math.inf)
         for choice in range(choices):
             step = floats_at(steps + 4 * (choice * blocks + at), count)
@@ -106,5 +96,5 @@ def _best(first: int, last: int, job: Any) -> None:
             winner, least = where(wins, choice, winner), where(wins, error, least)
             best_step, best_offset = where(wins, step, best_step), where(wins, offset, best_offset)
         store32(winners + 4 * at, count, winner)
-        store32(best_steps + 4 * at, count, bits_of(best_step))
-        store32(best_offsets + 4 * at, count, bits_of(best_offset))
+        store_floats(best_steps + 4 * at, count, best_step)
+        store_floats(best_offsets + 4 * at, count, best_offset)

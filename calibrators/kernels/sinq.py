@@ -11,29 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calibrators.kernels.floats import KINDS, MAGNITUDE, at_least, at_most, write
-from calibrators.kernels.lanes import (
-    LANES,
-    VECTOR_BYTES,
-    Floats,
-    bits_of,
-    float_at,
-    floats,
-    from_bits,
-    largest_lane,
-    load8,
-    load32,
-    store8,
-    store32,
-    sum_of_lanes,
-    to_floats,
-    transpose,
-    where,
-)
+from calibrators.kernels import elements, lanes
+from calibrators.kernels.elements import KINDS, ROUNDER, at_least, at_most, floats_at, store_floats, write
+from calibrators.kernels.lanes import LANES, VECTOR_BYTES, Floats, bits_of, float_at, floats, from_bits, load32, where
 from calibrators.kernels.launch import Kernel, arguments, inlined, real
-
-_ROUNDER = 1.5 * 2**23  # added to a small float32, it leaves the nearest integer in the low bits
-_SIGN = -0x80000000
 
 
 def central_moments(weight: Tensor) -> tuple[float, float]:
@@ -77,25 +58,20 @@ def decode(
 
 @inlined
 def _get(address: int) -> Floats:
-    return from_bits(load32(address, LANES))
+    return floats_at(address, LANES)
 
 
 @inlined
 def _put(address: int, x: Floats) -> None:
-    store32(address, LANES, bits_of(x))
-
-
-@inlined
-def _put_one(address: int, x: Any) -> None:
-    store32(address, 1, bits_of(x))
+    store_floats(address, LANES, x)
 
 
 @inlined
 def _highest(x: Floats) -> Floats:
     """Put the largest lane's value in every lane."""
-    size = bits_of(x) & MAGNITUDE
-    rank = largest_lane(where(x < 0.0, 0 - size, size))
-    return from_bits(rank if rank >= 0 else -rank | _SIGN)
+    size = bits_of(x) & elements.MAGNITUDE
+    rank = lanes.largest_lane(where(x < 0.0, 0 - size, size))
+    return from_bits(rank if rank >= 0 else -rank | elements.SIGN)
 
 
 @Kernel
@@ -107,8 +83,8 @@ def _power_sums(first: int, last: int, job: Any) -> None:
             x = _get(source + 4 * i) - real(mean)
             square = x * x
             second, fourth = second + square, fourth + square * square
-        _put_one(target + 8 * row, sum_of_lanes(second))
-        _put_one(target + 8 * row + 4, sum_of_lanes(fourth))
+        store_floats(target + 8 * row, 1, lanes.sum_of_lanes(second))
+        store_floats(target + 8 * row + 4, 1, lanes.sum_of_lanes(fourth))
 
 
 @inlined
@@ -119,7 +95,7 @@ def _gather(corner: int, width: int, band: int, group: int, tile: int) -> None:
             for i in range(LANES):
                 x = _get(corner + 4 * ((top + i) * width + left)) if top + i < band else floats(0.0)
                 _put(tile + i * VECTOR_BYTES, x)
-            transpose(tile)
+            lanes.transpose(tile)
             tile += LANES * VECTOR_BYTES
 
 
@@ -140,8 +116,9 @@ def _variances(tile: int, band: int, group: int, inverses: int, sums: int, targe
         _put(target + 4 * top, at_least(squares - total * total / group, 0.0) / (group - 1))
     for column in range(group):
         column_sums = sums + 2 * column * VECTOR_BYTES
-        total, squares = floats(sum_of_lanes(_get(column_sums))), floats(sum_of_lanes(_get(column_sums + VECTOR_BYTES)))
-        _put_one(target + 4 * column, at_least(squares - total * total / band, 0.0) / (band - 1))
+        total = floats(lanes.sum_of_lanes(_get(column_sums)))
+        squares = floats(lanes.sum_of_lanes(_get(column_sums + VECTOR_BYTES)))
+        store_floats(target + 4 * column, 1, at_least(squares - total * total / band, 0.0) / (band - 1))
 
 
 @Kernel
@@ -181,9 +158,9 @@ def _balance(first: int, last: int, job: Any) -> None:
                 factors[i] = min(max(factors[i] * change, min_factor), max_factor)
                 inverses[i] = np.float32(1) / factors[i]
         for i in range(group):
-            _put_one(columns + 4 * (item * group + i), best[i])
+            store_floats(columns + 4 * (item * group + i), 1, best[i])
         for i in range(band):
-            _put_one(rows + 4 * ((top + i) * across + left), best[group + i])
+            store_floats(rows + 4 * ((top + i) * across + left), 1, best[group + i])
 
 
 @Kernel
@@ -201,12 +178,12 @@ def _round_groups(first: int, last: int, job: Any) -> None:
             position = low / (at_least(high - low, real(narrowest)) / top)
             low, high = where(position > reach, 0.0, low), where(position < -top - reach, 0.0, high)
             step = at_least(high - low, real(narrowest)) / top
-            zero = _ROUNDER - (low / step + _ROUNDER)
-            _put_one(scales + group_at, step * factor)
-            _put_one(zeros + group_at, zero)
+            zero = ROUNDER - (low / step + ROUNDER)
+            store_floats(scales + group_at, 1, step * factor)
+            store_floats(zeros + group_at, 1, zero)
             for i in range(left, left + group, LANES):
                 x = _get(values + 4 * i) / _get(divisors + 4 * i) / factor / step + zero
-                store8(codes + row * width + i, LANES, bits_of(at_most(at_least(x, 0.0), top) + _ROUNDER))
+                lanes.store8(codes + row * width + i, LANES, bits_of(at_most(at_least(x, 0.0), top) + ROUNDER))
 
 
 @Kernel
@@ -219,8 +196,8 @@ def _decode(first: int, last: int, job: Any) -> None:
             scale, zero = float_at(scales + 4 * index), float_at(zeros + 4 * index)
             for i in range(0, group, LANES):
                 address = words + size * (place * group + i)
-                packed = load8(address, LANES) if size == 1 else load32(address, LANES)
-                x = (to_floats((packed >> shift) & ((1 << bits) - 1)) - zero) * scale
+                packed = lanes.load8(address, LANES) if size == 1 else load32(address, LANES)
+                x = (lanes.to_floats((packed >> shift) & ((1 << bits) - 1)) - zero) * scale
                 write(target, kind, row * width + left + i, LANES, x * _get(factors + 4 * (left + i)))
             index, place = index + 1, place + 1
             if place == slab:

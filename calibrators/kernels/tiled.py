@@ -9,43 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from calibrators.kernels.floats import (
-    E2M1,
-    E4M3,
-    KINDS,
-    MAGNITUDE,
-    at_least,
-    at_most,
-    decode_e2m1,
-    decode_e4m3,
-    encode_e2m1,
-    encode_e4m3,
-    larger,
-    read,
-    round_signed,
-    round_size,
-    size_of,
-    write,
-)
-from calibrators.kernels.lanes import (
-    LANES,
-    Floats,
-    Ints,
-    bits_of,
-    float_at,
-    floats,
-    from_bits,
-    ints,
-    largest_lane,
-    load4,
-    load8,
-    store4,
-    store8,
-    store32,
-    sum_of_lanes,
-    to_floats,
-    where,
-)
+from calibrators.kernels import elements, lanes
+from calibrators.kernels.elements import KINDS, ROUNDER, at_least, at_most, larger, read, size_of, store_floats, write
+from calibrators.kernels.lanes import LANES, Floats, Ints, bits_of, float_at, floats, from_bits, ints, to_floats, where
 from calibrators.kernels.launch import Kernel, arguments, inlined, real
 from calibrators.numerics import Grid
 
@@ -60,46 +26,41 @@ GRIDS: dict[Grid, int] = {
 # Where an activation's step comes from: the given scale, its group's peak, or the power of two above that.
 STATIC, PEAK, POWER_OF_TWO = range(3)
 
-_ROUNDER = 1.5 * 2**23  # added to a small float32, it leaves the nearest integer in the low bits
-
 
 def peaks(x: Tensor, columns: int) -> Tensor:
     """Return the largest magnitude in each run of a row, float32 `[rows, ceil(in / columns)]`. NaN wins."""
-    rows, width = x.shape
-    result = x.new_empty((rows, -(-width // columns)), dtype=torch.float32)
-    _peaks(rows, width, x.contiguous(), KINDS[x.dtype], width, columns, result)
+    result = x.new_empty((len(x), -(-x.shape[1] // columns)), dtype=torch.float32)
+    _over_rows(_peaks, x.contiguous(), columns, result)
     return result
 
 
 def pack(weight: Tensor, steps: Tensor, tile: tuple[int, int], grid: Grid, codes: Tensor) -> None:
     """Round `weight` under its tiles' steps, and fill `codes`."""
-    rows, width = weight.shape
-    source = weight.contiguous(), KINDS[weight.dtype]
-    _pack(rows, width, *source, width, steps.contiguous(), *tile, GRIDS[grid], codes)
+    _over_rows(_pack, weight.contiguous(), steps.contiguous(), *tile, GRIDS[grid], codes)
 
 
 def decode(codes: Tensor, steps: Tensor, tile: tuple[int, int], grid: Grid, weight: Tensor) -> None:
     """Fill `weight`, `[out, in]`."""
-    rows, width = weight.shape
-    target = weight, KINDS[weight.dtype]
-    _decode(rows, width, *target, width, steps.contiguous(), *tile, GRIDS[grid], codes.contiguous())
+    _over_rows(_decode, weight, steps.contiguous(), *tile, GRIDS[grid], codes.contiguous())
 
 
 def errors(weight: Tensor, steps: Tensor, tile: tuple[int, int], grid: Grid) -> Tensor:
     """Return the squared rounding error, in steps, of each row of each tile: float32 `[out, tiles across]`."""
-    rows, width = weight.shape
-    result = weight.new_empty((rows, steps.shape[1]), dtype=torch.float32)
-    source = weight.contiguous(), KINDS[weight.dtype]
-    _errors(rows, width, *source, width, steps.contiguous(), *tile, GRIDS[grid], result)
+    result = weight.new_empty((len(weight), steps.shape[1]), dtype=torch.float32)
+    _over_rows(_errors, weight.contiguous(), steps.contiguous(), *tile, GRIDS[grid], result)
     return result
 
 
 def simulate(x: Tensor, grid: Grid, group: int, rule: int, scale: float = 0.0) -> Tensor:
     """Quantize `[tokens, in]` activations and decode them. Under `PEAK`, `scale` is the smallest peak allowed."""
-    rows, width = x.shape
     result = x.new_empty(x.shape)
-    _simulate(rows, width, x.contiguous(), KINDS[x.dtype], width, *grid[:2], grid[3], group, rule, scale, result)
+    _over_rows(_simulate, x.contiguous(), *grid[:2], grid[3], group, rule, scale, result)
     return result
+
+
+def _over_rows(kernel: Kernel, matrix: Tensor, *rest: Tensor | int | float) -> None:
+    rows, width = matrix.shape
+    kernel(rows, width, matrix, KINDS[matrix.dtype], width, *rest)
 
 
 @inlined
@@ -107,13 +68,13 @@ def _peak(source: int, kind: int, start: int, stop: int) -> Floats:
     # Magnitudes order as their bits do, with NaN above infinity.
     peak = ints(0)
     for i in range(start, stop, LANES):
-        peak = larger(peak, bits_of(read(source, kind, i, stop - i)) & MAGNITUDE)
-    return from_bits(largest_lane(peak))
+        peak = larger(peak, bits_of(read(source, kind, i, stop - i)) & elements.MAGNITUDE)
+    return from_bits(lanes.largest_lane(peak))
 
 
 @inlined
 def _encode_integer(x: Floats, bias: int) -> Ints:
-    return bits_of(at_most(at_least(x, 0.0 - bias), bias - 1.0) + _ROUNDER) - bits_of(_ROUNDER) + bias
+    return bits_of(at_most(at_least(x, 0.0 - bias), bias - 1.0) + ROUNDER) - bits_of(ROUNDER) + bias
 
 
 @Kernel
@@ -121,47 +82,48 @@ def _peaks(first: int, last: int, job: Any) -> None:
     source, kind, width, columns, target = arguments(job, 5)
     target += 4 * first * -(-width // columns)
     for row in range(first, last):
-        start, end = row * width, (row + 1) * width
-        while start < end:
-            store32(target, 1, bits_of(_peak(source, kind, start, min(start + columns, end))))
-            start, target = start + columns, target + 4
+        end = (row + 1) * width
+        for start in range(row * width, end, columns):
+            store_floats(target, 1, _peak(source, kind, start, min(start + columns, end)))
+            target += 4
 
 
 @Kernel
 def _pack(first: int, last: int, job: Any) -> None:
     source, kind, width, steps, tile_rows, columns, grid, codes = arguments(job, 8)
     for row in range(first, last):
-        start, end, step = row * width, (row + 1) * width, steps + 4 * (row // tile_rows) * -(-width // columns)
-        while start < end:
+        end, step = (row + 1) * width, steps + 4 * (row // tile_rows) * -(-width // columns)
+        for start in range(row * width, end, columns):
             stop = min(start + columns, end)
             for i in range(start, stop, LANES):
                 x = read(source, kind, i, stop - i) / float_at(step)
                 if grid == _E4M3:
-                    store8(codes + i, stop - i, encode_e4m3(x))
+                    lanes.store8(codes + i, stop - i, elements.encode_e4m3(x))
                 elif grid == _INT8:
-                    store8(codes + i, stop - i, _encode_integer(x, 128))
+                    lanes.store8(codes + i, stop - i, _encode_integer(x, 128))
                 else:
-                    store4(codes + (i >> 1), stop - i, encode_e2m1(x) if grid == _E2M1 else _encode_integer(x, 8))
-            start, step = stop, step + 4
+                    nibbles = elements.encode_e2m1(x) if grid == _E2M1 else _encode_integer(x, 8)
+                    lanes.store4(codes + (i >> 1), stop - i, nibbles)
+            step += 4
 
 
 @Kernel
 def _decode(first: int, last: int, job: Any) -> None:
     target, kind, width, steps, tile_rows, columns, grid, codes = arguments(job, 8)
     for row in range(first, last):
-        start, end, step = row * width, (row + 1) * width, steps + 4 * (row // tile_rows) * -(-width // columns)
-        while start < end:
+        end, step = (row + 1) * width, steps + 4 * (row // tile_rows) * -(-width // columns)
+        for start in range(row * width, end, columns):
             stop = min(start + columns, end)
             for i in range(start, stop, LANES):
                 if grid == _E4M3:
-                    values = decode_e4m3(load8(codes + i, stop - i))
+                    values = elements.decode_e4m3(lanes.load8(codes + i, stop - i))
                 elif grid == _INT8:
-                    values = to_floats(load8(codes + i, stop - i) - 128)
+                    values = to_floats(lanes.load8(codes + i, stop - i) - 128)
                 else:
-                    nibbles = load4(codes + (i >> 1), stop - i)
-                    values = decode_e2m1(nibbles) if grid == _E2M1 else to_floats(nibbles - 8)
+                    nibbles = lanes.load4(codes + (i >> 1), stop - i)
+                    values = elements.decode_e2m1(nibbles) if grid == _E2M1 else to_floats(nibbles - 8)
                 write(target, kind, i, stop - i, values * float_at(step))
-            start, step = stop, step + 4
+            step += 4
 
 
 @Kernel
@@ -170,20 +132,20 @@ def _errors(first: int, last: int, job: Any) -> None:
     target += 4 * first * -(-width // columns)
     bias = 128 if grid == _INT8 else 8
     for row in range(first, last):
-        start, end, step = row * width, (row + 1) * width, steps + 4 * (row // tile_rows) * -(-width // columns)
-        while start < end:
+        end, step = (row + 1) * width, steps + 4 * (row // tile_rows) * -(-width // columns)
+        for start in range(row * width, end, columns):
             stop, total = min(start + columns, end), floats(0.0)
             for i in range(start, stop, LANES):
                 x = read(source, kind, i, stop - i) / float_at(step)
                 if grid == _E4M3:
-                    miss = size_of(x) - round_size(size_of(x), E4M3)
+                    miss = size_of(x) - elements.round_size(size_of(x), elements.E4M3)
                 elif grid == _E2M1:
-                    miss = size_of(x) - round_size(size_of(x), E2M1)
+                    miss = size_of(x) - elements.round_size(size_of(x), elements.E2M1)
                 else:
                     miss = x - to_floats(_encode_integer(x, bias) - bias)
                 total = total + miss * miss
-            store32(target, 1, bits_of(sum_of_lanes(total)))
-            start, step, target = stop, step + 4, target + 4
+            store_floats(target, 1, lanes.sum_of_lanes(total))
+            step, target = step + 4, target + 4
 
 
 @Kernel
@@ -191,8 +153,8 @@ def _simulate(first: int, last: int, job: Any) -> None:
     source, kind, width, mantissa, normal, largest, group, rule, scale_word, target = arguments(job, 10)
     form = mantissa, real(normal), real(largest)
     for row in range(first, last):
-        start, end = row * width, (row + 1) * width
-        while start < end:
+        end = (row + 1) * width
+        for start in range(row * width, end, group):
             stop = min(start + group, end)
             step = floats(real(scale_word))
             if rule != STATIC:
@@ -202,5 +164,5 @@ def _simulate(first: int, last: int, job: Any) -> None:
                 power = where(bits <= 1 << 22, 1 << 22, (((bits - 1) >> 23) + 1) << 23)
                 step = where(step < math.inf, from_bits(power), math.inf)
             for i in range(start, stop, LANES):
-                write(target, kind, i, stop - i, round_signed(read(source, kind, i, stop - i) / step, form) * step)
-            start = stop
+                rounded = elements.round_signed(read(source, kind, i, stop - i) / step, form)
+                write(target, kind, i, stop - i, rounded * step)

@@ -6,13 +6,13 @@ code, and grows until they all settle.
 """
 
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from calibrators.formats.search import Search, select
 from calibrators.solvers.descent import Descent, Factors
+from calibrators.solvers.gptq import shared
 
 # The first and last penalty, in units of a column's stiffness. Codes settle at about 1.
 _WEAKEST, _STRONGEST = 0.8, 1.45
@@ -39,9 +39,6 @@ class _Preconditioner:
         return _Preconditioner(matrix.mul_(ridge[:, None]), stiffness, stiffness / ridge)
 
 
-_known: WeakKeyDictionary[Factors, _Preconditioner] = WeakKeyDictionary()
-
-
 @dataclass(frozen=True)
 class Admm(Descent):
     steps: int = 16
@@ -61,10 +58,8 @@ class Admm(Descent):
         if factors.tokens < _FEWEST_TOKENS * len(columns):
             super().improve(columns, scales, target, search, factors)
             return
-        if factors not in _known:
-            _known[factors] = _Preconditioner.of(factors)
-        solver = factors.solver
-        rounded, picked = _anneal(solver.rows(target), search, _known[factors], self.steps)
+        solver, preconditioner = factors.solver, shared(_Preconditioner.of, factors)
+        rounded, picked = _anneal(solver.rows(target), search, preconditioner, self.steps)
         rounded = solver.columns(rounded)
         excess = (factors.hessian @ (rounded + columns).sub_(target, alpha=2)).mul_(rounded - columns).sum(0)
         torch.where(excess < 0, rounded, columns, out=columns)

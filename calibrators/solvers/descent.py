@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -18,9 +17,8 @@ from calibrators.formats import Scheme
 from calibrators.formats.scheme import Quantized
 from calibrators.formats.search import Search, Tensors, select
 from calibrators.solvers.feedback import round_block
-from calibrators.solvers.gptq import Gptq, Solver, solve
-from calibrators.solvers.guided import Guided
-from calibrators.solvers.moments import Moments, diagonal_blocks
+from calibrators.solvers.gptq import Gptq, Solver, shared, solve
+from calibrators.solvers.moments import Guided, Moments, diagonal_blocks
 
 _OWN_DAMPING = 0.1  # shrinks second moments toward their diagonal
 _FLATTER = 3.0  # rounded inputs, and above all smoothed ones, want this many times the damping
@@ -58,9 +56,6 @@ class Factors:
         return torch.linalg.cholesky_ex(hessian)[0]
 
 
-_known: WeakKeyDictionary[Moments, dict[tuple[int, float], Factors]] = WeakKeyDictionary()
-
-
 @dataclass(frozen=True)
 class Descent(Gptq):
     damping: float = 0.05
@@ -79,11 +74,10 @@ class Descent(Gptq):
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
         assert inputs is not None
         energy = inputs.importance if scheme.weights.needs_search else None
-        key = scheme.weights.search(weight[:1], amax, energy).size, self.damping * (_FLATTER if scheme.inputs else 1)
-        known = _known.setdefault(inputs.shared if isinstance(inputs, Guided) else inputs, {})
-        if key not in known:
-            known[key] = Factors.of(inputs, *key)
-        factors, solver = known[key], known[key].solver
+        size = scheme.weights.search(weight[:1], amax, energy).size
+        damping = self.damping * (_FLATTER if scheme.inputs else 1)
+        factors = shared(Factors.of, inputs.shared if isinstance(inputs, Guided) else inputs, size, damping)
+        solver = factors.solver
         target, sensitivity = solver.columns(weight.float()), None
         if isinstance(inputs, Guided):
             target += _correction(weight.float(), inputs, factors)
@@ -102,8 +96,19 @@ class Descent(Gptq):
         return Quantized(scheme, weight.shape, **stored)
 
     def improve(self, columns: Tensor, scales: Tensor, target: Tensor, search: Search, factors: Factors) -> None:
-        """Bring what error feedback has rounded nearer to `target`, in place."""
-        _descend(columns, scales, target, search, factors)
+        """Round each block again with the others fixed, and keep that in the rows where it is better. In place."""
+        miss, size, (inverses, uppers) = columns - target, search.size, factors.blocks
+        for block, place in enumerate(factors.solver.places(size).split(1)):
+            span = slice(block * size, (block + 1) * size)
+            slope = factors.hessian[span] @ miss
+            excess = inverses[block] @ slope
+            free = columns[span] - excess
+            candidates = search.candidates(free.T[:, None], (slice(None), place))[:, :, 0]
+            best, again, errors = round_block(free, uppers[block], *search.grids(candidates), search.element)
+            is_better = errors.square().sum(0) < (slope * excess).sum(0)
+            columns[span] = torch.where(is_better, again, columns[span])
+            scales[block] = select(torch.stack((scales[block], select(candidates, best))), is_better.long())
+            torch.sub(columns[span], target[span], out=miss[span])
 
 
 def correction_operations(rows: int, width: int) -> int:
@@ -136,22 +141,6 @@ def _correction(weight: Tensor, inputs: Guided, factors: Factors) -> Tensor:
     for coefficient, trial in zip(coefficients, trials, strict=True):
         total.addcmul_(trial, coefficient)
     return total
-
-
-def _descend(columns: Tensor, scales: Tensor, target: Tensor, search: Search, factors: Factors) -> None:
-    """Round each block again with all the others fixed, and keep that in the rows where it is better. In place."""
-    miss, size, (inverses, uppers) = columns - target, search.size, factors.blocks
-    for block, place in enumerate(factors.solver.places(size).split(1)):
-        span = slice(block * size, (block + 1) * size)
-        slope = factors.hessian[span] @ miss
-        excess = inverses[block] @ slope
-        free = columns[span] - excess
-        candidates = search.candidates(free.T[:, None], (slice(None), place))[:, :, 0]
-        best, again, errors = round_block(free, uppers[block], *search.grids(candidates), search.element)
-        is_better = errors.square().sum(0) < (slope * excess).sum(0)
-        columns[span] = torch.where(is_better, again, columns[span])
-        scales[block] = select(torch.stack((scales[block], select(candidates, best))), is_better.long())
-        torch.sub(columns[span], target[span], out=miss[span])
 
 
 def _by_rows(target: Tensor, sensitivity: Tensor, rounded: Callable[[Tensor], tuple[Tensor, Tensors]]) -> Tensors:

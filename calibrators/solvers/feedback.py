@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from calibrators import kernels
 from calibrators.formats.elements import Element
 from calibrators.formats.nvfp4 import Nvfp4
 from calibrators.formats.search import Search, select
@@ -86,9 +87,7 @@ def round_block(
     """
     offsets = torch.zeros_like(steps) if offsets is None else offsets
     if has_kernels(block):
-        from calibrators.kernels import gptq
-
-        return gptq.round_block(block, factor, steps, offsets, element.grid)
+        return kernels.gptq.round_block(block, factor, steps, offsets, element.grid)
     if element.grid == IQ4_GRID:  # Triton's kernel knows only the grids of floats and integers
         return _by_torch(element, block, factor, steps, offsets)
     settings = {"grid": element.grid, "size": len(block), "choices": len(steps)}

@@ -5,8 +5,9 @@ scale is picked inside the loop, by the loss that it leads to. Columns go in ord
 too. And the target is the source model's output, so a matrix also makes up for the errors of those before it.
 """
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,11 +18,14 @@ from calibrators.formats.scheme import Quantized
 from calibrators.formats.search import Search, Tensors
 from calibrators.solvers.calibrator import Calibrator
 from calibrators.solvers.feedback import panel_width, round_block, round_panel
-from calibrators.solvers.hessian import Hessian
+from calibrators.solvers.imatrix import Hessian
 from calibrators.solvers.moments import Moments
 
 _CORRECTION = 0.5  # the share of the inputs' drift that is made up for; all of it would overfit
 _TRIED_COLUMNS = 128  # the most important ones, which decide a row's scale; more gain little
+
+T = TypeVar("T")
+_shared: WeakKeyDictionary[object, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -72,8 +76,12 @@ class Solver:
         return search.pack(columns.index_select(0, self.order.argsort()).T, stored.transpose(0, 1).contiguous())
 
 
-# The matrices of a fused group read one input, and share its factorisation.
-_solvers: WeakKeyDictionary[Moments, dict[tuple[int, float], Solver]] = WeakKeyDictionary()
+def shared(compute: Callable[..., T], source: object, *settings: Hashable) -> T:
+    """Compute `compute(source, *settings)` once while `source` lives: a fused group's matrices share one input."""
+    known, key = _shared.setdefault(source, {}), (compute, settings)
+    if key not in known:
+        known[key] = compute(source, *settings)
+    return known[key]
 
 
 @dataclass(frozen=True)
@@ -113,10 +121,7 @@ class Gptq(Hessian):
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
         assert inputs is not None
         search = scheme.weights.search(weight, amax, inputs.importance if scheme.weights.needs_search else None)
-        size, known = search.size, _solvers.setdefault(inputs, {})
-        if (size, self.damping) not in known:
-            known[size, self.damping] = solve(inputs, size, self.damping)
-        solver = known[size, self.damping]
+        solver = shared(solve, inputs, search.size, self.damping)
         columns = solver.correct(solver.columns(weight.float()), weight, inputs.drift if self.follows_source else None)
         search = solver.shift(columns, search) if self.shifts_rows else search
         return Quantized(scheme, weight.shape, **solver.pack(columns, solver.round(columns, search), search))

@@ -1,16 +1,22 @@
-"""Calibrator `imatrix`: the search of `mse`, with each column's error weighted by the energy of its input."""
+"""Calibrators `imatrix` and `hessian`: the search of `mse`, with each error weighted by what the inputs show."""
 
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from calibrators.formats import Scheme
 from calibrators.formats.scheme import Quantized
+from calibrators.formats.search import select
 from calibrators.solvers.calibrator import Calibrator
-from calibrators.solvers.moments import Moments
+from calibrators.solvers.moments import Moments, diagonal_blocks
+
+_DAMPING = 0.01  # so that a block whose inputs were all zero is rounded by squared error
 
 
 class Imatrix(Calibrator):
+    """Each column's error counts by the energy of its input."""
+
     name = "imatrix"
     needs_data: ClassVar[bool] = True
     reads_diagonal: ClassVar[bool] = True
@@ -26,3 +32,28 @@ class Imatrix(Calibrator):
         assert inputs is not None
         search = scheme.weights.search(weight, amax, importance := inputs.importance)
         return Quantized(scheme, weight.shape, **search.pack(weight, search.least_error(weight, importance)))
+
+
+class Hessian(Imatrix):
+    """Each scale is the candidate that changes the output least, going by its own block's inputs."""
+
+    name = "hessian"
+    reads_diagonal: ClassVar[bool] = False
+    leaves: ClassVar[float] = 0.5
+
+    def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
+        assert inputs is not None
+        search = scheme.weights.search(weight, amax, inputs.importance)
+        size = search.size
+        blocks = diagonal_blocks(inputs.second, size)
+        energy = blocks.diagonal(0, 1, 2).mean(-1).clamp(min=1e-30)[:, None, None]
+        blocks = blocks / energy + _DAMPING * torch.eye(size, device=weight.device)
+        chosen = []
+        for rows, _ in scheme.weights.slabs(weight):
+            by_row = weight[rows].float().unflatten(1, (-1, size))
+            tiles = by_row.transpose(0, 1).contiguous()  # [blocks, rows, size]
+            candidates = search.candidates(by_row, (rows, slice(None))).transpose(1, 2).contiguous()
+            misses = (search.nearest(tiles, scales).sub_(tiles) for scales in candidates)
+            losses = torch.stack([(miss @ blocks).mul_(miss).sum(-1) for miss in misses])
+            chosen.append(select(candidates, losses.nan_to_num_(torch.inf, torch.inf).min(0).indices).transpose(0, 1))
+        return Quantized(scheme, weight.shape, **search.pack(weight, torch.cat(chosen).contiguous()))

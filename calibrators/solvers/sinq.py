@@ -11,6 +11,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from calibrators import kernels
 from calibrators.formats import Scheme
 from calibrators.formats.integer import AsymmetricInt
 from calibrators.formats.scheme import Quantized
@@ -81,10 +82,8 @@ def balance(weight: Tensor, layout: SinqInt) -> tuple[Tensor, Tensor]:
     if band == 1:  # its columns have no spread
         return torch.ones_like(weight[:, ::group]), torch.ones_like(weight)
     if layout.has_kernels(weight):
-        from calibrators.kernels import sinq
-
         limits = (*_STD, *_STEP, *map(math.exp, _LOG_FACTOR), _MARGIN, _TINIEST_STD)
-        return sinq.balance(weight, band, group, _PASSES, limits)
+        return kernels.sinq.balance(weight, band, group, _PASSES, limits)
     tiles = weight.view(-1, band, width // group, group).transpose(1, 2).reshape(-1, band, group)
     rows, columns = _sinkhorn(tiles.contiguous())
     return rows.view(-1, width // group, band).mT.reshape(height, -1), columns.view(-1, width)
@@ -116,9 +115,7 @@ def _sinkhorn(tiles: Tensor) -> tuple[Tensor, Tensor]:
 
 def _is_heavy_tailed(weight: Tensor, layout: SinqInt) -> bool:
     if layout.has_kernels(weight):
-        from calibrators.kernels import sinq
-
-        second, fourth = sinq.central_moments(weight)
+        second, fourth = kernels.sinq.central_moments(weight)
     else:
         squares = (weight - weight.mean()).square_()
         second, fourth = squares.mean().item(), squares.square_().mean().item()

@@ -8,7 +8,6 @@ from calibrators.kernels import gpu
 from quantize.engine.compute import CPU, Compute
 from quantize.engine.layers.context import Calibration, Target
 from quantize.engine.layers.feeds import CachedStats, LayerFeed
-from quantize.engine.layers.observers import Observers
 from quantize.engine.loop import sweep
 from quantize.engine.methods import methods_of
 from quantize.engine.methods.scales import write_given_input_scales, write_input_scales, write_kv_scales
@@ -16,6 +15,7 @@ from quantize.engine.model.architecture import model_errors
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.record import Record, TensorWriter
 from quantize.engine.store.journal import Journal
+from quantize.engine.store.observers import Observers
 from quantize.planning.plan import Plan
 from quantize.progress import log, progress
 

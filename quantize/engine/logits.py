@@ -16,8 +16,13 @@ from quantize.engine.passes.pause import Pass, Stream
 from quantize.engine.passes.streams import run_unit
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
-from quantize.engine.store.checkpoint import ActivationCheckpoint, CannotResumeError, files
-from quantize.engine.store.seal import are_intact, write_with_hashes
+from quantize.engine.store.checkpoint import (
+    ActivationCheckpoint,
+    CannotResumeError,
+    are_intact,
+    files,
+    write_with_hashes,
+)
 from quantize.jsonfile import read_sealed
 from quantize.progress import log
 from quantize.source.weights import Weights

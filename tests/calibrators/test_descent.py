@@ -10,8 +10,7 @@ from calibrators.formats import get_scheme
 from calibrators.numerics import references_only
 from calibrators.registry import CALIBRATORS, get_chain
 from calibrators.solvers import descent
-from calibrators.solvers.guided import Guide, Guided
-from calibrators.solvers.moments import Moments
+from calibrators.solvers.moments import Guide, Guided, Moments
 from tests.calibrators.test_gptq import SCHEMES, error, problem
 
 KINDS = ["nvfp4", "mxfp4", "int", "q4_k", "iq4_nl", "w4a8", "fp8_dynamic"]
@@ -35,7 +34,7 @@ def guided(calibrator):
 def test_the_pass_lowers_the_error_of_the_stored_codes(scheme, monkeypatch):
     weight, seen, unseen = problem(width=256, tokens=2000)
     with_it = error(weight, encode(weight, **scheme, calibrator="descent", inputs=seen), unseen)
-    monkeypatch.setattr(descent, "_descend", lambda *_: None)
+    monkeypatch.setattr(descent.Descent, "improve", lambda *_: None)
     assert with_it < error(weight, encode(weight, **scheme, calibrator="descent", inputs=seen), unseen)
 
 

@@ -13,10 +13,10 @@ from calibrators.solvers.gptq import Gptq
 from examples import two_tower
 from quantize import data
 from quantize.engine.layers.dual_stream import DualStreamLayer
-from quantize.engine.layers.input_stats import InputStats
 from quantize.engine.methods.rounding import Rounding
 from quantize.engine.methods.solving import _round_stack
 from quantize.engine.ranks import ALONE
+from quantize.engine.store.input_stats import InputStats
 from quantize.formats.registry import open_checkpoint
 from quantize.planning.plan import Choice
 from tests import tiny
@@ -72,7 +72,7 @@ def test_the_second_stream_is_the_checkpoint_and_the_first_is_counted_once(model
         return fit(self, layer, stage, group, seen, ranks)
 
     monkeypatch.setattr(Rounding, "_round", keep)
-    monkeypatch.setattr("quantize.engine.layers.input_stats._MASSIVE_AMONG", 10**9)  # their places count as tokens
+    monkeypatch.setattr("quantize.engine.store.input_stats._MASSIVE_AMONG", 10**9)  # their places count as tokens
     done = run("nvfp4_w4a16", source, *ENOUGH, "recipe.calibrator=gptq")
     ids, inputs = torch.cat(list(tiny.tensors(done.checkpoint.parent).values())).long(), []
     for one in (tiny.stock(source), quantize.load(done.checkpoint)):

@@ -76,18 +76,11 @@ class Ggml(WeightFormat):
         return weights
 
 
-@dataclass(frozen=True)
 class Float16(Ggml):
     name: ClassVar[str] = "f16"
     has_scales: ClassVar[bool] = False
-
-    @property
-    def bits(self) -> int:
-        return 16
-
-    @property
-    def block(self) -> int:
-        return 1
+    bits = 16
+    block = 1
 
     def row_bytes(self, width: int) -> int:
         return 2 * width
@@ -106,7 +99,7 @@ def _check_range(amax: float) -> None:
 
 
 def _format(name: str, kind: BlockType) -> type[Ggml]:
-    return dataclass(frozen=True)(type(name.upper(), (Ggml,), {"name": name, "kind": kind, "__module__": __name__}))
+    return type(name.upper(), (Ggml,), {"name": name, "kind": kind, "__module__": __name__})
 
 
 FORMATS: dict[str, type[Ggml]] = {name: _format(name, kind) for name, kind in TYPES.items()} | {"f16": Float16}

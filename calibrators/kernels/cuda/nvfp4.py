@@ -33,12 +33,10 @@ def search(weight: Tensor, tensor_scale: Tensor, *, lowest_code: int) -> Tensor:
 def weighted_search(weight: Tensor, energy: Tensor, tensor_scale: Tensor, *, lowest_code: int, moves: range) -> Tensor:
     """Return the scales within `moves` codes of the peak's with the least squared error, weighted by `energy`."""
     codes = weight.new_empty((len(weight), weight.shape[1] // 16), dtype=torch.uint8)
-    tensors, programs = (
-        (weight.contiguous(), energy.contiguous(), tensor_scale, codes),
-        triton.cdiv(codes.numel(), _BLOCKS),
-    )
+    programs = (triton.cdiv(codes.numel(), _BLOCKS),)
+    tensors = weight.contiguous(), energy.contiguous(), tensor_scale, codes
     settings = lowest_code, moves.start, moves.stop, _BLOCKS
-    _weighted_search[(programs,)](*tensors, codes.numel(), codes.shape[1], *settings, **EXACT)
+    _weighted_search[programs](*tensors, codes.numel(), codes.shape[1], *settings, **EXACT)
     return codes.view(torch.float8_e4m3fn)
 
 

@@ -101,7 +101,7 @@ def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1, with_fi
     disk += _CHECKPOINT_COPIES * copy + ranks * max(activations - limit, 0)
     scoring = _scores(plan, settings, sizes, limit)
     if with_fixtures:
-        tracing = _tracing(sizes, settings.eval) if settings.eval.losses else 0
+        tracing = tracing_bytes(plan, settings.eval) if settings.eval.losses else 0
         scoring = max(scoring, tracing, _fixtures(plan, settings, sizes, limit))
     return Footprint(memory, base + scoring if settings.eval.enabled else 0, disk, download)
 
@@ -144,12 +144,8 @@ def _scores(plan: Plan, settings: Settings, sizes: _Sizes, limit: int) -> int:
 
 
 def tracing_bytes(plan: Plan, options: EvalSettings) -> int:
-    return _tracing(_Sizes(plan), options)
-
-
-def _tracing(sizes: _Sizes, options: EvalSettings) -> int:
     """Tracing holds the head in float32 and three copies of the logits, or a layer with its graph."""
-    length = min(options.seq_len, ATTRIBUTED_TOKENS)
+    sizes, length = _Sizes(plan), min(options.seq_len, ATTRIBUTED_TOKENS)
     samples = min(options.samples, ATTRIBUTED_TOKENS // length)
     head = (sizes.width + 3 * samples * length) * sizes.vocabulary
     return _FLOAT * max(head, 2 * (sizes.held + sizes.forward(samples, length)))

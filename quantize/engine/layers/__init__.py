@@ -1,1 +1,1 @@
-"""The layers and stages that methods act on, and the statistics of their inputs."""
+"""The layers and stages that methods act on, and the feeds that give them."""

@@ -7,9 +7,9 @@ from enum import Enum, auto
 from torch import Tensor
 
 from quantize.engine.compute import Compute
-from quantize.engine.layers.observers import Observers
 from quantize.engine.ranks import Communicator
 from quantize.engine.record import Record, TensorWriter
+from quantize.engine.store.observers import Observers
 from quantize.planning.plan import Plan
 from quantize.source.matrices import Matrix
 from quantize.source.weights import Weights

@@ -4,25 +4,25 @@ The source passes through first, and shows the order of the stages. For each, bo
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from calibrators import Quantized
 from quantize.engine.layers import probing
-from quantize.engine.layers.context import Calibration, Requirement, Target
+from quantize.engine.layers.context import Requirement
 from quantize.engine.layers.single_stream import SingleStreamLayer
 from quantize.engine.layers.stage import Group, InputBatch, LayerProbes, Stage
 from quantize.engine.model.experts import ExpertBlock, Product, Read, linear
 from quantize.engine.model.hooks import Hooks
 from quantize.engine.passes.dispatch import ExpertBatch
-from quantize.engine.passes.forwards import Forwards
 from quantize.engine.passes.pause import Pass, Stream
 from quantize.engine.passes.runner import Changes, Stopped
-from quantize.engine.passes.streams import StreamInUnit, parts_of
+from quantize.engine.passes.streams import parts_of
 from quantize.engine.ranks import ALONE
 from quantize.engine.record import NO_DRIFT, ModuleRecord
 from quantize.source.matrices import Matrix
@@ -32,21 +32,12 @@ from quantize.source.tensors import larger
 class DualStreamLayer(SingleStreamLayer):
     has_quantized_stream = True
 
-    def __init__(
-        self,
-        run: Calibration,
-        target: Target,
-        matrices: Iterable[Matrix],
-        forwards: Forwards,
-        unit: nn.Module,
-        keys: Sequence[Pass],
-        requirements: frozenset[Requirement],
-    ) -> None:
-        super().__init__(run, target, matrices, forwards, unit, keys, requirements | {Requirement.OBSERVATION})
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.requirements |= {Requirement.OBSERVATION}
         stored = set(self._meta_model.parameter_sources().values())  # a converted tensor cannot be put back
         self._matrix_of = {module: matrix for module, matrix in self._matrix_of.items() if matrix.tensor in stored}
-        self._quantized_keys = [key for key in keys if key.stream == Stream.QUANTIZED]
-        self._quantized = StreamInUnit(forwards, self._runner, self.block, self._quantized_keys, self._changes)
+        self._quantized = self._stream(Stream.QUANTIZED, self._changes)
         self._called: dict[Pass, dict[nn.Module, None]] = defaultdict(dict)
         self._unfitted: set[nn.Module] = set()
         self._decoded: dict[Matrix, Tensor] = {}  # with the rescaling undone
@@ -80,8 +71,7 @@ class DualStreamLayer(SingleStreamLayer):
         self._runner.forget(lambda key: key.stream == Stream.SOURCE)
         self._source.advance()
         if self._is_stale:  # the experts' sums are those of weights that have been replaced
-            keys = self._quantized_keys
-            self._quantized = StreamInUnit(self._forwards, self._runner, self.block, keys, self._refined)
+            self._quantized = self._stream(Stream.QUANTIZED, self._refined)
         self._quantized.pass_through(Hooks())
 
     def _solved_at_once(self, matrix: Matrix) -> int:
@@ -168,7 +158,7 @@ class DualStreamLayer(SingleStreamLayer):
 
     def _batches(self, group: Group, keys: Sequence[Pass] | None = None) -> Iterator[InputBatch]:
         modules = self._modules_of(group)
-        for key in self._quantized_keys if keys is None else keys:
+        for key in self._quantized.keys if keys is None else keys:
             ours = self._quantized.run(key, self._unfitted)
             if isinstance(ours, Stopped) and ours.module in modules:
                 x, matrix = ours.arguments[0], self._matrix_of[ours.module]
@@ -182,7 +172,7 @@ class DualStreamLayer(SingleStreamLayer):
         is_last = self._unfitted == {module} and not (self.block and not self._quantized.dispatches)
         if is_last and self._source.keys:
             gain = probing.residual_gain(self._source, self._source.keys[0], module, rows)
-        for key in self._quantized_keys:
+        for key in self._quantized.keys:
             for batch in self._batches(group, [key]):
                 runs = ((self._source, Pass(Stream.SOURCE, key.batch)), (self._quantized, key))
                 exact, ours = (probing.output_without(*run, module, rows) if gain else None for run in runs)

@@ -11,7 +11,6 @@ from torch import nn
 from quantize.data import Batch
 from quantize.engine.layers.context import Calibration, Requirement
 from quantize.engine.layers.dual_stream import DualStreamLayer
-from quantize.engine.layers.input_stats import runs_kept_out
 from quantize.engine.layers.layer import Layer
 from quantize.engine.layers.single_stream import SingleStreamLayer
 from quantize.engine.layers.stage import Stage
@@ -20,6 +19,7 @@ from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.passes.forwards import Forwards, batches_of_rank, release_shards
 from quantize.engine.passes.pause import Pass, Stream
 from quantize.engine.store.activations import ActivationStore
+from quantize.engine.store.input_stats import runs_kept_out
 from quantize.engine.store.journal import Journal
 from quantize.jsonfile import Json
 from quantize.planning.plan import Plan

@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from calibrators import Quantized
 from quantize.engine.layers.context import Calibration, Target
-from quantize.engine.layers.rescaling import Rescaling
 from quantize.engine.layers.stage import Group, Stage
 from quantize.engine.model.experts import ExpertBlock, Read
 from quantize.engine.record import ModuleRecord
@@ -30,6 +30,27 @@ class Traceable:
     tensors: Mapping[str, str]  # the checkpoint's names of the parameters that may be changed
     hooked: Collection[str]  # the matrices whose inputs can be watched
     blocks: Mapping[nn.Module, ExpertBlock] = field(default_factory=dict)
+
+
+@dataclass
+class Rescaling:
+    """Holds the factors on a layer's matrices by name. They cancel each other, so the model that runs is unchanged."""
+
+    columns: dict[str, Tensor] = field(default_factory=dict)  # multiplied by these, as its input is divided by them
+    rows: dict[str, Tensor] = field(default_factory=dict)  # divided by these
+
+    def apply(self, matrix: Matrix, weight: Tensor, device: torch.device) -> Tensor:
+        columns, rows = self.columns.get(matrix.name), self.rows.get(matrix.name)
+        if columns is None and rows is None:
+            return weight
+        values = weight.to(device, torch.float32)
+        values = values if columns is None else values * columns
+        return (values if rows is None else values / rows[:, None]).to(weight.dtype)
+
+    def undo(self, matrix: Matrix, weight: Tensor) -> Tensor:
+        columns, rows = self.columns.get(matrix.name), self.rows.get(matrix.name)
+        weight = weight if columns is None else weight / columns
+        return weight if rows is None else weight * rows[:, None]
 
 
 class Layer:

@@ -1,6 +1,6 @@
 """A layer at which the source's forward passes wait, so that it can be run again on any batch."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -39,12 +39,11 @@ class SingleStreamLayer(Layer):
         layers, modules = forwards.meta_model.layers, forwards.meta_model.modules
         super().__init__(run, target, matrices, layers.index(unit) if unit in layers else None)
         self.module, self.block, self.requirements = unit, block_of(forwards, unit), requirements
-        self._forwards, self._meta_model = forwards, forwards.meta_model
+        self._forwards, self._meta_model, self._keys = forwards, forwards.meta_model, keys
         self._matrix_of = {modules[m.name][0]: m for group in self.groups.values() for m in group if m.name in modules}
         self._runner = LayerRunner(forwards, unit, self._cached())
-        source_keys = [key for key in keys if key.stream == Stream.SOURCE]
-        self.batches = [key.batch for key in source_keys]  # this rank's
-        self._source = StreamInUnit(forwards, self._runner, self.block, source_keys, self._source_changes)
+        self._source = self._stream(Stream.SOURCE, self._source_changes)
+        self.batches = [key.batch for key in self._source.keys]  # this rank's
         self._pending = dict(self.groups)
 
     def traceables(self) -> Iterator[Traceable]:
@@ -88,6 +87,10 @@ class SingleStreamLayer(Layer):
         changes = self._with_experts(self._changes(key, given), stream, given)
         with torch.enable_grad():
             return hidden_states(self._runner.call(self._runner.detached(key), changes))
+
+    def _stream(self, stream: Stream, changes: Callable[[Pass], Changes]) -> StreamInUnit:
+        keys = [key for key in self._keys if key.stream == stream]
+        return StreamInUnit(self._forwards, self._runner, self.block, keys, changes)
 
     def _changes(self, key: Pass, given: Mapping[Matrix, Tensor]) -> Changes:
         if key.stream != Stream.SOURCE:

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from calibrators.solvers.guided import Guide
+from calibrators.solvers.moments import Guide
 from calibrators.solvers.smooth import levels
-from quantize.engine.layers.input_stats import InputStats, runs_kept_out
 from quantize.engine.layers.layer import Layer
 from quantize.engine.layers.stage import Group, LayerProbes
+from quantize.engine.store.input_stats import InputStats, runs_kept_out
 from quantize.serving.attention import head_size
 from quantize.source.matrices import Matrix, text_config
 

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from calibrators.registry import AWQ, SMOOTH, Chain
 from calibrators.solvers import awq, smooth
 from quantize.engine.layers.context import Calibration, Requirement, Target
-from quantize.engine.layers.input_stats import FEWEST_TOKENS, InputStats
 from quantize.engine.layers.layer import Layer, Probe, Traceable
 from quantize.engine.layers.stage import Stage
 from quantize.engine.methods.folding import Fold, find_folds, possible_consumers, producer_factors
 from quantize.engine.methods.method import Method
 from quantize.engine.model.experts import ExpertBlock, Read
+from quantize.engine.store.input_stats import FEWEST_TOKENS, InputStats
 from quantize.source.matrices import Matrix
 
 EXPERTS_SCORED = 4  # on how many experts the factors of the input that they share are scored

@@ -10,13 +10,13 @@ from calibrators import Quantized
 from calibrators.formats.carrying import Carried, carry, covered_range
 from calibrators.registry import Chain
 from calibrators.solvers.calibrator import Calibrator
-from quantize.engine.layers.input_stats import InputStats
 from quantize.engine.layers.layer import Layer
 from quantize.engine.layers.stage import Group, InputBatch, Stage
 from quantize.engine.methods.method import Method
 from quantize.engine.methods.solving import Measured, Rounded, solve_group
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.record import KEPT, NOT_KEPT, ModuleRecord
+from quantize.engine.store.input_stats import InputStats
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import peak
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from quantize.data import Batch
 from quantize.engine.layers.context import Target
 from quantize.engine.layers.layer import Layer
-from quantize.engine.layers.observers import Observers
 from quantize.engine.methods.method import Method
 from quantize.engine.model.meta_model import MetaModel
+from quantize.engine.store.observers import Observers
 from quantize.errors import QuantizeError, some
 from quantize.module_names import condense
 from quantize.planning.plan import Plan

@@ -10,12 +10,12 @@ import torch
 
 from calibrators.solvers.moments import Moments
 from quantize.engine.layers.context import Requirement
-from quantize.engine.layers.input_stats import InputStats
 from quantize.engine.layers.layer import Layer
 from quantize.engine.layers.stage import Group, InputBatch, Stage
 from quantize.engine.methods import guiding
 from quantize.engine.methods.rounding import Rounding, add_batches
 from quantize.engine.methods.solving import Measured
+from quantize.engine.store.input_stats import InputStats
 
 # An expert's own tokens are few and narrow, so its moments are blended with a prior that weighs this many tokens.
 _PRIOR_TOKENS = 512

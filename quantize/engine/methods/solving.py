@@ -12,11 +12,10 @@ from torch import Tensor
 from calibrators import Quantized
 from calibrators.api import pick
 from calibrators.solvers.calibrator import Calibrator
-from calibrators.solvers.guided import Guide, Guided
-from calibrators.solvers.moments import Moments
+from calibrators.solvers.moments import Guide, Guided, Moments
 from calibrators.solvers.mse import Mse
-from quantize.engine.layers.input_stats import FEWEST_TOKENS, InputStats
 from quantize.engine.ranks import ALONE, Communicator
+from quantize.engine.store.input_stats import FEWEST_TOKENS, InputStats
 from quantize.errors import QuantizeError
 from quantize.planning.plan import Choice, Plan
 from quantize.source.matrices import Matrix

@@ -18,9 +18,14 @@ class Binding:
     converter: Any = None  # a WeightConverter, where the tensors are joined, split or permuted on the way
     sources: dict[str, str | None] = field(default_factory=dict)  # tensor name -> the converter's pattern for it
 
+    @property
+    def source(self) -> str:
+        """Name the first tensor, which without a converter is the only one."""
+        return next(iter(self.sources))
+
     def read(self, weights: Weights, model: Any, device: torch.device) -> dict[str, torch.Tensor]:
         if self.converter is None:
-            return {self.targets[0]: fetch(weights.tensors[next(iter(self.sources))])(device)}
+            return {self.targets[0]: fetch(weights.tensors[self.source])(device)}
         converter = copy.deepcopy(self.converter)
         for name, pattern in self.sources.items():
             converter.add_tensor(self.targets[0], name, pattern, weights.tensors[name].read)

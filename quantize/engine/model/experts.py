@@ -6,7 +6,7 @@ The gating function, biases and norms are the transformers module's own; only th
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -106,14 +106,9 @@ def read_ahead(
     with ThreadPoolExecutor(1) as pool:
         coming = [pool.submit(load, index) for index in indices[:1]]
         for position, index in enumerate(indices):
-            fetched, held = coming.pop().result(), dict[Matrix, Tensor]()
+            fetched = coming.pop().result()
             coming += [pool.submit(load, following) for following in indices[position + 1 : position + 2]]
-            yield index, partial(_held, fetched, held, device)
+            read = cache(lambda matrix, fetched=fetched: fetched.pop(matrix)(device))
+            yield index, read
             fetched.clear()
-            held.clear()
-
-
-def _held(fetched: dict[Matrix, Fetched], held: dict[Matrix, Tensor], device: torch.device, matrix: Matrix) -> Tensor:
-    if matrix not in held:
-        held[matrix] = fetched.pop(matrix)(device)
-    return held[matrix]
+            read.cache_clear()

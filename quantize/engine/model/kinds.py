@@ -59,9 +59,8 @@ class ModelKind:
         """Read the routing from the arguments of a call to a block of `count` experts."""
         inputs, experts, weights = arguments[:3]
         x, picks = inputs.flatten(0, -2), torch.arange(experts.numel(), device=inputs.device)
-        return Routing(
-            inputs.shape, x, picks[: len(x)], picks // experts.shape[-1], experts.flatten(), weights.flatten()
-        )
+        positions, rows = picks[: len(x)], picks // experts.shape[-1]
+        return Routing(inputs.shape, x, positions, rows, experts.flatten(), weights.flatten())
 
     def cache_argument(self, attention: nn.Module) -> str | None:
         parameters = inspect.signature(attention.forward).parameters

@@ -56,7 +56,7 @@ class MetaModel:
     def fill(self, bindings: Iterable[Binding], rows: torch.Tensor | None = None) -> None:
         """Load the bindings' tensors. Of an embedding table only `rows` are read, and the rest takes no memory."""
         for binding in bindings:
-            tensor = self.weights.tensors[next(iter(binding.sources))]
+            tensor = self.weights.tensors[binding.source]
             if binding.converter is None and isinstance(tensor, Stored) and len(tensor.shape) == 2:
                 (name,) = binding.targets
                 assign(self.model, name, read_as(tensor, self._slots[name][1], self.device, rows))
@@ -78,7 +78,7 @@ class MetaModel:
 
     def is_transposed(self, binding: Binding) -> bool:
         """Tell whether a quantized weight, which is `[out, in]`, fills a module that wants `[in, out]`."""
-        packed = isinstance(self.weights.tensors[next(iter(binding.sources))], Packed)
+        packed = isinstance(self.weights.tensors[binding.source], Packed)
         return packed and reads_in_out(self.owner(binding.targets[0]))
 
     def owner(self, target: str) -> Any:
@@ -121,7 +121,7 @@ class MetaModel:
 
     def parameter_sources(self) -> dict[str, str]:
         """Name the checkpoint's tensor for each parameter that is loaded just as it is stored."""
-        return {bound.targets[0]: next(iter(bound.sources)) for bound in self.bindings if bound.converter is None}
+        return {bound.targets[0]: bound.source for bound in self.bindings if bound.converter is None}
 
     def as_parameters(self, unit: nn.Module, weights: Mapping[Matrix, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Turn `[out, in]` weights into the parameters of `unit` that hold them. Experts that run apart have none."""
@@ -207,7 +207,7 @@ class MetaModel:
         if missing:
             raise self._mismatch(f"no tensor fills {some(missing)}")
         for binding in (binding for binding in self.bindings if binding.converter is None):
-            (target,), source = binding.targets, next(iter(binding.sources))
+            (target,), source = binding.targets, binding.source
             shape, wanted = self.weights.tensors[source].shape, tuple(self._slots[target][0])
             if (shape[::-1] if self.is_transposed(binding) else shape) != wanted:
                 raise self._mismatch(f"{source} is {list(shape)}, and the model needs {list(wanted)}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from calibrators import Quantized
+from calibrators import Quantized, kernels
 from quantize.engine.model.architecture import assign
 from quantize.engine.model.experts import ExpertBlock, linear
 from quantize.engine.model.hooks import FakeQuantHooks, Hooks, hook_input
@@ -62,9 +62,7 @@ class _ResidentExperts(nn.Module):
             return self.weights[self.positions[matrix.name]](x)
 
         def few_tokens(matrix: Matrix, x: Tensor) -> Tensor:
-            from calibrators.kernels import product
-
-            return product.linear(self.hooks.input(matrix.name, x), weight(matrix))
+            return kernels.product.linear(self.hooks.input(matrix.name, x), weight(matrix))
 
         product = (lambda: few_tokens) if self.read else partial(linear, weight, self.hooks.input)
         return self.block.forward(self.kind, product, *args, **kwargs)
@@ -83,7 +81,7 @@ def load_resident(
     meta_model.hook(hooks, weights.packed, kv=bool(weights.kv_scales))
     held: dict[str, nn.Module] = {}  # tied modules share what they hold
     for binding in meta_model.bindings:
-        source, target = next(iter(binding.sources)), binding.targets[0]
+        source, target = binding.source, binding.targets[0]
         tensor, owner = weights.tensors[source], meta_model.owner(target)
         in_layer = len(tensor.shape) == 2 and isinstance(owner, nn.Linear) and owner is not meta_model.head
         if binding.converter is None and (isinstance(tensor, Packed) or in_layer):

@@ -96,15 +96,8 @@ class TokenDispatch:
         self._totals = torch.cat([counts for _, counts in self._counts_by_rank]).sum(0).tolist()
         owners = ranks.owners([total + _ROWS_PER_EXPERT for total in self._totals])
         self._experts = [[index for index in range(count) if owners[index] == rank] for rank in range(ranks.size)]
-
-    @property
-    def is_called(self) -> bool:
-        """Tell whether any batch of any rank has called the block."""
-        return any(len(batches) for batches, _ in self._counts_by_rank)
-
-    @property
-    def local_experts(self) -> list[int]:
-        return self._experts[self._ranks.rank]
+        self.local_experts = self._experts[ranks.rank]
+        self.is_called = any(len(batches) for batches, _ in self._counts_by_rank)  # by any batch of any rank
 
     def inputs(self, batch: int) -> Tensor:
         return self._inputs.span(self.calls[batch].span, self._empty.dtype)

@@ -123,7 +123,7 @@ class Forwards:
     def _head_as_stored(self) -> Iterator[None]:
         """Load the head. A 16-bit head is not converted whole, but a piece of the vocabulary at a time."""
         meta_model, (binding, *others) = self.meta_model, self._bindings[self._head]
-        tensor = meta_model.weights.tensors[next(iter(binding.sources))]
+        tensor = meta_model.weights.tensors[binding.source]
         is_plain = type(self._head) is nn.Linear and not others and not binding.converter
         if not (is_plain and isinstance(tensor, Stored) and tensor.dtype.itemsize == 2):
             with self.loaded(self._head):

@@ -77,9 +77,8 @@ class LayerRunner:
         replaced = dict(changes.forwards)
         for module, change in changes.inputs.items():
             replaced[module] = partial(_with_input, change, replaced.get(module, module.forward))
-        for module in self._within if cache else ():
-            assert cache
-            replaced[module] = partial(cache.call, module, replaced.get(module, module.forward))
+        if cache:
+            replaced |= {part: partial(cache.call, part, replaced.get(part, part.forward)) for part in self._within}
         replaced |= {module: partial(_stand_in, cache, output) for module, output in changes.stand_ins.items()}
         replaced |= {module: partial(stop, module) for module in changes.stops}
         with ExitStack() as undo, self._forwards.switch.to(changes.hooks), tf32(self._forwards.meta_model.compute.tf32):

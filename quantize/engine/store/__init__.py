@@ -1,1 +1,1 @@
-"""Keeps what outlives a forward pass: activations within a memory limit, and finished layers on disk."""
+"""Keeps what outlives a forward pass: activations within a memory limit, statistics, and finished layers on disk."""

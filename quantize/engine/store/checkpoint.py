@@ -5,7 +5,8 @@ it to where the first one was: how many layers it has passed, and the norms of w
 """
 
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from quantize.jsonfile import Json
+from quantize.jsonfile import Json, file_sha256, write_sealed
 
 
 class CannotResumeError(Exception):
@@ -64,3 +65,18 @@ def _sizes(arguments: Any) -> list[float]:
 
 def _is_close(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=1e-3) or (math.isnan(a) and math.isnan(b))
+
+
+def write_with_hashes(path: Path, content: Json, folder: Path, files: Iterable[str]) -> None:
+    """Flush `files`, in `folder`, to the disk, and then write `content` with their hashes under "files"."""
+    hashes = {}
+    for name in sorted(files):
+        with (folder / name).open("r+b") as file:
+            os.fsync(file.fileno())
+        hashes[name] = file_sha256(folder / name)
+    write_sealed(path, content | {"files": hashes})
+
+
+def are_intact(folder: Path, hashes: Iterable[tuple[str, str]]) -> bool:
+    """Tell whether each file still has its hash, so that a damaged one is never taken over."""
+    return all((folder / name).is_file() and file_sha256(folder / name) == sha for name, sha in hashes)

@@ -11,12 +11,11 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import count, islice
 from pathlib import Path
-from typing import Protocol
 
 from quantize.engine.ranks import Communicator
 from quantize.engine.record import ModuleRecord, Record, TensorWriter
-from quantize.engine.store.checkpoint import ActivationCheckpoint, files
-from quantize.engine.store.seal import are_intact, write_with_hashes
+from quantize.engine.store.checkpoint import ActivationCheckpoint, are_intact, files, write_with_hashes
+from quantize.engine.store.observers import Observers
 from quantize.jsonfile import Json, read_sealed
 from quantize.progress import log
 
@@ -28,21 +27,11 @@ def has_layers(folder: Path) -> bool:
     return bool(_read_step(folder, 0))
 
 
-class Observed(Protocol):
-    """The journal saves and restores what the passes have measured through this interface."""
-
-    def pool(self) -> None: ...
-
-    def changes(self) -> Json: ...
-
-    def restore(self, snapshot: Json) -> None: ...
-
-
 class Journal:
     """The journal lies in `folder`, which is the writer's. Without a folder it keeps nothing."""
 
     def __init__(
-        self, folder: Path | None, writer: TensorWriter, observers: Observed, record: Record, ranks: Communicator
+        self, folder: Path | None, writer: TensorWriter, observers: Observers, record: Record, ranks: Communicator
     ) -> None:
         self._folder, self._writer, self._observers = folder, writer, observers
         self._record, self._ranks = record, ranks
@@ -99,10 +88,8 @@ class Journal:
             self._written = self._thread.submit(_commit, self._folder, name, ranks.rank, entry)
 
     def close(self) -> None:
-        try:
+        with self._thread:
             self._wait()
-        finally:
-            self._thread.shutdown()
 
     def _wait(self) -> None:
         written, self._written = self._written, None

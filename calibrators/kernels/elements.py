@@ -1,23 +1,12 @@
-"""Rounding to, encoding and decoding small float formats, 16 lanes at a time. The reference is `elements.py`."""
+"""Rounding to, encoding and decoding small float formats, 16 lanes at a time. The reference is in `formats`."""
 
 import math
 from typing import Any
 
 import torch
 
-from calibrators.kernels.lanes import (
-    Floats,
-    Ints,
-    bits_of,
-    floats,
-    from_bits,
-    load16,
-    load32,
-    store16,
-    store32,
-    to_floats,
-    where,
-)
+from calibrators.kernels import lanes
+from calibrators.kernels.lanes import Floats, Ints, bits_of, floats, from_bits, load32, store32, to_floats, where
 from calibrators.kernels.launch import inlined
 from calibrators.numerics import IQ4_VALUES
 
@@ -31,8 +20,9 @@ E2M1: Format = (1, 1.0, 6.0)
 E4M3: Format = (3, 2.0**-6, 448.0)
 _E5M10: Format = (10, 2.0**-14, 2.0**16)
 
+ROUNDER = 1.5 * 2**23  # added to a small float32, it leaves the nearest integer in the low bits
 MAGNITUDE = 0x7FFFFFFF
-_SIGN = -0x80000000
+SIGN = -0x80000000
 _EXPONENT = 0x7F800000
 _NAN = 0x7FC00000
 
@@ -40,6 +30,11 @@ _NAN = 0x7FC00000
 @inlined
 def floats_at(address: int, count: int) -> Floats:
     return from_bits(load32(address, count))
+
+
+@inlined
+def store_floats(address: int, count: int, x: Floats) -> None:
+    store32(address, count, bits_of(x))
 
 
 @inlined
@@ -80,7 +75,7 @@ def round_size(size: Floats, form: Format) -> Floats:
 
 @inlined
 def round_signed(x: Floats, form: Format) -> Floats:
-    return from_bits(bits_of(round_size(size_of(x), form)) | (bits_of(x) & _SIGN))
+    return from_bits(bits_of(round_size(size_of(x), form)) | (bits_of(x) & SIGN))
 
 
 @inlined
@@ -137,8 +132,8 @@ def decode_e4m3(code: Ints) -> Floats:
 def read(tensor: int, kind: int, index: int, count: int) -> Floats:
     """Load up to 16 of the `count` elements from `index` on, as float32. Lanes past them are zero."""
     if kind == _FLOAT32:
-        return from_bits(load32(tensor + 4 * index, count))
-    half = load16(tensor + 2 * index, count)
+        return floats_at(tensor + 4 * index, count)
+    half = lanes.load16(tensor + 2 * index, count)
     if kind == _BFLOAT16:
         return from_bits(half << 16)
     code = half & 0x7FFF
@@ -157,4 +152,4 @@ def write(tensor: int, kind: int, index: int, count: int, x: Floats) -> None:
         half = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     else:
         half = encode_size(size_of(x), _E5M10) | ((bits >> 16) & 0x8000)
-    store16(tensor + 2 * index, count, where((bits & MAGNITUDE) > _EXPONENT, 0x7FFF, half))
+    lanes.store16(tensor + 2 * index, count, where((bits & MAGNITUDE) > _EXPONENT, 0x7FFF, half))

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from quantize.engine.layers.input_stats import InputStats
 from quantize.engine.model.experts import ExpertBlock
 from quantize.engine.model.hooks import Hooks, KeysValues
 from quantize.engine.ranks import Communicator
+from quantize.engine.store.input_stats import InputStats
 from quantize.jsonfile import Json
 from quantize.source.tensors import larger, peak
 
@@ -31,7 +31,7 @@ class Observers:
             for name, amax in part["input_amax"].items():
                 self.input_amax[name] = larger(amax, self.input_amax.get(name, 0.0))
             for block, (keys, values) in part["kv_amax"].items():
-                self._widen_kv(block, keys, values)
+                self.add_kv(block, keys, values)
             for name, counts in part["tokens"].items():
                 self.tokens[name].update(counts)
             self._unsaved.update(part["tokens"])
@@ -78,17 +78,14 @@ class Observers:
         self._unpooled[matrix].update({} if task is None else {task: x.shape[:-1].numel()})
 
     def add_kv(self, block: str, keys: float, values: float) -> None:
-        self._widen_kv(block, keys, values)
+        seen = self.kv_amax.get(block, (0.0, 0.0))
+        self.kv_amax[block] = (larger(keys, seen[0]), larger(values, seen[1]))
         self._unpooled[block].update()
 
     def count_routed(self, block: ExpertBlock, counts: Sequence[int], task: str) -> None:
         for expert, count in zip(block.experts, counts, strict=True):
             for matrix in expert.values() if count else ():
                 self._unpooled[matrix.name][task] += count
-
-    def _widen_kv(self, block: str, keys: float, values: float) -> None:
-        seen = self.kv_amax.get(block, (0.0, 0.0))
-        self.kv_amax[block] = (larger(keys, seen[0]), larger(values, seen[1]))
 
 
 class _Recorder(Hooks):
