@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from quantize.data.builtin import text as builtin
-from quantize.data.request import Request
+from quantize.data.rows import Request
 
 
 def main(folder: Path) -> None:

@@ -14,17 +14,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import ChoiceSweep, Override, Quote, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
+from quantize.config import files
 from quantize.config.descriptions import fingerprint
 from quantize.config.expansion import check_argument
-from quantize.config.files import (
-    YAML_SUFFIXES,
-    find_modelopt_recipe,
-    is_modelopt_recipe,
-    literal,
-    load_recipe,
-    read_data_config,
-    recipe_files,
-)
+from quantize.config.files import literal
 from quantize.config.locations import CONF, shipped
 from quantize.config.text import require_unicode, user_path
 from quantize.errors import QuantizeError, suggest
@@ -105,25 +98,25 @@ def _hydra_reads(value: str, sweep: bool) -> bool:
 def _choice(group: str, value: str) -> str:
     """Return the name under which Hydra finds `value` in `group`, having stored it there if it is a file."""
     if group == "recipe":
-        name = Path(value).stem if Path(value).suffix.lower() in YAML_SUFFIXES else Path(value).name
+        name = Path(value).stem if Path(value).suffix.lower() in files.YAML_SUFFIXES else Path(value).name
         recipe = _recipe(value)
-        origin = {"recipe_name": literal(name), "recipe_files": [literal(file) for file in recipe_files(value)]}
+        origin = {"recipe_name": literal(name), "recipe_files": [literal(file) for file in files.recipe_files(value)]}
         return _store(group, name, recipe | origin)
     known = shipped(CONF / group)
     if value in known:
         return value
     if group == "data" and value and (path := user_path(value)).exists():
-        return _store(group, path.stem, {"data": read_data_config(value) or {"path": literal(str(path))}})
+        return _store(group, path.stem, {"data": files.read_data_config(value) or {"path": literal(str(path))}})
     paths = "the path of a file or folder that exists, or " if group == "data" else ""
     raise QuantizeError(f"{group}={value} is not known: give {paths}one of {', '.join(known)}.{suggest(value, known)}")
 
 
 def _recipe(name: str) -> Json:
-    if not is_modelopt_recipe(name):
-        recipe = load_recipe(name)
+    if not files.is_modelopt_recipe(name):
+        recipe = files.load_recipe(name)
         return {"recipe": recipe.model_dump(mode="json"), WRITTEN_KEY: fingerprint(recipe)}
     # Its rules depend on the model, so they are filled in once the settings are composed.
-    demo = {"demo_model": _MOE_DEMO} if "expert" in find_modelopt_recipe(name).stem else {}
+    demo = {"demo_model": _MOE_DEMO} if "expert" in files.find_modelopt_recipe(name).stem else {}
     return {"recipe": demo, MODELOPT_KEY: literal(name)}
 
 

@@ -65,9 +65,8 @@ class Hardware:
             )
         name, count = match[1].lower(), int(match[2] or 1)
         if name not in DEVICES:
-            raise ValueError(
-                f"unknown hardware {brief(name)!r}; choose from {', '.join(DEVICES)}.{suggest(name, DEVICES)}"
-            )
+            known = ", ".join(DEVICES)
+            raise ValueError(f"unknown hardware {brief(name)!r}; choose from {known}.{suggest(name, DEVICES)}")
         memory = TypeAdapter(ByteSize).validate_python(match[3]) if match[3] else DEVICES[name][1] * 2**20
         hardware = Hardware(name, count, int(memory))
         if not 1 <= count <= _MOST or not memory:

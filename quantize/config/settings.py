@@ -2,26 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    ByteSize,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    StrictInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import ByteSize, Field, PositiveFloat, PositiveInt, StrictInt, field_validator, model_validator
 
 from quantize.config.base import Schema
 from quantize.config.data import CalibSettings, DataSettings
 from quantize.config.hardware import Hardware
 from quantize.config.recipe import Recipe
-
-
-def _hardware(text: str) -> str:
-    Hardware.parse(text)
-    return text
 
 
 class ExportSettings(Schema):
@@ -85,10 +71,17 @@ class Settings(ScoringSettings):
     seed: int = 0
     compute_dtype: Literal["auto", "float32", "tf32", "bfloat16"] = "auto"  # of calibration's forward passes
     tp: Annotated[StrictInt, Field(ge=1, le=4096)] | None = None  # the ranks that it will be served on
-    hardware: Annotated[str, AfterValidator(_hardware)] | None = None  # what it will be served on
+    hardware: str | None = None  # what it will be served on
     context: Annotated[StrictInt, Field(ge=1, le=10**9)] | None = None  # the longest sequence that will be served
     recipe_name: str = "recipe"  # for folder names and reports; set from `recipe=`
     recipe_files: tuple[str, ...] = Field(default=(), exclude=True)  # a run never removes them; set from `recipe=`
+
+    @field_validator("hardware")
+    @classmethod
+    def _known_hardware(cls, text: str | None) -> str | None:
+        if text is not None:
+            Hardware.parse(text)
+        return text
 
     @model_validator(mode="after")
     def _serving_keys_agree(self) -> "Settings":

@@ -1,13 +1,13 @@
-"""A row: one document or one conversation, whatever it was read from."""
+"""A row is one document or conversation, whatever it was read from. A task answers a request with a pool of them."""
 
 import hashlib
 import json
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from quantize.errors import QuantizeError
 
@@ -56,6 +56,25 @@ class Row:
             return self.text
         names = [image.name for image in self.images]
         return json.dumps([self.messages, names, self.tools], ensure_ascii=False, sort_keys=True, default=str)
+
+
+# Has the source model write at least so many tokens, and returns them as rows of a `prompt` and an `answer`.
+Author = Callable[[int], Sequence[Mapping[str, str]]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request says how much data is wanted, and what for."""
+
+    purpose: Literal["calibration", "scoring"]
+    samples: int
+    seq_len: int
+    seed: int
+    author: Author | None = None
+
+    @property
+    def tokens(self) -> int:
+        return self.samples * self.seq_len
 
 
 @dataclass(frozen=True)

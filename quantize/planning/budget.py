@@ -35,7 +35,7 @@ class Budget:
         chosen = [plan.source.matrices[name] for name in plan.choices]
         self.weights = sum(math.prod(matrix.shape) for matrix in chosen)
         floor = sum(limits.nbytes(matrix, plan.choices[matrix.name]) for matrix in chosen)
-        whole = sum(map(self._unquantized, chosen))
+        whole = sum(map(plan.unquantized_bytes, chosen))
         self.floor_bits = 8 * floor / self.weights
         self.spare = self._within_size(whole - floor) if recipe.size else self._within_bits(floor, whole)
         self.units: dict[str, list[Matrix]] = defaultdict(list)
@@ -117,10 +117,8 @@ class Budget:
         return [floor, *(floor if isinstance(choice, str) else choice for choice in fitted)]
 
     def _sizes(self, matrix: Matrix) -> list[int]:
-        return [*(self._limits.nbytes(matrix, choice) for choice in self._choices(matrix)), self._unquantized(matrix)]
-
-    def _unquantized(self, matrix: Matrix) -> int:
-        return math.prod(matrix.shape) * self._plan.source.tensors[matrix.tensor].dtype.itemsize
+        quantized = (self._limits.nbytes(matrix, choice) for choice in self._choices(matrix))
+        return [*quantized, self._plan.unquantized_bytes(matrix)]
 
 
 def _rung(name: str, draft: Draft, limits: Limits, key: str) -> tuple[Rule, Choice]:

@@ -53,7 +53,7 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = 
         taken[owners.get(matrix.name)].append(matrix)
     rules = tuple(row for name in recipe.rules for row in _summaries(name, options[name], taken[name], draft, limits))
     kept = [name for name, fate in fates.items() if fate.kind in ("copied", "converted")]
-    loose = sum(math.prod(matrix.shape) * source.tensors[matrix.tensor].dtype.itemsize for matrix in draft.unstacked)
+    loose = sum(map(draft.unquantized_bytes, draft.unstacked))
     output_bytes = sum(limits.plain_bytes(source, name) for name in kept) + loose
     output_bytes += sum(rule.nbytes for rule in rules if options[rule.name])
     output_bytes += _KV_SCALE_BYTES * len(source.attention_blocks) if recipe.calibrates_kv else 0
@@ -180,7 +180,7 @@ def _problems(draft: Draft) -> Iterator[str]:
 def _too_many_roleless(draft: Draft) -> str | None:
     source = draft.source
     sizes = {
-        matrix.name: math.prod(matrix.shape) * source.tensors[matrix.tensor].dtype.itemsize
+        matrix.name: draft.unquantized_bytes(matrix)
         for matrix in source.matrices.values()
         if matrix.part == "text" and matrix.layer is not None and not matrix.keep and 1 not in matrix.shape
     }
@@ -233,13 +233,9 @@ def _summaries(
 
 
 def _summary(name: str, choice: Choice | None, taken: tuple[Matrix, ...], draft: Draft, limits: Limits) -> RuleSummary:
-    def size(matrix: Matrix) -> int:
-        if choice:
-            return limits.nbytes(matrix, draft.choices[matrix.name])
-        return math.prod(matrix.shape) * draft.source.tensors[matrix.tensor].dtype.itemsize
-
+    sizes = (limits.nbytes(m, draft.choices[m.name]) if choice else draft.unquantized_bytes(m) for m in taken)
     scheme, calibrator = (choice.scheme.label, choice.chain.label) if choice else ("none", "")
-    return RuleSummary(name, scheme, calibrator, taken, sum(math.prod(m.shape) for m in taken), sum(map(size, taken)))
+    return RuleSummary(name, scheme, calibrator, taken, sum(math.prod(m.shape) for m in taken), sum(sizes))
 
 
 def _warnings(

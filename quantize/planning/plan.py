@@ -1,5 +1,6 @@
 """What a run will do, known before any weight is read."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -76,6 +77,9 @@ class Draft:
         blocks = self.source.expert_blocks.values()
         touched = (block for block in blocks if any(m.name in self.choices or m.must_leave_stack for m in block))
         return [matrix for block in touched for matrix in block if matrix.stacked and matrix.name not in self.choices]
+
+    def unquantized_bytes(self, matrix: Matrix) -> int:
+        return math.prod(matrix.shape) * self.source.tensors[matrix.tensor].dtype.itemsize
 
     def may_keep_codes(self, group: Sequence[Matrix]) -> bool:
         """Say whether each matrix's scheme can take over its codes in the source."""

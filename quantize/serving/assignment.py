@@ -1,14 +1,16 @@
-"""The question put to an engine's rules, and their answer."""
+"""The question put to an engine's rules, what each rule finds, and the verdict that the findings add up to."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal
+from functools import cached_property, partial
+from typing import Literal, NamedTuple
 
 from calibrators.formats import Scheme
+from quantize.errors import some
 from quantize.families.family import Family
 from quantize.jsonfile import Json
+from quantize.module_names import condense
 from quantize.source.matrices import Matrix, family, model_family
 from quantize.source.weights import Weights
 
@@ -106,3 +108,38 @@ class Verdict:
 
     def as_json(self) -> Json:
         return {key: list(value) if isinstance(value, tuple) else value for key, value in vars(self).items()}
+
+
+Kind = Literal["no", "unknown", "note", "argument"]
+
+
+class Finding(NamedTuple):
+    kind: Kind
+    text: str
+
+
+Findings = Iterator[Finding]
+
+
+def find(kind: Kind, text: str, names: Iterable[str] | None = None) -> Findings:
+    """Yield one finding. If `names` are given they fill the `{}` in the text, and if they are none, yield nothing."""
+    if names is None:
+        yield Finding(kind, text)
+    elif condensed := condense(names):
+        yield Finding(kind, text.replace("{}", some(condensed), 1))
+
+
+no, unknown, note = partial(find, "no"), partial(find, "unknown"), partial(find, "note")
+
+
+def verdict(findings: Iterable[Finding]) -> Verdict:
+    """Add up the findings. Doubts and notes are left out once there is a certain obstacle."""
+    distinct = list(dict.fromkeys(findings))
+
+    def texts(kind: Kind) -> tuple[str, ...]:
+        return tuple(finding.text for finding in distinct if finding.kind == kind)
+
+    if texts("no"):
+        return Verdict("no", texts("no"))
+    status: Literal["unknown", "yes"] = "unknown" if texts("unknown") else "yes"
+    return Verdict(status, texts("unknown"), texts("note"), arguments=texts("argument"))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from quantize.config.hardware import Hardware
 from quantize.serving.attention import has_sinks, head_size, kinds_in
 from quantize.serving.schemes import AMD
 from quantize.source.matrices import decoder_family, text_config
@@ -19,9 +18,6 @@ class Gap(NamedTuple):
 
     families: tuple[str, ...]
     reason: str
-
-    def holds_on(self, hardware: Hardware) -> bool:
-        return hardware.family in self.families
 
 
 def model_gaps(weights: Weights) -> Iterator[Gap]:

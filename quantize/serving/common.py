@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from quantize.serving.assignment import Assignment, Layer
-from quantize.serving.findings import Findings, find, no, unknown
+from quantize.serving.assignment import Assignment, Findings, Layer, find, no, unknown
 from quantize.serving.schemes import SUPPORT
 from quantize.source.matrices import model_family, text_config
 from quantize.source.weights import Weights
@@ -55,10 +54,8 @@ def unheard_of(assignment: Assignment) -> Findings:
 
 
 def mtp(assignment: Assignment) -> Findings:
-    yield from unknown(
-        "its loader for speculative decoding was not checked with quantized MTP layers: {}",
-        (layer.name for layer in assignment.layers if layer.first.part == "mtp"),
-    )
+    layers = (layer.name for layer in assignment.layers if layer.first.part == "mtp")
+    yield from unknown("its loader for speculative decoding was not checked with quantized MTP layers: {}", layers)
 
 
 def is_float16(assignment: Assignment) -> bool:

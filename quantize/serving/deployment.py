@@ -151,7 +151,7 @@ def _kernels(assignment: Assignment, hardware: Hardware) -> tuple[dict[str, Supp
         kernels[cache_label] = "native" if hardware.is_gpu else "unknown"
         gaps[cache_label] = cache_gaps(assignment.weights, assignment.kv_format)
     for label, candidates in gaps.items():
-        if reasons := [gap.reason for gap in candidates if gap.holds_on(hardware)]:
+        if reasons := [gap.reason for gap in candidates if hardware.family in gap.families]:
             kernels[label] = "no"
             obstacles += reasons
     return kernels, tuple(dict.fromkeys(obstacles))

@@ -5,14 +5,14 @@ The rules are vLLM's. The other engines divide the same matrices in the same way
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from calibrators.formats import Scheme
 from calibrators.formats.integer import AsymmetricInt
-from quantize.serving.assignment import Assignment
+from quantize.serving.assignment import Assignment, Findings, no, note, unknown
 from quantize.serving.attention import count_in
 from quantize.serving.common import ZERO_POINT_ROWS
-from quantize.serving.findings import Findings, no, note, unknown
 from quantize.serving.schemes import row_of
 from quantize.source.matrices import Matrix, is_latent, text_config
 
@@ -58,7 +58,7 @@ class Sharding:
 
     def __init__(self, assignment: Assignment) -> None:
         weights = assignment.weights
-        self._assignment, self._config = assignment, text_config(weights.config)
+        self._assignment, self._count = assignment, partial(count_in, text_config(weights.config))
         has_kv_heads = not any(map(is_latent, weights.attention_blocks.values()))
         self._kv_heads = self._count("num_key_value_heads") if has_kv_heads else None
         self._axes: dict[_Axis, dict[str, None]] = defaultdict(dict)
@@ -118,9 +118,6 @@ class Sharding:
             yield "outputs", rows // 2, None
         elif matrix.leaf in _BY_KV_HEAD | _BY_OUTPUT:
             yield "outputs", rows, kv_heads if matrix.leaf in _BY_KV_HEAD else None
-
-    def _count(self, key: str) -> int | None:
-        return count_in(self._config, key)
 
 
 def _share(axis: _Axis, tp: int, names: list[str]) -> Findings:

@@ -1,8 +1,7 @@
 """What TensorRT-LLM's config parsers take, as read in its source. Its weight loaders were not, so it is never yes."""
 
 from quantize.serving import common
-from quantize.serving.assignment import Assignment
-from quantize.serving.findings import Findings, no, unknown
+from quantize.serving.assignment import Assignment, Findings, no, unknown
 
 _FUSED = (".qkv_proj", ".gate_up_proj", ".experts")
 

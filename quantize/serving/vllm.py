@@ -4,10 +4,9 @@ from calibrators.formats.integer import AsymmetricInt
 from quantize.families import family_named
 from quantize.families.table import fused_rows
 from quantize.serving import common
-from quantize.serving.assignment import Assignment, Layer, is_passed_over
+from quantize.serving.assignment import Assignment, Findings, Layer, is_passed_over, no, note, unknown
 from quantize.serving.attention import kinds_in
 from quantize.serving.backends import cache_gaps, model_gaps
-from quantize.serving.findings import Findings, no, note, unknown
 from quantize.serving.routing import missing_routing_keys, routing_keys
 from quantize.serving.schemes import SUPPORT, row_of
 from quantize.source.matrices import decoder_family, text_config
@@ -54,10 +53,8 @@ def _architecture(assignment: Assignment) -> Findings:
             (layer.name for layer in assignment.layers if layer.first.transposed and not is_packed(layer)),
         )
     if family.vllm.needs_stacked_experts:
-        yield from no(
-            f"it takes {name} experts only as stacks, and {{}} would be one matrix for each expert",
-            (layer.name for layer in assignment.layers if layer.first.expert),
-        )
+        experts = (layer.name for layer in assignment.layers if layer.first.expert)
+        yield from no(f"it takes {name} experts only as stacks, and {{}} would be one matrix for each expert", experts)
 
 
 def _routing(assignment: Assignment) -> Findings:
@@ -94,10 +91,8 @@ def _latent_attention(assignment: Assignment) -> Findings:
         "to decode, it recovers {} by passing an identity through it, which a static input scale rounds or clips",
         (layer.name for layer in absorbed if layer.scheme.activations == "static"),
     )
-    yield from note(
-        "it rounds the inputs of {} only in a prompt, and the scores round them for every token",
-        (layer.name for layer in absorbed if layer.scheme.activations == "dynamic"),
-    )
+    dynamic = (layer.name for layer in absorbed if layer.scheme.activations == "dynamic")
+    yield from note("it rounds the inputs of {} only in a prompt, and the scores round them for every token", dynamic)
     if assignment.kv_cache and text_config(assignment.weights.config).get("kv_lora_rank"):
         if assignment.kv_scales and assignment.export == "modelopt" and assignment.is_mixed:
             yield from no("in a MIXED_PRECISION checkpoint it drops latent attention's KV scales; fp8_cast has none")
@@ -117,15 +112,12 @@ def _roles(assignment: Assignment) -> Findings:
         "it keeps an indexer's weights_proj unquantized, and takes its wk only in an 8-bit float scheme: {}",
         (layer.name for layer in named("indexer") if _is_plain_in_indexer(layer)),
     )
-    yield from no(
-        "it builds {} unquantized",
-        (layer.name for layer in assignment.layers if layer.first.keep and layer.first.keep.kind == "plain"),
-    )
+    built_plain = (layer.name for layer in assignment.layers if layer.first.keep and layer.first.keep.kind == "plain")
+    yield from no("it builds {} unquantized", built_plain)
     tables = (layer.name for layer in named("embedding"))
     yield from unknown("a quantized embedding table was not checked: {}", tables)
-    yield from unknown(
-        "it may not treat {} as a linear layer", (layer.name for layer in assignment.layers if not layer.first.role)
-    )
+    roleless = (layer.name for layer in assignment.layers if not layer.first.role)
+    yield from unknown("it may not treat {} as a linear layer", roleless)
 
 
 def _is_plain_in_indexer(layer: Layer) -> bool:
@@ -172,23 +164,15 @@ def _nvfp4_cache(assignment: Assignment) -> Findings:
 
 def _block_fp8(assignment: Assignment) -> Findings:
     layers = assignment.having("fp8_block")
-    yield from no(
-        f"block FP8 needs an input width that is a multiple of {_TILE}, unlike that of {{}}",
-        (layer.name for layer in layers if any(matrix.shape[1] % _TILE for matrix in layer.members)),
-    )
-    yield from no(
-        f"it stacks the parts of {{}}, so in block FP8 each needs a multiple of {_TILE} rows",
-        (layer.name for layer in layers if any(rows % _TILE for rows in _inner_rows(assignment, layer))),
-    )
-    yield from no(
-        "it splits a head's scales by vocabulary row, which does not fit the block FP8 of {}",
-        (layer.name for layer in layers if layer.first.role == "lm_head"),
-    )
+    ragged_inputs = (layer.name for layer in layers if any(matrix.shape[1] % _TILE for matrix in layer.members))
+    yield from no(f"block FP8 needs an input width that is a multiple of {_TILE}, unlike that of {{}}", ragged_inputs)
+    ragged_parts = (layer.name for layer in layers if any(rows % _TILE for rows in _inner_rows(assignment, layer)))
+    yield from no(f"it stacks the parts of {{}}, so in block FP8 each needs a multiple of {_TILE} rows", ragged_parts)
+    heads = (layer.name for layer in layers if layer.first.role == "lm_head")
+    yield from no("it splits a head's scales by vocabulary row, which does not fit the block FP8 of {}", heads)
     if assignment.family.vllm.reorders_qkv:
-        yield from no(
-            "it reorders the rows of {}, which it cannot do in block FP8",
-            (layer.name for layer in layers if layer.name.endswith(".qkv_proj") and layer.first.part == "text"),
-        )
+        reordered = (layer.name for layer in layers if layer.name.endswith(".qkv_proj") and layer.first.part == "text")
+        yield from no("it reorders the rows of {}, which it cannot do in block FP8", reordered)
 
 
 def _inner_rows(assignment: Assignment, layer: Layer) -> list[int]:
@@ -228,10 +212,8 @@ def _multiples(assignment: Assignment) -> Findings:
     for scheme, row in SUPPORT.items():
         for_dense, for_experts = row.dense_multiple or 1, row.expert_multiple or 1
         dense = (layer for layer in assignment.having(scheme) if layer.kind == "dense")
-        yield from no(
-            f"{scheme} needs a multiple of {for_dense} outputs, unlike those of {{}}",
-            (layer.name for layer in dense if sum(matrix.shape[0] for matrix in layer.members) % for_dense),
-        )
+        misfits = (layer.name for layer in dense if sum(matrix.shape[0] for matrix in layer.members) % for_dense)
+        yield from no(f"{scheme} needs a multiple of {for_dense} outputs, unlike those of {{}}", misfits)
         experts = (layer for layer in assignment.having(scheme) if layer.kind == "experts")
         yield from no(
             f"{scheme} needs experts whose sides are multiples of {for_experts}, unlike those of {{}}",

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from quantize.config.data import CalibSettings, DataSettings
 from quantize.data import Encoder, calibration
-from quantize.data.request import Request
+from quantize.data.rows import Request
 from quantize.data.sampling import sources
 from quantize.source.files import locate
 

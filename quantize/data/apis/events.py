@@ -1,7 +1,6 @@
 """Reads the events of a streamed response from the text or the list in which a log kept them."""
 
 import base64
-import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ from typing import Any
 from quantize.data.fields import values
 from quantize.jsonfile import Json
 
-_DECODER = json.JSONDecoder(strict=False)
 _SERVER_SENT = re.compile(
     r"""[\s\ufeff]*+(?:(?:event|id|retry|):.*+\s*+)*+data: *(?:\{\s*(?:"|$)|\[DONE)"""
     r"""|\s*event: *(?:message_start|response\.created|error)\s*(?:d\w*:?\s*)?$"""
@@ -67,7 +65,7 @@ def _from_text(text: str) -> Events | None:
         events = []
         with suppress(ValueError, RecursionError):
             for header in headers:
-                payload = _DECODER.raw_decode(text, header.end())[0]
+                payload = values.DECODER.raw_decode(text, header.end())[0]
                 events.append(_opened(payload) if header[1] == "event" else {"error": payload})
         return Events(events, is_framed=True)
     return None
@@ -78,7 +76,7 @@ def _scan(text: str, *, is_framed: bool) -> Events:
     events, position = [], 0
     with suppress(ValueError, RecursionError):
         while (gap := _BETWEEN_EVENTS.match(text, position)) and text.startswith("{", position := gap.end()):
-            event, position = _DECODER.raw_decode(text, position)
+            event, position = values.DECODER.raw_decode(text, position)
             events.append(_opened(event))
     has_end_mark = text.startswith(_END_MARK, position)
     return Events(events, "" if has_end_mark else text[position:], is_framed, has_end_mark)

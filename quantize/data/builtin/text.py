@@ -5,8 +5,7 @@ import re
 from importlib import resources
 
 from quantize.data.builtin import problems
-from quantize.data.request import Request
-from quantize.data.rows import Pool, Row, rank
+from quantize.data.rows import Pool, Request, Row, rank
 
 BUILTIN_TOKENS = 51_000  # for calibration; it varies with the tokenizer
 _DOCUMENT_BREAK = re.compile(r"^%%\n", re.MULTILINE)

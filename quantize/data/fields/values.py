@@ -13,8 +13,8 @@ Cells = dict[str, Any]  # a row's values by dotted name
 
 MAPPING = re.compile(r"""\s*\{\s*["']""")
 LIST = re.compile(r"""\s*\[\s*[{\[]\s*["']""")
+DECODER = json.JSONDecoder(strict=False)  # a raw tab inside a string has one meaning
 
-_DECODER = json.JSONDecoder(strict=False)
 _MOST_PYTHON_ITEMS = 2**18
 
 
@@ -27,7 +27,7 @@ def python_literal(text: str) -> Any:
 
 def parse(text: str) -> Any:
     """Return the mapping or list in `text`, as JSON or in Python's spelling as pandas writes it, or else None."""
-    for reader in (_DECODER.decode, python_literal) if MAPPING.match(text) or LIST.match(text) else ():
+    for reader in (DECODER.decode, python_literal) if MAPPING.match(text) or LIST.match(text) else ():
         try:
             with warnings.catch_warnings(action="ignore"):
                 return reader(text.strip())

@@ -9,12 +9,11 @@ from typing import IO, Any
 from quantize.data.apis.streams import is_stream
 from quantize.data.apis.turns import is_structured, is_turn
 from quantize.data.fields.names import CONTEXT, KNOWN, OTHER_PROMPT, PROMPT, leaf, names_messages
+from quantize.data.fields.values import DECODER
 from quantize.data.readers.parts import ROW_LIMIT, Entries, Entry, Part, size_of, too_long
 from quantize.data.readers.text_file import FENCE, Lines, Place, TextFile
 from quantize.errors import QuantizeError
 
-# Not strict: a raw tab inside a string has one meaning.
-_DECODER = json.JSONDecoder(strict=False)
 _SPACE = re.compile(rf"(?:[\s\ufeff\x1a]+|{FENCE.pattern})*+", re.MULTILINE)
 _PEEK = 2**16
 
@@ -25,11 +24,7 @@ def parts(file: TextFile, name: str, scan: int) -> list[Part]:
     small = scan // 16
     if file.path.stat().st_size <= small or not _is_line_by_line(file):
         return [Part(name, partial(_whole, file), file.path, is_whole_file=True)]
-    blocks = file.blocks(small)
-    return [
-        Part(f"{name}:{index}", partial(_line_entries, block), file.path, is_whole_file=len(blocks) == 1)
-        for index, block in enumerate(blocks)
-    ]
+    return file.parts(name, small, _line_entries)
 
 
 def _whole(file: TextFile) -> Entries:
@@ -46,7 +41,7 @@ def _is_line_by_line(file: TextFile) -> bool:
         lines = (line.lstrip("\ufeff") for line in iter(partial(stream.readline, ROW_LIMIT), ""))
         first = next((line for line in lines if _holds_a_row(line)), "")
         try:
-            _DECODER.decode(first)
+            DECODER.decode(first)
         except (ValueError, RecursionError):
             return False
         return not _SPACE.fullmatch(stream.read(_PEEK))
@@ -55,7 +50,7 @@ def _is_line_by_line(file: TextFile) -> bool:
 def _line_entries(lines: Callable[[], Lines]) -> Entries:
     for place, line in lines():
         try:
-            yield Entry(place, _DECODER.decode(line) if _holds_a_row(line) else None, len(line))
+            yield Entry(place, DECODER.decode(line) if _holds_a_row(line) else None, len(line))
         except (ValueError, RecursionError) as error:
             raise _invalid(place, error) from None
 
@@ -103,7 +98,7 @@ class _Cursor:
         self.peek()
         place, start = self.place, self._at
         try:
-            value, end = _DECODER.raw_decode(self._text, start)
+            value, end = DECODER.raw_decode(self._text, start)
         except json.JSONDecodeError as error:
             ran_off = error.msg.startswith("Unterminated") or error.pos - start >= ROW_LIMIT
             if ran_off and len(self._text) - start > ROW_LIMIT:

@@ -72,7 +72,7 @@ def parts(listed: Listing, finder: ColumnFinder, scan: int = 2**62) -> list[Part
     for path in listed.files:
         name, suffix = listed.name(path), _suffix(path)
         if suffix in _PLAIN:
-            result += _running_text(_text_file(path, finder), name, scan)
+            result += _text_file(path, finder).parts(name, scan, _line_entries, is_text=True)
         elif suffix in _JSON:
             result += json_rows.parts(_text_file(path, finder), name, scan)
         elif suffix in _TABLES:
@@ -86,15 +86,8 @@ def parts(listed: Listing, finder: ColumnFinder, scan: int = 2**62) -> list[Part
     return result
 
 
-def _running_text(file: TextFile, name: str, scan: int) -> list[Part]:
-    def entries(lines: Callable[[], Lines]) -> Entries:
-        return (Entry(place, line, len(line)) for place, line in lines())
-
-    blocks = file.blocks(scan)
-    return [
-        Part(f"{name}:{index}", partial(entries, block), file.path, running_text=True, is_whole_file=len(blocks) == 1)
-        for index, block in enumerate(blocks)
-    ]
+def _line_entries(lines: Callable[[], Lines]) -> Entries:
+    return (Entry(place, line, len(line)) for place, line in lines())
 
 
 def _training_split(root: Path) -> Path:

@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 
 from quantize.config.text import HEAD_BYTES, decode, detect_encoding, find_flaw
 from quantize.data.readers.compressed import Opener, Unpacked, opener_for
-from quantize.data.readers.parts import ROW_LIMIT, too_long
+from quantize.data.readers.parts import ROW_LIMIT, Entries, Part, too_long
 from quantize.errors import QuantizeError
 
 _BLOCK_BYTES = 2**18
@@ -80,6 +80,11 @@ class TextFile:
             return [self.lines]
         step = max(_BLOCK_BYTES, size // _MAX_BLOCKS // 4 * 4)
         return [partial(self._block, start, start + step) for start in range(0, size, step)]
+
+    def parts(self, name: str, larger_than: int, entries: Callable[..., Entries], is_text: bool = False) -> list[Part]:
+        """Return a part for each of `blocks`, which `entries` reads. `is_text` says that it is running text."""
+        readers = [partial(entries, block) for block in self.blocks(larger_than)]
+        return [Part(f"{name}:{at}", read, self.path, is_text, len(readers) == 1) for at, read in enumerate(readers)]
 
     def check(self, text: str, place: Place) -> None:
         """Refuse `text`, which begins at `place`, if it was not text in this file's encoding."""

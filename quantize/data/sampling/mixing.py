@@ -9,9 +9,8 @@ from quantize.config.data import BUILTIN_WEIGHTS, CalibSettings, DataSettings
 from quantize.config.files import read_data_config
 from quantize.data.chat.transcript import UNUSED
 from quantize.data.encoder import Encoder
-from quantize.data.request import Author, Request
 from quantize.data.roles import Role
-from quantize.data.rows import Pool
+from quantize.data.rows import Author, Pool, Request
 from quantize.data.sampling import sources
 from quantize.data.sampling.packing import Packer
 from quantize.data.sampling.samples import Sample, Samples, batches_with_roles, digest

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from quantize.data.columns.layout import ColumnFinder
 from quantize.data.readers import entries
 from quantize.data.readers.parts import Part
-from quantize.data.request import Request
-from quantize.data.rows import Row, rank
+from quantize.data.rows import Request, Row, rank
 
 _MIN_LOCAL_SCAN = 2**26
 _MIN_HUB_SCAN = 2**24

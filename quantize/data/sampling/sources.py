@@ -16,8 +16,7 @@ from quantize.data.builtin import seeds
 from quantize.data.builtin import text as builtin
 from quantize.data.columns.layout import ColumnFinder
 from quantize.data.readers import entries, hub, local
-from quantize.data.request import Request
-from quantize.data.rows import Pool, Row
+from quantize.data.rows import Pool, Request, Row
 from quantize.data.sampling import scanning
 from quantize.errors import QuantizeError, some
 from quantize.jsonfile import file_sha256

@@ -11,7 +11,7 @@ from quantize.config.data import BUILTIN_WEIGHTS
 from quantize.data import Encoder, overlap, scoring
 from quantize.data.builtin import problems
 from quantize.data.builtin import text as builtin
-from quantize.data.request import Request
+from quantize.data.rows import Request
 from tests.data.helpers import draw, real_folder
 
 

@@ -139,7 +139,7 @@ def test_a_gpu_is_refused_where_vllm_has_no_backend(cuda, tmp_path, family, head
     for name, capability in CAPABILITIES.items():
         for kv_format in formats:
             gaps = (*model_gaps(source), *cache_gaps(source, kv_format))
-            ours[name, kv_format] = not any(gap.holds_on(Hardware.parse(name)) for gap in gaps)
+            ours[name, kv_format] = not any(Hardware.parse(name).family in gap.families for gap in gaps)
             theirs[name, kv_format] = has_backend(
                 cuda, capability, kv_format, head_size, family != "llama", family == "deepseek_v32"
             )
