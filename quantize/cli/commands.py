@@ -56,9 +56,9 @@ def _plan(words: list[str], as_json: bool) -> int:
         notes = [f"On this machine the run would be refused. {error}"]
     plan = job.plan.noting(*notes)
     if as_json:
-        print_json(plan_json(plan, job.footprint, job.estimate_seconds(), job.fit))
+        print_json(plan_json(plan, job.footprint, job.estimate_seconds(), job.deployment))
     else:
-        print_plan(plan, job.footprint, job.estimate_seconds(), job.fit)
+        print_plan(plan, job.footprint, job.estimate_seconds(), job.deployment)
     return 0
 
 

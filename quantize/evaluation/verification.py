@@ -66,7 +66,7 @@ def verify_checkpoint(
     checkpoint: Checkpoint, manifest: Manifest | None, trust_remote_code: bool = False, values: Values | None = None
 ) -> Validation:
     """Check a checkpoint. With a manifest, it must hold the listed files, and suit the engines under `serve`."""
-    weights, export = checkpoint.weights, checkpoint.export
+    weights, format = checkpoint.weights, checkpoint.format
     errors, warnings = [*checkpoint.problems], []
     values = values or read_values(weights)
     scanned = values.stored
@@ -82,7 +82,7 @@ def verify_checkpoint(
     serving = {}
     backend = f"{_READER}; no serving engine was run"
     if not checkpoint.problems:  # modules that could not be read would only be reported again, as missing
-        errors += export.audit(checkpoint)
+        errors += format.audit(checkpoint)
         try:
             MetaModel(weights, trust_remote_code=trust_remote_code)
             reloaded = True
@@ -91,28 +91,28 @@ def verify_checkpoint(
         except QuantizeError as error:
             reloaded = False
             errors.append(str(error))
-        if native := export.native(weights):
+        if native := format.native(weights):
             faults = list(native.reload())
             errors += faults
             reloaded = reloaded is not False and not faults
             backend = f"{native.name}: {native.checks}. Every row: {_READER}"
-        elif export.native_package:
-            backend = f"{_READER}; {export.native_package} is not installed, so it was not run"
+        elif format.native_package:
+            backend = f"{_READER}; {format.native_package} is not installed, so it was not run"
         serving = verdicts(assignment_in(checkpoint), manifest.settings.tp if manifest else None)
         warnings += requantizing_warnings(weights)
-        for engine in manifest.serve if manifest else export.default_serve:
+        for engine in manifest.serve if manifest else format.default_serve:
             if engine not in serving:
-                errors.append(f"The manifest names {engine!r}, which does not serve the {export.name} export")
+                errors.append(f"The manifest names {engine!r}, which does not serve the {format.name} export")
             elif serving[engine].status == "no":
                 errors += [f"{engine} cannot serve this: {reason}" for reason in serving[engine].reasons]
 
     kinds = {(module["mode"], module["bits"], module["group_size"]) for module in modules}
     common_kind = kinds.pop() if len(kinds) == 1 else ("mixed", None, None)
-    mode, bits, group_size = export.declared_mode(weights) or common_kind
+    mode, bits, group_size = format.declared_mode(weights) or common_kind
     report = {
         "format_version": FORMAT_VERSION,
         "key": manifest.recipe_name if manifest else mode,
-        "export": export.name,
+        "export": format.name,
         "mode": mode,
         "bits": bits,
         "group_size": group_size,
@@ -143,7 +143,7 @@ def assignment_in(checkpoint: Checkpoint) -> Assignment:
     encoded = frozenset(name for name, module in weights.packed.items() if module.scale_encoding)
     is_scaled = any(scales != (1.0, 1.0) for scales in weights.kv_scales.values())
     return Assignment(
-        checkpoint.export.name, weights, schemes, encoded, bool(weights.kv_scales), is_scaled, weights.kv_format
+        checkpoint.format.name, weights, schemes, encoded, bool(weights.kv_scales), is_scaled, weights.kv_format
     )
 
 
@@ -155,16 +155,16 @@ def _tensor_check(weights: Weights, scanned: Scan, name: str) -> Json:
 
 def _modules(checkpoint: Checkpoint, values: Values) -> tuple[list[Json], list[str]]:
     """Return an entry for each module as it is stored (a stack of experts is one), and the errors among them."""
-    weights, export = checkpoint.weights, checkpoint.export
+    weights, format = checkpoint.weights, checkpoint.format
     modules: dict[str, Json] = {}
     faults = defaultdict(list)
     for name, module in weights.packed.items():
         if fault := values.faults[name]:
             faults[fault].append(name)
-        scheme, stored = module.scheme, export.stored_module(weights, name)
+        scheme, stored = module.scheme, format.stored_module(weights, name)
         unchecked = {
             "module": stored,
-            "mode": export.mode(scheme),
+            "mode": format.mode(scheme),
             "bits": scheme.bits,
             "group_size": scheme.block if scheme.block > 1 else None,
             "rows_checked": 0,
@@ -196,7 +196,7 @@ def _against_manifest(checkpoint: Checkpoint, scanned: Scan, manifest: Manifest)
             yield f"{file} has changed since it was written: its SHA-256 is not the manifest's"
         else:
             yield f"{file} is not in the manifest, yet loaders would read it"
-    held = partial(checkpoint.export.stored_module, weights)
+    held = partial(checkpoint.format.stored_module, weights)
     planned = Counter((held(name), module.scheme) for name, module in manifest.modules.items())
     stored = Counter((held(name), module.scheme.label) for name, module in weights.packed.items())
     if differing := sorted({name for name, _ in (planned - stored) + (stored - planned)}):

@@ -24,7 +24,7 @@ Step = Callable[[Sequence[int]], Tensor]  # takes the tokens that follow those g
 class Checkpoint:
     """A quantized checkpoint, read back. A module named in `problems` may be missing from `weights`."""
 
-    export: "Format"
+    format: "Format"
     weights: Weights
     problems: tuple[str, ...] = ()
     # For each tensor of `weights` that is not stored under its own name: the stored tensors that it is read from.
@@ -33,7 +33,7 @@ class Checkpoint:
     def as_source(self) -> Weights:
         """Return its weights as plain ones that are decoded as they are read, or refuse it if it has problems."""
         if self.problems:
-            heading = f"{self.weights.files.name} cannot be read as {self.export.name}:"
+            heading = f"{self.weights.files.name} cannot be read as {self.format.name}:"
             raise QuantizeError("\n".join([heading, *self.problems]))
         return unpacked(self.weights, self.parts)
 

@@ -11,7 +11,7 @@ from calibrators.formats import SCHEMES
 from quantize.config.recipe import Recipe
 from quantize.jsonfile import Json, read_json
 from quantize.planning.plan import Plan
-from quantize.serving.deployment import Fit
+from quantize.serving.deployment import Deployment
 from quantize.source.weights import Weights
 
 MEASURED = Path(__file__).with_name("measured.json")  # written by benchmarks/recipes.py
@@ -23,7 +23,7 @@ _NO_SMALLER = 0.97  # a size within this of another's is no gain
 class Option:
     name: str
     plan: Plan
-    fit: Fit
+    deployment: Deployment
     overrides: tuple[str, ...] = ()
 
     @property
@@ -32,15 +32,19 @@ class Option:
 
     def is_outdone_by(self, better: "Option") -> bool:
         """Say whether an option of less KL is also no larger, no slower to serve and no harder to make."""
-        size, better_size = (option.fit.weight_bytes + option.fit.cache_bytes for option in (self, better))
-        is_as_fast = (better.fit.support == "native" or self.fit.support != "native") and better.speed >= self.speed
+        size, better_size = (
+            option.deployment.weight_bytes + option.deployment.cache_bytes for option in (self, better)
+        )
+        is_as_fast = (
+            better.deployment.support == "native" or self.deployment.support != "native"
+        ) and better.speed >= self.speed
         return size >= _NO_SMALLER * better_size and is_as_fast and better.is_fitted <= self.is_fitted
 
     @property
     def speed(self) -> int:
         """Return 1 where the hardware takes rounded activations too, which makes products faster, and else 0."""
         schemes = {choice.scheme for choice in self.plan.choices.values()}
-        return int(self.fit.support == "native" and all(scheme.inputs for scheme in schemes))
+        return int(self.deployment.support == "native" and all(scheme.inputs for scheme in schemes))
 
 
 @cache

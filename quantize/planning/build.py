@@ -17,7 +17,7 @@ from quantize.serving import Assignment, Verdict, verdicts
 from quantize.serving.kv_cache import nvfp4_fault
 from quantize.source.derived import Derived, Encoded
 from quantize.source.matrices import Matrix
-from quantize.source.tensors import nbytes
+from quantize.source.tensors import dtype_name, nbytes
 from quantize.source.weights import Weights
 
 _KV_SCALE_BYTES = 8
@@ -250,7 +250,8 @@ def _warnings(
             listed["Copied, because no role is known for them"].append(matrix.name)
     for name, fate in fates.items():
         if fate.kind == "converted" and isinstance(tensor := draft.source.tensors[name], Encoded):
-            listed[f"Written as bfloat16, because they are {tensor.origin} and no rule takes them"].append(name)
+            why = f"Written as {dtype_name(tensor.dtype)}, because they are {tensor.origin} and no rule takes them"
+            listed[why].append(name)
     for group in draft.groups.values():
         for matrix in group:
             coded, choice = draft.source.encoded(matrix), draft.choices[matrix.name]

@@ -129,7 +129,7 @@ class ServingVerdict(Section):
 
 
 class HardwareFit(Section):
-    """A `serving.deployment.Fit`."""
+    """A `serving.deployment.Deployment`."""
 
     name: str
     count: int

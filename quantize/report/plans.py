@@ -13,14 +13,16 @@ from quantize.records.metrics import HardwareFit
 from quantize.report import serving
 from quantize.report.facts import IMATRIX_TIP
 from quantize.report.terminal import duration, figure, print_notes, say, size, table
-from quantize.serving.deployment import Fit
+from quantize.serving.deployment import Deployment
 from quantize.serving.kernels import WORDS
 
 
-def plan_json(plan: Plan, footprint: Footprint, seconds: Mapping[str, float] | None, fit: Fit | None) -> Json:
+def plan_json(
+    plan: Plan, footprint: Footprint, seconds: Mapping[str, float] | None, deployment: Deployment | None
+) -> Json:
     """Return the output of `plan --json`. `seconds` are by stage."""
     verdicts = {engine: verdict.as_json() for engine, verdict in plan.verdicts.items()}
-    hardware = HardwareFit(**fit.as_json()) if fit else None
+    hardware = HardwareFit(**deployment.as_json()) if deployment else None
     command = serving.command_for(plan.export, (), serving.as_verdicts(verdicts), hardware, "CHECKPOINT")
     return {
         "model": plan.source.files.name,
@@ -49,16 +51,16 @@ def plan_json(plan: Plan, footprint: Footprint, seconds: Mapping[str, float] | N
         "tensors": {name: fate.kind for name, fate in plan.fates.items()},
         "serve": list(plan.serve),
         "serving": verdicts,
-        "hardware": fit and fit.as_json(),
+        "hardware": deployment and deployment.as_json(),
         "warnings": list(plan.warnings),
         "serve_command": command or None,
     }
 
 
 def print_plan(
-    plan: Plan, footprint: Footprint, seconds: Mapping[str, float] | None = None, fit: Fit | None = None
+    plan: Plan, footprint: Footprint, seconds: Mapping[str, float] | None = None, deployment: Deployment | None = None
 ) -> None:
-    content = plan_json(plan, footprint, seconds, fit)
+    content = plan_json(plan, footprint, seconds, deployment)
     say(f"{plan.source.files.name}: {plan.parameters:,} weights in {plan.source.layers} layers", "")
     header = ("rule", "scheme", "calibrator", "matrices", "weights", "bits in these", "size")
     table(header, map(_rule_cells, content["rules"]), left=3)
@@ -85,9 +87,9 @@ def print_plan(
         stages = ", ".join(f"{duration(amount)} to {stage}" for stage, amount in seconds.items())
         say(f"Time      about {duration(sum(seconds.values()))} on this device, downloads aside: {stages}")
     serving.print_verdicts(serving.as_verdicts(content["serving"]))
-    if fit:
+    if deployment:
         serving.print_fit(HardwareFit(**content["hardware"]))
-    if fit and content["serve_command"]:
+    if deployment and content["serve_command"]:
         say(f"  {'serve':18} {content['serve_command']}")
     print_notes(plan.warnings)
 

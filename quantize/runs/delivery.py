@@ -21,7 +21,7 @@ from quantize.runs.scoring.scorer import Scorer
 from quantize.runs.workspace.folder import RunFolder
 from quantize.runs.workspace.machine import peak_memory
 from quantize.runs.workspace.reporting import SCORING_FAILED, refresh_card, save_scores, write_reports
-from quantize.serving.deployment import fit
+from quantize.serving.deployment import deploy
 
 
 class Clock:
@@ -64,7 +64,7 @@ def help_to_score(scorer: Scorer | None, ranks: Communicator) -> None:
 
 def hardware_fit(checkpoint: Checkpoint, settings: Settings) -> HardwareFit | None:
     weights = checkpoint.weights
-    result = fit(assignment_in(checkpoint), sum(weights.files.sizes[shard] for shard in weights.shards), settings)
+    result = deploy(assignment_in(checkpoint), sum(weights.files.sizes[shard] for shard in weights.shards), settings)
     return HardwareFit(**result.as_json()) if result else None
 
 

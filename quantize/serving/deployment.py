@@ -22,7 +22,7 @@ _ATTENTION = "this attention"
 
 
 @dataclass(frozen=True)
-class Fit:
+class Deployment:
     """How a checkpoint would be served on given hardware."""
 
     hardware: Hardware
@@ -40,13 +40,13 @@ class Fit:
         return usable_bytes(self.hardware)
 
     @property
-    def room(self) -> int:
+    def free_bytes(self) -> int:
         """Return the bytes left for the sequences' caches."""
         return self.usable_bytes - self.weight_bytes - self.prompt_bytes
 
     @property
     def fits(self) -> bool:
-        return self.room >= self.cache_bytes
+        return self.free_bytes >= self.cache_bytes
 
     @property
     def support(self) -> Support:
@@ -84,8 +84,8 @@ class Fit:
             "weight_bytes": self.weight_bytes,
             "cache_bytes": self.cache_bytes,
             "prompt_bytes": self.prompt_bytes,
-            "room_bytes": self.room,
-            "sequences": max(self.room, 0) // self.cache_bytes if self.cache_bytes else None,
+            "room_bytes": self.free_bytes,
+            "sequences": max(self.free_bytes, 0) // self.cache_bytes if self.cache_bytes else None,
             "fits": self.fits,
             "tp": self.tp,
             "arguments": list(self.arguments),
@@ -108,7 +108,7 @@ def context_of(settings: Settings, weights: Weights) -> int:
     return settings.context or min(longest or _CONTEXT, _CONTEXT)
 
 
-def fit(assignment: Assignment, weight_bytes: int, settings: Settings) -> Fit | None:
+def deploy(assignment: Assignment, weight_bytes: int, settings: Settings) -> Deployment | None:
     """Place the checkpoint on `hardware`, if that is set. GPUs that tensor parallelism cannot use form a pipeline."""
     if (hardware := settings.served_on) is None:
         return None
@@ -124,7 +124,7 @@ def fit(assignment: Assignment, weight_bytes: int, settings: Settings) -> Fit | 
     would_round_cache = hardware.family == "blackwell" and decoder_family(weights.config).vllm.fp8_cache_on_b200
     arguments = ("--kv-cache-dtype bfloat16",) if is_vllm_on_gpu and would_round_cache and kv_format == "none" else ()
     cache_bytes = cache.sequence_bytes(context)
-    return Fit(hardware, context, kernels, weight_bytes, cache_bytes, tp, prompt_bytes, obstacles, arguments)
+    return Deployment(hardware, context, kernels, weight_bytes, cache_bytes, tp, prompt_bytes, obstacles, arguments)
 
 
 def tokens_in_flight(hardware: Hardware, tp: int) -> int:

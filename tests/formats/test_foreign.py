@@ -170,7 +170,7 @@ def test_what_auto_round_exports_decodes_to_its_own_weights(model, tmp_path):
     for name in ("gptq2", "gptq3", "gptq4", "gptq8", "awq"):
         checkpoint = open_checkpoint(next((tmp_path / name).rglob("config.json")).parent)
         expected = load_file(tmp_path / f"{name}.safetensors")
-        assert checkpoint.export.name in name and len(checkpoint.weights.packed) == len(expected) == 14
+        assert checkpoint.format.name in name and len(checkpoint.weights.packed) == len(expected) == 14
         for module, packed in checkpoint.weights.packed.items():
             # AutoRound rounds each product to 16 bits.
             torch.testing.assert_close(packed.read(), expected[f"{module}.weight"], rtol=2**-8, atol=0)

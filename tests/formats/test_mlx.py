@@ -170,7 +170,7 @@ def test_mlx_lm_answers_the_fixtures(run, model):
 def test_the_fixtures_cache_in_mlx_gives_our_logits(run, model):
     folder, ids = run("mlx_nvfp4", model("qwen3_5_moe", torch.float32)).checkpoint, tiny.token_ids(1, 8)
     opened = open_checkpoint(folder)
-    step = opened.export.native(opened.weights).converse()
+    step = opened.format.native(opened.weights).converse()
     stepwise = torch.stack([step(part.tolist()) for part in ids[0].split([6, 1, 1])])
     torch.testing.assert_close(stepwise, quantize.load(folder)(input_ids=ids).logits[0, -3:], atol=2e-4, rtol=0)
 

@@ -88,9 +88,9 @@ def test_a_recurrent_state_is_as_large_as_the_one_that_transformers_fills(tmp_pa
 @pytest.mark.parametrize(("hardware", "in_flight"), [("l4", 2 * 2048), ("h100", 2 * 8192), ("b200", 2 * 16384)])
 def test_a_window_holds_the_batches_of_a_prompt_that_are_in_flight(tmp_path, hardware, in_flight):
     source_of(tmp_path, "mistral", sliding_window=8)
-    fit = job(tmp_path, f"hardware={hardware}", "context=65536").fit
+    fit = job(tmp_path, f"hardware={hardware}", "context=65536").deployment
     assert (fit.cache_bytes, fit.prompt_bytes) == (LAYERS * 256 * 8, LAYERS * 256 * in_flight)
-    assert fit.room == fit.usable_bytes - fit.weight_bytes - fit.prompt_bytes
+    assert fit.free_bytes == fit.usable_bytes - fit.weight_bytes - fit.prompt_bytes
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_a_gpu_with_no_attention_backend_does_not_serve_it(tmp_path, family, cha
     source_of(tmp_path, family, **changes)
     words = ("recipe=fp8", f"recipe.kv_cache={kv_cache}", "recipe.serve=[]", "recipe.roleless=copy")
     fits = {
-        name: prepare(run_settings([f"model={tmp_path}", *words, f"hardware={name}"])).fit
+        name: prepare(run_settings([f"model={tmp_path}", *words, f"hardware={name}"])).deployment
         for name in (*refused, *served)
     }
     assert tuple(name for name, fit in fits.items() if fit.support == "no") == refused
@@ -129,5 +129,5 @@ def test_a_cache_that_is_refused_names_its_cause_and_a_remedy_that_works(tmp_pat
 
 def test_a_cache_that_vllm_would_round_unasked_is_kept_in_16_bits_by_the_command(tmp_path):
     source_of(tmp_path, "glm_moe_dsa")
-    arguments = [job(tmp_path, f"hardware={name}").fit.arguments for name in ("b200", "h200")]
+    arguments = [job(tmp_path, f"hardware={name}").deployment.arguments for name in ("b200", "h200")]
     assert arguments == [("--kv-cache-dtype bfloat16",), ()]

@@ -42,7 +42,7 @@ def large(tmp_path_factory):
 
 
 def fit(source, *words):
-    return prepare(run_settings([f"model={source}", *words])).fit
+    return prepare(run_settings([f"model={source}", *words])).deployment
 
 
 def printed(capsys, *words):
@@ -195,7 +195,7 @@ def test_advice_fits_is_in_measured_order_and_its_commands_plan(large, capsys):
     assert all(row["fit"]["fits"] for row in rows) and not all(row["needs_data"] for row in rows)
     assert [row["recipe"] for row in rest] == [name for name in measured() if name in {row["recipe"] for row in rest}]
     for row in rows[:2]:
-        assert prepare(run_settings(shlex.split(row["command"])[1:])).fit.as_json() == row["fit"]
+        assert prepare(run_settings(shlex.split(row["command"])[1:])).deployment.as_json() == row["fit"]
 
 
 def test_advice_says_where_its_order_is_from_and_when_nothing_fits(large, capsys):

@@ -36,13 +36,13 @@ def advise(arguments: Sequence[str]) -> Json:
     context, usable = context_of(settings, source), usable_bytes(hardware)
     adviser = _Adviser(settings, source)
     options = advice.worth_offering(adviser.options(), _MOST_OPTIONS)
-    tp = options[0].fit.tp if options else 1
+    tp = options[0].deployment.tp if options else 1
     cache = Cache(source, "none", tp, hardware.family)
     sequence_bytes = cache.sequence_bytes(context)
     for_sequences = usable - (cache.prompt_bytes(context, tokens_in_flight(hardware, tp)) if hardware.is_gpu else 0)
     for_weights = for_sequences - _SEQUENCES * sequence_bytes
     # A budget is of use where only the small recipes fit, and leave memory unused.
-    if options and options[0].plan.bits_per_weight < 7 and for_weights > 1.1 * options[0].fit.weight_bytes:
+    if options and options[0].plan.bits_per_weight < 7 and for_weights > 1.1 * options[0].deployment.weight_bytes:
         of_export = f"{options[0].plan.export}_auto"
         for budget in adviser.within(for_weights, of_export if of_export in shipped(RECIPES) else "auto"):
             # It has more bits than the others, but rounding activations costs more than those gain.
@@ -83,8 +83,10 @@ class _Adviser:
         rounded = int(size // 10**8 * 10**8)
         recipe = load_recipe(name).model_copy(update={"size": rounded, "calibrator": ("gptq",)})
         for option in self._planned(name, self._settings.model_copy(update={"recipe": recipe})):
-            fit = replace(option.fit, weight_bytes=rounded)
-            yield replace(option, fit=fit, overrides=(f"recipe.size={rounded / 1e9:g}GB", "recipe.calibrator=gptq"))
+            deployment = replace(option.deployment, weight_bytes=rounded)
+            yield replace(
+                option, deployment=deployment, overrides=(f"recipe.size={rounded / 1e9:g}GB", "recipe.calibrator=gptq")
+            )
 
     def _planned(self, name: str, settings: Settings) -> Iterator[Option]:
         try:
@@ -92,13 +94,13 @@ class _Adviser:
         except QuantizeError as error:
             self.passed_over[name] = str(error).partition("\n")[0]
             return
-        assert job.fit
-        if job.fit.support in ("no", "unknown", "emulated"):
-            self.passed_over[name] = job.fit.refusal or f"its kernels are {job.fit.support}"
-        elif not job.fit.fits:
+        assert job.deployment
+        if job.deployment.support in ("no", "unknown", "emulated"):
+            self.passed_over[name] = job.deployment.refusal or f"its kernels are {job.deployment.support}"
+        elif not job.deployment.fits:
             self.passed_over[name] = "too large"
         else:
-            yield Option(name, job.plan, job.fit)
+            yield Option(name, job.plan, job.deployment)
 
 
 def _row(option: Option, job: Job, arguments: Sequence[str]) -> Json:
@@ -112,6 +114,6 @@ def _row(option: Option, job: Job, arguments: Sequence[str]) -> Json:
         "needs_data": option.plan.needs_data,
         "seconds": sum(job.estimate_seconds().values()),
         "doubts": doubts,
-        "fit": option.fit.as_json(),
+        "fit": option.deployment.as_json(),
         "command": shlex.join(["quantize", f"recipe={option.name}", *option.overrides, *arguments]),
     }

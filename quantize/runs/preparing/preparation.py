@@ -29,7 +29,7 @@ from quantize.runs.preparing.preflight import check_model, require_decoder, unsc
 from quantize.runs.workspace.batches import calibration_size
 from quantize.runs.workspace.machine import activation_limit, free_for_rank, pick_device
 from quantize.runs.workspace.shared_results import SHARD_HASHES, Shared
-from quantize.serving.deployment import Fit, fit
+from quantize.serving.deployment import Deployment, deploy
 from quantize.source.adapter_files import base_name
 from quantize.source.identity import outline
 from quantize.source.matrices import model_family
@@ -88,23 +88,25 @@ class Job:
         return check_memory(self.plan, self.settings, self.activation_limit, launched_ranks(), self._free)
 
     @cached_property
-    def fit(self) -> Fit | None:
+    def deployment(self) -> Deployment | None:
         if not self.settings.hardware:
             return None
         weight_bytes = self.plan.recipe.size or self.plan.output_bytes  # a budget is taken to be spent
-        return fit(assignment_of(self.plan, self.plan.export), weight_bytes, self.settings)
+        return deploy(assignment_of(self.plan, self.plan.export), weight_bytes, self.settings)
 
     def check_hardware(self, refuse: bool = True) -> list[str]:
         """Raise if the hardware cannot serve the result, and return a warning if the result will not fit there."""
-        if self.fit is None:
+        if self.deployment is None:
             return []
-        if self.fit.refusal and self.plan.recipe.serve != ():
-            way_out = f"{self.fit.remedy}, or set recipe.serve=[] to write this one all the same."
+        if self.deployment.refusal and self.plan.recipe.serve != ():
+            way_out = f"{self.deployment.remedy}, or set recipe.serve=[] to write this one all the same."
             if refuse:
-                raise QuantizeError(f"{self.fit.refusal} {way_out}")
-            return [f"The run would be refused: {self.fit.refusal} {way_out}"]
-        too_large = f"With {self.fit.context:,} tokens it will not fit {self.settings.hardware}. See `quantize advise`."
-        return [] if self.fit.fits else [too_large]
+                raise QuantizeError(f"{self.deployment.refusal} {way_out}")
+            return [f"The run would be refused: {self.deployment.refusal} {way_out}"]
+        too_large = (
+            f"With {self.deployment.context:,} tokens it will not fit {self.settings.hardware}. See `quantize advise`."
+        )
+        return [] if self.deployment.fits else [too_large]
 
     def estimate_seconds(self) -> dict[str, float]:
         """Time the device, and return the seconds that each stage will take."""

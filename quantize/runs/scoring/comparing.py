@@ -120,7 +120,7 @@ def _described(path: str, checkpoint: Checkpoint, tables: Tables) -> Json:
     rounded = {"weights": True, "activations": any(scheme.inputs for scheme in schemes), "KV cache": weights.kv_scales}
     return {
         "name": path,
-        "format": checkpoint.export.name,
+        "format": checkpoint.format.name,
         "schemes": list(dict.fromkeys(scheme.label for scheme, _ in schemes.most_common())),
         "rounds": [what for what, is_rounded in rounded.items() if is_rounded],
         "size_bytes": sum(weights.files.sizes[shard] for shard in weights.shards),
