@@ -1,9 +1,10 @@
-"""Progress bars and log lines, on stderr."""
+"""Progress bars and log lines, on stderr. Each names the run's stage and the model's layer, where there is one."""
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import TypeVar
 
@@ -15,11 +16,40 @@ log = logging.getLogger("quantize")
 log.setLevel(logging.INFO)
 
 SECONDS_BETWEEN_LINES = 20
+ON_A_BAR = "is_on_a_bar"  # an attribute of the log records that repeat what a terminal's bar shows
+
+_stage = ContextVar("stage", default="")  # such as "[2/5] "
+_show_layer = ContextVar[Callable[[str], None]]("show_layer", default=lambda text: None)
+
+
+class Stages:
+    """Numbers the stages of a run."""
+
+    def __init__(self, titles: Mapping[str, str]) -> None:
+        """`titles` gives, in order, the title of the stage that each step belongs to. Steps may share a stage."""
+        self._titles, self._order = titles, list(dict.fromkeys(titles.values()))
+        self._announced: set[str] = set()
+
+    @contextmanager
+    def step(self, name: str) -> Iterator[None]:
+        """Log the step's stage if it is new, and put its number before every bar. A step with no title has none."""
+        title = self._titles.get(name)
+        number = f"[{self._order.index(title) + 1}/{len(self._order)}] " if title else ""
+        if title and title not in self._announced:
+            self._announced.add(title)
+            log.info("%s%s", number, title)
+        with _set_to(_stage, number):
+            yield
+
+
+def at_layer(index: int | None, layers: int) -> None:
+    """Tell the open bar which decoder layer is being worked on, counting from 0. None is any other part of a model."""
+    _show_layer.get()("" if index is None else f", layer {index + 1} of {layers}")
 
 
 @contextmanager
 def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Yield a function that adds to the work done. A terminal gets a bar; a pipe gets a line now and then.
+    """Yield a function that adds to the work done. A terminal gets a bar, and the log gets a line now and then.
 
     A negative amount is work that turns out not to be needed.
     """
@@ -36,21 +66,28 @@ def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
         disable=not (console.is_terminal and log.isEnabledFor(logging.INFO)),
         speed_estimate_period=600,
     )
-    task = bar.add_task(label, total=total)
+    label = description = _stage.get() + label
+    task = bar.add_task(description, total=total)
     started = reported = time.monotonic()
     done = 0.0
+
+    def show_layer(text: str) -> None:
+        nonlocal description
+        description = label + text
+        bar.update(task, description=description)
 
     def advance(amount: float) -> None:
         nonlocal done, reported, total
         done, total = done + max(amount, 0), total + min(amount, 0)
         bar.update(task, completed=done, total=total)
         now = time.monotonic()
-        if not console.is_terminal and 0 < done < total and now - reported > SECONDS_BETWEEN_LINES:
+        if 0 < done < total and now - reported >= SECONDS_BETWEEN_LINES:
             reported = now
             left = timedelta(seconds=round((now - started) * (total - done) / done))
-            log.info("%s: %d%%, about %s left", label, 100 * done / total, left)
+            figures = description, 100 * done / total, left
+            log.info("%s: %d%%, about %s left", *figures, extra={ON_A_BAR: console.is_terminal})
 
-    with bar:
+    with bar, _set_to(_show_layer, show_layer):
         yield advance
     log.info("%s: done in %.1f s", label, time.monotonic() - started)
 
@@ -73,3 +110,14 @@ def quiet(is_quiet: bool) -> Iterator[None]:
         yield
     finally:
         log.setLevel(level)
+
+
+@contextmanager
+def _set_to(variable: ContextVar[T], value: T) -> Iterator[None]:
+    # Not `reset`: a generator that is left unfinished may be closed in another context.
+    previous = variable.get()
+    variable.set(value)
+    try:
+        yield
+    finally:
+        variable.set(previous)

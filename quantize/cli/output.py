@@ -8,13 +8,14 @@ from contextlib import contextmanager
 
 from quantize.errors import CheckError
 from quantize.jsonfile import Json
-from quantize.progress import log
+from quantize.progress import ON_A_BAR, log
 from quantize.report.terminal import plain
 
 
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(plain(record.getMessage()), file=sys.stderr)  # looked up now: a progress bar swaps the stream
+        if not getattr(record, ON_A_BAR, False):
+            print(plain(record.getMessage()), file=sys.stderr)  # looked up now: a progress bar swaps the stream
 
 
 @contextmanager

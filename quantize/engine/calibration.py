@@ -1,6 +1,7 @@
 """Carries out a plan: one sweep with the methods that it names, and then the scales that need all of the data."""
 
 import math
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from calibrators.kernels import gpu
 from quantize.engine.compute import CPU, Compute
 from quantize.engine.layers.context import Calibration, Target
 from quantize.engine.layers.feeds import CachedStats, LayerFeed
+from quantize.engine.layers.layer import Layer
 from quantize.engine.loop import sweep
 from quantize.engine.methods import methods_of
 from quantize.engine.methods.scales import write_given_input_scales, write_input_scales, write_kv_scales
@@ -17,7 +19,7 @@ from quantize.engine.record import Record, TensorWriter
 from quantize.engine.store.journal import Journal
 from quantize.engine.store.observers import Observers
 from quantize.planning.plan import Plan
-from quantize.progress import log, progress
+from quantize.progress import at_layer, log, progress
 
 
 def quantize_weights(
@@ -48,7 +50,7 @@ def quantize_weights(
         methods = methods_of(run, target)
         required = frozenset().union(*(method.requirements for method in methods))
         with closing((feed or CachedStats()).layers(run, required, journal)) as layers:
-            sweep(layers, methods, journal)
+            sweep(_announced(layers, plan.source.layers), methods, journal)
     record.warnings += dict.fromkeys(warning for part in ranks.gather(gpu.fallbacks()) for warning in part)
     if feed and ranks.is_main:
         record.tasks, record.statistics = list(feed.tasks), observers.snapshot()
@@ -59,3 +61,9 @@ def quantize_weights(
     for index in ranks.gather(writer.take_index()):
         writer.adopt(index)
     return record
+
+
+def _announced(layers: Iterable[Layer], count: int) -> Iterator[Layer]:
+    for layer in layers:
+        at_layer(layer.index, count)
+        yield layer

@@ -13,7 +13,7 @@ from quantize.evaluation.verification import assignment_in
 from quantize.formats.base import Checkpoint
 from quantize.formats.registry import open_checkpoint
 from quantize.jsonfile import Json
-from quantize.progress import log
+from quantize.progress import Stages, log
 from quantize.records.files import CHECKPOINT, read_metrics, write_metrics
 from quantize.records.metrics import HardwareFit, Scoring
 from quantize.runs.preparing.preparation import Job
@@ -23,17 +23,28 @@ from quantize.runs.workspace.machine import peak_memory
 from quantize.runs.workspace.reporting import SCORING_FAILED, refresh_card, save_scores, write_reports
 from quantize.serving.deployment import deploy
 
+_TITLES = {
+    "prepare": "Preparing",
+    "quantize": "Quantizing",
+    "write": "Writing",
+    "verify": "Verifying",
+    "extras": "Verifying",
+    "eval": "Scoring",
+}
+
 
 class Clock:
-    """Sums the seconds that each stage takes."""
+    """Sums the seconds that each stage takes, and names the stage in what is logged."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_scored: bool) -> None:
+        self._stages = Stages({step: title for step, title in _TITLES.items() if is_scored or step != "eval"})
         self.seconds: dict[str, float] = {}
 
     @contextmanager
     def __call__(self, stage: str) -> Iterator[None]:
         started = time.monotonic()
-        yield
+        with self._stages.step(stage):
+            yield
         self.seconds[stage] = round(self.seconds.get(stage, 0) + time.monotonic() - started, 2)
 
 

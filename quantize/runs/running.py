@@ -100,7 +100,7 @@ def _full_disk_explained(folder: RunFolder) -> Iterator[None]:
 
 
 def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> None:
-    clock, shared = Clock(), sweep if sweep.folder else Shared(folder.kept)
+    clock, shared = Clock(job.settings.eval.enabled and not job.custom), sweep if sweep.folder else Shared(folder.kept)
     log.info("Quantizing %s with %s into %s", job.plan.source.files.name, job.settings.recipe_name, folder.path)
     with clock("prepare"):
         inputs = gather(job, folder.scratch, ranks)

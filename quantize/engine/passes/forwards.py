@@ -21,6 +21,7 @@ from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
 from quantize.engine.store.checkpoint import ActivationCheckpoint, CannotResumeError
 from quantize.errors import is_full_disk
+from quantize.progress import at_layer
 from quantize.source.tensors import Stored, read_as
 from quantize.source.weights import Weights
 
@@ -65,6 +66,8 @@ class Forwards:
 
     @contextmanager
     def loaded(self, unit: nn.Module, rows: Tensor | None = None) -> Iterator[None]:
+        layers = self.meta_model.layers
+        at_layer(layers.index(unit) if unit in layers else None, len(layers))
         release_shards(self.meta_model.weights, self.ranks)
         self.meta_model.fill(self._bindings[unit], rows)
         try:
