@@ -1,34 +1,22 @@
-"""The commands other than a run."""
+"""The commands other than a run. Each imports what it needs after it has checked its words, since torch is slow."""
 
+import re
 from collections.abc import Callable
+from pathlib import Path
 
-from quantize import api
-from quantize.cli.comparing import compare
 from quantize.cli.launch import launch
 from quantize.cli.output import print_json
+from quantize.cli.translation import translate
+from quantize.config.arguments import unquoted
 from quantize.config.compose import run_settings, scoring_settings
 from quantize.config.settings import EvalSettings
-from quantize.config.text import require_unicode
-from quantize.engine.ranks import launched_rank
+from quantize.config.text import require_unicode, user_path
 from quantize.errors import QuantizeError, brief, suggest
-from quantize.inspection.differences import differences
-from quantize.inspection.modelopt_recipes import translate
-from quantize.inspection.overview import overview
-from quantize.inspection.reading import describe, find
-from quantize.report.evidence import print_answers
-from quantize.report.inspection import print_differences, print_overview, print_reproduction
-from quantize.report.plans import plan_json, print_advice, print_plan
-from quantize.report.preview import print_preview
-from quantize.report.summary import print_scores, print_validation
 from quantize.report.terminal import print_notes, say
-from quantize.reproduction import reproduce
-from quantize.runs.preparing.advising import advise
-from quantize.runs.preparing.data_preview import preview
-from quantize.runs.preparing.preparation import rehearse
-from quantize.runs.scoring.evaluating import evaluate
-from quantize.runs.scoring.generating import generate
 
 _DRY_RUN = "dry_run="
+_SCORING_KEY = re.compile(r"(?!out=)\+*[a-z_][\w.]*=")
+_ADVISE_KEYS = ("model", "revision", "base_model", "hardware", "context", "tp", "device", "trust_remote_code")
 
 
 def dispatch(arguments: list[str]) -> int:
@@ -49,7 +37,11 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def _plan(words: list[str], as_json: bool) -> int:
-    job = rehearse(run_settings(words, translate))
+    settings = run_settings(words, translate)
+    from quantize.report.plans import plan_json, print_plan
+    from quantize.runs.preparing.preparation import rehearse
+
+    job = rehearse(settings)
     try:
         notes = job.check_memory()
     except QuantizeError as error:  # the plan may be for another machine
@@ -63,7 +55,13 @@ def _plan(words: list[str], as_json: bool) -> int:
 
 
 def _advise(words: list[str], as_json: bool) -> int:
-    (print_json if as_json else print_advice)(advise(words))
+    if odd := [word for word in words if word.partition("=")[0].lstrip("+") not in _ADVISE_KEYS]:
+        raise QuantizeError(f"`quantize advise` takes {', '.join(_ADVISE_KEYS)}, and not {odd[0]}.")
+    settings = run_settings(["recipe=auto", *words])
+    from quantize.report.plans import print_advice
+    from quantize.runs.preparing.advising import advise
+
+    (print_json if as_json else print_advice)(advise(settings, words))
     return 0
 
 
@@ -73,7 +71,11 @@ def _data(words: list[str], as_json: bool) -> int:
         if not _has_key(words, "model"):
             raise QuantizeError("Name the model, whose tokenizer is needed: quantize data data=FILE model=ID_OR_DIR")
         words = ["recipe=fp8", *words]  # The settings need one, and it has no say in the data.
-    (print_json if as_json else print_preview)(preview(run_settings(words, translate), shown))
+    settings = run_settings(words, translate)
+    from quantize.report.preview import print_preview
+    from quantize.runs.preparing.data_preview import preview
+
+    (print_json if as_json else print_preview)(preview(settings, shown))
     return 0
 
 
@@ -81,7 +83,11 @@ def _verify(words: list[str], as_json: bool) -> int:
     path, overrides = _path_and_overrides("verify", words)
     if extra := [word for word in overrides if not word.startswith("trust_remote_code=")]:
         raise QuantizeError(f"`quantize verify` takes one checkpoint and trust_remote_code, not {extra[0]}.")
-    validation = api.verify(path, trust_remote_code=scoring_settings(overrides).trust_remote_code)
+    settings = scoring_settings(overrides)
+    from quantize.api import verify
+    from quantize.report.summary import print_validation
+
+    validation = verify(path, trust_remote_code=settings.trust_remote_code)
     if as_json:
         print_json(validation.report)
     else:
@@ -91,7 +97,12 @@ def _verify(words: list[str], as_json: bool) -> int:
 
 def _eval(words: list[str], as_json: bool) -> int:
     path, overrides = _path_and_overrides("eval", words)
-    scoring = evaluate(path, scoring_settings(overrides))
+    settings = scoring_settings(overrides)
+    from quantize.engine.ranks import launched_rank
+    from quantize.report.summary import print_scores
+    from quantize.runs.scoring.evaluating import evaluate
+
+    scoring = evaluate(path, settings)
     if launched_rank():
         return 0
     if as_json:
@@ -112,7 +123,11 @@ def _generate(words: list[str], as_json: bool) -> int:
         remedy = "tokens=N sets the answer's length." if "=" in stray else "Put quotes around the prompt."
         raise QuantizeError(f"`quantize generate` does not take {stray!r}. {remedy}")
     max_tokens, overrides = _take_count(rest, "tokens", default=EvalSettings().new_tokens, least=1)
-    entry = generate(path, prompt, scoring_settings(overrides), max_tokens)
+    settings = scoring_settings(overrides)
+    from quantize.report.evidence import print_answers
+    from quantize.runs.scoring.generating import generate
+
+    entry = generate(path, prompt, settings, max_tokens)
     if as_json:
         print_json(entry)
     else:
@@ -124,6 +139,11 @@ def _generate(words: list[str], as_json: bool) -> int:
 def _inspect(words: list[str], as_json: bool) -> int:
     if len(words) not in (1, 2):
         raise QuantizeError("Name one file, folder or hub id, or two to compare: quantize inspect FILE_OR_DIR [OTHER]")
+    from quantize.inspection.differences import differences
+    from quantize.inspection.overview import overview
+    from quantize.inspection.reading import describe, find
+    from quantize.report.inspection import print_differences, print_overview
+
     described = [describe(find(word)) for word in words]
     if len(described) == 1:
         content, show = overview(described[0]), print_overview
@@ -141,9 +161,31 @@ def _reproduce(words: list[str], as_json: bool) -> int:
     dry_run = next((word.removeprefix(_DRY_RUN) for word in reversed(rest) if word.startswith(_DRY_RUN)), "false")
     if dry_run.lower() not in ("true", "false"):
         raise QuantizeError(f"dry_run is true or false, not {dry_run!r}.")
+    from quantize.report.inspection import print_reproduction
+    from quantize.reproduction import reproduce
+
     report = reproduce(name, [word for word in rest if not word.startswith(_DRY_RUN)], dry_run.lower() == "true")
     (print_json if as_json else print_reproduction)(report)
     return 0 if report["ok"] else 1
+
+
+def _compare(words: list[str], as_json: bool) -> int:
+    """Compare the folders among `words`. With any key of `eval` among them, score the checkpoints afresh."""
+    outs = [unquoted(word[4:]) for word in words if word.startswith("out=")]
+    keys = [word for word in words if _SCORING_KEY.match(word) and not Path(word).is_dir()]
+    names = [word for word in words if not word.startswith("out=") and word not in keys]
+    if not names:
+        raise QuantizeError("Name the runs, or the folder that holds them: quantize compare DIR...")
+    if not all(outs):
+        raise QuantizeError("out= is empty. Give it a folder, or leave it out.")
+    out, settings = user_path(outs[-1]) if outs else None, scoring_settings(keys) if keys else None
+    from quantize.cli.comparing import compare_checkpoints, compare_records
+
+    if settings:
+        compare_checkpoints(names, settings, out, as_json)
+    else:
+        compare_records([user_path(name) for name in names], out, as_json)
+    return 0
 
 
 def _path_and_overrides(command: str, words: list[str]) -> tuple[str, list[str]]:
@@ -174,5 +216,5 @@ _COMMANDS: dict[str, Callable[[list[str], bool], int]] = {
     "generate": _generate,
     "inspect": _inspect,
     "reproduce": _reproduce,
-    "compare": compare,
+    "compare": _compare,
 }

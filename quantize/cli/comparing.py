@@ -1,13 +1,10 @@
 """`quantize compare`: runs side by side, or any checkpoints scored on the same tokens."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from quantize.cli.output import print_json
-from quantize.config.arguments import unquoted
-from quantize.config.compose import scoring_settings
-from quantize.config.text import user_path
+from quantize.config.settings import ScoringSettings
 from quantize.errors import QuantizeError, some
 from quantize.progress import log
 from quantize.records.files import CHECKPOINT, METRICS, read_manifest, read_metrics
@@ -22,29 +19,11 @@ from quantize.source.files import locate
 
 _DEFAULT_OUT = Path("outputs/comparison")
 _DEFAULT_SCORED_OUT = Path("outputs/scored")
-_SCORING_KEY = re.compile(r"(?!out=)\+*[a-z_][\w.]*=")
 _TO_SCORE = "To score any checkpoints together, add model=SOURCE."
 
 
-def compare(words: list[str], as_json: bool) -> int:
-    """Compare the folders among `words`. With any key of `eval` among them, score the checkpoints afresh."""
-    outs = [unquoted(word[4:]) for word in words if word.startswith("out=")]
-    keys = [word for word in words if _SCORING_KEY.match(word) and not Path(word).is_dir()]
-    names = [word for word in words if not word.startswith("out=") and word not in keys]
-    if not names:
-        raise QuantizeError("Name the runs, or the folder that holds them: quantize compare DIR...")
-    if not all(outs):
-        raise QuantizeError("out= is empty. Give it a folder, or leave it out.")
-    out = user_path(outs[-1]) if outs else None
-    if keys:
-        _compare_checkpoints(names, keys, out or _DEFAULT_SCORED_OUT, as_json)
-    else:
-        _compare_records([user_path(name) for name in names], out, as_json)
-    return 0
-
-
-def _compare_checkpoints(names: list[str], keys: list[str], out: Path, as_json: bool) -> None:
-    settings = scoring_settings(keys)
+def compare_checkpoints(names: list[str], settings: ScoringSettings, out: Path | None, as_json: bool) -> None:
+    out = out or _DEFAULT_SCORED_OUT
     _require_no_run(out)
     earlier_results(out)
     result = score_together(names, settings)
@@ -55,7 +34,7 @@ def _compare_checkpoints(names: list[str], keys: list[str], out: Path, as_json: 
         print_result(out, result, earlier)
 
 
-def _compare_records(folders: list[Path], out: Path | None, as_json: bool) -> None:
+def compare_records(folders: list[Path], out: Path | None, as_json: bool) -> None:
     runs: dict[Path, Path] = {}
     left_out = []
     for folder in folders:

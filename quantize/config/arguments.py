@@ -113,7 +113,7 @@ def _choice(group: str, value: str) -> str:
 
 def _recipe(name: str) -> Json:
     if not files.is_modelopt_recipe(name):
-        recipe = files.load_recipe(name)
+        recipe = files.load_recipe(name, quick=True)  # the composed settings get the whole check
         return {"recipe": recipe.model_dump(mode="json"), WRITTEN_KEY: fingerprint(recipe)}
     # Its rules depend on the model, so they are filled in once the settings are composed.
     demo = {"demo_model": _MOE_DEMO} if "expert" in files.find_modelopt_recipe(name).stem else {}

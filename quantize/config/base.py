@@ -14,12 +14,16 @@ class Schema(BaseModel):
 
 
 S = TypeVar("S", bound=Schema)
+QUICK = "quick"  # the context that validators see in a quick check
 
 
-def validate(schema: type[S], content: Any, origin: str) -> S:
-    """Return `content` as a `schema`, or raise an error that names `origin` and each bad key."""
+def validate(schema: type[S], content: Any, origin: str, *, quick: bool = False) -> S:
+    """Return `content` as a `schema`, or raise an error that names `origin` and each bad key.
+
+    A `quick` check takes the names of schemes and calibrators on trust, since looking them up imports torch.
+    """
     try:
-        return schema.model_validate(content)
+        return schema.model_validate(content, context=QUICK if quick else None)
     except ValidationError as error:
         reported = error.errors()
         # A list whose only item is wrong is also reported as too short, which would only confuse.

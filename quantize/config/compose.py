@@ -15,6 +15,7 @@ from quantize.config.arguments import MODELOPT_KEY, WRITTEN_KEY, normalise
 from quantize.config.base import validate
 from quantize.config.descriptions import fingerprint, redescribed
 from quantize.config.expansion import check_interpolations
+from quantize.config.files import is_modelopt_recipe, load_recipe
 from quantize.config.locations import CONF, RECIPES, shipped
 from quantize.config.recipe import Recipe
 from quantize.config.settings import ScoringSettings, Settings
@@ -85,7 +86,13 @@ def _validated(content: Json, origin: str) -> Settings:
     rules = content["recipe"].get("rules")
     if isinstance(rules, dict):  # recipe.rules.NAME=null deletes a rule, as it does in a file
         content["recipe"]["rules"] = {name: rule for name, rule in rules.items() if rule is not None}
-    return validate(Settings, content, origin)
+    files = validate(Settings, content, origin, quick=True).recipe_files
+    try:
+        return validate(Settings, content, origin)
+    except QuantizeError:
+        if files and not is_modelopt_recipe(files[0]):
+            load_recipe(files[0])  # if the unknown name is in the file, this raises the error that says so
+        raise
 
 
 @contextmanager

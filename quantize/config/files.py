@@ -114,9 +114,9 @@ def find_recipe(name: str, beside: Path | None = None) -> Path:
     )
 
 
-def load_recipe(name: str) -> Recipe:
+def load_recipe(name: str, *, quick: bool = False) -> Recipe:
     path = find_recipe(name)
-    return validate(Recipe, _inherit(path, ()), str(path))
+    return validate(Recipe, _inherit(path, ()), str(path), quick=quick)
 
 
 def recipe_files(name: str) -> list[str]:

@@ -1,16 +1,25 @@
-"""What a recipe may say."""
+"""What a recipe may say.
+
+`calibrators` is imported only where it is used. It imports torch, which a mistyped key should not have to wait for.
+"""
 
 import math
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, StrictBool, StrictInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ByteSize,
+    Field,
+    StrictBool,
+    StrictInt,
+    ValidationInfo,
+    model_validator,
+)
 
-from calibrators.formats import KV_CACHES, SCHEMES
-from calibrators.formats.elements import E4M3_MAX
-from calibrators.registry import names
-from quantize.config.base import Schema
+from quantize.config.base import QUICK, Schema
 from quantize.errors import suggest
 
 Role = Literal[
@@ -51,17 +60,29 @@ def _layer(entry: int | str) -> int | str:
 
 
 def _one_of(kind: str, choices: Callable[[], list[str]]) -> AfterValidator:
-    def check(name: str) -> str:
-        if name not in (known := choices()):
+    def check(name: str, info: ValidationInfo) -> str:
+        if info.context != QUICK and name not in (known := choices()):
             raise ValueError(f"unknown {kind} {name!r}; choose from {', '.join(known)}.{suggest(name, known)}")
         return name
 
     return AfterValidator(check)
 
 
-CalibratorName = Annotated[str, _one_of("calibrator", names)]
+def _calibrators() -> list[str]:
+    from calibrators.registry import names
+
+    return names()
+
+
+def _schemes() -> list[str]:
+    from calibrators.formats import SCHEMES
+
+    return [*SCHEMES]
+
+
+CalibratorName = Annotated[str, _one_of("calibrator", _calibrators)]
 Chain = Annotated[tuple[CalibratorName, ...], BeforeValidator(_listed), Field(min_length=1)]
-SchemeName = Annotated[str, _one_of("scheme", lambda: [*SCHEMES])]
+SchemeName = Annotated[str, _one_of("scheme", _schemes)]
 Layers = tuple[Annotated[StrictInt | str, AfterValidator(_layer)], ...]
 
 
@@ -72,7 +93,7 @@ class Rule(Schema):
     names: Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
     layers: Annotated[Layers, BeforeValidator(_listed), Field(min_length=1)] | None = None
     part: Part = "text"
-    scheme: Annotated[str, _one_of("scheme", lambda: [*SCHEMES, "none"])]
+    scheme: Annotated[str, _one_of("scheme", lambda: [*_schemes(), "none"])]
     bits: int | None = None
     group_size: int | None = None
     symmetric: StrictBool | None = None
@@ -149,7 +170,7 @@ class Recipe(Schema):
 
     def calibrator_options(self) -> dict[str, dict[str, Any]]:
         """Return each calibrator's options by its name."""
-        return self.model_dump(include=set(names()))
+        return self.model_dump(include=set(_calibrators()))
 
     @property
     def has_budget(self) -> bool:
@@ -161,10 +182,14 @@ class Recipe(Schema):
 
     @property
     def calibrates_kv(self) -> bool:
+        from calibrators.formats import KV_CACHES
+
         return self.kv_cache in KV_CACHES
 
     def kv_range(self, amax: float) -> float:
         """Return what the KV scale covers. With headroom the scale is a power of two, which no dtype rounds."""
+        from calibrators.formats.elements import E4M3_MAX
+
         if self.kv_headroom is None or not amax:
             return amax
         return E4M3_MAX * 2.0 ** max(math.ceil(math.log2(amax * self.kv_headroom / E4M3_MAX)), _LOWEST_FLOAT16_EXPONENT)

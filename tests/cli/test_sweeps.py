@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from quantize.cli import launch, main
+from quantize.cli import main, running
 from quantize.runs.workspace.machine import peak_memory, reset_peak_memory
 from tests.conftest import NO_STATE, SMALL
 
@@ -37,7 +37,7 @@ def stamps(tmp_path):
 
 
 def test_any_failure_spares_the_rest_and_a_second_sweep_does_only_that(sweep, tmp_path, monkeypatch):
-    execute = launch.execute
+    execute = running.execute
 
     def failing(settings, **options):
         if settings.recipe_name == "mxfp8":
@@ -45,7 +45,7 @@ def test_any_failure_spares_the_rest_and_a_second_sweep_does_only_that(sweep, tm
         return execute(settings, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(launch, "execute", failing)
+        patch.setattr(running, "execute", failing)
         status, out, log = sweep("recipe=mxfp8,nvfp4_w4a16", "seed=0,1", *SCORED)
     failure = "recipe=mxfp8 seed=0 failed: RuntimeError: out of memory"
     assert "recipe=mxfp8 seed=1 failed: SystemExit" in out

@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from quantize.cli.comparing import compare
+from quantize.cli import main
 from quantize.report.run_page import write_report
 from tests.report import records
 from tests.report.records import MARKUP
@@ -62,7 +62,7 @@ def test_a_runs_report_shows_every_part_and_markup_stays_text(tmp_path):
 def test_a_comparison_shows_its_chart_and_markup_stays_text(tmp_path):
     records.run_folder(tmp_path / "a", 1000, 0.2, recipe_name=MARKUP)
     records.run_folder(tmp_path / "b", 2000, 0.1)
-    compare([str(tmp_path)], False)
+    assert main(["compare", str(tmp_path)]) == 0
     found = opened(tmp_path / "report.html")
     assert len(found["widths"]) == 1 and f"1\t{MARKUP}\t*\t1.0 kB" in found["text"]
     assert "on the Pareto front" in found["labels"]

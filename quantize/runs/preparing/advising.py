@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from quantize.config.compose import run_settings
 from quantize.config.files import load_recipe
 from quantize.config.locations import RECIPES, shipped
 from quantize.config.settings import Settings
@@ -21,14 +20,11 @@ from quantize.serving.kv_cache import Cache
 from quantize.source.weights import Weights
 
 _MOST_OPTIONS = 6
-_KEYS = ("model", "revision", "base_model", "hardware", "context", "tp", "device", "trust_remote_code")
 _SEQUENCES = 4  # of the whole context, that a budget leaves memory for
 
 
-def advise(arguments: Sequence[str]) -> Json:
-    if odd := [word for word in arguments if word.partition("=")[0].lstrip("+") not in _KEYS]:
-        raise QuantizeError(f"`quantize advise` takes {', '.join(_KEYS)}, and not {odd[0]}.")
-    settings = run_settings(["recipe=auto", *arguments])
+def advise(settings: Settings, arguments: Sequence[str]) -> Json:
+    """`arguments` are the words that gave `settings`. The command that comes with each recipe repeats them."""
     if not settings.model or not (hardware := settings.served_on):
         raise QuantizeError("Name the model and the machine: quantize advise model=ID_OR_DIR hardware=h100:2")
     source = open_source(settings.model, settings.revision, settings.base_model)

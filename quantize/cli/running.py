@@ -1,0 +1,89 @@
+"""Makes a run or a sweep whose settings have been checked, and prints the result."""
+
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig
+
+from quantize.cli.comparing import check_out, present
+from quantize.cli.hydra_entry import call_hydra
+from quantize.cli.ledger import Ledger, Outcome, failures
+from quantize.cli.output import log_to_stderr, print_error
+from quantize.cli.translation import translate
+from quantize.config.arguments import quoted
+from quantize.config.compose import typed
+from quantize.config.settings import Settings
+from quantize.engine.ranks import launched_rank
+from quantize.errors import CheckError, QuantizeError
+from quantize.report.comparison import entry
+from quantize.report.summary import print_run
+from quantize.report.terminal import plain
+from quantize.runs.running import Run, execute
+from quantize.runs.workspace.shared_results import FOLDER, SHARD_HASHES, Shared
+
+_HYDRAS_RECORD = "multirun.yaml"
+
+
+def run(settings: Settings) -> None:
+    _summarise(execute(settings))
+
+
+def _summarise(run: Run) -> None:
+    if not launched_rank():
+        print_run(run.checkpoint, *run.records)
+    run.require_within_limit()
+
+
+def sweep(folder: Path, command: list[str]) -> int:
+    """Run a sweep and compare its runs. The exit status is that of the first run that failed."""
+    check_out(folder)
+    _check_hydras_record(folder / _HYDRAS_RECORD)
+    if not launched_rank():
+        Shared(folder / FOLDER).forget(SHARD_HASHES)
+    ledger, broken = Ledger(folder), []
+    try:
+        call_hydra(lambda config: _run_in_sweep(config, ledger), [f"hydra.sweep.dir={quoted(str(folder))}", *command])
+    except QuantizeError:  # Hydra could not compose the runs
+        raise
+    except Exception as error:  # a worker was killed, or the cluster refused the jobs
+        broken.append(f"The launcher failed, so runs may be missing or still going ({_describe(error)})")
+    finally:
+        outcomes = ledger.close()
+    for line in broken:
+        print_error(CheckError(line))
+    if outcomes and not launched_rank():
+        entries = [outcome.entry for outcome in outcomes if outcome.entry]
+        present(folder, entries, [*failures(outcomes, "failed"), *broken])
+    return next((outcome.status for outcome in outcomes if outcome.status), int(bool(broken)))
+
+
+def _check_hydras_record(path: Path) -> None:
+    """Hydra writes its settings into a sweep's folder, over whatever has that name."""
+    if path.is_symlink() or (path.exists() and not path.read_bytes().startswith(b"hydra:")):
+        raise QuantizeError(f"The sweep would replace {path}, which no sweep wrote. Choose another out.")
+
+
+def _run_in_sweep(config: DictConfig, ledger: Ledger) -> None:
+    """Make one run, and note how it ended. A launcher may call this in another process, or on another machine."""
+    hydra_config = HydraConfig.get()
+    outcome = partial(Outcome, int(hydra_config.job.num), list(hydra_config.overrides.task))
+    ledger.note(outcome(1, "it did not end. It may have been killed, for memory or for time."))
+    row = None
+    try:
+        with log_to_stderr():
+            run = execute(typed(config, translate), in_sweep=True)
+        row = entry(run.checkpoint.parent, *run.records)
+        _summarise(run)
+        ledger.note(outcome(0, entry=row))
+    except (QuantizeError, CheckError, OSError) as error:
+        ledger.note(outcome(print_error(error), str(error), row))
+    except (Exception, SystemExit) as error:  # a fault of ours, or of a user's own code
+        print(plain(traceback.format_exc()), file=sys.stderr)
+        ledger.note(outcome(1, _describe(error)))
+
+
+def _describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
