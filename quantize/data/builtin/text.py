@@ -7,7 +7,6 @@ from importlib import resources
 from quantize.data.builtin import problems
 from quantize.data.rows import Pool, Request, Row, rank
 
-BUILTIN_TOKENS = 51_000  # for calibration; it varies with the tokenizer
 _DOCUMENT_BREAK = re.compile(r"^%%\n", re.MULTILINE)
 _TURN = re.compile(r"^@(system|user|assistant)\n", re.MULTILINE)
 _WRITTEN_PER_GENERATED = 3

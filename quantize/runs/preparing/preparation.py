@@ -1,5 +1,6 @@
 """Turns settings into a job: the plan, with the defaults that depend on the machine and the model filled in."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -8,7 +9,6 @@ from pydantic import ByteSize
 
 from quantize import data
 from quantize.config.settings import Settings
-from quantize.data.builtin.text import BUILTIN_TOKENS
 from quantize.engine.compute import CPU, Compute
 from quantize.engine.cost.footprint import Footprint, estimate
 from quantize.engine.cost.operations import count_operations
@@ -26,6 +26,7 @@ from quantize.runs.preparing import self_data
 from quantize.runs.preparing.custom import CUSTOM_EXPORT, Custom, check_custom_settings, device_of, instantiate
 from quantize.runs.preparing.memory_fit import check_memory, peak_bytes
 from quantize.runs.preparing.preflight import check_model, require_decoder, unscored, without_meaningless_scores
+from quantize.runs.preparing.supply import shortfall_note, tokens_supplied
 from quantize.runs.workspace.batches import calibration_size
 from quantize.runs.workspace.machine import activation_limit, free_for_rank, pick_device
 from quantize.runs.workspace.shared_results import SHARD_HASHES, Shared
@@ -70,12 +71,27 @@ class Job:
         return Compute.named(self.settings.device, self.settings.compute_dtype)
 
     @cached_property
+    def calibration_tokens(self) -> int:
+        """About how many tokens calibration will get: those that it asks for, unless the data has fewer."""
+        return tokens_supplied(self.settings, self.plan.source.files)
+
+    @property
+    def as_supplied(self) -> Settings:
+        """The settings that costs are estimated from, with only as many calibration samples as the data can fill."""
+        if self.custom or not self.plan.needs_data:
+            return self.settings
+        calib, tokens = self.settings.calib, max(self.calibration_tokens, 1)
+        length = min(calib.seq_len or 1, tokens)
+        filled = calib.model_copy(update={"samples": math.ceil(tokens / length), "seq_len": length})
+        return self.settings.model_copy(update={"calib": filled})
+
+    @cached_property
     def activation_limit(self) -> int:
         """The bytes that activations may take. The default leaves enough for the rest of the run."""
         limit = activation_limit(self.settings, self.compute.device)
         if self.settings.memory_limit is not None:
             return limit
-        return max(0, min(limit, self._free - peak_bytes(self.plan, self.settings, 0, launched_ranks())))
+        return max(0, min(limit, self._free - peak_bytes(self.plan, self.as_supplied, 0, launched_ranks())))
 
     @cached_property
     def _free(self) -> int:
@@ -85,7 +101,7 @@ class Job:
         """Raise if the run cannot fit, and return a warning if it may not. A custom model is already in memory."""
         if self.custom:
             return []
-        return check_memory(self.plan, self.settings, self.activation_limit, launched_ranks(), self._free)
+        return check_memory(self.plan, self.as_supplied, self.activation_limit, launched_ranks(), self._free)
 
     @cached_property
     def deployment(self) -> Deployment | None:
@@ -110,11 +126,11 @@ class Job:
 
     def estimate_seconds(self) -> dict[str, float]:
         """Time the device, and return the seconds that each stage will take."""
-        return estimate_seconds(count_operations(self.plan, self.settings), self.compute, launched_ranks())
+        return estimate_seconds(count_operations(self.plan, self.as_supplied), self.compute, launched_ranks())
 
     @property
     def footprint(self) -> Footprint:
-        return estimate(self.plan, self.settings, self.activation_limit, launched_ranks())
+        return estimate(self.plan, self.as_supplied, self.activation_limit, launched_ranks())
 
 
 def check_settings(settings: Settings) -> None:
@@ -161,19 +177,8 @@ def rehearse(settings: Settings) -> Job:
         notes += ("transformers cannot run this model on text, so it cannot be scored. The run needs eval=none.",)
     if job.plan.needs_data:
         self_data.check(job.settings, job.plan.source)
-        notes += _builtin_shortfall(job.settings)
+        notes += shortfall_note(job.settings, job.calibration_tokens)
     return replace(job, plan=job.plan.noting(*notes, *job.check_hardware(refuse=False)))
-
-
-def _builtin_shortfall(settings: Settings) -> tuple[str, ...]:
-    """Warn if the built-in text is too short, as far as that is known without a tokenizer."""
-    asked = (settings.calib.samples or 0) * (settings.calib.seq_len or 0)
-    if asked <= BUILTIN_TOKENS or not all(task.builtin for task in settings.data.tasks.values()):
-        return ()
-    return (
-        f"The built-in text has about {BUILTIN_TOKENS:,} tokens, not the {asked:,} that calibration asks for. "
-        "Use data=production, data=self, or your own text with data=FILE.",
-    )
 
 
 def _compute_dtype(name: str, device: torch.device) -> str:
