@@ -92,6 +92,10 @@ def run_cases(folder: Path, path: Path, runs: dict[str, tuple[Case, str]]) -> No
             raise Stop(stops_pending.pop())
 
     sys.addaudithook(stop_at_third_layer)
+    with suppress(ImportError):  # a commit without it saves after every layer anyway
+        from quantize.engine.store import schedule
+
+        vars(schedule).update(clock=lambda: 0.0, LEAST_SECONDS=0)
     for number, (name, (case, way)) in enumerate(runs.items()):
         source, out = folder / case.model, path.with_suffix("") / str(number)
         overrides = [*COMMON, *case.overrides]

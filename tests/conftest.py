@@ -12,7 +12,7 @@ import transformers
 from hypothesis import HealthCheck, settings
 
 import quantize
-from tests import tiny
+from tests import saving, tiny
 
 pytest_plugins = ["tests.skips"]
 
@@ -37,6 +37,12 @@ def _remote_code_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _not_the_users_cache(tmp_path_factory):
     with mock.patch.dict(os.environ, QUANTIZE_CACHE=str(tmp_path_factory.mktemp("cache"))):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_clock():
+    with saving.after_every_layer():
         yield
 
 

@@ -16,13 +16,7 @@ from quantize.engine.passes.pause import Pass, Stream
 from quantize.engine.passes.streams import run_unit
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
-from quantize.engine.store.checkpoint import (
-    ActivationCheckpoint,
-    CannotResumeError,
-    are_intact,
-    files,
-    write_with_hashes,
-)
+from quantize.engine.store.checkpoint import ActivationCheckpoint, CannotResumeError, are_intact
 from quantize.jsonfile import read_sealed
 from quantize.progress import log
 from quantize.source.weights import Weights
@@ -79,8 +73,8 @@ def _run_layers(forwards: Forwards, on_layer: Callable[[], None], memo: Path | N
 
 
 def _keep(checkpoint: ActivationCheckpoint, memo: Path) -> None:
-    folder, positions = checkpoint.folder, checkpoint.positions
-    write_with_hashes(folder / _POSITIONS, {"marks": positions}, folder, files(positions))
+    folder = checkpoint.folder
+    checkpoint.seal(_POSITIONS)
     try:
         folder.rename(memo)
     except OSError:  # another run was first

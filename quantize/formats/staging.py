@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from calibrators import Quantized
@@ -13,6 +14,8 @@ from quantize.source.files import Files
 from quantize.source.matrices import Matrix, natural
 from quantize.source.tensors import DTYPE_CODES, DTYPES, Lazy, Stored, raw
 
+_HELD_BYTES = 2**28  # of a GPU's results, which then leave it together, so that it is not waited for after each
+
 
 class StagingWriter:
     """Implements the engine's `TensorWriter`: appends an export's tensors to files, and remembers where each lies."""
@@ -22,6 +25,8 @@ class StagingWriter:
         self._export, self._files = export, Files(str(folder), {})
         self._tensors: dict[str, Lazy] = {}
         self._file, self._index = "tensors.bin", Json()
+        self._held: dict[str, Tensor] = {}
+        self._held_bytes = 0
 
     def weight(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> None:
         self._append(self._export.weight_tensors(matrix, choice, quantized))
@@ -36,9 +41,11 @@ class StagingWriter:
         self._append(self._export.kv_tensors(block, keys, values))
 
     def write_to(self, file: str) -> None:
+        self._flush()
         self._file = file
 
     def take_index(self) -> Json:
+        self._flush()
         index, self._index = self._index, {}
         return index
 
@@ -48,6 +55,7 @@ class StagingWriter:
 
     def tensors(self, plan: Plan) -> dict[str, Lazy]:
         """Return all that the checkpoint holds, in an order that does not depend on the order of the work."""
+        self._flush()
         source = plan.source
         tensors = {
             name: source.tensors[name] for name, fate in plan.fates.items() if fate.kind in ("copied", "converted")
@@ -56,10 +64,31 @@ class StagingWriter:
         return {name: tensors[name] for name in sorted(tensors, key=natural)}
 
     def _append(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            self._held.pop(name, None)
+            if not tensor.is_cpu:
+                self._held[name] = tensor.clone(memory_format=torch.contiguous_format)
+                self._held_bytes += tensor.nbytes
+        self._write({name: tensor for name, tensor in tensors.items() if tensor.is_cpu})
+        if self._held_bytes > _HELD_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        # The widest types go first, so that each tensor starts at a multiple of its own size.
+        held = sorted(self._held.items(), key=lambda item: -item[1].itemsize)
+        self._held, self._held_bytes = {}, 0
+        if held:
+            joined = torch.cat([tensor.view(-1).view(torch.uint8) for _, tensor in held]).cpu()
+            parts = zip(held, joined.split([tensor.nbytes for _, tensor in held]), strict=True)
+            self._write({name: part.view(tensor.dtype).view(tensor.shape) for (name, tensor), part in parts})
+
+    def _write(self, tensors: Mapping[str, Tensor]) -> None:
+        if not tensors:
+            return
         index = {}
         with self._files.path(self._file).open("ab") as file:
             for name, tensor in tensors.items():
                 index[name] = (self._file, file.tell(), DTYPE_CODES[tensor.dtype], tuple(tensor.shape))
-                file.write(raw(tensor.cpu()))
+                file.write(raw(tensor))
         self._index |= index
         self.adopt(index)

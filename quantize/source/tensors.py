@@ -144,24 +144,48 @@ def read_as(tensor: Lazy, dtype: torch.dtype, device: torch.device, rows: torch.
     for chunk in chunks(tensor):
         stop = start + len(chunk)
         if rows is None:
-            values[start:stop] = chunk
+            values[start:stop] = moved(chunk, device)
         else:
             wanted = rows[(rows >= start) & (rows < stop)]
-            values[wanted.to(device)] = chunk[wanted - start].to(device, dtype)
+            values[moved(wanted, device)] = moved(chunk[wanted - start], device).to(dtype)
         start = stop
     return values
 
 
+def moved(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return the values on a device. A GPU gets the host's through small pinned pieces, and is not waited for."""
+    if not values.is_cpu or device.type != "cuda":
+        return values.to(device)
+    there, count = torch.empty(values.shape, dtype=values.dtype, device=device), CHUNK_BYTES // values.itemsize
+    for piece, part in zip(there.view(-1).split(count), values.reshape(-1).split(count), strict=True):
+        piece.copy_(part.pin_memory(), non_blocking=True)
+    return there
+
+
 def peak(values: torch.Tensor) -> float:
     """Return the largest magnitude, or NaN if there is one."""
+    return peak_tensor(values).item()
+
+
+def peak_tensor(values: torch.Tensor) -> torch.Tensor:
+    """Return `peak` as a tensor beside the values, so that a GPU is not waited for."""
     if values.numel() == 0:
-        return 0.0
+        return torch.zeros((), device=values.device)
     if values.dtype == torch.float8_e4m3fn:  # torch has no reductions for it, but its codes are ordered
-        return (values.view(torch.uint8) & 0x7F).max().view(values.dtype).float().item()
+        return (values.view(torch.uint8) & 0x7F).max().view(values.dtype).float()
     if values.dtype in (torch.bfloat16, torch.float16):  # likewise, and much faster as integers
-        return (values.view(torch.int16) & 0x7FFF).max().view(values.dtype).item()
+        return (values.view(torch.int16) & 0x7FFF).max().view(values.dtype).float()
     low, high = torch.aminmax(values.float() if values.itemsize == 1 else values)
-    return torch.maximum(-low, high).item()
+    return torch.maximum(-low, high)
+
+
+def numbers(scalars: Sequence[torch.Tensor]) -> list[float]:
+    """Return the values of tensors that hold one number each. A GPU is waited for once, however many they are."""
+    found: dict[int, float] = {}
+    for device in {scalar.device for scalar in scalars}:
+        places = [place for place, scalar in enumerate(scalars) if scalar.device == device]
+        found.update(zip(places, torch.stack([scalars[place] for place in places]).tolist(), strict=True))
+    return [found[place] for place in range(len(scalars))]
 
 
 def larger(a: float, b: float) -> float:

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
@@ -17,7 +17,7 @@ from quantize.jsonfile import Json, read_json
 from quantize.source.derived import CPU, Derived, Encoded, Fetched, ReadPart
 from quantize.source.files import Files
 from quantize.source.matrices import Matrix, find_matrices, kv_owners, layer_count
-from quantize.source.tensors import Computed, Lazy, Stored, nbytes
+from quantize.source.tensors import Computed, Lazy, Stored, moved, nbytes
 
 # transformers builds a module or an entry of a table for each, whatever the shards hold.
 _MOST = {
@@ -164,6 +164,11 @@ class Weights:
         return sum(4 * math.prod(t.shape) if isinstance(t, Encoded) else nbytes(t) for t in self.tensors.values())
 
     @property
+    def is_rolling(self) -> bool:
+        """Tell whether its shards are fetched as they are needed, and deleted afterwards."""
+        return getattr(self.files.origins[-1], "window", None) is not None
+
+    @property
     def shards(self) -> list[str]:
         return sorted({tensor.file for tensor in self.stored.values()})
 
@@ -197,7 +202,7 @@ def fetch(tensor: Lazy, rows: slice | None = None) -> Fetched:
     if isinstance(tensor, Derived):
         return tensor.fetch(rows)
     if isinstance(tensor, Stored):
-        return tensor.read(rows).to
+        return partial(moved, tensor.read(rows))
     return lambda device: tensor.read(rows).to(device)
 
 

@@ -21,10 +21,10 @@ def test_a_run_that_is_killed_before_it_commits_a_layer_resumes_to_the_same_byte
         return quantize.run("nvfp4_gptq", source, out=tmp_path / name, overrides=overrides).manifest
 
     def run_until_killed(commit=journal._commit):
-        def commit_or_die(folder, name, rank, entry):
-            if entry["layer"] == 1:  # its tensors are on the disk, and its entry is not
+        def commit_or_die(folder, name, rank, entry, *rest):
+            if entry["layers"] == [1]:  # its tensors are on the disk, and its entry is not
                 os.kill(os.getpid(), signal.SIGKILL)
-            commit(folder, name, rank, entry)
+            commit(folder, name, rank, entry, *rest)
 
         journal._commit = commit_or_die
         run("killed")

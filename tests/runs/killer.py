@@ -13,6 +13,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import quantize
+from tests import saving
 
 EVENTS = {"open", "os.rename", "os.remove", "os.mkdir", "os.rmdir", "shutil.rmtree"}
 state = {"out": None, "seen": 0, "fatal": None, "layers": []}
@@ -40,6 +41,7 @@ def outcome(done):
 
 def main(cases, folder):
     sys.addaudithook(watch)
+    saving.after_every_layer().start()
     results = []
     for number, case in enumerate(cases):
         whole = outcome(run(case, folder / f"{number}"))

@@ -17,6 +17,7 @@ from quantize.evaluation import verification
 from quantize.formats.containers import Safetensors
 from quantize.formats.staging import StagingWriter
 from quantize.source import scan
+from tests import saving
 
 RANK, store = int(os.environ["RANK"]), StagingWriter.weight
 COUNTS = Counter()
@@ -60,6 +61,7 @@ if __name__ == "__main__":
     folder, *runs, last = Path(sys.argv[1]), *json.loads(sys.argv[2])
     errors, counts = {}, {}
     count_everything()
+    saving.after_every_layer().start()
     for name, arguments in runs:
         StagingWriter.weight = failing(refuse) if name == "refused" else store
         try:

@@ -3,10 +3,9 @@
 The gating function, biases and norms are the transformers module's own; only the matrix products are done here.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,9 +14,7 @@ from torch import Tensor
 
 from quantize.engine.compute import tf32
 from quantize.engine.model.kinds import ModelKind
-from quantize.source.derived import Fetched
 from quantize.source.matrices import Matrix
-from quantize.source.weights import Weights
 
 Projections = Mapping[str | None, Matrix]  # one expert's gate (if it has one), up and down
 Read = Callable[[Matrix], Tensor]
@@ -93,22 +90,3 @@ def linear(weight: Read, hook: Callable[[str, Tensor], Tensor] = lambda matrix, 
         return F.linear(hook(matrix.name, x), converted[matrix.name])
 
     return product
-
-
-def read_ahead(
-    weights: Weights, block: ExpertBlock, indices: Sequence[int], device: torch.device
-) -> Iterator[tuple[int, Read]]:
-    """Yield each expert with a reader that holds its weights, while a thread reads the next one's from the disk."""
-
-    def load(index: int) -> dict[Matrix, Fetched]:
-        return {matrix: weights.fetch(matrix) for matrix in block.experts[index].values()}
-
-    with ThreadPoolExecutor(1) as pool:
-        coming = [pool.submit(load, index) for index in indices[:1]]
-        for position, index in enumerate(indices):
-            fetched = coming.pop().result()
-            coming += [pool.submit(load, following) for following in indices[position + 1 : position + 2]]
-            read = cache(lambda matrix, fetched=fetched: fetched.pop(matrix)(device))
-            yield index, read
-            fetched.clear()
-            read.cache_clear()

@@ -53,13 +53,20 @@ class MetaModel:
         self._check()
         self.clear(self.bindings)
 
-    def fill(self, bindings: Iterable[Binding], rows: torch.Tensor | None = None) -> None:
-        """Load the bindings' tensors. Of an embedding table only `rows` are read, and the rest takes no memory."""
+    def fill(
+        self,
+        bindings: Iterable[Binding],
+        rows: torch.Tensor | None = None,
+        at_hand: Mapping[str, torch.Tensor] | None = None,
+    ) -> None:
+        """Load the bindings' tensors. Of an embedding table only `rows` are read, and the rest takes no memory.
+
+        `at_hand` has what `read_plain` has given already, by the binding's target.
+        """
         for binding in bindings:
-            tensor = self.weights.tensors[binding.source]
-            if binding.converter is None and isinstance(tensor, Stored) and len(tensor.shape) == 2:
+            if self.is_plain(binding):
                 (name,) = binding.targets
-                assign(self.model, name, read_as(tensor, self._slots[name][1], self.device, rows))
+                assign(self.model, name, at_hand[name] if at_hand else self.read_plain(binding, rows))
                 continue
             for name, values in binding.read(self.weights, self.model, self.device).items():
                 shape, dtype = self._slots[name]
@@ -68,6 +75,15 @@ class MetaModel:
                 if values.shape != shape:
                     raise self._mismatch(f"{name} should be {list(shape)}, but its tensors give {list(values.shape)}")
                 assign(self.model, name, values.to(self.device, dtype))
+
+    def is_plain(self, binding: Binding) -> bool:
+        """Tell whether a binding's one tensor is loaded as it is stored, with no arithmetic but a change of dtype."""
+        tensor = self.weights.tensors[binding.source]
+        return binding.converter is None and isinstance(tensor, Stored) and len(tensor.shape) > 0
+
+    def read_plain(self, binding: Binding, rows: torch.Tensor | None = None) -> torch.Tensor:
+        tensor, (_, dtype) = self.weights.tensors[binding.source], self._slots[binding.targets[0]]
+        return read_as(tensor, dtype, self.device, rows if len(tensor.shape) == 2 else None)
 
     def clear(self, bindings: Iterable[Binding]) -> None:
         """Leave one NaN in each place. A meta tensor would misreport the device, and some operations accept it."""

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from quantize import heap
 from quantize.data import Batch
+from quantize.engine.model.ahead import UnitAhead
 from quantize.engine.model.architecture import forward_replaced, model_errors
 from quantize.engine.model.hooks import Hooks, Switch
 from quantize.engine.model.meta_model import MetaModel
@@ -22,7 +24,7 @@ from quantize.engine.store.activations import ActivationStore
 from quantize.engine.store.checkpoint import ActivationCheckpoint, CannotResumeError
 from quantize.errors import is_full_disk
 from quantize.progress import at_layer
-from quantize.source.tensors import Stored, read_as
+from quantize.source.tensors import Stored, moved, read_as
 from quantize.source.weights import Weights
 
 _SKIPPED = "the output that stands in for those of skipped layers"
@@ -41,14 +43,16 @@ class Forwards:
         """Start the passes of a model that `switch` hooks. `hooks` gives a pass's, or for None the experts'."""
         self.meta_model, self.batches, self.store, self.ranks = meta_model, batches, store, ranks
         self.switch, self.hooks = switch, hooks
-        self.checkpoint: ActivationCheckpoint | None = None  # if set, each decoder layer's outputs are kept in it
+        self.checkpoint: ActivationCheckpoint | None = None  # if set, it gets the decoder layers' outputs that it wants
         model = meta_model.model
         self._table, self._head = meta_model.table, meta_model.head
         units = [self._table, *meta_model.towers, *meta_model.layers, self._head]
         self._bindings, self._depths = meta_model.bindings_by_unit(units), Counter[Pass]()
+        self._following = dict(pairwise([*meta_model.towers, *meta_model.layers]))
         meta_model.fill(self._bindings[None])
         store.shared = partial(_not_of_a_pass, model, batches)
         forwards = {key: partial(_forward, model, batch, meta_model.device) for key, batch in batches.items()}
+        self._ahead = UnitAhead(meta_model)
         self.paused = PausedForwards(forwards, units, store, ranks, lambda key: switch.to(hooks(key)))
 
     def units(self, resume: Callable[[], None] = lambda: None) -> Iterator[tuple[nn.Module, list[Pass]]]:
@@ -62,6 +66,8 @@ class Forwards:
                 resume()
                 continue
             with self.loaded(unit, self._rows_looked_up(keys) if unit is self._table else None):
+                if following := self._following.get(unit):
+                    self._ahead.start(self._bindings[following])
                 yield unit, keys
 
     @contextmanager
@@ -69,7 +75,7 @@ class Forwards:
         layers = self.meta_model.layers
         at_layer(layers.index(unit) if unit in layers else None, len(layers))
         release_shards(self.meta_model.weights, self.ranks)
-        self.meta_model.fill(self._bindings[unit], rows)
+        self.meta_model.fill(self._bindings[unit], rows, self._ahead.take(self._bindings[unit]))
         try:
             yield
         finally:
@@ -82,14 +88,17 @@ class Forwards:
         self.meta_model.kind.restore_side_state(call.arguments, side_state)
         is_layer = call.module in self.meta_model.layers
         self._depths[key] += is_layer
-        if self.checkpoint is None or not is_layer:
+        if self.checkpoint and is_layer:
+            self.checkpoint.behind.add(key.name)
+        if not (self.checkpoint and is_layer and self.checkpoint.is_wanted):
             self.paused.answer(key, output)
             return
         shared = {place: dict(state) for place, state in side_state.items() if isinstance(state, MutableMapping)}
-        self.checkpoint.save(key.name, self._depths[key], (output, shared))
-        self.paused.answer(key, output)
-        with self._next_arguments(key) as arguments:
-            self.checkpoint.mark(key.name, self._depths[key], arguments)
+        self.checkpoint.save(key.name, self._depths[key], (output, shared), self.store)
+        with self.store.borrow(key):  # so that nothing is offloaded between the two
+            self.paused.answer(key, output)
+            with self._next_arguments(key) as arguments:
+                self.checkpoint.mark(key.name, self._depths[key], arguments)
 
     def skip_to(self, checkpoint: ActivationCheckpoint) -> None:
         """Take the passes, which must wait at their first layer, to where the checkpoint's passes were."""
@@ -148,6 +157,7 @@ class Forwards:
         return lambda sample, positions: whole[sample, positions]
 
     def close(self) -> None:
+        self._ahead.close()
         self.paused.close()
         self.store.close()
 
@@ -178,7 +188,7 @@ def release_shards(weights: Weights, ranks: Communicator) -> None:
 
 def _forward(model: Any, batch: Batch, device: torch.device) -> Tensor:
     with model_errors():
-        return model(**{key: value.to(device) for key, value in batch.inputs.items()}, use_cache=False).logits
+        return model(**{key: moved(value, device) for key, value in batch.inputs.items()}, use_cache=False).logits
 
 
 def _not_of_a_pass(model: nn.Module, batches: Mapping[Pass, Batch]) -> Iterator[Tensor]:

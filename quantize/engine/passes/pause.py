@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -127,6 +128,10 @@ class PausedForwards:
             if not isinstance(module.forward, _Pausable):
                 module.forward = _Pausable(module)
         self._passes = {key: _Running(forward) for key, forward in forwards.items()}
+        self._following: dict[Pass, Pass] = {}  # a stream's batches take turns, again and again
+        for stream in Stream:
+            keys = sorted(key for key in forwards if key.stream == stream)
+            self._following.update(pairwise([*keys, *keys[:1]]))
         self.waiting: dict[Pass, Call] = {}
         self.results: dict[Pass, Any] = {}
         for key, running in self._passes.items():
@@ -151,9 +156,9 @@ class PausedForwards:
     def borrow(self, key: Pass) -> Iterator[Call]:
         """Bring a call's tensors into memory: all of the pass's, if an argument is an object that may lead to any."""
         call = self.waiting[key]
-        plain = Tensor | tuple | list | Mapping | int | float | str | None
-        is_plain = all(isinstance(argument, plain) for argument in call.arguments)
-        with self._store.borrow(key, call.arguments) if is_plain else self._store.borrow(key):
+        with self._store.borrow(key, *_needed(call)):
+            if following := self.waiting.get(self._following[key]):
+                self._store.prefetch(self._following[key], *_needed(following))
             yield call
 
     def answer(self, key: Pass, output: Any) -> None:
@@ -172,7 +177,14 @@ class PausedForwards:
     def _resume(self, key: Pass, *output: Any) -> None:
         running = self._passes[key]
         with self._store.borrow(key), self._around(key), running.modes.applied():
+            self._store.prefetch(self._following[key])
             value = running.switch(*output)
             running.modes = Modes.now()
             (self.results if running.dead else self.waiting)[key] = value
             self._store.put(key, list(running.tensors()))
+
+
+def _needed(call: Call) -> tuple[Any, ...]:
+    """Return the `part` of its pass that a call needs from the store, or nothing if it may need all."""
+    plain = Tensor | tuple | list | Mapping | int | float | str | None
+    return (call.arguments,) if all(isinstance(argument, plain) for argument in call.arguments) else ()

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from quantize.engine.model.experts import ExpertBlock, Product, Read, linear, read_ahead
+from quantize.engine.model.ahead import read_ahead
+from quantize.engine.model.experts import ExpertBlock, Product, Read, linear
 from quantize.engine.model.hooks import Hooks, Switch
 from quantize.engine.model.kinds import Routing
 from quantize.engine.passes.dispatch import ExpertBatch, TokenDispatch
@@ -109,8 +111,9 @@ class StreamInUnit:
         """Let the passes go on with the unit's outputs. The stream must be finished."""
         store = self._forwards.store
         self.dispatches.clear()
-        for key in self.keys:
+        for key, following in zip_longest(self.keys, self.keys[1:]):
             with store.borrow((key, Finished)) as finished:
+                store.prefetch((following, Finished))
                 self._forwards.answer(key, *finished)
                 store.drop((key, Finished))
 

@@ -1,12 +1,14 @@
 """Owns the activations between layers, and keeps them within a memory limit by offloading what is not in use.
 
 A model's paused `forward` refers to its tensors too, so an offloaded tensor is emptied in place and filled again later.
-Reading one without `borrow` raises. Each is written once, unless it changes.
+Reading one without `borrow` raises. Each is written once, unless it changes. Copies between a GPU and the host run
+beside the computing, and `prefetch` starts them before they are needed.
 """
 
 import math
 import tempfile
 import weakref
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,11 +19,22 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from quantize.engine.copies import Arriving
+from quantize.engine.store.host import HostCopy, HostMemory
 from quantize.engine.store.rows import Rows
-from quantize.source.tensors import raw
+from quantize.source.tensors import moved, raw
 
 _SMALLEST = 1024  # values; a tensor with fewer is not worth a file
 _ALL = object()
+_PREFETCHES = 4  # that are kept until they are borrowed: for each of two streams, its pass and one other value
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A snapshot is a copy of a tensor, which another thread may read while the tensor changes or goes."""
+
+    read: Callable[[], Tensor]  # gives it on the CPU
+    is_counted: bool  # in the host's limit
 
 
 @dataclass(eq=False)
@@ -33,7 +46,8 @@ class _Buffer:
     views: dict[int, Tensor] = field(default_factory=dict)
     keys: set[Hashable] = field(default_factory=set)
     borrowers: int = 0
-    copy: Tensor | Path | None = None  # on the host, or on the disk
+    copy: HostCopy | Path | None = None
+    arriving: Arriving | None = None  # the copy, on its way back
     versions: list[int] | None = None  # of the views, when they last equalled the copy
     geometry: list[tuple[int, torch.Size, tuple[int, ...]]] | None = None  # while it is offloaded
 
@@ -41,7 +55,7 @@ class _Buffer:
 class ActivationStore:
     def __init__(self, limit: float = math.inf, folder: Path | None = None, host_limit: float = 0) -> None:
         """Offload what exceeds `limit`: from a GPU to the host, up to `host_limit`, and otherwise to `folder`."""
-        self.limit, self._folder, self._host_free = limit, folder, host_limit
+        self.limit, self._folder, self._host = limit, folder, HostMemory(host_limit)
         self.spilled = 0  # bytes written so far
         # Tensors that others may read at any time, such as the model's own. They are never offloaded.
         self.shared: Callable[[], Iterable[Tensor]] = tuple
@@ -50,6 +64,7 @@ class ActivationStore:
         self._resident: dict[int, _Buffer] = {}  # by storage, the latest used last
         self._cache: dict[Hashable, tuple[Any, list[int], int]] = {}
         self._used = 0
+        self._prefetched: deque[list[_Buffer]] = deque()
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def put(self, key: Hashable, value: Any) -> None:
@@ -66,9 +81,7 @@ class ActivationStore:
     @contextmanager
     def borrow(self, key: Hashable, part: Any = _ALL) -> Iterator[Any]:
         """Yield the key's value, and hold it in memory meanwhile. Given a `part` of it, hold only that."""
-        value, buffers = self._values[key]
-        if part is not _ALL:
-            buffers = buffers & {self._by_view.get(id(tensor)) for tensor in tensors_in(part)}
+        value, buffers = self._values[key][0], self._buffers(key, part)
         for buffer in buffers:
             buffer.borrowers += 1
         try:
@@ -80,6 +93,29 @@ class ActivationStore:
             for buffer in buffers:
                 buffer.borrowers -= 1
         self._free_memory()
+
+    def prefetch(self, key: Hashable, part: Any = _ALL) -> None:
+        """Start to copy back from the host what `borrow` will soon be asked for. The limit does not count it yet."""
+        started = []
+        for buffer in self._buffers(key, part) if key in self._values else ():
+            if buffer.geometry and isinstance(buffer.copy, HostCopy) and not buffer.arriving:
+                buffer.arriving = buffer.copy.bring()
+                started.append(buffer)
+        if started:
+            earlier = (
+                [buffer for buffer in some if buffer.arriving and buffer not in started] for some in self._prefetched
+            )
+            self._prefetched = deque([*filter(None, earlier), started])
+            for unused in self._prefetched.popleft() if len(self._prefetched) > _PREFETCHES else ():
+                unused.arriving = None
+
+    def snapshot(self, tensor: Tensor) -> Snapshot:
+        """Copy a tensor to the host. A GPU is not waited for while half of the host's limit is free."""
+        own, dtype, shape = tensor.detach().clone(memory_format=torch.contiguous_format), tensor.dtype, tensor.shape
+        if (copy := self._host.copy_of(own.nbytes, own.device, leaving=self._host.limit / 2)) is None:
+            return Snapshot(own.cpu().detach, is_counted=False)
+        copy.write(own.view(-1).view(torch.uint8))
+        return Snapshot(lambda: copy.read().view(dtype).view(shape), is_counted=True)
 
     def drop(self, key: Hashable) -> None:
         self._release(key, self._values.pop(key, (None, set()))[1])
@@ -105,13 +141,16 @@ class ActivationStore:
         size = math.prod(shape) * dtype.itemsize
         if not size or self._free_memory(size):
             return self._counted(Rows(torch.zeros(shape, dtype=dtype, device=device), device), size)
-        if (on_host := self._on_host(shape, dtype, device)) is not None:
+        if (on_host := self._host.empty(shape, dtype, device)) is not None:
             return Rows(on_host.zero_(), device)
         self.spilled += size
         return Rows.in_file(self._file(), shape, dtype, device)
 
-    def concatenate(self, parts: Iterable[Tensor], empty: Tensor) -> Rows:
-        """Join the parts, taking one at a time. All are offloaded once one does not fit. `empty` is `[0, width]`."""
+    def concatenate(self, parts: Iterable[Tensor], empty: Tensor, spare: int = 0) -> Rows:
+        """Join the parts, taking one at a time. `empty` is `[0, width]`.
+
+        All are offloaded once one does not fit with `spare` more bytes for each of their values.
+        """
         held, file, count, size, is_on_device = [empty], None, 0, 0, True
         try:
             for part in parts:
@@ -119,12 +158,12 @@ class ActivationStore:
                 count += len(part)
                 if is_on_device:
                     size, self._used = size + part.nbytes, self._used + part.nbytes
-                    if part.numel() and not self._free_memory():
+                    if part.numel() and not self._free_memory(spare * count * empty.shape[1]):
                         is_on_device, size, self._used = False, 0, self._used - size
                 if not is_on_device:
                     held = [rows.cpu() for rows in held]
                     # Joining them takes their memory twice.
-                    if not file and (empty.is_cpu or 2 * sum(rows.nbytes for rows in held) > self._host_free):
+                    if not file and (empty.is_cpu or 2 * sum(rows.nbytes for rows in held) > self._host.untaken):
                         file = self._file()
                 while file and held:
                     self.spilled += file.write(raw(held.pop(0)))
@@ -135,7 +174,7 @@ class ActivationStore:
             return Rows.in_file(file, shape, empty.dtype, empty.device)
         if is_on_device:
             return self._counted(Rows(torch.cat(held), empty.device), size)
-        return Rows(torch.cat(held, out=self._on_host(shape, empty.dtype, empty.device)), empty.device)
+        return Rows(torch.cat(held, out=self._host.empty(shape, empty.dtype, empty.device)), empty.device)
 
     def close(self) -> None:
         self.clear_cache()
@@ -144,6 +183,10 @@ class ActivationStore:
         if self._scratch:
             self._scratch.cleanup()
             self._scratch = None
+
+    def _buffers(self, key: Hashable, part: Any) -> set[_Buffer]:
+        buffers = self._values[key][1]
+        return buffers if part is _ALL else buffers & {self._by_view.get(id(tensor)) for tensor in tensors_in(part)}
 
     def _counted(self, rows: Rows, size: int) -> Rows:
         self._used += size
@@ -184,7 +227,7 @@ class ActivationStore:
             del self._by_view[view]
         if isinstance(buffer.copy, Path):
             buffer.copy.unlink(missing_ok=True)
-        buffer.views, buffer.geometry, buffer.copy = {}, None, None
+        buffer.views, buffer.geometry, buffer.copy, buffer.arriving = {}, None, None, None
 
     def _free_memory(self, wanted: int = 0) -> bool:
         """Offload until `wanted` bytes fit, and say if they do. Batches take turns, so the last one used goes first."""
@@ -203,12 +246,12 @@ class ActivationStore:
         if buffer.versions != [view._version for view in views]:
             whole = torch.empty(0, dtype=torch.uint8, device=buffer.device).set_(views[0].untyped_storage())
             if buffer.copy is None:
-                on_host = self._on_host(whole.shape, whole.dtype, buffer.device)
-                buffer.copy = self._scratch_folder() / str(id(buffer)) if on_host is None else on_host
+                on_host = self._host.copy_of(buffer.nbytes, buffer.device)
+                buffer.copy = on_host or self._scratch_folder() / str(id(buffer))
             if isinstance(buffer.copy, Path):
                 self.spilled += buffer.copy.write_bytes(raw(whole.cpu()))
             else:
-                buffer.copy.copy_(whole)
+                buffer.copy.write(whole)
         self._used -= self._resident.pop(_storage_of(buffer)).nbytes
         buffer.geometry = [(int(view.storage_offset()), view.shape, view.stride()) for view in views]
         for view in views:
@@ -216,8 +259,11 @@ class ActivationStore:
 
     def _load(self, buffer: _Buffer) -> None:
         if buffer.geometry and buffer.copy is not None:
-            whole = _read(buffer.copy, buffer.nbytes) if isinstance(buffer.copy, Path) else buffer.copy
-            storage = whole.to(buffer.device).untyped_storage()
+            if isinstance(buffer.copy, Path):
+                whole = moved(_read(buffer.copy, buffer.nbytes), buffer.device)
+            else:
+                whole, buffer.arriving = (buffer.arriving or buffer.copy.bring()).take(), None
+            storage = whole.untyped_storage()
             for view, geometry in zip(buffer.views.values(), buffer.geometry, strict=True):
                 view.set_(storage, *geometry)
             buffer.geometry, buffer.versions = None, [view._version for view in buffer.views.values()]
@@ -225,18 +271,6 @@ class ActivationStore:
         if buffer.views:
             self._resident.pop(_storage_of(buffer), None)
             self._resident[_storage_of(buffer)] = buffer
-
-    def _on_host(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor | None:
-        size = math.prod(shape) * dtype.itemsize
-        if device.type == "cpu" or size > self._host_free:
-            return None
-        self._host_free -= size
-        values = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=torch.cuda.is_available())
-        weakref.finalize(values, self._give_back_on_host, size)
-        return values
-
-    def _give_back_on_host(self, size: int) -> None:
-        self._host_free += size
 
     def _file(self) -> IO[bytes]:
         return tempfile.TemporaryFile(dir=self._scratch_folder())

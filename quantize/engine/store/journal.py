@@ -1,11 +1,13 @@
 """Keeps finished layers on disk, so that a run that was stopped can go on from the last.
 
-Each rank writes an entry for each layer, with the hashes of the files that it names. A layer is finished when all its
-entries exist. What lies outside the decoder's layers (embeddings, vision towers, the head) is always redone.
+Layers are recorded in *steps*. Where the model is run, a step ends when the activations are saved, which the clock
+decides; otherwise each layer is one. Each rank writes an entry for each step, with the hashes of the files that it
+names, and a step is finished when all its entries exist. What lies outside the decoder's layers (embeddings, vision
+towers, the head) is always redone.
 """
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -14,9 +16,9 @@ from pathlib import Path
 
 from quantize.engine.ranks import Communicator
 from quantize.engine.record import ModuleRecord, Record, TensorWriter
-from quantize.engine.store.checkpoint import ActivationCheckpoint, are_intact, files, write_with_hashes
+from quantize.engine.store.checkpoint import ActivationCheckpoint, are_intact, files, flushed
 from quantize.engine.store.observers import Observers
-from quantize.jsonfile import Json, read_sealed
+from quantize.jsonfile import Json, read_sealed, write_sealed
 from quantize.progress import log
 
 _REST, _PASSES = "rest", "passes"
@@ -41,8 +43,10 @@ class Journal:
         self._written: Future[None] | None = None
         positions = _latest_positions(self._steps)
         self.checkpoint = ActivationCheckpoint(folder / _PASSES, positions) if folder else None
-        self._checkpoint_files = [set(), files(positions)]
-        record.resumed_layers = len({entries[0]["layer"] for entries in self._steps})
+        self._saved_files = files(positions)
+        self._entry = _empty_entry()  # this rank's, for the step that is under way
+        self._has_passes = False
+        record.resumed_layers = len({layer for entries in self._steps for layer in entries[0]["layers"]})
         self._write_to(_REST)
 
     def finished_matrices(self) -> list[str]:
@@ -67,34 +71,68 @@ class Journal:
         self._write_to(name)
         yield
         self._observers.pool()
-        entry = {
-            "layer": layer,
-            "ranks": ranks.size,
+        news = {
             "tensors": self._writer.take_index(),
             "modules": {key: asdict(module) for key, module in islice(record.modules.items(), modules, None)},
             "rescaled": record.rescaled[rescaled:],
-            "marks": dict(self.checkpoint.positions) if self.checkpoint else {},
         }
-        changes = self._observers.changes()
+        checkpoint, changes = self.checkpoint, self._observers.changes()
+        # A pass that has left this layer out may not have been saved since the one before.
+        is_saved = checkpoint is not None and (not self._has_passes or (checkpoint.is_wanted and not checkpoint.behind))
+        marks = checkpoint.marks() if checkpoint and is_saved and layer is not None else {}
         self._wait()
-        entries = ranks.gather(entry)
-        for other in (other for rank, other in enumerate(entries) if rank != ranks.rank):
+        parts = ranks.gather(news | {"is_saved": is_saved, "marks": marks})
+        for other in (other for rank, other in enumerate(parts) if rank != ranks.rank):
             self._adopt(other)
         self._write_to(_REST)
-        if self._folder and layer is not None:
-            self._next += 1
-            self._drop_old_outputs(_positions(entries))
-            entry |= {"statistics": changes} if ranks.is_main else {}
-            self._written = self._thread.submit(_commit, self._folder, name, ranks.rank, entry)
+        if checkpoint and layer is not None:
+            self._extend_entry(layer, news, changes)
+            if all(part["is_saved"] for part in parts):
+                self._end_step(checkpoint, marks, _positions(parts))
+
+    def before_outputs(self, is_last: bool) -> None:
+        """Decide whether the outputs that a decoder layer will hand on are saved. The last layer's always are."""
+        if checkpoint := self.checkpoint:
+            is_unfinished = self._has_passes and checkpoint.is_wanted and bool(self._entry["layers"])
+            self._has_passes = True
+            checkpoint.is_wanted = self._ranks.from_main(checkpoint.schedule.is_due) or is_last or is_unfinished
+            if checkpoint.is_wanted:
+                self._wait()
+                checkpoint.schedule.restart()
 
     def close(self) -> None:
-        with self._thread:
-            self._wait()
+        try:
+            with self._thread:
+                self._wait()
+        finally:
+            if self.checkpoint:
+                self.checkpoint.close()
 
     def _wait(self) -> None:
         written, self._written = self._written, None
-        if written:
-            written.result()
+        if written and self.checkpoint:
+            with self.checkpoint.schedule.delaying():
+                written.result()
+
+    def _extend_entry(self, layer: int, news: Json, statistics: Json) -> None:
+        entry = self._entry
+        entry["layers"].append(layer)
+        entry["tensors"] |= news["tensors"]
+        entry["modules"] |= news["modules"]
+        entry["rescaled"] += news["rescaled"]
+        for kind, table in statistics.items() if self._ranks.is_main else ():
+            entry["statistics"].setdefault(kind, {}).update(table)
+
+    def _end_step(self, checkpoint: ActivationCheckpoint, marks: Json, positions: Json) -> None:
+        """Have a thread write this rank's entry. `marks` are its passes' positions, and `positions` all ranks'."""
+        assert self._folder
+        ranks, name = self._ranks, _step_name(self._next)
+        entry, self._entry = self._entry | {"ranks": ranks.size, "marks": marks}, _empty_entry()
+        self._next += 1
+        if positions and ranks.is_main:  # the step before this one is now safe on every rank, and older ones can go
+            needed, self._saved_files = self._saved_files | files(positions), files(positions)
+            _keep_only(checkpoint.folder, needed)
+        self._written = self._thread.submit(_commit, self._folder, name, ranks.rank, entry, checkpoint.flusher())
 
     def _write_to(self, name: str) -> None:
         if self._folder:
@@ -106,16 +144,8 @@ class Journal:
         self._record.modules |= {name: ModuleRecord(**fields) for name, fields in entry["modules"].items()}
         self._record.rescaled += entry["rescaled"]
 
-    def _drop_old_outputs(self, positions: Json) -> None:
-        """Delete the outputs of the layer before last, since the last one is now safe on every rank."""
-        if positions and self.checkpoint and self._ranks.is_main:
-            older, previous = self._checkpoint_files
-            self._checkpoint_files = [previous, files(positions)]
-            for file in older - previous:
-                (self.checkpoint.folder / file).unlink(missing_ok=True)
-
     def _recover(self) -> list[list[Json]]:
-        """Return the entries of each finished layer, and remove everything else from the folder."""
+        """Return the entries of each finished step, and remove everything else from the folder."""
         assert self._folder
         steps = []
         for number in count():
@@ -125,7 +155,7 @@ class Journal:
             steps.append(entries)
         while steps and not _is_intact(self._folder, steps[-1], _PASSES):  # only the latest outputs are kept
             steps.pop()
-        # A kill can leave only the next layer's entries incomplete, and what exists of those is whole.
+        # A kill can leave only the next step's entries incomplete, and what exists of those is whole.
         unfinished = _step_name(len(steps))
         later = [path for path in self._folder.glob("step-*/*.json") if path.parent.name >= unfinished]
         strays = (path for path in later if path.parent.name > unfinished or not read_sealed(path))
@@ -135,10 +165,17 @@ class Journal:
         kept = {_PASSES, *map(_step_name, range(len(steps)))}
         for path in (path for path in self._folder.iterdir() if path.name not in kept):
             shutil.rmtree(path)
-        needed = files(_latest_positions(steps))
-        for path in (path for path in (self._folder / _PASSES).glob("*") if path.name not in needed):
-            path.unlink()
+        _keep_only(self._folder / _PASSES, files(_latest_positions(steps)))
         return steps
+
+
+def _empty_entry() -> Json:
+    return {"layers": [], "tensors": {}, "modules": {}, "rescaled": [], "statistics": {}}
+
+
+def _keep_only(folder: Path, names: set[str]) -> None:
+    for path in [path for path in folder.glob("*") if path.name not in names]:
+        path.unlink()
 
 
 def _step_name(number: int) -> str:
@@ -154,7 +191,7 @@ def _latest_positions(steps: list[list[Json]]) -> Json:
 
 
 def _read_step(folder: Path, number: int) -> list[Json]:
-    """Return every rank's entry for a layer, or nothing unless all of them are whole."""
+    """Return every rank's entry for a step, or nothing unless all of them are whole."""
     step = folder / _step_name(number)
     first = read_sealed(step / "0.json")
     entries = [first, *(read_sealed(step / f"{rank}.json") for rank in range(1, first["ranks"] if first else 0))]
@@ -166,9 +203,9 @@ def _is_intact(folder: Path, entries: list[Json], within: str) -> bool:
     return are_intact(folder, hashes)
 
 
-def _commit(folder: Path, name: str, rank: int, entry: Json) -> None:
+def _commit(folder: Path, name: str, rank: int, entry: Json, flush_passes: Callable[[], dict[str, str]]) -> None:
     """Write a rank's entry. This runs in a thread, while the next layer is being quantized."""
-    named = [f"{_PASSES}/{file}" for file in files(entry["marks"])]
+    hashes = {f"{_PASSES}/{file}": sha for file, sha in flush_passes().items()}
     if entry["tensors"]:
-        named.append(f"{name}/{rank}.bin")
-    write_with_hashes(folder / name / f"{rank}.json", entry, folder, named)
+        hashes[f"{name}/{rank}.bin"] = flushed(folder / name / f"{rank}.bin")
+    write_sealed(folder / name / f"{rank}.json", entry | {"files": hashes})

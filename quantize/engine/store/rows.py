@@ -8,6 +8,8 @@ from typing import IO
 import torch
 from torch import Tensor
 
+from quantize.source.tensors import moved
+
 _ROWS_AT_ONCE = 2048
 
 
@@ -34,12 +36,12 @@ class Rows:
 
     def take(self, rows: Tensor) -> Tensor:
         if self._mapped is None:
-            return self._values.index_select(0, rows.to(self._values.device)).to(self.device)
+            return moved(self._values.index_select(0, rows.to(self._values.device)), self.device)
         parts = []
         for some in rows.cpu().split(_ROWS_AT_ONCE):
             parts.append(self._values.index_select(0, some))
             self._forget()
-        return torch.cat(parts).to(self.device)
+        return moved(torch.cat(parts), self.device)
 
     def span(self, rows: slice, dtype: torch.dtype) -> Tensor:
         """Return a copy of a run of rows."""
