@@ -30,6 +30,7 @@ ONE_THREAD := -OMP_NUM_THREADS=1 $(VENV)/bin/python -m benchmarks.
 bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed llama
 	$(BENCH)texts
 	$(BENCH)headline
+	$(BENCH)commands
 	$(BENCH)encode_speed
 	$(BENCH)reproduce
 	$(BENCH)memory

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from quantize import heap
 from quantize.errors import CheckError, QuantizeError
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ def __getattr__(name: str) -> Any:
     # Importing torch takes seconds, which `quantize --help` need not wait for.
     if name not in __all__:
         raise AttributeError(f"module 'quantize' has no attribute {name!r}")
-    from quantize import api
+    with heap.uncollected():
+        from quantize import api
 
     return getattr(api, name)

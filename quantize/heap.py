@@ -1,10 +1,34 @@
-"""Tunes the C heap where it is glibc's, and does nothing elsewhere."""
+"""Tunes Python's garbage collector, and the C heap where it is glibc's."""
 
+import atexit
 import ctypes
+import gc
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of mallopt
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Pause the garbage collector, around code that may import a large library and that holds no weights.
+
+    Such an import makes a great many objects and hardly any garbage, and the collector would walk them many times.
+    """
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def skip_last_collections() -> None:
+    """Spare the program the collections that Python makes as it exits, which walk all that was imported."""
+    atexit.register(gc.freeze)
 
 
 def reuse_freed_memory() -> None:

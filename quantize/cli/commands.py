@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from quantize import heap
 from quantize.cli.launch import launch
 from quantize.cli.output import print_json
 from quantize.cli.translation import translate
@@ -36,6 +37,7 @@ def dispatch(arguments: list[str]) -> int:
     return launch(arguments)
 
 
+@heap.uncollected()
 def _plan(words: list[str], as_json: bool) -> int:
     settings = run_settings(words, translate)
     from quantize.report.plans import plan_json, print_plan
@@ -54,6 +56,7 @@ def _plan(words: list[str], as_json: bool) -> int:
     return 0
 
 
+@heap.uncollected()
 def _advise(words: list[str], as_json: bool) -> int:
     if odd := [word for word in words if word.partition("=")[0].lstrip("+") not in _ADVISE_KEYS]:
         raise QuantizeError(f"`quantize advise` takes {', '.join(_ADVISE_KEYS)}, and not {odd[0]}.")

@@ -11,6 +11,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from quantize import heap
 from quantize.config.arguments import MODELOPT_KEY, WRITTEN_KEY, normalise
 from quantize.config.base import validate
 from quantize.config.descriptions import fingerprint, redescribed
@@ -82,6 +83,7 @@ def _merged(base: Any, over: Any) -> Any:
     return base | {key: _merged(base.get(key), value) for key, value in over.items()}
 
 
+@heap.uncollected()
 def _validated(content: Json, origin: str) -> Settings:
     rules = content["recipe"].get("rules")
     if isinstance(rules, dict):  # recipe.rules.NAME=null deletes a rule, as it does in a file

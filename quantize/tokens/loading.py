@@ -13,6 +13,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, models
 
+from quantize import heap
 from quantize.errors import QuantizeError, brief
 from quantize.jsonfile import Json, read_json
 from quantize.tokens import probes, sentencepiece_model
@@ -32,6 +33,7 @@ def has_own_code(settings: Json) -> bool:
     return bool(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)
 
 
+@heap.uncollected()
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> tuple[Any, dict[str, bytes]]:
     """Return the tokenizer, and the contents of the files that had to be replaced or added to get it."""
     import transformers

@@ -1,8 +1,13 @@
 """What a command imports decides how soon it answers: torch takes over a second, and so does each library below."""
 
+import gc
 import json
 import subprocess
 import sys
+
+from quantize import heap
+from quantize.engine.model.architecture import writes_no_text
+from quantize.families import FAMILIES
 
 # Runs each command in turn, and prints its exit status with all that has been imported by then.
 SCRIPT = """
@@ -55,3 +60,24 @@ def test_an_unknown_scheme_in_a_file_is_blamed_on_that_file(cli, tmp_path):
     assert status == 2 and "mine.yaml: rules.all.scheme: unknown scheme 'nvpf4'" in log
     status, _, log = cli("recipe=fp8", "recipe.calibrator=mxa")
     assert status == 2 and "Settings: recipe.calibrator: unknown calibrator 'mxa'" in log
+
+
+def test_plan_and_advise_import_only_what_they_need(model, tmp_path):
+    advise, plan = f"advise model={model('llama')} hardware=h100", f"plan model={model('llama')} recipe=nvfp4_gptq"
+    results = in_one_process([advise, plan], tmp_path)
+    slow = {"modelopt", "datasets", "pandas", "matplotlib", "lm_eval", "torch._inductor.compile_fx"}
+    assert [status for status, _ in results.values()] == [0, 0]
+    assert not results[advise][1] & {*slow, "transformers", "torch._dynamo"}
+    assert not results[plan][1] & {*slow, "quantize.runs.running"}
+
+
+def test_transformers_need_not_be_asked_whether_a_family_of_ours_is_a_decoder():
+    assert not [name for name in FAMILIES if writes_no_text({"model_type": name}, has_vocabulary=True)]
+
+
+def test_the_collector_is_left_as_it_was_found():
+    with heap.uncollected():
+        with heap.uncollected():
+            assert not gc.isenabled()
+        assert not gc.isenabled()
+    assert gc.isenabled()

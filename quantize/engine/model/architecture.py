@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from quantize import heap
 from quantize.errors import QuantizeError, some
 from quantize.families.table import THINKER
 from quantize.jsonfile import Json
@@ -22,6 +23,7 @@ class UnknownArchitectureError(QuantizeError):
     """transformers cannot build the model. Its weights can still be quantized, without data or scores."""
 
 
+@heap.uncollected()
 def build_on_meta(weights: Weights, trust_remote_code: bool = False, dtype: torch.dtype = torch.float32) -> Any:
     """Build the model with its parameters on the meta device."""
     if not weights.config:

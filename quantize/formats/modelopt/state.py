@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from calibrators.formats.elements import E4M3_MAX
+from quantize import heap
 from quantize.config.settings import ExportSettings
 from quantize.engine.model.architecture import UnknownArchitectureError, build_on_meta
 from quantize.engine.model.meta_model import MetaModel
@@ -91,6 +92,7 @@ def write(plan: Plan, record: Record, written: Weights, options: ExportSettings,
     return [f"{SUMMARY} and {FOLDER}/ omit what ModelOpt has no fitting quantizer for: {some(condense(sorted(left)))}"]
 
 
+@heap.uncollected()
 def _with_quantizers(model: Any) -> Any:
     with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")

@@ -7,6 +7,7 @@ from quantize.engine.methods.scales import check_reach
 from quantize.engine.model.architecture import UnknownArchitectureError, writes_no_text
 from quantize.engine.model.meta_model import MetaModel
 from quantize.errors import QuantizeError, some
+from quantize.families import FAMILIES
 from quantize.module_names import condense
 from quantize.planning.plan import Plan
 from quantize.source.heads import NOT_SCORED, other_purpose, require_next_token_head
@@ -24,6 +25,8 @@ def require_decoder(source: Weights) -> None:
     has_vocabulary = any(matrix.role in ("embedding", "lm_head") for matrix in source.matrices.values())
     if source.config.get("is_encoder_decoder"):
         what = "an encoder and a decoder"
+    elif has_vocabulary and name in FAMILIES:  # asking transformers would take a second
+        return
     elif writes_no_text(source.config, has_vocabulary):
         what = "no head that predicts the next token"
     else:
