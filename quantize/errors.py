@@ -2,7 +2,12 @@
 
 import difflib
 import errno
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+# As torch's allocator, the driver (also through NCCL), cuBLAS, cuSOLVER and cuDNN say it.
+_FULL_GPU = re.compile(r"(?i:cuda).{0,24}out of memory|CU\w+_STATUS_ALLOC_FAILED")
 
 
 class QuantizeError(Exception):
@@ -15,6 +20,26 @@ class CheckError(Exception):
 
 def is_full_disk(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def is_full_gpu(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and bool(_FULL_GPU.search(str(error)))
+
+
+@contextmanager
+def full_gpu_explained() -> Iterator[None]:
+    """Turn running out of GPU memory into a message with the ways out."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_full_gpu(error):
+            raise
+        cause = ". ".join(str(error).strip().partition("\n")[0].split(". ")[:3])
+        raise QuantizeError(
+            f"The GPU ran out of memory ({brief(cause)}). Stop other programs on it, or lower memory_limit or "
+            "eval.seq_len: a run then goes on from its last finished layer. A lower calib.batch_size or "
+            "calib.seq_len, or device=cpu, needs a new run."
+        ) from error
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -32,34 +32,34 @@ tasks:
     weight: 2
     hub: allenai/c4
     revision: 1588ec454efa1a09f29cd18ddd04fe05fc8653a2
-    files: multilingual/c4-zh.tfrecord-00000-of-*.json.gz
+    files: multilingual/c4-zh.tfrecord-00000-of-01024.json.gz
     split: train
     column: text
   web_es:
     weight: 2
     hub: allenai/c4
     revision: 1588ec454efa1a09f29cd18ddd04fe05fc8653a2
-    files: multilingual/c4-es.tfrecord-00000-of-*.json.gz
+    files: multilingual/c4-es.tfrecord-00000-of-02048.json.gz
     split: train
     column: text
   web_de:
     weight: 2
     hub: allenai/c4
     revision: 1588ec454efa1a09f29cd18ddd04fe05fc8653a2
-    files: multilingual/c4-de.tfrecord-00000-of-*.json.gz
+    files: multilingual/c4-de.tfrecord-00000-of-02048.json.gz
     split: train
     column: text
   web_ja:
     weight: 2
     hub: allenai/c4
     revision: 1588ec454efa1a09f29cd18ddd04fe05fc8653a2
-    files: multilingual/c4-ja.tfrecord-00000-of-*.json.gz
+    files: multilingual/c4-ja.tfrecord-00000-of-01024.json.gz
     split: train
     column: text
   web_ru:
     weight: 2
     hub: allenai/c4
     revision: 1588ec454efa1a09f29cd18ddd04fe05fc8653a2
-    files: multilingual/c4-ru.tfrecord-00000-of-*.json.gz
+    files: multilingual/c4-ru.tfrecord-00000-of-04096.json.gz
     split: train
     column: text

@@ -13,13 +13,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from quantize.errors import CheckError, QuantizeError
+from quantize.errors import CheckError, QuantizeError, brief, full_gpu_explained, is_full_gpu
 from quantize.workers import Workers
 
 T = TypeVar("T")
 
 # The others wait while rank 0 works alone. A rank that dies is noticed by its closed connection, not by this.
 _PATIENCE = timedelta(days=7)
+# For joining, and for sending tensors, which starts only when every rank has said that it is there.
+_PROMPTLY = timedelta(minutes=30)
 _THREADS = "OMP_NUM_THREADS"
 
 
@@ -42,10 +44,16 @@ class Communicator(Workers):
     def broadcast(self, tensor: Tensor, origin: int) -> None:
         """Give every rank's tensor the values that it has on `origin`."""
 
+    def share(self, value: T | None) -> T:
+        """Return rank 0's value. It may be large: `from_main` would make room for it once for each rank."""
+        assert value is not None
+        return value
+
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Raise an error of one rank on all ranks."""
-        yield
+        """Raise an error of one rank on all ranks. A GPU that runs out of memory is explained."""
+        with full_gpu_explained():
+            yield
 
 
 ALONE = Communicator()
@@ -63,7 +71,9 @@ class _Distributed(Communicator):
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # Messages go by gloo on GPUs too: unlike NCCL, it fails at once when a peer is gone.
-        self._messages = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        with _reachable():
+            dist.new_group(backend="gloo", timeout=_PROMPTLY)  # a trial, since the next would try for days
+            self._messages = dist.new_group(backend="gloo", timeout=_PATIENCE)
         self._all_know = False
 
     def gather(self, value: T) -> list[T]:
@@ -78,27 +88,35 @@ class _Distributed(Communicator):
 
     def reduce(self, tensor: Tensor) -> None:
         self.gather(None)  # where a rank that has failed can still say so
-        with self._connected():
+        with self._connected(tensor.is_cuda):
             dist.all_reduce(tensor)
 
     def exchange(self, transfers: Sequence[Transfer]) -> list[Tensor]:
         received = [sent.rows.new_empty(sum(sent.incoming), sent.rows.shape[1]) for sent in transfers]
         self.gather(None)
-        with self._connected():
+        with self._connected(any(rows.is_cuda for rows in received)):
             for transfer, rows in zip(transfers, received, strict=True):
                 dist.all_to_all_single(rows, transfer.rows, transfer.incoming, transfer.outgoing)
         return received
 
     def broadcast(self, tensor: Tensor, origin: int) -> None:
         self.gather(None)
-        with self._connected():
+        with self._connected(tensor.is_cuda):
             dist.broadcast(tensor, origin)
+
+    def share(self, value: T | None) -> T:
+        values: list[Any] = [value]
+        self.gather(None)
+        with self._connected():
+            dist.broadcast_object_list(values, 0, self._messages)
+        return values[0]
 
     @contextmanager
     def together(self) -> Iterator[None]:
         self._all_know = False
         try:
-            yield
+            with super().together():
+                yield
             self.gather(None)
         except Exception as error:
             if not self._all_know:
@@ -107,16 +125,37 @@ class _Distributed(Communicator):
             raise
 
     @contextmanager
-    def _connected(self) -> Iterator[None]:
+    def _connected(self, by_nccl: bool = False) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            self._all_know = True
-            cause = str(error).strip().partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
+            self._all_know = True  # or they will, when this rank's connections close
+            if is_full_gpu(error):
+                raise
+            if by_nccl:
+                fault = f"NCCL failed on rank {self.rank} ({_in_one_line(error)}). NCCL_DEBUG=INFO shows more."
+            else:
+                cause = str(error).strip().partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
+                fault = f"Rank {self.rank} lost another rank, which has died or cannot be reached ({cause[:200]})."
             raise QuantizeError(
-                f"Rank {self.rank} lost another rank, which has died or cannot be reached ({cause[:200]}). "
-                "Finished layers are kept: run the same command again, with any number of ranks."
+                f"{fault} Finished layers are kept: run the same command again, with any number of ranks."
             ) from error
+
+
+@contextmanager
+def _reachable() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise QuantizeError(
+            f"Rank {launched_rank()} could not join the others ({_in_one_line(error)}). Their messages go by gloo, "
+            "even on GPUs: set GLOO_SOCKET_IFNAME to a network interface on which all nodes reach each other."
+        ) from error
+
+
+def _in_one_line(error: Exception) -> str:
+    """Return the message without torch's C++ traceback. NCCL gives the cause in its last lines."""
+    return brief(" ".join(str(error).partition("Exception raised from")[0].split()), 600)
 
 
 def launched_ranks() -> int:
@@ -144,7 +183,14 @@ def unseen_ranks() -> Iterator[None]:
 
 def join(device: torch.device) -> Communicator:
     """Join the ranks that a launcher started beside this process. Each gets the GPU of its local rank."""
-    return _join(device.type) if launched_ranks() > 1 else ALONE
+    if launched_ranks() == 1:
+        return ALONE
+    if device.type == "cuda" and device.index is not None:
+        raise QuantizeError(
+            f"device={device} would put all of a node's ranks on one GPU. Use device=cuda, which gives each its own, "
+            "and choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    return _join(device.type)
 
 
 @cache
@@ -153,7 +199,8 @@ def _join(device_type: str) -> Communicator:
 
     if device_type == "cuda" and int(os.environ.get("LOCAL_RANK", 0)) >= torch.cuda.device_count():
         raise QuantizeError(f"This node has more ranks than its {torch.cuda.device_count()} GPUs. Start fewer.")
-    PartialState(cpu=device_type == "cpu", backend="gloo" if device_type == "cpu" else "nccl", timeout=_PATIENCE)
+    with _reachable():
+        PartialState(cpu=device_type == "cpu", backend="gloo" if device_type == "cpu" else "nccl", timeout=_PROMPTLY)
     if not dist.is_initialized():
         raise QuantizeError("WORLD_SIZE is set, but the ranks could not be joined. Start them with torchrun.")
     if not _has_chosen_threads():

@@ -109,10 +109,6 @@ def quantize(
     bases = ranks.gather(basis)
     if any(other[SOURCE_FILES] != basis[SOURCE_FILES] for other in bases):
         raise QuantizeError(f"The ranks see different files in {plan.source.files.name}. Give all the same copy.")
-    if any(other != basis for other in bases):
-        raise QuantizeError(
-            "The ranks drew different calibration tokens. Give them the same data, at a pinned revision."
-        )
     ranks.from_main(lambda: folder.pin(basis, job.settings.overwrite))
     # Ranges and token counts do not depend on the recipe. Moments are too large to keep, and AWQ changes the ranges.
     can_share = inputs.samples and not any(choice.chain.needs_data for choice in set(plan.choices.values()))

@@ -37,7 +37,7 @@ class Inputs:
 
 
 def draw_samples(job: Job, encoder: data.Encoder, ranks: Communicator) -> data.Samples:
-    """Draw the calibration samples, and raise if the model cannot take them."""
+    """Draw the calibration samples on rank 0, send them to all, and raise if the model cannot take them."""
     settings, source = job.settings, job.plan.source
     self_data.check(settings, source)
 
@@ -46,7 +46,15 @@ def draw_samples(job: Job, encoder: data.Encoder, ranks: Communicator) -> data.S
             job.check_shards(Shared(), ranks)  # the text is kept under the source's hashes
         return self_data.write(settings, source, encoder, ranks, tokens)
 
-    samples = data.calibration(settings.data, settings.calib, encoder, seed=settings.seed, author=author)
+    # The source writes its own text on all ranks. So rank 0 sends each such request, and then -1 for no more.
+    drawn = None
+    if ranks.is_main:
+        drawn = data.calibration(
+            settings.data, settings.calib, encoder, seed=settings.seed, author=lambda n: author(ranks.share(n))
+        )
+    while (tokens := ranks.share(-1)) >= 0:
+        author(tokens)
+    samples = ranks.share(drawn)
     check_fit(source, samples, "calib.seq_len")
     check_images(job.plan, samples.batches)
     return samples
@@ -66,7 +74,7 @@ def gather(job: Job, scratch: Path, ranks: Communicator) -> Inputs:
         return Inputs(warnings=tuple(warnings))
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
     samples = feed = None
-    scorer = prepare_scorer(settings, source, encoder) if settings.eval.enabled else None
+    scorer = prepare_scorer(settings, source, encoder, ranks) if settings.eval.enabled else None
     if plan.needs_data:
         samples = draw_samples(job, encoder, ranks)
         log.info("Calibration: %s samples of up to %s tokens", samples.record["samples"], settings.calib.seq_len)

@@ -55,7 +55,7 @@ def rescore(path: str, settings: ScoringSettings, ranks: Communicator) -> tuple[
     source = subjects.find_source(path, settings, manifest)
     subjects.require_same_tokens(source, quantized, path, settings.trust_remote_code)
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
-    scorer = prepare_scorer(settings, source, encoder).after(load_tokens(run) if run else None)
+    scorer = prepare_scorer(settings, source, encoder, ranks).after(load_tokens(run) if run else None)
     with _scratch(run) if ranks.is_main else nullcontext() as folder:
         scratch: Path = ranks.gather(folder)[0] or Path()
         scratch.mkdir(parents=True, exist_ok=True)  # on another node

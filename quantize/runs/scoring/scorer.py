@@ -96,12 +96,14 @@ class Scorer:
         return Scoring.model_validate(result).judged(options.max_kl), generation
 
 
-def prepare_scorer(settings: ScoringSettings, source: Weights, encoder: data.Encoder) -> Scorer:
+def prepare_scorer(
+    settings: ScoringSettings, source: Weights, encoder: data.Encoder, ranks: Communicator = ALONE
+) -> Scorer:
     options, device = settings.eval, machine.pick_device(settings.device)
     require_next_token_head(source, "Scoring")
     require_scoring_files(options)
-    samples = data.scoring(options.data, encoder, samples=options.samples, seq_len=options.seq_len)
-    samples = choose_tokens(samples, options.tokens)
+    draw = partial(data.scoring, options.data, encoder, samples=options.samples, seq_len=options.seq_len)
+    samples = choose_tokens(ranks.share(draw() if ranks.is_main else None), options.tokens)
     check_fit(source, samples, "eval.seq_len")
     warnings = list(samples.warnings)
     prompts = tuple(read_prompts(options.prompts, encoder, warnings)) if options.prompts else ()

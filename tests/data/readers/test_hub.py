@@ -39,7 +39,7 @@ def lay_out(root, task):
     folder = root / task.hub.split("/")[1]
     words = [f"{task.files} row {at} " * 9 for at in range(20)]
     if task.files:
-        name = task.files.replace("?", "0").replace("*", "01024")
+        name = task.files.replace("?", "0")
         write(folder / name, gzip.compress("".join(json.dumps({"text": w, "url": "u"}) + "\n" for w in words).encode()))
         return
     cells = [[{"role": "user", "content": w}] for w in words] if task.column == "messages" else words
