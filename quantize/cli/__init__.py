@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from quantize import heap
-from quantize.errors import CheckError, QuantizeError
+from quantize.errors import CheckError, QuantizeError, full_gpu_explained
 
 _TERMINATED = "Stopped by SIGTERM, which a launcher sends when another rank has died or time is up."
 
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     heap.reuse_freed_memory()
     try:
-        with log_to_stderr(), _sigterm_interrupts():
+        with log_to_stderr(), _sigterm_interrupts(), full_gpu_explained():
             return dispatch(arguments)
     except (QuantizeError, OSError, CheckError) as error:
         return print_error(error)

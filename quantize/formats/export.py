@@ -155,6 +155,12 @@ class Export(Format):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(file_without_paths(name, corrected.get(name) or files.path(name).read_bytes()))
 
+    def write_together(
+        self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool, workers: Workers
+    ) -> list[str]:
+        """Write those extras that are too large for one rank, and return warnings. Every rank calls this."""
+        return []
+
     def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
         """Write what is derived from the finished checkpoint, in its folder or beside it, and return warnings."""
         return refusal_warnings(checkpoint.weights.config)

@@ -154,6 +154,7 @@ class Metrics(Section):
     bits_per_weight: float
     seconds: dict[str, float]  # by stage
     peak_memory_bytes: int
+    peak_gpu_memory_bytes: int = 0
     spilled_bytes: int | None = None
     serving: dict[Engine, ServingVerdict]
     hardware: HardwareFit | None

@@ -30,7 +30,8 @@ def print_run(checkpoint: Path, manifest: Manifest, metrics: Metrics) -> None:
         f"{metrics.bits_per_weight:.2f} bits a weight over all tensors",
         f"Matrices  {matrices}; KV cache {manifest.recipe.kv_cache}",
         f"Checks    {checks}: every file hashed, every module decoded",
-        f"Time      {elapsed}, with a peak of {size(metrics.peak_memory_bytes)} in memory",
+        f"Time      {elapsed}, with a peak of {size(metrics.peak_memory_bytes)} in memory"
+        + (f" and {size(metrics.peak_gpu_memory_bytes)} on a GPU" if metrics.peak_gpu_memory_bytes else ""),
     )
     if manifest.resumed_layers:
         say(f"Resumed   {counted(manifest.resumed_layers, 'layer')} taken over from an interrupted run")

@@ -19,7 +19,7 @@ from quantize.records.metrics import HardwareFit, Scoring
 from quantize.runs.preparing.preparation import Job
 from quantize.runs.scoring.scorer import Scorer
 from quantize.runs.workspace.folder import RunFolder
-from quantize.runs.workspace.machine import peak_memory
+from quantize.runs.workspace.machine import peak_gpu_memory, peak_memory
 from quantize.runs.workspace.reporting import SCORING_FAILED, refresh_card, save_scores, write_reports
 from quantize.serving.deployment import deploy
 
@@ -102,5 +102,7 @@ def _score(scorer: Scorer | None, run: Path, clock: Clock, ranks: Communicator) 
     metrics = read_metrics(run)
     warnings = metrics.warnings + [note for note in (*notes, *gpu.fallbacks()) if note not in metrics.warnings]
     peak = max(peak_memory(), metrics.peak_memory_bytes)
+    if scorer and (on_gpu := peak_gpu_memory(scorer.settings.device)) > metrics.peak_gpu_memory_bytes:
+        metrics = metrics.replace(peak_gpu_memory_bytes=on_gpu)
     write_metrics(run, metrics.replace(warnings=warnings, seconds=clock.seconds, peak_memory_bytes=peak))
     return scoring

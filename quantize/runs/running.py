@@ -31,7 +31,7 @@ from quantize.runs.quantizing import CheckedSource, quantize, spend_budget
 from quantize.runs.reuse import choose_folder, is_made, revisit
 from quantize.runs.workspace.batches import save_tokens
 from quantize.runs.workspace.folder import RunFolder
-from quantize.runs.workspace.machine import check_disk, peak_memory, pick_device, reset_peak_memory
+from quantize.runs.workspace.machine import check_disk, peak_gpu_memory, peak_memory, pick_device, reset_peak_memory
 from quantize.runs.workspace.shared_results import FOLDER, Shared
 from quantize.workers import ONE_PROCESS, Workers
 
@@ -64,6 +64,8 @@ class _Written(NamedTuple):
     shard_hashes: dict[str, str]
     values: Values
     memory_peaks: list[int]  # by rank
+    gpu_peak: int  # of any rank
+    warnings: list[str]
 
 
 def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool = False) -> Run:
@@ -119,8 +121,12 @@ def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> No
         # Each rank writes its own shards, unless the source has to be fetched again in order.
         hashes = ranks.from_main(lambda: write(ONE_PROCESS)) if source.rolling else write(ranks)
     with clock("verify"):
-        values = read_values(_read_back(folder).weights, ranks)
-    written = _Written(record, *hashes, values, ranks.gather(peak_memory()))
+        values = read_values((checkpoint := _read_back(folder)).weights, ranks)
+    with clock("extras"):
+        record = ranks.share(record)  # only the main rank's is whole
+        notes = job.export.write_together(job.plan, record, checkpoint, job.settings.trust_remote_code, ranks)
+    gpu_peak = max(ranks.gather(peak_gpu_memory(job.settings.device)))
+    written = _Written(record, *hashes, values, ranks.gather(peak_memory()), gpu_peak, notes)
     scorer = inputs.scorer and replace(inputs.scorer, shared=sweep, scratch=folder.scratch)
     if not ranks.is_main:
         return help_to_score(scorer, ranks)
@@ -140,7 +146,7 @@ def _write(
 
 def _verify_and_record(job: Job, inputs: Inputs, written: _Written, folder: RunFolder, clock: Clock) -> None:
     """On rank 0, write the export's extras and the manifests, verify the checkpoint, and write the metrics."""
-    record, source_hashes, shard_hashes, values, peaks = written
+    record, source_hashes, shard_hashes, values, peaks, gpu_peak, notes = written
     settings, plan = job.settings, job.plan
     if inputs.samples:
         save_tokens(inputs.samples, folder.stage)
@@ -148,7 +154,7 @@ def _verify_and_record(job: Job, inputs: Inputs, written: _Written, folder: RunF
         names = public.public_task_names(inputs.calibration["tasks"] if inputs.calibration else ())
         renamed = replace(record, tasks=[names[task] for task in record.tasks])
         extras = job.export.write_extras(plan, renamed, _read_back(folder), settings.trust_remote_code)
-    warnings, public_warnings = run_warnings(plan, record, extras, inputs.warnings)
+    warnings, public_warnings = run_warnings(plan, record, notes + extras, inputs.warnings)
     with clock("verify"):
         checkpoint = _read_back(folder)
         files = checkpoint.weights.files
@@ -168,6 +174,7 @@ def _verify_and_record(job: Job, inputs: Inputs, written: _Written, folder: RunF
         bits_per_weight=8 * validation.report["weight_bytes"] / plan.parameters,
         seconds=clock.seconds,
         peak_memory_bytes=max(peak_memory(), *peaks),
+        peak_gpu_memory_bytes=gpu_peak,
         spilled_bytes=record.spilled_bytes,
         serving=validation.report["serving"],
         hardware=hardware_fit(checkpoint, settings),

@@ -17,6 +17,7 @@ from tests.conftest import NO_STATE, SMALL
 from tests.formats import gguf_models
 
 COMMON = (*SMALL, "calib.samples=16", "calib.seq_len=64", "recipe.serve=[]")
+STATE_SHARD = 4000  # bytes, so that a tiny model's state has many
 EXACT = {
     "mse": ("nvfp4_moe", "granitemoe", *NO_STATE, "recipe.kv_cache=fp8"),
     "max": ("nvfp4", "qwen3_5_moe_text", *NO_STATE, "memory_limit=0"),
@@ -29,6 +30,7 @@ EXACT = {
     "auto": ("auto", "llama", *NO_STATE),
     "dump_and_scores": ("nvfp4_moe", "granitemoe", "eval=quick", "eval.samples=2", "eval.seq_len=32"),
     "many_scored": ("int4", "llama", "eval=quick", "eval.samples=12", "eval.seq_len=512", "eval.fixtures=false"),
+    "own_text": ("fp8", "llama", *NO_STATE, "data=self", "calib.samples=2", "calib.seq_len=16"),
     "modelopt_recipe": ("modelopt:general/ptq/fp8_default-kv_fp8", "llama", *NO_STATE),
 }
 CLOSE = {
@@ -64,7 +66,7 @@ def ranks(arguments, tmp_path_factory):
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
     processes = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.runs.worker", folder, json.dumps([*runs, last])],
+            [sys.executable, "-m", "tests.runs.worker", folder, json.dumps([*runs, last]), str(STATE_SHARD)],
             env=os.environ | place | {"WORLD_SIZE": "2", "RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": "1"},
             stderr=(folder / f"stderr-{rank}").open("w"),
         )
@@ -79,7 +81,8 @@ def ranks(arguments, tmp_path_factory):
 
 
 @pytest.fixture
-def alone(arguments):
+def alone(arguments, monkeypatch):
+    monkeypatch.setattr("quantize.formats.modelopt.state._SHARD_BYTES", STATE_SHARD)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield lambda name, out: quantize.run(*arguments(name)[:2], out=out, overrides=arguments(name)[2:])
@@ -93,6 +96,7 @@ def manifest(folder):
 def written(folder):
     """What lies beside the checkpoint."""
     state = {path.name: path.read_bytes() for path in folder.glob("quantizer_state/*.safetensors")}
+    state |= {path.name: repr(torch.load(path, weights_only=False)) for path in folder.glob("quantizer_state/*.pth")}
     return state, (json.loads((folder / "metrics.json").read_text())["eval"] or {}).get("scores")
 
 
@@ -140,6 +144,16 @@ def test_collectives_do_not_grow_with_the_batches(ranks):
 def test_ranks_share_the_writing_and_verifying(ranks, key):
     first, second = counts(ranks, "many_shards", key)
     assert 0.4 < first / (first + second) < 0.6
+
+
+@pytest.mark.parametrize("key", ["scales read", "state written"])
+def test_ranks_share_modelopts_state(ranks, key):
+    first, second = counts(ranks, "dump_and_scores", key)
+    assert 0.4 < first / (first + second) < 0.6
+
+
+def test_rank_0_alone_draws_the_calibration_and_scoring_data(ranks):
+    assert counts(ranks, "dump_and_scores", "data drawn") == [2, 0]
 
 
 def test_ranks_share_the_hashing_but_for_one_shard(ranks, arguments):

@@ -12,9 +12,11 @@ import torch
 import quantize
 from calibrators.solvers.gptq import Gptq
 from quantize.cli import main
+from quantize.data.sampling import mixing
 from quantize.engine.passes.dispatch import TokenDispatch
 from quantize.evaluation import verification
 from quantize.formats.containers import Safetensors
+from quantize.formats.modelopt import state
 from quantize.formats.staging import StagingWriter
 from quantize.source import scan
 from tests import saving
@@ -52,8 +54,11 @@ def count_everything():
     count(torch.distributed, "all_to_all_single", "rows sent", lambda received, sent, *sizes: len(sent))
     count(TokenDispatch, "experts", "rows held", lambda self: len(self._inputs))
     count(Safetensors, "write", "bytes written", lambda self, shard, *rest: shard.nbytes)
-    count(scan, "scan_shard", "bytes hashed", lambda files, shard, *rest: files.sizes[shard])
+    count(scan, "scan_shard", "bytes hashed", lambda files, stored, shard, *rest: files.sizes[shard])
     count(verification, "_fault", "weights decoded", lambda module, advance: module.shape[0] * module.shape[1])
+    count(mixing, "_draw", "data drawn")
+    count(state, "_configure", "scales read", lambda quantizer, setting, amax: 0 if amax is None else amax.numel())
+    count(Safetensors, "write", "state written", lambda self, shard, *rest: shard.nbytes * (self.stem == "amax"))
     count(Gptq, "encode", "rows solved", lambda self, weight, *rest: len(weight))
 
 
@@ -62,6 +67,7 @@ if __name__ == "__main__":
     errors, counts = {}, {}
     count_everything()
     saving.after_every_layer().start()
+    state._SHARD_BYTES = int(sys.argv[3])
     for name, arguments in runs:
         StagingWriter.weight = failing(refuse) if name == "refused" else store
         try:

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from quantize import heap
-from quantize.errors import QuantizeError, some
+from quantize.engine.model.attention import expand_heads_on_gpus
+from quantize.errors import QuantizeError, is_full_gpu, some
 from quantize.families.table import THINKER
 from quantize.jsonfile import Json
 from quantize.source.matrices import family
@@ -32,6 +33,7 @@ def build_on_meta(weights: Weights, trust_remote_code: bool = False, dtype: torc
     from accelerate import init_empty_weights
 
     transformers.logging.set_verbosity_error()
+    expand_heads_on_gpus()
     has_config_file = "config.json" in weights.files.sizes  # some formats hold their settings in the weights' file
     folder = weights.files.folder() if has_config_file else Path(weights.files.name)
     try:
@@ -126,7 +128,7 @@ def model_errors() -> Iterator[None]:
         ours = [frame for frame in frames if Path(frame.filename).is_relative_to(Path(__file__).parents[2])]
         after_ours = frames[frames.index(ours[-1]) :]
         theirs = [frame for frame in after_ours if Path(frame.filename).name.startswith("modeling")]
-        if not theirs:
+        if not theirs or is_full_gpu(error):
             raise
         raise QuantizeError(
             f"The model's own code failed, at {theirs[-1].filename}:{theirs[-1].lineno}: {error!r}. "

@@ -20,6 +20,7 @@ from quantize.module_names import condense
 from quantize.planning.plan import Choice, Draft, Plan
 from quantize.source.files import Files
 from quantize.source.matrices import Matrix
+from quantize.workers import Workers
 
 
 class ModelOptExport(Export):
@@ -56,8 +57,10 @@ class ModelOptExport(Export):
     def configs(self, plan: Plan) -> Mapping[str, Json]:
         return configs.write(plan, flat=self.settings.config_style == "flat")
 
-    def write_extras(self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool) -> list[str]:
-        return state.write(plan, record, checkpoint.weights, self.settings, trust_remote_code)
+    def write_together(
+        self, plan: Plan, record: Record, checkpoint: Checkpoint, trust_remote_code: bool, workers: Workers
+    ) -> list[str]:
+        return state.write(plan, record, checkpoint.weights, self.settings, trust_remote_code, workers)
 
     @classmethod
     def recognises(cls, files: Files, config: Json) -> bool:

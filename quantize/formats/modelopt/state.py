@@ -1,6 +1,7 @@
 """Writes ModelOpt's summary and state, by giving our values to its own quantizers on a model without weights."""
 
 import io
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
@@ -17,6 +18,7 @@ from quantize import heap
 from quantize.config.settings import ExportSettings
 from quantize.engine.model.architecture import UnknownArchitectureError, build_on_meta
 from quantize.engine.model.meta_model import MetaModel
+from quantize.engine.ranks import unseen_ranks
 from quantize.engine.record import KEPT, Record
 from quantize.errors import some
 from quantize.formats.containers import Safetensors
@@ -26,10 +28,11 @@ from quantize.progress import log
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import Computed, Lazy, peak
 from quantize.source.weights import Weights
+from quantize.workers import Advance, Workers
 
 SUMMARY = "quant_summary.txt"
 FOLDER = "quantizer_state"
-_SHARD_BYTES = 5 * 10**9
+_SHARD_BYTES = 10**9  # small, so that many ranks can share them evenly
 
 _FP8 = {"num_bits": (4, 3), "axis": None}
 _NVFP4 = {"num_bits": (2, 1), "block_sizes": {-1: 16, "type": "dynamic", "scale_bits": (4, 3)}}
@@ -56,35 +59,58 @@ class _Setting:
     global_amax: float | None = None  # makes it a static block-scale quantizer
 
 
-def write(plan: Plan, record: Record, written: Weights, options: ExportSettings, trust_remote_code: bool) -> list[str]:
-    """Write the summary into the checkpoint and the state beside it, as `options` ask, and return warnings."""
+def write(
+    plan: Plan, record: Record, written: Weights, options: ExportSettings, trust_remote_code: bool, workers: Workers
+) -> list[str]:
+    """Write the summary into the checkpoint and the state beside it, as `options` ask, and return warnings.
+
+    Each rank reads the scales of its share of the quantizers, and writes its share of the state's shards.
+    """
     if not options.summary and not options.state:
         return []
     log.info("Building ModelOpt's quantizers")
     try:
-        meta_model = MetaModel(plan.source, trust_remote_code=trust_remote_code)
-        model = _with_quantizers(build_on_meta(plan.source, trust_remote_code))
+        with unseen_ranks():
+            meta_model = MetaModel(plan.source, trust_remote_code=trust_remote_code)
+            model, quantizers = _with_quantizers(build_on_meta(plan.source, trust_remote_code))
     except (UnknownArchitectureError, NotImplementedError) as error:
         return [f"No {SUMMARY} and no {FOLDER}/, because ModelOpt needs the model: {error}"]
-    import modelopt.torch.opt as mto
-    from modelopt.torch.quantization.nn import TensorQuantizer
-
     settings = dict(_settings(plan, record, written, meta_model))
-    lines = []
-    values: dict[str, Lazy] = {}
-    for name, quantizer in model.named_modules():
-        if isinstance(quantizer, TensorQuantizer):
-            setting = settings.pop(name, None)
-            values |= _configure(name, quantizer, setting) if setting else {}
-            lines.append(f"{name:80} {quantizer}\n")
-            if setting and setting.amax:  # the state holds only its shape, so the memory can go
-                quantizer._amax = torch.zeros(()).expand(quantizer._amax.shape)
+    enabled = {name: settings.pop(name) for name in quantizers if name in settings}
+
+    def size(name: str) -> int:
+        matrices = plan.source.matrices
+        return 1 + sum(math.prod(matrices[part].shape) for part in enabled[name].covers if part in matrices)
+
+    def describe(name: str, advance: Advance) -> tuple[str, tuple[int, ...]]:
+        """Return what the quantizer prints with its values, and their shape."""
+        quantizer, setting = quantizers[name], enabled[name]
+        amax = setting.amax() if setting.amax else None
+        _configure(quantizer, setting, amax)
+        text, shape = str(quantizer), () if amax is None else tuple(amax.shape)
+        _keep_only_shape(quantizer, shape)
+        configured.add(name)
+        advance(size(name))
+        return text, shape
+
+    configured: set[str] = set()
+    described = workers.map("Reading the scales", describe, list(enabled), size)
+    texts, values = {}, dict[str, Lazy]()
+    for (name, setting), (texts[name], shape) in zip(enabled.items(), described, strict=True):
+        if workers.is_main and name not in configured:
+            _configure(quantizers[name], setting, torch.ones(()) if setting.amax else None)
+            _keep_only_shape(quantizers[name], shape)
+        if setting.amax:
+            values[f"{name}._amax"] = Computed(torch.float32, shape, setting.amax)
+        if global_amax := _constant(setting.global_amax):
+            values[f"{name}._global_amax"] = Computed(torch.float32, (), global_amax)
     folder = Path(written.files.name)
-    if options.summary:
+    if options.summary and workers.is_main:
+        lines = [f"{name:80} {texts.get(name) or quantizer}\n" for name, quantizer in quantizers.items()]
         (folder / SUMMARY).write_text(f"{''.join(lines)}{len(lines)} TensorQuantizers found in model\n", "utf-8")
     if options.state:
-        Safetensors("amax").write_all(values, folder.parent / FOLDER, _SHARD_BYTES)
-        torch.save(mto.modelopt_state(model), folder.parent / FOLDER / "modelopt_state.pth")
+        Safetensors("amax").write_all(values, folder.parent / FOLDER, _SHARD_BYTES, workers)
+        workers.from_main(lambda: _save_structure(model, folder.parent / FOLDER / "modelopt_state.pth"))
     built = meta_model.reachable()
     left = {name for setting in settings.values() for name in setting.covers} | (plan.choices.keys() - built)
     if not left:
@@ -93,30 +119,41 @@ def write(plan: Plan, record: Record, written: Weights, options: ExportSettings,
 
 
 @heap.uncollected()
-def _with_quantizers(model: Any) -> Any:
+def _with_quantizers(model: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the model with ModelOpt's quantizers, all disabled, and those by name."""
     with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         import modelopt.torch.quantization as mtq
+        from modelopt.torch.quantization.nn import TensorQuantizer
 
-        return mtq.quantize(model, {"quant_cfg": [{"quantizer_name": "*", "enable": False}], "algorithm": None})
+        model = mtq.quantize(model, {"quant_cfg": [{"quantizer_name": "*", "enable": False}], "algorithm": None})
+    return model, {name: module for name, module in model.named_modules() if isinstance(module, TensorQuantizer)}
 
 
-def _configure(name: str, quantizer: Any, setting: _Setting) -> dict[str, Lazy]:
+def _configure(quantizer: Any, setting: _Setting, amax: Tensor | None) -> None:
     from modelopt.torch.quantization.calib import NVFP4MSECalibrator
     from modelopt.torch.quantization.config import QuantizerAttributeConfig
     from modelopt.torch.quantization.nn import NVFP4StaticQuantizer
 
     quantizer.set_from_attribute_config(QuantizerAttributeConfig(**setting.attributes, enable=True))
-    if setting.amax is None:
-        return {}
-    quantizer.amax = setting.amax()
-    values: dict[str, Lazy] = {f"{name}._amax": Computed(torch.float32, tuple(quantizer.amax.shape), setting.amax)}
-    if setting.global_amax is not None:
-        global_amax = partial(torch.tensor, setting.global_amax)
+    if amax is not None:
+        quantizer.amax = amax
+    if global_amax := _constant(setting.global_amax):
         NVFP4StaticQuantizer.from_tensor_quantizer(quantizer, global_amax())
         quantizer._calibrator = NVFP4MSECalibrator(global_amax(), global_amax())  # never run: the dump prints its class
-        values[f"{name}._global_amax"] = Computed(torch.float32, (), global_amax)
-    return values
+
+
+def _keep_only_shape(quantizer: Any, shape: tuple[int, ...]) -> None:
+    """Free a quantizer's values, of which ModelOpt's own file holds only the shape."""
+    if hasattr(quantizer, "_amax"):
+        quantizer._amax = torch.zeros(()).expand(shape)
+
+
+def _save_structure(model: Any, path: Path) -> None:
+    import modelopt.torch.opt as mto
+
+    with unseen_ranks():
+        torch.save(mto.modelopt_state(model), path)
 
 
 def _settings(plan: Plan, record: Record, written: Weights, meta_model: MetaModel) -> Iterator[tuple[str, _Setting]]:

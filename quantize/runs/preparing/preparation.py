@@ -13,6 +13,7 @@ from quantize.engine.compute import CPU, Compute
 from quantize.engine.cost.footprint import Footprint, estimate
 from quantize.engine.cost.operations import count_operations
 from quantize.engine.cost.timing import estimate_seconds
+from quantize.engine.model.attention import slow_attention_warnings
 from quantize.engine.ranks import Communicator, launched_ranks
 from quantize.errors import QuantizeError
 from quantize.formats.export import Export
@@ -157,6 +158,8 @@ def prepare_for(settings: Settings, source: Weights, custom: Custom | None = Non
     export = get_export(CUSTOM_EXPORT if custom else settings.export_name, settings.export)
     plan = make_plan(settings.recipe, source, export, settings.tp).noting(*changes, *notes)
     device = device_of(custom, settings.device) if custom else pick_device(settings.device)
+    if plan.needs_data or settings.eval.enabled:
+        plan = plan.noting(*slow_attention_warnings(source.config, device))
     resolved: Json = {"device": str(device), "calib": calibration_size(settings.calib, source, device)}
     if not custom:
         resolved["compute_dtype"] = _compute_dtype(settings.compute_dtype, device)

@@ -19,6 +19,11 @@ from quantize.source.weights import Weights
 
 _STATUS = Path("/proc/self/status")
 _OWN_GROUP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# For cgroup v2 and v1: a process's line in `_OWN_GROUP`, the groups' folder, the limit's file, and what is held.
+_CGROUPS = (
+    (r"^0::/(.*)", "", "memory.max", "anon"),
+    (r"^\d+:(?:[^:]*,)?memory(?:,[^:]*)?:/(.*)", "memory", "memory.limit_in_bytes", "total_rss"),
+)
 
 
 def pick_device(name: str) -> torch.device:
@@ -29,7 +34,7 @@ def pick_device(name: str) -> torch.device:
 
 
 def free_memory(device: torch.device) -> int:
-    return min(_free_on_host(), torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else _free_on_host()
+    return min(_free_on_host(), _free_on_gpu(device)) if device.type == "cuda" else _free_on_host()
 
 
 def bytes_to_hold(model: Weights) -> float:
@@ -48,20 +53,27 @@ def require_memory_for(model: Weights, device: torch.device, purpose: str) -> No
 def free_for_rank(device: torch.device) -> int:
     """Return the free memory that one rank may use. It has its GPU to itself, and shares the host."""
     if device.type == "cuda":
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + unused
+        return _free_on_gpu(device)
     return _free_on_host() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _free_on_gpu(device: torch.device) -> int:
+    """Return the GPU's free memory. The driver takes for used what torch has freed, and keeps for its next tensors."""
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
 
 
 def _free_on_host() -> int:
     """Return the host's free memory, within the limits of a container's or a scheduler's control groups."""
     free = psutil.virtual_memory().available
-    membership = re.search(r"^0::/(.*)", _OWN_GROUP.read_text(), re.MULTILINE) if _OWN_GROUP.exists() else None
-    for group in (Path(membership[1]), *Path(membership[1]).parents) if membership else ():
-        with suppress(OSError, ValueError):  # no limit, or "max"
-            limit = int((_GROUPS / group / "memory.max").read_text())
-            held = dict(map(str.split, (_GROUPS / group / "memory.stat").read_text().splitlines()))
-            free = min(free, max(limit - int(held["anon"]), 0))
+    memberships = _OWN_GROUP.read_text() if _OWN_GROUP.exists() else ""
+    for line, folder, limit_file, held in _CGROUPS:
+        own = re.search(line, memberships, re.MULTILINE)
+        for group in (Path(own[1]), *Path(own[1]).parents) if own else ():
+            with suppress(OSError, ValueError, KeyError):  # no limit, or "max"
+                limit = int((_GROUPS / folder / group / limit_file).read_text())
+                stats = dict(map(str.split, (_GROUPS / folder / group / "memory.stat").read_text().splitlines()))
+                free = min(free, max(limit - int(stats[held]), 0))
     return free
 
 
@@ -88,10 +100,19 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def peak_gpu_memory(device: str) -> int:
+    """Return the most that torch has held on the device in this process, in bytes, or 0 if it is no GPU."""
+    return torch.cuda.max_memory_reserved(device) if torch.device(device).type == "cuda" else 0
+
+
 def reset_peak_memory() -> None:
-    """Reset the peak, so that each run of a sweep reports its own. Only Linux can."""
+    """Reset the peaks, so that each run of a sweep reports its own. Only Linux can reset the host's."""
     gc.collect()  # hooks tie the last run's model in cycles
     heap.trim()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+        for index in range(torch.cuda.device_count()):
+            torch.cuda.reset_peak_memory_stats(index)
     with suppress(OSError):
         _STATUS.with_name("clear_refs").write_text("5")
 
