@@ -8,7 +8,7 @@ import torch
 
 from quantize.config.compose import run_settings
 from quantize.config.settings import Settings
-from quantize.engine.model.resident import load_into, load_resident
+from quantize.engine.model.resident import keep_decoded, load_into, load_resident
 from quantize.errors import QuantizeError
 from quantize.evaluation.verification import Validation, verify_checkpoint
 from quantize.formats.registry import open_checkpoint
@@ -19,6 +19,7 @@ from quantize.records.integrity import open_intact
 from quantize.runs.preparing.custom import Custom
 from quantize.runs.preparing.preparation import prepare, rehearse
 from quantize.runs.running import Run, execute
+from quantize.runs.workspace.machine import has_room_to_decode
 
 __all__ = ["Plan", "Run", "Validation", "load", "plan", "run", "verify"]
 
@@ -73,9 +74,11 @@ def load(
     Weights and configs that differ from the checkpoint's manifest raise CheckError.
     """
     opened, _ = open_intact(os.fspath(checkpoint))
-    if into is not None:
-        return load_into(opened.weights, into).to(device)
-    return load_resident(opened.weights, torch.device(device), trust_remote_code)
+    weights, device = opened.weights, torch.device(device)
+    model = load_resident(weights, device, trust_remote_code) if into is None else load_into(weights, into).to(device)
+    if has_room_to_decode(weights, device):
+        keep_decoded(model, device)
+    return model
 
 
 def _settings(overrides: Iterable[str], **named: PathLike | None) -> Settings:

@@ -1,4 +1,8 @@
-"""Measures the KL that each of a checkpoint's real changes to the source causes, as sensitivity.py does."""
+"""Estimates the KL that each of a checkpoint's real changes to the source causes, as sensitivity.py does.
+
+To second order the KL is the same in both directions, so the gradients are taken in the checkpoint. The source is then
+needed only to see how far each matrix has moved, and a sample of its rows tells that.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,22 +15,25 @@ from torch import Tensor
 from quantize.engine.model.hooks import FakeQuantHooks, KeysValues
 from quantize.engine.sensitivity import Sensitivity
 from quantize.source.matrices import Matrix
+from quantize.source.some_rows import read_rows
 from quantize.source.tensors import peak
 from quantize.source.weights import Weights
 
 ATTRIBUTED_TOKENS = 1024
+ROWS_FOR_ONE_SAMPLED = 16
+_FEWEST_ROWS, _MOST_ROWS = 16, 256  # sampled of a matrix. The experts of a layer share the most
 _ALTERNATIONS = 4
 
 
 class Attribution(Sensitivity):
     """Each matrix has two sums: one for its stored weights, and one for the rounding of its input."""
 
-    def __init__(self, quantized: Weights, names: list[str], is_rescaled: bool) -> None:
+    def __init__(self, source: Weights, quantized: Weights, names: list[str], is_rescaled: bool) -> None:
         super().__init__(dict.fromkeys(names, ()))
         self.sums = {name: torch.zeros(2, dtype=torch.float64) for name in names}
         self.reads_cache = bool(quantized.kv_scales)
         self.cache: dict[str, float] = defaultdict(float)  # by attention block
-        self._packed, self._is_rescaled = quantized.packed, is_rescaled
+        self._source, self._packed, self._is_rescaled = source, quantized.packed, is_rescaled
         self._served = FakeQuantHooks({}, quantized.kv_scales, quantized.kv_format)
 
     def kv(self, block: str, keys: Tensor, values: Tensor) -> KeysValues:
@@ -43,22 +50,52 @@ class Attribution(Sensitivity):
             exact.register_hook(partial(self._add_cache, block, served.float() - exact.detach()))
 
     def _add_cache(self, block: str, change: Tensor, gradient: Tensor) -> None:
-        self.cache[block] += (change * gradient).square_().sum().item()
+        self.cache[block] += (change * gradient.float()).square_().sum().item()
+
+    def add_product(self, matrix: Matrix, weight: Tensor, x: Tensor, gradient: Tensor) -> None:
+        x, weight, gradient = x.float(), weight.float(), gradient.float().flatten(0, -2)
+        # A row's error grows with its weights. The mean is added for a row that was rounded to zeros.
+        sizes = torch.linalg.vector_norm(weight, dim=1).square_()
+        odds = gradient.square().sum(0) * (sizes + sizes.mean() + torch.finfo(sizes.dtype).tiny)
+        if not peak(x) + (total := odds.sum().item()) < torch.inf:
+            self.sums[matrix.name] += torch.nan
+        elif total:
+            rows, stands_for = _draw(odds, self._rows_sampled(matrix))
+            weighted = gradient[:, rows] * stands_for.sqrt()
+            for index, change in enumerate(self._sampled_changes(matrix, rows, weight[rows], x.flatten(0, -2))):
+                self.sums[matrix.name][index] += change.mul_(weighted).square_().sum().item()
+
+    def _rows_sampled(self, matrix: Matrix) -> int:
+        original = self._source.matrices[matrix.name]
+        sharing = len(self._source.expert_blocks[original.expert.block]) if original.expert else 1
+        return max(_FEWEST_ROWS, min(matrix.shape[0] // ROWS_FOR_ONE_SAMPLED, _MOST_ROWS // sharing))
+
+    def _source_rows(self, matrix: Matrix, rows: Tensor) -> Tensor:
+        return read_rows(self._source, self._source.matrices[matrix.name], rows.tolist()).to(rows.device, torch.float32)
 
     def _row_changes(self, matrix: Matrix, rows: Tensor, used: Tensor) -> Iterator[Tensor]:
-        yield self._packed[matrix.name].read()[used.cpu()].to(rows.device).sub_(rows)
+        yield rows - self._source_rows(matrix, used).to(rows.device)
 
-    def _output_changes(self, matrix: Matrix, weight: Tensor, x: Tensor) -> Iterator[Tensor]:
-        packed = self._packed[matrix.name]
-        stored, scheme, scale = packed.load().to(x.device).dequantize(), packed.scheme, packed.input_scale
-        columns = x.new_ones(())
+    def _sampled_changes(self, matrix: Matrix, rows: Tensor, stored: Tensor, x: Tensor) -> Iterator[Tensor]:
+        """Yield what the weights, and then the rounded input, change in these `rows` of the output."""
+        packed, exact = self._packed[matrix.name], self._source_rows(matrix, rows)
         if self._is_rescaled:
-            rows, columns = _factors(stored, weight)
-            stored = stored.div_(rows[:, None]).div_(columns)
-            scale = scale and scheme.input_scale(peak(x / columns)).item()
-        yield F.linear(x, stored.sub_(weight))
-        if scheme.inputs:
-            yield F.linear(scheme.simulate_input(x / columns, scale) * columns - x, weight)
+            by_row, by_column = _factors(stored, exact)
+            # Each column's factor takes up one row's worth of the error.
+            miss = (stored - exact * by_row[:, None] * by_column) * (len(rows) / max(len(rows) - 1, 1)) ** 0.5
+        else:
+            miss = stored - exact
+        yield F.linear(x, miss)
+        if packed.scheme.inputs:
+            yield F.linear(packed.scheme.simulate_input(x, packed.input_scale) - x, stored)
+
+
+def _draw(odds: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Pick up to `count` rows, evenly by their odds. Return them, and how many rows each stands for in a sum."""
+    shares = odds.double() / odds.sum()
+    marks = (torch.arange(count, dtype=shares.dtype, device=shares.device) + 0.5) / count
+    rows, times = torch.searchsorted(shares.cumsum(0), marks).unique(return_counts=True)
+    return rows, (times / (count * shares[rows])).float()
 
 
 def _factors(stored: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from quantize.data import Batch
 from quantize.engine.model.architecture import forward_replaced, model_errors
 from quantize.engine.model.hooks import Hooks, Switch
+from quantize.engine.model.kinds import reads_in_out
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.passes.forwards import Forwards
 from quantize.engine.passes.pause import Call, Pass, Stream
@@ -141,7 +142,7 @@ class _TapedForwards(Forwards):
                 (gradients[key],) = torch.autograd.grad(hidden_states(output), x, gradients[key])
 
     def read(self, matrix: Matrix) -> Tensor:
-        return self.meta_model.weights.read(matrix).to(self.meta_model.device, self.meta_model.compute.dtype)
+        return self.meta_model.weights.read(matrix, self.meta_model.device).to(self.meta_model.compute.dtype)
 
     def report(self, matrix: Matrix, weight: Tensor, x: Tensor, gradient: Tensor) -> None:
         if matrix.name in self._observer.matrices and x.numel():
@@ -151,10 +152,10 @@ class _TapedForwards(Forwards):
         super().close()
         self._tape.close()
 
-    def _on_output(self, matrix: Matrix, module: nn.Module, args: Any, output: Any) -> None:
+    def _on_output(self, matrix: Matrix, module: Any, args: Any, output: Any) -> None:
         if isinstance(output, Tensor) and output.requires_grad:
-            x = args[0].detach()
-            output.register_hook(lambda gradient: self.report(matrix, self.read(matrix), x, gradient))
+            weight = module.weight.T if reads_in_out(module) else module.weight
+            output.register_hook(partial(self.report, matrix, weight, args[0].detach()))
 
 
 class _Linear(torch.autograd.Function):

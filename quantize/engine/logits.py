@@ -2,9 +2,11 @@
 
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 from quantize.data import Batch
 from quantize.engine.compute import Compute
@@ -13,7 +15,7 @@ from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.passes.forwards import Forwards, batches_of_rank
 from quantize.engine.passes.head import Logits
 from quantize.engine.passes.pause import Pass, Stream
-from quantize.engine.passes.streams import run_unit
+from quantize.engine.passes.streams import steps_of_unit
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
 from quantize.engine.store.checkpoint import ActivationCheckpoint, CannotResumeError, are_intact
@@ -25,51 +27,97 @@ LOGITS_AT_ONCE = 2**23
 _POSITIONS = "marks.json"
 
 
-def stream_logits(
-    weights: Weights,
-    batches: Sequence[Batch],
-    compute: Compute,
-    trust_remote_code: bool = False,
-    on_layer: Callable[[], None] = lambda: None,
-    store: ActivationStore | None = None,
-    memo: Path | None = None,
-    ranks: Communicator = ALONE,
-) -> Iterator[Logits]:
-    """Yield the logits of each of `batches_of_rank`, with activations and KV cache rounded as the checkpoint says.
+class Place(NamedTuple):
+    """A pass has come this far. Before a layer's experts, and in a layer without any, `expert` is -1."""
 
-    The folder `memo`, which is for one rank alone, gets the last layer's outputs. If it has them, no layer is run.
+    layer: int
+    expert: int = -1
+
+
+class ModelPass:
+    """Runs a model on this rank's batches, with activations and KV cache rounded as its checkpoint says.
+
+    It can be run a part at a time. The folder `memo`, which is for one rank alone, gets the last layer's outputs.
+    If it has them, no layer is run.
     """
-    meta_model, switch = MetaModel(weights, compute, trust_remote_code), Switch()
-    meta_model.hook(switch, weights.packed, kv=bool(weights.kv_scales))
-    hooks = FakeQuantHooks(weights.packed, weights.kv_scales, weights.kv_format)
-    passes = {Pass(Stream.SOURCE, index): batch for index, batch in batches_of_rank(batches, ranks)}
-    try:
-        forwards = Forwards(meta_model, passes, store or ActivationStore(), switch, lambda key: hooks, ranks)
-        with closing(forwards):
-            _run_layers(forwards, on_layer, memo)
-            if memo and forwards.checkpoint:
-                _keep(forwards.checkpoint, memo)
-            yield from forwards.logits(LOGITS_AT_ONCE)
-    except CannotResumeError as error:
-        log.info("The source's stored outputs could not be used (%s), so it is run again.", error)
-        yield from stream_logits(weights, batches, compute, trust_remote_code, on_layer, store)
+
+    def __init__(
+        self,
+        weights: Weights,
+        batches: Sequence[Batch],
+        compute: Compute,
+        trust_remote_code: bool = False,
+        store: Callable[[], ActivationStore] = ActivationStore,
+        memo: Path | None = None,
+        ranks: Communicator = ALONE,
+    ) -> None:
+        def start() -> Forwards:
+            meta_model, switch = MetaModel(weights, compute, trust_remote_code), Switch()
+            meta_model.hook(switch, weights.packed, kv=bool(weights.kv_scales))
+            hooks = FakeQuantHooks(weights.packed, weights.kv_scales, weights.kv_format)
+            passes = {Pass(Stream.SOURCE, index): batch for index, batch in batches_of_rank(batches, ranks)}
+            return Forwards(meta_model, passes, store(), switch, lambda key: hooks, ranks)
+
+        self._start, self.forwards = start, start()
+        self.place = Place(0)
+        self._steps = self._run(memo)
+
+    def run_to(self, place: Place) -> None:
+        """Go on until everything before `place` has run. Ranks must give the same."""
+        while self.place < place and (reached := next(self._steps, None)):
+            self.place = reached
+
+    def finish(self, on_layer: Callable[[], None] = lambda: None) -> None:
+        """Run all that is left before the head. `on_layer` is called after each layer."""
+        for index in range(self.place.layer, len(self.forwards.meta_model.layers)):
+            self.run_to(Place(index + 1))
+            on_layer()
+        deque(self._steps, 0)
+
+    def logits(self, beside: "ModelPass | None" = None) -> Iterator[Logits]:
+        """Yield each batch's logits. `beside` is a pass that has begun to yield its own, and may lend its head."""
+        self.finish()
+        yield from self.forwards.logits(LOGITS_AT_ONCE, beside and beside.forwards.meta_model.head.weight)
+
+    def close(self) -> None:
+        self._steps.close()
+        self.forwards.close()
+
+    def _run(self, memo: Path | None) -> Generator[Place]:
+        try:
+            yield from _run_units(self.forwards, memo)
+        except CannotResumeError as error:
+            log.info("The source's stored outputs could not be used (%s), so it is run again.", error)
+            self.forwards.close()
+            self.forwards = self._start()
+            yield from _run_units(self.forwards, None)
 
 
-def _run_layers(forwards: Forwards, on_layer: Callable[[], None], memo: Path | None) -> None:
+def stream_logits(weights: Weights, batches: Sequence[Batch], compute: Compute) -> Iterator[Logits]:
+    """Yield each batch's logits, from a `ModelPass` of their own."""
+    with closing(ModelPass(weights, batches, compute)) as model:
+        yield from model.logits()
+
+
+def _run_units(forwards: Forwards, memo: Path | None) -> Iterator[Place]:
+    """Run every unit before the head. Yield the place that is next, after each expert and each layer."""
     layers = forwards.meta_model.layers
 
     def resume() -> None:
         if memo and memo.is_dir():
             forwards.skip_to(_kept(memo))
-            for _ in layers:
-                on_layer()
 
     for unit, keys in forwards.units(resume):
         if memo and unit is layers[-1]:
             forwards.checkpoint = ActivationCheckpoint(memo.with_name(uuid.uuid4().hex))
-        run_unit(forwards, unit, keys)
+        for expert in steps_of_unit(forwards, unit, keys):
+            if unit in layers and forwards.ranks.size == 1:  # ranks have different experts, and must stop alike
+                yield Place(layers.index(unit), expert + 1)
         if unit in layers:
-            on_layer()
+            forwards.unload(unit)
+            yield Place(layers.index(unit) + 1)
+    if memo and forwards.checkpoint:
+        _keep(forwards.checkpoint, memo)
 
 
 def _keep(checkpoint: ActivationCheckpoint, memo: Path) -> None:

@@ -1,4 +1,4 @@
-"""Estimates each matrix's part in a checkpoint's KL, from one pass forth and back through the source."""
+"""Estimates each matrix's part in a checkpoint's KL, from one pass forth and back through the checkpoint."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -30,11 +30,12 @@ class LossEstimates:
 
 
 def attribute(
-    meta_model: MetaModel, source: Weights, quantized: Weights, text: Samples, is_rescaled: bool, tape: ActivationStore
+    meta_model: MetaModel, source: Weights, text: Samples, is_rescaled: bool, tape: ActivationStore
 ) -> LossEstimates:
-    """Trace the loss through `meta_model`, which is the source's."""
+    """Trace the loss through `meta_model`, which is the checkpoint's."""
+    quantized = meta_model.weights
     names = [name for name in quantized.packed if name in source.matrices and source.matrices[name].part == "text"]
-    method = Attribution(quantized, names, is_rescaled)
+    method = Attribution(source, quantized, names, is_rescaled)
     batches, counted = zip(*_sample(source, text), strict=True)
     sum_output_changes("Tracing the loss", meta_model, batches, method, tape, 0, counted)
     tokens = sum(int(mask.sum()) for mask in counted)

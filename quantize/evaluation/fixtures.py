@@ -1,4 +1,4 @@
-"""The fixtures, answered greedily by a checkpoint and by its source: a smoke test."""
+"""The fixtures, answered greedily by a checkpoint: a smoke test. Its source is asked those that it fails."""
 
 import math
 from collections import Counter
@@ -39,10 +39,15 @@ class _NativeDecoder:
 
 
 def answer_fixtures(
-    label: str, weights: Weights, encoder: Encoder, device: torch.device, trust_remote_code: bool = False
+    label: str,
+    weights: Weights,
+    fixtures: Sequence[Fixture],
+    encoder: Encoder,
+    device: torch.device,
+    trust_remote_code: bool = False,
 ) -> Json:
     """Return, by fixture, the answer, whether it passes, and what ran the model."""
-    prompts, native = [encoder.prompt(_messages(fixture)) for fixture in FIXTURES], _native(weights)
+    prompts, native = [encoder.prompt(_messages(fixture)) for fixture in fixtures], _native(weights)
     with progress(label, len(prompts)) as advance:
         model = TextGenerator(weights, encoder, device, trust_remote_code)
         share = _native_share(native, weights, prompts) if native else 0
@@ -52,18 +57,18 @@ def answer_fixtures(
             if native
         ]
         answers += [(answer, _READER) for answer in model.answer(prompts[share:], _NEW_TOKENS, advance)]
-    answered = zip(FIXTURES, answers, strict=True)
+    answered = zip(fixtures, answers, strict=True)
     return {fixture.id: _described(fixture, *answer, encoder) for fixture, answer in answered}
 
 
 def judge_fixtures(ours: Json, theirs: Json) -> Json:
-    """Return the keys that validation.json gains, from the checkpoint's answers and its source's."""
+    """Return the keys that validation.json gains, from the checkpoint's answers and those that its source gave."""
     generation = []
     for fixture in FIXTURES:
         entry = {"id": fixture.id, "messages": _messages(fixture), "expected": fixture.expected, **ours[fixture.id]}
-        original = theirs[fixture.id]
+        original = theirs.get(fixture.id, {})
         verdict = "passed" if entry["passed"] else "regression" if original["passed"] else "source_fails_too"
-        generation.append(entry | {"source_content": original["content"], "verdict": verdict})
+        generation.append(entry | {"source_content": original.get("content"), "verdict": verdict})
     return {
         "generation": generation,
         "generation_backends": dict(Counter(entry["backend"] for entry in generation)),
@@ -86,7 +91,7 @@ def _native(weights: Weights) -> Native | None:
 def _native_share(native: Native, weights: Weights, prompts: Sequence[Sequence[int]]) -> int:
     """Return how many fixtures the format's own loader answers. That depends on the model's size, never on a clock."""
     if not native.is_slow:
-        return len(FIXTURES)
+        return len(prompts)
     routed = text_config(weights.config).get("num_experts_per_tok", 1)
     used = (m for m in weights.matrices.values() if m.role != "embedding" and (not m.expert or m.expert.index < routed))
     size = sum(math.prod(matrix.shape) for matrix in used)

@@ -10,7 +10,7 @@ import torch
 
 from quantize.data import Encoder
 from quantize.engine.model.decoding import Decoder
-from quantize.engine.model.resident import load_resident
+from quantize.engine.model.resident import keep_decoded, load_resident
 from quantize.source.weights import Weights
 
 
@@ -47,9 +47,14 @@ def _likeliest(logits: torch.Tensor) -> int:
 
 
 class TextGenerator:
-    def __init__(self, weights: Weights, encoder: Encoder, device: torch.device, trust_remote_code: bool) -> None:
+    def __init__(
+        self, weights: Weights, encoder: Encoder, device: torch.device, trust_remote_code: bool, has_room: bool = False
+    ) -> None:
+        """Load the model. If there is room, each matrix is decoded once, and not at each use."""
         gc.collect()  # hooks tie a model in cycles, and this one needs the memory of the last
         self._model = load_resident(weights, device, trust_remote_code, holds_experts=device.type != "cpu")
+        if has_room:
+            keep_decoded(self._model, device)
         self._stops = set(encoder.stop_ids)
 
     def answer(

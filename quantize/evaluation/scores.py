@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from quantize.data import Batch, Samples
 from quantize.engine.compute import Compute
-from quantize.engine.logits import LOGITS_AT_ONCE, batches_of_rank, stream_logits
+from quantize.engine.logits import LOGITS_AT_ONCE, ModelPass, batches_of_rank
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
 from quantize.jsonfile import Json
@@ -36,26 +37,34 @@ def measure(
     store: Callable[[], ActivationStore] = ActivationStore,
     memo: Path | None = None,
     ranks: Communicator = ALONE,
+    reference: ModelPass | None = None,
 ) -> Tables:
-    """Return the figures of each token that counts. `memo` keeps the source's pass for other runs."""
+    """Return the figures of each token that counts.
+
+    `memo` keeps the source's pass for other runs. `reference` is that pass, if it has been started already.
+    """
     tables: dict[int, list[Tensor]] = defaultdict(list)
     batches_here = batches_of_rank(text.batches, ranks)
     step = max(1, LOGITS_AT_ONCE // (text_config(source.config).get("vocab_size") or 1))
     head = 2 + source.layers / 3  # in layers, roughly
-    with progress("Scoring", 2 * source.layers + head) as advance:
+    done = reference.place.layer if reference else 0
+    with progress("Scoring", 2 * source.layers - done + head) as advance, ExitStack() as stack:
         on_layer = partial(advance, 1)
-        streams = [
-            stream_logits(weights, text.batches, Compute(device), trust_remote_code, on_layer, store(), kept, ranks)
-            for weights, kept in ((source, memo if ranks.size == 1 else None), (quantized, None))
-        ]
-        for (index, batch), reference, logits in zip(batches_here, *streams, strict=True):
+        theirs = reference or start_pass(source, text, device, trust_remote_code, store, memo, ranks)
+        stack.callback(theirs.close)
+        theirs.finish(on_layer)
+        ours = start_pass(quantized, text, device, trust_remote_code, store, None, ranks)
+        stack.callback(ours.close)
+        ours.finish(on_layer)
+        streams = [stack.enter_context(closing(stream)) for stream in (ours.logits(), theirs.logits(beside=ours))]
+        for (index, batch), logits, expected in zip(batches_here, *streams, strict=True):
             for sample, ids in enumerate(batch.inputs["input_ids"].to(device)):
                 # Made first: small results between the large slices would keep the heap from shrinking.
                 table = torch.empty(len(ids) - 1, 5, dtype=torch.float64)
                 table[:, _POSITION] = torch.arange(1, len(ids))
                 for start in range(0, len(table), step):
                     part = slice(start, min(start + step, len(table)))
-                    table[part, :_POSITION] = _compare(ids[1:][part], reference(sample, part), logits(sample, part))
+                    table[part, :_POSITION] = _compare(ids[1:][part], expected(sample, part), logits(sample, part))
                 counts = counted_tokens(source, text, batch, sample)
                 if batch.task not in text.counted or counts[1:].any():
                     tables[index].append(table[counts[1:]])
@@ -64,6 +73,20 @@ def measure(
     for index, samples in sorted(item for part in ranks.gather(tables) for item in part.items()):
         by_task[text.batches[index].task] += samples
     return dict(by_task)
+
+
+def start_pass(
+    weights: Weights,
+    text: Samples,
+    device: torch.device,
+    trust_remote_code: bool,
+    store: Callable[[], ActivationStore],
+    memo: Path | None,
+    ranks: Communicator,
+) -> ModelPass:
+    """Start a model's pass over the scoring text. It is in float32, since an 8-bit KL is as small as 0.001."""
+    kept = memo if ranks.size == 1 else None
+    return ModelPass(weights, text.batches, Compute(device), trust_remote_code, store, kept, ranks)
 
 
 def counted_tokens(source: Weights, text: Samples, batch: Batch, sample: int) -> Tensor:
@@ -113,10 +136,11 @@ def _is_text(ids: Tensor, placeholder: int | None, preamble: Sequence[int]) -> T
 def _compare(following: Tensor, expected: Tensor, got: Tensor) -> Tensor:
     """Return `[positions, 4]` figures from both models' logits and the tokens that follow those positions."""
     p, q = (logits.float().log_softmax(-1) for logits in (expected, got))
-    targets = following[:, None]
+    source_loss, loss = (-logs.gather(1, following[:, None])[:, 0] for logs in (p, q))
+    agrees = p.max(-1).indices == q.max(-1).indices
     # A token that the source rules out (log p = -inf) adds nothing to the divergence.
-    kl = (p - q).mul_(p.exp()).masked_fill_(p.isneginf(), 0.0).sum(-1)
-    columns = (kl, p.argmax(-1) == q.argmax(-1), -p.gather(1, targets)[:, 0], -q.gather(1, targets)[:, 0])
+    kl = torch.sub(p, q, out=q).masked_fill_(p.isneginf(), 0.0).mul_(p.exp_()).sum(-1)
+    columns = (kl, agrees, source_loss, loss)
     return torch.stack([column.double() for column in columns], dim=1).cpu()
 
 

@@ -67,6 +67,19 @@ def test_fixtures_are_greedy_and_one_that_the_source_fails_too_is_no_regression(
     assert {(entry["passed"], entry["verdict"]) for entry in generation.values()} == {(False, "source_fails_too")}
 
 
+def test_the_source_is_asked_only_what_the_checkpoint_fails(model, run, monkeypatch):
+    def accepts(fixture, answer):
+        asked.append(fixture.id)
+        return fixture.id != "json_es" or asked.count(fixture.id) > 1
+
+    asked = []
+    monkeypatch.setattr("quantize.evaluation.fixture_prompts.Fixture.accepts", accepts)
+    done = run("int4", model("llama"), "eval=quick", "eval.samples=1", "eval.seq_len=16", "eval.losses=false")
+    generation = json.loads((done.checkpoint / "validation.json").read_text())["generation"]
+    assert asked[8:] == ["json_es"] == [entry["id"] for entry in generation if entry["source_content"] is not None]
+    assert sorted(done.metrics["eval"]["fixtures"].values()) == ["passed"] * 7 + ["regression"]
+
+
 def test_scoring_on_calibration_text_is_called_out(model, run, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text(" ".join(str(number**3) for number in range(60)))

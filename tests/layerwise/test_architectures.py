@@ -89,6 +89,7 @@ def test_scores_in_slices_are_those_of_whole_logits_that_the_model_caps(model, r
     source = model("gemma3", final_logit_softcapping=0.5)
     options = ("eval=quick", "eval.samples=5", "eval.seq_len=40", "eval.fixtures=false")
     whole = run("int4", source, *options).metrics["eval"]["scores"]
+    monkeypatch.setattr("quantize.engine.passes.head._holds_the_same", lambda *_: False)
     for module in ("engine.logits", "evaluation.scores"):
         monkeypatch.setattr(f"quantize.{module}.LOGITS_AT_ONCE", 7 * tiny.VOCAB)
     monkeypatch.setattr("quantize.engine.passes.head._WEIGHTS_AT_ONCE", 50 * tiny.BASE["hidden_size"])

@@ -1,4 +1,7 @@
-"""Holds a whole model in memory, with its matrices as they are stored. Each is decoded when it is used."""
+"""Holds a whole model in memory, with its matrices as they are stored. Each is decoded when it is used.
+
+Where there is room, `keep_decoded` has each decoded only the first time.
+"""
 
 from functools import partial
 from typing import Any
@@ -31,12 +34,30 @@ class StoredWeight(nn.Module):
         self._dtypes = {name: value.dtype for name, value in fields.items() if isinstance(value, Tensor)}
         self._kind: Any = type(stored)
         self._transposed = transposed
+        self.keeps_on: str | None = None  # the kind of device on which the decoded weights are kept
+        self._kept: Tensor | None = None
         for name, dtype in self._dtypes.items():
             self.register_buffer(name, fields[name].contiguous().view(_INTEGERS[dtype.itemsize]))
 
     def forward(self, like: Tensor) -> Tensor:
         """Return the weights in the dtype of `like`."""
-        tensors = {name: self.get_buffer(name).view(dtype) for name, dtype in self._dtypes.items()}
+        if self.keeps_on != like.device.type:
+            return self._decode(like)
+        if self._kept is None or self._kept.dtype != like.dtype:
+            with torch.inference_mode(False):  # a later call may want gradients
+                self._kept = self._decode(like)
+        return self._kept
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._kept = None
+        return super()._apply(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._kept = None
+        super()._load_from_state_dict(*args, **kwargs)
+
+    def _decode(self, like: Tensor) -> Tensor:
+        tensors = {name: getattr(self, name).view(dtype) for name, dtype in self._dtypes.items()}
         if not self._settings:
             return tensors["values"].to(like.dtype)
         weight = self._kind(**self._settings, **tensors).dequantize(like.dtype)
@@ -100,6 +121,13 @@ def load_resident(
         module.forward = module.stored.forward
     meta_model.model.tie_weights = _already_tied
     return meta_model.model.to(device)
+
+
+def keep_decoded(model: nn.Module, device: torch.device) -> None:
+    """Have each matrix keep its decoded weights from its first use on, as long as it is on such a device."""
+    for module in model.modules():
+        if isinstance(module, StoredWeight):
+            module.keeps_on = device.type
 
 
 def _already_tied(*args: Any, **kwargs: Any) -> None:

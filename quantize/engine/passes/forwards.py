@@ -17,14 +17,14 @@ from quantize.engine.model.ahead import UnitAhead
 from quantize.engine.model.architecture import forward_replaced, model_errors
 from quantize.engine.model.hooks import Hooks, Switch
 from quantize.engine.model.meta_model import MetaModel
-from quantize.engine.passes.head import Logits, in_pieces, sliced
+from quantize.engine.passes.head import Logits, head_forward, sliced
 from quantize.engine.passes.pause import Pass, PausedForwards
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
 from quantize.engine.store.checkpoint import ActivationCheckpoint, CannotResumeError
 from quantize.errors import is_full_disk
 from quantize.progress import at_layer
-from quantize.source.tensors import Stored, moved, read_as
+from quantize.source.tensors import Stored, moved
 from quantize.source.weights import Weights
 
 _SKIPPED = "the output that stands in for those of skipped layers"
@@ -79,8 +79,11 @@ class Forwards:
         try:
             yield
         finally:
-            self.meta_model.clear(self._bindings[unit])
-            heap.trim()
+            self.unload(unit)
+
+    def unload(self, unit: nn.Module) -> None:
+        self.meta_model.clear(self._bindings[unit])
+        heap.trim()
 
     def answer(self, key: Pass, output: Any, side_state: Mapping[int, Any]) -> None:
         """Let a pass go on with what its unit has given, and with what the unit has written to its arguments."""
@@ -122,18 +125,18 @@ class Forwards:
             with self._next_arguments(key) as arguments:
                 checkpoint.require(key.name, arguments)
 
-    def logits(self, most: float = math.inf) -> Iterator[Logits]:
+    def logits(self, most: float = math.inf, twin: Tensor | None = None) -> Iterator[Logits]:
         """Yield the logits of each pass, once all wait at the head. More than `most` are computed in slices.
 
-        Ranks meet before the first, and not after it.
+        Ranks meet before the first, and not after it. `twin` is another model's head, which is in memory meanwhile.
         """
-        with self.loaded(self._head) if most == math.inf else self._head_as_stored():
+        with self.loaded(self._head) if twin is None else self._head_beside(twin):
             for key in sorted(self.paused.waiting):
                 yield self._logits(key, most)
 
     @contextmanager
-    def _head_as_stored(self) -> Iterator[None]:
-        """Load the head. A 16-bit head is not converted whole, but a piece of the vocabulary at a time."""
+    def _head_beside(self, twin: Tensor) -> Iterator[None]:
+        """Load the head. A 16-bit one takes no more memory than that, and none if it equals `twin`."""
         meta_model, (binding, *others) = self.meta_model, self._bindings[self._head]
         tensor = meta_model.weights.tensors[binding.source]
         is_plain = type(self._head) is nn.Linear and not others and not binding.converter
@@ -142,7 +145,7 @@ class Forwards:
                 yield
             return
         release_shards(meta_model.weights, self.ranks)
-        with forward_replaced(self._head, partial(in_pieces, read_as(tensor, tensor.dtype, meta_model.device))):
+        with forward_replaced(self._head, head_forward(tensor, twin)):
             yield
 
     def _logits(self, key: Pass, most: float) -> Logits:

@@ -5,6 +5,7 @@ only once. So it goes on with one position, and what it does to that is recorded
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +15,33 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from quantize.errors import QuantizeError
+from quantize.source.tensors import Lazy, chunks, moved, read_as
 
 Logits = Callable[[int, slice], Tensor]  # a sample and some of its positions -> [positions, vocabulary]
 
 _WEIGHTS_AT_ONCE, _GPU_WEIGHTS_AT_ONCE = 2**20, 2**26
 
 
-def in_pieces(weight: Tensor, x: Tensor) -> Tensor:
+def head_forward(stored: Lazy, twin: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return the product with a head, beside another model's `twin` that is in memory and converted already.
+
+    A checkpoint mostly has its source's head, and then that one copy serves both. Any other head stays as it is stored.
+    """
+    if _holds_the_same(stored, twin):
+        return partial(F.linear, weight=twin)
+    return partial(_in_pieces, read_as(stored, stored.dtype, twin.device))
+
+
+def _holds_the_same(stored: Lazy, values: Tensor) -> bool:
+    start = 0
+    for chunk in chunks(stored) if stored.shape == values.shape else ():
+        if not torch.equal(moved(chunk, values.device).to(values.dtype), values[start : start + len(chunk)]):
+            return False
+        start += len(chunk)
+    return start == len(values)
+
+
+def _in_pieces(weight: Tensor, x: Tensor) -> Tensor:
     """Multiply `x` by the head `[vocabulary, width]`, converting a piece of it at a time to the dtype of `x`."""
     rows = max(1, (_WEIGHTS_AT_ONCE if x.is_cpu else _GPU_WEIGHTS_AT_ONCE) // weight.shape[1])
     logits = x.new_empty(*x.shape[:-1], len(weight))

@@ -131,9 +131,17 @@ class StreamInUnit:
 
 def run_unit(forwards: Forwards, unit: nn.Module, keys: Sequence[Pass]) -> None:
     """Pass the batches through a unit with no method acting on it, as in scoring."""
+    for _ in steps_of_unit(forwards, unit, keys):
+        pass
+
+
+def steps_of_unit(forwards: Forwards, unit: nn.Module, keys: Sequence[Pass]) -> Iterator[int]:
+    """Do `run_unit` in steps: yield the index of each of this rank's experts once it has run."""
     block = block_of(forwards, unit)
     runner = LayerRunner(forwards, unit, parts_beside_experts(unit, block))
-    StreamInUnit(forwards, runner, block, keys).pass_through(forwards.hooks(None))
+    stream = StreamInUnit(forwards, runner, block, keys)
+    yield from (tokens.index for tokens, _ in stream.finish(forwards.hooks(None)))
+    stream.pass_through(forwards.hooks(None))
 
 
 def experts_by_call(

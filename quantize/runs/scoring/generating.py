@@ -14,7 +14,7 @@ from quantize.records.integrity import open_intact
 from quantize.records.public import PRIVATE
 from quantize.runs.scoring.subjects import find_source, require_same_model, source_warnings
 from quantize.runs.workspace.batches import check_prompts
-from quantize.runs.workspace.machine import pick_device, require_memory_for
+from quantize.runs.workspace.machine import has_room_to_decode, pick_device, require_memory_for
 from quantize.source.heads import require_next_token_head
 
 
@@ -34,7 +34,8 @@ def generate(path: str, text: str, settings: ScoringSettings, max_tokens: int) -
     prompts = [typed_prompt(text, encoder)]
     check_prompts(model, prompts, max_tokens, "tokens")
     require_memory_for(model, device, "`quantize generate`")
-    load = partial(TextGenerator, encoder=encoder, device=device, trust_remote_code=settings.trust_remote_code)
+    trust, has_room = settings.trust_remote_code, has_room_to_decode(model, device)
+    load = partial(TextGenerator, encoder=encoder, device=device, trust_remote_code=trust, has_room=has_room)
     (entry,) = answer_prompts(source, quantized, prompts, encoder, max_tokens, load)
     warnings = source_warnings(source, manifest, path) if source else ["Add model=SOURCE for the source's answer too."]
     return entry | {"warnings": warnings}

@@ -1,5 +1,6 @@
 """Scores one checkpoint against its source: KL, fixtures, the traced loss, and the user's prompts and tasks."""
 
+import gc
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from quantize import data
+from quantize import data, heap
 from quantize.config.settings import EvalSettings, ScoringSettings
 from quantize.config.text import user_path
 from quantize.data.prompts import Prompt, read_prompts
@@ -15,6 +16,7 @@ from quantize.data.sampling.answers import choose_tokens, scored_tokens
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
 from quantize.errors import QuantizeError
+from quantize.evaluation.fixture_prompts import FIXTURES
 from quantize.evaluation.fixtures import answer_fixtures, judge_fixtures
 from quantize.evaluation.generation import TextGenerator
 from quantize.evaluation.requantizing import requantizing_warnings
@@ -71,9 +73,9 @@ class Scorer:
             size = f"{needed / 1e9:,.0f} GB"
             warnings.append(f"The fixtures were skipped: they hold the whole source in memory ({size}).")
         elif options.fixtures and ranks.is_main:
-            ask = partial(answer_fixtures, encoder=self.encoder, device=device, trust_remote_code=trust)
-            theirs = self.shared.once("fixtures", model, partial(ask, "Asking the source the fixtures", source))
-            generation = judge_fixtures(ask("Answering the fixtures", quantized), theirs)
+            generation = self._fixtures(quantized, model)
+            gc.collect()  # hooks tie a model in cycles
+            heap.trim()
 
         result: Json = {
             "settings": options.model_dump(mode="json", exclude={"max_kl"}),
@@ -94,6 +96,18 @@ class Scorer:
         if self.tasks and ranks.is_main:
             result["task_scores"] = self.tasks.run(source, quantized, self.encoder, device, trust)
         return Scoring.model_validate(result).judged(options.max_kl), generation
+
+    def _fixtures(self, quantized: Weights, model: object) -> Json:
+        """Ask the checkpoint, and then the source, which `model` identifies, whatever the checkpoint has failed."""
+        trust = self.settings.trust_remote_code
+        ask = partial(answer_fixtures, encoder=self.encoder, device=self.device, trust_remote_code=trust)
+        ours = ask("Answering the fixtures", quantized, FIXTURES)
+        failed = [fixture for fixture in FIXTURES if not ours[fixture.id]["passed"]]
+        known = self.shared.get("fixtures", model) or {}
+        if unasked := [fixture for fixture in failed if fixture.id not in known]:
+            known |= ask("Asking the source the failed fixtures", self.source, unasked)
+            self.shared.put("fixtures", model, known)
+        return judge_fixtures(ours, {fixture.id: known[fixture.id] for fixture in failed})
 
 
 def prepare_scorer(

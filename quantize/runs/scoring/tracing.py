@@ -33,14 +33,14 @@ def trace_losses(
     if (manifest := read_manifest(quantized.files)) is None:
         return None
     if isinstance(hub := source.files.origins[-1], HubFiles) and hub.window:
-        raise QuantizeError("with keep_source=false it would fetch the source twice more")
+        raise QuantizeError("with keep_source=false it would fetch the source once more")
     export, tp = get_export(manifest.export, ExportSettings(**manifest.settings.export)), manifest.settings.tp
     plan = make_plan(Recipe(**facts.recipe(manifest)), source, export, tp)
     if (needed := tracing_bytes(plan, settings.eval)) > free_memory(device):
         raise QuantizeError(f"it needs {needed / 1e9:,.1f} GB of memory, which is not free")
     is_rescaled = any({AWQ, SMOOTH} & set(module.calibrator.split("+")) for module in manifest.modules.values())
-    meta_model = MetaModel(source, Compute(device), settings.trust_remote_code)
-    return _as_shares(attribute(meta_model, source, quantized, text, is_rescaled, tape), plan, export, tp)
+    meta_model = MetaModel(quantized, Compute(device), settings.trust_remote_code)
+    return _as_shares(attribute(meta_model, source, text, is_rescaled, tape), plan, export, tp)
 
 
 def _as_shares(estimates: LossEstimates, plan: Plan, export: Export, tp: int | None) -> Losses:

@@ -1,6 +1,7 @@
 """The machine: its device, memory and disk."""
 
 import gc
+import math
 import os
 import re
 import shutil
@@ -15,6 +16,7 @@ from quantize import heap
 from quantize.config.settings import ScoringSettings
 from quantize.engine.cost.footprint import Footprint
 from quantize.errors import QuantizeError
+from quantize.progress import log
 from quantize.source.weights import Weights
 
 _STATUS = Path("/proc/self/status")
@@ -40,6 +42,14 @@ def free_memory(device: torch.device) -> int:
 def bytes_to_hold(model: Weights) -> float:
     """Estimate the memory that generating with the model takes."""
     return 1.5 * model.loaded_bytes
+
+
+def has_room_to_decode(model: Weights, device: torch.device) -> bool:
+    """Tell whether the model in float32 takes at most half of the free memory, and log it if not."""
+    needed, free = 4 * sum(math.prod(tensor.shape) for tensor in model.tensors.values()), free_memory(device)
+    if 2 * needed > free:
+        log.info("Each matrix is decoded at each use, which is slow: all together would take %.1f GB.", needed / 1e9)
+    return 2 * needed <= free
 
 
 def require_memory_for(model: Weights, device: torch.device, purpose: str) -> None:
