@@ -43,7 +43,7 @@ OTHERS = (
     "quantize.run('nvfp4', 'MODEL', out='OUT')",
     "quantize.verify('RUN')",
     "quantize.load('RUN')",
-    "import torch, calibrators; calibrators.encode(torch.randn(256, 256), 'nvfp4')",
+    "import torch, calibrators; calibrators.encode(torch.randn(256, 256), scheme='nvfp4')",
 )
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of mallopt
+_MANY_OBJECTS = 50_000
 
 
 @contextmanager
@@ -23,6 +24,9 @@ def uncollected() -> Iterator[None]:
         yield
     finally:
         if was_on:
+            if gc.get_count()[0] > _MANY_OBJECTS and not gc.get_freeze_count():
+                gc.freeze()  # these two calls move them all to the oldest generation, without a walk
+                gc.unfreeze()
             gc.enable()
 
 
