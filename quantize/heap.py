@@ -3,13 +3,16 @@
 import atexit
 import ctypes
 import gc
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of mallopt
 _MANY_OBJECTS = 50_000
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 @contextmanager
@@ -40,6 +43,15 @@ def reuse_freed_memory() -> None:
     if _LIBC and hasattr(_LIBC, "malloc_trim"):
         _LIBC.mallopt(_MMAP_THRESHOLD, 32 * 2**20)
         _LIBC.mallopt(_TRIM_THRESHOLD, 2**30)
+
+
+def use_huge_pages() -> None:
+    """Have torch ask for 2 MB pages for its large tensors: one page fault then does the work of 512.
+
+    torch reads this setting once, when it makes its first tensor.
+    """
+    if os.access(_HUGE_PAGES, os.R_OK) and "[madvise]" in _HUGE_PAGES.read_text():  # otherwise asking changes nothing
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def trim() -> None:

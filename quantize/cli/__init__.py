@@ -17,6 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status: 2 for a mistake in the input, 1 for a failed check."""
     if arguments is None:  # we are the program, and not called from one
         heap.skip_last_collections()
+        heap.use_huge_pages()
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if not arguments or {"-h", "--help"} & set(arguments):
         from quantize.cli.help import help_text

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from calibrators import Quantized
 from calibrators.formats import Scheme
 from quantize.source.matrices import Matrix
-from quantize.source.tensors import Stored, peak
+from quantize.source.tensors import Stored, moved, peak
 
 Fetched = Callable[[torch.device], Tensor]  # finishes a read: decodes what came from the disk, on a device
 ReadPart = Callable[[Stored], Tensor | None]  # reads a stored tensor, or gives None if its shard is not at hand
@@ -53,6 +54,12 @@ class Encoded(Derived):
     def overflows(self, scales: Tensor | None, largest_code: float) -> bool:
         """Tell whether a code times one of the scales can exceed what a copy holds."""
         return scales is not None and not peak(multipliers(scales)) * largest_code <= torch.finfo(self.dtype).max
+
+
+def moved_whole(quantized: Quantized, device: torch.device) -> Quantized:
+    """Return a quantized matrix on a device, without waiting for a GPU."""
+    tensors: dict[str, Any] = {name: moved(tensor, device) for name, tensor in quantized.tensors.items()}
+    return replace(quantized, **tensors)
 
 
 def multipliers(scales: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Tensors that are known by their header and read on demand."""
 
 import math
+import mmap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -140,7 +141,11 @@ def chunks(tensor: Lazy) -> Iterator[torch.Tensor]:
 
 def read_as(tensor: Lazy, dtype: torch.dtype, device: torch.device, rows: torch.Tensor | None = None) -> torch.Tensor:
     """Read and convert a tensor piece by piece, so that it is never held twice. Rows outside `rows` stay unset."""
-    values, start = torch.empty(tensor.shape, dtype=dtype, device=device), 0
+    start, size = 0, math.prod(tensor.shape) * dtype.itemsize
+    if rows is not None and size and device.type == "cpu":  # in small pages, of which most are never touched
+        values = torch.frombuffer(mmap.mmap(-1, size), dtype=dtype).view(tensor.shape)
+    else:
+        values = torch.empty(tensor.shape, dtype=dtype, device=device)
     for chunk in chunks(tensor):
         stop = start + len(chunk)
         if rows is None:

@@ -14,7 +14,7 @@ from calibrators.formats import Scheme
 from quantize.errors import QuantizeError, some
 from quantize.families.table import NO_KV_CACHE
 from quantize.jsonfile import Json, read_json
-from quantize.source.derived import CPU, Derived, Encoded, Fetched, ReadPart
+from quantize.source.derived import CPU, Derived, Encoded, Fetched, ReadPart, moved_whole
 from quantize.source.files import Files
 from quantize.source.matrices import Matrix, find_matrices, kv_owners, layer_count
 from quantize.source.tensors import Computed, Lazy, Stored, moved, nbytes
@@ -49,7 +49,7 @@ class Packed:
     def fetch(self, rows: slice | None = None) -> Fetched:
         """Read the disk now, and return a function that decodes on a device."""
         quantized, rest = (self.load_rows(rows), None) if rows and self.load_rows else (self.load(), rows)
-        return lambda device: quantized.to(device).dequantize()[rest or slice(None)]
+        return lambda device: moved_whole(quantized, device).dequantize()[rest or slice(None)]
 
     def read(self, rows: slice | None = None) -> torch.Tensor:
         return self.fetch(rows)(CPU)
@@ -199,7 +199,7 @@ class Weights:
 
 def fetch(tensor: Lazy, rows: slice | None = None) -> Fetched:
     """Read the disk now, and leave decoding to the function that is returned: its kernels have their own threads."""
-    if isinstance(tensor, Derived):
+    if isinstance(tensor, Derived | Packed):
         return tensor.fetch(rows)
     if isinstance(tensor, Stored):
         return partial(moved, tensor.read(rows))

@@ -13,7 +13,7 @@ from quantize.engine.passes.dispatch import TokenDispatch
 from quantize.formats.sources import open_source
 from tests import tiny
 from tests.counts import Launches, Live, Products
-from tests.gpu.pretend import PretendGpu, pretend_gpu
+from tests.gpu.pretend import pretend_gpu
 
 DATA = ("calib.samples=6", "calib.seq_len=96", "calib.batch_size=1", "recipe.serve=[]")
 
@@ -26,8 +26,8 @@ def copy_bytes(done):
 @pytest.fixture
 def gpu(monkeypatch):
     monkeypatch.setattr(numerics, "_references_only", ContextVar("references_only", default=True))
-    with pretend_gpu():
-        yield
+    with pretend_gpu() as pretend:
+        yield pretend
 
 
 @pytest.mark.parametrize(
@@ -94,20 +94,18 @@ def test_best_mixes_no_devices(model, run, gpu):
     assert any(module["calibrator"] == "smooth+admm" for module in modules.values())
 
 
-def test_an_fp8_weight_crosses_to_the_gpu_as_one_byte(own_model, gpu, monkeypatch):
+def test_an_fp8_weight_crosses_to_the_gpu_as_one_byte(own_model, gpu):
     def as_fp8(tensors):
         tensors[f"{name}.weight_scale_inv"] = torch.full((1, 1), 0.25)
         tensors[f"{name}.weight"] = (tensors[f"{name}.weight"] * 4).to(torch.float8_e4m3fn)
 
-    source, name, sent, move = own_model("llama"), "model.layers.0.mlp.up_proj", [], PretendGpu._move
+    source, name = own_model("llama"), "model.layers.0.mlp.up_proj"
     tiny.edit(source, as_fp8)
     weights = open_source(str(source))
     expected = weights.read(weights.matrices[name])
-    monkeypatch.setattr(
-        PretendGpu, "_move", lambda self, how, x, *rest: sent.append(x.nbytes) or move(self, how, x, *rest)
-    )
     decoded = weights.read(weights.matrices[name], torch.device("cuda"))
-    assert sum(sent) == expected.numel() + 4 and decoded.is_cuda and torch.equal(decoded.cpu(), expected)
+    assert sum(copy.nbytes for copy in gpu.copies) == expected.numel() + 4 and not gpu.waits
+    assert decoded.is_cuda and torch.equal(decoded.cpu(), expected)
 
 
 @pytest.mark.parametrize("family", ["llama", "granitemoe"])

@@ -23,7 +23,7 @@ _SCORE_COPIES = 4  # of a batch's attention scores
 _ROUTED_COPIES = 3  # of a batch for each expert
 _LOGIT_COPIES = 8
 _METHOD_BYTES_PER_WEIGHT = 20  # of a fused group that a method such as awq acts on
-_CHECKPOINT_COPIES = 3  # the layer that is safe, the one that is being made safe, and the one being written
+_CHECKPOINT_COPIES = 3  # the two latest saves, and the one that is being written
 
 
 @dataclass(frozen=True)
@@ -86,13 +86,14 @@ def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1, with_fi
     samples, length = settings.calib.samples or 0, settings.calib.seq_len or 1
     tokens = streams * samples * length if plan.needs_data else 0
     copy = tokens * sizes.width * element
-    # The embeddings, and a layer's input and output; at a block of experts also its inputs, and sums in float64.
-    activations = (3 * copy + (copy + 8 * copy // element if is_moe else 0)) // ranks
+    # The embeddings, and a layer's input and output; at a block of experts also its inputs, and sums in float32.
+    activations = (3 * copy + (copy + _FLOAT * copy // element if is_moe else 0)) // ranks
     cached = 2 * copy + tokens * element * sizes.outputs if streams == 2 else copy if is_moe else 0
     held, forward = min(activations + cached // ranks, limit), 0
     if plan.needs_data:
         batch = min(samples, settings.calib.batch_size or max(1, TOKENS_PER_BATCH // length))
-        held, forward = held + element * sizes.held, element * sizes.forward(batch, length)
+        layers = 1 if settings.device == "cpu" else 2  # a GPU gets the next one meanwhile
+        held, forward = held + layers * element * sizes.held, element * sizes.forward(batch, length)
     per_weight = max(max(c.last.bytes_per_weight, _METHOD_BYTES_PER_WEIGHT if c.methods else 0) for c in chains)
     base = libraries(plan, settings) + _BYTES_PER_MODULE * len(plan.choices)
     memory = base + held + _FLOAT * _moments(chains, sizes, streams) + max(forward, sizes.group * per_weight)

@@ -17,6 +17,7 @@ from quantize.engine.model.kinds import kind_of, layer_lists, reads_in_out
 from quantize.errors import QuantizeError, some
 from quantize.families import family_named
 from quantize.families.table import THINKER
+from quantize.source.derived import Fetched
 from quantize.source.matrices import Matrix, is_latent
 from quantize.source.tensors import Stored, read_as
 from quantize.source.weights import Packed, Weights
@@ -51,30 +52,46 @@ class MetaModel:
             self._slots |= {name: (self._slots[name][0], torch.float32) for name in kept}
         self.modules = self._find_modules()
         self._check()
+        self._as_stored: dict[str, tuple[torch.Tensor, int]] = {}  # loaded tensors by their names, and their versions
         self.clear(self.bindings)
 
     def fill(
         self,
         bindings: Iterable[Binding],
         rows: torch.Tensor | None = None,
-        at_hand: Mapping[str, torch.Tensor] | None = None,
+        ahead: Mapping[str, Fetched] | None = None,
     ) -> None:
         """Load the bindings' tensors. Of an embedding table only `rows` are read, and the rest takes no memory.
 
-        `at_hand` has what `read_plain` has given already, by the binding's target.
+        `ahead` has the reads that are under way already, by the binding's target.
         """
         for binding in bindings:
+            fetched = (ahead or {}).get(target := binding.targets[0])
             if self.is_plain(binding):
-                (name,) = binding.targets
-                assign(self.model, name, at_hand[name] if at_hand else self.read_plain(binding, rows))
+                values = fetched(self.device) if fetched else self.read_plain(binding, rows)
+                assign(self.model, target, values)
+                if (
+                    rows is None
+                    and values.dtype == self.weights.tensors[binding.source].dtype
+                    and not values.is_inference()
+                ):
+                    self._as_stored[binding.source] = values, values._version
                 continue
-            for name, values in binding.read(self.weights, self.model, self.device).items():
+            read = {target: fetched(self.device)} if fetched else binding.read(self.weights, self.model, self.device)
+            for name, values in read.items():
                 shape, dtype = self._slots[name]
                 if self.is_transposed(binding):
                     values = values.T
                 if values.shape != shape:
                     raise self._mismatch(f"{name} should be {list(shape)}, but its tensors give {list(values.shape)}")
                 assign(self.model, name, values.to(self.device, dtype))
+
+    def read(self, matrix: Matrix) -> torch.Tensor:
+        """Return a matrix as the source has it, on the device. One that is loaded just so is not read again."""
+        values, version = self._as_stored.get(matrix.tensor, (None, 0))
+        if values is None or values._version != version or matrix.stacked or matrix.transposed:
+            return self.weights.read(matrix, self.device)
+        return values.clone()
 
     def is_plain(self, binding: Binding) -> bool:
         """Tell whether a binding's one tensor is loaded as it is stored, with no arithmetic but a change of dtype."""
@@ -87,7 +104,8 @@ class MetaModel:
 
     def clear(self, bindings: Iterable[Binding]) -> None:
         """Leave one NaN in each place. A meta tensor would misreport the device, and some operations accept it."""
-        for name in (name for binding in bindings for name in binding.targets):
+        for source, name in ((binding.source, name) for binding in bindings for name in binding.targets):
+            self._as_stored.pop(source, None)
             shape, dtype = self._slots[name]
             value = torch.nan if dtype.is_floating_point else 0
             assign(self.model, name, torch.full((), value, dtype=dtype, device=self.device).expand(shape))

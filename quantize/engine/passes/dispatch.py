@@ -47,7 +47,8 @@ class ExpertBatch:
         return self._take_source(self.rows)
 
     def add(self, output: Tensor) -> None:
-        self._add(self.rows, output * self.weights)
+        """Add the expert's output to its tokens' sums. `output` may be overwritten."""
+        self._add(self.rows, output.float().mul_(self.weights))
 
     def chunks(self) -> Iterator["ExpertBatch"]:
         for start in range(0, len(self.rows), _ROWS_AT_ONCE):

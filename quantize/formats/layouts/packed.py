@@ -12,9 +12,9 @@ from calibrators import Quantized
 from calibrators.formats import SCHEMES, Scheme, csf
 from calibrators.formats.elements import E2M1_MAX, unpack_bits
 from quantize.errors import QuantizeError
-from quantize.source.derived import EXPONENT_DTYPES, NOT_FINITE, Encoded, Fetched, ReadPart
+from quantize.source.derived import EXPONENT_DTYPES, NOT_FINITE, Encoded, Fetched, ReadPart, moved_whole
 from quantize.source.matrices import Matrix
-from quantize.source.tensors import Computed, Lazy, Stored, dtype_name
+from quantize.source.tensors import Computed, Lazy, Stored, dtype_name, moved
 
 # The names of the tensors that hold NVFP4's block scales, if those are packed too.
 CSF_NAMES = {field: f"weight_scale.csf32_{field}" for field in csf.FIELDS}
@@ -40,11 +40,11 @@ class PackedWeight(Encoded):
             return partial(self._decode, self._load(self.scheme, stored_rows), zeros)
 
     def _decode(self, quantized: Quantized, zeros: Tensor | None, device: torch.device) -> Tensor:
-        quantized, weights = quantized.to(device), self.scheme.weights
+        quantized, weights = moved_whole(quantized, device), self.scheme.weights
         if zeros is None:
             values = quantized.dequantize()
         else:
-            levels = weights.tiles(weights.element.decode(quantized.codes)) - zeros.to(device)[..., None]
+            levels = weights.tiles(weights.element.decode(quantized.codes)) - moved(zeros, device)[..., None]
             values = (levels * quantized.scales.float()[..., None]).flatten(1)
         return values.unflatten(0, (-1, self.shape[2])).mT if len(self.shape) == 3 else values
 

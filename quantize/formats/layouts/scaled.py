@@ -13,7 +13,7 @@ from calibrators.formats import SCHEMES, Scheme
 from quantize.errors import QuantizeError
 from quantize.source.derived import EXPONENT_DTYPES, NOT_FINITE, Encoded, Fetched, ReadPart, multipliers
 from quantize.source.matrices import Matrix
-from quantize.source.tensors import Stored
+from quantize.source.tensors import Stored, moved
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _LARGEST_INT8_SPAN = 255
@@ -36,7 +36,7 @@ class ScaledWeight(Encoded):
         return partial(self._decode, self.codes.read(rows), multipliers(self.scales.read()), zeros, rows or slice(None))
 
     def _decode(self, codes: Tensor, scales: Tensor, zeros: Tensor | None, rows: slice, device: torch.device) -> Tensor:
-        values = codes.to(device).float()
+        values = moved(codes, device).float()
         if zeros is not None:
             values.sub_(self._spread(zeros, rows, device))
         return values.mul_(self._spread(scales, rows, device))
@@ -49,7 +49,7 @@ class ScaledWeight(Encoded):
             by_tile, down = by_tile[0], down[rows]
         elif len(by_tile) > 1:
             by_tile = by_tile[rows]
-        return by_tile.to(device)[..., across][..., down, :]
+        return moved(by_tile, device)[..., across][..., down, :]
 
     def fault(self, read: ReadPart, peaks: Mapping[str, float]) -> str | None:
         largest = peaks.get(self.parts[0], 1.0) if self.codes.dtype in FP8 else _LARGEST_INT8_SPAN
