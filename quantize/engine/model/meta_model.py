@@ -70,11 +70,8 @@ class MetaModel:
             if self.is_plain(binding):
                 values = fetched(self.device) if fetched else self.read_plain(binding, rows)
                 assign(self.model, target, values)
-                if (
-                    rows is None
-                    and values.dtype == self.weights.tensors[binding.source].dtype
-                    and not values.is_inference()
-                ):
+                is_as_stored = rows is None and values.dtype == self.weights.tensors[binding.source].dtype
+                if is_as_stored and not values.is_inference():  # those have no version
                     self._as_stored[binding.source] = values, values._version
                 continue
             read = {target: fetched(self.device)} if fetched else binding.read(self.weights, self.model, self.device)
