@@ -37,7 +37,7 @@ def full_gpu_explained() -> Iterator[None]:
         cause = ". ".join(str(error).strip().partition("\n")[0].split(". ")[:3])
         raise QuantizeError(
             f"The GPU ran out of memory ({brief(cause)}). Stop other programs on it, or lower memory_limit or "
-            "eval.seq_len: a run then goes on from its last finished layer. A lower calib.batch_size or "
+            "eval.seq_len: a run then goes on from its latest save. A lower calib.batch_size or "
             "calib.seq_len, or device=cpu, needs a new run."
         ) from error
 

@@ -43,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return print_error(error)
     except KeyboardInterrupt as interrupt:
         cause = _TERMINATED if interrupt.args else "Interrupted."
-        print(f"{cause} The same command continues a run from its last finished layer.", file=sys.stderr)
+        print(f"{cause} The same command continues a run from its latest save.", file=sys.stderr)
         return 143 if interrupt.args else 130
 
 

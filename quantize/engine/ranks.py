@@ -138,7 +138,7 @@ class _Distributed(Communicator):
                 cause = str(error).strip().partition("\n")[0].rpartition("] ")[2].partition(". ")[0]
                 fault = f"Rank {self.rank} lost another rank, which has died or cannot be reached ({cause[:200]})."
             raise QuantizeError(
-                f"{fault} Finished layers are kept: run the same command again, with any number of ranks."
+                f"{fault} Saved layers are kept: run the same command again, with any number of ranks."
             ) from error
 
 

@@ -96,7 +96,7 @@ def _full_disk_explained(folder: RunFolder) -> Iterator[None]:
         if not is_full_disk(error):
             raise
         raise QuantizeError(
-            f"The disk is full ({error}). Finished layers are kept in {folder.path}: make room, and run the same "
+            f"The disk is full ({error}). Saved layers are kept in {folder.path}: make room, and run the same "
             "command again."
         ) from error
 
