@@ -97,7 +97,7 @@ class Draft:
     def unties(self) -> bool:
         return any(self.source.matrices[name].tied for name in self.choices)
 
-    @property
+    @cached_property
     def needs_data(self) -> bool:
         measures = self.recipe.calibrates_kv or self.recipe.has_budget
         return measures or any(choice.needs_data for choice in set(self.choices.values()))
