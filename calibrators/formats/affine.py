@@ -12,7 +12,9 @@ from torch import Tensor
 from calibrators import kernels
 from calibrators.formats.elements import Element, Unsigned
 from calibrators.formats.integer import GroupedIntegers
+from calibrators.formats.trials import float_grid
 from calibrators.formats.weights import Slot, Tensors
+from calibrators.kernels.rule import RANGE, Rule, Trial
 from calibrators.numerics import FLOATS, divide, has_kernels
 
 _BITS = (2, 3, 4, 5, 6, 8)
@@ -21,6 +23,7 @@ SMALLEST_STEP = 1e-7  # MLX's
 # What the search cuts off each end of a group's range, in steps. The best cut hardly depends on the bits.
 TRIMS = (0.0, 0.3, 0.6)
 REFITS = 3
+_MORE_TRIMS = (-0.1, 0.2, 0.5, 0.85)  # for a search that does not refit
 _RULE = SMALLEST_STEP, TRIMS, REFITS
 
 
@@ -62,9 +65,6 @@ class Affine(GroupedIntegers):
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
         return self._anchored(-peaks, peaks).to(dtype)
 
-    def tile_scales(self, tiles: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-        return self._anchored(*torch.aminmax(tiles, dim=-1)).to(dtype)
-
     def _anchored(self, low: Tensor, high: Tensor) -> Tensor:
         """Apply MLX's rule in float32: the end of larger magnitude is code 0, and zero lies on the grid."""
         step = divide(high - low, self.top).clamp_(min=SMALLEST_STEP)
@@ -73,9 +73,12 @@ class Affine(GroupedIntegers):
         count = (anchor / step).round_()
         return torch.stack((torch.where(count == 0, step, anchor / count), torch.where(count == 0, 0.0, anchor)), -1)
 
-    def candidates(self, scales: Tensor) -> Iterator[Tensor]:
-        step, offset = scales.float().unbind(-1)
-        return (pair.to(scales.dtype) for pair in self._trimmed(offset, step * self.top))
+    def trials(self, dtype: torch.dtype) -> tuple[Rule, float]:
+        tried = (Trial(self.top + first + last, trim=first) for first, last in product(_MORE_TRIMS, _MORE_TRIMS))
+        # Finer scales would gain little, and would follow every small change of the weights: `admm` could not settle.
+        mantissa, normal, lowest, highest = float_grid(dtype)
+        grid = min(mantissa, self.bits + 1), normal, lowest, highest
+        return Rule(RANGE, tuple(tried), grid, grid), SMALLEST_STEP
 
     def _trimmed(self, start: Tensor, span: Tensor) -> Iterator[Tensor]:
         for first, last in product(TRIMS, TRIMS):
@@ -85,9 +88,6 @@ class Affine(GroupedIntegers):
     def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
         return scales[..., 0].float()
 
-    def offsets(self, scales: Tensor) -> Tensor:
-        return scales[..., 1].float()
-
     def max_scales(self, weight: Tensor, amax: float) -> Tensor:
         return self._unrounded_scales(weight).to(weight.dtype)
 
@@ -95,7 +95,7 @@ class Affine(GroupedIntegers):
         if has_kernels(weight):
             return kernels.affine.choose_scales(weight, self.group_size, self.bits, _RULE, search=False)
         parts = (self.tiles(weight[rows].float()) for rows, _ in self.slabs(weight))
-        return torch.cat([self.tile_scales(part, None, torch.float32) for part in parts])
+        return torch.cat([self._anchored(*torch.aminmax(part, dim=-1)) for part in parts])
 
     def exact_scales(self, weight: Tensor, amax: float) -> Tensor:
         if has_kernels(weight):

@@ -46,7 +46,7 @@ class Element(ABC):
         return self.values(unpack_bits(codes, self.bits))
 
 
-def _round_minifloat(x: Tensor, mantissa_bits: int, smallest_normal: float, largest: float) -> Tensor:
+def round_minifloat(x: Tensor, mantissa_bits: int, smallest_normal: float, largest: float) -> Tensor:
     """Round by adding a power of two whose last place is the grid's spacing, so that the float32 adder rounds."""
     size = x.abs().clamp_(max=largest)
     binade = (size.view(torch.int32) & 0x7F800000).view(torch.float32)
@@ -63,7 +63,7 @@ class E2M1(Element):
     grid = 1, 1.0, -E2M1_MAX, E2M1_MAX
 
     def round(self, x: Tensor) -> Tensor:
-        return _round_minifloat(x, 1, 1.0, E2M1_MAX)
+        return round_minifloat(x, 1, 1.0, E2M1_MAX)
 
     def encode(self, x: Tensor) -> Tensor:
         size = self.round(x).abs_()
@@ -85,7 +85,7 @@ class E4M3(Element):
     grid = 3, 2.0**-6, -E4M3_MAX, E4M3_MAX
 
     def round(self, x: Tensor) -> Tensor:
-        return _round_minifloat(x, 3, 2.0**-6, E4M3_MAX)
+        return round_minifloat(x, 3, 2.0**-6, E4M3_MAX)
 
     def encode(self, x: Tensor) -> Tensor:
         return x.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)

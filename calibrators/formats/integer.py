@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from calibrators.formats.elements import E4M3, E4M3_MAX, Element, Integer
-from calibrators.formats.search import Search, Tensors, Where
+from calibrators.formats.search import Search, Tensors
+from calibrators.formats.trials import float_grid, least_step
 from calibrators.formats.weights import Slot, WeightFormat
-from calibrators.numerics import FLOATS, constant, divide
+from calibrators.kernels.rule import PEAK, RANGE_WITH_ZERO_POINT, Rule, Trial
+from calibrators.numerics import FLOATS, divide
 
 _CANDIDATES = 20
 # What the search cuts off each end of a group's range, in steps.
 _TRIMS = (-0.2, 0.1, 0.4, 0.7, 1.1)
-_LEAST_FRACTION, _TOP_CODE = 32, 126  # the E4M3 bytes of 1/8, below which vLLM's scales lose bits, and of 448
+_LEAST_FRACTION = 1 / 8  # below it, vLLM's scales lose bits
 _ROW_MOVES = (0, -1, 1, -2, 2, -3, -4, -5)
 
 
@@ -72,12 +74,19 @@ class Int(GroupedIntegers):
         return float_scales(divide(peaks, (2**self.bits - 1) / 2), dtype)
 
     def candidates(self, scales: Tensor) -> Iterator[Tensor]:
+        for factor in self._factors():
+            moved = (scales.float() * factor).to(scales.dtype)
+            yield torch.where((moved > 0) & moved.isfinite(), moved, scales)
+
+    def _factors(self) -> list[float]:
         # Coarser grids gain from more clipping: down to 0.375 of the scale at 2 bits, 0.75 at 4, 0.98 at 8.
         reach = 2.5 / (2 ** (self.bits - 1) + 2)
         low, high = 1 - reach, 1 + max(0.6 * reach, 0.08)
-        for i in range(_CANDIDATES):
-            moved = (scales.float() * (low + (high - low) * i / (_CANDIDATES - 1))).to(scales.dtype)
-            yield torch.where((moved > 0) & moved.isfinite(), moved, scales)
+        return [low + (high - low) * i / (_CANDIDATES - 1) for i in range(_CANDIDATES)]
+
+    def trials(self, dtype: torch.dtype) -> tuple[Rule, float]:
+        tried = tuple(Trial((2**self.bits - 1) / 2 / factor) for factor in (1.0, *self._factors()))
+        return Rule(PEAK, tried, grid := float_grid(dtype)), least_step(grid)
 
 
 class AsymmetricInt(Int):
@@ -93,35 +102,32 @@ class AsymmetricInt(Int):
         plain = super().layout(shape)
         return plain | {"zero_points": Slot(plain["scales"].shape, (torch.int8,))}
 
-    def tile_scales(self, tiles: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """Apply compressed-tensors' rule, which widens the range to hold zero."""
-        low, high = tiles.amin(-1).clamp_(max=0), tiles.amax(-1).clamp_(min=0)
-        steps = divide(high - low, 2**self.bits - 1)
-        return self._with_zero_points(steps, self.element.grid[2] - (low / steps).nan_to_num_(0.0), dtype)
+    def trials(self, dtype: torch.dtype) -> tuple[Rule, float]:
+        top, grid = 2**self.bits - 1, float_grid(dtype)
+        # The zero point is whole, so each step is tried with the three around the best one.
+        tried = [Trial(top + 2 * trim, trim=trim + move) for trim in _TRIMS for move in (0, -1, 1)]
+        tried += [Trial(top + 2 * trim + 0.3, trim=trim + 0.15) for trim in _TRIMS]
+        return Rule(RANGE_WITH_ZERO_POINT, (Trial(top), *tried), grid, self.element.grid), least_step(grid)
+
+    def stored_scales(self, scales: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        steps, offsets = scales.unbind(-1)
+        return self._with_zero_points(steps, -offsets / steps, dtype)
 
     def _with_zero_points(self, steps: Tensor, zeros: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.stack((float_scales(steps, dtype), self.element.round(zeros).to(dtype)), -1)
 
-    def nearby(self, scales: Tensor) -> Tensor:
-        (step, zero), top = scales.float().unbind(-1), 2**self.bits - 1
-        # The zero point is whole, so each step is tried with the three around the old one.
-        tried = [(top / (top + 2 * trim), move) for trim in _TRIMS for move in (0, -1, 1)]
-        tried += [(top / (top + 2 * trim + 0.3), 0) for trim in _TRIMS]
-        factors, moves = (
-            constant(row, torch.float32, step.device).view(-1, *[1] * step.ndim) for row in zip(*tried, strict=True)
-        )
-        steps = (step * factors).clamp_(max=torch.finfo(scales.dtype).max)
-        return torch.cat([scales[None], self._with_zero_points(steps, zero + moves, scales.dtype)])
-
     def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
         return scales[..., 0].float()
 
-    def offsets(self, scales: Tensor) -> Tensor:
-        return scales[..., 0].float() * -scales[..., 1].float()
-
     def max_scales(self, weight: Tensor, amax: float) -> Tensor:
         parts = (self.tiles(weight[rows].float()) for rows, _ in self.slabs(weight))
-        return torch.cat([self.tile_scales(part, None, weight.dtype) for part in parts])
+        return torch.cat([self._covering(part, weight.dtype) for part in parts])
+
+    def _covering(self, tiles: Tensor, dtype: torch.dtype) -> Tensor:
+        """Apply compressed-tensors' rule, which widens the range to hold zero."""
+        low, high = tiles.amin(-1).clamp_(max=0), tiles.amax(-1).clamp_(min=0)
+        steps = divide(high - low, 2**self.bits - 1)
+        return self._with_zero_points(steps, self.element.grid[2] - (low / steps).nan_to_num_(0.0), dtype)
 
     def pack(self, weight: Tensor, scales: Tensor, tensor_scale: Tensor | None) -> Tensors:
         codes = weight.new_empty(self.layout(weight.shape)["codes"].shape, dtype=torch.uint8)
@@ -160,9 +166,11 @@ class Int4UnderRows(Int):
         return super().decode(stored | {"scales": served}, shape, dtype)
 
     def search(self, weight: Tensor, amax: float, energy: Tensor | None = None) -> Search:
-        free = super().search(weight, amax).least_error(weight, energy).float()
+        free = super().search(weight, amax).least_error(weight, energy)
         top = free.amax(1, keepdim=True)
-        return _FractionsOfRow(self.element, self.block, self, weight.dtype, _row_units(top), free == top)
+        unit, least = _row_units(top).expand_as(free), torch.where(free == top, E4M3_MAX, _LEAST_FRACTION)
+        rule = Rule(PEAK, tuple(Trial((2**self.bits - 1) / 2, move) for move in _ROW_MOVES), E4M3.grid)
+        return _FractionsOfRow(self.element, self.block, rule, torch.stack((unit, unit, least)), self, weight.dtype)
 
 
 def _row_units(largest: Tensor) -> Tensor:
@@ -175,14 +183,6 @@ class _FractionsOfRow(Search):
 
     weights: Int4UnderRows
     dtype: torch.dtype
-    units: Tensor  # [out, 1]
-    is_top: Tensor  # [out, groups]
-
-    def candidates(self, tiles: Tensor, where: Where) -> Tensor:
-        units, moves = self.units[where[0]], constant(_ROW_MOVES, torch.int16, tiles.device)[:, None, None]
-        start = E4M3().encode(self.weights.tile_scales(tiles, None, torch.float32) / units).view(torch.uint8)
-        fractions = (start + moves).clamp_(_LEAST_FRACTION, _TOP_CODE).masked_fill_(self.is_top[where], _TOP_CODE)
-        return fractions.byte().view(torch.float8_e4m3fn).float() * units
 
     def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
         return self.weights.pack(weight, scales, None) | {"scales": float_scales(scales, self.dtype)}

@@ -47,6 +47,8 @@ class MlxMxfp4(Mxfp4):
 
     variant: Literal["mlx"] = "mlx"
 
+    reach: ClassVar[float] = E2M1_MAX
+
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
         return covering_exponents(peaks, E2M1_MAX)
 

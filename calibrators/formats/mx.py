@@ -10,8 +10,14 @@ from calibrators import kernels
 from calibrators.formats.activations import ActivationFormat
 from calibrators.formats.elements import E2M1, E4M3, E4M3_MAX, Element
 from calibrators.formats.fp8 import E4M3Format
+from calibrators.formats.trials import LARGEST_STEP
 from calibrators.formats.weights import Slot, WeightFormat
+from calibrators.kernels.rule import PEAK, Rule, Trial
 from calibrators.numerics import divide, has_kernels
+
+_LEAST_POWER = 2.0**-126
+# The exponents to try, below the peak's. A larger one offers no grid point that the block can use and does not have.
+_DOWN = (1, 2)
 
 
 def covering_exponents(peaks: Tensor, largest: float) -> Tensor:
@@ -25,6 +31,7 @@ class Microscaled(WeightFormat):
     """The base class of the MX formats."""
 
     block = 32
+    reach: ClassVar[float]  # a block's peak, in steps, is at most this
 
     def layout(self, shape: tuple[int, ...]) -> dict[str, Slot]:
         rows, cols = shape
@@ -35,8 +42,14 @@ class Microscaled(WeightFormat):
         }
 
     def candidates(self, scales: Tensor) -> Iterator[Tensor]:
-        # A larger power of two offers no grid point that the block can use and does not have.
-        return (scales.clamp(min=down) - down for down in (1, 2))
+        return (scales.clamp(min=down) - down for down in _DOWN)
+
+    def trials(self, dtype: torch.dtype) -> tuple[Rule, float]:
+        powers = 0, _LEAST_POWER, 0.0, LARGEST_STEP  # rounding to these goes up at 1.5 times a power
+        return Rule(PEAK, tuple(Trial(self.reach / 1.5 * 2**down) for down in (0, *_DOWN)), powers), _LEAST_POWER
+
+    def stored_scales(self, scales: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return (scales.view(torch.int32) >> 23).to(torch.uint8)
 
     def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
         # Byte 0 is 2**-127, a subnormal float32. Byte 255, the format's NaN, gives infinity: nothing finite decodes.
@@ -47,6 +60,7 @@ class Mxfp8(Microscaled, E4M3Format):
     """The codes are E4M3, under the smallest scale that does not clip."""
 
     name: ClassVar[str] = "mxfp8"
+    reach: ClassVar[float] = E4M3_MAX
 
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
         return covering_exponents(peaks, E4M3_MAX)
@@ -57,6 +71,7 @@ class Mxfp4(Microscaled):
 
     name: ClassVar[str] = "mxfp4"
     element = E2M1()
+    reach: ClassVar[float] = 7.0
 
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
         exponents = (peaks.view(torch.int32) + (1 << 21)) >> 23  # a mantissa of 1.75 or more carries

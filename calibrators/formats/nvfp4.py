@@ -11,11 +11,13 @@ from calibrators.formats.activations import ActivationFormat
 from calibrators.formats.elements import E2M1, E2M1_MAX, E4M3, E4M3_MAX, Element
 from calibrators.formats.weights import BlockSearch, Slot, Tensors, WeightFormat
 from calibrators.kernels import gpu
-from calibrators.numerics import constant, has_kernels, ordered_sum, scale_for
+from calibrators.kernels.rule import PEAK, Rule, Trial
+from calibrators.numerics import has_kernels, ordered_sum, scale_for
 
 _LARGEST_CODE = 126  # 448; 127 is NaN
 _FIRST_NORMAL_CODE = 8  # 2**-6
-_NEARBY = (0, *range(1, 8), *range(-1, -7, -1))  # codes above and below that of a block's peak
+# The codes above and below that of a block's peak.
+_NEARBY = Rule(PEAK, tuple(Trial(E2M1_MAX, move) for move in (*range(8), *range(-1, -7, -1))), E4M3.grid)
 _WEIGHTED_MOVES = range(-3, 8)
 
 
@@ -66,9 +68,11 @@ class Nvfp4(WeightFormat):
         scales = peaks / (E2M1_MAX * _or_one(tensor_scale, peaks.device))
         return E4M3().encode(torch.where(scales == 0, 1.0, scales).clamp_(min=self.lowest_scale))
 
-    def nearby(self, scales: Tensor) -> Tensor:
-        moves = constant(_NEARBY, torch.int16, scales.device).view(-1, *[1] * scales.ndim)
-        return (scales.view(torch.uint8) + moves).clamp_(self.lowest_code, _LARGEST_CODE).byte().view(scales.dtype)
+    def trials(self, dtype: torch.dtype) -> tuple[Rule, float]:
+        return _NEARBY, self.lowest_scale
+
+    def stored_scales(self, scales: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return E4M3().encode(scales if tensor_scale is None else scales / tensor_scale)
 
     def steps(self, scales: Tensor, tensor_scale: Tensor | None) -> Tensor:
         return scales.float() if tensor_scale is None else scales.float() * tensor_scale
@@ -86,7 +90,7 @@ class Nvfp4(WeightFormat):
         return gpu.search_nvfp4(self._sweep_slabs, weight, tensor_scale, lowest_code=self.lowest_code)
 
     def search(self, weight: Tensor, amax: float, energy: Tensor | None = None) -> BlockSearch:
-        return _Nvfp4Search(self.element, self.block, self, self.tensor_scale(amax, weight.device), weight.dtype)
+        return _Nvfp4Search.of(self, weight, amax)
 
     def weighted_scales(self, weight: Tensor, energy: Tensor, tensor_scale: Tensor | None) -> Tensor:
         """Return the scale near each block's peak with the least squared error, weighted by the columns' `energy`."""
@@ -146,7 +150,7 @@ class _Nvfp4Search(BlockSearch):
 
     def least_error(self, weight: Tensor, energy: Tensor | None = None) -> Tensor:
         energy = weight.new_ones(weight.shape[1], dtype=torch.float32) if energy is None else energy
-        return self.weights.weighted_scales(weight, energy, self.tensor_scale)
+        return self.weights.steps(self.weights.weighted_scales(weight, energy, self.tensor_scale), self.tensor_scale)
 
 
 class Nvfp4Activations(ActivationFormat):

@@ -1,38 +1,55 @@
 """Describes what a solver may choose for each block of one matrix, whatever the format stores.
 
-A solver treats scales as opaque: `candidates`, then `grids` to round under them, then `pack` with those that it picked.
+A solver takes `candidates`, then `grids` to round under them, then `pack` with those that it picked. Until they are
+packed, scales are float32: a step or, in a format with offsets, the pair on a last axis.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
 from calibrators import kernels
 from calibrators.formats.elements import Element
+from calibrators.formats.trials import stored_steps
+from calibrators.kernels import gpu
+from calibrators.kernels.rule import Rule
 from calibrators.numerics import LEAST_SPREAD, has_kernels
 
 Tensors = dict[str, Tensor]  # a stored matrix, by the names in its format's `layout`
 Where = tuple[slice, slice | Tensor]  # rows and blocks
 
-_SLAB, _GPU_SLAB = 1 << 19, 1 << 22  # weights whose candidates are held at once
+_SLAB, _GPU_SLAB = 1 << 19, 1 << 24  # weights whose candidates are held at once
 
 
 @dataclass(frozen=True, eq=False)
 class Search(ABC):
     element: Element
     size: int  # the columns of a block
+    rule: Rule
+    units: Tensor  # those of the rule: [3] for all blocks alike, or [3, out, blocks]
 
-    @abstractmethod
+    def units_at(self, where: Where, shape: tuple[int, ...]) -> Tensor:
+        """Return `[3, rows, blocks]` for the blocks at `where`, which have this shape."""
+        return (
+            self.units[:, None, None].expand(3, *shape) if self.units.ndim == 1 else self.units[:, where[0], where[1]]
+        )
+
     def candidates(self, tiles: Tensor, where: Where) -> Tensor:
         """Return scales `[candidates, rows, blocks, ...]` for float32 `[rows, blocks, size]`, which lie at `where`."""
+        low, high = tiles.amin(-1), tiles.amax(-1)
+        return self.scales_of(stored_steps(self.rule, self.element.grid, low, high, self.units_at(where, low.shape)))
+
+    def scales_of(self, grids: Tensor) -> Tensor:
+        """Turn steps, and any offsets, from a first axis into scales."""
+        return grids.movedim(0, -1) if self.rule.has_offsets else grids[0]
 
     def grids(self, scales: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Return the float32 steps that multiply the element's values, and any offsets that are then added."""
-        return scales, None
+        """Return the steps that multiply the element's values, and any offsets that are then added."""
+        return (scales[..., 0], scales[..., 1]) if self.rule.has_offsets else (scales, None)
 
     @abstractmethod
     def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
@@ -94,6 +111,16 @@ def best(
     energy = weight.new_ones(weight.shape[1], dtype=torch.float32) if energy is None else energy
     if has_kernels(weight) and weight.shape[1] // steps.shape[2] in kernels.search.SIZES:
         return kernels.search.best(weight, energy, steps, offsets, element.grid, refits, stress)
+    reference = partial(_best_by_torch, element, refits, stress)
+    sizes = {"size": weight.shape[1] // steps.shape[2], "choices": len(steps)}
+    return gpu.best_steps(
+        reference, weight, energy, steps, offsets, grid=element.grid, **sizes, refits=refits, stress=stress
+    )
+
+
+def _best_by_torch(
+    element: Element, refits: int, stress: float, weight: Tensor, energy: Tensor, steps: Tensor, offsets: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
     tiles, importances = weight.float().unflatten(1, (steps.shape[2], -1)), energy.view(steps.shape[2], -1)
     if stress:
         importances = importances + (tiles / steps[0, ..., None]).square_() * stress
@@ -110,7 +137,7 @@ def best(
 def _measure(
     tiles: Tensor, importances: Tensor, step: Tensor, offset: Tensor, element: Element, refits: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the refitted step and offset, and their error. The kernel does the same arithmetic in the same order."""
+    """Return the refitted step and offset, and their error. The kernels do the same arithmetic, in order."""
     scaled = (tiles - offset[..., None]) * (torch.ones_like(step) / step)[..., None]
     codes = element.round(scaled)
     miss = scaled - codes

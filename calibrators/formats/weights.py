@@ -14,15 +14,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from types import EllipsisType
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from calibrators import kernels
 from calibrators.formats.elements import Element
-from calibrators.formats.search import Search, Tensors, Where, select
-from calibrators.numerics import has_kernels, ordered_sum, split_padded, straight_through
+from calibrators.formats.search import Search, Tensors, select
+from calibrators.kernels.rule import PEAK, Rule, Trial
+from calibrators.numerics import constant, has_kernels, ordered_sum, split_padded, straight_through
 
 Slab = tuple[slice, slice | EllipsisType]
 
@@ -30,6 +31,7 @@ Slab = tuple[slice, slice | EllipsisType]
 _CACHED_SLAB = 1 << 18
 _LARGE_SLAB = 1 << 24
 _SETTLED_RUN = 32  # columns that a solver takes together, where no block says how many
+_ONLY_THE_UNIT = Rule(PEAK, (Trial(1.0),), (0, 1.0, 0.0, 1.0))
 
 
 class Slot(NamedTuple):
@@ -115,17 +117,17 @@ class WeightFormat(ABC):
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
         """Return the stored scales for tiles with these largest magnitudes (float32), in a weight of `dtype`."""
 
-    def tile_scales(self, tiles: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-        """Return stored scales that cover float32 `[..., values that share a scale]`, in a weight of `dtype`."""
-        return self.peak_scales(tiles.abs().amax(-1), tensor_scale, dtype)
-
     def candidates(self, scales: Tensor) -> Iterator[Tensor]:
         """Yield other stored scales that are worth trying, given those of `peak_scales`."""
         return iter(())
 
-    def nearby(self, scales: Tensor) -> Tensor:
-        """Return few enough scales for a costly search, `[candidates, *scales]`, starting with `scales`."""
-        return torch.stack([scales, *self.candidates(scales)])
+    def trials(self, dtype: torch.dtype) -> tuple[Rule, float]:
+        """Return the rule for the scales that a `Search` tries in a short block, and its least step, in units."""
+        raise NotImplementedError(f"{self.label} has no rule for searching its blocks' scales")
+
+    def stored_scales(self, scales: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """Turn the float32 scales of that rule into stored ones, for a weight of `dtype`."""
+        return scales.to(dtype)
 
     def shifts(self, scales: Tensor) -> Tensor | None:
         """Return row scales `[candidates, out, 1]` that clip nothing and are as fine as `scales`, which come first."""
@@ -135,18 +137,15 @@ class WeightFormat(ABC):
         """Turn stored scales into the float32 multipliers of the element values."""
         return scales.float()
 
-    def offsets(self, scales: Tensor) -> Tensor | None:
-        """Turn stored scales into the float32 that is added to `element value * step`, if the format adds anything."""
-        return None
-
     def search(self, weight: Tensor, amax: float, energy: Tensor | None = None) -> Search:
         """Settle what several blocks share, with each column counting by its `energy`, and offer the other choices."""
         if self.has_short_blocks:
-            return BlockSearch(self.element, self.block, self, self.tensor_scale(amax, weight.device), weight.dtype)
+            return BlockSearch.of(self, weight, amax)
         scales, (rows, columns) = self.max_scales(weight, amax), self.tile(weight.shape)
         size = math.gcd(columns, weight.shape[1], _SETTLED_RUN)
         steps = torch.atleast_2d(self.steps(scales, None)).repeat_interleave(rows, 0)[: len(weight)]
-        return _Settled(self.element, size, self, scales, steps.repeat_interleave(columns // size, 1))
+        units = _settled_units(steps.repeat_interleave(columns // size, 1))
+        return _Settled(self.element, size, _ONLY_THE_UNIT, units, self, scales)
 
     def max_scales(self, weight: Tensor, amax: float) -> Tensor:
         """Return the stored scales that follow from each tile's largest magnitude."""
@@ -273,14 +272,21 @@ class BlockSearch(Search):
     tensor_scale: Tensor | None
     dtype: torch.dtype
 
-    def candidates(self, tiles: Tensor, where: Where) -> Tensor:
-        return self.weights.nearby(self.weights.tile_scales(tiles, self.tensor_scale, self.dtype))
-
-    def grids(self, scales: Tensor) -> tuple[Tensor, Tensor | None]:
-        return self.weights.steps(scales, self.tensor_scale), self.weights.offsets(scales)
+    @classmethod
+    def of(cls, weights: WeightFormat, weight: Tensor, amax: float) -> Self:
+        (rule, least), tensor_scale = weights.trials(weight.dtype), weights.tensor_scale(amax, weight.device)
+        units = constant((1.0, 1.0, least), torch.float32, weight.device)
+        if tensor_scale is not None:
+            units[0] = tensor_scale
+        return cls(weights.element, weights.block, rule, units, weights, tensor_scale, weight.dtype)
 
     def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
-        return self.weights.pack(weight, scales, self.tensor_scale)
+        stored = self.weights.stored_scales(scales, self.tensor_scale, self.dtype)
+        return self.weights.pack(weight, stored.contiguous(), self.tensor_scale)
+
+
+def _settled_units(steps: Tensor) -> Tensor:
+    return torch.cat((steps[None], steps.new_ones((2, *steps.shape))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -289,19 +295,17 @@ class _Settled(Search):
 
     weights: WeightFormat
     scales: Tensor
-    steps: Tensor  # [out, blocks]
-
-    def candidates(self, tiles: Tensor, where: Where) -> Tensor:
-        return self.steps[where][None]
 
     def shifted(self, pick: Callable[[Tensor], Tensor]) -> Search:
         if (candidates := self.weights.shifts(self.scales)) is None:
             return self
         scales = select(candidates, pick(self.weights.steps(candidates, None)[..., 0]))
-        return replace(self, scales=scales, steps=self.weights.steps(scales, None).expand_as(self.steps))
+        return replace(
+            self, scales=scales, units=_settled_units(self.weights.steps(scales, None).expand_as(self.units[0]))
+        )
 
     def least_error(self, weight: Tensor, energy: Tensor | None = None) -> Tensor:
-        return self.steps
+        return self.units[0]
 
     def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
         return self.weights.pack(weight, self.scales, None)

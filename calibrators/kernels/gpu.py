@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from calibrators.kernels.rule import Rule
 from calibrators.numerics import Grid, has_gpu_kernels
 
 T = TypeVar("T")
@@ -101,9 +102,34 @@ def _columns(generator: torch.Generator, dtype: torch.dtype, grid: Grid, size: i
     return uniform(size, rows) * 4 - 2, _factor(generator, size), steps, -uniform(choices, rows)
 
 
-def _panel(generator: torch.Generator, dtype: torch.dtype, lowest_code: int) -> tuple[Tensor, ...]:
-    weight, tensor_scale = _weights(generator, dtype, lowest_code)
-    return weight[:18, :48].T.contiguous(), _factor(generator, 48), tensor_scale
+def _tried(
+    generator: torch.Generator, dtype: torch.dtype, grid: Grid, size: int, choices: int, refits: int, stress: float
+) -> tuple[Tensor, ...]:
+    uniform = partial(torch.rand, generator=generator, dtype=torch.float32)
+    steps = (uniform(choices, 3, 2) + 0.2) * 4 / grid[3]
+    return (uniform(3, 2 * size) * 4 - 2).to(dtype), uniform(2 * size) + 0.1, steps, -uniform(choices, 3, 2)
+
+
+def _units(generator: torch.Generator, rule: Rule, codes: Grid, *shape: int) -> Tensor:
+    """Make units under which the steps of weights near 1 lie all over the rule's grid."""
+    mantissa, normal, _, highest = rule.steps
+    sizes = torch.rand(3, *shape, generator=generator, dtype=torch.float32) * 4 + 0.5
+    step_unit, offset_unit = sizes[0] / (codes[3] * min(highest, 448)), sizes[1] / -min(rule.offsets[3] or 1, 448)
+    return torch.stack((step_unit, offset_unit, torch.full_like(step_unit, max(normal / 2**mantissa, 2.0**-24))))
+
+
+def _ranges(generator: torch.Generator, dtype: torch.dtype, rule: Rule, codes: Grid) -> tuple[Tensor, ...]:
+    blocks = _blocks(generator, dtype).view(-1, 16)
+    return blocks.amin(1), blocks.amax(1), _units(generator, rule, codes, len(blocks))
+
+
+def _panel(
+    generator: torch.Generator, dtype: torch.dtype, rule: Rule, codes: Grid, size: int, again: bool
+) -> tuple[Tensor | None, ...]:
+    rows, blocks = 18, 2
+    panel, noise = torch.randn(2, blocks * size, rows, generator=generator, dtype=dtype)
+    old = panel + noise * 2.0 ** -torch.arange(rows, dtype=dtype) if again else None  # better in some rows only
+    return panel, _factor(generator, len(panel)), _units(generator, rule, codes, blocks, rows), old
 
 
 def _factor(generator: torch.Generator, size: int) -> Tensor:
@@ -115,4 +141,6 @@ search_nvfp4 = _Kernel("the NVFP4 scale search", "nvfp4", "search", _weights)
 weighted_nvfp4 = _Kernel("the weighted NVFP4 scale search", "nvfp4", "weighted_search", _weighted)
 simulate_nvfp4 = _Kernel("NVFP4 activations", "nvfp4", "simulate", _activations)
 round_block = _Kernel("the gptq block step", "gptq", "round_block", _columns)
-round_nvfp4_panel = _Kernel("the gptq panel step", "gptq", "round_nvfp4_panel", _panel)
+round_panel = _Kernel("the gptq panel step", "gptq", "round_panel", _panel)
+stored_steps = _Kernel("the scales to try", "search", "stored_steps", _ranges)
+best_steps = _Kernel("the choice among scales", "search", "best", _tried)

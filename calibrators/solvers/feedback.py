@@ -1,31 +1,27 @@
 """Rounds columns with error feedback, each block under the best of several scales, in torch or by a kernel.
 
-A *panel* is the blocks whose errors are then passed on to all later columns in one matrix product.
+A *panel* is the blocks whose errors are then passed on to all later columns in one matrix product. A kernel rounds a
+whole panel in one call, whatever the format.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
 from calibrators import kernels
 from calibrators.formats.elements import Element
-from calibrators.formats.nvfp4 import Nvfp4
 from calibrators.formats.search import Search, select
-from calibrators.formats.weights import BlockSearch
+from calibrators.formats.trials import stored_steps_by_torch
 from calibrators.kernels import gpu
-from calibrators.numerics import IQ4_GRID, has_kernels
+from calibrators.numerics import has_kernels
 
 # In columns. They decide the order of sums, and so the bytes.
 _PANEL, _PANEL_IN_ONE_LAUNCH = 128, 512
 
-Feed = Callable[[Tensor, Tensor, Tensor, slice], object]  # the panel, its factor and errors, and the block that is next
-
 
 def panel_width(search: Search, columns: Tensor) -> int:
-    width = _PANEL_IN_ONE_LAUNCH if _is_one_launch(search, columns) else _PANEL
+    width = _PANEL if columns.is_cpu else _PANEL_IN_ONE_LAUNCH
     return max(width // search.size, 1) * search.size
 
 
@@ -34,42 +30,87 @@ def round_panel(panel: Tensor, factor: Tensor, search: Search, blocks: Tensor) -
 
     `blocks` are the places of its blocks in a row of the weight.
     """
-    if not _is_one_launch(search, panel):
-        return _by_blocks(search, blocks, _feed_at_once, panel, factor)
-    assert isinstance(search, BlockSearch) and isinstance(search.weights, Nvfp4)
-
-    def reference(panel: Tensor, factor: Tensor, tensor_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        anywhere = torch.arange(len(panel) // search.size)  # no NVFP4 block depends on its place
-        return _by_blocks(replace(search, tensor_scale=tensor_scale), anywhere, _feed_in_order, panel, factor)
-
-    return gpu.round_nvfp4_panel(reference, panel, factor, search.tensor_scale, lowest_code=search.weights.lowest_code)
+    rounded, errors, chosen = _round_panel(panel.contiguous(), factor, search, blocks, None)
+    return panel if rounded is panel else panel.copy_(rounded), errors, search.scales_of(chosen)
 
 
-def _is_one_launch(search: Search, columns: Tensor) -> bool:
-    return isinstance(search, BlockSearch) and type(search.weights) is Nvfp4 and not columns.is_cpu
+def improve_panel(
+    panel: Tensor,
+    scales: Tensor,
+    slopes: Tensor,
+    hessian: Tensor,
+    factors: tuple[Tensor, Tensor],
+    search: Search,
+    blocks: Tensor,
+) -> Tensor:
+    """Round each block again with the others fixed, and keep that in the rows where it is better. Return the changes.
+
+    Args:
+        panel, scales: as `round_panel` gave them. Both are changed in place.
+        slopes: `[columns, out]`, the panel's rows of the Hessian times the errors of the whole matrix.
+        hessian: the panel's own part, `[columns, columns]`.
+        factors: the inverses of that part's diagonal blocks, and their upper Cholesky factors, `[blocks, size, size]`.
+    """
+    (inverses, uppers), sides = factors, (len(blocks), search.size)
+    free = panel - (inverses @ slopes.unflatten(0, sides)).flatten(0, 1)  # where each block would go if not rounded
+    # How far that moves when an earlier column changes. Within a block, errors are fed forward as they were at first.
+    pulls = torch.einsum("ebi,bji->ebj", hessian.unflatten(1, sides), inverses).contiguous()
+    pulls.view(*sides, *sides).diagonal(0, 0, 2).copy_(uppers.permute(1, 2, 0))
+    rounded, changes, chosen = _round_panel(free.contiguous(), pulls.flatten(1), search, blocks, panel)
+    panel.copy_(rounded)
+    is_better = chosen[0, ..., None] != 0 if search.rule.has_offsets else chosen[0] != 0
+    torch.where(is_better, search.scales_of(chosen), scales, out=scales)
+    return changes
+
+
+def _round_panel(
+    panel: Tensor, factor: Tensor, search: Search, blocks: Tensor, old: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the panel, what its columns feed forward, and the steps and offsets, `[2, blocks, out]`.
+
+    Given `old` values, a block keeps them wherever they are no worse, which a step of zero marks. The columns then
+    feed forward how far they have moved from those, and not their errors.
+    """
+    rule, codes, size = search.rule, search.element.grid, search.size
+    units = search.units_at((slice(None), blocks), (panel.shape[1], len(blocks))).mT
+    if has_kernels(panel):
+        return kernels.gptq.round_panel(panel, factor, units, old, rule, codes, size)
+    settings = {"rule": rule, "codes": codes, "size": size, "again": old is not None}
+    return gpu.round_panel(partial(_by_blocks, search), panel, factor, units, old, **settings)
 
 
 def _by_blocks(
-    search: Search, blocks: Tensor, feed: Feed, panel: Tensor, factor: Tensor
+    search: Search, panel: Tensor, factor: Tensor, units: Tensor, old: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    errors, scales = torch.empty_like(panel), []
-    for first, place in zip(range(0, len(panel), search.size), blocks.split(1), strict=True):
-        feed(panel, factor, errors, span := slice(first, first + search.size))
-        candidates = search.candidates(panel[span].T[:, None], (slice(None), place))[:, :, 0]
-        steps, offsets = search.grids(candidates)
-        best, panel[span], errors[span] = round_block(panel[span], factor[span, span], steps, offsets, search.element)
-        scales.append(select(candidates, best))
-    return panel, errors, torch.stack(scales)
+    fed, chosen = torch.empty_like(panel), panel.new_zeros((2, *units.shape[1:]))
+    for block, first in enumerate(range(0, len(panel), search.size)):
+        span = slice(first, first + search.size)
+        free, own = panel[span], factor[span, span]
+        tried = stored_steps_by_torch(search.rule, search.element.grid, free.amin(0), free.amax(0), units[:, block])
+        offsets = tried[1] if search.rule.has_offsets else torch.zeros_like(tried[0])
+        best, rounded, fed[span] = _by_torch(search.element, free, own, tried[0], offsets)
+        chosen[0, block], chosen[1, block] = select(tried[0], best), select(offsets, best)
+        if old is not None:
+            is_better = _sum_of_squares(fed[span]) < _sum_of_squares(_errors_of(old[span], free, own))
+            rounded, chosen[0, block] = rounded.where(is_better, old[span]), chosen[0, block].where(is_better, 0.0)
+            fed[span] = rounded - old[span]
+        panel[span] = rounded
+        for column in range(first, span.stop):  # one at a time, which a kernel can do to the same bits
+            panel[span.stop :] -= factor[column, span.stop :, None] * fed[column]
+    return panel, fed, chosen
 
 
-def _feed_at_once(panel: Tensor, factor: Tensor, errors: Tensor, span: slice) -> None:
-    panel[span].addmm_(factor[: span.start, span].T, errors[: span.start], alpha=-1)
+def _errors_of(rounded: Tensor, block: Tensor, factor: Tensor) -> Tensor:
+    """Return the scaled errors that rounding the block to these values would give."""
+    errors, weights = block.clone(), 1 / factor.diagonal()
+    for i in range(len(block)):
+        errors[i] = (errors[i] - rounded[i]) * weights[i]
+        errors[i + 1 :] -= factor[i, i + 1 :, None] * errors[i]
+    return errors
 
 
-def _feed_in_order(panel: Tensor, factor: Tensor, errors: Tensor, span: slice) -> None:
-    """Feed the errors forward a column at a time, which a kernel can do to the same bits."""
-    for column in range(max(2 * span.start - span.stop, 0), span.start):
-        panel[span.start :] -= factor[column, span.start :, None] * errors[column]
+def _sum_of_squares(errors: Tensor) -> Tensor:
+    return reduce(torch.add, errors * errors)
 
 
 def round_block(
@@ -88,8 +129,6 @@ def round_block(
     offsets = torch.zeros_like(steps) if offsets is None else offsets
     if has_kernels(block):
         return kernels.gptq.round_block(block, factor, steps, offsets, element.grid)
-    if element.grid == IQ4_GRID:  # Triton's kernel knows only the grids of floats and integers
-        return _by_torch(element, block, factor, steps, offsets)
     settings = {"grid": element.grid, "size": len(block), "choices": len(steps)}
     return gpu.round_block(partial(_by_torch, element), block, factor, steps, offsets, **settings)
 
@@ -99,14 +138,12 @@ def _by_torch(
 ) -> tuple[Tensor, Tensor, Tensor]:
     rounded = block[:, None].repeat(1, len(steps), 1)
     errors = torch.empty_like(rounded)
-    loss = torch.zeros_like(steps)
     inverses, weights = 1 / steps, 1 / factor.diagonal()
     for i, column in enumerate(rounded):
         nearest = element.round((column - offsets) * inverses) * steps + offsets
         errors[i] = (column - nearest) * weights[i]
         rounded[i] = nearest
         rounded[i + 1 :] -= factor[i, i + 1 :, None, None] * errors[i]
-        loss += errors[i] * errors[i]
-    best = loss.nan_to_num_(torch.inf, torch.inf).argmin(0)
+    best = _sum_of_squares(errors).nan_to_num_(torch.inf, torch.inf).argmin(0)
     picks = best.expand(len(block), 1, -1)
     return best, rounded.gather(1, picks)[:, 0], errors.gather(1, picks)[:, 0]

@@ -75,11 +75,10 @@ def test_mse_lowers_the_error(scheme):
 def test_a_calibrator_can_treat_scales_as_opaque(scheme):
     weight = matrix("normal", 5, 256, dtype=torch.bfloat16)
     tiles = scheme.weights.tiles(weight.float())
-    start = scheme.weights.tile_scales(tiles, None, weight.dtype)
-    assert_same_bytes(start, scheme.weights.max_scales(weight, 1.0))
-    for scales in scheme.weights.nearby(start)[:10]:
-        packed = scheme.pack(weight, scales, None)
-        assert_same_values(scheme.weights.search(weight, 1.0).nearest(tiles, scales).flatten(1), packed.dequantize())
+    search = scheme.weights.search(weight, 1.0)
+    for scales in search.candidates(tiles, (slice(None), slice(None))):
+        packed = scheme.weights.decode(search.pack(weight, scales), weight.shape, torch.float32)
+        assert_same_values(search.nearest(tiles, scales).flatten(1), packed)
 
 
 def test_the_variant_is_an_option_of_encode():

@@ -8,11 +8,12 @@ import torch
 
 from calibrators import encode
 from calibrators.formats import get_scheme
-from calibrators.formats.elements import E2M1, E4M3, Integer, Unsigned
+from calibrators.formats.elements import E2M1, E4M3, Integer, Nonlinear, Unsigned
+from calibrators.formats.search import best
 from calibrators.kernels import gpu
 from calibrators.numerics import references_only
-from calibrators.solvers.feedback import round_block, round_panel
-from tests.calibrators.samples import DTYPES, KINDS, assert_same_bytes, assert_same_values, matrix
+from calibrators.solvers.feedback import round_block
+from tests.calibrators.samples import DTYPES, KINDS, RULED, assert_same_bytes, assert_same_values, matrix, panel_results
 
 INTERPRETED = bool(os.environ.get("TRITON_INTERPRET"))
 ROWS = 1 if INTERPRETED else 301  # of each kind
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.* encountered in :RuntimeWarnin
 def launches(cuda, monkeypatch):
     """Fails a test that the torch path served: a kernel must run, beyond its start-up check."""
     calls, checked = [], len(gpu._checked)
-    for kernel in (gpu.search_nvfp4, gpu.weighted_nvfp4, gpu.simulate_nvfp4, gpu.round_block, gpu.round_nvfp4_panel):
+    for kernel in (value for value in vars(gpu).values() if isinstance(value, gpu._Kernel)):
         module = import_module(f"calibrators.kernels.cuda.{kernel.module}")
         run = getattr(module, kernel.function)
         monkeypatch.setattr(module, kernel.function, lambda *a, run=run, **k: calls.append(run) or run(*a, **k))
@@ -75,6 +76,7 @@ def test_simulated_activations_equal_the_reference(dtype, scale):
 
 STEPS = [(E2M1(), 16, 14), (E4M3(), 8, 3), (Integer(3), 24, 2), (Integer(8), 8, 1), (Unsigned(4), 8, 10)]
 if not INTERPRETED:
+    STEPS += [(Nonlinear(), 32, 18)]
     STEPS += [(E2M1(), 32, 3), (E4M3(), 32, 3), (Integer(4), 32, 21), (Integer(4), 128, 21), (Unsigned(4), 64, 10)]
     STEPS += [(E4M3(), 128, 16)]
 
@@ -93,18 +95,27 @@ def test_the_gptq_step_equals_the_reference(element, size, choices):
         assert_same_values([part.cpu() for part in actual], list(round_block(block, factor, steps, offsets, element)))
 
 
-@pytest.mark.parametrize("floor", [False, True])
-def test_the_gptq_panel_equals_the_reference(floor):
-    torch.manual_seed(2)
-    width, weights = 48 if INTERPRETED else 512, get_scheme("nvfp4", scale_floor=floor).weights
-    columns = torch.cat([matrix(kind, 2 * ROWS, width, 5) for kind in KINDS]).clamp(-50, 50).T.contiguous().cuda()
-    whole = (torch.randn(width + 16, width + 16).triu(1) / width + (torch.rand(width + 16) + 0.5).diag()).cuda()
-    rest = whole[16:, 16:], weights.search(columns.T, 75), torch.arange(width // 16)
-    actual = round_panel(columns.clone(), *rest)
+@pytest.mark.parametrize("scheme", RULED, ids=lambda scheme: scheme.weights.label)
+def test_the_gptq_panel_equals_the_reference(scheme):
+    sizes = {"rows": 2 * ROWS, "size": 3, "blocks": 2} if INTERPRETED else {"rows": ROWS}
+    actual = panel_results(scheme, "cuda", **sizes)
     with references_only():
-        expected = round_panel(columns.clone(), *rest)
-    assert_same_values([part.cpu() for part in actual[:2]], [part.cpu() for part in expected[:2]])
-    assert_same_bytes(actual[2].cpu(), expected[2].cpu())
+        assert_same_values(actual, panel_results(scheme, "cpu", **sizes))
+
+
+@pytest.mark.parametrize(
+    ("element", "refits", "stress"), [(Integer(4), 0, 0.0), (Nonlinear(), 1, 0.01), (Unsigned(4), 2, 0.05)], ids=str
+)
+def test_the_choice_among_scales_equals_the_reference(element, refits, stress):
+    torch.manual_seed(3)
+    size = 8 if INTERPRETED else 32
+    weight, energy = matrix("sparse", 9 * ROWS, 3 * size, dtype=torch.bfloat16) * 50, torch.rand(3 * size)
+    steps = (torch.rand(5, len(weight), 3) + 0.2) * 4 / element.grid[3]
+    steps[:, 0], steps[0, 1] = 0.5, 0  # a row in which all tie, and one in which no error is finite
+    given = [weight, energy, steps, -torch.rand_like(steps) if refits == 2 else None]
+    actual = best(*(part if part is None else part.cuda() for part in given), element, refits, stress)
+    with references_only():
+        assert_same_values([part.cpu() for part in actual], list(best(*given, element, refits, stress)))
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", "mxfp4"])

@@ -1,6 +1,6 @@
 """The steps and offsets that a block type can store. A "scale" is a step, or with offsets the pair on a last axis."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 
@@ -11,6 +11,8 @@ from calibrators.formats.elements import Nonlinear
 from calibrators.formats.ggml.fields import Values
 from calibrators.formats.ggml.types import BlockType
 from calibrators.formats.search import Search, Tensors, Where, best, select, slabs
+from calibrators.formats.trials import exact_steps, float_grid
+from calibrators.kernels.rule import PEAK, RANGE, RANGE_FROM_ZERO, SIGNED_PEAK, Rule, Trial
 from calibrators.numerics import constant, divide
 
 _LEAST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
@@ -26,12 +28,12 @@ _MOVES = (0.0, -1.0, 1.0)
 @dataclass(frozen=True, eq=False)
 class BlockTypeSearch(Search):
     kind: BlockType
-    units: Tensor | None = None  # of sub-block scales: `d` and `m` for each sub-block, [out, sub-blocks, 2]
-    fitted: tuple[Tensor, Tensor] | None = None  # the steps and offsets that those were settled for
+    fitted: tuple[Tensor, Tensor] | None = None  # the steps and offsets that the units, `d` and `-m`, were settled for
 
     @staticmethod
     def of(kind: BlockType, weight: Tensor, energy: Tensor | None, searches: bool = True) -> "BlockTypeSearch":
-        free = BlockTypeSearch(kind.element, kind.run, kind)
+        units = constant((1.0, 1.0, _LEAST_HALF), torch.float32, weight.device)
+        free = BlockTypeSearch(kind.element, kind.run, _rule(kind), units, kind)
         if kind.sub_scales is None:
             return free
         steps, offsets = fitted = free._fit(weight, energy, searches)
@@ -40,21 +42,15 @@ class BlockTypeSearch(Search):
         largest = _signed_peaks(steps.unflatten(1, (-1, by_block)))
         d = _half(divide(largest, lowest or highest))
         m = _half(divide(offsets.unflatten(1, (-1, by_block)).amin(-1).clamp_(max=0), -highest)).abs_()
-        units = torch.stack((d, m), -1).repeat_interleave(by_block, 1)
-        return BlockTypeSearch(kind.element, kind.run, kind, units, fitted)
-
-    def candidates(self, tiles: Tensor, where: Where) -> Tensor:
-        return self._stored(*self._trials(tiles), where)
-
-    def grids(self, scales: Tensor) -> tuple[Tensor, Tensor | None]:
-        return (scales[..., 0], scales[..., 1]) if self.kind.has_offsets else (scales, None)
+        units = torch.stack((d, -m, torch.ones_like(d))).repeat_interleave(by_block, 2)
+        return replace(free, units=units, fitted=fitted)
 
     def plain(self, weight: Tensor) -> Tensor:
         return self._stored(*(self.fitted or self._fit(weight, None, searches=False)), (slice(None), slice(None)))
 
     def least_error(self, weight: Tensor, energy: Tensor | None = None) -> Tensor:
         (steps, offsets), chosen = self.fitted or self._fit(weight, energy), []
-        if self.units is None:
+        if self.kind.sub_scales is None:
             return self._stored(steps, offsets, (slice(None), slice(None)))
         shifts = product(_MOVES, _MOVES) if self.kind.has_offsets else ((move, 0.0) for move in (*_MOVES, -2.0, 2.0))
         moves = [_column(row, weight.device) for row in zip(*shifts, strict=True)]
@@ -85,31 +81,20 @@ class BlockTypeSearch(Search):
 
     def _scale_values(self, steps: Tensor, offsets: Tensor | None, rows: slice) -> Values:
         offsets = torch.zeros_like(steps) if offsets is None else offsets
-        if self.units is None or self.kind.sub_scales is None:
+        if self.kind.sub_scales is None:
             return {"d": steps.half().reshape(-1, 1), "m": offsets.half().reshape(-1, 1)}
         by_block, levels = self.kind.size // self.size, self.kind.sub_scales.levels
-        d, m = self.units[rows].reshape(-1, by_block, 2).unbind(-1)
-        s, o = levels(steps.reshape(-1, by_block) / d), levels(offsets.reshape(-1, by_block) / -m)
-        return {"d": d[:, :1].half(), "m": m[:, :1].half(), "s": s, "o": o}
-
-    def _trials(self, tiles: Tensor) -> tuple[Tensor, Tensor]:
-        """Return steps and offsets to try, `[trials, rows, blocks]`, not yet rounded to what can be stored."""
-        if not self.kind.has_offsets:
-            peaks = _signed_peaks(tiles)
-            ends = _column(_ends(self.kind), tiles.device)
-            steps = _nonzero((peaks.abs() if self.element.bits == 8 else peaks) / ends)
-            return steps, steps.new_zeros(()).expand_as(steps)
-        low, high, top = tiles.amin(-1), tiles.amax(-1), self.element.grid[3]
-        low = low if self.kind.sub_scales is None else low.clamp(max=0)
-        below, above = (_column(row, tiles.device) for row in zip(*product(_TRIMS, _TRIMS), strict=True))
-        steps = _nonzero((high - low) / (below + above + top))
-        return steps, low + steps * below
+        d, minus_m = self.units[:2, rows].reshape(2, -1, by_block)
+        s, o = levels(steps.reshape(-1, by_block) / d), levels(offsets.reshape(-1, by_block) / minus_m)
+        return {"d": d[:, :1].half(), "m": -minus_m[:, :1].half(), "s": s, "o": o}
 
     def _fit(self, weight: Tensor, energy: Tensor | None, searches: bool = True) -> tuple[Tensor, Tensor]:
         parts = []
         for rows in slabs(weight):
             part = weight[rows].float()
-            steps, offsets = self._trials(part.unflatten(1, (-1, self.size)))
+            tiles = part.unflatten(1, (-1, self.size))
+            steps, offsets = exact_steps(self.rule, tiles.amin(-1), tiles.amax(-1))
+            steps = _nonzero(steps)
             if searches:
                 given = offsets if self.kind.has_offsets else None
                 parts.append(self._best(part, energy, steps, given, refits=1 if given is None else 2)[1:])
@@ -126,18 +111,26 @@ class BlockTypeSearch(Search):
         offset_moves: Tensor | float = 0.0,
     ) -> Tensor:
         """Return the nearest scales that can be stored, moved by the given numbers of sub-block scale steps."""
-        if self.units is None or (grid := self.kind.sub_scales) is None:
+        if (grid := self.kind.sub_scales) is None:
             return torch.stack((_half(steps), _half(offsets)), -1) if self.kind.has_offsets else _half(steps)
-        d, m = self.units[where].unbind(-1)
+        d, minus_m, _ = self.units_at(where, steps.shape)
         s = grid.round(steps / d + step_moves)
         rounded = torch.where(s == 0, 1.0, s) * d
         if not self.kind.has_offsets:
             return rounded
         centred = offsets + (steps - rounded) * (self.element.grid[3] / 2)
-        return torch.stack((rounded, grid.round(centred / -m + offset_moves) * -m), -1)
+        return torch.stack((rounded, grid.round(centred / minus_m + offset_moves) * minus_m), -1)
 
 
 @cache
+def _rule(kind: BlockType) -> Rule:
+    grid = kind.sub_scales.grid if kind.sub_scales else float_grid(torch.float16)
+    if not kind.has_offsets:
+        return Rule(PEAK if kind.element.bits == 8 else SIGNED_PEAK, tuple(map(Trial, _ends(kind))), grid)
+    tried = (Trial(kind.element.grid[3] + below + above, trim=below) for below, above in product(_TRIMS, _TRIMS))
+    return Rule(RANGE_FROM_ZERO if kind.sub_scales else RANGE, tuple(tried), grid, grid)
+
+
 def _ends(kind: BlockType) -> tuple[float, ...]:
     """List the values that a block's peak may be given. A step takes either sign, so the grid's longer side is used."""
     _, _, lowest, highest = kind.element.grid

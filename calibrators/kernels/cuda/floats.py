@@ -7,8 +7,11 @@ interpreter rounds both wrongly, and GPUs before Ada have no E4M3.
 import triton
 import triton.language as tl
 
+from calibrators.numerics import IQ4_VALUES
+
 # For every launch. A fused multiply-add rounds once where torch rounds twice.
 EXACT = {"enable_fp_fusion": False}
+_IQ4 = tl.constexpr(IQ4_VALUES)
 
 
 @triton.jit
@@ -40,7 +43,7 @@ def peak(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def round_size(size: tl.tensor, mantissa: tl.constexpr, normal: tl.constexpr, largest: tl.constexpr) -> tl.tensor:
-    """Round a magnitude to a grid, as `elements._round_minifloat` does. NaN stays NaN."""
+    """Round a magnitude to a grid, as `elements.round_minifloat` does. NaN stays NaN."""
     size = tl.minimum(size, largest, propagate_nan=tl.PropagateNan.ALL)
     binade = (size.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     magic = tl.maximum(binade, normal) * (1 << (23 - mantissa))
@@ -52,6 +55,29 @@ def round_signed(x: tl.tensor, mantissa: tl.constexpr, normal: tl.constexpr, lar
     sign = (x.to(tl.int32, bitcast=True) >> 31) << 31
     size = round_size(tl.abs(x), mantissa, normal, largest)
     return (size.to(tl.int32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def round_to_grid(x: tl.tensor, grid: tl.constexpr) -> tl.tensor:
+    """Round to a `Grid`, as its `Element` does."""
+    mantissa: tl.constexpr = grid[0]
+    low: tl.constexpr = grid[2]
+    high: tl.constexpr = grid[3]
+    if mantissa < 0:
+        nearest = tl.full(x.shape, low, tl.float32)
+        for i in tl.static_range(1, 16):
+            nearest = tl.where(x > (_IQ4[i - 1] + _IQ4[i]) / 2, _IQ4[i], nearest)
+    else:
+        # Only unsigned integers take NaN to a code.
+        x = tl.where(x > 0.0, x, 0.0) if low == 0.0 else tl.where(x < low, low, x)
+        nearest = round_signed(tl.where(x > high, high, x), mantissa, grid[1], high - low)
+    return nearest
+
+
+@triton.jit
+def pick(x: tl.tensor, chosen: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """Return the value along `axis` that is `chosen`, bit for bit, since registers cannot be indexed."""
+    return tl.sum(tl.where(chosen, x.to(tl.int32, bitcast=True), 0), axis).to(tl.float32, bitcast=True)
 
 
 @triton.jit
