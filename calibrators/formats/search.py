@@ -60,12 +60,11 @@ class Search(ABC):
         return self
 
     def nearest(self, tiles: Tensor, scales: Tensor) -> Tensor:
-        """Return what `pack` and decoding would make of float32 `[..., size]`."""
+        """Return what `pack` and decoding would make of float32 `[..., size]`, under one scale for each block."""
         steps, offsets = self.grids(scales)
-        if offsets is None:
-            return self.element.round(tiles / steps[..., None]) * steps[..., None]
-        steps, offsets = steps[..., None], offsets[..., None]
-        return self.element.round((tiles - offsets) / steps) * steps + offsets
+        if has_kernels(tiles):
+            return kernels.search.nearest(tiles, steps, offsets, self.element.grid)
+        return gpu.nearest(partial(_nearest, self.element), tiles, steps, offsets, grid=self.element.grid)
 
     def least_error(self, weight: Tensor, energy: Tensor | None = None) -> Tensor:
         """Return each block's candidate of least squared error. A column's error counts by its `energy`, `[in]`."""
@@ -73,12 +72,24 @@ class Search(ABC):
         for rows in slabs(weight):
             candidates = self.candidates(weight[rows].float().unflatten(1, (-1, self.size)), (rows, slice(None)))
             chosen.append(select(candidates, best(weight[rows], energy, *self.grids(candidates), self.element)[0]))
-        return torch.cat(chosen)
+        return joined(chosen)
 
     def project(self, weight: Tensor, energy: Tensor) -> tuple[Tensor, Tensor]:
         """Round a float32 weight under the scales of `least_error`. Return the rounded weight and those scales."""
         scales = self.least_error(weight, energy)
         return self.nearest(weight.unflatten(1, (-1, self.size)), scales).flatten(1), scales
+
+
+def _nearest(element: Element, tiles: Tensor, steps: Tensor, offsets: Tensor | None) -> Tensor:
+    steps = steps[..., None]
+    if offsets is None:
+        return element.round(tiles / steps) * steps
+    return element.round((tiles - offsets[..., None]) / steps) * steps + offsets[..., None]
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    """Concatenate the results for slabs. A single one is not copied."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def slabs(weight: Tensor) -> list[slice]:

@@ -110,6 +110,11 @@ def _tried(
     return (uniform(3, 2 * size) * 4 - 2).to(dtype), uniform(2 * size) + 0.1, steps, -uniform(choices, 3, 2)
 
 
+def _scaled(generator: torch.Generator, dtype: torch.dtype, grid: Grid) -> tuple[Tensor, ...]:
+    weight, _, steps, offsets = _tried(generator, dtype, grid, size=200, choices=1, refits=0, stress=0.0)
+    return weight.view(3, 2, -1), steps[0], offsets[0]
+
+
 def _units(generator: torch.Generator, rule: Rule, codes: Grid, *shape: int) -> Tensor:
     """Make units under which the steps of weights near 1 lie all over the rule's grid."""
     mantissa, normal, _, highest = rule.steps
@@ -143,4 +148,5 @@ simulate_nvfp4 = _Kernel("NVFP4 activations", "nvfp4", "simulate", _activations)
 round_block = _Kernel("the gptq block step", "gptq", "round_block", _columns)
 round_panel = _Kernel("the gptq panel step", "gptq", "round_panel", _panel)
 stored_steps = _Kernel("the scales to try", "search", "stored_steps", _ranges)
+nearest = _Kernel("rounding under given scales", "search", "nearest", _scaled)
 best_steps = _Kernel("the choice among scales", "search", "best", _tried)

@@ -11,8 +11,19 @@ from torch import Tensor
 
 from calibrators.kernels.affine import load_groups
 from calibrators.kernels.elements import KINDS, floats_at, round_to_grid, store_floats
-from calibrators.kernels.lanes import LANES, VECTOR_BYTES, Floats, floats, ints, squares_on_stack, store32, where
+from calibrators.kernels.lanes import (
+    LANES,
+    VECTOR_BYTES,
+    Floats,
+    float_at,
+    floats,
+    ints,
+    squares_on_stack,
+    store32,
+    where,
+)
 from calibrators.kernels.launch import Kernel, arguments, inlined, real
+from calibrators.kernels.trials import read_grid
 from calibrators.numerics import LEAST_SPREAD, Grid
 
 SIZES = range(LANES, 8 * LANES + 1, LANES)  # of the blocks that fit on the stack
@@ -36,6 +47,13 @@ def best(
     sizes, options = (blocks, across, size), (*grid, refits, stress)
     _best(-(-blocks // LANES), LANES * size * choices, *sizes, *source, *tried, *options, *results)
     return winners.long(), fitted[0], fitted[1]
+
+
+def nearest(tiles: Tensor, steps: Tensor, offsets: Tensor | None, grid: Grid) -> Tensor:
+    result, size = tiles.new_empty(tiles.shape), tiles.shape[-1]
+    given = tiles.contiguous(), steps.contiguous(), 0 if offsets is None else offsets.contiguous()
+    _nearest(steps.numel(), size, *grid, size, *given, result)
+    return result
 
 
 @inlined
@@ -98,3 +116,16 @@ def _best(first: int, last: int, job: Any) -> None:
         store32(winners + 4 * at, count, winner)
         store_floats(best_steps + 4 * at, count, best_step)
         store_floats(best_offsets + 4 * at, count, best_offset)
+
+
+@Kernel
+def _nearest(first: int, last: int, job: Any) -> None:
+    """Round under given scales. Here a work item is one block."""
+    words = arguments(job, 9)
+    grid, (size, source, steps, offsets, target) = read_grid(words), words[4:]
+    for block in range(first, last):
+        step, end = float_at(steps + 4 * block), (block + 1) * size
+        offset = floats(float_at(offsets + 4 * block)) if offsets else floats(0.0)
+        for i in range(block * size, end, LANES):
+            rounded = round_to_grid((floats_at(source + 4 * i, end - i) - offset) / step, grid) * step
+            store_floats(target + 4 * i, end - i, rounded + offset if offsets else rounded)

@@ -64,14 +64,15 @@ def panel_results(scheme, device, rows, size=None, blocks=3):
     whole = torch.randn(width + 8, width + 8, generator=generator).triu(1) / width
     factor = (whole + (torch.rand(width + 8, generator=generator) + 0.5).diag()).to(device)[8:, 8:]
     panel = weight[:, :width].T.float().contiguous().to(device)
-    tried = search.candidates(panel.T.unflatten(1, (blocks, -1)), (slice(None), places))
+    tried = search.candidates(tiles := panel.T.unflatten(1, (blocks, -1)), (slice(None), places))
+    nearest = search.nearest(tiles, tried[-1])
     rounded, errors, scales = round_panel(panel.clone(), factor, search, places)
     better, better_scales, own = rounded.clone(), scales.clone(), factor[: search.size, : search.size]
     halves = torch.eye(search.size, device=device).expand(blocks, -1, -1) / 2  # products with these are exact
     slopes = (rounded - panel) * 3
     changes = improve_panel(better, better_scales, slopes, factor, (halves, own.expand_as(halves)), search, places)
     assert 0 < (changes != 0).sum() < changes.numel()
-    return [part.cpu() for part in (tried, rounded, errors, scales, better, better_scales, changes)]
+    return [part.cpu() for part in (tried, nearest, rounded, errors, scales, better, better_scales, changes)]
 
 
 def raw(tensor):

@@ -55,6 +55,7 @@ def test_the_kernels_compile_for_sm_90_with_exact_arithmetic(tmp_path):
         "_round_panel",
         "_stored_steps",
         "_best",
+        "_nearest",
     }
     for kernel in built:
         assert kernel["bytes"] and {"add.rn.f32", "mul.rn.f32", "div.rn.f32"} <= set(kernel["instructions"])

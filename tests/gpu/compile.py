@@ -39,6 +39,7 @@ def main():
         search.stored_steps(torch.ones(4), torch.ones(4), torch.ones(3, 4), rule=found.rule, codes=found.element.grid)
         for offsets, refits, stress in ((None, 0, 0.0), (torch.ones(9, 4, 1), 2, 0.05)):
             tensors = torch.ones(4, 32, dtype=torch.bfloat16), torch.ones(32), torch.ones(9, 4, 1), offsets
+            search.nearest(torch.ones(4, 32), torch.ones(4), offsets, grid=E2M1().grid)
             search.best(*tensors, grid=Unsigned(4).grid, size=32, choices=9, refits=refits, stress=stress)
     summaries = [
         {

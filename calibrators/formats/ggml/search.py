@@ -10,7 +10,7 @@ from torch import Tensor
 from calibrators.formats.elements import Nonlinear
 from calibrators.formats.ggml.fields import Values
 from calibrators.formats.ggml.types import BlockType
-from calibrators.formats.search import Search, Tensors, Where, best, select, slabs
+from calibrators.formats.search import Search, Tensors, Where, best, joined, select, slabs
 from calibrators.formats.trials import exact_steps, float_grid
 from calibrators.kernels.rule import PEAK, RANGE, RANGE_FROM_ZERO, SIGNED_PEAK, Rule, Trial
 from calibrators.numerics import constant, divide
@@ -57,7 +57,7 @@ class BlockTypeSearch(Search):
         for rows in slabs(weight):
             near = self._stored(steps[rows], offsets[rows], (rows, slice(None)), *moves)
             chosen.append(select(near, self._best(weight[rows], energy, *self.grids(near))[0]))
-        return torch.cat(chosen)
+        return joined(chosen)
 
     def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
         kind = self.kind
@@ -100,7 +100,7 @@ class BlockTypeSearch(Search):
                 parts.append(self._best(part, energy, steps, given, refits=1 if given is None else 2)[1:])
             else:
                 parts.append((steps[0], offsets[0]))
-        return torch.cat([part[0] for part in parts]), torch.cat([part[1] for part in parts])
+        return joined([part[0] for part in parts]), joined([part[1] for part in parts])
 
     def _stored(
         self,

@@ -53,6 +53,13 @@ def best(
     return winners, fitted[0], fitted[1]
 
 
+def nearest(tiles: Tensor, steps: Tensor, offsets: Tensor | None, *, grid: Grid) -> Tensor:
+    result, count = tiles.new_empty(tiles.shape), tiles.numel()
+    tensors = tiles.contiguous(), steps.contiguous(), None if offsets is None else offsets.contiguous(), result
+    _nearest[(triton.cdiv(count, _VALUES),)](*tensors, count, tiles.shape[-1], grid, _VALUES, **EXACT)
+    return result
+
+
 def _tile(choices: int) -> tuple[int, int]:
     wide = triton.next_power_of_2(choices)
     return wide, max(_VALUES // wide, 1)
@@ -193,3 +200,24 @@ def _best(
     tl.store(winners + block, winner.to(tl.int64), inside)
     tl.store(best_steps + block, pick(tl.where(is_finite, new_step, step), won, 0), inside)
     tl.store(best_offsets + block, pick(tl.where(is_finite, new_offset, offset), won, 0), inside)
+
+
+@triton.jit(do_not_specialize=["count", "size"])
+def _nearest(
+    source: tl.tensor,
+    steps: tl.tensor,
+    offsets: tl.tensor,
+    target: tl.tensor,
+    count: tl.tensor,
+    size: tl.tensor,
+    grid: tl.constexpr,
+    values: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * values + tl.arange(0, values)
+    x, step = tl.load(source + at, at < count, other=0.0), tl.load(steps + at // size, at < count, other=1.0)
+    if offsets is None:
+        rounded = round_to_grid(tl.div_rn(x, step), grid) * step
+    else:
+        offset = tl.load(offsets + at // size, at < count, other=0.0)
+        rounded = round_to_grid(tl.div_rn(x - offset, step), grid) * step + offset
+    tl.store(target + at, rounded, at < count)
