@@ -1,7 +1,7 @@
 """Carries out a plan: one sweep with the methods that it names, and then the scales that need all of the data."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -29,11 +29,12 @@ def quantize_weights(
     feed: LayerFeed | None = None,
     ranks: Communicator = ALONE,
     folder: Path | None = None,
+    after_layer: Callable[[int], None] = lambda index: None,
 ) -> Record:
     """Quantize the plan's matrices into `writer`, which ends complete on every rank. The main rank's record is too.
 
     `folder` is the writer's. If it is given, finished layers are recorded there, and those that it holds are not
-    redone.
+    redone. `after_layer` gets the index of each decoder layer that is done.
     """
     sizes = {name: math.prod(plan.source.matrices[name].shape) for name in plan.choices}
     observers, record = Observers(ranks), Record()
@@ -50,7 +51,7 @@ def quantize_weights(
         methods = methods_of(run, target)
         required = frozenset().union(*(method.requirements for method in methods))
         with closing((feed or CachedStats()).layers(run, required, journal)) as layers:
-            sweep(_announced(layers, plan.source.layers), methods, journal)
+            sweep(_announced(layers, plan.source.layers, after_layer), methods, journal)
     record.warnings += dict.fromkeys(warning for part in ranks.gather(gpu.fallbacks()) for warning in part)
     if feed and ranks.is_main:
         record.tasks, record.statistics = list(feed.tasks), observers.snapshot()
@@ -63,7 +64,9 @@ def quantize_weights(
     return record
 
 
-def _announced(layers: Iterable[Layer], count: int) -> Iterator[Layer]:
+def _announced(layers: Iterable[Layer], count: int, after_layer: Callable[[int], None]) -> Iterator[Layer]:
     for layer in layers:
         at_layer(layer.index, count)
         yield layer
+        if layer.index is not None:
+            after_layer(layer.index)

@@ -1,6 +1,6 @@
 """Holds finished tensors on disk until the shards can be laid out, which needs the size of every one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -20,9 +20,10 @@ _HELD_BYTES = 2**28  # of a GPU's results, which then leave it together, so that
 class StagingWriter:
     """Implements the engine's `TensorWriter`: appends an export's tensors to files, and remembers where each lies."""
 
-    def __init__(self, export: Export, folder: Path) -> None:
+    def __init__(self, export: Export, folder: Path, after_weight: Callable[[Matrix], None] = lambda _: None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._export, self._files = export, Files(str(folder), {})
+        self._after_weight = after_weight
         self._tensors: dict[str, Lazy] = {}
         self._file, self._index = "tensors.bin", Json()
         self._held: dict[str, Tensor] = {}
@@ -30,6 +31,7 @@ class StagingWriter:
 
     def weight(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> None:
         self._append(self._export.weight_tensors(matrix, choice, quantized))
+        self._after_weight(matrix)
 
     def input_amax(self, matrix: Matrix, choice: Choice, amax: float) -> None:
         self._append(self._export.input_tensors(matrix, choice, amax))

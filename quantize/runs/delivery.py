@@ -45,7 +45,15 @@ class Clock:
         started = time.monotonic()
         with self._stages.step(stage):
             yield
-        self.seconds[stage] = round(self.seconds.get(stage, 0) + time.monotonic() - started, 2)
+        self._add(stage, time.monotonic() - started)
+
+    def move(self, seconds: float, during: str, stage: str) -> None:
+        """Count for `stage` the work that was done for it during another."""
+        self._add(during, -min(seconds, self.seconds[during]))
+        self._add(stage, seconds)
+
+    def _add(self, stage: str, seconds: float) -> None:
+        self.seconds[stage] = round(self.seconds.get(stage, 0) + seconds, 2)
 
 
 def deliver(job: Job, scorer: Scorer | None, folder: RunFolder, clock: Clock, ranks: Communicator) -> None:

@@ -8,6 +8,7 @@ import yaml
 
 from quantize.config.recipe import Recipe
 from quantize.engine.calibration import quantize_weights
+from quantize.engine.following import Follower
 from quantize.engine.layers.feeds import CachedStats
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.ranks import Communicator
@@ -96,10 +97,11 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ra
 
 
 def quantize(
-    job: Job, inputs: Inputs, folder: RunFolder, sweep: Shared, ranks: Communicator
+    job: Job, inputs: Inputs, folder: RunFolder, sweep: Shared, ranks: Communicator, follower: Follower | None
 ) -> tuple[StagingWriter, Record]:
     """Calibrate and quantize every layer, going on from an earlier attempt on the same inputs."""
-    plan, feed, staging = job.plan, inputs.feed, StagingWriter(job.export, folder.layers)
+    plan, feed = job.plan, inputs.feed
+    staging = StagingWriter(job.export, folder.layers, follower.after_weight if follower else lambda _: None)
     require_as_hashed(plan.source)
     basis = {
         SOURCE_FILES: None if job.custom else identity(plan.source),
@@ -119,8 +121,9 @@ def quantize(
         if snapshot := ranks.from_main(lambda: next(filter(None, kept), None)):
             log.info("Using the calibration statistics of an earlier run of the sweep.")
             feed, can_share = CachedStats(list(feed.tasks), snapshot), False
+    after_layer = follower.after_layer if follower else lambda _: None
     try:
-        record = quantize_weights(plan, staging, job.compute, feed, ranks, folder.layers)
+        record = quantize_weights(plan, staging, job.compute, feed, ranks, folder.layers, after_layer)
     except CannotResumeError as error:
         raise QuantizeError(f"The run cannot be resumed ({error}). Delete {folder.work} to start again.") from error
     if can_share and record.statistics:

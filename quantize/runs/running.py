@@ -1,7 +1,7 @@
 """Drives a run, from its settings to a published checkpoint."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -84,7 +84,8 @@ def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool 
             if ranks.from_main(lambda: is_made(folder, settings.overwrite)):
                 revisit(job, folder, ranks)
             else:
-                _make(job, folder, sweep, ranks)
+                with ExitStack() as cleanup:
+                    _make(job, folder, sweep, ranks, cleanup)
         return Run(folder.path / CHECKPOINT, ranks.from_main(lambda: read_records(folder.path)))
 
 
@@ -101,7 +102,7 @@ def _full_disk_explained(folder: RunFolder) -> Iterator[None]:
         ) from error
 
 
-def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> None:
+def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator, cleanup: ExitStack) -> None:
     clock, shared = Clock(job.settings.eval.enabled and not job.custom), sweep if sweep.folder else Shared(folder.kept)
     log.info("Quantizing %s with %s into %s", job.plan.source.files.name, job.settings.recipe_name, folder.path)
     with clock("prepare"):
@@ -113,9 +114,16 @@ def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> No
             raise QuantizeError(f"{folder.path} is not the folder that rank 0 has there. Give an out that all share.")
         ranks.from_main(lambda: check_disk(job.footprint, folder.path, folder.work))
         source = CheckedSource.open(job, folder, sweep, ranks)
+    scorer = inputs.scorer and replace(inputs.scorer, shared=sweep, scratch=folder.scratch)
     with clock("quantize"):
         job = spend_budget(job, inputs, folder, shared, ranks)
-        staging, record = quantize(job, inputs, folder, sweep, ranks)
+        if follower := scorer and scorer.follower(ranks):
+            cleanup.callback(follower.close)
+        staging, record = quantize(job, inputs, folder, sweep, ranks, follower)
+    if scorer and follower:
+        follower.stop()
+        clock.move(follower.seconds, "quantize", "eval")
+        scorer = replace(scorer, reference=follower.reference)
     with clock("write"):
         write = partial(_write, job, source, staging, folder)
         # Each rank writes its own shards, unless the source has to be fetched again in order.
@@ -127,7 +135,6 @@ def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> No
         notes = job.export.write_together(job.plan, record, checkpoint, job.settings.trust_remote_code, ranks)
     gpu_peak = max(ranks.gather(peak_gpu_memory(job.settings.device)))
     written = _Written(record, *hashes, values, ranks.gather(peak_memory()), gpu_peak, notes)
-    scorer = inputs.scorer and replace(inputs.scorer, shared=sweep, scratch=folder.scratch)
     if not ranks.is_main:
         return help_to_score(scorer, ranks)
     with unseen_ranks():

@@ -13,6 +13,7 @@ from quantize.errors import QuantizeError, suggest
 from quantize.jsonfile import check_depth
 from quantize.progress import log
 from quantize.source import hub
+from quantize.source.held import HeldReads
 from quantize.source.side_files import side_files
 from quantize.source.watch import Watch
 
@@ -43,6 +44,7 @@ class Files:
     prefix: str = field(default="", kw_only=True)  # of a repository: the subfolder that is taken for its root
     root: str = field(default="", kw_only=True)  # the folder, if `name` is that of a model's one file in it
     watch: Watch = field(default_factory=Watch, compare=False, repr=False, kw_only=True)
+    held: HeldReads = field(default_factory=HeldReads, compare=False, repr=False, kw_only=True)
 
     @property
     def origins(self) -> tuple["Files", ...]:
@@ -56,6 +58,9 @@ class Files:
 
     def read_into(self, file: str, start: int, skip: int, buffer: memoryview) -> int:
         """Read from `skip` bytes into the tensor that begins at `start`, and return the number of bytes read."""
+        return self.held.read_into(file, start, skip, buffer, self._read_file)
+
+    def _read_file(self, file: str, start: int, skip: int, buffer: memoryview) -> int:
         return self.watch.read_into(self.path(file), start + skip, buffer)
 
     def sha256(self, file: str) -> str:
@@ -125,9 +130,9 @@ class HubFiles(Files):
         """Return the file's path in the hub's cache, or else download it into `folder` or into that cache."""
         return self._cached(file) or hub.download(self.name, self.prefix + file, self.revision, folder)
 
-    def read_into(self, file: str, start: int, skip: int, buffer: memoryview) -> int:
+    def _read_file(self, file: str, start: int, skip: int, buffer: memoryview) -> int:
         if not self.window:
-            return super().read_into(file, start, skip, buffer)
+            return super()._read_file(file, start, skip, buffer)
         path, offset = self.window.locate(file, start)
         return self.window.watch.read_into(path, offset + skip, buffer)
 

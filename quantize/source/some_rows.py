@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from quantize.source.matrices import Matrix
-from quantize.source.tensors import Stored
+from quantize.source.tensors import Stored, rows_of
 from quantize.source.weights import Weights
 
 
@@ -18,4 +18,4 @@ def read_rows(weights: Weights, matrix: Matrix, rows: Sequence[int]) -> torch.Te
     if isinstance(tensor, Stored) and matrix.stacked and matrix.expert:
         start, _, step = matrix.stacked
         tensor, rows = tensor.member(matrix.expert.index), [start + step * row for row in rows]
-    return torch.cat([tensor.read(slice(row, row + 1)) for row in rows])
+    return rows_of(tensor, rows)

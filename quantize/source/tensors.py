@@ -32,6 +32,7 @@ DTYPES = {
 }
 DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 CHUNK_BYTES = 16 * 2**20
+_FEW_ROWS = 1 / 8  # of a table; up to this many are worth a read each
 # Words in a tensor's own name, as in Gemma 4's input_max and in GPT-NeoX's masked_bias.
 _UPPER_BOUNDS = {"max", "upper"}
 _LOWER_BOUNDS = {"min", "lower", "masked"}
@@ -146,6 +147,9 @@ def read_as(tensor: Lazy, dtype: torch.dtype, device: torch.device, rows: torch.
         values = torch.frombuffer(mmap.mmap(-1, size), dtype=dtype).view(tensor.shape)
     else:
         values = torch.empty(tensor.shape, dtype=dtype, device=device)
+    if rows is not None and isinstance(tensor, Stored) and 0 < len(rows) <= _FEW_ROWS * len(values):
+        values[moved(rows, device)] = moved(rows_of(tensor, rows.tolist()), device).to(dtype)
+        return values
     for chunk in chunks(tensor):
         stop = start + len(chunk)
         if rows is None:
@@ -155,6 +159,11 @@ def read_as(tensor: Lazy, dtype: torch.dtype, device: torch.device, rows: torch.
             values[moved(wanted, device)] = moved(chunk[wanted - start], device).to(dtype)
         start = stop
     return values
+
+
+def rows_of(tensor: Lazy, rows: Sequence[int]) -> torch.Tensor:
+    """Read these entries of the first axis, one by one."""
+    return torch.cat([tensor.read(slice(row, row + 1)) for row in rows])
 
 
 def moved(values: torch.Tensor, device: torch.device) -> torch.Tensor:

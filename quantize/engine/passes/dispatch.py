@@ -73,8 +73,12 @@ class TokenDispatch:
         store: ActivationStore,
         ranks: Communicator,
         source: "TokenDispatch | None" = None,
+        owners: Sequence[int] | None = None,
     ) -> None:
-        """`calls` has each batch's routing, in order. `empty` is [0, in]. `source` is the source stream's dispatch."""
+        """`calls` has each batch's routing, in order. `empty` is [0, in]. `source` is the source stream's dispatch.
+
+        `owners` gives each expert's rank. Without it, the work is shared evenly.
+        """
         self._ranks, self._empty, self._source, self._store = ranks, empty, source, store
         self.calls: dict[int, _Call] = {}
         index = empty.new_empty(0, dtype=torch.long)
@@ -105,7 +109,9 @@ class TokenDispatch:
         for part in ranks.gather(self.counts):
             counts = torch.tensor([*part.values()], dtype=torch.long).view(-1, count)
             self._counts_by_rank.append((torch.tensor(list(part), dtype=torch.long), counts))
-        self._waves = self._plan_waves(torch.cat([counts for _, counts in self._counts_by_rank]).sum(0).tolist())
+        self._waves = self._plan_waves(
+            torch.cat([counts for _, counts in self._counts_by_rank]).sum(0).tolist(), owners
+        )
         self.local_experts = [index for wave in self._waves for index in wave[ranks.rank]]
         self.is_called = any(len(batches) for batches, _ in self._counts_by_rank)  # by any batch of any rank
 
@@ -142,13 +148,14 @@ class TokenDispatch:
         if self._sums is not None:
             self._sums.add(rows, values)
 
-    def _plan_waves(self, totals: Sequence[int]) -> list[list[list[int]]]:
+    def _plan_waves(self, totals: Sequence[int], given: Sequence[int] | None) -> list[list[list[int]]]:
         """Return each rank's experts for each exchange. A wave takes the next experts, so sums keep their order."""
         ranks, row_bytes = self._ranks, self._empty.shape[1] * self._empty.itemsize
         size = ranks.size * max(1, min(_WAVE, _WAVE_BYTES // (row_bytes * max(*totals, 1))))
         waves = []
         for start in range(0, len(totals), size):
-            owners = ranks.owners([total + _ROWS_PER_EXPERT for total in totals[start : start + size]])
+            costs = [total + _ROWS_PER_EXPERT for total in totals[start : start + size]]
+            owners = given[start : start + len(costs)] if given else ranks.owners(costs)
             waves.append([[i for i, owner in enumerate(owners, start) if owner == rank] for rank in range(ranks.size)])
         return waves
 

@@ -44,6 +44,8 @@ class Forwards:
         self.meta_model, self.batches, self.store, self.ranks = meta_model, batches, store, ranks
         self.switch, self.hooks = switch, hooks
         self.checkpoint: ActivationCheckpoint | None = None  # if set, it gets the decoder layers' outputs that it wants
+        self.is_following = False  # behind another pass, which reads ahead and deletes shards for both
+        self.expert_owners: Sequence[int] | None = None  # the rank for each expert, if not the one with the least work
         model = meta_model.model
         self._table, self._head = meta_model.table, meta_model.head
         units = [self._table, *meta_model.towers, *meta_model.layers, self._head]
@@ -66,7 +68,7 @@ class Forwards:
                 resume()
                 continue
             with self.loaded(unit, self._rows_looked_up(keys) if unit is self._table else None):
-                if following := self._following.get(unit):
+                if (following := self._following.get(unit)) and not self.is_following:
                     self._ahead.start(self._bindings[following])
                 yield unit, keys
 
@@ -74,7 +76,8 @@ class Forwards:
     def loaded(self, unit: nn.Module, rows: Tensor | None = None) -> Iterator[None]:
         layers = self.meta_model.layers
         at_layer(layers.index(unit) if unit in layers else None, len(layers))
-        release_shards(self.meta_model.weights, self.ranks)
+        if not self.is_following:
+            release_shards(self.meta_model.weights, self.ranks)
         self.meta_model.fill(self._bindings[unit], rows, self._ahead.take(self._bindings[unit]))
         try:
             yield

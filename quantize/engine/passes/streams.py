@@ -72,7 +72,8 @@ class StreamInUnit:
             self.is_finished = not list(calls)
             return None
         empty = torch.empty(0, block.experts[0]["up"].shape[1], dtype=compute.dtype, device=compute.device)
-        dispatch = TokenDispatch(calls, len(block.experts), empty, forwards.store, forwards.ranks, source)
+        ranks, owners = forwards.ranks, forwards.expert_owners
+        dispatch = TokenDispatch(calls, len(block.experts), empty, forwards.store, ranks, source, owners)
         self.is_finished = not dispatch.is_called
         if self.is_finished:
             return None

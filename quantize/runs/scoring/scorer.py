@@ -13,6 +13,8 @@ from quantize.config.settings import EvalSettings, ScoringSettings
 from quantize.config.text import user_path
 from quantize.data.prompts import Prompt, read_prompts
 from quantize.data.sampling.answers import choose_tokens, scored_tokens
+from quantize.engine.following import Follower
+from quantize.engine.logits import ModelPass
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
 from quantize.errors import QuantizeError
@@ -20,7 +22,7 @@ from quantize.evaluation.fixture_prompts import FIXTURES
 from quantize.evaluation.fixtures import answer_fixtures, judge_fixtures
 from quantize.evaluation.generation import TextGenerator
 from quantize.evaluation.requantizing import requantizing_warnings
-from quantize.evaluation.scores import measure, summarise
+from quantize.evaluation.scores import measure, start_pass, summarise
 from quantize.evaluation.tasks import Tasks
 from quantize.evaluation.user_prompts import answer_prompts
 from quantize.jsonfile import Json
@@ -34,6 +36,7 @@ from quantize.source.identity import identity
 from quantize.source.weights import Weights
 
 _TOO_MUCH_OVERLAP = 0.05
+_FOLLOWERS_PART = 8  # a follower may take one in this many of the bytes that a calibration may
 
 
 @dataclass(frozen=True)
@@ -51,20 +54,31 @@ class Scorer:
     tasks: Tasks | None
     shared: Shared = field(default_factory=Shared)
     scratch: Path | None = None
+    reference: ModelPass | None = None  # the source's pass, if a follower has started it
 
     def after(self, calibration: data.Samples | None) -> "Scorer":
         """Return a scorer that warns if its text overlaps the calibration's."""
         return replace(self, warnings=(*self.warnings, *overlap_warnings(calibration, self.samples)))
+
+    def follower(self, ranks: Communicator) -> Follower | None:
+        """Return what runs the source's pass beside a calibration, or None if a sweep has its outputs already."""
+        _, memo = self._shared_under()
+        if memo and memo.is_dir() and ranks.size == 1:
+            return None
+        # The calibration has all of a limit that the user has set. The default limit leaves room beside it.
+        limit = self.activation_limit // _FOLLOWERS_PART if self.settings.memory_limit is None else 0
+        store, trust = partial(ActivationStore, limit, self.scratch), self.settings.trust_remote_code
+        start = partial(start_pass, self.source, self.samples, self.device, trust, store, memo, ranks)
+        return Follower(self.source, start, ranks, machine.host_limit() // _FOLLOWERS_PART)
 
     def run(self, quantized: Weights, ranks: Communicator = ALONE) -> tuple[Scoring, Json]:
         """Return the result, and the keys that validation.json gains. All ranks score, and rank 0 does the rest."""
         source, samples, device = self.source, self.samples, self.device
         options, trust = self.settings.eval, self.settings.trust_remote_code
         warnings = [*self.warnings, *requantizing_warnings(quantized)]
-        model = [identity(source), device.type, trust] if self.shared.folder else None
-        memo = self.shared.path("reference", [model, samples.record["sha256"], [*samples.record["tasks"]]])
+        model, memo = self._shared_under()
         store = partial(ActivationStore, self.activation_limit // 2, self.scratch)  # for each of the two models
-        scores = summarise(measure(source, quantized, samples, device, trust, store, memo, ranks))
+        scores = summarise(measure(source, quantized, samples, device, trust, store, memo, ranks, self.reference))
         if scores["kl"] is None:
             warnings.append("The scores are not finite: the checkpoint or its source gives NaN or infinite logits.")
 
@@ -96,6 +110,12 @@ class Scorer:
         if self.tasks and ranks.is_main:
             result["task_scores"] = self.tasks.run(source, quantized, self.encoder, device, trust)
         return Scoring.model_validate(result).judged(options.max_kl), generation
+
+    def _shared_under(self) -> tuple[object, Path | None]:
+        """Return what identifies the source among a sweep's results, and the folder for its pass's outputs."""
+        trust, record = self.settings.trust_remote_code, self.samples.record
+        model = [identity(self.source), self.device.type, trust] if self.shared.folder else None
+        return model, self.shared.path("reference", [model, record["sha256"], [*record["tasks"]]])
 
     def _fixtures(self, quantized: Weights, model: object) -> Json:
         """Ask the checkpoint, and then the source, which `model` identifies, whatever the checkpoint has failed."""
