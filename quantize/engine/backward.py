@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quantize.data import Batch
+from quantize.engine.kept_outputs import KeptOutputs
 from quantize.engine.model.architecture import forward_replaced, model_errors
 from quantize.engine.model.hooks import Hooks, Switch
 from quantize.engine.model.kinds import reads_in_out
@@ -52,8 +53,12 @@ def sweep_backward(
     loss: Loss,
     observer: GradientObserver,
     tape: ActivationStore,
+    known: KeptOutputs | None = None,
 ) -> None:
-    """Run the batches forward, with each layer's input kept on `tape`, and then carry the loss's gradient back."""
+    """Run the batches forward, with each layer's input kept on `tape`, and then carry the loss's gradient back.
+
+    If the layers' outputs are `known` from another pass, no layer is run on the way forward.
+    """
     passes = {Pass(Stream.SOURCE, index): batch for index, batch in enumerate(batches)}
     matrices = meta_model.weights.matrices.values()
     ends = {m.role: m for m in matrices if m.name in observer.matrices and m.layer is None}
@@ -65,7 +70,15 @@ def sweep_backward(
         closing(_TapedForwards(meta_model, passes, tape, observer)) as forwards,
         model_errors(),
     ):
-        for unit, keys in forwards.units():
+
+        def skip_layers() -> None:
+            for layer in range(known.layers) if known else ():
+                for key in passes:
+                    assert known
+                    forwards.answer(key, known.take(key.batch, layer).to(meta_model.compute.dtype), {})
+                advance(-1)
+
+        for unit, keys in forwards.units(skip_layers):
             run_unit(forwards, unit, keys)
             advance(1 if unit in meta_model.layers else 0)
         gradients = forwards.back_through_head(loss, head)

@@ -4,6 +4,7 @@ With g the gradient of the log-likelihood of a token drawn from the model's own 
 matrix's output, the KL is about half the mean of (g·d)².
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,7 +17,9 @@ from calibrators.formats import Scheme
 from quantize.data import Batch
 from quantize.data.sampling.samples import batches as stack
 from quantize.engine.backward import GradientObserver, sweep_backward
+from quantize.engine.kept_outputs import KeptOutputs
 from quantize.engine.model.meta_model import MetaModel
+from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
 from quantize.errors import QuantizeError, some
 from quantize.source.matrices import Matrix
@@ -57,14 +60,26 @@ class Sensitivity(GradientObserver):
 
 
 def measure(
-    meta_model: MetaModel, batches: Sequence[Batch], schemes: Mapping[str, Sequence[Scheme]], folder: Path, seed: int
+    meta_model: MetaModel,
+    batches: Sequence[Batch],
+    schemes: Mapping[str, Sequence[Scheme]],
+    folder: Path,
+    seed: int,
+    ranks: Communicator = ALONE,
 ) -> dict[str, list[float]]:
-    """Return each matrix's KL under each of its `schemes`. The model is used up, and `folder` gets scratch files."""
-    observer, sample = Sensitivity(schemes), list(_sample(batches))
+    """Return each matrix's KL under each of its `schemes`. The model is used up, and `folder` gets scratch files.
+
+    Every rank takes the gradients, and rounds and measures only its share of the matrices, which is most of the work.
+    """
+    matrices = meta_model.weights.matrices
+    mine = ranks.mine(list(schemes), lambda name: math.prod(matrices[name].shape) * len(schemes[name]))
+    observer, sample = Sensitivity({name: schemes[name] for name in mine}), list(_sample(batches))
     folder.mkdir(parents=True, exist_ok=True)
     sum_output_changes("Measuring sensitivity", meta_model, sample, observer, ActivationStore(0, folder), seed)
     count = sum(batch.tokens for batch in sample)
-    return {name: (sums / (2 * count)).tolist() for name, sums in observer.sums.items()}
+    parts = ranks.gather({name: (sums / (2 * count)).tolist() for name, sums in observer.sums.items()})
+    losses = {name: of_matrix for part in parts for name, of_matrix in part.items()}
+    return {name: losses[name] for name in schemes}
 
 
 def sum_output_changes(
@@ -75,6 +90,7 @@ def sum_output_changes(
     tape: ActivationStore,
     seed: int,
     counted: Sequence[Tensor] = (),
+    known: KeptOutputs | None = None,
 ) -> None:
     """Fill the observer's sums. `counted` has a mask for each batch, of the positions whose predictions count."""
     draws = torch.Generator().manual_seed(seed)
@@ -89,7 +105,7 @@ def sum_output_changes(
             odds.mul_(counted[batch].view(-1, 1).to(odds.device))
         return odds.view_as(logits).to(logits.dtype)
 
-    sweep_backward(title, meta_model, batches, sampled_likelihood, observer, tape)
+    sweep_backward(title, meta_model, batches, sampled_likelihood, observer, tape, known)
     if unsound := [name for name, sums in observer.sums.items() if not sums.isfinite().all()]:
         raise QuantizeError(f"The sensitivity of {some(unsound)} is not finite. Check that the source model runs.")
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from quantize.data import Batch, Samples
 from quantize.engine.compute import Compute
+from quantize.engine.kept_outputs import KeptOutputs
 from quantize.engine.logits import LOGITS_AT_ONCE, ModelPass, batches_of_rank
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
@@ -38,10 +39,12 @@ def measure(
     memo: Path | None = None,
     ranks: Communicator = ALONE,
     reference: ModelPass | None = None,
+    kept: KeptOutputs | None = None,
 ) -> Tables:
     """Return the figures of each token that counts.
 
     `memo` keeps the source's pass for other runs. `reference` is that pass, if it has been started already.
+    `kept` gets the outputs of the checkpoint's layers that it wants.
     """
     tables: dict[int, list[Tensor]] = defaultdict(list)
     batches_here = batches_of_rank(text.batches, ranks)
@@ -55,6 +58,7 @@ def measure(
         theirs.finish(on_layer)
         ours = start_pass(quantized, text, device, trust_remote_code, store, None, ranks)
         stack.callback(ours.close)
+        ours.forwards.kept_outputs = kept
         ours.finish(on_layer)
         streams = [stack.enter_context(closing(stream)) for stream in (ours.logits(), theirs.logits(beside=ours))]
         for (index, batch), logits, expected in zip(batches_here, *streams, strict=True):

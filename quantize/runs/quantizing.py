@@ -72,24 +72,25 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ra
     if not plan.recipe.has_budget:
         return job
     budget = Budget(plan, job.export)
+    schemes = {matrix.name: budget.schemes(matrix) for unit in budget.units.values() for matrix in unit}
 
-    def choose() -> Recipe:
-        schemes = {matrix.name: budget.schemes(matrix) for unit in budget.units.values() for matrix in unit}
+    def measured() -> Json:
+        assert inputs.samples
+        meta_model, scratch = MetaModel(plan.source, job.compute, settings.trust_remote_code), folder.scratch
+        result = measure(meta_model, inputs.samples.batches, schemes, scratch / "sensitivity", settings.seed, ranks)
+        require_as_hashed(plan.source)
+        return result
 
-        def measured() -> Json:
-            assert inputs.samples
-            meta_model = MetaModel(plan.source, job.compute, settings.trust_remote_code)
-            result = measure(meta_model, inputs.samples.batches, schemes, folder.scratch / "sensitivity", settings.seed)
-            require_as_hashed(plan.source)
-            return result
-
-        basis = [_source_pass(job, inputs), settings.seed, schemes]
-        recipe = budget.spend(shared.once("sensitivity", basis, lambda: cached("sensitivity", basis, measured)))
+    def choose(sensitivity: Json) -> Recipe:
+        shared.put("sensitivity", basis, sensitivity)
+        recipe = budget.spend(sensitivity)
         content = recipe.model_dump(mode="json", exclude_defaults=True)
         (folder.stage / RECIPE).write_text(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), "utf-8")
         return recipe
 
-    recipe = ranks.from_main(choose)
+    basis = [_source_pass(job, inputs), settings.seed, schemes]
+    known = ranks.from_main(lambda: shared.get("sensitivity", basis)) or cached("sensitivity", basis, measured, ranks)
+    recipe = ranks.from_main(lambda: choose(known))
     chosen = make_plan(recipe, plan.source, job.export, settings.tp)
     counts = ", ".join(f"{matrix_count(len(rule.matrices))} {rule.scheme}" for rule in chosen.rules)
     log.info("%s chose: %s. The recipe will be in %s.", budget.asked, counts, folder.path / RECIPE)

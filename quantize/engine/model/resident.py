@@ -36,6 +36,7 @@ class StoredWeight(nn.Module):
         self._transposed = transposed
         self.keeps_on: str | None = None  # the kind of device on which the decoded weights are kept
         self._kept: Tensor | None = None
+        self._stored: Quantized | Tensor | None = None  # views of the buffers, in their true dtypes
         for name, dtype in self._dtypes.items():
             self.register_buffer(name, fields[name].contiguous().view(_INTEGERS[dtype.itemsize]))
 
@@ -49,18 +50,21 @@ class StoredWeight(nn.Module):
         return self._kept
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._kept = None
+        self._kept = self._stored = None
         return super()._apply(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._kept = None
+        self._kept = self._stored = None
         super()._load_from_state_dict(*args, **kwargs)
 
     def _decode(self, like: Tensor) -> Tensor:
-        tensors = {name: getattr(self, name).view(dtype) for name, dtype in self._dtypes.items()}
-        if not self._settings:
-            return tensors["values"].to(like.dtype)
-        weight = self._kind(**self._settings, **tensors).dequantize(like.dtype)
+        if self._stored is None:
+            with torch.inference_mode(False):
+                tensors = {name: self.get_buffer(name).view(dtype) for name, dtype in self._dtypes.items()}
+            self._stored = self._kind(**self._settings, **tensors) if self._settings else tensors["values"]
+        if isinstance(self._stored, Tensor):
+            return self._stored.to(like.dtype)
+        weight = self._stored.dequantize(like.dtype)
         return weight.T if self._transposed else weight
 
 
@@ -71,16 +75,16 @@ class _ResidentExperts(nn.Module):
         self.read = None if holds_all else meta_model.weights.read
         packed = meta_model.weights.packed
         matrices = [m for expert in block.experts for m in expert.values() if holds_all or m.name in packed]
-        self.positions = {matrix.name: position for position, matrix in enumerate(matrices)}
-        self.weights = nn.ModuleList(_hold(meta_model.weights, matrix) for matrix in matrices)
+        self.held = {matrix.name: _hold(meta_model.weights, matrix) for matrix in matrices}
+        self.weights = nn.ModuleList(self.held.values())
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         x = (*args, *kwargs.values())[0]
 
         def weight(matrix: Matrix) -> Tensor:
-            if self.read and matrix.name not in self.positions:
+            if self.read and matrix.name not in self.held:
                 return self.read(matrix)
-            return self.weights[self.positions[matrix.name]](x)
+            return self.held[matrix.name].forward(x)
 
         def few_tokens(matrix: Matrix, x: Tensor) -> Tensor:
             return kernels.product.linear(self.hooks.input(matrix.name, x), weight(matrix))

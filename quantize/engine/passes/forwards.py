@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from quantize import heap
 from quantize.data import Batch
+from quantize.engine.kept_outputs import KeptOutputs
 from quantize.engine.model.ahead import UnitAhead
 from quantize.engine.model.architecture import forward_replaced, model_errors
 from quantize.engine.model.hooks import Hooks, Switch
@@ -44,6 +45,7 @@ class Forwards:
         self.meta_model, self.batches, self.store, self.ranks = meta_model, batches, store, ranks
         self.switch, self.hooks = switch, hooks
         self.checkpoint: ActivationCheckpoint | None = None  # if set, it gets the decoder layers' outputs that it wants
+        self.kept_outputs: KeptOutputs | None = None  # likewise
         self.is_following = False  # behind another pass, which reads ahead and deletes shards for both
         self.expert_owners: Sequence[int] | None = None  # the rank for each expert, if not the one with the least work
         model = meta_model.model
@@ -94,6 +96,8 @@ class Forwards:
         self.meta_model.kind.restore_side_state(call.arguments, side_state)
         is_layer = call.module in self.meta_model.layers
         self._depths[key] += is_layer
+        if self.kept_outputs and is_layer:
+            self.kept_outputs.add(key.batch, self.batches[key].inputs["input_ids"].shape, output, side_state)
         if self.checkpoint and is_layer:
             self.checkpoint.behind.add(key.name)
         if not (self.checkpoint and is_layer and self.checkpoint.is_wanted):

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from quantize.engine.logits import ModelPass
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
 from quantize.errors import QuantizeError
+from quantize.evaluation.attribution import TracedText
 from quantize.evaluation.fixture_prompts import FIXTURES
 from quantize.evaluation.fixtures import answer_fixtures, judge_fixtures
 from quantize.evaluation.generation import TextGenerator
@@ -36,6 +38,7 @@ from quantize.source.identity import identity
 from quantize.source.weights import Weights
 
 _TOO_MUCH_OVERLAP = 0.05
+_STORES = 3  # of activations: one for each of the two models, and the tape for tracing
 _FOLLOWERS_PART = 8  # a follower may take one in this many of the bytes that a calibration may
 
 
@@ -73,12 +76,21 @@ class Scorer:
 
     def run(self, quantized: Weights, ranks: Communicator = ALONE) -> tuple[Scoring, Json]:
         """Return the result, and the keys that validation.json gains. All ranks score, and rank 0 does the rest."""
+        with closing(self._store()) as tape:
+            return self._run(quantized, ranks, tape)
+
+    def _store(self) -> ActivationStore:
+        return ActivationStore(self.activation_limit // _STORES, self.scratch)
+
+    def _run(self, quantized: Weights, ranks: Communicator, tape: ActivationStore) -> tuple[Scoring, Json]:
         source, samples, device = self.source, self.samples, self.device
         options, trust = self.settings.eval, self.settings.trust_remote_code
         warnings = [*self.warnings, *requantizing_warnings(quantized)]
         model, memo = self._shared_under()
-        store = partial(ActivationStore, self.activation_limit // 2, self.scratch)  # for each of the two models
-        scores = summarise(measure(source, quantized, samples, device, trust, store, memo, ranks, self.reference))
+        traced = TracedText(source, samples, tape) if options.losses and ranks.is_main else None
+        kept = traced.outputs if traced and ranks.size == 1 else None  # other ranks have most of the samples
+        tables = measure(source, quantized, samples, device, trust, self._store, memo, ranks, self.reference, kept)
+        scores = summarise(tables)
         if scores["kl"] is None:
             warnings.append("The scores are not finite: the checkpoint or its source gives NaN or infinite logits.")
 
@@ -99,9 +111,9 @@ class Scorer:
             "fixtures": {entry["id"]: entry["verdict"] for entry in generation.get("generation", ())},
             "warnings": warnings,
         }
-        if options.losses and scores["kl"] and ranks.is_main:
+        if traced and scores["kl"]:
             try:
-                result["losses"] = trace_losses(source, quantized, samples, self.settings, store())
+                result["losses"] = trace_losses(source, quantized, traced, self.settings)
             except Exception as error:  # not every model's code has gradients, and the scores stand without
                 warnings.append(f"The KL was not traced to its groups ({type(error).__name__}: {error}).")
         if self.prompts and ranks.is_main:

@@ -5,13 +5,11 @@ from collections import defaultdict
 from calibrators.registry import AWQ, SMOOTH
 from quantize.config.recipe import Recipe
 from quantize.config.settings import ExportSettings, ScoringSettings
-from quantize.data import Samples
 from quantize.engine.compute import Compute
 from quantize.engine.cost.footprint import tracing_bytes
 from quantize.engine.model.meta_model import MetaModel
-from quantize.engine.store.activations import ActivationStore
 from quantize.errors import QuantizeError
-from quantize.evaluation.attribution import LossEstimates, attribute
+from quantize.evaluation.attribution import LossEstimates, TracedText, attribute
 from quantize.formats.export import Export
 from quantize.formats.registry import get_export
 from quantize.planning.build import make_plan
@@ -21,18 +19,17 @@ from quantize.records.files import read_manifest
 from quantize.records.metrics import GroupLoss, Losses, Remedy
 from quantize.report import facts
 from quantize.runs.workspace.machine import free_memory, pick_device
-from quantize.source.files import HubFiles
 from quantize.source.weights import Weights
 
 
 def trace_losses(
-    source: Weights, quantized: Weights, text: Samples, settings: ScoringSettings, tape: ActivationStore
+    source: Weights, quantized: Weights, text: TracedText, settings: ScoringSettings
 ) -> Losses | None:
     """Return None for another tool's checkpoint, whose recipe is not known."""
     device = pick_device(settings.device)
     if (manifest := read_manifest(quantized.files)) is None:
         return None
-    if isinstance(hub := source.files.origins[-1], HubFiles) and hub.window:
+    if source.is_rolling:
         raise QuantizeError("with keep_source=false it would fetch the source once more")
     export, tp = get_export(manifest.export, ExportSettings(**manifest.settings.export)), manifest.settings.tp
     plan = make_plan(Recipe(**facts.recipe(manifest)), source, export, tp)
@@ -40,7 +37,7 @@ def trace_losses(
         raise QuantizeError(f"it needs {needed / 1e9:,.1f} GB of memory, which is not free")
     is_rescaled = any({AWQ, SMOOTH} & set(module.calibrator.split("+")) for module in manifest.modules.values())
     meta_model = MetaModel(quantized, Compute(device), settings.trust_remote_code)
-    return _as_shares(attribute(meta_model, source, text, is_rescaled, tape), plan, export, tp)
+    return _as_shares(attribute(meta_model, source, text, is_rescaled), plan, export, tp)
 
 
 def _as_shares(estimates: LossEstimates, plan: Plan, export: Export, tp: int | None) -> Losses:
