@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 import yaml
 
@@ -11,7 +12,7 @@ from quantize.engine.calibration import quantize_weights
 from quantize.engine.following import Follower
 from quantize.engine.layers.feeds import CachedStats
 from quantize.engine.model.meta_model import MetaModel
-from quantize.engine.ranks import Communicator
+from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.record import Record
 from quantize.engine.sensitivity import measure
 from quantize.engine.store.checkpoint import CannotResumeError
@@ -74,7 +75,10 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ra
     budget = Budget(plan, job.export)
     schemes = {matrix.name: budget.schemes(matrix) for unit in budget.units.values() for matrix in unit}
 
-    def measured() -> Json:
+    def measured(ranks: Communicator) -> Json:
+        return cached("sensitivity", basis, partial(measured_afresh, ranks), ranks)
+
+    def measured_afresh(ranks: Communicator) -> Json:
         assert inputs.samples
         meta_model, scratch = MetaModel(plan.source, job.compute, settings.trust_remote_code), folder.scratch
         result = measure(meta_model, inputs.samples.batches, schemes, scratch / "sensitivity", settings.seed, ranks)
@@ -89,7 +93,9 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ra
         return recipe
 
     basis = [_source_pass(job, inputs), settings.seed, schemes]
-    known = ranks.from_main(lambda: shared.get("sensitivity", basis)) or cached("sensitivity", basis, measured, ranks)
+    if (known := ranks.from_main(lambda: shared.get("sensitivity", basis))) is None:
+        # Ranks sweep at their own pace here, so they would delete each other's shards of a source that is not kept.
+        known = ranks.from_main(lambda: measured(ALONE)) if plan.source.is_rolling else measured(ranks)
     recipe = ranks.from_main(lambda: choose(known))
     chosen = make_plan(recipe, plan.source, job.export, settings.tp)
     counts = ", ".join(f"{matrix_count(len(rule.matrices))} {rule.scheme}" for rule in chosen.rules)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -126,13 +127,21 @@ class HubFiles(Files):
                 self.sha256(file)
         return path
 
+    @cached_property
+    def _found(self) -> dict[str, Path]:
+        """The shards that have been read. Looking one up in the hub's cache takes longer than a small read."""
+        return {}
+
     def fetch(self, file: str, folder: Path | None = None) -> Path:
         """Return the file's path in the hub's cache, or else download it into `folder` or into that cache."""
         return self._cached(file) or hub.download(self.name, self.prefix + file, self.revision, folder)
 
     def _read_file(self, file: str, start: int, skip: int, buffer: memoryview) -> int:
         if not self.window:
-            return super()._read_file(file, start, skip, buffer)
+            if (path := self._found.get(file)) is None:
+                path = self._found[file] = self.path(file)
+            self.watch.check(path)
+            return self.watch.read_into(path, start + skip, buffer)
         path, offset = self.window.locate(file, start)
         return self.window.watch.read_into(path, offset + skip, buffer)
 

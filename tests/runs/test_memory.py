@@ -124,3 +124,12 @@ def test_shards_are_released_while_writing_and_when_scoring_later(hub, tmp_path)
         done = quantize.run("auto", "someone/model", out=tmp_path / "out", overrides=[*options, *more])
     assert done.metrics["eval"]["scores"]["kl"] > 0 and not (tmp_path / "out/.quantize-work").exists()
     assert max(count for _, count in downloads) <= len(list(folder.glob("*.safetensors"))) / 2
+
+
+@pytest.mark.parametrize("recipe", ["nvfp4", "nvfp4_w4a16"])
+def test_a_run_that_is_scored_fetches_no_layer_again(recipe, hub, run):
+    folder, downloads = hub
+    rolled = run(recipe, "someone/model", "keep_source=false", *SCORED, "eval.losses=false")
+    shards = list(folder.glob("*.safetensors"))
+    assert len(downloads) <= len(shards) + 1 and max(count for _, count in downloads) <= len(shards) / 2
+    assert rolled.metrics["eval"] == run(recipe, folder, *SCORED, "eval.losses=false").metrics["eval"]

@@ -18,6 +18,7 @@ from tests.formats import gguf_models
 
 COMMON = (*SMALL, "calib.samples=16", "calib.seq_len=64", "recipe.serve=[]")
 STATE_SHARD = 4000  # bytes, so that a tiny model's state has many
+ONLY_SCORES = ("eval=quick", "eval.fixtures=false", "eval.losses=false")
 EXACT = {
     "mse": ("nvfp4_moe", "granitemoe", *NO_STATE, "recipe.kv_cache=fp8"),
     "max": ("nvfp4", "qwen3_5_moe_text", *NO_STATE, "memory_limit=0"),
@@ -29,6 +30,7 @@ EXACT = {
     "no_data": ("mlx_nvfp4", "qwen3_moe"),
     "auto": ("auto", "llama", *NO_STATE),
     "dump_and_scores": ("nvfp4_moe", "granitemoe", "eval=quick", "eval.samples=2", "eval.seq_len=32"),
+    "read_twice": ("nvfp4_moe", "granitemoe", *NO_STATE, *ONLY_SCORES, "eval.seq_len=16"),
     "many_scored": ("int4", "llama", "eval=quick", "eval.samples=12", "eval.seq_len=512", "eval.fixtures=false"),
     "own_text": ("fp8", "llama", *NO_STATE, "data=self", "calib.samples=2", "calib.seq_len=16"),
     "modelopt_recipe": ("modelopt:general/ptq/fp8_default-kv_fp8", "llama", *NO_STATE),
@@ -149,6 +151,19 @@ def test_ranks_share_the_writing_and_verifying(ranks, key):
 @pytest.mark.parametrize("key", ["scales read", "state written"])
 def test_ranks_share_modelopts_state(ranks, key):
     first, second = counts(ranks, "dump_and_scores", key)
+    assert 0.4 < first / (first + second) < 0.6
+
+
+def test_ranks_read_no_expert_again_to_score_the_source(ranks, arguments):
+    """Beside an unscored run, each reads the table and the head once more, and the norms."""
+    tensors = tiny.tensors(Path(arguments("read_twice")[1]))
+    outside = sum(tensor.nbytes for name, tensor in tensors.items() if ".layers." not in name or tensor.ndim == 1)
+    for scored, unscored in zip(*(counts(ranks, name, "source read") for name in ("read_twice", "mse")), strict=True):
+        assert 0 < scored <= unscored + 2 * outside
+
+
+def test_ranks_share_the_matrices_that_a_budget_measures(ranks):
+    first, second = counts(ranks, "auto", "matrices measured")
     assert 0.4 < first / (first + second) < 0.6
 
 

@@ -14,15 +14,17 @@ from calibrators.solvers.gptq import Gptq
 from quantize.cli import main
 from quantize.data.sampling import mixing
 from quantize.engine.passes.dispatch import TokenDispatch
+from quantize.engine.sensitivity import Sensitivity
 from quantize.evaluation import verification
 from quantize.formats.containers import Safetensors
 from quantize.formats.modelopt import state
 from quantize.formats.staging import StagingWriter
 from quantize.source import scan
+from quantize.source.watch import Watch
 from tests import saving
 
 RANK, store = int(os.environ["RANK"]), StagingWriter.weight
-COUNTS = Counter()
+COUNTS, OUT = Counter(), Path(sys.argv[1])
 
 
 def failing(action):
@@ -48,6 +50,10 @@ def count(owner, name, key, amount=lambda *args, **kwargs: 1):
     setattr(owner, name, counted)
 
 
+def source_bytes(watch, path, offset, buffer):
+    return len(buffer) * (OUT not in path.parents and offset > 0)  # a header is read from the start
+
+
 def count_everything():
     for collective in ("all_gather_object", "all_to_all_single", "all_reduce", "broadcast"):
         count(torch.distributed, collective, "collectives")
@@ -59,6 +65,8 @@ def count_everything():
     count(mixing, "_draw", "data drawn")
     count(state, "_configure", "scales read", lambda quantizer, setting, amax: 0 if amax is None else amax.numel())
     count(Safetensors, "write", "state written", lambda self, shard, *rest: shard.nbytes * (self.stem == "amax"))
+    count(Watch, "read_into", "source read", source_bytes)
+    count(Sensitivity, "add_product", "matrices measured")
     count(Gptq, "encode", "rows solved", lambda self, weight, *rest: len(weight))
 
 

@@ -96,7 +96,12 @@ def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1, with_fi
         held, forward = held + layers * element * sizes.held, element * sizes.forward(batch, length)
     per_weight = max(max(c.last.bytes_per_weight, _METHOD_BYTES_PER_WEIGHT if c.methods else 0) for c in chains)
     base = libraries(plan, settings) + _BYTES_PER_MODULE * len(plan.choices)
-    memory = base + held + _FLOAT * _moments(chains, sizes, streams) + max(forward, sizes.group * per_weight)
+    working = _FLOAT * _moments(chains, sizes, streams) + max(forward, sizes.group * per_weight)
+    if settings.eval.enabled:  # the source is scored between layers, from their bytes, which the host holds
+        scored, layer = _scoring_pass(plan, settings.eval, sizes)
+        stored = sizes.held * plan.source_bytes // plan.parameters if settings.device == "cpu" else 0
+        working = min(scored, limit) + stored + max(working, layer)
+    memory = base + held + working
 
     disk, download = _disk_and_download(plan, settings, sizes)
     disk += _CHECKPOINT_COPIES * copy + ranks * max(activations - limit, 0)
@@ -134,14 +139,22 @@ def _disk_and_download(plan: Plan, settings: Settings, sizes: _Sizes) -> tuple[i
     return disk + min(window, download) + sum(nbytes(source.stored[name]) for name in plan.unquantized_tensors), 0
 
 
-def _scores(plan: Plan, settings: Settings, sizes: _Sizes, limit: int) -> int:
-    options = settings.eval
+def _scoring_pass(plan: Plan, options: EvalSettings, sizes: _Sizes) -> tuple[int, int]:
+    """Count the bytes of one model's activations on the scoring text, and those of a layer that runs on a batch."""
     tokens, batch = options.samples * options.seq_len, min(options.samples, max(1, TOKENS_PER_BATCH // options.seq_len))
-    activations = min(2 * _FLOAT * tokens * sizes.width * (7 if plan.source.expert_blocks else 3), limit)
-    logits = _LOGIT_COPIES * min(batch * options.seq_len * sizes.vocabulary, LOGITS_AT_ONCE)
-    # The source's head is loaded while the checkpoint's layers run.
-    layer = _FLOAT * (sizes.held + sizes.forward(batch, options.seq_len))
-    return activations + sizes.head_bytes + max(layer, sizes.head_bytes + _FLOAT * logits)
+    activations = _FLOAT * tokens * sizes.width * (7 if plan.source.expert_blocks else 3)
+    return activations, _FLOAT * (sizes.held + sizes.forward(batch, options.seq_len))
+
+
+def _scores(plan: Plan, settings: Settings, sizes: _Sizes, limit: int) -> int:
+    options, (activations, layer) = settings.eval, _scoring_pass(plan, settings.eval, sizes)
+    tokens = options.samples * options.seq_len
+    tape = _FLOAT * min(tokens, ATTRIBUTED_TOKENS) * sizes.width * plan.source.layers if options.losses else 0
+    logits = _LOGIT_COPIES * min(tokens * sizes.vocabulary, LOGITS_AT_ONCE)
+    # Both models share one head in float32, unless the checkpoint has quantized its own.
+    is_shared = not any(plan.source.matrices[name].role in ("embedding", "lm_head") for name in plan.choices)
+    heads = _FLOAT * sizes.vocabulary * sizes.width + (0 if is_shared else sizes.head_bytes)
+    return min(2 * activations + tape, limit) + max(layer, heads + _FLOAT * logits)
 
 
 def tracing_bytes(plan: Plan, options: EvalSettings) -> int:

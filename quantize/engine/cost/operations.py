@@ -14,7 +14,7 @@ from calibrators.solvers.max import Max
 from calibrators.solvers.mse import Mse
 from quantize.config.settings import Settings
 from quantize.engine import backward
-from quantize.engine.attribution import ATTRIBUTED_TOKENS
+from quantize.engine.attribution import ATTRIBUTED_TOKENS, ROWS_FOR_ONE_SAMPLED
 from quantize.engine.methods.guiding import GRADIENT_TOKENS
 from quantize.engine.methods.rescale import EXPERTS_SCORED
 from quantize.engine.model.decoding import LONGEST_ANSWER, PROMPTS_AT_ONCE
@@ -24,7 +24,7 @@ from quantize.source.matrices import Matrix, text_config
 
 # These depend on the text, so they are typical values.
 _SENSITIVITY_BATCHES = 5
-_FIXTURE_TOKENS, _FIXTURE_STEPS = 500, 16
+_FIXTURE_TOKENS, _FIXTURE_STEPS, _FIXTURES_A_STEP = 750, 24, 5
 
 
 @dataclass(frozen=True)
@@ -130,22 +130,28 @@ class _Counter:
         self._decode(counts, 1)
 
     def score(self, tokens: int, length: int, has_fixtures: bool) -> None:
+        """Count both models' passes, and the checkpoint's fixtures. The source is asked only those that fail."""
         counts, head = self.stages["score"], self._vocabulary * self._width
-        if has_fixtures:  # each step reads the weights that its tokens reach
-            tokens += _FIXTURE_TOKENS
-            counts[CONVERT] += _FIXTURE_STEPS * (self._active + 2 * head)
-            self._decode(counts, 1 + _FIXTURE_STEPS * self._active / max(self._weights, 1))
         counts[FLOAT32] += 2 * (self._forward(tokens, length) + 2 * tokens * head)
-        counts[CONVERT] += 2 * self._weights + 10 * tokens * self._vocabulary
+        counts[CONVERT] += 2 * (self._weights + head) + 10 * tokens * self._vocabulary
         self._round_inputs(counts, tokens)
         self._decode(counts, 1)
+        if has_fixtures:  # each step decodes the matrices that its few tokens reach, and goes over them and the head
+            counts[FLOAT32] += self._forward(_FIXTURE_TOKENS, 0)
+            counts[CONVERT] += _FIXTURE_STEPS * head
+            self._round_inputs(counts, _FIXTURE_TOKENS)
+            for (shape, reach, scheme), number in self._quantized.items():
+                values = (1 + _FIXTURE_STEPS * (1 - (1 - reach) ** _FIXTURES_A_STEP)) * number * math.prod(shape)
+                counts[Kind("decode", scheme)] += values
+                counts[CONVERT] += values
 
     def trace(self, tokens: int, length: int) -> None:
-        counts = self.stages["score"]
-        counts[FLOAT32] += backward.PASSES * self._forward(tokens, length)
-        counts[CONVERT] += 4 * self._weights
+        """Count each layer once more and on the way back, and two products with a sample of each matrix's rows."""
+        counts, head = self.stages["score"], self._vocabulary * self._width
+        counts[FLOAT32] += (2 + 2 / ROWS_FOR_ONE_SAMPLED) * self._forward(tokens, length) + 4 * tokens * head
+        counts[CONVERT] += self._weights + head + 5 * tokens * self._vocabulary
         self._round_inputs(counts, tokens)
-        self._decode(counts, 1)
+        self._decode(counts, 2 if self._experts > 1 else 1)  # an expert is decoded again on the way back
 
 
 def count_operations(plan: Plan, settings: Settings) -> dict[str, Counts]:

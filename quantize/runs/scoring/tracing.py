@@ -22,9 +22,7 @@ from quantize.runs.workspace.machine import free_memory, pick_device
 from quantize.source.weights import Weights
 
 
-def trace_losses(
-    source: Weights, quantized: Weights, text: TracedText, settings: ScoringSettings
-) -> Losses | None:
+def trace_losses(source: Weights, quantized: Weights, text: TracedText, settings: ScoringSettings) -> Losses | None:
     """Return None for another tool's checkpoint, whose recipe is not known."""
     device = pick_device(settings.device)
     if (manifest := read_manifest(quantized.files)) is None:
