@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quantize.data import Batch
-from quantize.engine.kept_outputs import KeptOutputs
 from quantize.engine.model.architecture import forward_replaced, model_errors
 from quantize.engine.model.hooks import Hooks, Switch
 from quantize.engine.model.kinds import reads_in_out
@@ -24,6 +23,7 @@ from quantize.engine.passes.pause import Call, Pass, Stream
 from quantize.engine.passes.runner import Changes, LayerRunner, hidden_states
 from quantize.engine.passes.streams import block_of, experts_by_call, run_unit
 from quantize.engine.store.activations import ActivationStore
+from quantize.engine.store.kept_outputs import KeptOutputs
 from quantize.progress import progress
 from quantize.source.matrices import Matrix
 

@@ -103,5 +103,5 @@ def _regions(source: Weights) -> Iterator[Region]:
         for stored in filter(None, map(source.stored.get, source.parts(matrix.tensor))):
             if matrix.layer is not None and nbytes(stored):
                 pieces = stored.shape[0] if matrix.stacked and stored.shape else 1
-                expert = matrix.expert and (0 if matrix.stacked else matrix.expert.index)
+                expert = None if matrix.expert is None else 0 if matrix.stacked else matrix.expert.index
                 yield Region(stored.offset, nbytes(stored) // pieces, pieces, stored.file, matrix.layer, expert)

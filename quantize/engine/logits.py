@@ -74,10 +74,10 @@ class ModelPass:
             on_layer()
         deque(self._steps, 0)
 
-    def logits(self, beside: "ModelPass | None" = None) -> Iterator[Logits]:
+    def logits(self, beside: "ModelPass | None" = None) -> Generator[Logits]:
         """Yield each batch's logits. `beside` is a pass that has begun to yield its own, and may lend its head."""
         self.finish()
-        yield from self.forwards.logits(LOGITS_AT_ONCE, beside and beside.forwards.meta_model.head.weight)
+        yield from self.forwards.logits(LOGITS_AT_ONCE, beside.forwards.meta_model.head.weight if beside else None)
 
     def close(self) -> None:
         self._steps.close()

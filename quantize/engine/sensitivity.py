@@ -17,10 +17,10 @@ from calibrators.formats import Scheme
 from quantize.data import Batch
 from quantize.data.sampling.samples import batches as stack
 from quantize.engine.backward import GradientObserver, sweep_backward
-from quantize.engine.kept_outputs import KeptOutputs
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
+from quantize.engine.store.kept_outputs import KeptOutputs
 from quantize.errors import QuantizeError, some
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import peak

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from quantize.data import Batch, Samples
 from quantize.engine.compute import Compute
-from quantize.engine.kept_outputs import KeptOutputs
 from quantize.engine.logits import LOGITS_AT_ONCE, ModelPass, batches_of_rank
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
+from quantize.engine.store.kept_outputs import KeptOutputs
 from quantize.jsonfile import Json
 from quantize.progress import progress
 from quantize.source.matrices import text_config

@@ -117,7 +117,7 @@ def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator, clean
     scorer = inputs.scorer and replace(inputs.scorer, shared=sweep, scratch=folder.scratch)
     with clock("quantize"):
         job = spend_budget(job, inputs, folder, shared, ranks)
-        if follower := scorer and scorer.follower(ranks):
+        if follower := scorer.follower(ranks) if scorer else None:
             cleanup.callback(follower.close)
         staging, record = quantize(job, inputs, folder, sweep, ranks, follower)
     if scorer and follower:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from quantize import heap
 from quantize.data import Batch
-from quantize.engine.kept_outputs import KeptOutputs
 from quantize.engine.model.ahead import UnitAhead
 from quantize.engine.model.architecture import forward_replaced, model_errors
 from quantize.engine.model.hooks import Hooks, Switch
@@ -23,6 +22,7 @@ from quantize.engine.passes.pause import Pass, PausedForwards
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
 from quantize.engine.store.checkpoint import ActivationCheckpoint, CannotResumeError
+from quantize.engine.store.kept_outputs import KeptOutputs
 from quantize.errors import is_full_disk
 from quantize.progress import at_layer
 from quantize.source.tensors import Stored, moved
