@@ -7,7 +7,7 @@ showed to help.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import ClassVar
 
 import torch
@@ -16,9 +16,10 @@ from torch import Tensor
 from calibrators.formats import Scheme
 from calibrators.formats.scheme import Quantized
 from calibrators.formats.search import Search, Tensors, select
-from calibrators.solvers.feedback import round_block
-from calibrators.solvers.gptq import Gptq, Solver, shared, solve
-from calibrators.solvers.moments import Guided, Moments, diagonal_blocks
+from calibrators.solvers.cholesky import Cholesky
+from calibrators.solvers.feedback import panel_width, round_block
+from calibrators.solvers.gptq import CORRECTION, Gptq, Solver, shared, solve
+from calibrators.solvers.moments import Guided, Moments, diagonal_blocks, row_sample
 
 _OWN_DAMPING = 0.1  # shrinks second moments toward their diagonal
 _FLATTER = 3.0  # rounded inputs, and above all smoothed ones, want this many times the damping
@@ -37,8 +38,8 @@ class Factors:
     tokens: float
 
     @staticmethod
-    def of(inputs: Moments, size: int, damping: float) -> "Factors":
-        solver = solve(inputs, size, damping, _OWN_DAMPING)
+    def of(inputs: Moments, size: int, width: int, damping: float) -> "Factors":
+        solver = solve(inputs, size, width, damping, _OWN_DAMPING)
         return Factors(solver, inputs.damped(solver.order, solver.scale, damping, _OWN_DAMPING), size, inputs.tokens)
 
     @cached_property
@@ -49,11 +50,11 @@ class Factors:
         return inverses.float(), torch.linalg.cholesky_ex(inverses)[0].mT.float().contiguous()
 
     @cached_property
-    def ridged(self) -> Tensor:
-        """Return the Cholesky factor of the Hessian with a strong ridge added."""
+    def ridged(self) -> Cholesky:
+        """Return the factor of the Hessian with a strong ridge added."""
         hessian = self.hessian.clone()
         hessian.diagonal().add_(_RIDGE)
-        return torch.linalg.cholesky_ex(hessian)[0]
+        return Cholesky.of(hessian, len(self.solver.factor.panels[0][1]))
 
 
 @dataclass(frozen=True)
@@ -66,24 +67,24 @@ class Descent(Gptq):
     shifts_rows: ClassVar[bool] = False  # type: ignore[misc]
     is_guided: ClassVar[bool] = True
     bytes_per_weight: ClassVar[int] = 36
-    square_matrices: ClassVar[int] = 10
+    square_matrices: ClassVar[int] = 8
 
     def solve_operations(self, rows: int, width: int) -> float:
-        return super().solve_operations(rows, width) + 2 * rows * width**2
+        return super().solve_operations(rows, width) + 3 * rows * width**2
 
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
         assert inputs is not None
         energy = inputs.importance if scheme.weights.needs_search else None
-        size = scheme.weights.search(weight[:1], amax, energy).size
+        of_a_row = scheme.weights.search(weight[:1], amax, energy)
         damping = self.damping * (_FLATTER if scheme.inputs else 1)
-        factors = shared(Factors.of, inputs.shared if isinstance(inputs, Guided) else inputs, size, damping)
+        factors = shared(Factors.of, inputs, of_a_row.size, panel_width(of_a_row, weight), damping)
         solver = factors.solver
         target, sensitivity = solver.columns(weight.float()), None
         if isinstance(inputs, Guided):
             target += _correction(weight.float(), inputs, factors)
             sensitivity = inputs.guide.sensitivity if scheme.weights.tile_rows == 1 else None
-        else:
-            solver.correct(target, weight, inputs.drift)
+        elif (pull := inputs.pull(weight.float())) is not None:
+            target.add_(solver.factor.solve(solver.columns(pull)), alpha=CORRECTION / solver.scale)
 
         def rounded(wanted: Tensor) -> tuple[Tensor, Tensors]:
             search = scheme.weights.search(solver.rows(wanted).to(weight.dtype), amax, energy)
@@ -98,48 +99,54 @@ class Descent(Gptq):
     def improve(self, columns: Tensor, scales: Tensor, target: Tensor, search: Search, factors: Factors) -> None:
         """Round each block again with the others fixed, and keep that in the rows where it is better. In place."""
         miss, size, (inverses, uppers) = columns - target, search.size, factors.blocks
-        for block, place in enumerate(factors.solver.places(size).split(1)):
-            span = slice(block * size, (block + 1) * size)
-            slope = factors.hessian[span] @ miss
-            excess = inverses[block] @ slope
-            free = columns[span] - excess
-            candidates = search.candidates(free.T[:, None], (slice(None), place))[:, :, 0]
-            best, again, errors = round_block(free, uppers[block], *search.grids(candidates), search.element)
-            is_better = errors.square().sum(0) < (slope * excess).sum(0)
-            columns[span] = torch.where(is_better, again, columns[span])
-            scales[block] = select(torch.stack((scales[block], select(candidates, best))), is_better.long())
-            torch.sub(columns[span], target[span], out=miss[span])
+        places = factors.solver.places(size).split(1)
+        for panel, _ in factors.solver.factor.panels:
+            slopes = factors.hessian[panel] @ miss  # each block then adds what the panel's earlier ones have changed
+            changes = torch.empty_like(slopes)
+            for first in range(0, len(slopes), size):
+                block = (panel.start + first) // size
+                span, earlier = slice(block * size, (block + 1) * size), slice(panel.start, block * size)
+                slope = slopes[first : first + size].addmm_(factors.hessian[span, earlier], changes[:first])
+                excess = inverses[block] @ slope
+                free = columns[span] - excess
+                candidates = search.candidates(free.T[:, None], (slice(None), places[block]))[:, :, 0]
+                best, again, errors = round_block(free, uppers[block], *search.grids(candidates), search.element)
+                is_better = errors.square().sum(0) < (slope * excess).sum(0)
+                better = torch.where(is_better, again, columns[span])
+                torch.sub(better, columns[span], out=changes[first : first + size])
+                columns[span] = better
+                scales[block] = select(torch.stack((scales[block], select(candidates, best))), is_better.long())
+            miss[panel] += changes
 
 
-def correction_operations(rows: int, width: int) -> int:
-    """Count the floating-point operations of `_correction`, which a matrix with a guide needs."""
-    return 10 * rows * width**2
+def correction_operations(rows: int, width: int) -> float:
+    """Count the floating-point operations that `_correction` takes beyond those of a matrix with no guide."""
+    return (2 * rows + 14 * len(range(rows)[row_sample(rows)])) * width**2
 
 
 def _correction(weight: Tensor, inputs: Guided, factors: Factors) -> Tensor:
-    """Return the blend of ridge regressions on the earlier errors that does best on held-out tokens, `[in, out]`."""
-    solver, held_out, residual = factors.solver, inputs.held_out, inputs.guide.residual
-    pulls = [] if residual is None else [tuple(residual)]
-    if inputs.drift is not None and held_out.drift is not None:
-        pulls.append((weight @ inputs.drift, weight @ held_out.drift))
-    if not pulls:
+    """Return the blend of ridge regressions on the earlier errors that does best on held-out tokens, `[in, out]`.
+
+    The blend is chosen on a sample of the rows. Regressions are linear, so the whole matrix then needs only two.
+    """
+    solver, held_out, residual, sample = factors.solver, inputs.held_out, inputs.guide.residual, row_sample(len(weight))
+    pairs = [] if residual is None else [(residual[0], residual[1, sample])]
+    pull, held_out_pull = inputs.pull(weight), held_out.of_rows(sample).pull(weight[sample])
+    if pull is not None and held_out_pull is not None:
+        pairs.append((pull, held_out_pull))
+    if not pairs:
         return weight.new_zeros(())
-    fitted = [solver.columns(pull) / solver.scale for pull, _ in pulls]
-    trials = [solver.factor.T @ (solver.factor @ pull) for pull in fitted]
-    trials += [torch.cholesky_solve(pull, factors.ridged) for pull in fitted]
-    second = held_out.second[solver.order][:, solver.order]
-    wanted = solver.columns(torch.stack([pull for _, pull in pulls]).sum(0))
-
-    def overlaps(other: Tensor) -> Tensor:
-        return torch.stack([(trial * other).sum() for trial in trials]).double()
-
-    normal = torch.stack([overlaps(second @ trial) for trial in trials])
+    pulls, regressions = [pull for pull, _ in pairs], (solver.factor, factors.ridged)
+    sampled = torch.cat([pull[sample] for pull in pulls]) / solver.scale
+    trials = torch.cat([solver.rows(factor.solve(solver.columns(sampled))) for factor in regressions])
+    moved, trials = (x.view(2 * len(pulls), -1).double() for x in (trials @ held_out.second, trials))
+    normal, wanted = trials @ moved.T, torch.stack([pull for _, pull in pairs]).sum(0).flatten().double()
     normal.diagonal().mul_(1.01).add_(1e-30)
-    solution = torch.linalg.solve_ex(normal, overlaps(wanted))[0]
-    coefficients = solution.mul_(_TRUST).nan_to_num_(0, 0, 0).clamp_(-1, 1).float()
-    total = torch.zeros_like(wanted)
-    for coefficient, trial in zip(coefficients, trials, strict=True):
-        total.addcmul_(trial, coefficient)
+    solution = torch.linalg.solve_ex(normal, trials @ wanted)[0]
+    coefficients = solution.mul_(_TRUST).nan_to_num_(0, 0, 0).clamp_(-1, 1).float().view(2, -1) / solver.scale
+    total = weight.new_zeros(weight.shape[::-1])
+    for factor, shares in zip(regressions, coefficients, strict=True):
+        total += factor.solve(solver.columns(reduce(torch.add, map(torch.mul, pulls, shares))))
     return total
 
 

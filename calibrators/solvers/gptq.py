@@ -3,29 +3,33 @@
 Three things set it apart from plain GPTQ (Frantar et al., 2022), none of which shows in the stored format. Each block's
 scale is picked inside the loop, by the loss that it leads to. Columns go in order of importance, within blocks that do
 too. And the target is the source model's output, so a matrix also makes up for the errors of those before it.
+
+Errors pass from panel to panel through the Hessian's own Cholesky factor, as in LDLQ (Chee et al., 2023). That gives
+GPTQ's codes without its inverse.
 """
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from calibrators.formats import Scheme
 from calibrators.formats.scheme import Quantized
 from calibrators.formats.search import Search, Tensors
 from calibrators.solvers.calibrator import Calibrator
+from calibrators.solvers.cholesky import Cholesky
 from calibrators.solvers.feedback import panel_width, round_block, round_panel
 from calibrators.solvers.imatrix import Hessian
 from calibrators.solvers.moments import Moments
 
-_CORRECTION = 0.5  # the share of the inputs' drift that is made up for; all of it would overfit
+CORRECTION = 0.5  # the share of the inputs' drift that is made up for; all of it would overfit
 _TRIED_COLUMNS = 128  # the most important ones, which decide a row's scale; more gain little
 
 T = TypeVar("T")
-_shared: WeakKeyDictionary[object, dict[Hashable, Any]] = WeakKeyDictionary()
+_shared: Any = WeakIdKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Solver:
     """A solver holds what follows from the inputs alone, with the columns in the order of rounding."""
 
     order: Tensor  # [in]
-    factor: Tensor  # U, upper triangular, with UᵀU the inverse of the damped Hessian
+    factor: Cholesky  # of the damped Hessian
     scale: float  # the Hessian's mean diagonal, which was divided out
 
     def columns(self, matrix: Tensor) -> Tensor:
@@ -48,26 +52,29 @@ class Solver:
         """Return the index in a row of each block, in the order of rounding."""
         return self.order[::size] // size
 
-    def correct(self, columns: Tensor, weight: Tensor, drift: Tensor | None) -> Tensor:
-        """Move the columns, in place, to make up for a share of the drift."""
-        if drift is None:
-            return columns
-        pull = self.columns(weight.float() @ drift)
-        return columns.addmm_(self.factor.T, self.factor @ pull, alpha=_CORRECTION / self.scale)
+    def lead(self, pull: Tensor | None) -> Tensor | None:
+        """Return what makes up for a share of the drift, given its pull, in the form that `round` takes."""
+        if pull is None:
+            return None
+        return self.factor.half_solve(self.columns(pull).mul_(CORRECTION / self.scale))
 
-    def shift(self, columns: Tensor, search: Search) -> Search:
+    def shift(self, columns: Tensor, search: Search, lead: Tensor | None) -> Search:
         """Return the search with each row's scale picked by the loss that it leads to in the first columns."""
-        block, factor = columns[:_TRIED_COLUMNS], self.factor[:_TRIED_COLUMNS, :_TRIED_COLUMNS]
+        span, inverse = self.factor.panels[0]
+        block = columns[span] if lead is None else torch.addmm(columns[span], inverse.T, lead[span])
+        block, factor = block[:_TRIED_COLUMNS], inverse[:_TRIED_COLUMNS, :_TRIED_COLUMNS]
         return search.shifted(lambda steps: round_block(block, factor, steps, None, search.element)[0])
 
-    def round(self, columns: Tensor, search: Search) -> Tensor:
-        """Round the columns in place, and return the scales, `[blocks, out, ...]`."""
-        scales, width, size, places = [], panel_width(search, columns), search.size, self.places(search.size)
-        for start in range(0, len(columns), width):
-            span = slice(start, start + width)
-            blocks = places[start // size : span.stop // size]
-            _, errors, chosen = round_panel(columns[span], self.factor[span, span], search, blocks)
-            columns[span.stop :].addmm_(self.factor[span, span.stop :].T, errors, alpha=-1)
+    def round(self, columns: Tensor, search: Search, lead: Tensor | None = None) -> Tensor:
+        """Round the columns in place, and return the scales, `[blocks, out, ...]`. It uses up `lead`."""
+        scales, size, places = [], search.size, self.places(search.size)
+        misses = torch.zeros_like(columns) if lead is None else lead  # a panel's lead, until it has been rounded
+        for span, inverse in self.factor.panels:
+            earlier = misses[span].addmm_(self.factor.upper[: span.start, span].T, misses[: span.start])
+            panel = torch.addmm(columns[span], inverse.T, earlier)
+            rounded, _, chosen = round_panel(panel, inverse, search, places[span.start // size : span.stop // size])
+            torch.sub(columns[span], rounded, out=misses[span])
+            columns[span] = rounded
             scales.append(chosen)
         return torch.cat(scales)
 
@@ -76,10 +83,13 @@ class Solver:
         return search.pack(columns.index_select(0, self.order.argsort()).T, stored.transpose(0, 1).contiguous())
 
 
-def shared(compute: Callable[..., T], source: object, *settings: Hashable) -> T:
-    """Compute `compute(source, *settings)` once while `source` lives: a fused group's matrices share one input."""
-    known, key = _shared.setdefault(source, {}), (compute, settings)
-    if key not in known:
+def shared(compute: Callable[..., T], source: Any, *settings: Hashable) -> T:
+    """Compute `compute(source, *settings)` once for each input, which a fused group's matrices share.
+
+    `source` is the input's moments, or something that was made of them in this way. The result lives as long.
+    """
+    known = _shared.setdefault(source.second if isinstance(source, Moments) else source, {})
+    if (key := (compute, settings)) not in known:
         known[key] = compute(source, *settings)
     return known[key]
 
@@ -104,14 +114,14 @@ class Gptq(Hessian):
 
     @property
     def square_matrices(self) -> int:  # type: ignore[override]
-        return 6 if self.follows_source else 1
+        return 4 if self.follows_source else 1
 
     def factor_operations(self, width: int) -> float:
-        return 4 / 3 * width**3
+        return width**3 / 3
 
     def solve_operations(self, rows: int, width: int) -> float:
-        # The error feedback is half a product, and making up for the drift takes three.
-        return (7 if self.follows_source else 1) * rows * width**2
+        # The error feedback is half a product, and making up for the drift takes one and a half.
+        return (4 if self.follows_source else 1) * rows * width**2
 
     def refusal(self, scheme: Scheme) -> str | None:
         if scheme.weights.has_one_scale:
@@ -121,27 +131,26 @@ class Gptq(Hessian):
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
         assert inputs is not None
         search = scheme.weights.search(weight, amax, inputs.importance if scheme.weights.needs_search else None)
-        solver = shared(solve, inputs, search.size, self.damping)
-        columns = solver.correct(solver.columns(weight.float()), weight, inputs.drift if self.follows_source else None)
-        search = solver.shift(columns, search) if self.shifts_rows else search
-        return Quantized(scheme, weight.shape, **solver.pack(columns, solver.round(columns, search), search))
+        solver, values = shared(solve, inputs, search.size, panel_width(search, weight), self.damping), weight.float()
+        lead, columns = solver.lead(inputs.pull(values) if self.follows_source else None), solver.columns(values)
+        del values
+        search = solver.shift(columns, search, lead) if self.shifts_rows else search
+        scales = solver.round(columns, search, lead)
+        del lead
+        return Quantized(scheme, weight.shape, **solver.pack(columns, scales, search))
 
 
-def solve(inputs: Moments, size: int, damping: float, own_damping: float = 0.0) -> Solver:
-    """Factor the Hessian. `damping` is relative to its mean diagonal, and `own_damping` to each column's entry."""
+def solve(inputs: Moments, size: int, width: int, damping: float, own_damping: float = 0.0) -> Solver:
+    """Factor the Hessian for blocks of `size` columns, in panels of `width`.
+
+    `damping` is relative to its mean diagonal, and `own_damping` to each column's entry.
+    """
     energy = inputs.second.diagonal()
     within = energy.view(-1, size).argsort(dim=-1, descending=True, stable=True)
     blocks = energy.view(-1, size).amax(-1).argsort(descending=True, stable=True)
     order = (within[blocks] + size * blocks[:, None]).flatten()
     scale = energy.double().mean().item() or 1.0
-    # With the order reversed, the inverse of the Hessian's own Cholesky factor is the one wanted.
-    hessian = inputs.damped(order.flip(0), scale, damping, own_damping)
-    lower, failed = torch.linalg.cholesky_ex(hessian)
-    del hessian  # each of these is as large as the moments, so no more than two are held at once
-    if failed:
+    factor = Cholesky.of(inputs.damped(order, scale, damping, own_damping), width)
+    if factor.has_failed:
         raise ValueError("the inputs' Hessian is not positive definite, even with damping; raise the damping")
-    inverse = torch.eye(len(lower), device=lower.device).T
-    torch.linalg.solve_triangular(lower, inverse, upper=False, out=inverse)
-    del lower
-    inverse = inverse.flip(0, 1)
-    return Solver(order, inverse.contiguous(), scale)
+    return Solver(order, factor, scale)

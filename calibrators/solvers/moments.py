@@ -7,45 +7,55 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-_PANEL, _GPU_PANEL = 256, 2048
+_PANEL, _GPU_PANEL = 192, 2048
 _UNSEEN = 0.3
+_SAMPLED_ROWS = 128
 
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """Float32 means over tokens. x̃ is the input that the quantized matrix will get, and x is the source model's."""
+    """Float32 means over tokens. x̃ is the input that the quantized matrix will get, and x is the source model's.
+
+    How x̃ has drifted from x is known in one of two forms, or in neither if x is x̃. `drift` serves every matrix of a
+    fused group. `cross` serves one matrix, and is the smaller if that has more inputs than outputs.
+    """
 
     tokens: float
     second: Tensor  # x̃ᵀx̃, [in, in]; or its diagonal alone, for what reads no more
     mean_abs: Tensor  # |x̃|, [in]
-    drift: Tensor | None = None  # (x - x̃)ᵀx̃, [in, in]; None if x is x̃
+    drift: Tensor | None = None  # (x - x̃)ᵀx̃, [in, in]
+    cross: Tensor | None = None  # yᵀx̃, [out, in], where y is the matrix's output in the source model
 
     @staticmethod
     def of(inputs: Tensor, source: Tensor | None = None, diagonal: bool = False) -> Moments:
         """Measure `[tokens, in]` inputs. `source` holds the same tokens' inputs in the source model."""
-        seen, count = inputs.detach().float(), max(len(inputs), 1)
-        drift = None if source is None else _drift(seen, source).div_(count)
-        return Moments(len(inputs), _gram(seen, diagonal).div_(count), seen.abs().sum(0).div_(count), drift)
+        sums = MomentSums(diagonal)
+        sums.add(inputs, source)
+        assert sums.moments
+        return sums.moments
 
-    def absorb(self, inputs: Tensor, source: Tensor | None = None) -> Moments:
-        """Return `self + Moments.of(inputs, source)`. The result takes over the memory of `self`."""
-        seen, count = inputs.detach().float(), max(len(inputs), 1)
-        share, drift = len(inputs) / ((self.tokens + len(inputs)) or 1), self.drift
-        self.second.lerp_(_gram(seen, self.second.ndim == 1).div_(count), share)
-        if source is not None or drift is not None:
-            drift = torch.zeros_like(self.second) if drift is None else drift
-            drift.lerp_(seen.new_zeros(()) if source is None else _drift(seen, source).div_(count), share)
-        mean_abs = self.mean_abs.lerp(seen.abs().sum(0).div_(count), share)
-        return Moments(self.tokens + len(inputs), self.second, mean_abs, drift)
-
-    def __add__(self, other: Moments) -> Moments:
+    def blend(self, other: Moments) -> Moments:
+        """Return the moments of the tokens of both. They take over the memory of `self`."""
         share = other.tokens / ((self.tokens + other.tokens) or 1)
-        drift = None
-        if self.drift is not None or other.drift is not None:
-            ours, theirs = (torch.zeros_like(m.second) if m.drift is None else m.drift for m in (self, other))
-            drift = ours.lerp(theirs, share)
-        second, mean_abs = self.second.lerp(other.second, share), self.mean_abs.lerp(other.mean_abs, share)
-        return Moments(self.tokens + other.tokens, second, mean_abs, drift)
+
+        def mean(ours: Tensor | None, theirs: Tensor | None) -> Tensor | None:
+            if theirs is None:
+                return None if ours is None else ours.mul_(1 - share)
+            return theirs * share if ours is None else ours.lerp_(theirs, share)
+
+        second, mean_abs = self.second.lerp_(other.second, share), self.mean_abs.lerp(other.mean_abs, share)
+        drift, cross = mean(self.drift, other.drift), mean(self.cross, other.cross)
+        return Moments(self.tokens + other.tokens, second, mean_abs, drift, cross)
+
+    def of_rows(self, rows: slice) -> Moments:
+        """Return the moments for some of the matrix's rows."""
+        return self if self.cross is None else replace(self, cross=self.cross[rows])
+
+    def pull(self, weight: Tensor) -> Tensor | None:
+        """Return (W(x - x̃))ᵀx̃, `[out, in]`: how the drift's effect on the output goes with each input."""
+        if self.cross is not None:
+            return torch.addmm(self.cross, weight, self.second, alpha=-1)
+        return None if self.drift is None else weight @ self.drift
 
     @property
     def energy(self) -> Tensor:
@@ -59,23 +69,29 @@ class Moments:
 
     @property
     def is_finite(self) -> bool:
-        parts = (part for part in (self.second, self.drift) if part is not None)
-        return all(bool(torch.stack(tuple(part.aminmax())).isfinite().all()) for part in parts)
+        parts = (part for part in (self.second, self.drift, self.cross) if part is not None)
+        return bool(torch.stack([end for part in parts for end in part.aminmax()]).isfinite().all())
 
     def divided(self, factors: Tensor) -> Moments:
         """Return the moments of the inputs divided by `factors`, `[in]`. They take over the memory of `self`."""
-        square = (factors[:, None] if self.second.ndim == 2 else factors) * factors
-        drift = None if self.drift is None else self.drift.div_(square)
-        return Moments(self.tokens, self.second.div_(square), self.mean_abs / factors, drift)
+        for square in (self.second, self.drift):
+            if square is not None:
+                square.div_(factors[:, None] if square.ndim == 2 else factors).div_(factors)
+        cross = None if self.cross is None else self.cross.div_(factors)
+        return Moments(self.tokens, self.second, self.mean_abs / factors, self.drift, cross)
 
     def reordered(self, order: Tensor) -> Moments:
         second = self.second[order][:, order] if self.second.ndim == 2 else self.second[order]
         drift = None if self.drift is None else self.drift[order][:, order]
-        return Moments(self.tokens, second, self.mean_abs[order], drift)
+        cross = None if self.cross is None else self.cross[:, order]
+        return Moments(self.tokens, second, self.mean_abs[order], drift, cross)
 
     def damped(self, order: Tensor, scale: float, damping: float, own_damping: float) -> Tensor:
         """Return a copy of the second moments in that order, divided by `scale`, with the diagonal raised."""
-        hessian = self.second.index_select(0, order).gather(1, order.expand(len(order), -1)).div_(scale)
+        hessian = torch.empty_like(self.second)
+        for span in _panels(hessian):
+            rows = self.second.index_select(0, order[span])
+            torch.gather(rows, 1, order.expand_as(rows), out=hessian[span]).div_(scale)
         hessian.diagonal().mul_(1 + own_damping).add_(damping)
         return hessian
 
@@ -85,10 +101,61 @@ class Moments:
 
     def excess_error(self, candidate: Tensor, baseline: Tensor, weight: Tensor) -> Tensor:
         """Return by row the squared error of `candidate` less that of `baseline`, against the source's output."""
-        slope = (candidate + baseline).sub_(weight, alpha=2) @ self.second
+        if self.cross is not None:
+            slope = torch.addmm(self.cross, candidate + baseline, self.second, beta=-2)
+        else:
+            slope = (candidate + baseline).sub_(weight, alpha=2) @ self.second
         if self.drift is not None:
             slope.addmm_(weight, self.drift, alpha=-2)
         return slope.mul_(candidate - baseline).sum(1)
+
+
+class MomentSums:
+    """Keeps the running means of batches of inputs. Each batch is one accumulating product for each of them."""
+
+    def __init__(self, diagonal: bool = False) -> None:
+        self._is_diagonal, self._tokens, self._is_mirrored = diagonal, 0, True
+        self._means: dict[str, Tensor] = {}
+
+    def add(self, inputs: Tensor, source: Tensor | None = None, output: Tensor | None = None) -> None:
+        """Add `[tokens, in]` inputs, with the source model's inputs or `[tokens, out]` outputs for the same tokens."""
+        x, width = inputs.detach().float(), inputs.shape[1]
+        total = max(self._tokens + len(x), 1)
+        kept, new = self._tokens / total, 1 / total
+        self._tokens += len(x)
+
+        def mean(name: str, *shape: int) -> Tensor:
+            if name not in self._means:
+                self._means[name] = x.new_zeros(shape)
+            return self._means[name]
+
+        mean("mean_abs", width).mul_(kept).add_(x.abs().sum(0), alpha=new)
+        if self._is_diagonal:
+            mean("second", width).mul_(kept).add_((x * x).sum(0), alpha=new)
+        else:  # it is symmetric, so only the upper panels are multiplied
+            second, self._is_mirrored = mean("second", width, width), False
+            for span in _panels(second):
+                second[span, span.start :].addmm_(x[:, span].T, x[:, span.start :], beta=kept, alpha=new)
+        if output is not None:
+            mean("cross", output.shape[1], width).addmm_(output.float().T, x, beta=kept, alpha=new)
+        elif source is not None:
+            mean("drift", width, width).addmm_((source - x).T, x, beta=kept, alpha=new)
+        elif "drift" in self._means:
+            self._means["drift"].mul_(kept)
+
+    @property
+    def moments(self) -> Moments | None:
+        """Return the means so far, in the memory that later batches are added to. It is None before the first."""
+        if not self._is_mirrored:
+            second, self._is_mirrored = self._means["second"], True
+            for span in _panels(second):
+                second[span.stop :, span] = second[span, span.stop :].T
+        return Moments(self._tokens, **self._means) if self._means else None
+
+
+def _panels(square: Tensor) -> list[slice]:
+    step = _PANEL if square.is_cpu else _GPU_PANEL
+    return [slice(start, start + step) for start in range(0, len(square), step)]
 
 
 @dataclass(frozen=True)
@@ -101,9 +168,9 @@ class Guide:
     # [heads, rows, rows]: the second moments of the gradients at each head's outputs.
     sensitivity: Tensor | None = None
 
-    def gain(self, change: Tensor) -> Tensor:
-        """Return by row what a change in the weight takes off the held-out error, beyond what the moments show."""
-        return change.new_zeros(len(change)) if self.residual is None else 2 * (change * self.residual[1]).sum(1)
+    def gain(self, change: Tensor, rows: slice) -> Tensor:
+        """Return by row what a change in those rows takes off the held-out error, beyond what the moments show."""
+        return change.new_zeros(len(change)) if self.residual is None else 2 * (change * self.residual[1, rows]).sum(1)
 
     def can_split(self, parts: int) -> bool:
         return self.sensitivity is None or len(self.sensitivity) % parts == 0
@@ -118,19 +185,18 @@ class Guide:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Guided(Moments):
-    shared: Moments  # the same moments, as every matrix of the fused group has them
     held_out: Moments
     guide: Guide
 
     @staticmethod
-    def by(guide: Guide, shared: Moments, held_out: Moments) -> Guided:
-        return Guided(**vars(shared), shared=shared, held_out=held_out, guide=guide)
+    def by(guide: Guide, fitted: Moments, held_out: Moments) -> Guided:
+        return Guided(**vars(fitted), held_out=held_out, guide=guide)
 
     def reordered(self, order: Tensor) -> Guided:
         guide = self.guide
         if guide.residual is not None:
             guide = replace(guide, residual=guide.residual[..., order])
-        return Guided.by(guide, self.shared.reordered(order), self.held_out.reordered(order))
+        return Guided.by(guide, super().reordered(order), self.held_out.reordered(order))
 
 
 def diagonal_blocks(square: Tensor, size: int) -> Tensor:
@@ -138,18 +204,6 @@ def diagonal_blocks(square: Tensor, size: int) -> Tensor:
     return square.unflatten(0, (-1, size)).unflatten(2, (-1, size)).diagonal(0, 0, 2).permute(2, 0, 1)
 
 
-def _drift(seen: Tensor, source: Tensor) -> Tensor:
-    return (source.float() - seen).T @ seen
-
-
-def _gram(x: Tensor, diagonal: bool = False) -> Tensor:
-    """Compute xᵀx, or only its diagonal. It is symmetric, so only the upper panels are multiplied."""
-    if diagonal:
-        return (x * x).sum(0)
-    width, step = x.shape[1], _PANEL if x.is_cpu else _GPU_PANEL
-    gram = x.new_empty(width, width)
-    for start in range(0, width, step):
-        panel = x[:, start : start + step].T @ x[:, start:]
-        gram[start:, start : start + step] = panel.T
-        gram[start : start + step, start:] = panel
-    return gram
+def row_sample(rows: int) -> slice:
+    """Return evenly spread rows, enough to stand for a matrix. The step is odd, so it takes all places in a head."""
+    return slice(None, None, max(rows // _SAMPLED_ROWS - 1, 0) | 1)

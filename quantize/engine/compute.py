@@ -1,7 +1,5 @@
 """Says where forward passes run, and in what precision. Moments and solves are always float32."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -19,14 +17,3 @@ class Compute:
 
 
 CPU = Compute()
-
-
-@contextmanager
-def tf32(is_allowed: bool) -> Iterator[None]:
-    """Allow or forbid TF32 in CUDA's float32 matrix products."""
-    matmul = torch.backends.cuda.matmul
-    earlier, matmul.fp32_precision = matmul.fp32_precision, "tf32" if is_allowed else "ieee"
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = earlier

@@ -1,5 +1,6 @@
 """`hessian` and `gptq` in a model."""
 
+import copy
 import shutil
 
 import pytest
@@ -68,7 +69,7 @@ def test_the_second_stream_is_the_checkpoint_and_the_first_is_counted_once(model
     source, name, fitted_on, fit = model("granitemoe"), "model.layers.1.self_attn.o_proj", {}, Rounding._round
 
     def keep(self, layer, stage, group, seen, ranks):
-        fitted_on[group[0].name] = seen.stats and seen.stats.moments + seen.stats.held_out
+        fitted_on[group[0].name] = seen.stats and copy.deepcopy(seen.stats.moments).blend(seen.stats.held_out)
         return fit(self, layer, stage, group, seen, ranks)
 
     monkeypatch.setattr(Rounding, "_round", keep)
@@ -80,7 +81,9 @@ def test_the_second_stream_is_the_checkpoint_and_the_first_is_counted_once(model
         one(ids)
     exact, served = inputs
     torch.testing.assert_close(fitted_on[name].second, served.T @ served / len(served), atol=1e-4, rtol=1e-3)
-    torch.testing.assert_close(fitted_on[name].drift, (exact - served).T @ served / len(served), atol=1e-4, rtol=1e-3)
+    weight = tiny.stock(source).get_submodule(name).weight.detach()
+    pull = weight @ (exact - served).T @ served / len(served)
+    assert (fitted_on[name].pull(weight) - pull).norm() < 1e-3 * pull.norm()
     assert sum(done.manifest["modules"][name]["tokens"].values()) == ids.numel()
 
 

@@ -8,8 +8,9 @@ from functools import cache, partial
 import torch
 
 from calibrators.api import pick
+from calibrators.products import tf32
 from calibrators.solvers.moments import Moments
-from quantize.engine.compute import Compute, tf32
+from quantize.engine.compute import Compute
 from quantize.engine.cost.operations import FLOAT32, FORWARD, MOMENTS, Counts, Kind
 
 _SIDE = {"cpu": 768, "cuda": 4096}  # of the matrices that are timed

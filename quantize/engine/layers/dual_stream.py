@@ -1,6 +1,7 @@
 """A layer with two streams: the source's, and the one through the matrices that have been quantized so far.
 
-The source passes through first, and shows the order of the stages. For each, both streams are run up to its group.
+The source passes through first, and shows the order of the stages. For each, the quantized stream is run up to its
+group, beside the source's input or output there.
 """
 
 from collections import defaultdict
@@ -10,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from calibrators import Quantized
@@ -80,8 +82,13 @@ class DualStreamLayer(SingleStreamLayer):
     def _refined(self, key: Pass) -> Changes:
         return self._with_experts(self._changes(key), key.stream, {})
 
-    def _cached(self) -> list[nn.Module]:
-        return [*parts_of(self.module, without=self.block), *self._matrix_of]
+    def _parts(self) -> list[nn.Module]:
+        """List the layer's parts. The one that holds the experts is taken apart, since it may hold a shared expert."""
+        parts, holders = [], [self.module]
+        while holders and (holder := holders.pop()) is not (self.block and self.block.module):
+            parts += (beside := parts_of(holder, without=self.block))
+            holders = [child for child in parts_of(holder) if child not in beside]
+        return parts
 
     def _source_changes(self, key: Pass) -> Changes:
         """Have the first pass note the order in which the matrices are called."""
@@ -162,10 +169,30 @@ class DualStreamLayer(SingleStreamLayer):
             ours = self._quantized.run(key, self._unfitted)
             if isinstance(ours, Stopped) and ours.module in modules:
                 x, matrix = ours.arguments[0], self._matrix_of[ours.module]
-                if (exact := self._in_source(key, ours.module, x)) is None:
+                theirs, by_output = Pass(Stream.SOURCE, key.batch), self._is_fitted_to_output(group)
+                output = self._runner.reuse.last_output(theirs, ours.module) if by_output else None
+                if output is not None and output.shape[:-1] == x.shape[:-1] and self._has_same_tokens(key, matrix, x):
+                    output = output if ours.module.bias is None else output - ours.module.bias
+                    yield self._with_output(matrix, x, output)
+                    continue
+                exact = self._source_input(theirs, ours.module, x) if self._has_same_tokens(key, matrix, x) else None
+                if exact is None:
                     for member in group:
                         self.skip(member, "drift", NO_DRIFT)
-                yield InputBatch(self._served(matrix, x), x if exact is None else exact)
+                    exact = x
+                if by_output:
+                    yield self._with_output(matrix, x, F.linear(exact, ours.module.weight.to(exact.dtype)))
+                else:
+                    yield InputBatch(self._served(matrix, x), exact)
+
+    def _is_fitted_to_output(self, group: Group) -> bool:
+        """Tell whether the source's output stands for its input. It is no wider, and usually kept already."""
+        rows, width = group[0].shape
+        return len(group) == 1 and rows <= width and type(self._modules_of(group)[0]) is nn.Linear
+
+    def _with_output(self, matrix: Matrix, x: Tensor, output: Tensor) -> InputBatch:
+        factors = self.rescaling.rows.get(matrix.name)
+        return InputBatch(self._served(matrix, x), output=output if factors is None else output / factors)
 
     def _batches_with_errors(self, group: Group) -> Iterator[tuple[InputBatch, Tensor | None]]:
         module, rows, gain = self._modules_of(group)[0], group[0].shape[0], None
@@ -185,13 +212,14 @@ class DualStreamLayer(SingleStreamLayer):
                 by_module = probing.gradients(self._runner, key, part, modules, experts)
                 yield {self._matrix_of[module]: gradient for module, gradient in by_module.items()}
 
-    def _in_source(self, key: Pass, module: nn.Module, x: Tensor) -> Tensor | None:
-        """Return the source's input for the same tokens, if any. Behind a router, equal shapes prove nothing."""
+    def _has_same_tokens(self, key: Pass, matrix: Matrix, x: Tensor) -> bool:
+        """Tell whether a matrix gets the same tokens in both streams. Behind a router, equal shapes prove nothing."""
         is_selection = x.shape[:-1].numel() != self._forwards.paused.waiting[key].shape[:-1].numel()
-        has_router = any(matrix.role == "router" for matrix in self.matrices)
-        if self._matrix_of[module].role == "routed_expert" or (is_selection and has_router):
-            return None
-        theirs = self._source.run(Pass(Stream.SOURCE, key.batch), [module])
+        has_router = any(other.role == "router" for other in self.matrices)
+        return matrix.role != "routed_expert" and not (is_selection and has_router)
+
+    def _source_input(self, key: Pass, module: nn.Module, x: Tensor) -> Tensor | None:
+        theirs = self._source.run(key, [module])
         return theirs.arguments[0] if isinstance(theirs, Stopped) and theirs.arguments[0].shape == x.shape else None
 
     def _expert_stages(self, block: ExpertBlock) -> Iterator[Stage]:

@@ -41,7 +41,7 @@ class SingleStreamLayer(Layer):
         self.module, self.block, self.requirements = unit, block_of(forwards, unit), requirements
         self._forwards, self._meta_model, self._keys = forwards, forwards.meta_model, keys
         self._matrix_of = {modules[m.name][0]: m for group in self.groups.values() for m in group if m.name in modules}
-        self._runner = LayerRunner(forwards, unit, self._cached())
+        self._runner = LayerRunner(forwards, unit, self._parts(), spills=self.has_quantized_stream)
         self._source = self._stream(Stream.SOURCE, self._source_changes)
         self.batches = [key.batch for key in self._source.keys]  # this rank's
         self._pending = dict(self.groups)
@@ -105,7 +105,7 @@ class SingleStreamLayer(Layer):
         product = partial(self._product, stream, given)
         return replace(changes, forwards=experts_by_call(self._forwards, self.block, product))
 
-    def _cached(self) -> list[nn.Module]:
+    def _parts(self) -> list[nn.Module]:
         return parts_beside_experts(self.module, self.block)
 
     def _source_changes(self, key: Pass) -> Changes:

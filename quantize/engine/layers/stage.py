@@ -19,6 +19,7 @@ class InputBatch(NamedTuple):
     served: Tensor  # as the quantized matrix will get them: after those before it, and rounded as its scheme says
     source: Tensor | None = None  # the same tokens in the source. None without a quantized stream: they are `served`
     weight: Tensor | None = None  # the tokens' routing weights, [tokens, 1]. None outside an expert
+    output: Tensor | None = None  # in place of `source`: what the group's one matrix made of them there, without bias
 
 
 class LayerProbes(NamedTuple):

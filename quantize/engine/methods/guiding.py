@@ -32,10 +32,10 @@ def _add_batches(layer: Layer, matrix: Matrix, probes: LayerProbes, stats: Input
     ranks, device = layer.run.ranks, layer.run.compute.device
     sums, counts = None, torch.zeros(2, 1, 1, device=device)
     for batch, error in probes.batches_with_errors():
-        assert batch.source is not None
-        served, source = batch.served.flatten(0, -2), batch.source.flatten(0, -2)
-        level = levels(source).to(source.dtype)
-        stats.add(served := served * level, source * level)
+        # A token is as long as it is in the source, where that is known.
+        level = levels((batch.served if batch.source is None else batch.source).flatten(0, -2)).to(batch.served.dtype)
+        served = batch.served.flatten(0, -2) * level
+        stats.add(served, *(x if x is None else x.flatten(0, -2) * level for x in (batch.source, batch.output)))
         if error is None:
             continue
         error = error.flatten(0, -2) * level

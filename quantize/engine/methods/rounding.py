@@ -108,7 +108,7 @@ class Rounding(Method):
 def add_batches(stats: InputStats, batches: Iterable[InputBatch]) -> InputStats:
     """Add the batches to `stats` with every token counting alike, and return it."""
     for batch in batches:
-        stats.add(batch.served, batch.source)
+        stats.add(batch.served, batch.source, batch.output)
     return stats
 
 

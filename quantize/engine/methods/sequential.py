@@ -53,12 +53,12 @@ class SequentialRounding(Rounding):
             return None
         stats = add_batches(InputStats(holds_out=True), map(_weighted, stage.batches(group)))
         assert stats.moments is not None
-        stats.moments += self._prior if self._prior and not is_down else _isotropic(stats.moments)
+        stats.blend(self._prior if self._prior and not is_down else _isotropic(stats.moments))
         return stats
 
 
 def _weighted(batch: InputBatch) -> InputBatch:
-    served, source, weight = batch
+    served, source, weight, _ = batch
     assert source is not None and weight is not None
     emphasis = weight / weight.square().mean().sqrt().clamp(min=1e-30)
     return InputBatch(served * emphasis.to(served.dtype), source * emphasis.to(source.dtype))

@@ -1,8 +1,9 @@
 """Solves the matrices of a fused group: the scales that they share, their split over ranks, and the held-out check."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from calibrators import Quantized
 from calibrators.api import pick
 from calibrators.solvers.calibrator import Calibrator
-from calibrators.solvers.moments import Guide, Guided, Moments
+from calibrators.solvers.moments import Guide, Guided, Moments, row_sample
 from calibrators.solvers.mse import Mse
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.input_stats import FEWEST_TOKENS, InputStats
@@ -24,6 +25,7 @@ from quantize.source.tensors import peak
 _NO_MOMENTS = "it saw too few tokens, or inputs too large to measure"
 _ONE_SCALE = "it shares its one scale with the rest of its fused group"
 _NO_BETTER = "it did no better than mse on tokens kept out of the fit"
+_MOST = 0.8  # of a sample of rows
 
 
 @dataclass(frozen=True)
@@ -112,34 +114,60 @@ def _round_stack(
         ranks = ALONE
     local = [weight.tensor_split(ranks.size)[ranks.rank] for weight in weights]
     rows, sizes = torch.cat(local) if len(local) > 1 else local[0], [len(part) for part in local]
-    plain = fitted = pick(rows, scheme, Mse(), amax, None)
+    first = sum(map(len, weights[0].tensor_split(ranks.size)[: ranks.rank]))
+    moments, held_out = (part.of_rows(slice(first, first + sizes[0])) for part in (moments, held_out))
+    guide, refusal = guide and guide.part(ranks.rank, ranks.size), _NO_BETTER
+    plain = partial(pick, scheme=scheme, calibrator=Mse(), amax=amax, moments=None)
     try:
-        inputs = Guided.by(guide.part(ranks.rank, ranks.size), moments, held_out) if guide else moments
-        fitted = pick(rows, scheme, last, amax, inputs)
-        ours, baseline = fitted.dequantize(), plain.dequantize()
-        losses = held_out.excess_error(ours, baseline, rows.float()).cpu()
-        if isinstance(inputs, Guided):
-            losses -= inputs.guide.gain(ours.sub_(baseline)).cpu()
-        excess, refusal = [part.sum().item() for part in losses.split(sizes)], _NO_BETTER
+        fits = _split(pick(rows, scheme, last, amax, Guided.by(guide, moments, held_out) if guide else moments), sizes)
+        excess = [_excess(*pair, plain, held_out, guide, by_row) for pair in zip(fits, local, strict=True)]
     except ValueError as error:
-        excess, refusal = [math.nan] * len(sizes), str(error)
+        fits, excess, refusal = [], [math.nan] * len(sizes), str(error)
     totals = map(sum, zip(*ranks.gather(excess), strict=True))
     return [
-        Rounded(_all_rows(better, ranks), last, amax)
+        Rounded(_all_rows(fits[index], ranks), last, amax)
         if total < 0
-        else Rounded(_all_rows(fallback, ranks), Mse(), amax, refusal)
-        for total, better, fallback in zip(totals, _split(fitted, sizes), _split(plain, sizes), strict=True)
+        else Rounded(_all_rows(plain(local[index]), ranks), Mse(), amax, refusal)
+        for index, total in enumerate(totals)
     ]
 
 
+def _excess(
+    fitted: Quantized,
+    weight: Tensor,
+    plain: Callable[[Tensor], Quantized],
+    held_out: Moments,
+    guide: Guide | None,
+    can_sample: bool,
+) -> float:
+    """Return a fit's held-out error less that of plain rounding.
+
+    All rows are fitted to the same tokens, so they overfit together. If nearly all of a sample gain, that is enough.
+    """
+
+    def by_row(rows: slice) -> Tensor:
+        ours, exact = _rows_of(fitted, rows).dequantize(), weight[rows].contiguous()
+        baseline = plain(exact).dequantize()
+        losses = held_out.of_rows(rows).excess_error(ours, baseline, exact.float())
+        return (losses - guide.gain(ours.sub_(baseline), rows) if guide else losses).cpu()
+
+    sample = row_sample(len(weight))
+    if can_sample and sample.step > 1 and (losses := by_row(sample)).sum() < 0 and (losses < 0).float().mean() > _MOST:
+        return losses.mean().item() * len(weight)
+    return by_row(slice(None)).sum().item()
+
+
+def _rows_of(whole: Quantized, rows: slice) -> Quantized:
+    """Return a copy of some of the rows, or the matrix itself if that is all of them."""
+    if (count := len(range(whole.shape[0])[rows])) == whole.shape[0]:
+        return whole
+    tensors = {name: tensor[rows] if tensor.ndim else tensor for name, tensor in whole.tensors.items()}
+    copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    return Quantized(whole.scheme, (count, whole.shape[1]), **copies)
+
+
 def _split(whole: Quantized, sizes: list[int]) -> list[Quantized]:
-    if len(sizes) == 1:
-        return [whole]
-    results = []
-    for rows in map(slice, accumulate(sizes, initial=0), accumulate(sizes)):
-        tensors = {name: (tensor[rows] if tensor.ndim else tensor).clone() for name, tensor in whole.tensors.items()}
-        results.append(Quantized(whole.scheme, (rows.stop - rows.start, whole.shape[1]), **tensors))
-    return results
+    return [_rows_of(whole, rows) for rows in map(slice, accumulate(sizes, initial=0), accumulate(sizes))]
 
 
 def _all_rows(local: Quantized, ranks: Communicator) -> Quantized:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from quantize.engine.compute import tf32
+from calibrators.products import tf32
 from quantize.engine.model.kinds import ModelKind
 from quantize.source.matrices import Matrix
 

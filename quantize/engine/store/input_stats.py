@@ -1,11 +1,14 @@
 """Sums the moments of one matrix's inputs over batches and ranks."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from calibrators.solvers.moments import Moments
-from quantize.engine.compute import tf32
+from calibrators.products import products_of
+from calibrators.solvers.moments import Moments, MomentSums
 from quantize.engine.ranks import Communicator
 
 FEWEST_TOKENS = 32  # that anything is fitted to
@@ -19,40 +22,60 @@ class InputStats:
     """Accumulates what a matrix's inputs show. The measurements are None until a token comes."""
 
     holds_out: bool = False
-    moments: Moments | None = None
-    held_out: Moments | None = None
-    peaks: torch.Tensor | None = None  # of each channel
+    peaks: Tensor | None = None  # of each channel
     by_sample: bool = False  # whole samples are held out, and not runs of each batch's tokens
     samples: int = 0
     diagonal: bool = False  # nothing else of the second moments is wanted
     keeps: int = 0  # how many tokens to keep as a sample, spread over all of them
-    kept: tuple[torch.Tensor, torch.Tensor] | None = None  # the sample's hashed positions, on the CPU, and tokens
+    kept: tuple[Tensor, Tensor] | None = None  # the sample's hashed positions, on the CPU, and tokens
+    _sums: tuple[MomentSums, MomentSums] = field(init=False)  # of the tokens to fit on, and of those held out
+    _tokens: int = field(default=0, init=False)
+    _settled: tuple[Moments | None, Moments | None] | None = field(default=None, init=False)
 
-    def add(self, x: torch.Tensor, source: torch.Tensor | None = None) -> None:
-        """Add inputs `[samples, ..., in]`. `source` has the same tokens in the source model, if those differ."""
-        rows, source = x.reshape(-1, x.shape[-1]), None if source is None else source.reshape(-1, x.shape[-1])
-        # A forward pass may have either on. TF32 holds every bfloat16 exactly, and adds up in float32.
-        with torch.autocast(rows.device.type, enabled=False), tf32(rows.dtype == torch.bfloat16):
+    def __post_init__(self) -> None:
+        self._sums = MomentSums(self.diagonal), MomentSums()
+
+    @property
+    def moments(self) -> Moments | None:
+        return self._settled[0] if self._settled else self._sums[0].moments
+
+    @property
+    def held_out(self) -> Moments | None:
+        return self._settled[1] if self._settled else self._sums[1].moments
+
+    def add(self, x: Tensor, source: Tensor | None = None, output: Tensor | None = None) -> None:
+        """Add inputs `[samples, ..., in]`, with the same tokens' inputs or outputs in the source, if those differ."""
+        assert not self._settled
+        rows = x.reshape(-1, x.shape[-1])
+        parts = [rows, *(part if part is None else part.reshape(-1, part.shape[-1]) for part in (source, output))]
+        fitted, held_out = self._sums
+        # A forward pass may have autocast on.
+        with torch.autocast(rows.device.type, enabled=False), products_of(rows.dtype):
             if not self.holds_out:
                 if self.keeps:
-                    first = int(self.moments.tokens) if self.moments else 0
-                    self._keep([(torch.arange(first, first + len(rows)) * _GOLDEN % 2**32, rows)])
+                    self._keep([(torch.arange(self._tokens, self._tokens + len(rows)) * _GOLDEN % 2**32, rows)])
                 if self.keeps or not self.diagonal:
                     peaks = rows.abs().amax(0).float()
                     self.peaks = peaks if self.peaks is None else torch.maximum(self.peaks, peaks)
-                self.moments = _plus(self.moments, rows, source, self.diagonal)
+                self._tokens += len(rows)
+                fitted.add(*parts)
                 return
             kept_out = self._samples_kept_out(x) if self.by_sample else runs_kept_out(len(rows))
-            self.moments = _plus(self.moments, *_chosen(~kept_out, rows, source))
-            self.held_out = _plus(self.held_out, *_with_massive(*_chosen(kept_out, rows, source), rows, source))
+            fitted.add(*_chosen(parts, _places(~kept_out, rows)))
+            held_out.add(*_chosen(parts, *_with_massive(_places(kept_out, rows), rows)))
 
-    def _keep(self, parts: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    def blend(self, prior: Moments) -> None:
+        """Count a prior among the tokens to fit on. No more can then be added."""
+        assert self.moments
+        self._settled = self.moments.blend(prior), self.held_out
+
+    def _keep(self, parts: list[tuple[Tensor, Tensor]]) -> None:
         """Add tokens to the sample. Those whose positions hash lowest stay in it."""
         hashes, rows = map(torch.cat, zip(*([self.kept] if self.kept else []), *parts, strict=True))
         lowest = hashes.argsort(stable=True)[: self.keeps]
         self.kept = hashes[lowest], rows.index_select(0, lowest.to(rows.device, non_blocking=True))
 
-    def _samples_kept_out(self, x: torch.Tensor) -> torch.Tensor:
+    def _samples_kept_out(self, x: Tensor) -> Tensor:
         """Return a mask of every eighth sample's tokens. Until one comes, long samples lend some of their runs."""
         count, length = (len(x), x.shape[1:-1].numel()) if x.ndim > 1 else (1, 1)
         numbers = torch.arange(self.samples, self.samples + count)[:, None]
@@ -61,10 +84,10 @@ class InputStats:
         return (lent | (numbers % _HELD_OUT == _HELD_OUT - 2)).flatten()
 
     def pool(self, ranks: Communicator, device: torch.device) -> None:
-        """Take in what the other ranks have seen."""
+        """Take in what the other ranks have seen. No more can then be added."""
         if ranks.size == 1:
             return
-        self.moments, self.held_out = (_pooled(part, ranks, device) for part in (self.moments, self.held_out))
+        self._settled = _pooled(self.moments, ranks, device), _pooled(self.held_out, ranks, device)
         peaks = [part for part in ranks.gather(None if self.peaks is None else self.peaks.cpu()) if part is not None]
         self.peaks = torch.stack(peaks).amax(0).to(device) if peaks else None
         if self.keeps:
@@ -73,56 +96,42 @@ class InputStats:
                 self._keep([(hashes, rows.to(device)) for hashes, rows in filter(None, parts)])
 
 
-def runs_kept_out(tokens: int) -> torch.Tensor:
+def runs_kept_out(tokens: int) -> Tensor:
     """Return a mask of the tokens of a batch that are held out. For some batches of under 32 it is all false."""
     return torch.arange(tokens) * _RUNS // tokens % _HELD_OUT == _HELD_OUT - 2
 
 
-def _chosen(
-    mask: torch.Tensor, rows: torch.Tensor, source: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Select the masked rows. The mask is on the CPU, so that a GPU is not waited for."""
-    picks = mask.nonzero()[:, 0].to(rows.device, non_blocking=True)
-    return rows.index_select(0, picks), None if source is None else source.index_select(0, picks)
+def _places(mask: Tensor, rows: Tensor) -> Tensor:
+    """Return the places of the masked rows. The mask is on the CPU, so that a GPU is not waited for."""
+    return mask.nonzero()[:, 0].to(rows.device, non_blocking=True)
 
 
-def _with_massive(
-    held: torch.Tensor, held_source: torch.Tensor | None, rows: torch.Tensor, source: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Add the batch's massive tokens to those held out, at their usual weight.
+def _chosen(parts: Sequence[Any], places: Tensor, factors: Tensor | None = None) -> list[Any]:
+    """Select the same rows of each part that is not None, and multiply them by any `factors`."""
+    chosen = [part if part is None else part.index_select(0, places) for part in parts]
+    return [part if part is None or factors is None else part.mul_(factors.to(part.dtype)) for part in chosen]
+
+
+def _with_massive(held: Tensor, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Add the places of the batch's massive tokens to those `held` out, and return the factor for each.
 
     A few tokens, mostly a sample's first, can be hundreds of times as long as the rest, and are alike in all text. A
     fit serves them first, and no run that is held out has one, so the check would miss its main gain.
     """
     if not len(held) or len(rows) < _MASSIVE_AMONG:
-        return held, held_source
+        return held, None
     lengths = torch.linalg.vector_norm(rows, dim=1).float()
-    longest, picks = lengths.topk(len(rows) // _MASSIVE_AMONG)
-    emphasis = ((longest > _MASSIVE * lengths.median()) * _HELD_OUT**-0.5)[:, None]
-
-    def joined(part: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-        return torch.cat([part, whole.index_select(0, picks) * emphasis.to(whole.dtype)])
-
-    return joined(held, rows), None if held_source is None or source is None else joined(held_source, source)
-
-
-def _plus(total: Moments | None, rows: torch.Tensor, source: torch.Tensor | None, diagonal: bool = False) -> Moments:
-    return Moments.of(rows, source, diagonal) if total is None else total.absorb(rows, source)
+    longest, places = lengths.topk(len(rows) // _MASSIVE_AMONG)
+    usual_weight = (longest > _MASSIVE * lengths.median()) * _HELD_OUT**-0.5
+    return torch.cat([held, places]), torch.cat([lengths.new_ones(len(held)), usual_weight])[:, None]
 
 
 def _pooled(local: Moments | None, ranks: Communicator, device: torch.device) -> Moments | None:
-    summary = local and (local.tokens, tuple(local.second.shape), local.drift is not None)
-    if not (sizes := [size for size in ranks.gather(summary) if size]):
-        return None
-    tokens, square = sum(size[0] for size in sizes), sizes[0][1]
-
-    def mean(field: str, *shape: int) -> torch.Tensor:
-        if local is None or (values := getattr(local, field)) is None:
-            total = torch.zeros(shape, device=device)
-        else:
-            total = values.mul_(local.tokens / (tokens or 1))
-        ranks.reduce(total)
-        return total
-
-    drift = mean("drift", *square) if any(size[2] for size in sizes) else None
-    return Moments(tokens, mean("second", *square), mean("mean_abs", square[0]), drift)
+    means = {name: value for name, value in vars(local).items() if isinstance(value, Tensor)} if local else {}
+    share = local.tokens if local else 0
+    parts = ranks.gather((share, {name: tuple(mean.shape) for name, mean in means.items()}))
+    tokens, shapes = sum(count for count, _ in parts), dict(item for _, part in parts for item in part.items())
+    for name, shape in shapes.items():
+        means[name] = means[name].mul_(share / (tokens or 1)) if name in means else torch.zeros(shape, device=device)
+        ranks.reduce(means[name])
+    return Moments(tokens, **means) if shapes else None
