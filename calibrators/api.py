@@ -11,6 +11,7 @@ from calibrators.formats import Scheme, get_scheme
 from calibrators.formats.scheme import Quantized
 from calibrators.kernels.magnitude import largest_magnitude
 from calibrators.numerics import FLOATS
+from calibrators.products import products_of
 from calibrators.registry import AWQ, CALIBRATORS, SMOOTH, get_chain
 from calibrators.solvers import awq, smooth
 from calibrators.solvers.calibrator import Calibrator
@@ -22,6 +23,7 @@ _LARGEST_WEIGHT = 2.0**120
 _AMAX_SLACK = 0.99
 
 
+@products_of()
 def encode(
     weight: Tensor,
     *,

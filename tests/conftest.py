@@ -21,6 +21,8 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 SMALL = ("calib.samples=5", "calib.seq_len=32", "eval=none")
 NO_STATE = ("export.state=false", "export.summary=false")
 
+# Tests expect the same arithmetic on every machine, so a processor's faster routes are left to test_products.py.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE")
 transformers.logging.disable_progress_bar()
 # Hypothesis times examples and their drawing, and would fail a test for the load on the machine.
 settings.register_profile("timeless", deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow])

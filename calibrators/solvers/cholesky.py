@@ -48,7 +48,6 @@ class Cholesky:
         """Turn `right`, `[in, any]`, into (RRᵀ)⁻¹·right in place."""
         self.half_solve(right)
         for span, inverse in self.panels:
-            right[span] = inverse.T @ right[span].addmm_(
-                self.upper[: span.start, span].T, right[: span.start], alpha=-1
-            )
+            right[span].addmm_(self.upper[: span.start, span].T, right[: span.start], alpha=-1)
+            right[span] = inverse.T @ right[span]
         return right

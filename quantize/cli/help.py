@@ -64,7 +64,7 @@ Keys
 {devices}
   context            with hardware: the longest sequence to be served (default: the model's, up to 32,768)
   device             auto, cpu or cuda
-  compute_dtype      of calibration's forward passes: float32, tf32 or bfloat16 (default: bfloat16 on a GPU)
+  compute_dtype      of calibration's forward passes: float32, tf32 or bfloat16 (default: the fastest here)
   memory_limit       for activations, which spill to disk beyond it (default: half of what is free)
   keep_source        false fetches a hub model shard by shard, and releases each
   shard_size, seed, trust_remote_code

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from calibrators.products import products_of
 from quantize.config.settings import Settings
 from quantize.engine.ranks import Communicator, join, unseen_ranks
 from quantize.engine.record import Record
@@ -68,6 +69,7 @@ class _Written(NamedTuple):
     warnings: list[str]
 
 
+@products_of()
 def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool = False) -> Run:
     """Make the run, or reuse it. Under a launcher every rank calls this, and they work together."""
     ranks = join(pick_device(settings.device))

@@ -1,11 +1,11 @@
 """Keeps what one run of a layer has computed, so that the next run on the same batch need not compute it again.
 
-The unit of reuse is a *part* of the layer, such as its attention or its MLP. A part that has run gives its output again.
+What is reused is a *part* of the layer, such as its attention or its MLP. A part that has run gives its output again.
 Most parts end in a matrix whose output is their own. One that was stopped at that matrix goes on from its input.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ class Reuse:
         """With `spills`, small values are offloaded when memory is short. Otherwise they are dropped."""
         self.within, self.spills = {part: set(part.modules()) for part in parts}, spills
         self.endings: dict[tuple[int, nn.Module], _Ending] = {}  # by batch and part; both streams end alike
-        self._store, self._stored = store, dict[tuple[Any, ...], None]()
+        self._store, self._stored = store, set[tuple[Any, ...]]()
 
     def get(self, entry: tuple[Any, ...]) -> Any:
         """Return a kept value, or None. An entry starts with its pass."""
@@ -45,7 +45,7 @@ class Reuse:
 
     def put(self, entry: tuple[Any, ...], value: Any, is_small: bool) -> None:
         if self.spills and is_small:
-            self._stored[entry] = None
+            self._stored.add(entry)
             self._store.put(entry, tree_map_only(Tensor, Tensor.detach, value))
         else:
             self._store.cache(entry, value)
@@ -58,16 +58,14 @@ class Reuse:
         return None
 
     def forget(self, which: Callable[[Pass], bool]) -> None:
-        self._drop(lambda entry: which(entry[0]))
+        self._store.clear_cache(lambda entry: which(entry[0]))
+        for entry in [entry for entry in self._stored if which(entry[0])]:
+            self.drop(entry)
 
-    def drop(self, entry: Hashable) -> None:
-        self._drop(lambda other: other == entry)
-
-    def _drop(self, which: Callable[[Any], bool]) -> None:
-        self._store.clear_cache(which)
-        for entry in list(filter(which, self._stored)):
-            self._store.drop(entry)
-            del self._stored[entry]
+    def drop(self, entry: tuple[Any, ...]) -> None:
+        self._stored.discard(entry)
+        self._store.drop(entry)
+        self._store.cache(entry, None)
 
 
 class ReuseInRun:

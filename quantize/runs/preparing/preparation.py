@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from pydantic import ByteSize
 
+from calibrators.products import fastest_dtype
 from quantize import data
 from quantize.config.settings import Settings
 from quantize.engine.compute import CPU, Compute
@@ -187,4 +188,4 @@ def rehearse(settings: Settings) -> Job:
 def _compute_dtype(name: str, device: torch.device) -> str:
     if name == "tf32" and device.type != "cuda":
         raise QuantizeError("compute_dtype=tf32 is a mode of NVIDIA GPUs, and this run is on the CPU. Use float32.")
-    return name if name != "auto" else "bfloat16" if device.type == "cuda" else "float32"
+    return name if name != "auto" else str(fastest_dtype(device)).removeprefix("torch.")

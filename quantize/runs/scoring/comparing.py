@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from calibrators.products import products_of
 from quantize import data
 from quantize.config.settings import ScoringSettings
 from quantize.data.sampling.answers import scored_tokens
@@ -32,6 +33,7 @@ from quantize.source.weights import Weights
 YES, NO, TOO_FEW, ANOTHER_MODEL = "yes", "no", "too few tokens", "another model"
 
 
+@products_of()
 def score_together(paths: Sequence[str], settings: ScoringSettings) -> Json:
     """Score the checkpoints with one pass through the source. Nothing is written into them or their runs."""
     _check_settings(settings)

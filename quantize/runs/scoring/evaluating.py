@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from calibrators.products import products_of
 from quantize import data
 from quantize.config.settings import ScoringSettings
 from quantize.engine.ranks import Communicator, join
@@ -45,6 +46,7 @@ def evaluate(path: str, settings: ScoringSettings) -> Scoring:
         return ranks.from_main(lambda: _save(files, manifest, *scored))
 
 
+@products_of()
 def rescore(path: str, settings: ScoringSettings, ranks: Communicator) -> tuple[Scoring, Json, Files | None]:
     """Return what `Scorer.run` does, and the source's files, or None if the manifest records another source."""
     checkpoint = open_checkpoint(path)

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from calibrators.products import products_of
 from quantize import data
 from quantize.config.settings import ScoringSettings
 from quantize.data.prompts import typed_prompt
@@ -18,6 +19,7 @@ from quantize.runs.workspace.machine import has_room_to_decode, pick_device, req
 from quantize.source.heads import require_next_token_head
 
 
+@products_of()
 def generate(path: str, text: str, settings: ScoringSettings, max_tokens: int) -> Json:
     """Return both answers, or the checkpoint's alone if nothing names its source. Nothing is written."""
     if not text.strip():
