@@ -1,7 +1,8 @@
-"""A Cholesky factor in panels, so that factoring and solving are nearly all matrix products.
+"""A Cholesky factor with the inverses of its diagonal panels. A whole inverse would cost three times as much.
 
-LAPACK's routines run at a third to two thirds of the rate of a product, and do not take the route that
-`calibrators.products` chooses. Only the diagonal panels are inverted: a whole inverse would cost three times as much.
+On a CPU, factoring and solving go panel by panel, as matrix products: LAPACK's routines reach a third to two thirds of
+a product's rate, and do not take the route that `calibrators.products` chooses. A GPU pays by the launch, and uses its
+own routines.
 """
 
 from dataclasses import dataclass
@@ -14,40 +15,58 @@ from torch import Tensor
 class Cholesky:
     """Holds R, upper triangular, with RRᵀ the matrix that was factored."""
 
-    upper: Tensor  # R above its diagonal panels. The rest is left over, and never read
+    upper: Tensor  # R. On a CPU only what lies above the diagonal panels is R's
     panels: list[tuple[slice, Tensor]]  # each one's span, and the inverse of R's diagonal block there
 
     @staticmethod
     def of(matrix: Tensor, width: int) -> "Cholesky":
-        """Factor a symmetric matrix in its own memory. If it is not positive definite, the panels hold NaN."""
+        """Factor a symmetric matrix, and use it up. If it is not positive definite, `has_failed` says so."""
+        spans = [slice(start, start + width) for start in range(0, len(matrix), width)]
+        if not matrix.is_cpu:
+            matrix.copy_(_upper_factor(matrix))
+            blocks = [matrix[span, span] for span in spans]
+            whole = len(matrix) // width
+            inverses = [*(_inverse(torch.stack(blocks[:whole])) if whole else ()), *map(_inverse, blocks[whole:])]
+            return Cholesky(matrix, list(zip(spans, inverses, strict=True)))
         panels = []
-        for start in reversed(range(0, len(matrix), width)):
-            span, later = slice(start, start + width), slice(start + width, None)
+        for span in reversed(spans):
+            later = slice(span.stop, None)
             matrix[: span.stop, span].addmm_(matrix[: span.stop, later], matrix[span, later].T, alpha=-1)
-            # With its rows and columns reversed, a lower factor is the upper one that is wanted.
-            lower, failed = torch.linalg.cholesky_ex(matrix[span, span].flip(0, 1))
-            identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
-            inverse = torch.linalg.solve_triangular(lower, identity, upper=False).flip(0, 1)
-            inverse = inverse.masked_fill_(failed != 0, torch.nan).contiguous()
-            matrix[:start, span] = matrix[:start, span] @ inverse.T
-            panels.append((span, inverse))
+            panels.append((span, inverse := _inverse(_upper_factor(matrix[span, span]))))
+            matrix[: span.start, span] = matrix[: span.start, span] @ inverse.T
         return Cholesky(matrix, panels[::-1])
 
     @property
     def has_failed(self) -> bool:
-        """A failure spreads to every panel that is factored after it, and the first is factored last."""
+        """A failure leaves NaN, which spreads to the first panel, since that is factored last."""
         return not self.panels[0][1].isfinite().all()
 
     def half_solve(self, right: Tensor) -> Tensor:
-        """Turn `right`, `[in, any]`, into R⁻¹·right in place."""
+        """Return R⁻¹·right for `right`, `[in, any]`, which is used up."""
+        if not right.is_cpu:
+            return torch.linalg.solve_triangular(self.upper, right, upper=True).contiguous()
         for span, inverse in reversed(self.panels):
-            right[span] = inverse @ right[span].addmm_(self.upper[span, span.stop :], right[span.stop :], alpha=-1)
+            right[span].addmm_(self.upper[span, span.stop :], right[span.stop :], alpha=-1)
+            right[span] = inverse @ right[span]
         return right
 
     def solve(self, right: Tensor) -> Tensor:
-        """Turn `right`, `[in, any]`, into (RRᵀ)⁻¹·right in place."""
-        self.half_solve(right)
+        """Return (RRᵀ)⁻¹·right for `right`, `[in, any]`, which is used up."""
+        right = self.half_solve(right)
+        if not right.is_cpu:
+            return torch.linalg.solve_triangular(self.upper.T, right, upper=False).contiguous()
         for span, inverse in self.panels:
             right[span].addmm_(self.upper[: span.start, span].T, right[: span.start], alpha=-1)
             right[span] = inverse.T @ right[span]
         return right
+
+
+def _upper_factor(matrix: Tensor) -> Tensor:
+    """With its rows and columns reversed, a lower factor is the upper one that is wanted."""
+    lower, failed = torch.linalg.cholesky_ex(matrix.flip(0, 1))
+    return lower.flip(0, 1).masked_fill_(failed != 0, torch.nan)
+
+
+def _inverse(upper: Tensor) -> Tensor:
+    identity = torch.eye(upper.shape[-1], device=upper.device)
+    return torch.linalg.solve_triangular(upper, identity, upper=True).contiguous()

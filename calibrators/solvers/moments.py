@@ -89,7 +89,7 @@ class Moments:
     def damped(self, order: Tensor, scale: float, damping: float, own_damping: float) -> Tensor:
         """Return a copy of the second moments in that order, divided by `scale`, with the diagonal raised."""
         hessian = torch.empty_like(self.second)
-        for span in _panels(hessian):
+        for span in _panels(hessian) if hessian.is_cpu else [slice(None)]:
             rows = self.second.index_select(0, order[span])
             torch.gather(rows, 1, order.expand_as(rows), out=hessian[span]).div_(scale)
         hessian.diagonal().mul_(1 + own_damping).add_(damping)

@@ -1,6 +1,8 @@
 """What a run holds, spills and sends, counted on one rank. test_ranks.py counts what ranks share."""
 
+from collections import Counter
 from contextvars import ContextVar
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch
 import quantize
 from calibrators import numerics
 from calibrators.solvers.gptq import Gptq
+from calibrators.solvers.moments import MomentSums
 from quantize import QuantizeError
 from quantize.engine.passes.dispatch import TokenDispatch
 from quantize.formats.sources import open_source
@@ -32,16 +35,43 @@ def gpu(monkeypatch):
 
 @pytest.mark.parametrize(
     ("family", "calibrator", "copies"),
-    [("llama", "max", 1), ("llama", "gptq", 2), ("granitemoe", "mse", 4), ("granitemoe", "gptq", 8)],
+    # `gptq` keeps the source's outputs of attention and of the MLP, and its own input and output of attention.
+    [("llama", "max", 1), ("llama", "gptq", 2 + 4), ("granitemoe", "mse", 4), ("granitemoe", "gptq", 8 + 3)],
 )
 def test_a_layer_spills_one_copy_for_each_stream_and_four_in_an_moe(model, run, family, calibrator, copies):
     options = (*DATA, "memory_limit=0", f"recipe.calibrator={calibrator}")
-    one, two = (run("nvfp4", model(family, num_hidden_layers=layers), *options) for layers in (1, 2))
+    one, two = (run("nvfp4", model(family, num_hidden_layers=n, intermediate_size=272), *options) for n in (1, 2))
     assert two.metrics["spilled_bytes"] - one.metrics["spilled_bytes"] == copies * copy_bytes(two)
 
 
+@pytest.mark.parametrize("chain", ["gptq", "descent"])
+@pytest.mark.parametrize(("limit", "gate_and_up"), [("1GB", 2), ("0", 3)])
+def test_each_stream_runs_each_matrix_once_and_gate_and_up_again_if_nothing_fits(model, run, chain, limit, gate_and_up):
+    """At Llama 70B's widths gate and up are 0.55 of a layer, so that is 2 passes, or 2.55."""
+    calls, source = Counter(), model("llama", num_hidden_layers=1, intermediate_size=272)
+
+    def counted(x, weight, bias=None):
+        calls[tuple(weight.shape)] += 0 if torch.is_grad_enabled() or x.is_meta else x.shape[:-1].numel()
+        return linear(x, weight, bias)
+
+    linear = torch.nn.functional.linear
+    with mock.patch("torch.nn.functional.linear", counted):
+        done = run("nvfp4_w4a16", source, *DATA, f"memory_limit={limit}", f"recipe.calibrator={chain}")
+    runs = {shape: calls[shape] / done.manifest["calibration"]["tokens"] for shape in ((128, 128), (64, 128), (272, 128), (128, 272))}
+    assert runs == {(128, 128): 2 * 2, (64, 128): 2 * 2, (272, 128): 2 * gate_and_up, (128, 272): 2}
+
+
+@pytest.mark.parametrize("known", ["source", "output"])
+def test_a_batch_is_one_accumulating_product_for_each_of_its_moments(known):
+    sums, x = MomentSums(), torch.ones(40, 96)
+    sums.add(x, **{known: x})
+    with Products() as products, Live(lambda tensor: tensor.shape == (96, 96) and tensor._base is None) as live:
+        sums.add(x, **{known: x})
+    assert len(products.seen) == 2 and live.peak == 1  # the sum that `addmm_` returns
+
+
 @pytest.mark.parametrize(
-    ("chain", "over", "most"), [("gptq", 4, 6), ("[awq,gptq]", 4, 6), ("descent", 7, 10), ("admm", 7, 10)]
+    ("chain", "over", "most"), [("gptq", 2, 3), ("[awq,gptq]", 2, 5), ("descent", 4, 5), ("admm", 4, 8)]
 )
 def test_only_so_many_matrices_of_the_widest_inputs_moments_are_held(model, run, chain, over, most):
     source = model("llama", num_hidden_layers=1, intermediate_size=272)
