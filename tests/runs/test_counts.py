@@ -12,6 +12,7 @@ from calibrators import numerics
 from calibrators.solvers.gptq import Gptq
 from calibrators.solvers.moments import MomentSums
 from quantize import QuantizeError
+from quantize.engine.layers import probing
 from quantize.engine.passes.dispatch import TokenDispatch
 from quantize.formats.sources import open_source
 from tests import tiny
@@ -51,11 +52,12 @@ def test_each_stream_runs_each_matrix_once_and_gate_and_up_again_if_nothing_fits
     calls, source = Counter(), model("llama", num_hidden_layers=1, intermediate_size=272)
 
     def counted(x, weight, bias=None):
-        calls[tuple(weight.shape)] += 0 if torch.is_grad_enabled() or x.is_meta else x.shape[:-1].numel()
+        calls[tuple(weight.shape)] += 0 if x.is_meta else x.shape[:-1].numel()
         return linear(x, weight, bias)
 
     linear = torch.nn.functional.linear
-    with mock.patch("torch.nn.functional.linear", counted):
+    # The gradients of attention take a fixed number of tokens, however many there are.
+    with mock.patch("torch.nn.functional.linear", counted), mock.patch.object(probing, "gradients", lambda *_: {}):
         done = run("nvfp4_w4a16", source, *DATA, f"memory_limit={limit}", f"recipe.calibrator={chain}")
     runs = {shape: calls[shape] / done.manifest["calibration"]["tokens"] for shape in ((128, 128), (64, 128), (272, 128), (128, 272))}
     assert runs == {(128, 128): 2 * 2, (64, 128): 2 * 2, (272, 128): 2 * gate_and_up, (128, 272): 2}
@@ -67,7 +69,7 @@ def test_a_batch_is_one_accumulating_product_for_each_of_its_moments(known):
     sums.add(x, **{known: x})
     with Products() as products, Live(lambda tensor: tensor.shape == (96, 96) and tensor._base is None) as live:
         sums.add(x, **{known: x})
-    assert len(products.seen) == 2 and live.peak == 1  # the sum that `addmm_` returns
+    assert len(products.seen) == 2 and live.peak == 2  # the sums themselves
 
 
 @pytest.mark.parametrize(
@@ -100,8 +102,11 @@ def test_beside_a_gpu_nothing_goes_to_the_disk_while_the_host_has_room(model, ru
     assert on_host.manifest["files"] == on_disk.manifest["files"]
 
 
-def test_a_layer_of_512_experts_is_solved_in_under_100000_launches(model, run, gpu, monkeypatch):
-    """Experts of 8192 x 2048. Their sides are a sixteenth here, as are those of the pieces that they are cut into."""
+def test_a_layer_of_512_experts_is_solved_in_under_150000_launches(model, run, gpu, monkeypatch):
+    """Experts of 8192 x 2048. Their sides are a sixteenth here, as are those of the pieces that they are cut into.
+
+    A panel takes five launches, which is three more than with the Hessian's inverse, and spares computing that.
+    """
 
     def encode(*arguments):
         with launches:
@@ -115,7 +120,7 @@ def test_a_layer_of_512_experts_is_solved_in_under_100000_launches(model, run, g
     source = model("granitemoe", num_hidden_layers=1, hidden_size=512, intermediate_size=128, num_local_experts=2)
     done = run("nvfp4_moe", source, *DATA, "device=cuda", "recipe.calibrator=gptq")
     assert not any("few" in module.get("fallback", "") for module in done.manifest["modules"].values())
-    assert 512 * (16 + 4) < 512 * launches.count / 2 < 100_000
+    assert 512 * (16 + 4) < 512 * launches.count / 2 < 150_000
 
 
 def test_best_mixes_no_devices(model, run, gpu):
