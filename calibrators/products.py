@@ -54,5 +54,5 @@ def products_of(dtype: torch.dtype = torch.float32) -> Iterator[None]:
     """
     is_short = dtype == torch.bfloat16  # TF32 and AMX hold such values exactly
     on_cpu = "bf16" if prefers_onednn() or (is_short and _has("amx_bf16")) else "ieee"
-    with tf32(is_short), _precision(torch.backends.mkldnn.matmul, on_cpu):
+    with tf32(is_short), _precision(torch.backends.mkldnn.matmul, on_cpu):  # type: ignore[attr-defined]
         yield

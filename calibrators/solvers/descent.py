@@ -15,9 +15,9 @@ from torch import Tensor
 
 from calibrators.formats import Scheme
 from calibrators.formats.scheme import Quantized
-from calibrators.formats.search import Search, Tensors, select
+from calibrators.formats.search import Search, Tensors
 from calibrators.solvers.cholesky import Cholesky
-from calibrators.solvers.feedback import panel_width, round_block
+from calibrators.solvers.feedback import improve_panel, panel_width
 from calibrators.solvers.gptq import CORRECTION, Gptq, Solver, shared, solve
 from calibrators.solvers.moments import Guided, Moments, diagonal_blocks, row_sample
 
@@ -99,24 +99,13 @@ class Descent(Gptq):
     def improve(self, columns: Tensor, scales: Tensor, target: Tensor, search: Search, factors: Factors) -> None:
         """Round each block again with the others fixed, and keep that in the rows where it is better. In place."""
         miss, size, (inverses, uppers) = columns - target, search.size, factors.blocks
-        places = factors.solver.places(size).split(1)
-        for panel, _ in factors.solver.factor.panels:
-            slopes = factors.hessian[panel] @ miss  # each block then adds what the panel's earlier ones have changed
-            changes = torch.empty_like(slopes)
-            for first in range(0, len(slopes), size):
-                block = (panel.start + first) // size
-                span, earlier = slice(block * size, (block + 1) * size), slice(panel.start, block * size)
-                slope = slopes[first : first + size].addmm_(factors.hessian[span, earlier], changes[:first])
-                excess = inverses[block] @ slope
-                free = columns[span] - excess
-                candidates = search.candidates(free.T[:, None], (slice(None), places[block]))[:, :, 0]
-                best, again, errors = round_block(free, uppers[block], *search.grids(candidates), search.element)
-                is_better = errors.square().sum(0) < (slope * excess).sum(0)
-                better = torch.where(is_better, again, columns[span])
-                torch.sub(better, columns[span], out=changes[first : first + size])
-                columns[span] = better
-                scales[block] = select(torch.stack((scales[block], select(candidates, best))), is_better.long())
-            miss[panel] += changes
+        hessian, places = factors.hessian, factors.solver.places(size)
+        for span, _ in factors.solver.factor.panels:
+            blocks = slice(span.start // size, span.stop // size)
+            slopes, own = hessian[span] @ miss, (inverses[blocks], uppers[blocks])
+            miss[span] += improve_panel(
+                columns[span], scales[blocks], slopes, hessian[span, span], own, search, places[blocks]
+            )
 
 
 def correction_operations(rows: int, width: int) -> float:

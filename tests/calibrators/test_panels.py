@@ -3,7 +3,6 @@
 from functools import cache
 
 import pytest
-import torch
 
 from calibrators.formats import get_scheme
 from calibrators.kernels import gpu

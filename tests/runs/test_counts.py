@@ -59,7 +59,10 @@ def test_each_stream_runs_each_matrix_once_and_gate_and_up_again_if_nothing_fits
     # The gradients of attention take a fixed number of tokens, however many there are.
     with mock.patch("torch.nn.functional.linear", counted), mock.patch.object(probing, "gradients", lambda *_: {}):
         done = run("nvfp4_w4a16", source, *DATA, f"memory_limit={limit}", f"recipe.calibrator={chain}")
-    runs = {shape: calls[shape] / done.manifest["calibration"]["tokens"] for shape in ((128, 128), (64, 128), (272, 128), (128, 272))}
+    runs = {
+        shape: calls[shape] / done.manifest["calibration"]["tokens"]
+        for shape in ((128, 128), (64, 128), (272, 128), (128, 272))
+    }
     assert runs == {(128, 128): 2 * 2, (64, 128): 2 * 2, (272, 128): 2 * gate_and_up, (128, 272): 2}
 
 

@@ -168,29 +168,24 @@ class DualStreamLayer(SingleStreamLayer):
         for key in self._quantized.keys if keys is None else keys:
             ours = self._quantized.run(key, self._unfitted)
             if isinstance(ours, Stopped) and ours.module in modules:
-                x, matrix = ours.arguments[0], self._matrix_of[ours.module]
-                theirs, by_output = Pass(Stream.SOURCE, key.batch), self._is_fitted_to_output(group)
-                output = self._runner.reuse.last_output(theirs, ours.module) if by_output else None
-                if output is not None and output.shape[:-1] == x.shape[:-1] and self._has_same_tokens(key, matrix, x):
-                    output = output if ours.module.bias is None else output - ours.module.bias
-                    yield self._with_output(matrix, x, output)
-                    continue
-                exact = self._source_input(theirs, ours.module, x) if self._has_same_tokens(key, matrix, x) else None
-                if exact is None:
-                    for member in group:
-                        self.skip(member, "drift", NO_DRIFT)
-                    exact = x
-                if by_output:
-                    yield self._with_output(matrix, x, F.linear(exact, ours.module.weight.to(exact.dtype)))
-                else:
-                    yield InputBatch(self._served(matrix, x), exact)
+                yield self._beside_source(group, key, ours.module, ours.arguments[0])
 
-    def _is_fitted_to_output(self, group: Group) -> bool:
-        """Tell whether the source's output stands for its input. It is no wider, and usually kept already."""
-        rows, width = group[0].shape
-        return len(group) == 1 and rows <= width and type(self._modules_of(group)[0]) is nn.Linear
-
-    def _with_output(self, matrix: Matrix, x: Tensor, output: Tensor) -> InputBatch:
+    def _beside_source(self, group: Group, key: Pass, module: Any, x: Tensor) -> InputBatch:
+        """Pair a module's input with the source's, or with the source's output if that is no wider and may be kept."""
+        matrix, theirs = self._matrix_of[module], Pass(Stream.SOURCE, key.batch)
+        by_output = len(group) == 1 and matrix.shape[0] <= matrix.shape[1] and type(module) is nn.Linear
+        has_same_tokens = self._has_same_tokens(key, matrix, x)
+        output = self._runner.reuse.last_output(theirs, module) if by_output and has_same_tokens else None
+        if output is not None and output.shape[:-1] == x.shape[:-1]:
+            output = output if module.bias is None else output - module.bias
+        else:
+            if (exact := self._source_input(theirs, module, x) if has_same_tokens else None) is None:
+                exact = x
+                for member in group:
+                    self.skip(member, "drift", NO_DRIFT)
+            if not by_output:
+                return InputBatch(self._served(matrix, x), exact)
+            output = F.linear(exact, module.weight.to(exact.dtype))
         factors = self.rescaling.rows.get(matrix.name)
         return InputBatch(self._served(matrix, x), output=output if factors is None else output / factors)
 

@@ -92,7 +92,7 @@ class ReuseInRun:
         within = (module for modules in self._reuse.within.values() for module in modules)
         matrices = {*(module for module in within if isinstance(module, nn.Linear)), *self._stand_ins}
         inner = {matrix: partial(self._matrix, matrix, replaced.get(matrix, matrix.forward)) for matrix in matrices}
-        known = {**replaced, **inner}
+        known: dict[nn.Module, Forward] = {**replaced, **inner}
         return inner | {part: partial(self._part, part, known.get(part, part.forward)) for part in self._reuse.within}
 
     def keep(self, stop: nn.Module | None = None, arguments: tuple[Any, ...] = ()) -> None:

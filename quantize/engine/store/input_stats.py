@@ -47,7 +47,7 @@ class InputStats:
         """Add inputs `[samples, ..., in]`, with the same tokens' inputs or outputs in the source, if those differ."""
         assert not self._settled
         rows = x.reshape(-1, x.shape[-1])
-        parts = [rows, *(part if part is None else part.reshape(-1, part.shape[-1]) for part in (source, output))]
+        parts: list[Any] = [part if part is None else part.reshape(-1, part.shape[-1]) for part in (x, source, output)]
         fitted, held_out = self._sums
         # A forward pass may have autocast on.
         with torch.autocast(rows.device.type, enabled=False), products_of(rows.dtype):
