@@ -3,6 +3,7 @@
 from functools import cache
 
 import pytest
+import torch
 
 from calibrators.formats import get_scheme
 from calibrators.kernels import gpu
@@ -67,6 +68,11 @@ def test_gptq_launches_under_a_tenth_of_a_kernel_for_each_column(monkeypatch, na
 )
 def test_admm_adds_only_passes_over_the_whole_matrix(monkeypatch, name, most):
     assert launches_a_column(monkeypatch, get_scheme(name), Admm()) < most
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "int", "q4_k", "iq4_xs"])
+def test_the_pass_of_descent_that_few_tokens_get_goes_by_panels_too(monkeypatch, name):
+    assert launches_a_column(monkeypatch, get_scheme(name), Admm(), tokens=WIDTH // 2) < 0.1
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "q4_k"])
