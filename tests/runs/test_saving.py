@@ -1,16 +1,22 @@
 """Activations are saved when the clock says so, by a thread, and a run resumes from the latest save."""
 
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
 
 from quantize.engine import loop
+from quantize.engine.ranks import ALONE
+from quantize.engine.record import Record
 from quantize.engine.store import checkpoint, schedule
 from quantize.engine.store.activations import ActivationStore
 from quantize.engine.store.checkpoint import ActivationCheckpoint
-from quantize.jsonfile import file_sha256
+from quantize.engine.store.journal import Journal
+from quantize.engine.store.observers import Observers
+from quantize.formats.staging import StagingWriter
+from quantize.jsonfile import file_sha256, read_sealed
 from tests.conftest import NO_STATE
 from tests.runs.test_resume import stopped  # noqa: F401
 
@@ -77,6 +83,22 @@ def test_layers_after_the_latest_save_are_redone_to_the_same_bytes(model, stoppe
     done, whole = again().manifest, again(out="whole").manifest
     assert done["resumed_layers"] == 2
     assert all(done[key] == whole[key] for key in ("files", "modules", "kv_amax", "warnings"))
+
+
+def test_a_save_does_not_count_while_a_pass_that_left_its_layer_out_is_unsaved(tmp_path, clock):
+    """Text leaves out a cross-attention layer. Resuming there would take it through finished layers again."""
+    writer = StagingWriter(None, tmp_path)
+    with closing(Journal(tmp_path, writer, Observers(ALONE), Record(), ALONE)) as journal:
+        saving = journal.checkpoint
+        for layer, (seconds, passes) in enumerate([(1, ["text", "image"]), (60, ["image"]), (1, ["text", "image"])]):
+            clock.now += seconds
+            with journal.committing(layer):
+                journal.before_outputs(is_last=False)
+                saving.behind.update(passes)
+                for name in passes if saving.is_wanted else ():
+                    saving.save(name, layer, torch.ones(1), ActivationStore())
+                    saving.mark(name, layer, ())
+    assert [read_sealed(path)["layers"] for path in tmp_path.glob("step-*/0.json")] == [[0, 1, 2]]
 
 
 def test_what_is_saved_is_the_output_before_the_model_changes_it(tmp_path, monkeypatch):
