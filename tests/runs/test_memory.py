@@ -62,7 +62,7 @@ def test_ten_times_the_layers_hold_no_more_of_what_is_read(chain, model, run, mo
 
     sources = [model("granitemoe", num_hidden_layers=layers) for layers in (2, 20)]
     monkeypatch.setattr(Stored, "read", counted)
-    for module in ("engine.model.ahead", "source.hashing"):
+    for module in ("engine.model.ahead", "source.watch"):
         monkeypatch.setattr(f"quantize.{module}.ThreadPoolExecutor", lambda _: AtOnce())
     for source in sources:
         held.update(dict.fromkeys(held, 0))

@@ -72,8 +72,10 @@ class ActivationCheckpoint:
 
     def flusher(self) -> Callable[[], dict[str, str]]:
         """Return a function, for any thread, that waits until the files of `marks` are safe and gives their hashes."""
-        hashes = {_file(name, depth): self._hashes.get(name) for name, (depth, _) in self._marks.items()}
-        return lambda: {file: flushed(self.folder / file, sha and sha.result()) for file, sha in sorted(hashes.items())}
+        hashes = {_file(name, depth): self._hashes.get(name) for name, (depth, _) in sorted(self._marks.items())}
+        return lambda: {
+            file: flushed(self.folder / file, sha.result() if sha else None) for file, sha in hashes.items()
+        }
 
     def seal(self, record: str) -> None:
         """Finish the files, and write their positions and hashes into the file `record` beside them."""
