@@ -123,6 +123,13 @@ def test_no_weight_or_batch_is_copied_while_the_gpu_waits(model, run, gpu, monke
     assert done.manifest["files"] == run("nvfp4", model(family), *options).manifest["files"]
 
 
+@pytest.mark.parametrize("calibrator", ["max", "gptq"])
+def test_a_weight_that_is_loaded_as_it_is_stored_crosses_to_the_gpu_once(model, run, gpu, calibrator):
+    source = model("llama", torch.float32, num_hidden_layers=1, intermediate_size=272)
+    run("nvfp4", source, *DATA, f"recipe.calibrator={calibrator}")
+    assert sum(copy.to_gpu and copy.nbytes == 4 * 272 * WIDTH for copy in gpu.copies) == 3  # gate, up and down
+
+
 @pytest.mark.parametrize("copies", [1, 2])
 def test_the_experts_sums_are_float32_and_the_last_to_leave_the_gpu(model, run, gpu, monkeypatch, copies):
     """A limit of one copy of the activations holds only the sums. With two, the experts' tokens stay too."""

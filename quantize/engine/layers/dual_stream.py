@@ -156,7 +156,7 @@ class DualStreamLayer(SingleStreamLayer):
     def _dense_stage(self, group: Group) -> Iterator[Stage]:
         ranks, compute = self.run.ranks, self.run.compute
         probes = LayerProbes(partial(self._batches_with_errors, group), partial(self._gradients, group))
-        yield Stage([group], ranks, self.run.read, self._batches, is_sequential=True, probes=probes)
+        yield Stage([group], ranks, self._meta_model.read, self._batches, is_sequential=True, probes=probes)
         self._unfitted.difference_update(self._modules_of(group))
         for matrix in map(self._matrix_of.__getitem__, self._modules_of(group)):
             if not ranks.is_main:

@@ -146,7 +146,7 @@ class SingleStreamLayer(Layer):
         """Return a stage with all the groups that are left, except the experts that other ranks have had."""
         if self.block and self._source.dispatches:
             self._take(matrix for expert in self.block.experts for matrix in expert.values())
-        return Stage(list(self._pending.values()), self.run.ranks, self.run.read, self._source_batches)
+        return Stage(list(self._pending.values()), self.run.ranks, self._meta_model.read, self._source_batches)
 
     def _modules_of(self, group: Group) -> list[nn.Module]:
         return [module for module, matrix in self._matrix_of.items() if matrix.group == group[0].group]

@@ -132,6 +132,7 @@ class PausedForwards:
         for stream in Stream:
             keys = sorted(key for key in forwards if key.stream == stream)
             self._following.update(pairwise([*keys, *keys[:1]]))
+        store.turns = self._following
         self.waiting: dict[Pass, Call] = {}
         self.results: dict[Pass, Any] = {}
         for key, running in self._passes.items():

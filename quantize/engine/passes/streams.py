@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -112,9 +111,8 @@ class StreamInUnit:
         """Let the passes go on with the unit's outputs. The stream must be finished."""
         store = self._forwards.store
         self.dispatches.clear()
-        for key, following in zip_longest(self.keys, self.keys[1:]):
+        for key in self.keys:
             with store.borrow((key, Finished)) as finished:
-                store.prefetch((following, Finished))
                 self._forwards.answer(key, *finished)
                 store.drop((key, Finished))
 

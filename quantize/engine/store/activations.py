@@ -26,7 +26,7 @@ from quantize.source.tensors import moved, raw
 
 _SMALLEST = 1024  # values; a tensor with fewer is not worth a file
 _ALL = object()
-_PREFETCHES = 4  # that are kept until they are borrowed: for each of two streams, its pass and one other value
+_PREFETCHES = 8  # that are kept until they are borrowed: for each of two streams, its pass and a few of its values
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ class ActivationStore:
         self.spilled = 0  # bytes written so far
         # Tensors that others may read at any time, such as the model's own. They are never offloaded.
         self.shared: Callable[[], Iterable[Tensor]] = tuple
+        # Which pass comes after which. To borrow `(pass, ...)` prefetches the same of the next one.
+        self.turns: Mapping[Any, Hashable] = {}
         self._values: dict[Hashable, tuple[Any, set[_Buffer]]] = {}
         self._by_view: dict[int, _Buffer] = {}
         self._resident: dict[int, _Buffer] = {}  # by storage, the latest used last
@@ -88,6 +90,8 @@ class ActivationStore:
             self._free_memory(sum(buffer.nbytes for buffer in buffers if buffer.geometry))
             for buffer in buffers:
                 self._load(buffer)
+            if isinstance(key, tuple) and key[0] in self.turns:
+                self.prefetch((self.turns[key[0]], *key[1:]))
             yield value
         finally:
             for buffer in buffers:
