@@ -4,7 +4,9 @@ Scoring has a model of its own, since it computes in float32 and its tokens must
 are shared: whichever of the two reads a matrix first leaves it in memory for the other.
 """
 
+import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -17,6 +19,7 @@ from quantize.source.tensors import nbytes
 from quantize.source.weights import Weights
 
 EXPERTS_HELD = 6  # each of the two is at one expert, and reads ahead
+_SCALES_READ_WHOLE = 1 / 64  # bytes a weight; a stack's scales that take less are not read expert by expert
 _MOST_LAYERS_FETCHED = 4  # that the calibration has skipped, of a source whose shards only the calibration deletes
 
 
@@ -98,10 +101,18 @@ class Follower:
 
 def _regions(source: Weights) -> Iterator[Region]:
     """Yield the stored tensors that the decoder layers' matrices are read from."""
-    matrices = (matrix for matrix in source.matrices.values() if matrix.part == "text")
-    for matrix in {matrix.tensor: matrix for matrix in matrices}.values():
-        for stored in filter(None, map(source.stored.get, source.parts(matrix.tensor))):
-            if matrix.layer is not None and nbytes(stored):
-                pieces = stored.shape[0] if matrix.stacked and stored.shape else 1
-                expert = None if matrix.expert is None else 0 if matrix.stacked else matrix.expert.index
-                yield Region(stored.offset, nbytes(stored) // pieces, pieces, stored.file, matrix.layer, expert)
+    users = defaultdict(list)
+    for matrix in source.matrices.values():
+        for part in source.parts(matrix.tensor) if matrix.part == "text" else ():
+            users[part].append(matrix)
+    for part, (first, *others) in users.items():
+        if first.layer is None or not (stored := source.stored.get(part)) or not (size := nbytes(stored)):
+            continue
+        experts = {matrix.expert.index for matrix in (first, *others) if matrix.expert}
+        whole = Region(stored.offset, size, 1, stored.file, first.layer, None)
+        if len(experts) <= 1:
+            yield whole._replace(expert=min(experts, default=None))
+        elif size < _SCALES_READ_WHOLE * len(experts) * math.prod(first.shape):
+            yield whole
+        elif len(experts) == stored.shape[0]:
+            yield whole._replace(size=size // len(experts), pieces=len(experts), expert=0)

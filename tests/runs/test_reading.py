@@ -1,6 +1,5 @@
 """How often a run reads its source, counted in bytes where they leave the files."""
 
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,6 +14,7 @@ from quantize.source import watch
 from quantize.source.held import HeldReads
 from quantize.source.some_rows import read_rows
 from quantize.source.tensors import nbytes
+from tests.formats import gguf_models
 
 SCORED = ("eval=quick", "eval.samples=2", "eval.seq_len=16", "eval.fixtures=false", "eval.losses=false")
 MANY_EXPERTS = {"num_local_experts": 4 * EXPERTS_HELD}
@@ -26,7 +26,8 @@ def reads(monkeypatch):
     spans, read_into, file_sha256 = [], watch.Watch.read_into, watch.file_sha256
 
     def counted(self, path, offset, buffer):
-        spans.append((path, offset, offset + len(buffer)))
+        if offset:  # a header's size is guessed, and the guess takes in a tiny model's tensors
+            spans.append((path, offset, offset + len(buffer)))
         return read_into(self, path, offset, buffer)
 
     def hashed(path):
@@ -35,14 +36,13 @@ def reads(monkeypatch):
 
     def times(folder):
         def of(tensor):
-            start, stop, file = tensor.offset, tensor.offset + nbytes(tensor), Path(folder, tensor.file).resolve()
+            start, stop, file = tensor.offset, tensor.offset + nbytes(tensor), tensor.files.path(tensor.file)
             return sum(max(0, min(stop, b) - max(start, a)) for path, a, b in spans if path == file) / nbytes(tensor)
 
         return {name: of(tensor) for name, tensor in open_source(str(folder)).stored.items()}
 
     monkeypatch.setattr(watch.Watch, "read_into", counted)
     monkeypatch.setattr(watch, "file_sha256", hashed)
-    monkeypatch.setattr("quantize.source.headers._FIRST_READ", 8)  # else a header takes in a tiny model's tensors
     return times
 
 
@@ -68,6 +68,14 @@ def test_one_reading_checks_the_source_and_one_serves_calibration_and_scores(
     assert {count for name, count in times.items() if fates[name] == "quantized"} == {2}
     assert all(count <= 3 for count in of_matrices(times))  # what is not quantized is read once more, to be copied
     assert evaluate(str(done.checkpoint), scoring_settings(SCORED)).as_json() == done.metrics["eval"]
+
+
+def test_a_quantized_source_is_read_twice_too(run, reads, tmp_path):
+    made = run("gguf_q8_0", gguf_models.save(tmp_path, "granitemoe"), "recipe.calibrator=max")
+    (source,) = made.checkpoint.glob("*.gguf")
+    before = reads(source)
+    run("nvfp4_w4a16", source, *SCORED, "recipe.serve=[]")
+    assert {count - before[name] for name, count in reads(source).items() if "_exps" in name} == {2}
 
 
 def test_tracing_reads_a_sample_of_rows_and_fixtures_that_pass_read_nothing(model, run, reads, monkeypatch):
