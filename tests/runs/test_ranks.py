@@ -98,7 +98,7 @@ def manifest(folder):
 def written(folder):
     """What lies beside the checkpoint."""
     state = {path.name: path.read_bytes() for path in folder.glob("quantizer_state/*.safetensors")}
-    state |= {path.name: repr(torch.load(path, weights_only=False)) for path in folder.glob("quantizer_state/*.pth")}
+    state |= {path.name: torch.load(path, weights_only=False) for path in folder.glob("quantizer_state/*.pth")}
     return state, (json.loads((folder / "metrics.json").read_text())["eval"] or {}).get("scores")
 
 
