@@ -29,7 +29,7 @@ BENCH := -$(VENV)/bin/python -m benchmarks.
 ONE_THREAD := -OMP_NUM_THREADS=1 $(VENV)/bin/python -m benchmarks.
 bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed llama
 	$(BENCH)texts
-	$(BENCH)headline
+	$(BENCH)limit
 	$(BENCH)commands
 	$(BENCH)encode_speed
 	$(BENCH)reproduce

@@ -13,6 +13,7 @@ from pathlib import Path
 MODELS = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "smollm2-360m": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "smollm2-1.7b": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
 NO_EXTRAS = ("export.state=false", "export.summary=false")

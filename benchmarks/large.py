@@ -18,7 +18,7 @@ from quantize.runs.preparing.preparation import prepare
 from tests.headers import meta_shapes, save_headers
 
 # What one rank with an H100 is assumed to do in a second, for each kind of operation.
-ASSUMED = {"forward": 300e12, "moments": 200e12, "float32": 40e12, "hash": 1e9}
+ASSUMED = {"forward": 300e12, "moments": 200e12, "float32": 40e12, "attention": 300e12, "rough": 300e12, "hash": 1e9}
 ASSUMED |= {"convert": 10e9, "decode": 10e9, "round_input": 100e9, "max": 5e9, "mse": 5e9, "gptq": 0.5e9}
 LIMIT = 30 * 10**9
 
@@ -43,7 +43,10 @@ def row(name: str) -> list[str]:
     given += [f"calib.samples={SAMPLES}", f"calib.seq_len={SEQ_LEN}", "compute_dtype=bfloat16", "device=cpu"]
     with tempfile.TemporaryDirectory() as scratch:
         job = prepare(run_settings([*given, f"model={save_headers(Path(scratch), meta_shapes(config), config)}"]))
-        needs, stages = estimate(job.plan, job.settings, LIMIT, model.gpus), count_operations(job.plan, job.settings)
+        needs, stages = (
+            estimate(job.plan, job.settings, LIMIT, model.gpus),
+            count_operations(job.plan, job.settings, LIMIT, model.gpus),
+        )
     hours = [sum(n / assumed(kind) for kind, n in work.items()) / model.gpus / 3600 for work in stages.values()]
     sizes = (needs.memory, needs.disk, job.plan.output_bytes)
     return [

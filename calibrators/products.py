@@ -5,7 +5,7 @@ of one, and change their bytes. `python -m benchmarks.limit` times every route b
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -56,3 +56,12 @@ def products_of(dtype: torch.dtype = torch.float32) -> Iterator[None]:
     on_cpu = "bf16" if prefers_onednn() or (is_short and _has("amx_bf16")) else "ieee"
     with tf32(is_short), _precision(torch.backends.mkldnn.matmul, on_cpu):  # type: ignore[attr-defined]
         yield
+
+
+def rough(matrix: torch.Tensor) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """Return a function that does `total += x @ matrix`, for steps of a search that two digits are enough for."""
+    if fastest_dtype(matrix.device) == torch.float32:
+        return lambda total, x: total.addmm_(x, matrix)
+    # The diagonal is most of such a matrix, and costs nothing to keep exact.
+    diagonal, rest = matrix.diagonal().clone(), matrix.bfloat16().fill_diagonal_(0)
+    return lambda total, x: total.addcmul_(x, diagonal).add_(x.bfloat16() @ rest)

@@ -5,12 +5,14 @@ the whole matrix, and then moves it by what the output asks for. The pull toward
 code, and grows until they all settle.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from calibrators.formats.search import Search, select
+from calibrators.products import rough
 from calibrators.solvers.descent import Descent, Factors
 from calibrators.solvers.gptq import shared
 
@@ -24,7 +26,7 @@ _FEWEST_TOKENS = 2.5  # for each input channel. With fewer, the steps cost more 
 class _Preconditioner:
     """Exact ADMM inverts H + penalty at each step. A single (H + R)⁻¹ has the same fixed points, and does as well."""
 
-    matrix: Tensor  # R(H + R)⁻¹, with the columns in their own order
+    add_product: Callable[[Tensor, Tensor], Tensor]  # with R(H + R)⁻¹, whose columns are in their own order
     stiffness: Tensor  # [in]: the cost of an error in one column, once the others have made up for it under that ridge
     over_ridge: Tensor  # stiffness / R
 
@@ -36,7 +38,7 @@ class _Preconditioner:
         matrix.diagonal().add_(ridge)
         matrix = torch.cholesky_inverse(torch.linalg.cholesky_ex(matrix)[0])
         stiffness = 1 / matrix.diagonal() - ridge
-        return _Preconditioner(matrix.mul_(ridge[:, None]), stiffness, stiffness / ridge)
+        return _Preconditioner(rough(matrix.mul_(ridge[:, None])), stiffness, stiffness / ridge)
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,18 @@ class Admm(Descent):
         if type(self.steps) is not int or not 2 <= self.steps <= 1000:
             raise ValueError(f"steps must be a whole number from 2 to 1000; got {self.steps!r}")
 
-    def solve_operations(self, rows: int, width: int) -> float:
-        return super().solve_operations(rows, width) + 2 * self.steps * rows * width**2
+    def for_tokens(self, tokens: float, width: int) -> Descent:
+        return self if tokens >= _FEWEST_TOKENS * width else Descent(self.damping)
+
+    def factor_operations(self, width: int) -> float:
+        return super().factor_operations(width) + width**3
+
+    def rough_operations(self, rows: int, width: int) -> float:
+        return 2 * self.steps * rows * width**2
 
     def improve(self, columns: Tensor, scales: Tensor, target: Tensor, search: Search, factors: Factors) -> None:
         """Anneal the codes. A row that does not gain, as when the inputs span few directions, keeps its old ones."""
-        if factors.tokens < _FEWEST_TOKENS * len(columns):
+        if self.for_tokens(factors.tokens, len(columns)) is not self:
             super().improve(columns, scales, target, search, factors)
             return
         solver, preconditioner = factors.solver, shared(_Preconditioner.of, factors)
@@ -76,5 +84,5 @@ def _anneal(target: Tensor, search: Search, preconditioner: _Preconditioner, ste
         penalty, kept = (_WEAKEST * growth ** (step - 1), 1 / growth) if step else (_WEAKEST, 1.0)
         dual = free.sub_(rounded)
         pull = rounded.sub_(target).addcmul_(dual, preconditioner.over_ridge, value=-penalty)
-        torch.add(target, dual, alpha=kept, out=free).addmm_(pull, preconditioner.matrix)
+        preconditioner.add_product(torch.add(target, dual, alpha=kept, out=free), pull)
     return search.project(free, preconditioner.stiffness)

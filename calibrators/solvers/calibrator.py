@@ -44,6 +44,14 @@ class Calibrator(ABC):
         """Count the floating-point operations in the matrix products of one `encode`."""
         return 0
 
+    def rough_operations(self, rows: int, width: int) -> float:
+        """Count those of its other products, which `products.rough` does."""
+        return 0
+
+    def for_tokens(self, tokens: float, width: int) -> "Calibrator":
+        """Return the calibrator that really does the work, for an input of that width and so many tokens."""
+        return self
+
     def supports(self, scheme: Scheme) -> bool:
         return self.refusal(scheme) is None
 

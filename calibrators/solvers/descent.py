@@ -19,7 +19,7 @@ from calibrators.formats.search import Search, Tensors
 from calibrators.solvers.cholesky import Cholesky
 from calibrators.solvers.feedback import improve_panel, panel_width
 from calibrators.solvers.gptq import CORRECTION, Gptq, Solver, shared, solve
-from calibrators.solvers.moments import Guided, Moments, diagonal_blocks, row_sample
+from calibrators.solvers.moments import Guided, Moments, diagonal_blocks, row_sample, sampled_rows
 
 _OWN_DAMPING = 0.1  # shrinks second moments toward their diagonal
 _FLATTER = 3.0  # rounded inputs, and above all smoothed ones, want this many times the damping
@@ -69,6 +69,9 @@ class Descent(Gptq):
     bytes_per_weight: ClassVar[int] = 36
     square_matrices: ClassVar[int] = 8
 
+    def factor_operations(self, width: int) -> float:
+        return 2 * super().factor_operations(width)  # with and without the ridge
+
     def solve_operations(self, rows: int, width: int) -> float:
         return super().solve_operations(rows, width) + 3 * rows * width**2
 
@@ -110,7 +113,7 @@ class Descent(Gptq):
 
 def correction_operations(rows: int, width: int) -> float:
     """Count the floating-point operations that `_correction` takes beyond those of a matrix with no guide."""
-    return (2 * rows + 14 * len(range(rows)[row_sample(rows)])) * width**2
+    return (2 * rows + 14 * sampled_rows(rows)) * width**2
 
 
 def _correction(weight: Tensor, inputs: Guided, factors: Factors) -> Tensor:

@@ -204,6 +204,10 @@ def diagonal_blocks(square: Tensor, size: int) -> Tensor:
     return square.unflatten(0, (-1, size)).unflatten(2, (-1, size)).diagonal(0, 0, 2).permute(2, 0, 1)
 
 
+def sampled_rows(rows: int) -> int:
+    return len(range(rows)[row_sample(rows)])
+
+
 def row_sample(rows: int) -> slice:
     """Return evenly spread rows, enough to stand for a matrix. The step is odd, so it takes all places in a head."""
     return slice(None, None, max(rows // _SAMPLED_ROWS - 1, 0) | 1)

@@ -67,6 +67,11 @@ def search_operations(rows: int, width: int) -> int:
     return _TRIALS * 2 * 2 * TOKENS_SCORED * min(rows, _ROWS) * width
 
 
+def search_values(width: int) -> int:
+    """Count the values that `search` goes over outside those products. A trial takes about a dozen passes."""
+    return _TRIALS * 12 * TOKENS_SCORED * width
+
+
 def levels(x: Tensor) -> Tensor:
     """Return factors `[tokens, 1]` that shorten the longest tokens to a few times the usual length."""
     lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32).clamp_(min=1e-30)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import calibrators
 from calibrators import products
 from calibrators.solvers.cholesky import Cholesky
 from tests.counts import Products
@@ -63,7 +64,7 @@ def test_a_run_calibrates_in_bfloat16_where_that_is_native_and_scores_in_float32
     assert done.manifest["settings"]["compute_dtype"] == "bfloat16"
     assert {dtype for dtype, _, _ in seen.seen} == {torch.bfloat16, torch.float32}
     with Products() as scoring:
-        done = run("fp8_dynamic", *options, "eval.fixtures=false", "eval.losses=false")
+        run("fp8_dynamic", *options, "eval.fixtures=false", "eval.losses=false")
     assert {dtype for dtype, _, _ in scoring.seen} == {torch.float32}
 
 
@@ -85,3 +86,17 @@ def test_the_factor_tells_of_a_matrix_that_is_not_positive_definite(place):
     matrix = torch.eye(300)
     matrix[place, place] = -1
     assert Cholesky.of(matrix, 128).has_failed
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4_w4a16", "int"])
+def test_admm_loses_nothing_by_its_steps_in_bfloat16(processor, scheme):
+    draws = torch.Generator().manual_seed(0)
+    weight, mixing = torch.randn(128, 256, generator=draws), torch.randn(256, 256, generator=draws)
+    x = torch.randn(2048, 256, generator=draws) * torch.logspace(0, -2, 256) @ mixing
+    x[:, :4] *= 30
+    errors = []
+    for features in (ICE_LAKE, ZEN_4):
+        processor(features)
+        rounded = calibrators.encode(weight, scheme=scheme, calibrator="admm", inputs=x).dequantize()
+        errors.append((x @ (rounded - weight).T).square().sum().item())
+    assert errors[1] == pytest.approx(errors[0], rel=0.02) and errors[1] != errors[0]

@@ -10,7 +10,7 @@ from quantize import QuantizeError
 from quantize.cli import main
 from quantize.config.compose import run_settings
 from quantize.engine.cost.footprint import estimate
-from quantize.engine.cost.operations import FLOAT32, FORWARD, MOMENTS, count_operations
+from quantize.engine.cost.operations import FLOAT32, FORWARD, MOMENTS, ROUGH, count_operations
 from quantize.runs.preparing.memory_fit import peak_bytes
 from quantize.runs.preparing.preparation import prepare
 from quantize.runs.workspace import machine as resources
@@ -44,7 +44,7 @@ def test_the_counted_products_are_those_that_a_run_does(model, run, family, cali
     work = count_operations(planned.plan, planned.settings)["calibrate"]
     with Operations() as done:
         run("nvfp4", source, *DATA, chosen)
-    assert 0.6 < sum(work.get(kind, 0) for kind in (FORWARD, MOMENTS, FLOAT32)) / done.count < 1.4
+    assert 0.6 < sum(work.get(kind, 0) for kind in (FORWARD, MOMENTS, FLOAT32, ROUGH)) / done.count < 1.4
 
 
 def test_the_time_is_the_work_over_the_rates(model, monkeypatch, capsys):
@@ -122,3 +122,10 @@ def test_modelopt_counts_in_the_process_but_not_against_the_device(model, extra)
     without, with_it = (estimate(one.plan, one.settings, 0).memory for one in jobs)
     assert with_it - without > 150e6  # importing it takes about 190 MB
     assert need(model("llama"), extra) == need(model("llama"))
+
+
+def test_the_plan_counts_gate_and_up_again_where_their_output_has_no_room(model):
+    planned = job(model("llama", intermediate_size=448), "recipe.calibrator=gptq")
+    roomy, tight = (count_operations(planned.plan, planned.settings, limit)["calibrate"] for limit in (2**40, 0))
+    gate_and_up, layer = 2 * 448 * 128, (2 * 128 + 2 * 64 + 3 * 448) * 128
+    assert tight[FORWARD] / roomy[FORWARD] == pytest.approx((2 + gate_and_up / layer) / 2)

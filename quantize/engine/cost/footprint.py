@@ -61,7 +61,7 @@ class _Sizes:
         # Two experts are held: the one that is run, and the one that is being read.
         self.held = largest(lambda m: math.prod(m.shape), (m for m in in_layers if not m.expert or m.expert.index < 2))
         self.whole = largest(lambda matrix: math.prod(matrix.shape), in_layers)
-        self.outputs = largest(lambda matrix: matrix.shape[0], dense)
+        self.dense_input = max((matrix.shape[1] for matrix in dense), default=0)
         self.moments = largest(lambda matrix: matrix.shape[1] ** 2, {matrix.group: matrix for matrix in dense}.values())
 
     def forward(self, samples: int, length: int) -> int:
@@ -78,17 +78,35 @@ def libraries(plan: Plan, settings: Settings) -> int:
     return _LIBRARIES + (_MODELOPT if imports_modelopt else 0)
 
 
+def _streams(plan: Plan) -> int:
+    return 2 if any(choice.chain.last.follows_source for choice in set(plan.choices.values())) else 1
+
+
+def _activations(plan: Plan, settings: Settings, sizes: _Sizes) -> tuple[int, int, int]:
+    """Count the bytes of the hidden states of all streams, of all that a layer must keep, and of what it may cache."""
+    element, streams = 2 if settings.compute_dtype == "bfloat16" else _FLOAT, _streams(plan)
+    tokens = (settings.calib.samples or 0) * (settings.calib.seq_len or 1) if plan.needs_data else 0
+    copy, is_moe = streams * tokens * sizes.width * element, plan.source.expert_blocks
+    # The embeddings, and a layer's input and output; at a block of experts also its inputs, and sums in float32.
+    kept = 3 * copy + (copy + _FLOAT * copy // element if is_moe else 0)
+    if streams == 1:
+        return copy, kept, copy if is_moe else 0
+    return copy, kept + 3 * copy // 2, tokens * sizes.dense_input * element  # see passes/reuse.py
+
+
+def share_not_cached(plan: Plan, settings: Settings, limit: float, ranks: int) -> float:
+    """Return the share of the batches for which a layer has no room to cache anything."""
+    _, kept, cached = _activations(plan, settings, _Sizes(plan))
+    return min(max(1 - (limit * ranks - kept) / cached, 0), 1) if cached else 0
+
+
 def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1, with_fixtures: bool = True) -> Footprint:
     """Estimate a run in which activations may take `limit` bytes of memory."""
-    chains, sizes, is_moe = {choice.chain for choice in plan.choices.values()}, _Sizes(plan), plan.source.expert_blocks
+    chains, sizes, streams = {choice.chain for choice in plan.choices.values()}, _Sizes(plan), _streams(plan)
     element = 2 if settings.compute_dtype == "bfloat16" else _FLOAT
-    streams = 2 if any(chain.last.follows_source for chain in chains) else 1
     samples, length = settings.calib.samples or 0, settings.calib.seq_len or 1
-    tokens = streams * samples * length if plan.needs_data else 0
-    copy = tokens * sizes.width * element
-    # The embeddings, and a layer's input and output; at a block of experts also its inputs, and sums in float32.
-    activations = (3 * copy + (copy + _FLOAT * copy // element if is_moe else 0)) // ranks
-    cached = 2 * copy + tokens * element * sizes.outputs if streams == 2 else copy if is_moe else 0
+    copy, kept, cached = _activations(plan, settings, sizes)
+    activations = kept // ranks
     held, forward = min(activations + cached // ranks, limit), 0
     if plan.needs_data:
         batch = min(samples, settings.calib.batch_size or max(1, TOKENS_PER_BATCH // length))

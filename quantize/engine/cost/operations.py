@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,10 +12,12 @@ from calibrators.solvers import awq, smooth
 from calibrators.solvers.calibrator import Calibrator
 from calibrators.solvers.descent import correction_operations
 from calibrators.solvers.max import Max
+from calibrators.solvers.moments import sampled_rows
 from calibrators.solvers.mse import Mse
 from quantize.config.settings import Settings
 from quantize.engine import backward
 from quantize.engine.attribution import ATTRIBUTED_TOKENS, ROWS_FOR_ONE_SAMPLED
+from quantize.engine.cost.footprint import share_not_cached
 from quantize.engine.methods.guiding import GRADIENT_TOKENS
 from quantize.engine.methods.rescale import EXPERTS_SCORED
 from quantize.engine.model.decoding import LONGEST_ANSWER, PROMPTS_AT_ONCE
@@ -25,19 +28,26 @@ from quantize.source.matrices import Matrix, text_config
 # These depend on the text, so they are typical values.
 _SENSITIVITY_BATCHES = 5
 _FIXTURE_TOKENS, _FIXTURE_STEPS, _FIXTURES_A_STEP = 750, 24, 5
+# How often a value is gone over outside the products: by norms, rotations, gates, sums and copies.
+_PASSES_OVER_HIDDEN, _PASSES_OVER_INPUT, _PASSES_FOR_MOMENTS = 24, 3, 6
+_FITTED = 7 / 8  # of the tokens; the rest are held out
 
 
 @dataclass(frozen=True)
 class Kind:
-    """`forward`, `moments` and `float32` count operations in matrix products, `hash` bytes, and the rest values."""
+    """The first five names count floating-point operations in matrix products, `hash` bytes, and the rest values."""
 
-    name: Literal["forward", "moments", "float32", "hash", "convert", "encode", "decode", "round_input"]
+    name: Literal[
+        "forward", "attention", "moments", "float32", "rough", "hash", "convert", "encode", "decode", "round_input"
+    ]
     scheme: Scheme | None = None
     calibrator: Calibrator | None = None
 
 
 Counts = dict[Kind, float]
 FORWARD, MOMENTS, FLOAT32 = Kind("forward"), Kind("moments"), Kind("float32")
+ATTENTION, ROUGH = Kind("attention"), Kind("rough")
+PRODUCTS = (FORWARD, ATTENTION, MOMENTS, FLOAT32, ROUGH)
 HASH, CONVERT = Kind("hash"), Kind("convert")
 
 
@@ -50,6 +60,7 @@ class _Counter:
         self._experts = 1 + max((m.expert.index for m in matrices if m.expert), default=0)
         self._weights = sum(math.prod(matrix.shape) for matrix in matrices)
         self._active = sum(self._reach(matrix) * math.prod(matrix.shape) for matrix in matrices)
+        self._inputs = sum(self._reach(matrix) * matrix.shape[1] for matrix in matrices)
         chosen = (matrix for matrix in matrices if matrix.name in plan.choices)
         self._quantized = Counter((m.shape, self._reach(m), plan.choices[m.name].scheme) for m in chosen)
 
@@ -57,8 +68,12 @@ class _Counter:
         """Return the fraction of all tokens that reach a matrix."""
         return (self._config.get("num_experts_per_tok") or 1) / self._experts if matrix.expert else 1.0
 
-    def _forward(self, tokens: int, length: int) -> float:
-        return 2 * tokens * (self._active + self._plan.source.layers * length * self._width)
+    def _forward(self, counts: Counts, kind: Kind, tokens: float, length: int) -> None:
+        """Count a pass through the layers. Causal attention does half of its square."""
+        layers = self._plan.source.layers
+        counts[kind] += 2 * tokens * self._active
+        counts[ATTENTION] += 2 * tokens * layers * length * self._width
+        counts[CONVERT] += tokens * (_PASSES_OVER_HIDDEN * layers * self._width + _PASSES_OVER_INPUT * self._inputs)
 
     def _round_inputs(self, counts: Counts, tokens: int) -> None:
         for (shape, reach, scheme), number in self._quantized.items():
@@ -68,42 +83,53 @@ class _Counter:
         for (shape, _, scheme), number in self._quantized.items():
             counts[Kind("decode", scheme)] += times * number * math.prod(shape)
 
-    def calibrate(self, tokens: int, length: int) -> None:
+    def calibrate(self, tokens: int, length: int, not_cached: float) -> None:
         plan, counts = self._plan, self.stages["calibrate"]
         if plan.needs_data:
-            counts[FORWARD] += self._forward(tokens, length)
+            self._forward(counts, FORWARD, tokens, length)
             counts[CONVERT] += self._weights
         if any(choice.chain.last.follows_source for choice in set(plan.choices.values())):
-            counts[FORWARD] += self._forward(tokens, length)
+            self._forward(counts, FORWARD, tokens, length)
+            counts[CONVERT] += 2 * _PASSES_OVER_HIDDEN * tokens * plan.source.layers * self._width  # norms, each stage
+            # An MLP whose wide input had no room runs its first matrices again.
+            dense = (m for m in plan.source.matrices.values() if m.name in plan.choices and not m.expert)
+            widening = sum(math.prod(m.shape) for m in dense if m.layer is not None and m.shape[0] > 2 * self._width)
+            counts[FORWARD] += 2 * not_cached * tokens * widening
             self._round_inputs(counts, 2 * tokens)
             self._decode(counts, 1)
         if plan.recipe.has_budget:
-            counts[FORWARD] += backward.PASSES * self._forward(min(tokens, SENSITIVITY_TOKENS), 0)
+            self._forward(counts, FORWARD, backward.PASSES * min(tokens, SENSITIVITY_TOKENS), 0)
         for group in plan.groups.values():
-            self._measure(counts, group[0], plan.choices[group[0].name], tokens)
+            self._measure(counts, group, tokens * self._reach(group[0]))
             for matrix in group:
-                self._fit(counts, matrix, plan.choices[matrix.name], tokens)
+                self._fit(counts, matrix, plan.choices[matrix.name], tokens * self._reach(matrix))
 
-    def _measure(self, counts: Counts, matrix: Matrix, choice: Choice, tokens: int) -> None:
+    def _measure(self, counts: Counts, group: Sequence[Matrix], tokens: float) -> None:
         """Count the moments of a group's input, which are symmetric, any drift, which is not, and their factoring."""
-        chain, width = choice.chain, matrix.shape[-1]
-        halves = 1 if chain.rescaler == AWQ else 0
+        chain, (*_, rows, width) = self._plan.choices[group[0].name].chain, group[0].shape
+        columns = width if chain.rescaler == AWQ else 0
         if chain.reads_moments and not chain.last.reads_diagonal:
-            halves += 3 if chain.last.follows_source else 1
-        counts[MOMENTS] += halves * tokens * self._reach(matrix) * width**2
-        counts[FLOAT32] += chain.last.factor_operations(width)
+            drift = min(rows, width) if len(group) == 1 and not group[0].expert else width
+            columns += width + (2 * drift if chain.last.follows_source else 0)
+        counts[MOMENTS] += tokens * columns * width
+        counts[CONVERT] += _PASSES_FOR_MOMENTS * tokens * width if chain.needs_data else 0
+        if factoring := chain.last.for_tokens(_FITTED * tokens, width).factor_operations(width):
+            counts[FLOAT32] += factoring
+            counts[CONVERT] += _PASSES_FOR_MOMENTS * width**2
 
-    def _fit(self, counts: Counts, matrix: Matrix, choice: Choice, tokens: int) -> None:
-        last, scheme, size = choice.chain.last, choice.scheme, math.prod(matrix.shape)
+    def _fit(self, counts: Counts, matrix: Matrix, choice: Choice, tokens: float) -> None:
+        scheme, size = choice.scheme, math.prod(matrix.shape)
         rows, width = size // matrix.shape[-1], matrix.shape[-1]
+        last = choice.chain.last.for_tokens(_FITTED * tokens, width)
         counts[Kind("encode", scheme, last)] += size
         counts[Kind("decode", scheme)] += size
         counts[CONVERT] += 3 * size
         counts[FLOAT32] += last.solve_operations(rows, width)
-        if last.needs_data and not last.reads_diagonal:  # it is checked against mse, on held-out tokens
-            counts[Kind("encode", scheme, Mse())] += size
-            counts[Kind("decode", scheme)] += 2 * size
-            counts[FLOAT32] += (4 if last.follows_source else 2) * size * width
+        counts[ROUGH] += last.rough_operations(rows, width)
+        if last.needs_data and not last.reads_diagonal:  # a sample of its rows is checked against mse
+            counts[Kind("encode", scheme, Mse())] += (checked := sampled_rows(rows) * width)
+            counts[Kind("decode", scheme)] += 2 * checked
+            counts[FLOAT32] += (4 if last.follows_source else 2) * checked * width
         if last.is_guided and not matrix.expert:  # of an MLP's three matrices, one has a residual measured
             guiding = min(tokens, GRADIENT_TOKENS) if matrix.role == "attention" else tokens // 3
             counts[FLOAT32] += 2 * guiding * size + correction_operations(rows, width)
@@ -114,13 +140,16 @@ class _Counter:
             scored = min(1, 1 / 3 + EXPERTS_SCORED / self._experts) if matrix.expert else 1  # every down_proj is
             plainly_rounded += (tried := scored * awq.weights_tried(rows, width))
             counts[FLOAT32] += 2 * tried * width
-            counts[FLOAT32] += scored * smooth.search_operations(rows, width) if choice.chain.rescaler == SMOOTH else 0
+        if choice.chain.rescaler == SMOOTH:
+            counts[FLOAT32] += scored * smooth.search_operations(rows, width)
+            counts[CONVERT] += scored * smooth.search_values(width)
         counts[Kind("encode", scheme, Max())] += plainly_rounded
         counts[Kind("decode", scheme)] += plainly_rounded
 
     def write_text(self, tokens: float) -> None:
         counts, head = self.stages["calibrate"], self._vocabulary * self._width
-        counts[FLOAT32] += self._forward(round(tokens), LONGEST_ANSWER) + 2 * tokens * head
+        self._forward(counts, FLOAT32, tokens, LONGEST_ANSWER)
+        counts[FLOAT32] += 2 * tokens * head
         counts[CONVERT] += tokens / PROMPTS_AT_ONCE * (self._weights + head)
 
     def check_and_write(self) -> None:
@@ -132,12 +161,13 @@ class _Counter:
     def score(self, tokens: int, length: int, has_fixtures: bool) -> None:
         """Count both models' passes, and the checkpoint's fixtures. The source is asked only those that fail."""
         counts, head = self.stages["score"], self._vocabulary * self._width
-        counts[FLOAT32] += 2 * (self._forward(tokens, length) + 2 * tokens * head)
+        self._forward(counts, FLOAT32, 2 * tokens, length)
+        counts[FLOAT32] += 4 * tokens * head
         counts[CONVERT] += 2 * (self._weights + head) + 10 * tokens * self._vocabulary
         self._round_inputs(counts, tokens)
         self._decode(counts, 1)
         if has_fixtures:  # each step decodes the matrices that its few tokens reach, and goes over them and the head
-            counts[FLOAT32] += self._forward(_FIXTURE_TOKENS, 0)
+            self._forward(counts, FLOAT32, _FIXTURE_TOKENS, 0)
             counts[CONVERT] += _FIXTURE_STEPS * head
             self._round_inputs(counts, _FIXTURE_TOKENS)
             for (shape, reach, scheme), number in self._quantized.items():
@@ -148,16 +178,18 @@ class _Counter:
     def trace(self, tokens: int, length: int) -> None:
         """Count each layer once more and on the way back, and two products with a sample of each matrix's rows."""
         counts, head = self.stages["score"], self._vocabulary * self._width
-        counts[FLOAT32] += (2 + 2 / ROWS_FOR_ONE_SAMPLED) * self._forward(tokens, length) + 4 * tokens * head
+        self._forward(counts, FLOAT32, (2 + 2 / ROWS_FOR_ONE_SAMPLED) * tokens, length)
+        counts[FLOAT32] += 4 * tokens * head
         counts[CONVERT] += self._weights + head + 5 * tokens * self._vocabulary
         self._round_inputs(counts, tokens)
         self._decode(counts, 2 if self._experts > 1 else 1)  # an expert is decoded again on the way back
 
 
-def count_operations(plan: Plan, settings: Settings) -> dict[str, Counts]:
-    """Count each stage's operations, for all ranks together."""
+def count_operations(plan: Plan, settings: Settings, limit: float = math.inf, ranks: int = 1) -> dict[str, Counts]:
+    """Count each stage's operations for all ranks together, if each one's activations may take `limit` bytes."""
     counter, length, options = _Counter(plan), settings.calib.seq_len or 1, settings.eval
-    counter.calibrate(tokens := (settings.calib.samples or 0) * length, length)
+    tokens = (settings.calib.samples or 0) * length
+    counter.calibrate(tokens, length, share_not_cached(plan, settings, limit, ranks))
     if plan.needs_data:
         data = settings.data
         counter.write_text(tokens * sum(part for name, part in data.shares.items() if data.tasks[name].written_by))

@@ -1,19 +1,22 @@
 """Turns counted operations into time, by timing each kind of them for a moment on this device."""
 
 import hashlib
+import math
 import time
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 
 import torch
+import torch.nn.functional as F
 
 from calibrators.api import pick
-from calibrators.products import tf32
+from calibrators.products import fastest_dtype, products_of, tf32
 from calibrators.solvers.moments import Moments
 from quantize.engine.compute import Compute
-from quantize.engine.cost.operations import FLOAT32, FORWARD, MOMENTS, Counts, Kind
+from quantize.engine.cost.operations import ATTENTION, FLOAT32, FORWARD, MOMENTS, PRODUCTS, ROUGH, Counts, Kind
 
 _SIDE = {"cpu": 768, "cuda": 4096}  # of the matrices that are timed
+_HEAD_TOKENS, _HEAD_SIZE = 256, 64
 _ENOUGH = 0.05  # seconds
 
 
@@ -25,14 +28,20 @@ def estimate_seconds(stages: Mapping[str, Counts], compute: Compute, ranks: int 
 
 
 @cache
+@products_of()
 def throughput(kind: Kind, compute: Compute) -> float:
     """Measure how many of the kind's units this device does in a second."""
     side = _SIDE[compute.device.type]
     weight = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(compute.device)
     stored, timed = weight.bfloat16(), partial(_seconds, compute.device)
-    if kind in (FORWARD, MOMENTS, FLOAT32):
-        operand = weight.to(compute.dtype) if kind == FORWARD else weight
-        with tf32(compute.tf32 if kind == FORWARD else kind == MOMENTS and compute.dtype == torch.bfloat16):
+    if kind == ATTENTION:
+        heads = weight.to(compute.dtype).view(1, -1, _HEAD_TOKENS, _HEAD_SIZE)
+        attend = partial(F.scaled_dot_product_attention, heads, heads, heads, is_causal=True)
+        return 2 * _HEAD_TOKENS * side**2 / timed(attend)
+    if kind in PRODUCTS:
+        operand = weight.to({FORWARD: compute.dtype, ROUGH: fastest_dtype(compute.device)}.get(kind, torch.float32))
+        values = compute.dtype if kind == MOMENTS else torch.float32
+        with tf32(compute.tf32) if kind == FORWARD else products_of(values):
             return 2 * side**3 / timed(lambda: operand @ operand.T)
     if kind.name == "hash":
         content = bytes(2**23)
@@ -48,12 +57,15 @@ def throughput(kind: Kind, compute: Compute) -> float:
     seconds = timed(lambda: pick(stored, scheme, calibrator, None, _moments(weight) if calibrator.needs_data else None))
     # Products grow faster than the weights, so they are counted apart.
     products = calibrator.solve_operations(side, side) + calibrator.factor_operations(side)
-    return side**2 / max(seconds - products / throughput(FLOAT32, compute), seconds / 4)
+    products /= throughput(FLOAT32, compute)
+    if rough := calibrator.rough_operations(side, side):
+        products += rough / throughput(ROUGH, compute)
+    return side**2 / max(seconds - products, seconds / 4)
 
 
 def _moments(weight: torch.Tensor) -> Moments:
     energy = weight.square().mean(0)
-    return Moments(len(weight), energy.diag(), energy.sqrt(), torch.zeros_like(weight))
+    return Moments(math.inf, energy.diag(), energy.sqrt(), torch.zeros_like(weight))
 
 
 def _seconds(device: torch.device, action: Callable[[], object]) -> float:

@@ -128,7 +128,8 @@ class Job:
 
     def estimate_seconds(self) -> dict[str, float]:
         """Time the device, and return the seconds that each stage will take."""
-        return estimate_seconds(count_operations(self.plan, self.as_supplied), self.compute, launched_ranks())
+        stages = count_operations(self.plan, self.as_supplied, self.activation_limit, launched_ranks())
+        return estimate_seconds(stages, self.compute, launched_ranks())
 
     @property
     def footprint(self) -> Footprint:
