@@ -13,7 +13,7 @@ from quantize.cli.hydra_entry import call_hydra
 from quantize.cli.ledger import Outcome, failures
 from quantize.cli.output import print_error
 from quantize.cli.translation import translate
-from quantize.config.arguments import normalise, quoted, unquoted
+from quantize.config.arguments import normalise, own_choices, quoted, unquoted
 from quantize.config.compose import typed
 from quantize.config.text import user_path
 from quantize.errors import CheckError, QuantizeError
@@ -25,6 +25,7 @@ _LAUNCHER_KEY = re.compile(r"[+~]*hydra[./]launcher\b")
 _MOST_REFUSALS = 10  # that one message shows
 
 
+@own_choices()
 def launch(arguments: list[str]) -> int:
     flags: list[str] = []
     overrides: list[str] = []

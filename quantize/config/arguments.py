@@ -5,7 +5,8 @@ a `+` before any key that a YAML file did not spell out.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
@@ -39,6 +40,19 @@ def normalise(arguments: Iterable[str], *, sweep: bool = False) -> list[str]:
     if sweep:
         _check_size(normalised)
     return normalised
+
+
+@contextmanager
+def own_choices() -> Iterator[None]:
+    """Drop afterwards the files that `normalise` stores with Hydra, which copies its whole store for every config."""
+    store = ConfigStore.instance().repo
+    before = {group: dict(store.get(group, {})) for group in GROUPS}
+    try:
+        yield
+    finally:
+        for group, choices in before.items():
+            store.pop(group, None)
+            store |= {group: choices} if choices else {}
 
 
 def quoted(text: str) -> str:

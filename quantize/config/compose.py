@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from quantize import heap
-from quantize.config.arguments import MODELOPT_KEY, WRITTEN_KEY, normalise
+from quantize.config.arguments import MODELOPT_KEY, WRITTEN_KEY, normalise, own_choices
 from quantize.config.base import validate
 from quantize.config.descriptions import fingerprint, redescribed
 from quantize.config.expansion import check_interpolations
@@ -116,7 +116,7 @@ def _compose(name: str, arguments: Iterable[str]) -> DictConfig:
     callers = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
-        with hydra_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        with own_choices(), hydra_errors(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
             return hydra.compose(name, normalise(arguments))
     finally:
         GlobalHydra.instance().hydra = callers

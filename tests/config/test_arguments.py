@@ -1,9 +1,11 @@
 import hydra
 import pytest
+from hydra.core.config_store import ConfigStore
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantize import QuantizeError
+from quantize.cli import main
 from quantize.config.compose import run_settings
 from quantize.config.locations import CONF, shipped
 
@@ -62,3 +64,14 @@ def test_composing_leaves_a_callers_own_hydra_in_place(tmp_path):
     with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):
         assert run_settings(["recipe=fp8"]).recipe_name == "fp8"
         assert hydra.compose("theirs").answer == 42
+
+
+def test_no_recipe_stays_in_hydras_store_to_slow_the_next_call():
+    store = ConfigStore.instance()
+    store.store(group="data", name="the_callers", node={})
+    try:
+        run_settings(["recipe=fp8"])
+        assert main(["recipe=int4", "--cfg", "job"]) == 0
+        assert "recipe" not in store.repo and store.list("data") == ["the_callers.yaml"]
+    finally:
+        del store.repo["data"]
