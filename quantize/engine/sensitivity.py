@@ -26,6 +26,7 @@ from quantize.source.matrices import Matrix
 from quantize.source.tensors import peak
 
 SENSITIVITY_TOKENS, _LONGEST = 4096, 256
+_DRAWN_AT_ONCE = 64
 
 
 class Sensitivity(GradientObserver):
@@ -99,7 +100,8 @@ def sum_output_changes(
         odds = logits.detach().float().softmax(-1).flatten(0, -2)
         if not odds.sum().isfinite():
             raise QuantizeError("The source's logits are not finite, so nothing's sensitivity is. Check that it runs.")
-        tokens = torch.multinomial(odds.add_(1e-30).cpu(), 1, generator=draws).to(odds.device)
+        parts = odds.add_(1e-30).split(_DRAWN_AT_ONCE)  # a draw makes a copy of its odds
+        tokens = torch.cat([torch.multinomial(part.cpu(), 1, generator=draws) for part in parts]).to(odds.device)
         odds.scatter_add_(1, tokens, odds.new_full(tokens.shape, -1))  # now the loss's gradient, in the same memory
         if counted:
             odds.mul_(counted[batch].view(-1, 1).to(odds.device))
