@@ -95,6 +95,9 @@ class _Counter:
             dense = (m for m in plan.source.matrices.values() if m.name in plan.choices and not m.expert)
             widening = sum(math.prod(m.shape) for m in dense if m.layer is not None and m.shape[0] > 2 * self._width)
             counts[FORWARD] += 2 * not_cached * tokens * widening
+            # The streams route differently, so an expert's hidden values in the source are computed again.
+            first = (m for m in plan.source.matrices.values() if m.expert and m.expert.projection != "down")
+            counts[FORWARD] += 2 * tokens * sum(self._reach(m) * math.prod(m.shape) for m in first)
             self._round_inputs(counts, 2 * tokens)
             self._decode(counts, 1)
         if plan.recipe.has_budget:

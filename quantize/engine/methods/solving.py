@@ -25,7 +25,7 @@ from quantize.source.tensors import peak
 _NO_MOMENTS = "it saw too few tokens, or inputs too large to measure"
 _ONE_SCALE = "it shares its one scale with the rest of its fused group"
 _NO_BETTER = "it did no better than mse on tokens kept out of the fit"
-_MOST = 0.8  # of a sample of rows
+_STANDARD_ERRORS = 4
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ def _excess(
 ) -> float:
     """Return a fit's held-out error less that of plain rounding.
 
-    All rows are fitted to the same tokens, so they overfit together. If nearly all of a sample gain, that is enough.
+    All rows are fitted to the same tokens, so they overfit together. If a sample of them clearly gains, that is enough.
     """
 
     def by_row(rows: slice) -> Tensor:
@@ -152,8 +152,10 @@ def _excess(
         return (losses - guide.gain(ours.sub_(baseline), rows) if guide else losses).cpu()
 
     sample = row_sample(len(weight))
-    if can_sample and sample.step > 1 and (losses := by_row(sample)).sum() < 0 and (losses < 0).float().mean() > _MOST:
-        return losses.mean().item() * len(weight)
+    if can_sample and sample.step > 1:
+        losses = by_row(sample)
+        if losses.mean() < -_STANDARD_ERRORS * losses.std() / math.sqrt(len(losses)):
+            return losses.mean().item() * len(weight)
     return by_row(slice(None)).sum().item()
 
 
