@@ -1,10 +1,12 @@
 """How often a run reads its source, counted in bytes where they leave the files."""
 
+from contextvars import ContextVar
 from unittest import mock
 
 import pytest
 import torch
 
+from calibrators import numerics
 from quantize.config.compose import scoring_settings
 from quantize.engine.following import EXPERTS_HELD
 from quantize.engine.logits import ModelPass
@@ -15,6 +17,7 @@ from quantize.source.held import HeldReads
 from quantize.source.some_rows import read_rows
 from quantize.source.tensors import nbytes
 from tests.formats import gguf_models
+from tests.gpu.pretend import pretend_gpu
 
 SCORED = ("eval=quick", "eval.samples=2", "eval.seq_len=16", "eval.fixtures=false", "eval.losses=false")
 MANY_EXPERTS = {"num_local_experts": 4 * EXPERTS_HELD}
@@ -116,3 +119,12 @@ def test_some_rows_are_those_of_the_whole_matrix(family, model):
     for matrix in source.matrices.values():
         rows = [1, matrix.shape[0] - 1]
         assert torch.equal(read_rows(source, matrix, rows), source.read(matrix)[rows])
+
+
+def test_beside_a_gpu_it_is_read_twice_too(model, run, reads, monkeypatch):
+    monkeypatch.setattr(numerics, "_references_only", ContextVar("references_only", default=True))
+    source = model("granitemoe", **MANY_EXPERTS)
+    with pretend_gpu():
+        result = run("nvfp4_moe", source, *SCORED, "device=cuda").metrics["eval"]
+    assert result["scores"]["kl"] > 0
+    assert {count for name, count in reads(source).items() if "_proj" in name or "_linear" in name} == {2}
