@@ -2,7 +2,7 @@
 defaults:
   - _self_
   - recipe: null
-  - data: builtin
+  - data: auto
   - eval: quick
   - export: null
   - override hydra/job_logging: none

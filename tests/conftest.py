@@ -53,6 +53,12 @@ def _own_cache(_not_the_users_cache, monkeypatch):
     monkeypatch.setenv("QUANTIZE_CACHE", str(Path(os.environ["QUANTIZE_CACHE"]) / uuid.uuid4().hex))
 
 
+@pytest.fixture(autouse=True)
+def _no_datasets_from_the_hub(monkeypatch):
+    """Fail a test whose default data would come from the real hub. One that serves its own sets replaces this."""
+    monkeypatch.setattr("huggingface_hub.dataset_info", lambda name, **_: pytest.fail(f"The hub was asked for {name}."))
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _short_collections():
     """Freeze what pytest and the libraries hold, which each run's garbage collection would otherwise walk."""

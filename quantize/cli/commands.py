@@ -50,9 +50,9 @@ def _plan(words: list[str], as_json: bool) -> int:
         notes = [f"On this machine the run would be refused. {error}"]
     plan = job.plan.noting(*notes)
     if as_json:
-        print_json(plan_json(plan, job.footprint, job.estimate_seconds(), job.deployment))
+        print_json(plan_json(plan, job.footprint, job.estimate_seconds(), job.deployment, job.data_request))
     else:
-        print_plan(plan, job.footprint, job.estimate_seconds(), job.deployment)
+        print_plan(plan, job.footprint, job.estimate_seconds(), job.deployment, job.data_request)
     return 0
 
 
@@ -70,15 +70,15 @@ def _advise(words: list[str], as_json: bool) -> int:
 
 def _data(words: list[str], as_json: bool) -> int:
     shown, words = _take_count(words, "show", default=1, least=0)
-    if not _has_key(words, "recipe"):
+    if not (has_recipe := _has_key(words, "recipe")):
         if not _has_key(words, "model"):
             raise QuantizeError("Name the model, whose tokenizer is needed: quantize data data=FILE model=ID_OR_DIR")
-        words = ["recipe=fp8", *words]  # The settings need one, and it has no say in the data.
+        words = ["recipe=fp8", *words]  # The settings need one, and it is not used.
     settings = run_settings(words, translate)
     from quantize.report.preview import print_preview
     from quantize.runs.preparing.data_preview import preview
 
-    (print_json if as_json else print_preview)(preview(settings, shown))
+    (print_json if as_json else print_preview)(preview(settings, shown, has_recipe))
     return 0
 
 

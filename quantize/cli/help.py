@@ -42,7 +42,7 @@ Keys
   data               a file or folder, or a preset: {data}
   custom._target_    a function that returns a torch module and its tasks' loops, in place of model and data
   calib.samples, calib.seq_len, calib.batch_size
-                     calibration size (default: 32 x 256 on a CPU, 512 x 2048 on a GPU)
+                     calibration size (default: as much as the model and the recipe need)
   export             {export} (default: the recipe's)
   export.config_style, export.state, export.summary
                      modelopt only: nested or flat; whether to write quantizer_state/ and quant_summary.txt

@@ -89,6 +89,18 @@ class DataSettings(Schema):
     tasks: dict[Name, TaskSettings] = Field(
         default_factory=lambda: {name: TaskSettings(**task) for name, task in _builtin_tasks().items()}, min_length=1
     )
+    # The user named no data, so a run may choose. It is not recorded: a manifest has the tasks that were used.
+    auto: bool = Field(default=False, exclude=True)
+
+    @property
+    def is_default(self) -> bool:
+        """Whether this is the built-in mix, or one that a run has put in its place."""
+        return self.auto or self == DataSettings()
+
+    @property
+    def may_fall_back(self) -> bool:
+        """Whether a run chose sets on the hub, and so may go on without them."""
+        return self.auto and any(task.hub for task in self.tasks.values())
 
     @property
     def shares(self) -> dict[str, float]:
@@ -101,7 +113,7 @@ class DataSettings(Schema):
     def _expand_shorthand(cls, given: Any) -> Any:
         if not isinstance(given, Mapping):
             return given
-        shared = {key: value for key, value in given.items() if key != "tasks"}
+        shared = {key: value for key, value in given.items() if key not in ("tasks", "auto")}
         known = [*TaskSettings.model_fields, "tasks"]
         for key in shared:
             if key not in known:
@@ -114,7 +126,8 @@ class DataSettings(Schema):
             return {"tasks": tasks}
         if (shared.get("path") or shared.get("hub")) and all(task.get("builtin") for task in tasks.values()):
             return {"tasks": {SOLE_TASK: shared}}
-        return {"tasks": {name: {**task, **shared} for name, task in tasks.items()}}
+        tasks = {name: {**task, **shared} for name, task in tasks.items()}
+        return {"tasks": tasks, "auto": given.get("auto", False) and tasks == _builtin_tasks()}
 
 
 class CalibSettings(Schema):
@@ -123,6 +136,10 @@ class CalibSettings(Schema):
     samples: PositiveInt | None = None
     seq_len: Annotated[int, Field(ge=2)] | None = None
     batch_size: PositiveInt | None = None
+
+    @property
+    def tokens(self) -> int:
+        return (self.samples or 0) * (self.seq_len or 0)
 
 
 def _builtin_tasks() -> dict[str, Any]:

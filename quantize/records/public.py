@@ -189,7 +189,7 @@ def _scoring(scoring: Scoring) -> Scoring:
 
 @cache
 def _shipped_data_words() -> frozenset[str]:
-    mixes = [yaml.safe_load(path.read_bytes())["tasks"] for path in shipped(CONF / "data").values()]
+    mixes = [yaml.safe_load(path.read_bytes()).get("tasks", {}) for path in shipped(CONF / "data").values()]
     columns = {value for tasks in mixes for task in tasks.values() for key, value in task.items() if "column" in key}
     return frozenset({SOLE_TASK, *columns, *(name for tasks in mixes for name in tasks)})
 

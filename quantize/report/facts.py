@@ -15,9 +15,6 @@ from quantize.records.metrics import OverallScores, Scores, Scoring
 from quantize.report.terminal import figure
 
 SCORE_HEADER = ("scored on", "tokens", "KL", "std. error", "KL, 99th pct", "top-1 agreement", "perplexity", "source's")
-IMATRIX_TIP = (
-    "Tip: nvfp4_moe calibrates anyway, so recipe.calibrator=imatrix lowers its experts' error in about the same time."
-)
 _CALIBRATOR_OPTIONS = {"awq", "gptq", "sinq"}
 
 

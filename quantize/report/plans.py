@@ -11,14 +11,17 @@ from quantize.module_names import condense
 from quantize.planning.plan import Plan
 from quantize.records.metrics import HardwareFit
 from quantize.report import serving
-from quantize.report.facts import IMATRIX_TIP
 from quantize.report.terminal import duration, figure, print_notes, say, size, table
 from quantize.serving.deployment import Deployment
 from quantize.serving.kernels import WORDS
 
 
 def plan_json(
-    plan: Plan, footprint: Footprint, seconds: Mapping[str, float] | None, deployment: Deployment | None
+    plan: Plan,
+    footprint: Footprint,
+    seconds: Mapping[str, float] | None,
+    deployment: Deployment | None,
+    calibration: Json | None = None,
 ) -> Json:
     """Return the output of `plan --json`. `seconds` are by stage."""
     verdicts = {engine: verdict.as_json() for engine, verdict in plan.verdicts.items()}
@@ -30,6 +33,7 @@ def plan_json(
         "export": plan.export,
         "kv_cache": plan.recipe.kv_cache,
         "needs_data": plan.needs_data,
+        "calibration": calibration,
         "parameters": plan.parameters,
         "source_bytes": plan.source_bytes,
         "output_bytes": plan.output_bytes,
@@ -58,7 +62,11 @@ def plan_json(
 
 
 def print_plan(
-    plan: Plan, footprint: Footprint, seconds: Mapping[str, float] | None = None, deployment: Deployment | None = None
+    plan: Plan,
+    footprint: Footprint,
+    seconds: Mapping[str, float] | None = None,
+    deployment: Deployment | None = None,
+    calibration: Json | None = None,
 ) -> None:
     content = plan_json(plan, footprint, seconds, deployment)
     say(f"{plan.source.files.name}: {plan.parameters:,} weights in {plan.source.layers} layers", "")
@@ -75,7 +83,7 @@ def print_plan(
         "",
         f"Tensors   {', '.join(f'{count:,} {kind}' for kind, count in fates.most_common())}",
         f"KV cache  {plan.recipe.kv_cache}",
-        f"Data      {'needed, to calibrate' if plan.needs_data else 'none needed'}",
+        f"Data      {calibration['description'] if calibration else 'none needed'}",
         f"Size      {size(plan.source_bytes)} -> {size(plan.output_bytes)}, {plan.bits_per_weight:.2f} bits a weight "
         f"over all tensors, in the {plan.export} format",
         f"Memory    about {size(footprint.memory)} at the peak"
@@ -113,8 +121,6 @@ def print_advice(advice: Json) -> None:
     header = ("recipe", "kernels", "needs data", "size", "room for cache", "sequences", "time here", "benchmark KL")
     table(header, map(_advice_cells, rows), left=3)
     say("", f"Best first. {advice['order']}", "", *(row["command"] for row in rows))
-    if any(row["recipe"] == "nvfp4_moe" for row in rows):
-        say("", IMATRIX_TIP)
     if doubts := dict.fromkeys(why for row in rows for why in row["doubts"]):
         say("", *(f"Note: whether vLLM serves all of these is unknown: {why}" for why in doubts))
 

@@ -45,8 +45,6 @@ def print_run(checkpoint: Path, manifest: Manifest, metrics: Metrics) -> None:
     if metrics.hardware:
         serving.print_fit(metrics.hardware)
     print_notes(metrics.warnings)
-    if manifest.recipe_name == "nvfp4_moe" and manifest.recipe.calibrator == ["mse"]:
-        say("", facts.IMATRIX_TIP)
     say("", f"Files     {checkpoint}")
     if (checkpoint.parent / REPORT).is_file():
         say(f"Report    {checkpoint.parent / REPORT}")

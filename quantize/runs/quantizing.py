@@ -119,6 +119,7 @@ def quantize(
     if any(other[SOURCE_FILES] != basis[SOURCE_FILES] for other in bases):
         raise QuantizeError(f"The ranks see different files in {plan.source.files.name}. Give all the same copy.")
     ranks.from_main(lambda: folder.pin(basis, job.settings.overwrite))
+    ranks.from_main(lambda: folder.note_data(job.fallback))
     # Ranges and token counts do not depend on the recipe. Moments are too large to keep, and AWQ changes the ranges.
     can_share = inputs.samples and not any(choice.chain.needs_data for choice in set(plan.choices.values()))
     has_kv = plan.recipe.calibrates_kv

@@ -26,7 +26,8 @@ from quantize.records.notes import left_out_files, run_warnings
 from quantize.records.section import FORMAT_VERSION
 from quantize.runs.delivery import Clock, deliver, hardware_fit, help_to_score
 from quantize.runs.preparing.custom import Custom
-from quantize.runs.preparing.inputs import Inputs, gather
+from quantize.runs.preparing.fallback import gather_with_fallback
+from quantize.runs.preparing.inputs import Inputs
 from quantize.runs.preparing.preparation import Job, check_settings, prepare
 from quantize.runs.quantizing import CheckedSource, quantize, spend_budget
 from quantize.runs.reuse import choose_folder, is_made, revisit
@@ -108,7 +109,7 @@ def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator, clean
     clock, shared = Clock(job.settings.eval.enabled and not job.custom), sweep if sweep.folder else Shared(folder.kept)
     log.info("Quantizing %s with %s into %s", job.plan.source.files.name, job.settings.recipe_name, folder.path)
     with clock("prepare"):
-        inputs = gather(job, folder.scratch, ranks)
+        job, inputs = gather_with_fallback(job, folder, ranks)
         for warning in (*job.plan.warnings, *inputs.warnings):
             log.info("Note: %s", warning)
         ranks.from_main(folder.start)

@@ -11,6 +11,7 @@ from quantize.errors import QuantizeError
 from tests.data.helpers import write
 
 PRESETS = {path.stem: path for path in (Path(__file__).parents[2] / "conf" / "data").glob("*.yaml")}
+del PRESETS["auto"]  # it has no tasks of its own
 
 
 def preset(name):

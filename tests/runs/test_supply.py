@@ -30,7 +30,7 @@ def test_asking_for_more_than_there_is_costs_no_more_and_is_noted(model, monkeyp
 
     def planned(samples):
         words = ["plan", "--json", f"model={model('llama')}", "recipe=nvfp4", "calib.seq_len=256", "memory_limit=9GB"]
-        assert main([*words, f"calib.samples={samples}"]) == 0
+        assert main([*words, "data=builtin", f"calib.samples={samples}"]) == 0
         return json.loads(capsys.readouterr().out)
 
     few, many, more = planned(8), planned(4096), planned(8192)
@@ -52,4 +52,4 @@ def test_data_that_is_remote_or_long_is_not_read(model, tmp_path, monkeypatch, g
 def test_a_model_with_no_tokenizer_json_gets_a_typical_count(own_model):
     source = own_model("llama")
     (source / "tokenizer.json").unlink()
-    assert job(source, "calib.samples=4096").calibration_tokens == pytest.approx(51_000, rel=0.1)
+    assert job(source, "calib.samples=4096", "data=builtin").calibration_tokens == pytest.approx(51_000, rel=0.1)

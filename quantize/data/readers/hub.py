@@ -6,11 +6,37 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from quantize.config.data import TaskSettings
+from quantize.config.data import DataSettings, TaskSettings
 from quantize.data.readers.parts import Entries, Entry, Part, size_of
-from quantize.errors import QuantizeError
+from quantize.errors import QuantizeError, brief
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_SECONDS_TO_ANSWER = 5
+
+
+class HubDataError(QuantizeError):
+    """A set on the hub could not be read. Its arguments are the set's name and the cause."""
+
+    @property
+    def cause(self) -> str:
+        return f"{self.args[0]}: {brief(self.args[1], 120)}"
+
+    def __str__(self) -> str:
+        return (
+            f"Cannot read the dataset {self.args[0]} ({brief(self.args[1], 400)}). Check its name, revision, subset "
+            "and split, the network, and `hf auth login` if it is gated. With no network, give a local file."
+        )
+
+
+def require_reachable(data: DataSettings) -> None:
+    """Ask the hub once for each set, and raise at the first failure. `datasets` would go on trying for minutes."""
+    import huggingface_hub as hf
+
+    for task in {(task.hub, task.revision): task for task in data.tasks.values() if task.hub}.values():
+        if hf.constants.HF_HUB_OFFLINE:
+            raise HubDataError(task.hub, "HF_HUB_OFFLINE is set")
+        with _reading(task):
+            hf.dataset_info(str(task.hub), revision=task.revision, timeout=_SECONDS_TO_ANSWER, expand=["sha"])
 
 
 def open_set(task: TaskSettings) -> tuple[list[Part], dict[str, Any]]:
@@ -50,7 +76,4 @@ def _reading(task: TaskSettings) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # datasets passes on the errors of its HTTP client, fsspec and pyarrow as they are.
-        raise QuantizeError(
-            f"Cannot read the dataset {task.hub} ({' '.join(str(error).split())[:400]}). Check its name, revision, "
-            "subset and split, the network, and `hf auth login` if it is gated. With no network, give a local file."
-        ) from error
+        raise HubDataError(task.hub, " ".join(str(error).split()) or type(error).__name__) from error

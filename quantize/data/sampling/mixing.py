@@ -16,6 +16,7 @@ from quantize.data.sampling.packing import Packer
 from quantize.data.sampling.samples import Sample, Samples, batches_with_roles, digest
 from quantize.errors import QuantizeError
 
+BUILTIN_RAN_OUT = "The built-in calibration data gave"  # how that warning begins
 _MIN_EXCERPT = 128  # the built-in documents are few, so a small request takes this many tokens from each of many
 
 
@@ -128,14 +129,15 @@ def _shortfalls(data: DataSettings, request: Request, record: dict[str, Any], ra
             for name in ran_out
         ]
     if record["tokens"] < request.tokens:
-        if is_builtin and request.purpose == "calibration":
-            advice = "For a production run use data=production, data=self, or your own text with data=FILE."
+        start = f"The {'built-in ' if is_builtin else ''}{request.purpose} data gave"
+        if start == BUILTIN_RAN_OUT:
+            advice = "For more, use data=production, data=self, or your own text with data=FILE."
         elif record["samples"] == request.samples and any(task["images"] for task in tasks.values()):
             advice = "A row with images is one sample, however short."
         else:
             advice = "Give more text, or ask for fewer samples."
         warnings.append(
-            f"The {'built-in ' if is_builtin else ''}{request.purpose} data gave {record['tokens']:,} tokens in "
+            f"{start} {record['tokens']:,} tokens in "
             f"{record['samples']:,} samples, fewer than the {request.tokens:,} asked for "
             f"({request.samples:,} x {request.seq_len:,}). Text is never repeated. {advice}"
         )

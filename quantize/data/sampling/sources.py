@@ -50,6 +50,8 @@ def pools(data: DataSettings, request: Request) -> dict[str, Pool]:
         _check_task(task, _finder(data, name, request))
     if sum(bool(task.written_by) for task in data.tasks.values()) > 1:
         raise QuantizeError("Two tasks that are written by the source would hold the same text. Keep one.")
+    if data.may_fall_back:
+        hub.require_reachable(data)
     # Writing takes long, so it waits until every other task has been read without fault.
     read = {name: _pool(data, name, request) for name, task in data.tasks.items() if not task.written_by}
     return {name: read.get(name) or _written(data.shares[name], request) for name in data.tasks}

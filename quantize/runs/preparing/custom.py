@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from quantize.config.data import DataSettings
 from quantize.config.settings import Settings
 from quantize.engine.layers.whole_model import Loop
 from quantize.errors import QuantizeError
@@ -55,7 +54,7 @@ def device_of(custom: Custom, wanted: str) -> torch.device:
 
 
 def check_custom_settings(settings: Settings) -> None:
-    if settings.model or settings.revision or settings.base_model or settings.data != DataSettings():
+    if settings.model or settings.revision or settings.base_model or not settings.data.is_default:
         raise QuantizeError(
             "A custom model brings its own weights and data. Leave out model, base_model, revision and data."
         )

@@ -1,32 +1,42 @@
 """`quantize data`: shows what a run would calibrate on, from the model's config, headers and tokenizer alone."""
 
+from functools import partial
 from itertools import groupby, islice
 
 from quantize import data
+from quantize.config.data import DataSettings
 from quantize.config.settings import Settings
+from quantize.data.readers.hub import HubDataError
 from quantize.data.roles import Role
 from quantize.errors import QuantizeError
 from quantize.formats.sources import open_source
 from quantize.jsonfile import Json
 from quantize.records.notes import FEW_TOKENS
-from quantize.runs.workspace.batches import calibration_size, check_fit
+from quantize.runs.preparing import default_data
+from quantize.runs.preparing.demand import RARELY_PICKED, calibration_size, demand_of_any_recipe, routing
+from quantize.runs.preparing.preparation import prepare_for
+from quantize.runs.workspace.batches import check_fit
 from quantize.runs.workspace.machine import pick_device
-from quantize.source.matrices import text_config
 from quantize.source.weights import Weights
 
-_ROUTED_KEYS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
-_RARELY_PICKED = 10  # routers are uneven, so an expert may get this many times less than its even share
 
+def preview(settings: Settings, shown: int, has_recipe: bool) -> Json:
+    """Return the manifest's record of the data, with the first `shown` samples of each task and the experts' tokens.
 
-def preview(settings: Settings, shown: int) -> Json:
-    """Return the manifest's record of the data, with the first `shown` samples of each task and the experts' tokens."""
+    Without a recipe, it is the data of one that fits every matrix.
+    """
     if settings.custom:
         raise QuantizeError("A custom model runs its own loops, so there is no data to show. Give model=ID_OR_DIR.")
     data.check(settings.data)
     source = open_source(settings.source_name, settings.revision, settings.base_model)
-    calib = calibration_size(settings.calib, source, pick_device(settings.device))
+    if has_recipe:
+        settings = prepare_for(settings, source).settings
+    else:
+        device = pick_device(settings.device)
+        calib = calibration_size(settings.calib, source, device, demand_of_any_recipe(source, device))
+        settings = default_data.with_enough_data(settings.model_copy(update={"calib": calib}), source.files)
     encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
-    samples = data.calibration(settings.data, calib, encoder, seed=settings.seed)
+    samples = _draw(settings, encoder)
     check_fit(source, samples, "calib.seq_len")
     return {
         "model": source.files.name,
@@ -35,6 +45,16 @@ def preview(settings: Settings, shown: int) -> Json:
         "shown": [row for task in samples.record["tasks"] for row in _rendered(samples, task, encoder, shown)],
         "warnings": list(samples.warnings),
     }
+
+
+def _draw(settings: Settings, encoder: data.Encoder) -> data.Samples:
+    draw = partial(data.calibration, calib=settings.calib, encoder=encoder, seed=settings.seed)
+    try:
+        return draw(settings.data)
+    except HubDataError as error:
+        if not settings.data.may_fall_back:
+            raise
+        return default_data.as_fallback(draw(DataSettings()), error.cause)
 
 
 def _rendered(samples: data.Samples, task: str, encoder: data.Encoder, count: int) -> list[Json]:
@@ -52,16 +72,13 @@ def _rendered(samples: data.Samples, task: str, encoder: data.Encoder, count: in
 
 def _tokens_per_expert(source: Weights, tokens: int) -> Json | None:
     """Estimate from the config what each expert gets. Only a run sees where the router really sends the tokens."""
-    blocks = source.expert_blocks.values()
-    experts = max((len({matrix.expert.index for matrix in block if matrix.expert}) for block in blocks), default=0)
+    experts, routed = routing(source)
     if not experts:
         return None
-    config = text_config(source.config)
-    routed = next((config[key] for key in _ROUTED_KEYS if type(config.get(key)) is int and config[key] > 0), None)
     counts = {"in_a_layer": experts, "for_each_token": routed, "tokens_wanted_by_each": FEW_TOKENS}
     if routed is None:
         return counts | {"tokens_for_each": None, "tokens_advised": None, "enough": "unknown"}
     each = tokens * routed / experts
-    enough = "no" if each < FEW_TOKENS else "doubtful" if each < _RARELY_PICKED * FEW_TOKENS else "likely"
-    advised = -(-_RARELY_PICKED * FEW_TOKENS * experts // routed)
+    enough = "no" if each < FEW_TOKENS else "doubtful" if each < RARELY_PICKED * FEW_TOKENS else "likely"
+    advised = -(-RARELY_PICKED * FEW_TOKENS * experts // routed)
     return counts | {"tokens_for_each": round(each, 1), "tokens_advised": advised, "enough": enough}

@@ -30,6 +30,8 @@ def run_folder(job: Job, in_sweep: bool, contents: Json | None = None) -> RunFol
     if plan.needs_data:
         calib = settings.calib.model_dump(exclude_defaults=True)
         deciding.append([data.fingerprint(settings.data), calib, settings.seed, settings.device.partition(":")[0]])
+        if settings.data.may_fall_back:  # whether it did is no part of the key, so the network cannot move a run
+            deciding.append("auto")
         if settings.compute_dtype != "float32":
             deciding.append(settings.compute_dtype)
     key = digest(deciding)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantize import data
-from quantize.config.data import DataSettings
 from quantize.config.settings import Settings
+from quantize.data.readers.hub import HubDataError
 from quantize.engine.compute import CPU
 from quantize.engine.layers.feeds import BatchFeed, LayerFeed
 from quantize.engine.layers.whole_model import ForwardLoops
@@ -14,8 +14,7 @@ from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
 from quantize.errors import QuantizeError
 from quantize.jsonfile import Json
-from quantize.progress import log
-from quantize.runs.preparing import self_data
+from quantize.runs.preparing import default_data, self_data
 from quantize.runs.preparing.custom import Custom, check_custom_settings
 from quantize.runs.preparing.destination import run_folder
 from quantize.runs.preparing.preflight import check_model
@@ -47,17 +46,21 @@ def draw_samples(job: Job, encoder: data.Encoder, ranks: Communicator) -> data.S
         return self_data.write(settings, source, encoder, ranks, tokens)
 
     # The source writes its own text on all ranks. So rank 0 sends each such request, and then -1 for no more.
-    drawn = None
+    drawn: data.Samples | HubDataError | None = None
     if ranks.is_main:
-        drawn = data.calibration(
-            settings.data, settings.calib, encoder, seed=settings.seed, author=lambda n: author(ranks.share(n))
-        )
+        try:
+            drawn = data.calibration(
+                settings.data, settings.calib, encoder, seed=settings.seed, author=lambda n: author(ranks.share(n))
+            )
+        except HubDataError as error:  # all ranks raise it, so that they can go on together with other data
+            drawn = error
     while (tokens := ranks.share(-1)) >= 0:
         author(tokens)
-    samples = ranks.share(drawn)
+    if isinstance(samples := ranks.share(drawn), HubDataError):
+        raise samples
     check_fit(source, samples, "calib.seq_len")
     check_images(job.plan, samples.batches)
-    return samples
+    return default_data.as_fallback(samples, job.fallback) if job.fallback else samples
 
 
 def gather(job: Job, scratch: Path, ranks: Communicator) -> Inputs:
@@ -65,7 +68,7 @@ def gather(job: Job, scratch: Path, ranks: Communicator) -> Inputs:
         return _gather_custom(job, job.custom)
     settings, plan, source = job.settings, job.plan, job.plan.source
     warnings = []
-    if not plan.needs_data and settings.data != DataSettings():
+    if not plan.needs_data and not settings.data.is_default:
         warnings.append("The recipe needs no calibration data, so the data given was not used.")
     warnings += [*job.check_hardware(), *job.check_memory(), *tokenizer_warnings(source.files)]
     meta_model, notes = check_model(plan, settings, job.compute)
@@ -77,7 +80,6 @@ def gather(job: Job, scratch: Path, ranks: Communicator) -> Inputs:
     scorer = prepare_scorer(settings, source, encoder, ranks) if settings.eval.enabled else None
     if plan.needs_data:
         samples = draw_samples(job, encoder, ranks)
-        log.info("Calibration: %s samples of up to %s tokens", samples.record["samples"], settings.calib.seq_len)
         feed = BatchFeed(meta_model, samples.batches, ActivationStore(job.activation_limit, scratch, host_limit()))
         warnings += samples.warnings
     scorer = scorer and replace(scorer.after(samples), activation_limit=job.activation_limit)

@@ -1,6 +1,5 @@
 """Checks the model itself, for `plan` and for a run, before any weight is read."""
 
-from quantize.config.data import DataSettings
 from quantize.config.settings import Settings
 from quantize.engine.compute import Compute
 from quantize.engine.methods.scales import check_reach
@@ -55,7 +54,7 @@ def unscored(settings: Settings) -> Settings:
 def check_model(plan: Plan, settings: Settings, compute: Compute) -> tuple[MetaModel | None, tuple[str, ...]]:
     """Return the model on the meta device, if transformers can build it, and warnings about it."""
     name = family(plan.source.config)
-    reads_text = settings.eval.enabled or (plan.needs_data and settings.data == DataSettings())
+    reads_text = settings.eval.enabled or (plan.needs_data and settings.data.is_default)
     if reads_text and not model_family(plan.source.config).runs_on_text:
         raise QuantizeError(f"{name} does not predict the next token from text alone.\n{_WITHOUT_RUNNING}")
     try:

@@ -24,12 +24,12 @@ from quantize.jsonfile import Json
 from quantize.planning.build import assignment_of, make_plan
 from quantize.planning.ladder import for_hardware
 from quantize.planning.plan import Plan
-from quantize.runs.preparing import self_data
+from quantize.runs.preparing import default_data, self_data
 from quantize.runs.preparing.custom import CUSTOM_EXPORT, Custom, check_custom_settings, device_of, instantiate
+from quantize.runs.preparing.demand import calibration_size, demand_of
 from quantize.runs.preparing.memory_fit import check_memory, peak_bytes
 from quantize.runs.preparing.preflight import check_model, require_decoder, unscored, without_meaningless_scores
 from quantize.runs.preparing.supply import shortfall_note, tokens_supplied
-from quantize.runs.workspace.batches import calibration_size
 from quantize.runs.workspace.machine import activation_limit, free_for_rank, pick_device
 from quantize.runs.workspace.shared_results import SHARD_HASHES, Shared
 from quantize.serving.deployment import Deployment, deploy
@@ -47,6 +47,7 @@ class Job:
     plan: Plan
     export: Export
     custom: Custom | None
+    fallback: str | None = None  # why the built-in text stands in for the hub's mix
     _shard_hashes: dict[str, str] = field(default_factory=dict)
 
     def check_shards(self, sweep: Shared, ranks: Communicator) -> dict[str, str]:
@@ -76,6 +77,17 @@ class Job:
     def calibration_tokens(self) -> int:
         """About how many tokens calibration will get: those that it asks for, unless the data has fewer."""
         return tokens_supplied(self.settings, self.plan.source.files)
+
+    @property
+    def data_request(self) -> Json | None:
+        """What calibration will ask for, as figures and in words."""
+        if not self.plan.needs_data:
+            return None
+        if self.custom:
+            return {"description": "what the model's own loops feed it"}
+        calib, words = self.settings.calib, default_data.describe(self.settings, demand_of(self.plan, self.compute.device))
+        tasks = list(self.settings.data.tasks)
+        return {"samples": calib.samples, "seq_len": calib.seq_len, "tasks": tasks, "description": words}
 
     @property
     def as_supplied(self) -> Settings:
@@ -162,14 +174,18 @@ def prepare_for(settings: Settings, source: Weights, custom: Custom | None = Non
     device = device_of(custom, settings.device) if custom else pick_device(settings.device)
     if plan.needs_data or settings.eval.enabled:
         plan = plan.noting(*slow_attention_warnings(source.config, device))
-    resolved: Json = {"device": str(device), "calib": calibration_size(settings.calib, source, device)}
+    calib = calibration_size(settings.calib, source, device, demand_of(plan, device))
+    resolved: Json = {"device": str(device), "calib": calib}
     if not custom:
         resolved["compute_dtype"] = _compute_dtype(settings.compute_dtype, device)
     if export.shard_size and "shard_size" not in settings.model_fields_set:
         resolved["shard_size"] = ByteSize(export.shard_size)
     if settings.base_model:
         resolved["base_model"] = base_name(source.files)
-    return Job(settings.model_copy(update=resolved), plan, export, custom)
+    settings = settings.model_copy(update=resolved)
+    if plan.needs_data and not custom:
+        settings = default_data.with_enough_data(settings, source.files)
+    return Job(settings, plan, export, custom)
 
 
 def rehearse(settings: Settings) -> Job:
@@ -183,6 +199,8 @@ def rehearse(settings: Settings) -> Job:
     if job.plan.needs_data:
         self_data.check(job.settings, job.plan.source)
         notes += shortfall_note(job.settings, job.calibration_tokens)
+    if job.settings.data.may_fall_back:
+        notes += (default_data.WITHOUT_NETWORK,)
     return replace(job, plan=job.plan.noting(*notes, *job.check_hardware(refuse=False)))
 
 

@@ -32,7 +32,7 @@ def tokens_supplied(settings: Settings, model: Files) -> int:
 
 def shortfall_note(settings: Settings, supplied: int) -> tuple[str, ...]:
     """Return a warning if calibration will get fewer tokens than it asks for."""
-    asked = (settings.calib.samples or 0) * (settings.calib.seq_len or 0)
+    asked = settings.calib.tokens
     if supplied >= asked:
         return ()
     is_builtin = all(task.builtin for task in settings.data.tasks.values())

@@ -3,11 +3,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from quantize.config.data import CalibSettings
 from quantize.data import Batch, Samples
 from quantize.data.prompts import Prompt
 from quantize.errors import QuantizeError
@@ -15,14 +13,6 @@ from quantize.source.matrices import context_length, text_config
 from quantize.source.weights import Weights
 
 TOKENS = "calibration_tokens.safetensors"
-_CALIBRATION_SIZES = {"cpu": (32, 256), "cuda": (512, 2048)}
-
-
-def calibration_size(calib: CalibSettings, source: Weights, device: torch.device) -> CalibSettings:
-    """Return `calib` with the defaults that depend on the machine and the model filled in."""
-    samples, seq_len = _CALIBRATION_SIZES[device.type]
-    seq_len = calib.seq_len or min(seq_len, context_length(source.config) or seq_len)
-    return calib.model_copy(update={"samples": calib.samples or samples, "seq_len": seq_len})
 
 
 def check_fit(source: Weights, samples: Samples, length_key: str) -> None:

@@ -46,6 +46,7 @@ class RunFolder:
         self.scratch = self.work / "scratch"
         self.kept = self.work / "kept"  # what a later attempt takes over
         self.layers = self.kept / "layers"
+        self._data = self.kept / "data.json"
         self._attempt = self.work / "attempt.json"
         self._published = self.work / "published.json"  # the attempt's file, once only scores and the report are due
 
@@ -97,6 +98,15 @@ class RunFolder:
         for folder in (self.stage / CHECKPOINT, self.scratch, self.layers):
             folder.mkdir(parents=True, exist_ok=True)
         write_json(self._attempt, self._identity)
+
+    @property
+    def data_of_saved_layers(self) -> Json:
+        """What `note_data` said when this run saved the layers that it will take over. Empty if there are none."""
+        return _read_note(self._data) if self.is_started and has_layers(self.layers) else {}
+
+    def note_data(self, fallback: str | None) -> None:
+        """Record why the built-in text stands in for the hub's mix, or that it does not. Call it after `pin`."""
+        write_json(self._data, {"fallback": fallback})
 
     def pin(self, inputs: Json, overwrite: bool) -> None:
         """Record what the layers rest on beyond the key, since the same settings may fetch other data another day."""
