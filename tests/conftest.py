@@ -23,6 +23,8 @@ NO_STATE = ("export.state=false", "export.summary=false")
 
 # Tests expect the same arithmetic on every machine, so a processor's faster routes are left to test_products.py.
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE")
+# No test, fixture or child process may fetch data from the hub, which the default data would for a wide model.
+os.environ["HF_DATASETS_OFFLINE"] = "1"
 transformers.logging.disable_progress_bar()
 # Hypothesis times examples and their drawing, and would fail a test for the load on the machine.
 settings.register_profile("timeless", deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow])
@@ -51,12 +53,6 @@ def _no_clock():
 @pytest.fixture(autouse=True)
 def _own_cache(_not_the_users_cache, monkeypatch):
     monkeypatch.setenv("QUANTIZE_CACHE", str(Path(os.environ["QUANTIZE_CACHE"]) / uuid.uuid4().hex))
-
-
-@pytest.fixture(autouse=True)
-def _no_datasets_from_the_hub(monkeypatch):
-    """Fail a test whose default data would come from the real hub. One that serves its own sets replaces this."""
-    monkeypatch.setattr("huggingface_hub.dataset_info", lambda name, **_: pytest.fail(f"The hub was asked for {name}."))
 
 
 @pytest.fixture(scope="module", autouse=True)

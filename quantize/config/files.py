@@ -56,7 +56,8 @@ def read_data_config(name: str) -> Json | None:
     if path.suffix.lower() not in YAML_SUFFIXES or path.is_dir():
         return None
     config = read_yaml(path)
-    if not any(value for key, value in config.items() if key not in ("weight", "auto")):  # it would stand for the built-in text
+    named = (value for key, value in config.items() if key not in ("weight", "auto"))
+    if not any(named):  # it would stand for the built-in text
         raise QuantizeError(f"{path} names no data, so it is not a data config. Give it `tasks:`, `path:` or `hub:`.")
     return config
 

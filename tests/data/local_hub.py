@@ -24,6 +24,7 @@ def serve(tmp_path, monkeypatch):
             raise FileNotFoundError(name)
         return load(str(folder), *args, cache_dir=str(tmp_path / "cache"), **options)
 
+    monkeypatch.delenv("HF_DATASETS_OFFLINE")
     monkeypatch.setattr(datasets, "load_dataset", load_locally)
     monkeypatch.setattr(huggingface_hub, "dataset_info", lambda name, **_: SimpleNamespace(sha=COMMIT))
     return revisions

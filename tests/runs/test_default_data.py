@@ -1,6 +1,7 @@
 """With no data named, the request fits the model and the recipe, and its text comes from where there is enough."""
 
 import json
+import os
 import socket
 import threading
 
@@ -25,7 +26,7 @@ from tests.data.local_hub import lay_out, serve
 from tests.headers import meta_shapes, save_headers
 from tests.source.mock_hub import STALL, Hub
 
-ASK_THE_HUB = huggingface_hub.dataset_info  # before a fixture replaces it
+ASK_THE_HUB = huggingface_hub.dataset_info  # before `serve` replaces it
 PRODUCTION = DataSettings(**preset("production"))
 ONE_LAYER = {"num_hidden_layers": 1, "max_position_embeddings": 8192, "num_attention_heads": 8, "vocab_size": 512}
 CONFIGS = {
@@ -159,8 +160,19 @@ def test_without_it_a_run_goes_on_says_the_cost_and_is_not_redone_unasked(job, t
     assert not fell_back(job.run("overwrite=true", online=True))
 
 
+def test_the_offline_switch_of_datasets_is_obeyed_too(job, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda *_, **__: pytest.fail("The hub was asked."))
+    done = job.run(online=True)
+    assert fell_back(done) and not job.streamed and "HF_DATASETS_OFFLINE is set" in str(done.manifest["warnings"])
+
+
+def test_that_switch_keeps_this_suite_and_its_child_processes_from_the_hubs_data():
+    assert os.environ["HF_DATASETS_OFFLINE"] == "1" and datasets.config.HF_HUB_OFFLINE
+
+
 def test_a_set_that_fails_after_the_hub_has_answered_gives_way_too(job, monkeypatch):
-    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: open("/absent/shard"))  # noqa: SIM115
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: (job.out / "absent").read_bytes())
     assert fell_back(job.run(online=True))
     with pytest.raises(QuantizeError, match="Cannot read the dataset"):
         job.run("data=production", "overwrite=true", online=True)

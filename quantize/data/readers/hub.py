@@ -1,5 +1,6 @@
 """Streams datasets from the Hugging Face Hub through `datasets`, at one commit."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,9 +33,12 @@ def require_reachable(data: DataSettings) -> None:
     """Ask the hub once for each set, and raise at the first failure. `datasets` would go on trying for minutes."""
     import huggingface_hub as hf
 
+    offline = "HF_HUB_OFFLINE" if hf.constants.HF_HUB_OFFLINE else None
+    if os.environ.get("HF_DATASETS_OFFLINE", "").upper() in hf.constants.ENV_VARS_TRUE_VALUES:
+        offline = offline or "HF_DATASETS_OFFLINE"
     for task in {(task.hub, task.revision): task for task in data.tasks.values() if task.hub}.values():
-        if hf.constants.HF_HUB_OFFLINE:
-            raise HubDataError(task.hub, "HF_HUB_OFFLINE is set")
+        if offline:
+            raise HubDataError(task.hub, f"{offline} is set")
         with _reading(task):
             hf.dataset_info(str(task.hub), revision=task.revision, timeout=_SECONDS_TO_ANSWER, expand=["sha"])
 

@@ -42,7 +42,9 @@ def routing(source: Weights) -> tuple[int, int | None]:
     """Return how many experts a layer has, and how many of them each token goes to if config.json says."""
     blocks, config = source.expert_blocks.values(), text_config(source.config)
     experts = max((len({matrix.expert.index for matrix in block if matrix.expert}) for block in blocks), default=0)
-    return experts, next((config[key] for key in _ROUTED_KEYS if type(config.get(key)) is int and config[key] > 0), None)
+    return experts, next(
+        (config[key] for key in _ROUTED_KEYS if type(config.get(key)) is int and config[key] > 0), None
+    )
 
 
 def demand_of(plan: Draft, device: torch.device) -> Demand:

@@ -85,7 +85,10 @@ class Job:
             return None
         if self.custom:
             return {"description": "what the model's own loops feed it"}
-        calib, words = self.settings.calib, default_data.describe(self.settings, demand_of(self.plan, self.compute.device))
+        calib, words = (
+            self.settings.calib,
+            default_data.describe(self.settings, demand_of(self.plan, self.compute.device)),
+        )
         tasks = list(self.settings.data.tasks)
         return {"samples": calib.samples, "seq_len": calib.seq_len, "tasks": tasks, "description": words}
 
