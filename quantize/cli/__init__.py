@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not arguments or {"-h", "--help"} & set(arguments):
         from quantize.cli.help import help_text
 
-        print(help_text())
+        print(help_text(arguments))
         return 0 if arguments else 2
     if "--version" in arguments:
         from importlib.metadata import version

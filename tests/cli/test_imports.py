@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from quantize import heap
+from quantize.cli.help import PAGES
 from quantize.engine.model.architecture import writes_no_text
 from quantize.families import FAMILIES
 
@@ -49,7 +50,8 @@ def test_help_and_mistyped_words_do_not_import_torch(tmp_path):
         "generate x prompt modle=y",
         "compare x y modle=z",
     ]
-    for command, (status, modules) in in_one_process(["--help", "--version", *mistakes], tmp_path).items():
+    helps = ["--help", *(f"{command} --help" for command in PAGES)]
+    for command, (status, modules) in in_one_process([*helps, "--version", *mistakes], tmp_path).items():
         assert status == (2 if command in mistakes else 0), command
         assert not modules & {"torch", "numpy", "transformers", "huggingface_hub"}, command
 
