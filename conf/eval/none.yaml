@@ -1,2 +1,2 @@
-# No scores and no fixtures. The structural checks still run.
+# No scores and no test prompts. The structural checks still run.
 enabled: false

@@ -13,7 +13,7 @@ from quantize.config.compose import run_settings, scoring_settings
 from quantize.config.settings import EvalSettings
 from quantize.config.text import require_unicode, user_path
 from quantize.errors import QuantizeError, brief, suggest
-from quantize.report.terminal import print_notes, say
+from quantize.report.terminal import print_notes
 
 _DRY_RUN = "dry_run="
 _SCORING_KEY = re.compile(r"(?!out=)\+*[a-z_][\w.]*=")
@@ -28,7 +28,7 @@ def dispatch(arguments: list[str]) -> int:
         words = [word for word in rest if word != "--json"]
         options = [word for at, word in enumerate(words) if (first, at) != ("generate", 1)]  # a prompt is any text
         if flag := next((word for word in options if word.startswith("-")), None):
-            raise QuantizeError(f"`quantize {first}` has no option {flag}. See `quantize --help`.")
+            raise QuantizeError(f"`quantize {first}` has no option {flag}. See `quantize {first} --help`.")
         return _COMMANDS[first](words, "--json" in rest)
     if "=" not in first and not first.startswith(("-", "~")):
         raise QuantizeError(
@@ -102,7 +102,7 @@ def _eval(words: list[str], as_json: bool) -> int:
     path, overrides = _path_and_overrides("eval", words)
     settings = scoring_settings(overrides)
     from quantize.engine.ranks import launched_rank
-    from quantize.report.summary import print_scores
+    from quantize.report.summary import print_eval
     from quantize.runs.scoring.evaluating import evaluate
 
     scoring = evaluate(path, settings)
@@ -111,9 +111,7 @@ def _eval(words: list[str], as_json: bool) -> int:
     if as_json:
         print_json(scoring.as_json())
     else:
-        if scoring.failure:
-            say(scoring.failure)
-        print_scores(scoring)
+        print_eval(scoring)
     scoring.require_within_limit()
     return 0
 

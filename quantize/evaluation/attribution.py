@@ -46,7 +46,7 @@ def attribute(meta_model: MetaModel, source: Weights, text: TracedText, is_resca
     names = [name for name in quantized.packed if name in source.matrices and source.matrices[name].part == "text"]
     method = Attribution(source, quantized, names, is_rescaled)
     batches, counted, _ = zip(*text.batches, strict=True)
-    sum_output_changes("Tracing the loss", meta_model, batches, method, text.tape, 0, counted, text.outputs)
+    sum_output_changes("Tracing the KL to its causes", meta_model, batches, method, text.tape, 0, counted, text.outputs)
     tokens = sum(int(mask.sum()) for mask in counted)
     matrices = {name: tuple((sums / (2 * tokens)).tolist()) for name, sums in method.sums.items()}
     return LossEstimates(tokens, matrices, {block: total / (2 * tokens) for block, total in method.cache.items()})

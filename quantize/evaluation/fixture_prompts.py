@@ -19,6 +19,7 @@ _COMMON_TEXT = """
 _COMMON = frozenset(_COMMON_TEXT.split())
 _FEWEST_KNOWN = 1 / 3  # of an answer's words
 _FEWEST_DISTINCT = 0.6
+_LANGUAGES = {"en": "English", "es": "Spanish"}
 
 
 def _explains(answer: str, fixture: "Fixture") -> bool:
@@ -49,6 +50,11 @@ class Fixture:
     judge: Callable[[str, "Fixture"], bool]
     expected: str | None = None
     topic: str = ""  # a pattern for the words of which a right answer in prose has at least one
+
+    @property
+    def title(self) -> str:
+        kind, _, language = self.id.partition("_")
+        return f"{'JSON' if kind == 'json' else kind} in {_LANGUAGES[language]}"
 
     def accepts(self, answer: str) -> bool:
         return self._is_language(answer) and self.judge(answer, self)

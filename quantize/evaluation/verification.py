@@ -47,7 +47,7 @@ class Values:
 def read_values(weights: Weights, workers: Workers = ONE_PROCESS) -> Values:
     """Hash every file and decode every module. This is the part of verification that ranks share."""
     stored, modules = scan(weights, "Hashing the checkpoint", workers), list(weights.packed.values())
-    faults = workers.map("Decoding every module", _fault, modules, lambda module: math.prod(module.shape))
+    faults = workers.map("Reading every matrix back", _fault, modules, lambda module: math.prod(module.shape))
     return Values(stored, dict(zip(weights.packed, faults, strict=True)))
 
 
@@ -117,7 +117,7 @@ def verify_checkpoint(
         "bits": bits,
         "group_size": group_size,
         **({"kv_cache": weights.kv_format} if weights.kv_scales else {}),
-        "scope": "Every stored tensor and decoded module is checked. The fixtures are a smoke test, no benchmark.",
+        "scope": "Every stored tensor and decoded module is checked. The test prompts are no benchmark.",
         "backend": backend,
         "ok": not errors,
         "errors": errors,

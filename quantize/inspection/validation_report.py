@@ -90,4 +90,4 @@ def _failures(report: _Validation) -> Iterator[str]:
     if report.strict_stock_reload is False:
         yield "The strict reload failed."
     if report.functional_passed < report.functional_total:
-        yield f"Only {report.functional_passed} of its {report.functional_total} fixtures passed."
+        yield f"Only {report.functional_passed} of its {report.functional_total} test prompts passed."

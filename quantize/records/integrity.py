@@ -27,7 +27,7 @@ def open_intact(path: str) -> tuple[Checkpoint, Manifest | None]:
 def changed_files(files: Files, manifest: Manifest, among: Collection[str] | None = None) -> list[str]:
     """Return the files that were added, and those of `among` (by default all) that are missing or have changed."""
     total = sum(files.sizes.get(file, 0) for file in (manifest.files if among is None else among))
-    with progress("Hashing the checkpoint", total) as advance:
+    with progress("Checking that no file has changed", total) as advance:
 
         def sha256(file: str) -> str:
             sha = files.sha256(file)

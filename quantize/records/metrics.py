@@ -1,5 +1,6 @@
 """metrics.json: a run's sizes, times, serving verdicts, warnings and scores."""
 
+from functools import reduce
 from pathlib import Path
 from typing import Self
 
@@ -107,11 +108,15 @@ class Scoring(Section):
         """Raise CheckError for a failure. `checkpoint` is where a run has left its files."""
         if reason := self.failure:
             if not self.max_kl and self.scores.kl is not None:
-                reason += " Use more bits or a better calibrator, or set another limit with eval.max_kl."
+                reason += " Use a recipe with more bits, or set another limit with eval.max_kl."
             raise CheckError(f"{reason} The files stay in {checkpoint}." if checkpoint else reason)
 
     def noting(self, warning: str) -> Self:
         return self.replace(warnings=[*self.warnings, warning])
+
+    def with_answers_of(self, earlier: "Scoring") -> Self:
+        """Return this result with an earlier one's answers to whichever prompts it did not run."""
+        return self.replace(fixtures=self.fixtures or earlier.fixtures, prompts=self.prompts or earlier.prompts)
 
     def has_same_tokens(self, other: "Scoring") -> bool:
         return (self.data.sha256, self.scores.tokens) == (other.data.sha256, other.scores.tokens)
@@ -169,12 +174,17 @@ class Metrics(Section):
         return [scoring for scoring in (self.eval, *reversed(self.earlier_evals)) if scoring]
 
     @property
+    def latest(self) -> Scoring | None:
+        """The latest result, with the latest answers to prompts, which do not depend on the text."""
+        return self.eval and reduce(Scoring.with_answers_of, self.scorings)
+
+    @property
     def failure(self) -> str | None:
         return next((scoring.failure for scoring in self.scorings if scoring.failure), None)
 
     def with_scoring(self, new: Scoring) -> Self:
         """Return these metrics with `new` as the latest result. It replaces an earlier one on the same tokens."""
         for old in filter(new.has_same_tokens, self.scorings):  # prompts and tasks are slow, and do not use the text
-            new = new.replace(prompts=new.prompts or old.prompts, task_scores=new.task_scores or old.task_scores)
+            new = new.with_answers_of(old).replace(task_scores=new.task_scores or old.task_scores)
         earlier = [old for old in reversed(self.scorings) if not new.has_same_tokens(old)]
         return self.replace(eval=new, earlier_evals=earlier)

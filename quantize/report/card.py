@@ -12,7 +12,7 @@ import jinja2
 from quantize.jsonfile import Json
 from quantize.records.manifest import Manifest
 from quantize.records.metrics import Metrics
-from quantize.report import evidence, facts, serving
+from quantize.report import evidence, facts, serving, verdict
 from quantize.report.pages import write_text
 from quantize.report.terminal import one_line, size
 from quantize.source.licence import Licence
@@ -73,7 +73,7 @@ def _template() -> jinja2.Template:
         keep_trailing_newline=True,
     )
     environment.filters |= {"size": size, "table": _table, "fenced": _fenced, "verbatim": _Markdown}
-    environment.globals |= {"evidence": evidence, "facts": facts, "serving": serving}
+    environment.globals |= {"evidence": evidence, "facts": facts, "serving": serving, "verdict": verdict}
     return environment.get_template("card.md.jinja")
 
 

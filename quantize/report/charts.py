@@ -150,7 +150,7 @@ def run_scores(source_bytes: int, output_bytes: int, kl: float, tasks: Sequence[
     names, values, errors = zip(*tasks, strict=True)
     right.barh(range(len(tasks)), values, xerr=errors, height=0.6, color=_BLUE, ecolor=_INK)
     right.set_yticks(range(len(tasks)), [_short(name, 24) for name in names])
-    right.set(xlabel="KL by task, with its standard error", ylim=(max(len(tasks), 3) - 0.4, -0.6))
+    right.set(xlabel="KL by task in nats, with its standard error", ylim=(max(len(tasks), 3) - 0.4, -0.6))
     right.grid(axis="x")
     return figure
 
@@ -161,7 +161,7 @@ def front(points: Sequence[tuple[str, int, float, float, bool]]) -> Figure:
     figure = Figure(figsize=(_WIDTH, 4))
     axes = figure.subplots()
     factor = _size_axes(axes, max(point[1] for point in points))
-    for wanted, name, colour in ((True, "on the Pareto front", _BLUE), (False, "beaten by another run", _GREY)):
+    for wanted, name, colour in ((True, "unbeaten", _BLUE), (False, "beaten by another run", _GREY)):
         if chosen := sorted((count / factor, kl, error) for _, count, kl, error, best in points if best == wanted):
             sizes, kls, errors = zip(*chosen, strict=True)
             axes.errorbar(sizes, kls, errors, fmt="o", color=colour, elinewidth=1, label=name, zorder=3 + wanted)
@@ -186,7 +186,7 @@ def front(points: Sequence[tuple[str, int, float, float, bool]]) -> Figure:
 
 def _size_axes(axes: Axes, largest: int) -> float:
     unit, factor = unit_for(largest)
-    axes.set(xlabel=f"size, {unit}", ylabel="KL from the source")
+    axes.set(xlabel=f"size, {unit}", ylabel="KL from the source, nats")
     axes.grid()
     return factor
 

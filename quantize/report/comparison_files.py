@@ -14,8 +14,10 @@ from quantize.report.pages import REPORT, is_page, require_replaceable, write_pa
 from quantize.report.terminal import figure, one_line, say, size, table
 
 CSV = "comparison.csv"
-_HEADER = ("#", "run", "front", "size", "bits a weight", "KL", "std. error", "top-1", "perplexity", "time", "memory")
-_ON_THE_TERMINAL = ("front", "run", "size", "bits a weight", "KL", "perplexity", "time", "memory")  # for 80 columns
+_SCORE_COLUMNS = (*facts.KL_COLUMNS, facts.AGREEMENT_COLUMN, "perplexity")
+_HEADER = ("#", "run", "unbeaten", "size", "bits a weight", *_SCORE_COLUMNS, "time", "peak memory")
+# Those that fit in 80 columns.
+_ON_THE_TERMINAL = ("unbeaten", "run", "size", "bits a weight", "KL (nats)", "perplexity", "time", "peak memory")
 _FIELDS = ["model", "recipe", "export", "size_bytes", "bits_per_weight", "kl", "kl_stderr", "top1_agreement"]
 _FIELDS += ["perplexity", "source_perplexity", "seconds", "peak_memory_bytes", "source_id", "text_id", "folder"]
 _CSV_START = b'"group","run","pareto",'
@@ -85,11 +87,11 @@ def _tables(groups: Sequence[Group]) -> Iterator[tuple[Group, list[list[str]]]]:
 def _verdict(groups: Sequence[Group]) -> str:
     scored = [group for group in groups if group.front]
     if not scored:
-        return "No run has scores, so there is no Pareto front. `quantize eval DIR` scores one."
+        return "No run has scores, so none can be called better. `quantize eval DIR` scores one."
     if len(scored) > 1:
         return (
             f"These runs fall into {len(scored)} groups that differ in source or in scoring text. "
-            "Each has its own Pareto front (*), and scores do not compare across them."
+            "Scores do not compare across them. A * marks a run that none in its group beats in both size and KL."
         )
     (group,) = scored
     count = sum(run.kl is not None for run in group.entries)
@@ -97,7 +99,7 @@ def _verdict(groups: Sequence[Group]) -> str:
     ends = f"The smallest is {smallest}, and the closest to the source is {closest}"
     if group.entries[group.front[0]].kl == group.entries[group.front[-1]].kl:
         ends = f"None is smaller or closer to the source than {smallest}"
-    return f"On the Pareto front (*): {len(group.front)} of {count} scored. {ends}."
+    return f"{ends}. A * marks a run that no other beats in both size and KL: {len(group.front)} of {count} scored."
 
 
 def _chart(group: Group, rows: Sequence[Sequence[str]]) -> str | None:

@@ -5,10 +5,11 @@ from collections import Counter
 
 from quantize.jsonfile import Json
 from quantize.records.metrics import Scoring
+from quantize.report.facts import KL_COLUMNS, decimals, verdict_words
 from quantize.report.terminal import figure, one_line, quoted_lines, say, table
 
-POSITION_HEADER = ("position", "tokens", "KL", "std. error")
-TASK_HEADER = ("task", "metric", "items", "source", "checkpoint", "difference", "95% interval")
+POSITION_HEADER = ("position (tokens)", "tokens scored", *KL_COLUMNS)
+TASK_HEADER = ("task", "metric", "items", "source", "checkpoint", "checkpoint minus source", "95% interval")
 _LONG_CONTEXT = 256
 _WORTH_A_LOOK = ("regression", "implausible")
 _MOST_SHOWN = 5
@@ -33,16 +34,17 @@ def task_rows(scoring: Scoring) -> list[tuple[str, ...]]:
 
 
 def difference_cells(difference: Json) -> tuple[str, str]:
-    return figure(difference["mean"], "+.4f"), interval(difference)
-
-
-def interval(difference: Json) -> str:
-    return "n/a" if difference["low"] is None else f"{difference['low']:+.4f} to {difference['high']:+.4f}"
+    """Return a difference and its interval, with the same sign convention and the same decimal places."""
+    mean, low, high = (difference[key] for key in ("mean", "low", "high"))
+    spec = f"+.{decimals(mean, low, high)}f"
+    return figure(mean, spec), "n/a" if low is None else f"{low:{spec}} to {high:{spec}}"
 
 
 def prompt_tally(entries: list[Json]) -> str:
-    counts = Counter(entry["verdict"].replace("_", " ") for entry in entries)
-    return f"{len(entries)} of your own: " + ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+    counts = Counter(verdict_words(entry["verdict"]) for entry in entries)
+    return (
+        f"{len(entries)} of your own. " + ", ".join(f"{words}: {n}" for words, n in counts.most_common()).capitalize()
+    )
 
 
 def _where_they_part(entry: Json) -> str:
@@ -68,7 +70,8 @@ def print_evidence(scoring: Scoring) -> None:
     if entries := scoring.prompts:
         say("", f"Prompts   {prompt_tally(entries)}")
         for entry in [entry for entry in entries if entry["verdict"] in _WORTH_A_LOOK][:_MOST_SHOWN]:
-            say("", *quoted_lines(entry["verdict"], entry["prompt"]), *_answers(entry))
+            say("", f"{verdict_words(entry['verdict']).capitalize()}:")
+            say(*quoted_lines("prompt", entry["prompt"]), *_answers(entry))
 
 
 def print_answers(entry: Json) -> None:

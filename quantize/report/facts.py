@@ -1,20 +1,27 @@
 """What the summary, the report and the card all say of a run, as plain text."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
-from datetime import timedelta
 from pathlib import PurePath
 from typing import Any
 
 import yaml
 
 from quantize.config.recipe import UNCORRECTED, Recipe
+from quantize.evaluation.fixture_prompts import FIXTURES
 from quantize.jsonfile import Json
 from quantize.records.manifest import Manifest
 from quantize.records.metrics import OverallScores, Scores, Scoring
 from quantize.report.terminal import figure
 
-SCORE_HEADER = ("scored on", "tokens", "KL", "std. error", "KL, 99th pct", "top-1 agreement", "perplexity", "source's")
+KL_COLUMNS = ("KL (nats)", "std. error (nats)")
+AGREEMENT_COLUMN = "same next token"
+_PERPLEXITY_COLUMNS = ("perplexity", "source's perplexity")
+SCORE_HEADER = ("text", "tokens", *KL_COLUMNS, "KL, 99th percentile (nats)", AGREEMENT_COLUMN, *_PERPLEXITY_COLUMNS)
+FLATTERED = "so the scores flatter the result"  # in the warning about text that was both calibrated and scored on
+_VERDICT_WORDS = {"regression": "only the source passes", "source_fails_too": "the source fails too"}
+_MOST_DECIMALS = 8
 _CALIBRATOR_OPTIONS = {"awq", "gptq", "sinq"}
 
 
@@ -60,19 +67,36 @@ def describe_text(data: str | None, scored: Mapping[str, str], tokens: int) -> s
 def kl_verdict(scoring: Scoring) -> str:
     """Return a sentence on the KL, and on eval.max_kl if that was set."""
     kl, limit = scoring.scores.kl, scoring.max_kl
-    measured = "KL could not be measured" if kl is None else f"KL is {kl:.4g}"
+    measured = "KL could not be measured" if kl is None else f"KL is {kl:.4g} nats"
     if not limit:
         return f"{measured}."
     relation = "within" if limit.passed else "so it is not within" if kl is None else "above"
     return f"{measured}, {relation} eval.max_kl={limit.limit}."
 
 
+def decimals(*values: float | None) -> int:
+    """Return four decimal places, or as many more as keep each of the values from being shown as zero."""
+    needed = (math.ceil(-math.log10(abs(value))) for value in values if value)
+    return min(max([4, *needed]), _MOST_DECIMALS)
+
+
+def nats(value: float) -> str:
+    return f"{value:.{decimals(value)}f}"
+
+
+def verdict_words(verdict: str) -> str:
+    return _VERDICT_WORDS.get(verdict, verdict)
+
+
 def fixture_tally(verdicts: Mapping[str, str]) -> str:
-    line = f"{sum(verdict == 'passed' for verdict in verdicts.values())} of {len(verdicts)} passed"
-    for verdict, words in (("regression", "regressions"), ("source_fails_too", "the source fails too")):
-        if names := [name for name in verdicts if verdicts[name] == verdict]:
-            line += f"; {words}: {', '.join(names)}"
-    return line
+    """Count the test prompts that pass, name those that only the source passes, and count those that both fail."""
+    counts, titles = Counter(verdicts.values()), {fixture.id: fixture.title for fixture in FIXTURES}
+    parts = [f"{counts['passed']} of {len(verdicts)} passed"]
+    if broken := [titles.get(name, name) for name, verdict in verdicts.items() if verdict == "regression"]:
+        parts.append(f"{len(broken)} that only the source passes ({', '.join(broken)})")
+    if counts["source_fails_too"]:
+        parts.append(f"{counts['source_fails_too']} that the source fails too")
+    return "; ".join(parts)
 
 
 def recipe(manifest: Manifest) -> Json:
@@ -106,4 +130,8 @@ def as_yaml(content: Json) -> str:
 
 
 def duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
+    """Format a measured time, in the two largest units that it has."""
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+    return f"{minutes // 60} h {minutes % 60} min"

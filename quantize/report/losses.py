@@ -1,27 +1,14 @@
-"""What a KL means, where it comes from and what would lower it, as plain text."""
+"""Where a KL comes from and what would lower it, as plain text."""
 
-import math
 import shlex
 from collections import defaultdict
-from pathlib import PurePath
 
-from quantize.planning.advice import measured
 from quantize.records.metrics import Losses, Scoring
-from quantize.report.terminal import one_line, say, size
+from quantize.report.facts import nats
+from quantize.report.terminal import labelled, say, size
 
-KIND_HEADER = ("group", "weights", "activations", "of the KL", "its worst layer")
-REMEDY_HEADER = ("add to the command", "KL becomes", "size")
-_YARDSTICKS = ("int8", "fp8_dynamic", "int4_gptq", "int4", "nvfp4")
-
-
-def meaning(kl: float) -> str:
-    known = measured()
-    figures = ", ".join(f"{name} {known[name]['kl']:.2g}" for name in _YARDSTICKS)
-    return (
-        f"A KL of {kl:.3g} means that the checkpoint finds a token of the source's {1 - math.exp(-kl):.1%} less likely "
-        f"than the source does, on average. For scale, our recipes on {PurePath(known[_YARDSTICKS[0]]['model']).name} "
-        f"have: {figures}. Other models and texts differ."
-    )
+KIND_HEADER = ("matrices", "KL from weights", "KL from activations", "KL from both", "worst layer, and its KL")
+REMEDY_LEAD = "More bits for a few matrices would lower the KL. Add any of these lines to the run's command."
 
 
 def sides(losses: Losses) -> str:
@@ -46,24 +33,27 @@ def kind_rows(losses: Losses) -> list[tuple[str, ...]]:
     return [row for _, row in sorted(rows, reverse=True)]
 
 
-def remedy_rows(losses: Losses, kl: float) -> list[tuple[str, ...]]:
-    rows: list[tuple[str, ...]] = []
+def remedies(losses: Losses, kl: float) -> list[tuple[str, str]]:
+    """Return what each override costs and gains, and the override, quoted for a shell."""
+    rows = []
     for remedy in losses.remedies:
-        outcome = f"{'at best' if remedy.is_upper_bound else 'about'} {kl * (1 - remedy.gain):.4f} ({-remedy.gain:.0%})"
-        rows.append((shlex.quote(remedy.override), outcome, f"+{size(remedy.bytes)}"))
+        outcome = f"{'at best' if remedy.is_upper_bound else 'about'} {nats(kl * (1 - remedy.gain))} nats"
+        terms = f"For {size(remedy.bytes)} more, the KL falls to {outcome} ({remedy.gain:.0%} lower):"
+        rows.append((terms, shlex.quote(remedy.override)))
     return rows
 
 
 def cautions(losses: Losses) -> list[str]:
-    caution = "Fitted matrices already make up for each other's errors, so expect a part of such a gain."
+    caution = "Calibrated matrices already make up for each other's errors, so expect a part of such a gain."
     return [caution] if any(remedy.is_upper_bound for remedy in losses.remedies) else []
 
 
 def print_losses(scoring: Scoring) -> None:
     if not (losses := scoring.losses) or scoring.scores.kl is None:
         return
-    most = "".join(f"; most in {kind} ({share})" for kind, _, _, share, _ in kind_rows(losses)[:1])
-    say("", one_line(f"Loss      {sides(losses)}{most}"))
-    if rows := remedy_rows(losses, scoring.scores.kl):
-        say("To lower the KL, add any of these to the command:")
-        say(*(f"  to {kl}, for {cost}: {override}" for override, kl, cost in rows), *cautions(losses))
+    most = [f"The largest share, {share}, is in {kind}." for kind, _, _, share, _ in kind_rows(losses)[:1]]
+    say("", *labelled("Causes", f"The KL is {sides(losses)}.", *most))
+    if rows := remedies(losses, scoring.scores.kl):
+        say("", REMEDY_LEAD, *cautions(losses))
+    for terms, override in rows:
+        say(f"  {terms}", f"    {override}")  # never in a table, which would fold it

@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from quantize.errors import QuantizeError
-from quantize.report import evidence, facts, losses, serving
+from quantize.report import evidence, facts, losses, serving, verdict
 from quantize.report.terminal import figure, plain, size
 
 REPORT = "report.html"
@@ -52,5 +52,11 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"size": size, "figure": figure, "duration": facts.duration}
-    environment.globals |= {"evidence": evidence, "facts": facts, "losses": losses, "serving": serving}
+    environment.globals |= {
+        "evidence": evidence,
+        "facts": facts,
+        "losses": losses,
+        "serving": serving,
+        "verdict": verdict,
+    }
     return environment

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from quantize.jsonfile import Json, read_sealed, write_sealed
-from quantize.report.evidence import difference_cells, interval
-from quantize.report.facts import describe_text
+from quantize.report.evidence import difference_cells
+from quantize.report.facts import AGREEMENT_COLUMN, KL_COLUMNS, describe_text
 from quantize.report.pages import REPORT, is_page, require_replaceable, write_page
 from quantize.report.terminal import figure, one_line, print_notes, say, size, table
 
 RESULTS = "scores.json"
 _KIND = "contest"  # the template, and the mark by which a page on disk is known as ours
-_HEADER = ("checkpoint", "format", "scheme", "size", "KL", "std. error", "top-1", "perplexity")
-_PAIR_HEADER = ("against", "closer?", "KL difference", "95% interval")
+_HEADER = ("checkpoint", "format", "scheme", "size", *KL_COLUMNS, AGREEMENT_COLUMN, "perplexity")
+_PAIR_HEADER = ("against", "closer?", "the first's KL minus this one's (nats)", "95% interval (nats)")
 _SCORE_FORMATS = {"kl": ".4f", "kl_stderr": ".4f", "top1_agreement": ".1%", "perplexity": ",.2f"}
 _SIMILAR_SIZE = 0.02
 
@@ -39,10 +39,10 @@ def print_result(folder: Path, result: Json, earlier: Sequence[Json]) -> None:
     say("", one_line(f"Against {result['model']}, on {_text(result)}."))
     table(_HEADER, _rows(result), left=3)
     if result["pairs"]:
-        say("", one_line(f"Is {result['pairs'][0]['ours']} closer to the source?"))
+        say("", one_line(f"Is {result['pairs'][0]['ours']} closer to the source? A lower KL is closer."))
         say(*(one_line(f"  {verdict}") for verdict in _verdicts(result)))
     if earlier:
-        say("", "KL on each text so far, with the verdict against each")
+        say("", "KL in nats on each text so far, and whether the first is closer")
         names = [checkpoint["name"] for checkpoint in result["checkpoints"]]
         table(("text", *names), ((_text(shown), *_kl_cells(shown)) for shown in (result, *earlier)))
     print_notes(map(one_line, result["warnings"]))
@@ -91,9 +91,10 @@ def _grounds(pair: Json) -> list[str]:
         return ["A checkpoint's scores are not finite."]
     if pair["verdict"] == "no" and not gap["mean"]:
         return ["They score exactly alike."]
-    within = "on too few samples for an interval" if gap["low"] is None else f"95% interval {interval(gap)}"
+    mean, interval = difference_cells(gap)
+    within = "on too few samples for an interval" if gap["low"] is None else f"95% interval {interval}"
     needed = [f"About {pair['tokens_needed']:,} tokens might tell."] if pair["tokens_needed"] else []
-    return [f"Its KL is {abs(gap['mean']):.4f} {'lower' if gap['mean'] < 0 else 'higher'} ({within}).", *needed]
+    return [f"Its KL minus the other's is {mean} nats ({within}).", *needed]
 
 
 def _unequal_terms(ours: Json, theirs: Json) -> list[str]:

@@ -25,7 +25,7 @@ def print_preview(preview: Json) -> None:
     for name, task in tasks.items():
         counts = task["rows"]["read"], task["rows"]["used"], task["samples"], *task["tokens"].values()
         rows.append((name, *(f"{count:,}" for count in counts)))
-    table(("task", "rows read", "rows used", "samples", "tokens", "cut", "dropped"), rows)
+    table(("task", "rows read", "rows used", "samples", "tokens used", "tokens cut off", "tokens dropped"), rows)
     roles = [role.name.lower() for role in Role if any(role.name.lower() in task["roles"] for task in tasks.values())]
     say("")
     rows = [(name, *(f"{task['roles'].get(role, 0):,}" for role in roles)) for name, task in tasks.items()]

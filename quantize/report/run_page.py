@@ -9,9 +9,9 @@ import numpy as np
 from quantize.jsonfile import Json
 from quantize.records.manifest import Calibration, Manifest
 from quantize.records.metrics import Metrics, OverallScores
-from quantize.report import grids
+from quantize.report import grids, verdict
 from quantize.report.pages import write_page
-from quantize.report.terminal import counted, figure
+from quantize.report.terminal import figure
 
 _WORST_MATRICES = 5
 _MOST_SCORED_TASKS = 20
@@ -32,7 +32,7 @@ def write_report(folder: Path, manifest: Manifest, metrics: Metrics, validation:
         metrics=metrics,
         validation=validation,
         scores=scoring and scoring.scores,
-        verdict=_verdict(metrics, validation),
+        heading=_heading(metrics, validation),
         notes=[*metrics.warnings, *(scoring.warnings if scoring else ())],
         loss_map=shares and charts.loss_map(shares),
         error_map=charts.error_map(grids.errors(manifest)),
@@ -46,20 +46,16 @@ def write_report(folder: Path, manifest: Manifest, metrics: Metrics, validation:
     )
 
 
-def _verdict(metrics: Metrics, validation: Json) -> tuple[str, str]:
-    """Return the page's heading, with the CSS class of its colour."""
+def _heading(metrics: Metrics, validation: Json) -> tuple[str, str]:
+    """Return the CSS class of the page's colour, and its heading."""
     if not validation["ok"]:
         return "bad", "The checkpoint failed its checks."
-    passed = f"Checks passed, at {metrics.output_bytes / metrics.source_bytes:.0%} of the source's size"
-    if not metrics.eval:
-        return "open", f"{passed}. It has not been scored."
-    if reason := metrics.failure:
-        return "bad", reason
-    agreement = figure(metrics.eval.scores.top1_agreement, ".0%")
-    sentence = f"{passed}. It picks the source's next token {agreement} of the time."
-    if count := validation.get("functional_regressions"):
-        return "open", f"{sentence} It fails {counted(count, 'fixture')} that the source passes."
-    return "fine", sentence
+    passed = f"Checks passed, at {metrics.output_bytes / metrics.source_bytes:.0%} of the source's size."
+    if not (scoring := metrics.latest):
+        return "open", f"{passed} It has not been scored."
+    if metrics.failure or not (grade := verdict.grade(scoring)):
+        return "bad", str(metrics.failure)
+    return grade.colour, f"{verdict.headline(scoring)} {passed}"
 
 
 def _worst_tasks(scores: OverallScores) -> list[tuple[str, float, float]]:

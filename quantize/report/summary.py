@@ -7,11 +7,11 @@ from pathlib import Path
 from quantize.evaluation.verification import Validation
 from quantize.records.manifest import Calibration, Manifest
 from quantize.records.metrics import Metrics, Scoring
-from quantize.report import facts, serving
+from quantize.report import facts, serving, verdict
 from quantize.report.evidence import print_evidence
 from quantize.report.losses import print_losses
 from quantize.report.pages import REPORT
-from quantize.report.terminal import counted, figure, one_line, print_notes, say, size, table
+from quantize.report.terminal import counted, figure, labelled, one_line, print_notes, say, size, table
 from quantize.source.heads import NOT_SCORED
 
 
@@ -25,11 +25,22 @@ def print_run(checkpoint: Path, manifest: Manifest, metrics: Metrics) -> None:
     if metrics.failure:
         say(metrics.failure)
     say("", f"{manifest.source.model}, recipe {manifest.recipe_name}", "")
+    if scoring := metrics.latest:
+        _print_verdict(scoring, metrics.failure, manifest.recipe_name)
+    elif manifest.is_custom or any(note.startswith(NOT_SCORED) for note in metrics.warnings):
+        say(*labelled("Result", "Not scored, so its quality is unknown."))
+    else:
+        say(
+            *labelled(
+                "Result", "Not scored, so its quality is unknown.", f"To score it: python -m quantize eval {where}"
+            )
+        )
     say(
+        "",
         f"Size      {size(before)} -> {size(after)} ({after / before:.0%}), "
         f"{metrics.bits_per_weight:.2f} bits a weight over all tensors",
         f"Matrices  {matrices}; KV cache {manifest.recipe.kv_cache}",
-        f"Checks    {checks}: every file hashed, every module decoded",
+        f"Checks    {checks}: every file was read back, and every matrix decodes",
         f"Time      {elapsed}, with a peak of {size(metrics.peak_memory_bytes)} in memory"
         + (f" and {size(metrics.peak_gpu_memory_bytes)} on a GPU" if metrics.peak_gpu_memory_bytes else ""),
     )
@@ -38,9 +49,7 @@ def print_run(checkpoint: Path, manifest: Manifest, metrics: Metrics) -> None:
     if manifest.calibration:
         _print_calibration(manifest.calibration)
     if metrics.eval:
-        print_scores(metrics.eval)
-    elif not manifest.is_custom and not any(note.startswith(NOT_SCORED) for note in metrics.warnings):
-        say("", f"Not scored. To score it: python -m quantize eval {where}")
+        _print_scores(metrics.eval)
     serving.print_verdicts(metrics.serving)
     if metrics.hardware:
         serving.print_fit(metrics.hardware)
@@ -53,13 +62,29 @@ def print_run(checkpoint: Path, manifest: Manifest, metrics: Metrics) -> None:
     say(f"Load      {facts.load_call(manifest, str(checkpoint))}")
 
 
-def print_scores(scoring: Scoring) -> None:
+def print_eval(scoring: Scoring) -> None:
+    if scoring.failure:
+        say(scoring.failure)
+    say("")
+    _print_verdict(scoring, scoring.failure)
+    _print_scores(scoring)
+
+
+def _print_verdict(scoring: Scoring, failure: str | None, recipe: str | None = None) -> None:
+    """A `failure` has been printed already. It may be from another text than this scoring's, and rules out a grade."""
+    say(*labelled("Result", "Failed." if failure else verdict.headline(scoring), *verdict.grounds(scoring)))
+    if (kl := scoring.scores.kl) is not None:
+        rows = verdict.scale_rows(kl, recipe)
+        say("")
+        table(("", *verdict.SCALE_HEADER), ((">" if row[0] == verdict.OURS else "", *row) for row in rows), left=3)
+        say(verdict.SCALE_CAUTION)
+
+
+def _print_scores(scoring: Scoring) -> None:
     say("", one_line(f"Scored on {facts.scoring_text(scoring)}."))
     table(facts.SCORE_HEADER, facts.score_rows(scoring.scores))
     print_losses(scoring)
     print_evidence(scoring)
-    if scoring.fixtures:
-        say("", f"Fixtures  {facts.fixture_tally(scoring.fixtures)}")
     print_notes(scoring.warnings)
 
 
@@ -84,6 +109,6 @@ def _print_calibration(calibration: Calibration) -> None:
         )
         rows.append((name, *counts, f"{calibration.matrices_reached[name]:,} of {calibration.matrices:,}"))
     say("")
-    table(("calibrated on", "samples", "tokens", "cut", "dropped", "matrices reached"), rows)
+    table(("calibrated on", "samples", "tokens used", "tokens cut off", "tokens dropped", "matrices reached"), rows)
     if few := calibration.experts_with_few_tokens:
         say(f"{len(few):,} of {calibration.experts:,} experts saw few tokens or none; the manifest lists them.")

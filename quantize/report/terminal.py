@@ -31,6 +31,11 @@ def print_notes(notes: Iterable[str]) -> None:
         say("", *lines)
 
 
+def labelled(label: str, *lines: str) -> list[str]:
+    """Indent lines as a summary does, with the label before the first."""
+    return [f"{'' if at else label:10}{one_line(line)}" for at, line in enumerate(lines)]
+
+
 def quoted_lines(label: str, text: str) -> list[str]:
     """Put someone's text behind a bar, so that none of its lines can pass for ours."""
     return [f"  {'' if at else label:>11} | {line}".rstrip() for at, line in enumerate(text.split("\n"))]

@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import re
 import shutil
 
 import pytest
@@ -62,7 +63,9 @@ def test_each_texts_result_is_kept_and_names_stay_text(cli, runs, model, tmp_pat
     (tmp_path / "mine.txt").write_text(" ".join(str(number**3) for number in range(60)))
     for text in ([], ["eval.data=mine.txt"], ["eval.data=mine.txt"]):
         status, out, _ = cli("compare", name, runs[0], f"model={model('llama')}", *SMALL, *text)
-    assert status == 0 and r"Is <b>[red]\x1b closer" in out and ": no. Its KL is" in out and "% smaller" in out
+    assert status == 0 and r"Is <b>[red]\x1b closer" in out and "% smaller" in out
+    (figures,) = re.findall(r": no\. Its KL minus the other's is (\S+) nats \(95% interval (\S+) to (\S+)\)", out)
+    assert 0 < float(figures[1]) < float(figures[0]) < float(figures[2])
     assert out.count("(no)") == 2 and "of the built-in scoring text" in out
     page = (tmp_path / "outputs/scored/report.html").read_text()
     assert "<b>" not in page and page.count("Earlier, on") == 1

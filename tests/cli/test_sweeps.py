@@ -55,7 +55,7 @@ def test_any_failure_spares_the_rest_and_a_second_sweep_does_only_that(sweep, tm
     before = stamps(tmp_path)
     status, out, log = sweep("recipe=mxfp8,nvfp4_w4a16", *SCORED)
     assert status == 0 and before.items() < stamps(tmp_path).items() and log.count("Scoring: done") == 1
-    assert [row["pareto"] for row in rows(tmp_path).values()] == ["True", "True"] and "Pareto" in out
+    assert [row["pareto"] for row in rows(tmp_path).values()] == ["True", "True"] and "2 of 2 scored" in out
     assert not list(tmp_path.glob("all/.sweep*"))
 
     ending = rows(tmp_path)

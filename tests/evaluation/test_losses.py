@@ -43,7 +43,7 @@ def test_the_group_at_fault_is_found_and_its_override_gains_what_it_says(tender,
     assert mended.metrics["output_bytes"] - done.metrics["output_bytes"] == pytest.approx(best["bytes"], rel=0.2)
     write_report(tmp_path, *done.records, json.loads((done.checkpoint / "validation.json").read_text()))
     page = (tmp_path / "report.html").read_text()
-    assert "100% from weights" in page and best["override"] in page and "less likely" in page
+    assert "100% from weights" in page and best["override"] in page and "beside known formats" in page
     assert "at best" not in page
 
 

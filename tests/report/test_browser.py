@@ -55,7 +55,7 @@ def test_a_runs_report_shows_every_part_and_markup_stays_text(tmp_path):
     found = opened(tmp_path / "report.html")
     assert found["sections"] == ["verdict", "error", "coverage", "ranges", "fixtures", "scores", "use"]
     assert len(found["widths"]) == 4 and found["text"].startswith(MARKUP)
-    assert f"ours </td>{MARKUP}\ttheirs {MARKUP}\tregression" in found["text"]
+    assert f"ours </td>{MARKUP}\ttheirs {MARKUP}\tonly the source passes" in found["text"]
     assert sum(label.startswith(MARKUP[:20]) for label in found["labels"]) == 2
 
 
@@ -65,4 +65,4 @@ def test_a_comparison_shows_its_chart_and_markup_stays_text(tmp_path):
     assert main(["compare", str(tmp_path)]) == 0
     found = opened(tmp_path / "report.html")
     assert len(found["widths"]) == 1 and f"1\t{MARKUP}\t*\t1.0 kB" in found["text"]
-    assert "on the Pareto front" in found["labels"]
+    assert "unbeaten" in found["labels"]

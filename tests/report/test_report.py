@@ -80,7 +80,7 @@ def test_a_report_that_fails_withholds_nothing(model, tmp_path, monkeypatch, cap
 
 @pytest.mark.parametrize(
     ("kl", "max_kl", "verdict"),
-    [(0.05, None, "next token 88% of the time"), (0.05, 0.01, "above eval.max_kl=0.01"), (None, None, "not finite")],
+    [(0.05, None, "Good: it stays close"), (0.05, 0.01, "above eval.max_kl=0.01"), (None, None, "not finite")],
 )
 def test_the_verdict_follows_the_scores(kl, max_kl, verdict, tmp_path, undrawn):
     manifest, metrics, validation = records.read(STORED / "modelopt")

@@ -68,7 +68,7 @@ def write(
     """
     if not options.summary and not options.state:
         return []
-    log.info("Building ModelOpt's quantizers")
+    log.info("Preparing the extra files for ModelOpt")
     try:
         with unseen_ranks():
             meta_model = MetaModel(plan.source, trust_remote_code=trust_remote_code)

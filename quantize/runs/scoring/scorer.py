@@ -29,6 +29,7 @@ from quantize.evaluation.tasks import Tasks
 from quantize.evaluation.user_prompts import answer_prompts
 from quantize.jsonfile import Json
 from quantize.records.metrics import Scoring
+from quantize.report.facts import FLATTERED
 from quantize.runs.scoring.tracing import trace_losses
 from quantize.runs.workspace import machine
 from quantize.runs.workspace.batches import check_fit, check_prompts
@@ -97,7 +98,7 @@ class Scorer:
         generation: Json = {}
         if options.fixtures and (needed := machine.bytes_to_hold(source)) > machine.free_memory(device):
             size = f"{needed / 1e9:,.0f} GB"
-            warnings.append(f"The fixtures were skipped: they hold the whole source in memory ({size}).")
+            warnings.append(f"The test prompts were skipped: they hold the whole source in memory ({size}).")
         elif options.fixtures and ranks.is_main:
             generation = self._fixtures(quantized, model)
             gc.collect()  # hooks tie a model in cycles
@@ -115,7 +116,7 @@ class Scorer:
             try:
                 result["losses"] = trace_losses(source, quantized, traced, self.settings)
             except Exception as error:  # not every model's code has gradients, and the scores stand without
-                warnings.append(f"The KL was not traced to its groups ({type(error).__name__}: {error}).")
+                warnings.append(f"The KL was not traced to its causes ({type(error).__name__}: {error}).")
         if self.prompts and ranks.is_main:
             load = partial(TextGenerator, encoder=self.encoder, device=device, trust_remote_code=trust)
             result["prompts"] = answer_prompts(source, quantized, self.prompts, self.encoder, options.new_tokens, load)
@@ -133,11 +134,11 @@ class Scorer:
         """Ask the checkpoint, and then the source, which `model` identifies, whatever the checkpoint has failed."""
         trust = self.settings.trust_remote_code
         ask = partial(answer_fixtures, encoder=self.encoder, device=self.device, trust_remote_code=trust)
-        ours = ask("Answering the fixtures", quantized, FIXTURES)
+        ours = ask("Running the test prompts", quantized, FIXTURES)
         failed = [fixture for fixture in FIXTURES if not ours[fixture.id]["passed"]]
         known = self.shared.get("fixtures", model) or {}
         if unasked := [fixture for fixture in failed if fixture.id not in known]:
-            known |= ask("Asking the source the failed fixtures", self.source, unasked)
+            known |= ask("Trying the failed test prompts on the source", self.source, unasked)
             self.shared.put("fixtures", model, known)
         return judge_fixtures(ours, {fixture.id: known[fixture.id] for fixture in failed})
 
@@ -170,4 +171,4 @@ def require_scoring_files(options: EvalSettings) -> None:
 
 def overlap_warnings(calibration: data.Samples | None, scoring: data.Samples) -> Iterator[str]:
     if calibration and (share := data.overlap(calibration, scoring)) > _TOO_MUCH_OVERLAP:
-        yield f"{share:.0%} of the scoring text is also calibration text, so the scores flatter the result."
+        yield f"{share:.0%} of the scoring text is also calibration text, {FLATTERED}."

@@ -1,0 +1,106 @@
+"""Says whether a checkpoint is good, and sets its KL beside those of known formats."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Collection
+from pathlib import PurePath
+from typing import NamedTuple
+
+from quantize.planning.advice import measured
+from quantize.records.metrics import Scoring
+from quantize.report import facts
+from quantize.report.terminal import counted, figure
+
+
+class Grade(NamedTuple):
+    word: str
+    meaning: str
+    colour: str  # a CSS class of the report
+
+
+GRADES = (
+    Grade("Very good", "it predicts almost as the source does", "fine"),
+    Grade("Good", "it stays close to the source", "fine"),
+    Grade("Fair", "it differs noticeably from the source, so try it on your own task", "open"),
+    Grade("Poor", "it differs much from the source, so expect worse answers", "bad"),
+)
+# Where each grade ends. These are a judgement: 8-bit formats measure under the first, and good 4-bit ones the second.
+_KL_LIMITS = (0.03, 0.1, 0.3)
+_BROKEN_SHARE = 1 / 8  # of a set of prompts. Each such share that the checkpoint breaks rules out one more grade.
+_BROKEN = ("regression", "implausible")
+_FEW_TOKENS = 1000
+
+KNOWN_FORMATS = {
+    "gguf_q8_0": "GGUF Q8_0",
+    "fp8_dynamic": "FP8",
+    "gguf_q4_k_m": "GGUF Q4_K_M",
+    "int4": "INT4 weights",
+    "nvfp4": "NVFP4 weights and activations",
+}
+SCALE_HEADER = ("beside known formats", "measured on", "KL (nats)")
+SCALE_CAUTION = "Those are our recipes on small models and other text, so they are only a rough scale for yours."
+OURS = "this checkpoint"
+
+
+def grade(scoring: Scoring) -> Grade | None:
+    """Return the worse of the grades that the KL and the prompts allow. A scoring that failed has none."""
+    if scoring.failure or scoring.scores.kl is None:
+        return None
+    return GRADES[max(bisect_right(_KL_LIMITS, scoring.scores.kl), *map(_rank, _prompt_sets(scoring).values()))]
+
+
+def headline(scoring: Scoring) -> str:
+    """Return the grade with its reason, or the failure."""
+    if (given := grade(scoring)) is None:
+        return str(scoring.failure)
+    broken = [
+        f"{_broken(verdicts)} of {len(verdicts)} {name}"
+        for name, verdicts in _prompt_sets(scoring).items()
+        if _broken(verdicts)
+    ]
+    worse = f"it answers {' and '.join(broken)} worse than the source does"
+    if given != grade(scoring.replace(fixtures={}, prompts=None)):
+        return f"{given.word}: {worse}."
+    return f"{given.word}: {given.meaning}." + (f" {worse.capitalize()}." if broken else "")
+
+
+def grounds(scoring: Scoring) -> list[str]:
+    """Return the sentences that the grade rests on."""
+    scores, lines = scoring.scores, []
+    if scores.kl is not None:
+        error = "" if scores.kl_stderr is None else f" (standard error {facts.nats(scores.kl_stderr)})"
+        lines += [
+            f"It picks the source's next token {figure(scores.top1_agreement, '.1%')} of the time.",
+            f"Its KL divergence from the source is {facts.nats(scores.kl)} nats a token{error}. 0 is no change.",
+        ]
+    if scores.tokens < _FEW_TOKENS:
+        lines.append(f"That is from only {counted(scores.tokens, 'token')}, too few to rely on.")
+    if any(facts.FLATTERED in warning for warning in scoring.warnings):
+        lines.append("Some of the scoring text was also calibration text, which flatters these figures.")
+    tally = f"Test prompts: {facts.fixture_tally(scoring.fixtures)}."
+    return [*lines, tally if scoring.fixtures else "The test prompts were not run."]
+
+
+def scale_rows(kl: float, recipe: str | None = None) -> list[tuple[str, str, str]]:
+    """Return the checkpoint among the known formats, least KL first. A shipped `recipe` adds its own figure."""
+    names, known = KNOWN_FORMATS | ({recipe: f"recipe {recipe}, as shipped"} if recipe else {}), measured()
+    rows = [
+        (known[name]["kl"], KNOWN_FORMATS.get(name, label), PurePath(known[name]["model"]).name)
+        for name, label in names.items()
+        if name in known
+    ]
+    return [(label, model, facts.nats(value)) for value, label, model in sorted([*rows, (kl, OURS, "")])]
+
+
+def _prompt_sets(scoring: Scoring) -> dict[str, Collection[str]]:
+    own = [entry["verdict"] for entry in scoring.prompts or ()]
+    return {"test prompts": scoring.fixtures.values(), "prompts of yours": own}
+
+
+def _broken(verdicts: Collection[str]) -> int:
+    return sum(verdict in _BROKEN for verdict in verdicts)
+
+
+def _rank(verdicts: Collection[str]) -> int:
+    """Return the position of the best grade that these prompts leave."""
+    return min(math.ceil(_broken(verdicts) / max(len(verdicts), 1) / _BROKEN_SHARE), len(GRADES) - 1)
