@@ -6,9 +6,21 @@ from quantize import heap
 from quantize.errors import CheckError, QuantizeError
 
 if TYPE_CHECKING:
-    from quantize.api import Plan, Run, Validation, load, plan, run, verify
+    from quantize.api import Plan, Run, Validation, advise, compare, load, plan, run, verify
 
-__all__ = ["CheckError", "Plan", "QuantizeError", "Run", "Validation", "load", "plan", "run", "verify"]
+__all__ = [
+    "CheckError",
+    "Plan",
+    "QuantizeError",
+    "Run",
+    "Validation",
+    "advise",
+    "compare",
+    "load",
+    "plan",
+    "run",
+    "verify",
+]
 
 
 def __getattr__(name: str) -> Any:

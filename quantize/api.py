@@ -1,58 +1,113 @@
 """The Python interface. A mistake in the input raises QuantizeError, and a failed check raises CheckError."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from quantize.config.compose import run_settings
-from quantize.config.settings import Settings
+from quantize.config.compose import run_settings, scoring_settings
+from quantize.config.text import user_path
 from quantize.engine.model.resident import keep_decoded, load_into, load_resident
 from quantize.errors import QuantizeError
 from quantize.evaluation.verification import Validation, verify_checkpoint
 from quantize.formats.registry import open_checkpoint
 from quantize.inspection.modelopt_recipes import translate
+from quantize.jsonfile import Json
 from quantize.planning.plan import Plan
 from quantize.records.files import read_manifest
 from quantize.records.integrity import open_intact
-from quantize.runs.preparing.custom import Custom
+from quantize.report import rows
+from quantize.report.comparison import grouped
+from quantize.report.comparison_files import records
+from quantize.runs.preparing import advising
+from quantize.runs.preparing.calls import Data, Model, Overrides, PathLike, Recipe, calling
 from quantize.runs.preparing.preparation import prepare, rehearse
 from quantize.runs.running import Run, execute
+from quantize.runs.scoring.comparing import score_together
+from quantize.runs.scoring.finished import finished_runs, read_entry
 from quantize.runs.workspace.machine import has_room_to_decode
 
-__all__ = ["Plan", "Run", "Validation", "load", "plan", "run", "verify"]
+__all__ = ["Plan", "Run", "Validation", "advise", "compare", "load", "plan", "run", "verify"]
 
-PathLike = str | os.PathLike[str]
+Tasks = Mapping[str, Callable[[Any], object]]
 
 
 def run(
-    recipe: PathLike,
-    model: PathLike | torch.nn.Module | None = None,
+    recipe: Recipe,
+    model: Model | None = None,
     *,
-    data: PathLike | None = None,
-    tasks: Mapping[str, Callable[[Any], object]] | None = None,
+    tokenizer: Any = None,
+    data: Data | None = None,
+    eval_data: Data | None = None,
+    tasks: Tasks | None = None,
     out: PathLike | None = None,
-    overrides: Iterable[str] = (),
+    overrides: Overrides = (),
 ) -> Run:
-    """Calibrate, quantize, write, verify and score. `overrides` are command-line strings, such as "eval=none".
+    """Calibrate, quantize, write, verify and score.
 
-    `model` may be a torch module, with `tasks` mapping each task's name to a function that runs the module on its data.
+    `recipe` is a name, a path, or a mapping with the content of a recipe's file.
+    `model` is a path, a hub id, or a transformers or PEFT model with its `tokenizer`, which is left as it was.
+    `data` calibrates and `eval_data` scores. Each is a path, a list of rows, a Dataset or an IterableDataset.
+    `overrides` are the command line's keys, as {"eval": "none"} or as ["eval=none"].
+    Any torch module is a custom model if `tasks` maps each task's name to a function that runs the module on its data.
     """
-    if isinstance(model, torch.nn.Module):
-        return execute(_settings(overrides, recipe=recipe, data=data, out=out), Custom(model, tasks or {}))
-    if tasks is not None:
-        raise QuantizeError("tasks goes with a torch module as the model. For a checkpoint, give data.")
-    finished = execute(_settings(overrides, recipe=recipe, model=model, data=data, out=out))
+    with calling(overrides, model, tokenizer, tasks, recipe=recipe, data=data, eval_data=eval_data, out=out) as call:
+        finished = execute(run_settings(call.arguments, None if call.custom else translate), call.custom)
     finished.require_within_limit()
     return finished
 
 
-def plan(recipe: PathLike, model: PathLike | torch.nn.Module | None = None, *, overrides: Iterable[str] = ()) -> Plan:
+def plan(
+    recipe: Recipe,
+    model: Model | None = None,
+    *,
+    tokenizer: Any = None,
+    data: Data | None = None,
+    tasks: Tasks | None = None,
+    overrides: Overrides = (),
+) -> Plan:
     """Return what `run` would write. Of a checkpoint's shards, only the headers are read."""
-    if isinstance(model, torch.nn.Module):
-        return prepare(_settings(overrides, recipe=recipe), Custom(model, {})).plan
-    return rehearse(_settings(overrides, recipe=recipe, model=model)).plan
+    with calling(overrides, model, tokenizer, tasks, recipe=recipe, data=data) as call:
+        settings = run_settings(call.arguments, None if call.custom else translate)
+        return (prepare(settings, call.custom) if call.custom else rehearse(settings)).plan
+
+
+def advise(model: Model, hardware: str, *, tokenizer: Any = None, overrides: Overrides = ()) -> list[Json]:
+    """Return a row for each recipe that is worth running for this model on that hardware, as `quantize advise` does."""
+    with calling(overrides, model, tokenizer, hardware=hardware) as call:
+        call.refuse_custom("advise")
+        return advising.advise(run_settings(["recipe=auto", *call.arguments]), call.arguments)["recipes"]
+
+
+def compare(
+    *runs: Run | PathLike,
+    model: Model | None = None,
+    tokenizer: Any = None,
+    eval_data: Data | None = None,
+    overrides: Overrides = (),
+) -> list[Json]:
+    """Return a row for each run, from its records. Nothing is written.
+
+    With any keyword, `runs` may be anyone's checkpoints, which are scored afresh on the same tokens against `model`.
+    """
+    paths = [run.checkpoint if isinstance(run, Run) else run for run in runs]
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise QuantizeError(
+            "compare takes runs or their folders, one by one: compare(first, second), or compare(*runs)."
+        )
+    with calling(overrides, model, tokenizer, eval_data=eval_data) as call:
+        call.refuse_custom("compare")
+        if call.arguments:
+            result = score_together([os.fspath(path) for path in paths], scoring_settings(call.arguments))
+            found, notes = rows.of_checkpoints(result), result["warnings"]
+        else:
+            folders, notes = finished_runs([user_path(os.fspath(path)) for path in paths])
+            found = records(grouped(list(map(read_entry, folders))))
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return found
 
 
 def verify(checkpoint: PathLike, *, trust_remote_code: bool = False) -> Validation:
@@ -79,10 +134,3 @@ def load(
     if has_room_to_decode(weights, device):
         keep_decoded(model, device)
     return model
-
-
-def _settings(overrides: Iterable[str], **named: PathLike | None) -> Settings:
-    if isinstance(overrides, str):
-        raise QuantizeError(f"overrides is a list of strings: write [{overrides!r}].")
-    given = [f"{key}='{os.fspath(value)}'" for key, value in named.items() if value is not None]
-    return run_settings([*given, *overrides], translate if "model" in named else None)

@@ -16,6 +16,7 @@ log = logging.getLogger("quantize")
 log.setLevel(logging.INFO)
 
 SECONDS_BETWEEN_LINES = 20
+_SECONDS_BETWEEN_DRAWINGS = 0.5
 ON_A_BAR = "is_on_a_bar"  # an attribute of the log records that repeat what a terminal's bar shows
 
 _stage = ContextVar("stage", default="")  # such as "[2/5] "
@@ -42,6 +43,10 @@ class Stages:
             yield
 
 
+def in_notebook() -> bool:
+    return Console().is_jupyter
+
+
 def at_layer(index: int | None, layers: int) -> None:
     """Tell the open bar which decoder layer is being worked on, counting from 0. None is any other part of a model."""
     _show_layer.get()("" if index is None else f", layer {index + 1} of {layers}")
@@ -49,7 +54,7 @@ def at_layer(index: int | None, layers: int) -> None:
 
 @contextmanager
 def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
-    """Yield a function that adds to the work done. A terminal gets a bar, and the log gets a line now and then.
+    """Yield a function that adds to the work done. A terminal or a notebook gets a bar, and the log a line at times.
 
     A negative amount is work that turns out not to be needed.
     """
@@ -80,16 +85,41 @@ def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
         nonlocal done, reported, total
         done, total = done + max(amount, 0), total + min(amount, 0)
         bar.update(task, completed=done, total=total)
+        redraw()
         now = time.monotonic()
         if 0 < done < total and now - reported >= SECONDS_BETWEEN_LINES:
             reported = now
             left = timedelta(seconds=round((now - started) * (total - done) / done))
             figures = description, 100 * done / total, left
-            log.info("%s: %d%%, about %s left", *figures, extra={ON_A_BAR: console.is_terminal})
+            log.info("%s: %d%%, about %s left", *figures, extra={ON_A_BAR: console.is_terminal or console.is_jupyter})
 
-    with bar, _set_to(_show_layer, show_layer):
+    with _drawn(bar) as redraw, _set_to(_show_layer, show_layer):
         yield advance
     log.info("%s: done in %.1f s", label, time.monotonic() - started)
+
+
+@contextmanager
+def _drawn(bar: Progress) -> Iterator[Callable[[], None]]:
+    """Show the bar, and yield what redraws it in a notebook. Rich's own live display would need ipywidgets there."""
+    if not (bar.console.is_jupyter and log.isEnabledFor(logging.INFO)):
+        with bar:
+            yield lambda: None
+        return
+    from IPython.display import DisplayHandle
+
+    handle, drawn = DisplayHandle(), time.monotonic()
+
+    def redraw() -> None:
+        nonlocal drawn
+        if (now := time.monotonic()) - drawn >= _SECONDS_BETWEEN_DRAWINGS:
+            drawn = now
+            handle.update(bar)
+
+    handle.display(bar)
+    try:
+        yield redraw
+    finally:
+        handle.update({"text/plain": ""}, raw=True)
 
 
 def track(label: str, items: Iterable[T]) -> Iterator[T]:

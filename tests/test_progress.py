@@ -8,7 +8,7 @@ from rich.console import Console
 
 from quantize import progress
 from quantize.cli import main
-from quantize.cli.output import log_to_stderr
+from quantize.report.log_lines import log_to_stderr
 from tests.conftest import NO_STATE, SMALL
 
 

@@ -31,7 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
 
     from quantize.cli.commands import dispatch
-    from quantize.cli.output import log_to_stderr, print_error
+    from quantize.cli.output import print_error
+    from quantize.report.log_lines import log_to_stderr
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may hold what its encoding cannot.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -59,6 +59,11 @@ def quoted(text: str) -> str:
     return QuotedString(literal(text), Quote.single).with_quotes()
 
 
+def takes_text(key: str) -> bool:
+    """Tell whether the key's value is taken as it is written, whatever characters it holds."""
+    return key in (*GROUPS, "eval.tasks") or bool(_TEXT_KEY.fullmatch(key))
+
+
 def unquoted(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
 

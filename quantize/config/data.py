@@ -17,6 +17,7 @@ _COLUMN_KEYS = {"column", "prompt_column", "response_column", "image_column", "r
 _KEYS_OF_SOURCE = {
     "path": _COLUMN_KEYS | {"encoding"},
     "hub": _COLUMN_KEYS | {"revision", "subset", "split", "files"},
+    "memory": _COLUMN_KEYS,
     "builtin": set(),
     "written_by": set(),
 }
@@ -31,6 +32,7 @@ class TaskSettings(Schema):
 
     path: Name | None = None
     hub: Name | None = None
+    memory: Name | None = None  # the name of rows that a Python caller has lent
     builtin: Literal["v1/prose", "v1/code", "v1/maths", "v1/chat", "v1/languages"] | None = None
     written_by: Literal["source"] | None = None
     weight: float = Field(default=1.0, gt=0, allow_inf_nan=False)
@@ -72,7 +74,7 @@ class TaskSettings(Schema):
             raise ValueError(f"a task needs exactly one of path, hub, builtin and written_by; got {given}")
         for key in sorted(set().union(*_KEYS_OF_SOURCE.values()) - _KEYS_OF_SOURCE[sources[0]]):
             if getattr(self, key):
-                owners = " or ".join(source for source, keys in _KEYS_OF_SOURCE.items() if key in keys)
+                owners = " or ".join(source for source in ("path", "hub") if key in _KEYS_OF_SOURCE[source])
                 raise ValueError(f"{key} applies to a task with {owners}, not to one with {sources[0]}")
         if self.column and (self.prompt_column or self.response_column):
             raise ValueError("give either column, or prompt_column and response_column")
@@ -124,7 +126,7 @@ class DataSettings(Schema):
         tasks = {name: _as_mapping(task) for name, task in tasks.items() if task is not None}
         if not all(isinstance(task, Mapping) for task in tasks.values()):
             return {"tasks": tasks}
-        if (shared.get("path") or shared.get("hub")) and all(task.get("builtin") for task in tasks.values()):
+        if any(map(shared.get, ("path", "hub", "memory"))) and all(task.get("builtin") for task in tasks.values()):
             return {"tasks": {SOLE_TASK: shared}}
         tasks = {name: {**task, **shared} for name, task in tasks.items()}
         return {"tasks": tasks, "auto": given.get("auto", False) and tasks == _builtin_tasks()}

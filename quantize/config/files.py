@@ -19,6 +19,7 @@ from quantize.config.recipe import Recipe
 from quantize.config.text import read_text, user_path
 from quantize.errors import QuantizeError, suggest
 from quantize.jsonfile import Json
+from quantize.lending import is_lent
 
 YAML_SUFFIXES = (".yaml", ".yml")
 MODELOPT = "modelopt:"
@@ -106,6 +107,8 @@ def find_recipe(name: str, beside: Path | None = None) -> Path:
     known = shipped(RECIPES)
     if name in known:
         return known[name]
+    if is_lent(name):
+        return Path(name)
     path = (beside or Path()) / user_path(name)
     for candidate in (path, *(Path(f"{path}{suffix}") for suffix in YAML_SUFFIXES)):
         if candidate.is_file():
@@ -127,7 +130,7 @@ def recipe_files(name: str) -> list[str]:
     paths = [find_recipe(name)]
     while not is_modelopt_recipe(name) and (parent := read_yaml(paths[-1]).get("extends")) is not None:
         paths.append(find_recipe(str(parent), paths[-1].parent))
-    return [str(path.resolve()) for path in paths]
+    return [str(path if is_lent(path) else path.resolve()) for path in paths]
 
 
 def _inherit(path: Path, descendants: tuple[Path, ...]) -> Json:

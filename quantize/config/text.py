@@ -10,6 +10,7 @@ from typing import IO
 import chardet
 
 from quantize.errors import QuantizeError, brief
+from quantize.lending import borrow, is_lent
 
 HEAD_BYTES = 4096  # how much of a file `detect_encoding` needs
 UNDECODABLE = "\udcff"  # stands for invalid bytes; no valid file decodes to a lone surrogate
@@ -62,6 +63,8 @@ def find_flaw(text: str, encoding: str) -> tuple[int, str] | None:
 
 def read_text(path: str | Path) -> str:
     """Return a small text file's content, with no byte-order mark and with line feeds for line ends."""
+    if is_lent(path):
+        return borrow(path)
     try:
         with Path(path).open("rb") as stream:
             encoding = detect_encoding(stream.peek()[:HEAD_BYTES])

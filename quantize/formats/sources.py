@@ -57,6 +57,7 @@ def _open(files: Files) -> Weights:
     if not weights.config:
         read_config(files)  # says what is missing
     weights = settle_ties(weights.renaming(usual_names(weights.tensors, weights.config)))
+    weights = replace(weights, notes=(*files.notes, *weights.notes))
     if adapter_files.CONFIG not in files.sizes:
         return weights
     note = (

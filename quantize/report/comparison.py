@@ -124,7 +124,9 @@ def _settings(manifest: Manifest) -> dict[str, str]:
     chosen["rules"] = chosen.pop("rules")  # last, since a label has only the first few keys that differ
     if manifest.calibration and not manifest.is_custom:
         sources = dict.fromkeys(
-            PurePath(task.path).name if task.path else task.hub or ("self" if task.written_by else "builtin")
+            PurePath(task.path).name
+            if task.path
+            else task.hub or getattr(task, "memory", None) or ("self" if task.written_by else "builtin")
             for task in settings.data.tasks.values()
         )
         chosen |= {"data": list(sources), "calib": settings.calib, "seed": settings.seed}

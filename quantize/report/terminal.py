@@ -49,7 +49,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1
     for row in rows:
         grid.add_row(*(Text(one_line(cell)) for cell in row))
     console = Console()
-    (console if console.is_terminal else Console(width=_PIPE_WIDTH)).print(grid)
+    (console if console.is_terminal else Console(width=_PIPE_WIDTH, force_jupyter=False)).print(grid)
 
 
 def unit_for(count: float) -> tuple[str, float]:

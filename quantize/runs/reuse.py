@@ -55,7 +55,7 @@ def _contents(job: Job, sweep: Shared, ranks: Communicator) -> Json:
 
 def _may_change(task: TaskSettings) -> bool:
     """Files may be too large to hash or may name others, and a branch on the hub moves."""
-    return bool(task.path or (task.hub and not re.fullmatch(r"[0-9a-f]{40}", task.revision or "")))
+    return bool(task.path or task.memory or (task.hub and not re.fullmatch(r"[0-9a-f]{40}", task.revision or "")))
 
 
 def is_made(folder: RunFolder, overwrite: bool) -> bool:

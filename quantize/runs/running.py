@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from quantize.records.files import CHECKPOINT, VALIDATION, Records, read_records
 from quantize.records.metrics import Metrics
 from quantize.records.notes import left_out_files, run_warnings
 from quantize.records.section import FORMAT_VERSION
+from quantize.report import notebook, rows
 from quantize.runs.delivery import Clock, deliver, hardware_fit, help_to_score
 from quantize.runs.preparing.custom import Custom
 from quantize.runs.preparing.fallback import gather_with_fallback
@@ -38,12 +39,12 @@ from quantize.runs.workspace.shared_results import FOLDER, Shared
 from quantize.workers import ONE_PROCESS, Workers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Run:
     """A finished run. `manifest` is the full one, with its private parts, and `metrics` is metrics.json."""
 
     checkpoint: Path
-    records: Records = field(repr=False)
+    records: Records
 
     @cached_property
     def manifest(self) -> Json:
@@ -52,6 +53,17 @@ class Run:
     @cached_property
     def metrics(self) -> Json:
         return self.records.metrics.as_json()
+
+    @property
+    def scores(self) -> list[Json]:
+        """A row for each task that was scored."""
+        return rows.of_scores(self.records.metrics)
+
+    def __repr__(self) -> str:
+        return notebook.in_a_line(self.checkpoint, self.records)
+
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
+        return notebook.in_a_cell(self.checkpoint, self.records)
 
     def require_within_limit(self) -> None:
         if scoring := self.records.metrics.eval:

@@ -12,11 +12,12 @@ from typing import Protocol
 from quantize.config.text import user_path
 from quantize.errors import QuantizeError, suggest
 from quantize.jsonfile import check_depth
+from quantize.lending import borrow, is_lent, was_lent
 from quantize.progress import log
 from quantize.source import hub
 from quantize.source.held import HeldReads
 from quantize.source.side_files import side_files
-from quantize.source.watch import Watch
+from quantize.source.watch import Stamp, Watch
 
 # A file with this suffix holds a whole model. Engines load it by its path, so it may have any name.
 STANDALONE_SUFFIX = ".gguf"
@@ -44,6 +45,7 @@ class Files:
     revision: str | None = None
     prefix: str = field(default="", kw_only=True)  # of a repository: the subfolder that is taken for its root
     root: str = field(default="", kw_only=True)  # the folder, if `name` is that of a model's one file in it
+    notes: tuple[str, ...] = field(default=(), kw_only=True)  # on how they came about, for the plan's warnings
     watch: Watch = field(default_factory=Watch, compare=False, repr=False, kw_only=True)
     held: HeldReads = field(default_factory=HeldReads, compare=False, repr=False, kw_only=True)
 
@@ -71,6 +73,10 @@ class Files:
     def record_sha256(self, file: str, sha: str) -> None:
         """Keep a hash that was taken in passing."""
         self.watch.record(self.path(file), sha)
+
+    def stamp(self, file: str) -> Stamp:
+        """Return a mark that changes whenever the file does."""
+        return self.watch.stamp(self.path(file))
 
     def content_id(self, file: str) -> str | None:
         """Return the file's SHA-256, or None if the revision already says what it holds."""
@@ -177,11 +183,13 @@ class HubFiles(Files):
 def locate(model: str, revision: str | None = None, depth: int | None = None) -> Files:
     """List the files of a folder or a hub repository. With a `depth` of 1, a folder's subfolders are left out."""
     folder = user_path(model)
+    if is_lent(model) or (was_lent(model) and not folder.exists()):
+        return borrow(model)
     if folder.is_dir():
         if revision:
             raise QuantizeError(f"revision={revision} applies to a hub model, but {model} is a folder. Leave it out.")
         watch = Watch()
-        return Files(str(folder.resolve()), _listing(folder.resolve(), watch, depth), watch=watch)
+        return Files(str(folder.resolve()), listing(folder.resolve(), watch, depth), watch=watch)
     if folder.exists():
         raise QuantizeError(f"{model} is a file. Give the folder that holds config.json and the safetensors files.")
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model, re.ASCII):
@@ -194,7 +202,7 @@ def locate(model: str, revision: str | None = None, depth: int | None = None) ->
         raise QuantizeError(f"There is no folder {model}.{near} {error}") from error
 
 
-def _listing(folder: Path, watch: Watch, depth: int | None = None) -> dict[str, int]:
+def listing(folder: Path, watch: Watch, depth: int | None = None) -> dict[str, int]:
     files = {
         path.relative_to(folder).as_posix(): path
         for path in sorted(folder.glob("*" if depth else "**/*"))
@@ -211,7 +219,7 @@ def _on_hub(model: str, revision: str | None) -> HubFiles:
         if config is None:
             raise
         log.warning("Using what the cache holds of %s, at revision %s. %s", model, config.parent.name, error)
-        return HubFiles(model, _listing(config.parent, Watch()), config.parent.name)
+        return HubFiles(model, listing(config.parent, Watch()), config.parent.name)
     if "config.json" in sizes and (config is None or config.parent.name != commit):
         # Only a download by a branch's name tells the cache its commit, which a later run without the hub needs.
         with suppress(QuantizeError):  # reading the file reports what is wrong

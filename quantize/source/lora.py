@@ -33,7 +33,7 @@ _FACTOR = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embed
 _WRAPPERS = {"model", "language_model", "transformer"}
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # other initialisations change the base too
 _UNMERGED = ("trainable_token_indices", "layer_replication", "alora_invocation_tokens")
-_MERGE_IT = "Merge it with PEFT's merge_and_unload, and quantize the result."
+MERGE_IT = "Merge it with PEFT's merge_and_unload, and quantize the result."
 _MERGED = "merged with the adapter"
 _PICKLE = "adapter_model.bin"
 _INNER = ".base_layer"
@@ -107,7 +107,7 @@ def read_adapter_config(files: Files) -> AdapterConfig:
     origin = f"{CONFIG} in {files.name}"
     config = validate(AdapterConfig, read_json(files.path(CONFIG)), origin)
     if config.peft_type != "LORA":
-        raise QuantizeError(f"{origin} has peft_type {brief(config.peft_type)}, and only LORA is read. {_MERGE_IT}")
+        raise QuantizeError(f"{origin} has peft_type {brief(config.peft_type)}, and only LORA is read. {MERGE_IT}")
     variants = [
         key
         for key, value in (config.model_extra or {}).items()
@@ -116,7 +116,7 @@ def read_adapter_config(files: Files) -> AdapterConfig:
     if config.init_lora_weights not in _PLAIN_STARTS:
         variants.append(f"init_lora_weights={config.init_lora_weights}")
     if variants:
-        raise QuantizeError(f"{origin} has {some(variants)}, which is not merged here. {_MERGE_IT}")
+        raise QuantizeError(f"{origin} has {some(variants)}, which is not merged here. {MERGE_IT}")
     if WEIGHTS not in files.sizes:
         pickled = f" Its {_PICKLE} is a pickle, which is never loaded." if _PICKLE in files.sizes else ""
         raise QuantizeError(f"{files.name} has no {WEIGHTS}.{pickled} Save the adapter with safe_serialization.")
@@ -195,7 +195,7 @@ class _Merger:
         if not is_complete or module + _INNER * len(targeted) in factors:
             raise QuantizeError(
                 f"{module} in {self._origin} does not have one lora_A and lora_B for each of its parameters in "
-                f"target_parameters. {_MERGE_IT}"
+                f"target_parameters. {MERGE_IT}"
             )
         return {
             name: lora_experts.Stack(parameters[name], factors[wrapper]["A.weight"], factors[wrapper]["B.weight"])
@@ -232,7 +232,7 @@ class _Merger:
         transposed = is_table or (target in self._in_out and not is_parameter)
         a, b = (factors.get(f"embedding_{side}" if is_table else f"{side}.weight") for side in "AB")
         if not (a and b) or len(a.shape) != 2 or len(b.shape) != 2 or not a.shape[0]:
-            raise QuantizeError(f"{module} in {self._origin} has no two matrices lora_A and lora_B. {_MERGE_IT}")
+            raise QuantizeError(f"{module} in {self._origin} has no two matrices lora_A and lora_B. {MERGE_IT}")
         rank, (rows, columns) = a.shape[0], (plain.shape[::-1] if transposed else plain.shape)[:2]
         if len(plain.shape) != 2 or (b.shape, a.shape) != ((rows, rank), (rank, columns)):
             raise self._mismatch(
@@ -275,7 +275,7 @@ class _Merger:
     def _mismatch(self, what: str) -> QuantizeError:
         return QuantizeError(
             f"The adapter {self._origin} does not fit {self._base.files.name}: {what}. If it was trained on another "
-            f"model, name that with base_model=. If not: {_MERGE_IT}"
+            f"model, name that with base_model=. If not: {MERGE_IT}"
         )
 
 

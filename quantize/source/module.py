@@ -49,15 +49,15 @@ def open_module(module: nn.Module) -> ModuleWeights:
         raise QuantizeError(
             f"{some(unusable)} of {name} has no values that safetensors can hold. Load its weights first."
         )
-    distinct = {_view(value): Computed(value.dtype, tuple(value.shape), value.cpu) for value in state.values()}
-    tensors = {key: distinct[_view(value)] for key, value in state.items()}
+    distinct = {view_of(value): Computed(value.dtype, tuple(value.shape), value.cpu) for value in state.values()}
+    tensors = {key: distinct[view_of(value)] for key, value in state.items()}
     floats = ((key, value) for key, value in state.items() if value.is_floating_point())
     if damaged := [key for key, value in floats if not math.isfinite(peak(value)) and not is_open_bound(key, value)]:
         raise QuantizeError(f"{some(damaged)} of {name} holds NaN or infinite values. Repair that tensor.")
     return ModuleWeights(Files(name, {}), {}, {}, tensors, module=module)
 
 
-def _view(tensor: torch.Tensor) -> object:
+def view_of(tensor: torch.Tensor) -> object:
     """Return a key that is equal for views of the same values in the same memory. Empty tensors share none."""
     place = tensor.data_ptr() if tensor.numel() else id(tensor)
     return tensor.device, place, tensor.dtype, tensor.shape, tensor.stride()

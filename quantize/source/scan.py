@@ -80,8 +80,7 @@ def check_source(source: Weights, workers: Workers = ONE_PROCESS) -> dict[str, s
 
 def stamps(source: Weights) -> list[Stamp]:
     """Return marks that change whenever a shard does. Shards on the hub are fetched."""
-    holder = source.files.origins[-1]
-    return [holder.watch.stamp(holder.path(shard)) for shard in source.shards]
+    return [source.files.origins[-1].stamp(shard) for shard in source.shards]
 
 
 def adopt_hashes(source: Weights, hashes: dict[str, str], workers: Workers) -> None:

@@ -15,6 +15,7 @@ from quantize.data.sampling import sources
 from quantize.data.sampling.packing import Packer
 from quantize.data.sampling.samples import Sample, Samples, batches_with_roles, digest
 from quantize.errors import QuantizeError
+from quantize.lending import is_lent
 
 BUILTIN_RAN_OUT = "The built-in calibration data gave"  # how that warning begins
 _MIN_EXCERPT = 128  # the built-in documents are few, so a small request takes this many tokens from each of many
@@ -38,6 +39,8 @@ def scoring_settings(path: str | None) -> DataSettings:
     """Return the tasks that a file, a folder or a data config stands for; with no path, the built-in ones."""
     if path is None:
         return DataSettings.model_validate({"tasks": {name: {"builtin": f"v1/{name}"} for name in BUILTIN_WEIGHTS}})
+    if is_lent(path):
+        return DataSettings.model_validate({"memory": path})
     return validate(DataSettings, read_data_config(path) or {"path": path}, path)
 
 

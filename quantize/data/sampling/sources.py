@@ -16,10 +16,12 @@ from quantize.data.builtin import seeds
 from quantize.data.builtin import text as builtin
 from quantize.data.columns.layout import ColumnFinder
 from quantize.data.readers import entries, hub, local
+from quantize.data.readers.memory import Rows
 from quantize.data.rows import Pool, Request, Row
 from quantize.data.sampling import scanning
 from quantize.errors import QuantizeError, some
 from quantize.jsonfile import file_sha256
+from quantize.lending import borrow
 
 _QUICK = Request("calibration", samples=1, seq_len=2, seed=0)
 _QUICK_ENTRIES = 1000
@@ -97,25 +99,32 @@ def _check_task(task: TaskSettings, finder: ColumnFinder) -> None:
 
 
 def _no_text(task: TaskSettings) -> QuantizeError:
-    return QuantizeError(f"{task.path or task.hub} holds no text: it is empty, or all its rows are. Give other data.")
+    name = task.path or task.hub or task.memory
+    remedy = "A generator is empty once it has been read." if task.memory else "Give other data."
+    return QuantizeError(f"{name} holds no text: it is empty, or all its rows are. {remedy}")
 
 
 def _pool(data: DataSettings, name: str, request: Request) -> Pool:
     task, finder, warnings = data.tasks[name], _finder(data, name, request), []
     if task.builtin:
         return builtin.pool(task.builtin, request)
-    limit = scanning.scan_size(request, data.shares[name], is_local=bool(task.path))
+    lent: Rows | None = borrow(task.memory) if task.memory else None
+    limit = scanning.scan_size(request, data.shares[name], is_local=bool(task.path or (lent and not lent.is_stream)))
     if task.path:
         listed = local.listing(task.path)
         parts = local.parts(listed, finder, limit)
         source = _describe(listed)
         if listed.skipped:
             warnings.append(f"skipped {some(map(listed.name, listed.skipped))}, being empty or of an unknown kind")
+    elif lent:
+        parts, source = lent.parts(), {"memory": "stream" if lent.is_stream else "rows"}
     else:
         parts, source = hub.open_set(task)
     scan = scanning.sample(parts, finder, request, limit)
     if not scan.rows:
         raise _no_text(task)
+    if lent and lent.is_stream and scan.unfinished:
+        warnings.append("only the beginning of the stream was sampled, so shuffle it if it is in any order")
     if heads := [part.path.name for part in scan.unfinished if part.path and part.is_whole_file]:
         warnings.append(
             f"only the beginning of {some(heads)} was sampled; an uncompressed .jsonl or .txt file, or a Parquet "

@@ -32,7 +32,7 @@ def require_decoder(source: Weights) -> None:
         return
     raise QuantizeError(
         f"{source.files.name} is no decoder language model: {name} has {what}. "
-        "To quantize it all the same, load it yourself and give the module to quantize.run."
+        "To quantize it all the same, load it yourself and give the module to quantize.run, with tasks."
     )
 
 

@@ -28,6 +28,7 @@ from quantize.evaluation.scores import measure, start_pass, summarise
 from quantize.evaluation.tasks import Tasks
 from quantize.evaluation.user_prompts import answer_prompts
 from quantize.jsonfile import Json
+from quantize.lending import is_lent
 from quantize.records.metrics import Scoring
 from quantize.report.facts import FLATTERED
 from quantize.runs.scoring.tracing import trace_losses
@@ -163,7 +164,7 @@ def prepare_scorer(
 
 
 def require_scoring_files(options: EvalSettings) -> None:
-    if options.data and not user_path(options.data).exists():
+    if options.data and not is_lent(options.data) and not user_path(options.data).exists():
         raise QuantizeError(f"eval.data={options.data} does not exist. Give a file, a folder or a data .yaml.")
     if options.prompts and not user_path(options.prompts).exists():
         raise QuantizeError(f"eval.prompts={options.prompts} does not exist. Give a file with a prompt in each row.")
