@@ -101,6 +101,21 @@ def test_the_plan_names_the_mix_and_the_reason_without_asking_the_hub(headers, c
     assert "too small for a matrix with 28,672 inputs" in out and "With no network" in out
 
 
+@pytest.mark.parametrize(("named", "warnings"), [((), 0), (("data=builtin",), 1)])
+def test_a_short_last_sample_is_no_cause_for_a_tip_about_the_default(model, capsys, monkeypatch, named, warnings):
+    def drawn(samples, *more):
+        assert (
+            main(["data", f"model={model('llama')}", "calib.seq_len=64", f"calib.samples={samples}", *more, "--json"])
+            == 0
+        )
+        return json.loads(capsys.readouterr().out)
+
+    monkeypatch.setattr(text, "_read", lambda name, purpose, read=text._read: read(name, purpose)[:600])
+    samples = drawn(10**4, "data=builtin")["tokens"] // 64
+    found = drawn(samples, *named)
+    assert found["tokens"] < samples * 64 and not found.get("fell_back") and len(found["warnings"]) == warnings
+
+
 class Job:
     """A small run that the built-in text, which is cut short for the purpose, is too small for."""
 

@@ -18,6 +18,8 @@ from quantize.errors import QuantizeError
 from quantize.lending import is_lent
 
 BUILTIN_RAN_OUT = "The built-in calibration data gave"  # how that warning begins
+# Of the request, where a run chose the built-in text by its total. Each task's last sample may still be short.
+_NEAR_ENOUGH = 0.9
 _MIN_EXCERPT = 128  # the built-in documents are few, so a small request takes this many tokens from each of many
 
 
@@ -131,7 +133,7 @@ def _shortfalls(data: DataSettings, request: Request, record: dict[str, Any], ra
             "other tasks took the rest of its share."
             for name in ran_out
         ]
-    if record["tokens"] < request.tokens:
+    if record["tokens"] < request.tokens * (_NEAR_ENOUGH if data.auto and is_builtin else 1):
         start = f"The {'built-in ' if is_builtin else ''}{request.purpose} data gave"
         if start == BUILTIN_RAN_OUT:
             advice = "For more, use data=production, data=self, or your own text with data=FILE."
