@@ -46,8 +46,8 @@ class Values:
 
 def read_values(weights: Weights, workers: Workers = ONE_PROCESS) -> Values:
     """Hash every file and decode every module. This is the part of verification that ranks share."""
-    stored, modules = scan(weights, "Hashing the checkpoint", workers), list(weights.packed.values())
-    faults = workers.map("Reading every matrix back", _fault, modules, lambda module: math.prod(module.shape))
+    stored, modules = scan(weights, "Reading the files back", workers), list(weights.packed.values())
+    faults = workers.map("Decoding every matrix", _fault, modules, lambda module: math.prod(module.shape))
     return Values(stored, dict(zip(weights.packed, faults, strict=True)))
 
 

@@ -7,7 +7,7 @@ from quantize.records.metrics import Losses, Scoring
 from quantize.report.facts import nats
 from quantize.report.terminal import labelled, say, size
 
-KIND_HEADER = ("matrices", "KL from weights", "KL from activations", "KL from both", "worst layer, and its KL")
+KIND_HEADER = ("matrices", "share from weights", "from activations", "from both", "worst layer, and its share")
 REMEDY_LEAD = "More bits for a few matrices would lower the KL. Add any of these lines to the run's command."
 
 

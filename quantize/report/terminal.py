@@ -1,6 +1,7 @@
 """Prints and formats, in such a way that users' text stays text."""
 
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console
@@ -9,6 +10,7 @@ from rich.text import Text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _PIPE_WIDTH = 200
+_GAP = 2  # between columns
 
 
 def plain(text: object) -> str:
@@ -43,13 +45,23 @@ def quoted_lines(label: str, text: str) -> list[str]:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
     """Print a table whose first `left` columns are words, and the rest figures."""
+    console, titles = Console(), list(map(plain, header))
+    console = console if console.is_terminal else Console(width=_PIPE_WIDTH)
+    cells = [list(map(one_line, row)) for row in rows]
+    widths = [max((len(row[at]) for row in cells), default=1) for at in range(len(titles))]
+    if sum(map(max, widths, map(len, titles))) + _GAP * (len(titles) - 1) > console.width:
+        # Left to itself, rich narrows all columns alike, and breaks the titles within their words.
+        titles = [_stacked(title, width) for title, width in zip(titles, widths, strict=True)]
     grid = Table(box=None, pad_edge=False, header_style="bold")
-    for position, title in enumerate(header):
-        grid.add_column(Text(plain(title)), justify="left" if position < left else "right", overflow="fold")
-    for row in rows:
-        grid.add_row(*(Text(one_line(cell)) for cell in row))
-    console = Console()
-    (console if console.is_terminal else Console(width=_PIPE_WIDTH, force_jupyter=False)).print(grid)
+    for position, title in enumerate(titles):
+        grid.add_column(Text(title), justify="left" if position < left else "right", overflow="fold")
+    for row in cells:
+        grid.add_row(*map(Text, row))
+    console.print(grid)
+
+
+def _stacked(title: str, width: int) -> str:
+    return textwrap.fill(title, max([1, width, *map(len, title.split())]))
 
 
 def unit_for(count: float) -> tuple[str, float]:

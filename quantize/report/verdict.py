@@ -29,6 +29,7 @@ _KL_LIMITS = (0.03, 0.1, 0.3)
 _BROKEN_SHARE = 1 / 8  # of a set of prompts. Each such share that the checkpoint breaks rules out one more grade.
 _BROKEN = ("regression", "implausible")
 _FEW_TOKENS = 1000
+_OWN = "prompts of yours"
 
 KNOWN_FORMATS = {
     "gguf_q8_0": "GGUF Q8_0",
@@ -53,15 +54,14 @@ def headline(scoring: Scoring) -> str:
     """Return the grade with its reason, or the failure."""
     if (given := grade(scoring)) is None:
         return str(scoring.failure)
-    broken = [
+    deciding = [
         f"{_broken(verdicts)} of {len(verdicts)} {name}"
         for name, verdicts in _prompt_sets(scoring).items()
-        if _broken(verdicts)
+        if _broken(verdicts) and GRADES[_rank(verdicts)] == given
     ]
-    worse = f"it answers {' and '.join(broken)} worse than the source does"
-    if given != grade(scoring.replace(fixtures={}, prompts=None)):
-        return f"{given.word}: {worse}."
-    return f"{given.word}: {given.meaning}." + (f" {worse.capitalize()}." if broken else "")
+    if deciding:
+        return f"{given.word}: it answers {' and '.join(deciding)} worse than the source does."
+    return f"{given.word}: {given.meaning}."
 
 
 def grounds(scoring: Scoring) -> list[str]:
@@ -78,7 +78,10 @@ def grounds(scoring: Scoring) -> list[str]:
     if any(facts.FLATTERED in warning for warning in scoring.warnings):
         lines.append("Some of the scoring text was also calibration text, which flatters these figures.")
     tally = f"Test prompts: {facts.fixture_tally(scoring.fixtures)}."
-    return [*lines, tally if scoring.fixtures else "The test prompts were not run."]
+    lines.append(tally if scoring.fixtures else "The test prompts were not run.")
+    if own := _prompt_sets(scoring)[_OWN]:
+        lines.append(f"Your own prompts: {_broken(own)} of {len(own)} answered clearly worse than by the source.")
+    return lines
 
 
 def scale_rows(kl: float, recipe: str | None = None) -> list[tuple[str, str, str]]:
@@ -94,7 +97,7 @@ def scale_rows(kl: float, recipe: str | None = None) -> list[tuple[str, str, str
 
 def _prompt_sets(scoring: Scoring) -> dict[str, Collection[str]]:
     own = [entry["verdict"] for entry in scoring.prompts or ()]
-    return {"test prompts": scoring.fixtures.values(), "prompts of yours": own}
+    return {"test prompts": scoring.fixtures.values(), _OWN: own}
 
 
 def _broken(verdicts: Collection[str]) -> int:

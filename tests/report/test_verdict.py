@@ -1,5 +1,6 @@
 """What a reader who has not seen the manual is told first."""
 
+import re
 import shlex
 from pathlib import Path
 
@@ -44,13 +45,15 @@ def summary(capsys):
         (0.001, ["regression"], "Good: it answers 1 of 8 test prompts worse"),
         (0.001, ["regression"] * 2, "Fair: it answers 2 of 8"),
         (0.001, ["regression"] * 4, "Poor: it answers 4 of 8"),
+        (0.05, ["regression"], "Good: it answers 1 of 8"),
         (0.2, ["regression"], "Fair: it differs noticeably"),
     ],
 )
 def test_the_grade_comes_first_and_is_the_worse_of_the_kls_and_the_prompts(summary, tmp_path, kl, failures, start):
     manifest, metrics = scored(kl, *failures)
     lines = [line for line in summary(manifest, metrics).splitlines() if line]
-    assert lines[1].startswith(f"Result    {start}") and ("worse than" in lines[1]) == ("regression" in failures)
+    assert lines[1].startswith(f"Result    {start}")
+    assert ("only the source passes" in lines[4]) == ("regression" in failures)
     write_card(tmp_path, manifest, metrics, Licence())
     assert f"\n{start}" in (tmp_path / "README.md").read_text()
 
@@ -58,7 +61,8 @@ def test_the_grade_comes_first_and_is_the_worse_of_the_kls_and_the_prompts(summa
 @pytest.mark.parametrize(("broken", "word"), [(0, "Very good"), (1, "Good"), (4, "Fair"), (5, "Poor")])
 def test_the_users_own_prompts_count_by_their_share(broken, word):
     verdicts = (["implausible", "regression"] * 3)[:broken] + ["differs"] * (16 - broken)
-    assert verdict.grade(scored(0.001, prompts=[{"verdict": one} for one in verdicts])[1].eval).word == word
+    scoring = scored(0.001, prompts=[{"verdict": one} for one in verdicts])[1].eval
+    assert verdict.headline(scoring).startswith(f"{word}: ") and f"{broken} of 16" in verdict.grounds(scoring)[-1]
 
 
 @pytest.mark.parametrize("text", ["a", "b"], ids=["the same text", "other text"])
@@ -120,6 +124,13 @@ def test_an_override_has_a_line_of_its_own_however_narrow_the_terminal(summary, 
     (at,) = (at for at, line in enumerate(lines) if "matrix_" in line)
     assert shlex.split(lines[at]) == [override]
     assert "2.00 MB more" in lines[at - 1] and "about 0.1500 nats (25% lower)" in lines[at - 1]
+
+
+def test_no_columns_title_is_broken_within_a_word_in_80_columns(summary, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    shown = re.sub(r"\x1b\[\d+m", "", summary(*scored(0.2))).partition("Scored on")[2].partition("\nprose")[0]
+    assert sorted(shown.partition("\n")[2].split()) == sorted(" ".join(facts.SCORE_HEADER).split())
 
 
 @pytest.mark.parametrize(
