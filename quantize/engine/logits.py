@@ -8,6 +8,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
+from torch import Tensor
+
 from quantize.data import Batch
 from quantize.engine.compute import Compute
 from quantize.engine.model.hooks import FakeQuantHooks, Switch
@@ -78,6 +80,14 @@ class ModelPass:
         """Yield each batch's logits. `beside` is a pass that has begun to yield its own, and may lend its head."""
         self.finish()
         yield from self.forwards.logits(LOGITS_AT_ONCE, beside.forwards.meta_model.head.weight if beside else None)
+
+    def hidden_states(self) -> Iterator[Tensor]:
+        """Yield what each batch gives the head, `[samples, positions, width]`. The head is not loaded."""
+        self.finish()
+        for key in sorted(self.forwards.paused.waiting):
+            with self.forwards.paused.borrow(key) as call:
+                states = call.arguments[0].clone()
+            yield states
 
     def close(self) -> None:
         self._steps.close()

@@ -11,6 +11,7 @@ from quantize.engine.model.architecture import UnknownArchitectureError
 from quantize.engine.model.meta_model import MetaModel
 from quantize.planning.plan import Draft
 from quantize.serving.assignment import layer_of
+from quantize.source.heads import sentence_kinds
 from quantize.source.matrices import Matrix, text_config
 
 # In SGLang, an entry that ends in one of these excludes that module in every layer.
@@ -124,4 +125,7 @@ def names_in_transformers(plan: Draft) -> dict[str, list[str]]:
     for name, former in plan.source.former_names.items():
         if name == f"model.{former}" and (module := name.removesuffix(".weight")) in loaded_as:
             loaded_as[module].append(former.removesuffix(".weight"))
+    # So is an embedder, whatever its tensors are called.
+    for name in loaded_as if "Pooling" in dict(sentence_kinds(plan.source.files)) else ():
+        loaded_as[name] = list(dict.fromkeys([*loaded_as[name], name.removeprefix("model.")]))
     return {name: others for name, others in loaded_as.items() if others != [name]}

@@ -41,6 +41,24 @@ class OverallScores(Scores):
     positions: list[PositionSpan]
 
 
+class AgreementScores(Section):
+    """A figure is None if a model's outputs are not finite. A reranker has no cosines."""
+
+    queries: int
+    cosine: float | None
+    lowest_cosine: float | None
+    pair_agreement: float | None  # the share of pairs of passages that a query orders as with the source
+    top1_agreement: float | None
+
+
+class Agreement(AgreementScores):
+    """The scores of an embedder or a reranker, in place of those of the next token."""
+
+    kind: str
+    passages: int  # that each query ranks
+    tasks: dict[str, AgreementScores]
+
+
 class GroupLoss(Section):
     """One fused group's shares of the estimated KL."""
 
@@ -86,6 +104,8 @@ class Scoring(Section):
     prompts: list[Json] | None = None
     task_scores: Json | None = None
     max_kl: KlLimit | None = None
+    agreement: Agreement | None = None  # if set, `scores` has only its count of tokens
+    images: int | None = None  # among what was scored; None if the model takes none
 
     def judged(self, max_kl: float | None) -> Self:
         """Return this result with the user's limit, and whether it was met. A limit from earlier is dropped."""
@@ -96,6 +116,8 @@ class Scoring(Section):
     def failure(self) -> str | None:
         """Why the KL is past `eval.max_kl`, or else past the KL that ruins any model. None if it is within that."""
         kl, limit = self.scores.kl, self.max_kl
+        if self.agreement and self.agreement.pair_agreement is not None:
+            return None
         if kl is None:
             return "FAILED: the scores are not finite. The checkpoint or its source gives NaN or infinite logits."
         if limit:
@@ -152,6 +174,13 @@ class HardwareFit(Section):
     arguments: list[str]
 
 
+class InTransformers(Section):
+    """Whether stock transformers loads the checkpoint and, if not, the recipes whose results of this model it does."""
+
+    loads: bool
+    instead: list[str]
+
+
 class Metrics(Section):
     format_version: PositiveInt
     source_bytes: PositiveInt
@@ -163,6 +192,7 @@ class Metrics(Section):
     spilled_bytes: int | None = None
     serving: dict[Engine, ServingVerdict]
     hardware: HardwareFit | None
+    transformers: InTransformers | None = None
     warnings: list[str]
     left_out_files: list[str] | None = None
     eval: Scoring | None

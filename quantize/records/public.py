@@ -182,6 +182,10 @@ def _scoring(scoring: Scoring) -> Scoring:
         scores=scoring.scores.replace(tasks={names[name]: scores for name, scores in scoring.scores.tasks.items()}),
         warnings=notes + count_of_private(len(scoring.warnings) - len(notes)),
     )
+    if agreement := scoring.agreement:
+        names = public_task_names(agreement.tasks)
+        tasks = {names[name]: scores for name, scores in agreement.tasks.items()}
+        public = public.replace(agreement=agreement.replace(tasks=tasks))
     if scoring.task_scores and any(map(_is_task_file, scoring.settings.tasks)):  # its file names the task's metrics
         note = "The scores of private lm-eval tasks stay in the run's metrics.json."
         return public.replace(task_scores=None).noting(note)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -12,8 +12,9 @@ from quantize.config.recipe import UNCORRECTED, Recipe
 from quantize.evaluation.fixture_prompts import FIXTURES
 from quantize.jsonfile import Json
 from quantize.records.manifest import Manifest
-from quantize.records.metrics import OverallScores, Scores, Scoring
-from quantize.report.terminal import figure
+from quantize.records.metrics import Metrics, OverallScores, Scores, Scoring
+from quantize.report import agreement
+from quantize.report.terminal import counted, figure
 
 KL_COLUMNS = ("KL (nats)", "std. error (nats)")
 AGREEMENT_COLUMN = "same next token"
@@ -35,6 +36,20 @@ def load_call(manifest: Manifest, where: str) -> str:
     return f"quantize.load({where!r}{', into=model' if manifest.is_custom else ''})"
 
 
+def in_transformers(manifest: Manifest, metrics: Metrics) -> str:
+    """Say whether stock transformers loads the checkpoint, or else which export it would. Empty if that is unknown."""
+    if not (stock := metrics.transformers):
+        return ""
+    if stock.loads:
+        needs = ", if compressed-tensors is installed" if manifest.export == "compressed_tensors" else ""
+        return f"Stock transformers loads it with from_pretrained{needs}."
+    refused = "Stock transformers cannot load this checkpoint"
+    if not stock.instead:
+        return f"{refused}, nor any export of this model with all its layers quantized."
+    recipes = " or ".join(f"recipe={name}" for name in stock.instead)
+    return f"{refused}. It loads this model's compressed_tensors export, from {recipes}."
+
+
 def matrix_tally(manifest: Manifest) -> str:
     """Count the matrices by scheme and by the calibrator that made them, which after a fallback is not the recipe's."""
     kinds = Counter((module.scheme, module.calibrator) for module in manifest.modules.values())
@@ -46,6 +61,13 @@ def score_rows(scores: OverallScores) -> list[list[str]]:
     return [[name, *_score_cells(row)] for name, row in (*tasks.items(), ("all", scores))]
 
 
+def score_table(scoring: Scoring) -> tuple[Sequence[str], list[list[str]]]:
+    """Return the header and the rows of a result's scores, whichever kind of model they are of."""
+    if scoring.agreement:
+        return agreement.header(scoring.agreement), agreement.rows(scoring.agreement)
+    return SCORE_HEADER, score_rows(scoring.scores)
+
+
 def _score_cells(row: Scores) -> list[str]:
     kl = [figure(row.kl, ".4f"), figure(row.kl_stderr, ".4f"), figure(row.kl_p99, ".3f")]
     perplexities = [figure(row.perplexity, ",.2f"), figure(row.source_perplexity, ",.2f")]
@@ -53,7 +75,10 @@ def _score_cells(row: Scores) -> list[str]:
 
 
 def scoring_text(scoring: Scoring) -> str:
-    return describe_text(scoring.settings.data, scoring.scored, scoring.scores.tokens)
+    text = describe_text(scoring.settings.data, scoring.scored, scoring.scores.tokens)
+    if scoring.images is None:
+        return text
+    return f"{text}, with {counted(scoring.images, 'image') if scoring.images else 'no images'}"
 
 
 def describe_text(data: str | None, scored: Mapping[str, str], tokens: int) -> str:
@@ -66,6 +91,8 @@ def describe_text(data: str | None, scored: Mapping[str, str], tokens: int) -> s
 
 def kl_verdict(scoring: Scoring) -> str:
     """Return a sentence on the KL, and on eval.max_kl if that was set."""
+    if scoring.agreement:
+        return agreement.headline(scoring.agreement)
     kl, limit = scoring.scores.kl, scoring.max_kl
     measured = "KL could not be measured" if kl is None else f"KL is {kl:.4g} nats"
     if not limit:

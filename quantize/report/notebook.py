@@ -15,6 +15,8 @@ from quantize.report.terminal import figure, one_line, size
 def in_a_line(checkpoint: Path, records: Records) -> str:
     manifest, metrics = records
     score = f"KL {figure(metrics.eval.scores.kl, '.4f')}" if metrics.eval else "not scored"
+    if metrics.eval and (agreement := metrics.eval.agreement):
+        score = f"{figure(agreement.pair_agreement, '.1%')} of pairs in the source's order"
     facts = f"{manifest.recipe_name}, {manifest.export}, {size(metrics.output_bytes)}, {score}"
     return one_line(f"<Run {facts}: {checkpoint}>")
 

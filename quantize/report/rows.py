@@ -6,8 +6,13 @@ from quantize.records.metrics import Metrics
 
 def of_scores(metrics: Metrics) -> list[Json]:
     """Return a row for each task of the latest scoring."""
-    tasks = metrics.eval.scores.tasks if metrics.eval else {}
-    return [{"task": name, **scores.as_json()} for name, scores in tasks.items()]
+    if not (scoring := metrics.eval):
+        return []
+    rows = [{"task": name, **scores.as_json()} for name, scores in (scoring.agreement or scoring.scores).tasks.items()]
+    if scoring.images is None:
+        return rows
+    drawn = scoring.data.as_json()["tasks"]
+    return [row | {"images": scoring.images and drawn[row["task"]]["images"]} for row in rows]
 
 
 def of_checkpoints(result: Json) -> list[Json]:

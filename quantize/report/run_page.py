@@ -53,9 +53,9 @@ def _heading(metrics: Metrics, validation: Json) -> tuple[str, str]:
     passed = f"Checks passed, at {metrics.output_bytes / metrics.source_bytes:.0%} of the source's size."
     if not (scoring := metrics.latest):
         return "open", f"{passed} It has not been scored."
-    if metrics.failure or not (grade := verdict.grade(scoring)):
-        return "bad", str(metrics.failure)
-    return grade.colour, f"{verdict.headline(scoring)} {passed}"
+    if metrics.failure:
+        return "bad", metrics.failure
+    return grade.colour if (grade := verdict.grade(scoring)) else "open", f"{verdict.headline(scoring)} {passed}"
 
 
 def _worst_tasks(scores: OverallScores) -> list[tuple[str, float, float]]:

@@ -59,7 +59,13 @@ def print_run(checkpoint: Path, manifest: Manifest, metrics: Metrics) -> None:
         say(f"Report    {checkpoint.parent / REPORT}")
     if command := serving.serve_command(manifest, metrics, where):
         say(f"Serve     {command}")
-    say(f"Load      {facts.load_call(manifest, str(checkpoint))}")
+    say(
+        *labelled(
+            "Load",
+            facts.load_call(manifest, str(checkpoint)),
+            *filter(None, [facts.in_transformers(manifest, metrics)]),
+        )
+    )
 
 
 def print_eval(scoring: Scoring) -> None:
@@ -82,7 +88,7 @@ def _print_verdict(scoring: Scoring, failure: str | None, recipe: str | None = N
 
 def _print_scores(scoring: Scoring) -> None:
     say("", one_line(f"Scored on {facts.scoring_text(scoring)}."))
-    table(facts.SCORE_HEADER, facts.score_rows(scoring.scores))
+    table(*facts.score_table(scoring))
     print_losses(scoring)
     print_evidence(scoring)
     print_notes(scoring.warnings)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from quantize.planning.advice import measured
 from quantize.records.metrics import Scoring
-from quantize.report import facts
+from quantize.report import agreement, facts
 from quantize.report.terminal import counted, figure
 
 
@@ -52,6 +52,8 @@ def grade(scoring: Scoring) -> Grade | None:
 
 def headline(scoring: Scoring) -> str:
     """Return the grade with its reason, or the failure."""
+    if scoring.agreement and not scoring.failure:
+        return agreement.headline(scoring.agreement)
     if (given := grade(scoring)) is None:
         return str(scoring.failure)
     deciding = [
@@ -77,6 +79,10 @@ def grounds(scoring: Scoring) -> list[str]:
         lines.append(f"That is from only {counted(scores.tokens, 'token')}, too few to rely on.")
     if any(facts.FLATTERED in warning for warning in scoring.warnings):
         lines.append("Some of the scoring text was also calibration text, which flatters these figures.")
+    if scoring.images == 0:
+        lines.append("No image was scored, so this says nothing of how it sees.")
+    if scoring.agreement:
+        return [*agreement.grounds(scoring.agreement), *lines]
     tally = f"Test prompts: {facts.fixture_tally(scoring.fixtures)}."
     lines.append(tally if scoring.fixtures else "The test prompts were not run.")
     if own := _prompt_sets(scoring)[_OWN]:

@@ -12,6 +12,7 @@ from quantize.config.settings import Settings
 from quantize.engine.ranks import Communicator, join, unseen_ranks
 from quantize.engine.record import Record
 from quantize.errors import CheckError, QuantizeError, is_full_disk
+from quantize.evaluation.stock_loading import in_transformers
 from quantize.evaluation.verification import Values, read_values, verify_checkpoint
 from quantize.formats.base import Checkpoint
 from quantize.formats.registry import open_checkpoint
@@ -200,6 +201,7 @@ def _verify_and_record(job: Job, inputs: Inputs, written: _Written, folder: RunF
         spilled_bytes=record.spilled_bytes,
         serving=validation.report["serving"],
         hardware=hardware_fit(checkpoint, settings),
+        transformers=in_transformers(plan, checkpoint) if validation.report["strict_stock_reload"] else None,
         warnings=[*warnings, *validation.warnings],
         left_out_files=left_out_files(plan.source),
         eval=None,

@@ -58,7 +58,7 @@ def side_files(files: Collection[str], path: Locate) -> list[str]:
     """Pick the side files from a folder's `files`. `path` gives the place where one can be read."""
     chosen = {file for file in files if file in (*TOKENIZER_SETTINGS, *_OTHER_SETTINGS) or is_template_file(file)}
     chosen |= {file for file in files if is_licence_file(file, path)}
-    modules = _sentence_modules(files, path)
+    modules = sentence_modules(files, path)
     chosen |= set(_sentence_files(files, modules))
     code = _code(files, path, [file for file in ("config.json", *chosen) if file.endswith("config.json")], modules)
     return sorted({*chosen, *code, *vocabulary_files(files), *_opened_by(code, files, path)})
@@ -76,7 +76,7 @@ def vocabulary_files(files: Collection[str]) -> list[str]:
     return [file for file in files if file.endswith((".model", ".tiktoken")) and "/" not in file]
 
 
-def _sentence_modules(files: Collection[str], path: Locate) -> list[dict[str, object]]:
+def sentence_modules(files: Collection[str], path: Locate) -> list[dict[str, object]]:
     """Return the entries of sentence-transformers' modules.json, or none if that file holds something else."""
     if SENTENCE_MODULES not in files:
         return []

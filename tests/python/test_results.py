@@ -5,13 +5,18 @@ import json
 
 import pandas
 import pytest
+import transformers
 from IPython.core.formatters import DisplayFormatter
+from PIL import Image
 
 import quantize
 from quantize import QuantizeError, progress
 from quantize.cli import main
+from quantize.data import Encoder
 from tests import tiny
+from tests.data.helpers import real_folder
 from tests.python.conftest import SCORED
+from tests.python.test_models import slow
 
 
 @pytest.fixture(scope="module")
@@ -79,3 +84,55 @@ def test_compare_scores_afresh_against_a_model_in_memory(runs, model, tokenizer)
     first, second = quantize.compare(*runs, model=source, tokenizer=tokenizer, eval_data=texts, overrides=small)
     assert first["kl"] < second["kl"] and first["tokens"] == 12 * 31
     assert (first["first_is_closer"], second["first_is_closer"]) == (None, "yes")
+
+
+def summary(run):
+    return DisplayFormatter().format(run)[0]["text/plain"], (run.checkpoint / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe", "said"),
+    [
+        ("llama", "int4", "loads it with from"),
+        ("llama", "mlx_4bit", "export, from recipe=int4 or"),
+        ("granitemoe", "fp8_dynamic", "nor any export"),
+        slow("llama", "fp8_block_plain", "loads it with from"),
+        slow("llama", "nvfp4_w4a16", "export, from recipe=int4 or"),
+        slow("llama", "sinq_4bit", "export, from recipe=int4 or"),
+        slow("qwen3_moe", "mxfp8", "export, from recipe=fp8"),
+        slow("gpt2", "int4", "nor any export"),
+    ],
+)
+def test_the_summary_and_the_card_say_what_stock_transformers_loads(model, call, family, recipe, said):
+    def is_loaded(run):
+        try:
+            _, loading = transformers.AutoModelForCausalLM.from_pretrained(run.checkpoint, output_loading_info=True)
+        except (ValueError, RuntimeError, OSError):
+            return False
+        return not loading["missing_keys"]
+
+    plain = {"recipe.calibrator": "max", "recipe.serve": []}
+    done = call(recipe, model(family), {} if "sinq" in recipe else plain)
+    stock = done.metrics["transformers"]
+    assert all(said in page for page in summary(done)) and is_loaded(done) == stock["loads"]
+    assert all(is_loaded(call(other, model(family), plain)) for other in stock["instead"])
+
+
+def test_a_vision_models_scores_say_that_no_image_was_among_them(model, call, runs):
+    done = call("fp8_dynamic", model("idefics3"), SCORED)
+    assert all("with no images" in page for page in summary(done)) and {row["images"] for row in done.scores} == {0}
+    assert "image" not in summary(runs[0])[1] and "images" not in runs[0].scores[0]
+
+
+@pytest.mark.real
+@pytest.mark.slow
+def test_a_vision_model_in_memory_is_scored_on_pictures_in_memory(call):
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    processor = Encoder(real_folder(name)).processor
+    processor.image_processor.do_image_splitting = False
+    config = transformers.AutoConfig.from_pretrained(name)
+    config.text_config.num_hidden_layers = config.vision_config.num_hidden_layers = 1
+    live = transformers.AutoModelForImageTextToText.from_config(config)
+    rows = [{"image": Image.new("RGB", (64, 64), hue), "question": "Which?", "answer": hue} for hue in ("red", "blue")]
+    done = call("fp8_dynamic", live, SCORED | {"eval.seq_len": 128}, tokenizer=processor, eval_data=rows)
+    assert all("with 2 images" in page for page in summary(done)) and done.scores[0]["images"] == 2

@@ -18,6 +18,7 @@ from quantize.errors import QuantizeError, some
 from quantize.families import family_named
 from quantize.families.table import THINKER
 from quantize.source.derived import Fetched
+from quantize.source.heads import other_purpose
 from quantize.source.matrices import Matrix, is_latent
 from quantize.source.tensors import Stored, read_as
 from quantize.source.weights import Packed, Weights
@@ -51,8 +52,8 @@ class MetaModel:
             kept = (name for name, (_, dtype) in self._slots.items() if pattern in name and dtype.is_floating_point)
             self._slots |= {name: (self._slots[name][0], torch.float32) for name in kept}
         self.modules = self._find_modules()
-        self._check()
         self._as_stored: dict[str, tuple[torch.Tensor, int]] = {}  # loaded tensors by their names, and their versions
+        self._check()
         self.clear(self.bindings)
 
     def fill(
@@ -225,10 +226,19 @@ class MetaModel:
             by_matrix[name] = [self.head] if matrix.tied else modules
         return {name: modules for name, modules in by_matrix.items() if modules and modules[0] is not None}
 
+    def _without_head(self, missing: list[str]) -> list[str]:
+        """An embedder or a classifier needs no next-token head, so one that it lacks is left as NaN."""
+        of_head = [name for name in missing if self.owner(name) is self.head]
+        if not of_head or not other_purpose(self.weights):
+            return missing
+        self.clear([Binding(of_head, None, {"": None})])
+        return [name for name in missing if name not in of_head]
+
     def _check(self) -> None:
         bound = {target for binding in self.bindings for target in binding.targets}
         optional = self.model._keys_to_ignore_on_load_missing or ()
         missing = [name for name in self._slots if name not in bound and not any(re.search(p, name) for p in optional)]
+        missing = self._without_head(missing)
         declared = None if THINKER in self.weights.config else self.model.config.architectures  # built as its thinker
         if missing and declared and type(self.model).__name__ not in declared:
             raise QuantizeError(

@@ -9,13 +9,13 @@ from calibrators.formats import Scheme
 from calibrators.formats.integer import AsymmetricInt
 from quantize.formats.compressed_tensors.spelling import FLOAT_BYTES, group, layout
 from quantize.formats.stock_transformers import Loading, loadings, unfilled
-from quantize.planning.plan import Plan
+from quantize.planning.plan import Draft
 from quantize.source.matrices import model_family
 
 _DECODED_AS_FP8, _DECODED_AS_PACKED = ("fp8", "fp8_rows"), ("int", "int4_under_rows", "mxfp4")
 
 
-def first_scheme(plan: Plan) -> Scheme:
+def first_scheme(plan: Draft) -> Scheme:
     """Return the scheme to list first: that of the experts, or else one whose decoder keeps unquantized experts."""
     choices, blocks = plan.choices, plan.source.expert_blocks.values()
     of_experts = [choices[block[0].name].scheme for block in blocks if block[0].name in choices]
@@ -24,7 +24,7 @@ def first_scheme(plan: Plan) -> Scheme:
     return [*of_experts, *in_fp8, *schemes][0]
 
 
-def misreading(plan: Plan) -> str | None:
+def misreading(plan: Draft) -> str | None:
     """Return what transformers would get wrong, if anything."""
     blocks = [block for block in plan.source.expert_blocks.values() if block[0].part != "mtp"]
     # Only each block's first expert is asked about below.

@@ -14,6 +14,7 @@ from quantize.formats.description import quantization_section
 from quantize.formats.exclusions import filled_from, names_in_transformers, unquantized
 from quantize.jsonfile import Json
 from quantize.planning.plan import Plan
+from quantize.source.heads import other_purpose
 from quantize.source.patterns import first_matches
 
 METHOD = "compressed-tensors"
@@ -47,6 +48,8 @@ def write(plan: Plan) -> Json:
         "ignore": ignored,
         "kv_cache_scheme": None if plan.recipe.kv_cache == "none" else spelling.FP8,
         "version": _VERSION,
+        # transformers otherwise decodes in a hook, which sentence-transformers skips by calling `forward` itself.
+        **({"dequantize": True} if other_purpose(plan.source) else {}),
     }
 
 

@@ -33,7 +33,7 @@ from quantize.jsonfile import Json
 from quantize.module_names import condense
 from quantize.planning.plan import Choice, Draft, Fate, Plan
 from quantize.source.files import Files
-from quantize.source.heads import other_purpose
+from quantize.source.heads import RANKS_BY_TOKENS, other_purpose
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import Lazy
 from quantize.source.weights import Weights
@@ -118,7 +118,7 @@ class GgufExport(Export):
 
     def _refusals(self, draft: Draft) -> Iterator[str]:
         source = draft.source
-        if purpose := other_purpose(source):
+        if (purpose := other_purpose(source)) not in (None, RANKS_BY_TOKENS):
             yield f"llama.cpp would run it as a language model, and {purpose}. {_OTHER_EXPORT}"
         if draft.recipe.kv_cache != "none":
             yield "it has no KV scales; llama.cpp's --cache-type-k quantizes the cache. Set recipe.kv_cache=none."

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from quantize.engine.model import as_saved
 from quantize.errors import QuantizeError
 from quantize.lending import lend, name_for
-from quantize.source import live_adapter
+from quantize.source import live_adapter, live_sentence
 from quantize.source.adapter_files import WEIGHTS
 from quantize.source.memory import MemoryFiles
 
@@ -22,13 +22,18 @@ _WORTH_A_NOTE = 0.01  # the share of the model that had to be copied
 
 def is_live_model(module: nn.Module) -> bool:
     """Tell a model that is read as a source from a custom one."""
-    return as_saved.is_transformers_model(live_adapter.base_of(_unwrapped(module)))
+    return live_sentence.is_sentence_model(module) or as_saved.is_transformers_model(
+        live_adapter.base_of(_unwrapped(module))
+    )
 
 
 @contextmanager
 def lend_model(module: nn.Module, tokenizer: Any) -> Iterator[str]:
     """Yield the name by which the model is opened. Its configs and tokenizer lie in a temporary folder meanwhile."""
-    model = _unwrapped(module)
+    model = outer = _unwrapped(module)
+    if live_sentence.is_sentence_model(outer):
+        model, tokenizer = live_sentence.parts(outer, tokenizer)
+        model = _unwrapped(model)
     base = live_adapter.base_of(model)
     _check(base, tokenizer)
     title = re.sub(r"[^\w.-]+", "_", Path(base.name_or_path).name) or type(base).__name__
@@ -45,6 +50,8 @@ def lend_model(module: nn.Module, tokenizer: Any) -> Iterator[str]:
 
         as_saved.write_configs(base, state, folder := new_folder())
         tokenizer.save_pretrained(folder)
+        if outer is not model:
+            live_sentence.write_modules(outer, folder)
         files = MemoryFiles.of(name_for(title), folder, _SHARD, tensors, tuple(_notes(base, state, tensors)))
         name = stack.enter_context(lend(files.name, files))
         if factors:

@@ -6,13 +6,15 @@ from quantize.engine.methods.scales import check_reach
 from quantize.engine.model.architecture import UnknownArchitectureError, writes_no_text
 from quantize.engine.model.meta_model import MetaModel
 from quantize.errors import QuantizeError, some
+from quantize.evaluation.readout import find_readout
 from quantize.families import FAMILIES
 from quantize.module_names import condense
 from quantize.planning.plan import Plan
-from quantize.source.heads import NOT_SCORED, other_purpose, require_next_token_head
+from quantize.source.heads import NOT_SCORED, other_purpose, refuse_next_token_scores, require_next_token_head
 from quantize.source.matrices import family, model_family
 from quantize.source.weights import Weights
 
+_SCORED_OTHERWISE = "Embedders and rerankers are scored if sentence-transformers' files give them its usual modules."
 _WITHOUT_RUNNING = "A recipe that needs no data still works with eval=none."
 
 
@@ -37,14 +39,15 @@ def require_decoder(source: Weights) -> None:
 
 
 def without_meaningless_scores(settings: Settings, source: Weights) -> tuple[Settings, tuple[str, ...]]:
-    """Switch scoring off, with a note, for a model with no next-token head. Scores that were asked for are refused."""
-    options = settings.eval
-    if not options.enabled or not (purpose := other_purpose(source)):
+    """Switch scoring off, with a note, for a model that nothing can score. Scores that were asked for are refused."""
+    if not settings.eval.enabled or not (purpose := other_purpose(source)):
         return settings, ()
-    for key in ("max_kl", "data", "prompts", "tasks"):
-        if getattr(options, key):
-            require_next_token_head(source, f"eval.{key}")
-    return unscored(settings), (f"{NOT_SCORED}: {purpose}.",)
+    refuse_next_token_scores(settings.eval, source)
+    if find_readout(source):
+        return settings, ()
+    if settings.eval.data:
+        require_next_token_head(source, "eval.data")
+    return unscored(settings), (f"{NOT_SCORED}: {purpose}. {_SCORED_OTHERWISE}",)
 
 
 def unscored(settings: Settings) -> Settings:
@@ -64,6 +67,8 @@ def check_model(plan: Plan, settings: Settings, compute: Compute) -> tuple[MetaM
             raise QuantizeError(f"{error}\n{_WITHOUT_RUNNING}") from error
         return None, ()
     check_reach(plan, meta_model)
+    if plan.recipe.has_budget and not any(matrix.role == "lm_head" for matrix in plan.source.matrices.values()):
+        require_next_token_head(plan.source, "A budget")
     unused = some(condense(meta_model.unused_tensors()))
     warning = f"Calibration and scores leave out what config.json's model has no place for: {unused}"
     return meta_model, (warning,) if unused else ()

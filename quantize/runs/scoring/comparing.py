@@ -27,6 +27,7 @@ from quantize.records.manifest import Manifest
 from quantize.runs.scoring import subjects
 from quantize.runs.scoring.scorer import Scorer, overlap_warnings, prepare_scorer
 from quantize.runs.workspace.batches import load_tokens
+from quantize.source.heads import require_next_token_head
 from quantize.source.identity import identity
 from quantize.source.weights import Weights
 
@@ -41,6 +42,7 @@ def score_together(paths: Sequence[str], settings: ScoringSettings) -> Json:
     weights = {path: checkpoint.weights for path, (checkpoint, _) in opened.items()}
     first, trust_remote_code = paths[0], settings.trust_remote_code
     source = subjects.find_source(first, settings, opened[first][1])
+    require_next_token_head(source, "Scoring checkpoints together")
     for path in opened:
         subjects.require_same_model(source, weights[path], path, trust_remote_code)
     scorer = prepare_scorer(settings, source, data.Encoder(source.files.folder(), trust_remote_code=trust_remote_code))

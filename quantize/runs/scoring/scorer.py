@@ -14,28 +14,31 @@ from quantize.config.settings import EvalSettings, ScoringSettings
 from quantize.config.text import user_path
 from quantize.data.prompts import Prompt, read_prompts
 from quantize.data.sampling.answers import choose_tokens, scored_tokens
+from quantize.engine.compute import Compute
 from quantize.engine.following import Follower
 from quantize.engine.logits import ModelPass
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
 from quantize.errors import QuantizeError
+from quantize.evaluation.agreement import Retrieval
 from quantize.evaluation.attribution import TracedText
 from quantize.evaluation.fixture_prompts import FIXTURES
 from quantize.evaluation.fixtures import answer_fixtures, judge_fixtures
 from quantize.evaluation.generation import TextGenerator
+from quantize.evaluation.readout import find_readout
 from quantize.evaluation.requantizing import requantizing_warnings
 from quantize.evaluation.scores import measure, start_pass, summarise
 from quantize.evaluation.tasks import Tasks
 from quantize.evaluation.user_prompts import answer_prompts
 from quantize.jsonfile import Json
 from quantize.lending import is_lent
-from quantize.records.metrics import Scoring
+from quantize.records.metrics import Scores, Scoring
 from quantize.report.facts import FLATTERED
 from quantize.runs.scoring.tracing import trace_losses
 from quantize.runs.workspace import machine
 from quantize.runs.workspace.batches import check_fit, check_prompts
 from quantize.runs.workspace.shared_results import Shared
-from quantize.source.heads import require_next_token_head
+from quantize.source.heads import refuse_next_token_scores, require_next_token_head
 from quantize.source.identity import identity
 from quantize.source.weights import Weights
 
@@ -57,6 +60,7 @@ class Scorer:
     activation_limit: int
     prompts: tuple[Prompt, ...]
     tasks: Tasks | None
+    retrieval: Retrieval | None  # what an embedder or a reranker is asked
     shared: Shared = field(default_factory=Shared)
     scratch: Path | None = None
     reference: ModelPass | None = None  # the source's pass, if a follower has started it
@@ -68,7 +72,7 @@ class Scorer:
     def follower(self, ranks: Communicator) -> Follower | None:
         """Return what runs the source's pass beside a calibration, or None if a sweep has its outputs already."""
         _, memo = self._shared_under()
-        if memo and memo.is_dir() and ranks.size == 1:
+        if self.retrieval or (memo and memo.is_dir() and ranks.size == 1):
             return None
         # The calibration has all of a limit that the user has set. The default limit leaves room beside it.
         limit = self.activation_limit // _FOLLOWERS_PART if self.settings.memory_limit is None else 0
@@ -78,11 +82,28 @@ class Scorer:
 
     def run(self, quantized: Weights, ranks: Communicator = ALONE) -> tuple[Scoring, Json]:
         """Return the result, and the keys that validation.json gains. All ranks score, and rank 0 does the rest."""
+        if self.retrieval:
+            return self._agreement(self.retrieval, quantized, ranks), {}
         with closing(self._store()) as tape:
             return self._run(quantized, ranks, tape)
 
     def _store(self) -> ActivationStore:
         return ActivationStore(self.activation_limit // _STORES, self.scratch)
+
+    def _agreement(self, retrieval: Retrieval, quantized: Weights, ranks: Communicator) -> Scoring:
+        compute, trust = Compute(self.device), self.settings.trust_remote_code
+        start = partial(ModelPass, compute=compute, trust_remote_code=trust, store=self._store, ranks=ranks)
+        agreement = retrieval.measure(self.source, quantized, start, ranks)
+        scores = dict.fromkeys(Scores.model_fields) | {"tokens": retrieval.tokens, "tasks": {}, "positions": []}
+        result = {"scored": {}, "scores": scores, "fixtures": {}, "agreement": agreement}
+        warnings = [*self.warnings, *requantizing_warnings(quantized)]
+        return Scoring.model_validate(self._asked(images=0) | result | {"warnings": warnings})
+
+    def _asked(self, images: int) -> Json:
+        """Return the keys of a result that say what was scored."""
+        takes_images = any(matrix.part == "vision" for matrix in self.source.matrices.values())
+        settings = self.settings.eval.model_dump(mode="json", exclude={"max_kl"})
+        return {"settings": settings, "data": self.samples.record, "images": images if takes_images else None}
 
     def _run(self, quantized: Weights, ranks: Communicator, tape: ActivationStore) -> tuple[Scoring, Json]:
         source, samples, device = self.source, self.samples, self.device
@@ -105,9 +126,7 @@ class Scorer:
             gc.collect()  # hooks tie a model in cycles
             heap.trim()
 
-        result: Json = {
-            "settings": options.model_dump(mode="json", exclude={"max_kl"}),
-            "data": samples.record,
+        result = self._asked(sum(task["images"] for task in samples.record["tasks"].values())) | {
             "scored": scored_tokens(samples),
             "scores": scores,
             "fixtures": {entry["id"]: entry["verdict"] for entry in generation.get("generation", ())},
@@ -148,10 +167,12 @@ def prepare_scorer(
     settings: ScoringSettings, source: Weights, encoder: data.Encoder, ranks: Communicator = ALONE
 ) -> Scorer:
     options, device = settings.eval, machine.pick_device(settings.device)
-    require_next_token_head(source, "Scoring")
+    refuse_next_token_scores(options, source)
+    if not (readout := find_readout(source)):
+        require_next_token_head(source, "Scoring")
     require_scoring_files(options)
     draw = partial(data.scoring, options.data, encoder, samples=options.samples, seq_len=options.seq_len)
-    samples = choose_tokens(ranks.share(draw() if ranks.is_main else None), options.tokens)
+    samples = choose_tokens(ranks.share(draw() if ranks.is_main else None), "all" if readout else options.tokens)
     check_fit(source, samples, "eval.seq_len")
     warnings = list(samples.warnings)
     prompts = tuple(read_prompts(options.prompts, encoder, warnings)) if options.prompts else ()
@@ -160,7 +181,8 @@ def prepare_scorer(
         machine.require_memory_for(source, device, "eval.tasks" if options.tasks else "eval.prompts")
     tasks = Tasks(options.tasks, options.limit) if options.tasks else None
     limit = machine.activation_limit(settings, device)
-    return Scorer(settings, source, encoder, samples, tuple(warnings), device, limit, prompts, tasks)
+    retrieval = Retrieval.of(readout, samples, encoder) if readout else None
+    return Scorer(settings, source, encoder, samples, tuple(warnings), device, limit, prompts, tasks, retrieval)
 
 
 def require_scoring_files(options: EvalSettings) -> None:

@@ -1,0 +1,153 @@
+"""How an embedder or a reranker is asked, and how its last hidden states become an embedding or a relevance.
+
+Both follow the files of sentence-transformers, which is not needed to score.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor
+
+from quantize.jsonfile import Json, read_json
+from quantize.source.files import Files
+from quantize.source.heads import TOKEN_SCORER, other_purpose, sentence_kinds
+from quantize.source.matrices import text_config
+from quantize.source.weights import Weights
+
+_SCORE_HEAD = "score.weight"
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"Identity": lambda x: x, "Tanh": torch.tanh}
+# Each takes [tokens, width], and the tokens' positions from 1 as [tokens, 1]. Several are joined in this order.
+_POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cls": lambda states, places: states[0],
+    "max": lambda states, places: states.amax(0),
+    "mean": lambda states, places: states.mean(0),
+    "mean_sqrt_len_tokens": lambda states, places: states.sum(0) / len(states) ** 0.5,
+    "weightedmean": lambda states, places: (states * places).sum(0) / places.sum(),
+    "lasttoken": lambda states, places: states[-1],
+}
+_OLDER_KEYS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
+
+
+class Question(NamedTuple):
+    tokens: tuple[int, ...]
+    prompt: int  # how many of them are the prompt's
+
+
+Finish = Callable[
+    [Question, Tensor], Tensor
+]  # from the hidden states [tokens, width] to an embedding, or to one number
+
+
+@dataclass(frozen=True)
+class Readout:
+    kind: Literal["embedder", "reranker"]
+    files: Files
+    finish_for: Callable[[Weights], Finish]  # a reranker's head is the checkpoint's own
+
+    def ask(self, tokenizer: Any, query: str | None = None, document: str | None = None) -> Question:
+        """Return the tokens of a query or a document for an embedder, or of both for a reranker."""
+        model, module = (
+            _json(self.files, f) for f in ("config_sentence_transformers.json", "sentence_bert_config.json")
+        )
+        given = {role: text for role, text in (("query", query), ("document", document)) if text is not None}
+        prompts, names = (
+            model.get("prompts") or {},
+            ["query"] if query is not None else ["document", "passage", "corpus"],
+        )
+        names = [*(names if len(given) == 1 else ()), model.get("default_prompt_name")]
+        prompt = next((prompts[name] for name in names if name in prompts), None) or ""
+        if form := (module.get("modality_config") or {}).get("message"):
+            turns = {"system": prompt} if prompt else {}
+            turns |= given if len(given) > 1 else {"user": query or document}
+            is_flat = form.get("format") == "flat"
+            messages = [
+                {"role": r, "content": t if is_flat else [{"type": "text", "text": t}]} for r, t in turns.items()
+            ]
+            options = (module.get("processing_kwargs") or {}).get("chat_template") or {}
+            text = tokenizer.apply_chat_template(messages, **options | {"tokenize": False})
+            return Question(tuple(tokenizer(text, add_special_tokens=False)["input_ids"]), 0)
+        first, *second = given.values()
+        alone = tokenizer(prompt)["input_ids"] if prompt else []
+        length = len(alone) - bool(alone and alone[-1] in tokenizer.all_special_ids)
+        return Question(tuple(tokenizer(prompt + first, *second)["input_ids"]), length)
+
+
+def find_readout(source: Weights) -> Readout | None:
+    """Return None for a language model, and for a model whose modules or head are not known here."""
+    if not other_purpose(source):
+        return None
+    files, modules = source.files, [module for module in sentence_kinds(source.files) if module[0] != "Transformer"]
+    if not modules:
+        head = source.tensors.get(_SCORE_HEAD)
+        is_ranker = head and head.shape[0] == 1 and "ForSequenceClassification" in str(source.config["architectures"])
+        return Readout("reranker", files, _by_score_head) if is_ranker else None
+    (kind, folder), *rest = modules
+    config = _json(files, f"{folder}/config.json")
+    if kind == TOKEN_SCORER and not rest and isinstance(config.get("true_token_id"), int):
+        return Readout("reranker", files, partial(_by_logits, config["true_token_id"], config.get("false_token_id")))
+    steps, modes = [_step(files, *module) for module in rest], _modes(config)
+    known = [step for step in steps if step]
+    if kind != "Pooling" or not config or len(known) < len(steps) or not all(mode in _POOLINGS for mode in modes):
+        return None
+    return Readout("embedder", files, lambda _: partial(_embed, modes, config.get("include_prompt", True), known))
+
+
+def _json(files: Files, file: str) -> Json:
+    file = PurePosixPath(file).as_posix()
+    return read_json(files.path(file)) if file in files.sizes else {}
+
+
+def _modes(config: Json) -> list[str]:
+    if named := config.get("pooling_mode"):
+        return list(map(str, named)) if isinstance(named, list) else [str(named)]
+    older = zip(_POOLINGS, _OLDER_KEYS, strict=True)
+    return [mode for mode, key in older if config.get(f"pooling_mode_{key}")] or ["mean"]
+
+
+def _step(files: Files, kind: str, folder: str) -> Callable[[Tensor], Tensor] | None:
+    """Return what a module after the pooling does, or None if that is not known."""
+    if kind == "Normalize":
+        return partial(F.normalize, dim=-1)
+    config, weights = _json(files, f"{folder}/config.json"), f"{folder}/model.safetensors"
+    activation = _ACTIVATIONS.get(str(config.get("activation_function")).rpartition(".")[2])
+    if kind != "Dense" or not activation or config.get("use_residual") or weights not in files.sizes:
+        return None
+
+    def dense(x: Tensor) -> Tensor:
+        tensors = {name: tensor.float() for name, tensor in load_file(files.path(weights)).items()}
+        return activation(F.linear(x, tensors["linear.weight"], tensors.get("linear.bias")))
+
+    return dense
+
+
+def _embed(
+    modes: Sequence[str],
+    with_prompt: bool,
+    steps: Sequence[Callable[[Tensor], Tensor]],
+    asked: Question,
+    states: Tensor,
+) -> Tensor:
+    start, places = 0 if with_prompt else asked.prompt, torch.arange(1, len(states) + 1)[:, None]
+    embedding = torch.cat([_POOLINGS[mode](states[start:], places[start:]) for mode in modes])
+    for step in steps:
+        embedding = step(embedding)
+    return embedding
+
+
+def _by_score_head(weights: Weights) -> Finish:
+    """transformers scores the last token that is not the padding token."""
+    head, padding = weights.tensors[_SCORE_HEAD].read().float()[0], text_config(weights.config).get("pad_token_id")
+    return lambda asked, states: states[max(at for at, token in enumerate(asked.tokens) if token != padding)] @ head
+
+
+def _by_logits(yes: int, no: int | None, weights: Weights) -> Finish:
+    (head,) = (weights.tensors[m.tensor] for m in weights.matrices.values() if m.role == "lm_head" and m.part == "text")
+    rows = [head.read(slice(token, token + 1)).float()[0] for token in (yes, no) if token is not None]
+    direction = rows[0] - sum(rows[1:])
+    return lambda asked, states: states[-1] @ direction
