@@ -34,6 +34,7 @@ bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed llama
 	$(BENCH)encode_speed
 	$(BENCH)reproduce
 	$(BENCH)memory
+	$(ONE_THREAD)in_memory eval=quick eval.fixtures=false eval.samples=8
 	$(BENCH)estimates
 	$(BENCH)large
 	$(BENCH)releases

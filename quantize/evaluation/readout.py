@@ -21,6 +21,10 @@ from quantize.source.matrices import text_config
 from quantize.source.weights import Weights
 
 _SCORE_HEAD = "score.weight"
+_PROMPT_NAMES: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("query",): ("query",),
+    ("document",): ("document", "passage", "corpus"),
+}
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"Identity": lambda x: x, "Tanh": torch.tanh}
 # Each takes [tokens, width], and the tokens' positions from 1 as [tokens, 1]. Several are joined in this order.
 _POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -56,11 +60,8 @@ class Readout:
             _json(self.files, f) for f in ("config_sentence_transformers.json", "sentence_bert_config.json")
         )
         given = {role: text for role, text in (("query", query), ("document", document)) if text is not None}
-        prompts, names = (
-            model.get("prompts") or {},
-            ["query"] if query is not None else ["document", "passage", "corpus"],
-        )
-        names = [*(names if len(given) == 1 else ()), model.get("default_prompt_name")]
+        prompts, default = model.get("prompts") or {}, model.get("default_prompt_name")
+        names = (*_PROMPT_NAMES.get(tuple(given), ()), default)
         prompt = next((prompts[name] for name in names if name in prompts), None) or ""
         if form := (module.get("modality_config") or {}).get("message"):
             turns = {"system": prompt} if prompt else {}

@@ -46,7 +46,7 @@ def quoted_lines(label: str, text: str) -> list[str]:
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
     """Print a table whose first `left` columns are words, and the rest figures."""
     console, titles = Console(), list(map(plain, header))
-    console = console if console.is_terminal else Console(width=_PIPE_WIDTH)
+    console = console if console.is_terminal else Console(width=_PIPE_WIDTH, force_jupyter=False)
     cells = [list(map(one_line, row)) for row in rows]
     widths = [max((len(row[at]) for row in cells), default=1) for at in range(len(titles))]
     if sum(map(max, widths, map(len, titles))) + _GAP * (len(titles) - 1) > console.width:
