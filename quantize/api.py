@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from quantize.config.compose import run_settings, scoring_settings
+from quantize.config.compose import advice_settings, run_settings, scoring_settings
 from quantize.config.text import user_path
 from quantize.engine.model.resident import keep_decoded, load_into, load_resident
 from quantize.errors import QuantizeError
 from quantize.evaluation.verification import Validation, verify_checkpoint
 from quantize.formats.registry import open_checkpoint
-from quantize.inspection.modelopt_recipes import translate
+from quantize.inspection.translation import translate
 from quantize.jsonfile import Json
 from quantize.planning.plan import Plan
 from quantize.records.files import read_manifest
@@ -78,7 +78,7 @@ def advise(model: Model, hardware: str, *, tokenizer: Any = None, overrides: Ove
     """Return a row for each recipe that is worth running for this model on that hardware, as `quantize advise` does."""
     with calling(overrides, model, tokenizer, hardware=hardware) as call:
         call.refuse_custom("advise")
-        return advising.advise(run_settings(["recipe=auto", *call.arguments]), call.arguments)["recipes"]
+        return advising.advise(advice_settings(call.arguments))["recipes"]
 
 
 def compare(

@@ -10,6 +10,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from tests import tiny
 
 SHARD_BYTES = 200 * 10**9
+LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
+LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 
 
 def meta_shapes(config, auto_class=None):

@@ -7,17 +7,16 @@ from pathlib import Path
 from quantize import heap
 from quantize.cli.launch import launch
 from quantize.cli.output import print_json
-from quantize.cli.translation import translate
 from quantize.config.arguments import unquoted
-from quantize.config.compose import run_settings, scoring_settings
+from quantize.config.compose import advice_settings, run_settings, scoring_settings
 from quantize.config.settings import EvalSettings
 from quantize.config.text import require_unicode, user_path
 from quantize.errors import QuantizeError, brief, suggest
+from quantize.inspection.translation import translate
 from quantize.report.terminal import print_notes
 
 _DRY_RUN = "dry_run="
 _SCORING_KEY = re.compile(r"(?!out=)\+*[a-z_][\w.]*=")
-_ADVISE_KEYS = ("model", "revision", "base_model", "hardware", "context", "tp", "device", "trust_remote_code")
 
 
 def dispatch(arguments: list[str]) -> int:
@@ -58,13 +57,11 @@ def _plan(words: list[str], as_json: bool) -> int:
 
 @heap.uncollected()
 def _advise(words: list[str], as_json: bool) -> int:
-    if odd := [word for word in words if word.partition("=")[0].lstrip("+") not in _ADVISE_KEYS]:
-        raise QuantizeError(f"`quantize advise` takes {', '.join(_ADVISE_KEYS)}, and not {odd[0]}.")
-    settings = run_settings(["recipe=auto", *words])
-    from quantize.report.plans import print_advice
+    settings = advice_settings(words)
+    from quantize.report.advice import print_advice
     from quantize.runs.preparing.advising import advise
 
-    (print_json if as_json else print_advice)(advise(settings, words))
+    (print_json if as_json else print_advice)(advise(settings))
     return 0
 
 

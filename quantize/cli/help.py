@@ -14,7 +14,8 @@ _DIR = "DIR is a run's folder, a checkpoint's folder or a GGUF file."
 
 # What each key of the settings means. A command's page takes those that it names.
 _KEYS = {
-    "recipe": "a shipped recipe's name, a YAML file's path (ours or ModelOpt's), or modelopt:general/ptq/NAME",
+    "recipe": "a shipped recipe's name, a YAML file's path (ours or ModelOpt's), modelopt:general/ptq/NAME, or "
+    "like:FILE_OR_ID for the schemes of a published checkpoint",
     "recipe.KEY": "any key of the recipe: recipe.calibrator=mse, recipe.kv_cache=fp8, recipe.serve=[]",
     "recipe.size": "with auto: the least damage within that size, such as 20GB",
     "model": "a hub id or a folder (default: the recipe's demo model)",
@@ -91,9 +92,14 @@ PAGES = {
         "model=ID hardware=NAME",
         "which recipes fit that machine, best first",
         "List the recipes that fit a machine, best first, each with its command. It downloads no weights.",
-        ["model=ID hardware=h100:2", "model=ID hardware=rtx4090 context=8192"],
+        ["model=ID hardware=h100:2", "model=ID hardware=b200 goal=quality", "model=ID hardware=rtx4090 context=8192"],
         ("model", "hardware", "context", "tp", *_MODEL_KEYS, "device"),
-        {"model": "a hub id or a folder", "device": "where the run would be made, which sets its estimated time"},
+        {
+            "model": "a hub id or a folder",
+            "goal": "speed puts first the formats that the hardware multiplies natively, and quality the least KL "
+            "(default: speed on server GPUs, else quality)",
+            "device": "where the run would be made, which sets its estimated time",
+        },
     ),
     "plan": Page(
         "recipe=NAME [KEY=VALUE ...]",

@@ -12,11 +12,11 @@ from omegaconf import DictConfig
 from quantize.cli.hydra_entry import call_hydra
 from quantize.cli.ledger import Outcome, failures
 from quantize.cli.output import print_error
-from quantize.cli.translation import translate
 from quantize.config.arguments import normalise, own_choices, quoted, unquoted
 from quantize.config.compose import typed
 from quantize.config.text import user_path
 from quantize.errors import CheckError, QuantizeError
+from quantize.inspection.translation import translate
 from quantize.progress import quiet
 
 _TAKES_A_VALUE = ("--cfg", "-c", "--package", "-p", "--info", "-i", "--config-dir", "-cd", "--config-name", "-cn")

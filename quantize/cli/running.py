@@ -12,12 +12,12 @@ from quantize.cli.comparing import check_out, present
 from quantize.cli.hydra_entry import call_hydra
 from quantize.cli.ledger import Ledger, Outcome, failures
 from quantize.cli.output import print_error
-from quantize.cli.translation import translate
 from quantize.config.arguments import quoted
 from quantize.config.compose import typed
 from quantize.config.settings import Settings
 from quantize.engine.ranks import launched_rank
 from quantize.errors import CheckError, QuantizeError
+from quantize.inspection.translation import translate
 from quantize.report.comparison import entry
 from quantize.report.log_lines import log_to_stderr
 from quantize.report.summary import print_run

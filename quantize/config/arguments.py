@@ -25,7 +25,7 @@ from quantize.errors import QuantizeError, suggest
 from quantize.jsonfile import Json, digest
 
 GROUPS = ("recipe", "data", "eval", "export")
-MODELOPT_KEY = "modelopt_recipe"
+TRANSLATED_KEY = "recipe_to_translate"
 WRITTEN_KEY = "recipe_as_written"
 _MOST_RUNS = 10_000
 _MOE_DEMO = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -118,6 +118,8 @@ def _choice(group: str, value: str) -> str:
     """Return the name under which Hydra finds `value` in `group`, having stored it there if it is a file."""
     if group == "recipe":
         name = Path(value).stem if Path(value).suffix.lower() in files.YAML_SUFFIXES else Path(value).name
+        if value.startswith(files.LIKE):
+            name = f"like_{Path(value.removeprefix(files.LIKE)).name}"
         recipe = _recipe(value)
         origin = {"recipe_name": literal(name), "recipe_files": [literal(file) for file in files.recipe_files(value)]}
         return _store(group, name, recipe | origin)
@@ -131,12 +133,16 @@ def _choice(group: str, value: str) -> str:
 
 
 def _recipe(name: str) -> Json:
+    if name == files.LIKE:
+        raise QuantizeError("Name a published file, a folder or a hub id after it: recipe=like:FILE_OR_ID")
+    if name.startswith(files.LIKE):
+        return {"recipe": {}, TRANSLATED_KEY: literal(name)}
     if not files.is_modelopt_recipe(name):
         recipe = files.load_recipe(name, quick=True)  # the composed settings get the whole check
         return {"recipe": recipe.model_dump(mode="json"), WRITTEN_KEY: fingerprint(recipe)}
     # Its rules depend on the model, so they are filled in once the settings are composed.
     demo = {"demo_model": _MOE_DEMO} if "expert" in files.find_modelopt_recipe(name).stem else {}
-    return {"recipe": demo, MODELOPT_KEY: literal(name)}
+    return {"recipe": demo, TRANSLATED_KEY: literal(name)}
 
 
 def _store(group: str, name: str, node: Json) -> str:

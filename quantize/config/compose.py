@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import hydra
 from hydra.core.global_hydra import GlobalHydra
@@ -12,18 +12,27 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from quantize import heap
-from quantize.config.arguments import MODELOPT_KEY, WRITTEN_KEY, normalise, own_choices
+from quantize.config.arguments import TRANSLATED_KEY, WRITTEN_KEY, normalise, own_choices
 from quantize.config.base import validate
 from quantize.config.descriptions import fingerprint, redescribed
 from quantize.config.expansion import check_interpolations
 from quantize.config.files import is_modelopt_recipe, load_recipe
 from quantize.config.locations import CONF, RECIPES, shipped
 from quantize.config.recipe import Recipe
-from quantize.config.settings import ScoringSettings, Settings
-from quantize.errors import QuantizeError
+from quantize.config.settings import ADVICE_KEYS, AdviceSettings, ScoringSettings, Settings
+from quantize.errors import QuantizeError, brief, suggest
 from quantize.jsonfile import Json
 
-Translate = Callable[[str, ScoringSettings], Json]  # a ModelOpt recipe's name and the model, to a recipe of ours
+
+class Translation(NamedTuple):
+    """What a ModelOpt recipe or `like:` comes to for one model."""
+
+    recipe: Json
+    notes: tuple[str, ...] = ()  # for the plan's warnings
+    files: tuple[str, ...] = ()  # the user's, that it was made from
+
+
+Translate = Callable[[str, ScoringSettings], Translation]  # from the recipe's name and the model
 
 
 def run_settings(arguments: Iterable[str], translate: Translate | None = None) -> Settings:
@@ -32,6 +41,15 @@ def run_settings(arguments: Iterable[str], translate: Translate | None = None) -
 
 def scoring_settings(arguments: Iterable[str]) -> ScoringSettings:
     return validate(ScoringSettings, _plain(_compose("scoring", arguments)), "Settings")
+
+
+def advice_settings(arguments: Sequence[str]) -> AdviceSettings:
+    for key in (argument.partition("=")[0].lstrip("+") for argument in arguments):
+        if key not in ADVICE_KEYS:
+            known = ", ".join(ADVICE_KEYS)
+            raise QuantizeError(f"`quantize advise` takes {known}, and not {brief(key)}.{suggest(key, ADVICE_KEYS)}")
+    content = _plain(_compose("config", arguments)) | {"recipe": {"rules": {"none": {"scheme": "none"}}}}
+    return validate(AdviceSettings, content, "Settings", quick=True)
 
 
 def settings_over(base: Json, arguments: Sequence[str], origin: str) -> Settings:
@@ -59,21 +77,25 @@ def settings_over(base: Json, arguments: Sequence[str], origin: str) -> Settings
 
 
 def typed(config: DictConfig, translate: Translate | None = None) -> Settings:
-    """Validate a composed config. `translate` gives the rules of a ModelOpt recipe, which depend on the model."""
+    """Validate a composed config. `translate` gives the rules of a recipe that depends on the model."""
     content = _plain(config)
     if "recipe_name" not in content:
         raise QuantizeError(f"Name a recipe: recipe=PATH.yaml, or one of {', '.join(shipped(RECIPES))}.")
     written = content.pop(WRITTEN_KEY, None)
-    if name := content.pop(MODELOPT_KEY, None):
+    translation = Translation({})
+    if name := content.pop(TRANSLATED_KEY, None):
         if translate is None or content.get("custom"):
-            raise QuantizeError(f"{name} is a ModelOpt recipe, which needs a checkpoint as model=. Use one of target.")
+            raise QuantizeError(f"The rules of {name} depend on the model, so it needs a checkpoint as model=.")
         demo = content["recipe"].get("demo_model") or Recipe.model_fields["demo_model"].default
         model = {key: content[key] for key in ("revision", "base_model", "trust_remote_code")}
         model["model"] = content["model"] or demo
-        translated = translate(name, validate(ScoringSettings, model, "Settings"))
-        written = fingerprint(validate(Recipe, translated, name))
-        content["recipe"] = _merged(translated, content["recipe"])
+        translation = translate(name, validate(ScoringSettings, model, "Settings"))
+        written = fingerprint(validate(Recipe, translation.recipe, name))
+        content["recipe"] = _merged(translation.recipe, content["recipe"])
     settings = _validated(content, "Settings")
+    if translation.notes or translation.files:
+        files = (*settings.recipe_files, *translation.files)
+        settings = settings.model_copy(update={"recipe_notes": translation.notes, "recipe_files": files})
     return redescribed(settings, written) if isinstance(written, dict) else settings
 
 

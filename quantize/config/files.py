@@ -23,6 +23,7 @@ from quantize.lending import is_lent
 
 YAML_SUFFIXES = (".yaml", ".yml")
 MODELOPT = "modelopt:"
+LIKE = "like:"
 
 _MODELOPT_KEYS = re.compile(
     r"""^[ \t]*#[ \t]*modelopt-schema:|^["']?(quantize|auto_quantize|\$import)["']?[ \t]*:""", re.MULTILINE
@@ -125,7 +126,7 @@ def load_recipe(name: str, *, quick: bool = False) -> Recipe:
 
 def recipe_files(name: str) -> list[str]:
     """Return the resolved paths of a valid recipe's file and of the files that it extends."""
-    if name.startswith(MODELOPT):
+    if name.startswith((MODELOPT, LIKE)):
         return []
     paths = [find_recipe(name)]
     while not is_modelopt_recipe(name) and (parent := read_yaml(paths[-1]).get("extends")) is not None:
@@ -143,7 +144,7 @@ def _inherit(path: Path, descendants: tuple[Path, ...]) -> Json:
     parent_name = content.pop("extends", None)
     if parent_name is None:
         return content
-    if str(parent_name).startswith(MODELOPT):
+    if str(parent_name).startswith((MODELOPT, LIKE)):
         raise QuantizeError(
             f"{path} extends {parent_name}, whose rules depend on the model. Give that as recipe=, with recipe.KEY=."
         )

@@ -33,7 +33,7 @@ DEVICES = {
     "cpu": ("cpu", 32_768),
     "mac": ("mac", 16_384),
 }
-_MOST = 4096
+MOST_DEVICES = 4096
 _FORM = re.compile(r"(\w+)(?::(\d{1,9}))?(?::(\d[\d.]{0,9} ?[GT]i?B))?", re.IGNORECASE)
 
 
@@ -69,8 +69,8 @@ class Hardware:
             raise ValueError(f"unknown hardware {brief(name)!r}; choose from {known}.{suggest(name, DEVICES)}")
         memory = TypeAdapter(ByteSize).validate_python(match[3]) if match[3] else DEVICES[name][1] * 2**20
         hardware = Hardware(name, count, int(memory))
-        if not 1 <= count <= _MOST or not memory:
-            raise ValueError(f"give a count from 1 to {_MOST:,} and some memory; got {brief(text)!r}")
+        if not 1 <= count <= MOST_DEVICES or not memory:
+            raise ValueError(f"give a count from 1 to {MOST_DEVICES:,} and some memory; got {brief(text)!r}")
         if count > 1 and not hardware.is_gpu:
             raise ValueError(f"{name} takes no count; give its memory, as in {name}:{count}GB")
         return hardware

@@ -9,6 +9,9 @@ from quantize.config.data import CalibSettings, DataSettings
 from quantize.config.hardware import Hardware
 from quantize.config.recipe import Recipe
 
+Goal = Literal["speed", "quality"]
+ADVICE_KEYS = ("model", "revision", "base_model", "hardware", "goal", "context", "tp", "device", "trust_remote_code")
+
 
 class ExportSettings(Schema):
     name: str | None = None  # None: the recipe's
@@ -75,6 +78,7 @@ class Settings(ScoringSettings):
     context: Annotated[StrictInt, Field(ge=1, le=10**9)] | None = None  # the longest sequence that will be served
     recipe_name: str = "recipe"  # for folder names and reports; set from `recipe=`
     recipe_files: tuple[str, ...] = Field(default=(), exclude=True)  # a run never removes them; set from `recipe=`
+    recipe_notes: tuple[str, ...] = Field(default=(), exclude=True)  # for the plan's warnings; set from `recipe=`
 
     @field_validator("hardware")
     @classmethod
@@ -102,3 +106,9 @@ class Settings(ScoringSettings):
     @property
     def export_name(self) -> str:
         return self.export.name or self.recipe.export
+
+
+class AdviceSettings(Settings):
+    """The settings of `advise`, of which the user gives only `ADVICE_KEYS`. It tries recipes in place of `recipe`."""
+
+    goal: Goal | None = None  # None: speed on a server's GPUs, and quality on a personal machine

@@ -117,6 +117,7 @@ class Description:
     suspects: tuple[str, ...] = ()
     unsupported: tuple[str, ...] = ()  # what no recipe can say, beside schemes that we lack
     untold: tuple[str, ...] = ()  # what a reproduction has to assume
+    is_partial: bool = False  # some of its lines are missing
     # Of a checkpoint only
     config: Json = field(default_factory=dict)
     stored: Mapping[str, Stored] = field(default_factory=dict)

@@ -59,6 +59,7 @@ def read_dump(text: str, origin: str, calibrator_of: CalibratorOf = _printed_cal
     counts = {"quantizers": len(quantizers), "enabled quantizers": len(enabled)}
     # ModelOpt's own layout for integers and MXFP4 is not among our exports.
     is_modelopt = not any(storage.scheme in ("int", "mxfp4", "mxfp4_w4a4") for storage in modules.values())
+    incomplete = tuple(_incomplete(text, len(quantizers)))
     return Description(
         origin,
         KIND,
@@ -68,8 +69,9 @@ def read_dump(text: str, origin: str, calibrator_of: CalibratorOf = _printed_cal
         kv_cache=kv_cache,
         counts=counts | ({"experts in a layer": experts} if experts else {}),
         ranges=ranges,
-        suspects=(*_incomplete(text, len(quantizers)), *_suspects(enabled, ranges)),
+        suspects=(*incomplete, *_suspects(enabled, ranges)),
         unsupported=tuple(unsupported),
+        is_partial=bool(incomplete),
     )
 
 

@@ -32,13 +32,19 @@ class _Draft:
     layers: frozenset[int] = frozenset()
 
 
-def infer_recipe(description: Description, wanted: Assignment, source: Weights) -> Json:
-    """Return the content of a recipe file that stores the source's matrices as `wanted` says."""
+def infer_recipe(
+    description: Description, wanted: Assignment, source: Weights, calibrator: tuple[str, ...] | None = None
+) -> Json:
+    """Return the content of a recipe file that stores the source's matrices as `wanted` says.
+
+    The recipe's own calibrator is `calibrator`, or else that of most rules.
+    """
     drafts = _by_role(wanted, source)
     if drafts is None or len(drafts) > MOST_RULES or _outcome(drafts, source) != wanted:
         drafts = _by_name(wanted, source)
     told = Counter(draft.storage.calibrator for draft in drafts if draft.storage and draft.storage.calibrator)
-    default = next(iter(dict(told.most_common())), ("sinq",) if description.export == "sinq" else ("max",))
+    untold = ("sinq",) if description.export == "sinq" else ("max",)
+    default = calibrator or next(iter(dict(told.most_common())), untold)
     rules: dict[str, Json] = {}
     for draft in drafts:
         titles = (f"{_title(draft)}_{number}" if number > 1 else _title(draft) for number in itertools.count(1))

@@ -55,10 +55,8 @@ class Budget:
         return bits * self.weights / 8 - floor
 
     def _within_size(self, most_spare: int) -> float:
-        plan = self._plan
-        records = _BYTES_A_MODULE * len(plan.choices) + _BYTES_A_TENSOR * len(plan.fates) + _BYTES_BESIDE
-        least = plan.output_bytes + records + self._side_bytes()
-        if (spare := (plan.recipe.size or 0) - least) < 0:
+        least = least_size(self._plan, self._limits)
+        if (spare := (self._plan.recipe.size or 0) - least) < 0:
             raise QuantizeError(
                 f"{self.asked} is less than the {math.ceil(least / 1e5) / 1e4:g} GB that the checkpoint needs with "
                 "every matrix in the rules' own schemes. Raise it."
@@ -66,15 +64,6 @@ class Budget:
         if spare >= most_spare:
             raise QuantizeError(f"{self.asked} would hold the whole source as it is. Lower it.")
         return spare
-
-    def _side_bytes(self) -> int:
-        """Return the size of the configs, the tokenizer and the other side files, as they will be written."""
-        files = self._plan.source.files
-        sizes = {file: files.path(file).stat().st_size for file in files.side_files()}  # a mirror may list no sizes
-        sizes |= {file: len(content) for file, content in corrected_files(files).items()}
-        configs = self._limits.configs(self._plan)
-        sizes |= {file: len(json.dumps(content, indent=2)) for file, content in configs.items()}
-        return sum(sizes.values())
 
     def schemes(self, matrix: Matrix) -> tuple[Scheme, ...]:
         """Return the schemes whose damage `spend` has to be told: the rule's, and then the ladder's."""
@@ -119,6 +108,16 @@ class Budget:
     def _sizes(self, matrix: Matrix) -> list[int]:
         quantized = (self._limits.nbytes(matrix, choice) for choice in self._choices(matrix))
         return [*quantized, self._plan.unquantized_bytes(matrix)]
+
+
+def least_size(plan: Plan, limits: Limits) -> int:
+    """Return the least `recipe.size` that holds the plan, with its records, configs, tokenizer and other side files."""
+    files = plan.source.files
+    sizes = {file: files.path(file).stat().st_size for file in files.side_files()}  # a mirror may list no sizes
+    sizes |= {file: len(content) for file, content in corrected_files(files).items()}
+    sizes |= {file: len(json.dumps(content, indent=2)) for file, content in limits.configs(plan).items()}
+    records = _BYTES_A_MODULE * len(plan.choices) + _BYTES_A_TENSOR * len(plan.fates) + _BYTES_BESIDE
+    return plan.output_bytes + records + sum(sizes.values())
 
 
 def _rung(name: str, draft: Draft, limits: Limits, key: str) -> tuple[Rule, Choice]:

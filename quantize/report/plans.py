@@ -1,9 +1,8 @@
-"""Presents what `plan` and `advise` have found."""
+"""Presents what `plan` has found."""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import PurePath
 
 from quantize.engine.cost.footprint import Footprint
 from quantize.jsonfile import Json
@@ -13,7 +12,6 @@ from quantize.records.metrics import HardwareFit
 from quantize.report import serving
 from quantize.report.terminal import duration, figure, print_notes, say, size, table
 from quantize.serving.deployment import Deployment
-from quantize.serving.kernels import WORDS
 
 
 def plan_json(
@@ -105,28 +103,3 @@ def print_plan(
 def _rule_cells(rule: Json) -> tuple[str, ...]:
     counts = f"{len(rule['modules']):,}", f"{rule['weights']:,}", figure(rule["bits_per_weight"], ".2f")
     return rule["name"], rule["scheme"], rule["calibrator"], *counts, size(rule["bytes"])
-
-
-def print_advice(advice: Json) -> None:
-    say(
-        f"{advice['model']} on {serving.machine(**advice['hardware'])}: {size(advice['usable_bytes'])} usable, "
-        f"sequences of {advice['context']:,} tokens",
-        f"In 16 bits it is {size(advice['source_bytes'])}, and {'fits' if advice['source_fits'] else 'does not fit'}.",
-        "",
-    )
-    if not (rows := advice["recipes"]):
-        say("No shipped recipe fits. More GPUs or a shorter context= may; the reasons:")
-        say(*(f"  {name}: {why}" for name, why in advice["passed_over"].items()))
-        return
-    header = ("recipe", "kernels", "needs data", "size", "room for cache", "sequences", "time here", "benchmark KL")
-    table(header, map(_advice_cells, rows), left=3)
-    say("", f"Best first. {advice['order']}", "", *(row["command"] for row in rows))
-    if doubts := dict.fromkeys(why for row in rows for why in row["doubts"]):
-        say("", *(f"Note: whether vLLM serves all of these is unknown: {why}" for why in doubts))
-
-
-def _advice_cells(row: Json) -> tuple[str, ...]:
-    fit, needs_data = row["fit"], "yes" if row["needs_data"] else "no"
-    memory = size(fit["weight_bytes"]), size(fit["room_bytes"]), figure(fit["sequences"], ",")
-    kl = f"{row['kl']:.3f} on {PurePath(row['kl_measured_on']).name}" if row["kl"] is not None else "spends the memory"
-    return row["recipe"], WORDS[fit["support"]], needs_data, *memory, duration(row["seconds"]), kl

@@ -62,11 +62,14 @@ class Sharding:
         has_kv_heads = not any(map(is_latent, weights.attention_blocks.values()))
         self._kv_heads = self._count("num_key_value_heads") if has_kv_heads else None
         self._axes: dict[_Axis, dict[str, None]] = defaultdict(dict)
+        seen = set()  # a block has hundreds of experts that are alike
         for matrix in weights.matrices.values():
-            if matrix.role in _DIVIDED_ROLES and matrix.part in ("text", "vision") and len(matrix.shape) == 2:
-                kind = assignment.schemes.get(matrix.name), bool(matrix.expert), matrix.part == "vision"
+            name, scheme = matrix.expert.block if matrix.expert else matrix.name, assignment.schemes.get(matrix.name)
+            is_divided = matrix.role in _DIVIDED_ROLES and matrix.part in ("text", "vision") and len(matrix.shape) == 2
+            if is_divided and (key := (name, matrix.leaf, matrix.shape, id(scheme))) not in seen:
+                seen.add(key)
                 for axis in self._sides(matrix):
-                    self._axes[_Axis(*axis, *kind)][matrix.expert.block if matrix.expert else matrix.name] = None
+                    self._axes[_Axis(*axis, scheme, bool(matrix.expert), matrix.part == "vision")][name] = None
 
     def sizes(self) -> tuple[int, ...]:
         """Return the numbers of ranks that surely work."""

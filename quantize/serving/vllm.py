@@ -110,7 +110,7 @@ def _roles(assignment: Assignment) -> Findings:
         yield from unknown("a quantized router was not checked: {}", routers)
     yield from no(
         "it keeps an indexer's weights_proj unquantized, and takes its wk only in an 8-bit float scheme: {}",
-        (layer.name for layer in named("indexer") if _is_plain_in_indexer(layer)),
+        (layer.name for layer in named("indexer") if is_plain_in_indexer(layer.name, layer.scheme.name)),
     )
     built_plain = (layer.name for layer in assignment.layers if layer.first.keep and layer.first.keep.kind == "plain")
     yield from no("it builds {} unquantized", built_plain)
@@ -120,9 +120,9 @@ def _roles(assignment: Assignment) -> Findings:
     yield from unknown("it may not treat {} as a linear layer", roleless)
 
 
-def _is_plain_in_indexer(layer: Layer) -> bool:
-    is_fp8 = row_of(layer.scheme.name).is_fp8
-    return layer.name.endswith(".weights_proj") or (layer.name.endswith(".wk") and not is_fp8)
+def is_plain_in_indexer(layer: str, scheme: str) -> bool:
+    """Say whether vLLM keeps this layer of an indexer unquantized, and so cannot load it in that scheme."""
+    return layer.endswith(".weights_proj") or (layer.endswith(".wk") and not row_of(scheme).is_fp8)
 
 
 def _parts(assignment: Assignment) -> Findings:

@@ -7,9 +7,9 @@ from pydantic import BaseModel
 
 from quantize.cli import commands
 from quantize.cli.help import PAGES
-from quantize.config.settings import EvalSettings, ScoringSettings, Settings
+from quantize.config.settings import ADVICE_KEYS, EvalSettings, ScoringSettings, Settings
 
-SET_OTHERWISE = {"recipe_name", "recipe_files", "eval.enabled", "export.name", "calib", "custom"}
+SET_OTHERWISE = {"recipe_name", "recipe_files", "recipe_notes", "eval.enabled", "export.name", "calib", "custom"}
 
 
 def keys_of(schema):
@@ -45,7 +45,7 @@ def test_a_sweep_has_its_own_help_and_a_run_the_overview(cli):
 def test_the_help_lists_the_keys_that_each_command_takes(cli):
     assert listed(cli("--help")[1]) == keys_of(Settings) | {"recipe.KEY", "recipe.size", "custom._target_"}
     assert listed(cli("eval", "--help")[1]) == keys_of(ScoringSettings)
-    assert listed(cli("advise", "--help")[1]) == set(commands._ADVISE_KEYS)
+    assert listed(cli("advise", "--help")[1]) == set(ADVICE_KEYS)
 
 
 def test_the_help_gives_the_true_defaults_of_scoring(cli):

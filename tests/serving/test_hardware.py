@@ -1,8 +1,7 @@
-"""`hardware=`, `recipe.size=` and `quantize advise`."""
+"""`hardware=` and `recipe.size=`."""
 
 import json
 import re
-import shlex
 from pathlib import Path
 from unittest import mock
 
@@ -22,10 +21,6 @@ from quantize.runs.preparing.preparation import prepare
 from quantize.serving.kv_cache import Cache
 from tests import headers, tiny
 from tests.conftest import NO_STATE, SMALL
-from tests.formats import gguf_models
-
-LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
-LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 131072}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -36,7 +31,7 @@ def _untimed():
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    config, folder = tiny.config("llama", **LLAMA_70B), tmp_path_factory.mktemp("70b")
+    config, folder = tiny.config("llama", **headers.LLAMA_70B), tmp_path_factory.mktemp("70b")
     headers.save_headers(folder, headers.meta_shapes(config), config)
     return folder
 
@@ -187,24 +182,6 @@ def test_a_size_that_cannot_be_kept_is_refused(plan, model, size, message):
         plan("auto", model("llama"), f"recipe.size={size}")
 
 
-def test_advice_fits_is_in_measured_order_and_its_commands_plan(large, capsys):
-    # Eight bits just fit beside a shorter cache, and a longer one leaves a budget nothing to spend.
-    advice = json.loads(printed(capsys, "advise", f"model={large}", "hardware=h100", "context=20480", "--json"))
-    first, *rest = rows = advice["recipes"]
-    assert first["recipe"] == "auto" and not advice["source_fits"] and advice["passed_over"]["fp8"] == "too large"
-    assert all(row["fit"]["fits"] for row in rows) and not all(row["needs_data"] for row in rows)
-    assert [row["recipe"] for row in rest] == [name for name in measured() if name in {row["recipe"] for row in rest}]
-    for row in rows[:2]:
-        assert prepare(run_settings(shlex.split(row["command"])[1:])).deployment.as_json() == row["fit"]
-
-
-def test_advice_says_where_its_order_is_from_and_when_nothing_fits(large, capsys):
-    text = printed(capsys, "advise", f"model={large}", "hardware=h100:2")
-    assert "our benchmarks measured on small models" in text and "quantize recipe=fp8" in text
-    assert "No shipped recipe fits" in printed(capsys, "advise", f"model={large}", "hardware=l4")
-    assert main(["advise", f"model={large}"]) == main(["advise", "model=x", "hardware=h100", "recipe=fp8"]) == 2
-
-
 def test_every_shipped_recipe_is_measured_and_in_the_manual():
     manual = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
     assert measured().keys() == shipped(RECIPES).keys()
@@ -228,11 +205,3 @@ def test_yarn_stretches_the_context(own_model):
     assert fit(folder, "recipe=fp8", "hardware=h100", f"context={4 * longest}").context == 4 * longest
     with pytest.raises(QuantizeError, match="is more than"):
         fit(folder, "recipe=fp8", "hardware=h100", f"context={4 * longest + 1}")
-
-
-def test_a_laptop_is_offered_the_budget_in_gguf(large, capsys):
-    gguf_models.save_tokenizer(large, gguf_models.tokenizer("smollm"))
-    first, *_ = json.loads(printed(capsys, "advise", f"model={large}", "hardware=mac:70GB", "context=512", "--json"))[
-        "recipes"
-    ]
-    assert first["recipe"] == "gguf_auto" and "recipe.size=" in first["command"]

@@ -14,9 +14,10 @@ from torch import nn
 from quantize import heap
 from quantize.engine.model.attention import expand_heads_on_gpus
 from quantize.errors import QuantizeError, is_full_gpu, some
+from quantize.families import FAMILIES
 from quantize.families.table import THINKER
 from quantize.jsonfile import Json
-from quantize.source.matrices import family
+from quantize.source.matrices import family, model_family
 from quantize.source.weights import Weights
 
 
@@ -74,6 +75,19 @@ def writes_no_text(config: Json, has_vocabulary: bool) -> bool:
     if name not in configuration_auto.CONFIG_MAPPING_NAMES or any(name in names for names in writers):
         return False
     return is_encoder or not has_vocabulary
+
+
+def why_it_cannot_run(config: Json, trust_remote_code: bool) -> str | None:
+    """Say why the model cannot be calibrated or scored, as far as the name of its family tells."""
+    name = family(config)
+    if not model_family(config).runs_on_text:
+        return f"{name} does not predict the next token from text alone."
+    if name in FAMILIES or (trust_remote_code and "auto_map" in config):  # asking transformers would take a second
+        return None
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    remote = " If you trust its code, set trust_remote_code=true." if "auto_map" in config else ""
+    return None if name in CONFIG_MAPPING_NAMES else f"transformers has no model_type {name}.{remote}"
 
 
 def decoder_settings(config: Json) -> Any:

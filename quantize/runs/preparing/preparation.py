@@ -173,7 +173,7 @@ def prepare_for(settings: Settings, source: Weights, custom: Custom | None = Non
     settings, notes = without_meaningless_scores(settings, source)
     settings, changes = for_hardware(settings)
     export = get_export(CUSTOM_EXPORT if custom else settings.export_name, settings.export)
-    plan = make_plan(settings.recipe, source, export, settings.tp).noting(*changes, *notes)
+    plan = make_plan(settings.recipe, source, export, settings.tp).noting(*settings.recipe_notes, *changes, *notes)
     device = device_of(custom, settings.device) if custom else pick_device(settings.device)
     if plan.needs_data or settings.eval.enabled:
         plan = plan.noting(*slow_attention_warnings(source.config, device))
