@@ -66,12 +66,15 @@ def test_a_server_is_first_offered_what_it_multiplies_natively(large, hardware, 
     assert_plans_as_advised(advice["recipes"][0])
 
 
-def test_quality_is_in_measured_order_and_a_budget_spends_what_is_left(large):
+def test_quality_is_in_measured_order(large):
+    offered = names(advised(large, "hardware=h100:2", "goal=quality"))
+    assert offered == [name for name in measured() if name in offered] and len(offered) > 2
+
+
+def test_a_budget_spends_what_is_left_and_comes_first_only_for_quality(large):
     # Eight bits just fit beside a shorter cache, and a longer one leaves a budget nothing to spend.
     advice = advised(large, "hardware=h100", "context=20480", "goal=quality")
-    first, *rest = names(advice)
-    assert first == "auto" and not advice["source_fits"] and advice["passed_over"]["fp8"] == "too large"
-    assert rest == [name for name in measured() if name in rest] and len(rest) > 1
+    assert names(advice)[0] == "auto" and not advice["source_fits"] and advice["passed_over"]["fp8"] == "too large"
     assert [override.partition("=")[0] for override in advice["recipes"][0]["overrides"]] == ["recipe.size"]
     for row in advice["recipes"][:2]:
         assert_plans_as_advised(row)
@@ -155,7 +158,8 @@ def test_an_unsupported_model_is_called_that_once(tmp_path, capsys, family, size
     assert text.count(reason) == text.count("not supported") == 1 and "Nothing fits" not in text
 
 
-def test_attention_that_the_gpu_lacks_is_named_once(model, capsys):
+def test_attention_or_experts_that_vllm_lacks_are_named_once(model, capsys):
+    assert printed(capsys, model("gpt_oss"), "hardware=h100").count("only as stacks") == 1
     assert printed(capsys, model("glm5_next"), "hardware=a100").count("no backend on Ampere") == 1
 
 

@@ -157,8 +157,11 @@ class _Adviser:
                 yield candidate.changing({"calibrator": "mse"}) if must_change else candidate
 
     def _why_vllm_lacks_it(self) -> str | None:
-        if model_family(self._source.config).vllm.loads == "no":
-            return f"it has no model for {family(self._source.config)}."
+        name, vllm = family(self._source.config), model_family(self._source.config).vllm
+        if vllm.loads == "no":
+            return f"it has no model for {name}."
+        if vllm.needs_stacked_experts and self._source.expert_blocks:
+            return f"it takes {name} experts only as stacks, which no export for it writes."
         gaps = (gap for gap in model_gaps(self._source) if self._hardware.family in gap.families)
         return next((f"{gap.reason}. Choose other hardware." for gap in gaps), None)
 
