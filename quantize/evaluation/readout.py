@@ -11,9 +11,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from jinja2 import TemplateError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from quantize.errors import QuantizeError, brief
 from quantize.jsonfile import Json, read_json
 from quantize.source.files import Files
 from quantize.source.heads import TOKEN_SCORER, other_purpose, sentence_kinds
@@ -71,7 +73,13 @@ class Readout:
                 {"role": r, "content": t if is_flat else [{"type": "text", "text": t}]} for r, t in turns.items()
             ]
             options = (module.get("processing_kwargs") or {}).get("chat_template") or {}
-            text = tokenizer.apply_chat_template(messages, **options | {"tokenize": False})
+            try:
+                text = tokenizer.apply_chat_template(messages, **options | {"tokenize": False})
+            except (TemplateError, ValueError) as error:
+                raise QuantizeError(
+                    f"The chat template of {self.files.name} cannot put a query to it ({brief(str(error))}). "
+                    "Mend the template, or set eval=none."
+                ) from error
             return Question(tuple(tokenizer(text, add_special_tokens=False)["input_ids"]), 0)
         first, *second = given.values()
         alone = tokenizer(prompt)["input_ids"] if prompt else []

@@ -154,6 +154,14 @@ def test_eval_scores_it_again_and_what_needs_a_next_token_is_refused(made, call,
         quantize.compare(run, model=saved)
 
 
+def test_a_template_that_fails_is_named_before_the_work(call, tokenizer, tmp_path):
+    source = embedder(tmp_path, tokenizer, template=PAIRS)
+    source.tokenizer.chat_template = "{{ raise_exception('No queries here') if messages[0].role == 'system' }}" + PAIRS
+    with pytest.raises(QuantizeError, match=r"No queries here.*eval=none"):
+        call("int4", source, INT4)
+
+
+@pytest.mark.slow
 def test_the_older_files_of_qwen3_embedding_are_read_and_unknown_modules_are_not_guessed(made, call, tmp_path):
     _, saved, options, done = made
     folder = shutil.copytree(saved, tmp_path / "older")
@@ -170,7 +178,7 @@ def test_the_older_files_of_qwen3_embedding_are_read_and_unknown_modules_are_not
     "rules",
     [{"spared": {"scheme": "none", "layers": [0]}}, slow({"wide": {"scheme": "int", "bits": 8, "roles": ["mlp"]}})],
 )
-@pytest.mark.parametrize("has_prefix", [False, True])
+@pytest.mark.parametrize("has_prefix", [slow(False), True])
 def test_it_loads_an_embedder_whose_layers_differ(call, tokenizer, tmp_path, rules, has_prefix):
     source = embedder(tmp_path / "base", tokenizer, is_tied=False)
     source.save(str(folder := tmp_path / "saved"), create_model_card=False)

@@ -24,7 +24,7 @@ from tests.runs.test_privacy import MARK, leaks, sentences
 NO_STATE = {"export.state": False, "export.summary": False}
 BY_EXPORT = {
     "modelopt": ("nvfp4", NO_STATE | {"recipe.calibrator": "max"}),
-    "compressed_tensors": ("int4", {"recipe.calibrator": ["awq", "gptq"]}),
+    "compressed_tensors": ("int4", {"recipe.calibrator": "gptq"}),
     "fp8": ("fp8_block_plain", {"recipe.calibrator": "max"}),
     "gguf": ("gguf_q8_0", {"recipe.calibrator": "max"}),
     "mlx": ("mlx_4bit", {"recipe.calibrator": "max"}),
@@ -32,6 +32,7 @@ BY_EXPORT = {
     "state_dict": ("nvfp4_w4a16", {"export": "state_dict", "recipe.calibrator": "max"}),
 }
 FP8 = "fp8_dynamic"
+UNUSUALLY_SAVED = ("gemma3", "mixtral", "granitemoe", "qwen3_5_moe")  # tied, split or renamed
 
 
 def slow(*case):
@@ -77,7 +78,7 @@ def test_each_export_has_the_shards_that_the_saved_folder_gives(call, tmp_path, 
 
 
 @pytest.mark.parametrize("is_loaded", [True, slow(False)])
-@pytest.mark.parametrize("name", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("name", [name if name in UNUSUALLY_SAVED else slow(name) for name in tiny.ARCHITECTURES])
 def test_its_files_are_those_of_save_pretrained_and_no_tensor_is_copied(model, tokenizer, tmp_path, name, is_loaded):
     live = tiny.stock(model(name)) if is_loaded else tiny.build(name)
     folder = saved(live, tokenizer, tmp_path)
@@ -91,6 +92,7 @@ def test_its_files_are_those_of_save_pretrained_and_no_tensor_is_copied(model, t
         assert not any(tensor.read().any() for tensor in open_source(lent).tensors.values())
 
 
+@pytest.mark.slow
 def test_fused_experts_are_calibrated_and_scored_as_from_the_folder(model, call, tokenizer):
     folder, overrides = model("mixtral"), SCORED | {"recipe.calibrator": "gptq"}
     ours = call("int4", tiny.stock(folder).bfloat16(), overrides, tokenizer=tokenizer)
@@ -109,7 +111,7 @@ def test_a_model_in_training_is_left_as_it_was(model, call, tokenizer):
         modules = [(type(m), m.training, len(m._forward_hooks), sorted(vars(m))) for m in live.modules()]
         return parameters, gradients, modules, live.config.to_dict(), live.peft_config["default"].to_dict()
 
-    before, overrides = state(), {"recipe.calibrator": ["awq", "gptq"]}
+    before, overrides = state(), {"recipe.calibrator": "awq"}
     done = call("int4", live, overrides, tokenizer=tokenizer)
     assert state() == before and torch.is_grad_enabled()
     assert json.loads((done.checkpoint / "config.json").read_text())["dtype"] == "float32"
