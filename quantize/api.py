@@ -78,7 +78,9 @@ def advise(model: Model, hardware: str, *, tokenizer: Any = None, overrides: Ove
     """Return a row for each recipe that is worth running for this model on that hardware, as `quantize advise` does."""
     with calling(overrides, model, tokenizer, hardware=hardware) as call:
         call.refuse_custom("advise")
-        return advising.advise(advice_settings(call.arguments))["recipes"]
+        found = advising.advise(advice_settings(call.arguments))["recipes"]
+    # No command line can name a model in memory.
+    return [row | {"command": None} for row in found] if isinstance(model, torch.nn.Module) else found
 
 
 def compare(

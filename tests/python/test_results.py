@@ -86,6 +86,14 @@ def test_compare_scores_afresh_against_a_model_in_memory(runs, model, tokenizer)
     assert (first["first_is_closer"], second["first_is_closer"]) == (None, "yes")
 
 
+@pytest.mark.slow
+def test_advice_on_a_model_in_memory_is_that_on_its_folder(model, tokenizer):
+    live = tiny.stock(model("llama")).bfloat16()
+    ours = pandas.DataFrame(quantize.advise(live, "h100", tokenizer=tokenizer))
+    theirs = pandas.DataFrame(quantize.advise(model("llama"), "h100"))
+    assert len(ours) > 1 and ours[["recipe", "fit"]].equals(theirs[["recipe", "fit"]]) and ours.command.isna().all()
+
+
 def summary(run):
     return DisplayFormatter().format(run)[0]["text/plain"], (run.checkpoint / "README.md").read_text()
 
