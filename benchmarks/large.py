@@ -20,23 +20,25 @@ from tests.headers import meta_shapes, save_headers
 # What one rank with an H100 is assumed to do in a second, for each kind of operation.
 ASSUMED = {"forward": 300e12, "moments": 200e12, "float32": 40e12, "attention": 300e12, "rough": 300e12, "hash": 1e9}
 ASSUMED |= {"convert": 10e9, "decode": 10e9, "round_input": 100e9, "max": 5e9, "mse": 5e9, "gptq": 0.5e9}
+ASSUMED |= {"elementwise": 400e9, "descent": 0.25e9, "admm": 0.15e9}  # the first is half of what its memory allows
 LIMIT = 30 * 10**9
 
 _WORDS = {"vocab_size": 151936}
 _397B = {"hidden_size": 4096, "moe_intermediate_size": 1024, "num_attention_heads": 64, "num_experts": 512}
 CASES = {
-    "70B": (replace(MODELS["70B"], config=MODELS["70B"].config | {"vocab_size": 128256}), "gptq"),
-    "397B": (replace(MODELS["2.4T"], layers=60, config=MODELS["2.4T"].config | _WORDS | _397B), "gptq"),
-    "2.4T": (replace(MODELS["2.4T"], config=MODELS["2.4T"].config | _WORDS | {"num_experts": 512}), "mse"),
+    "70B": replace(MODELS["70B"], config=MODELS["70B"].config | {"vocab_size": 128256}),
+    "397B": replace(MODELS["2.4T"], layers=60, config=MODELS["2.4T"].config | _WORDS | _397B),
+    "2.4T": replace(MODELS["2.4T"], config=MODELS["2.4T"].config | _WORDS | {"num_experts": 512}),
 }
+CALIBRATORS = ("best", "gptq", "mse")
 
 
 def assumed(kind: Kind) -> float:
     return ASSUMED[kind.calibrator.name if kind.calibrator else kind.name]
 
 
-def row(name: str) -> list[str]:
-    model, calibrator = CASES[name]
+def row(name: str, calibrator: str) -> list[str]:
+    model = CASES[name]
     config = transformers.AutoConfig.for_model(**model.config | {"num_hidden_layers": model.layers})
     config.max_position_embeddings = SEQ_LEN
     given = [f"recipe={model.recipe}", f"recipe.calibrator={calibrator}", "recipe.serve=[]", "eval.fixtures=false"]
@@ -60,7 +62,8 @@ def row(name: str) -> list[str]:
 def main() -> None:
     parser(__doc__).parse_args()
     hours = ("Calibrating, h", "Checking and writing", "Scoring", "All")
-    print_table(("Case", "GPUs", *hours, "GB a rank", "Disk", "Checkpoint"), map(row, CASES))
+    rows = (row(name, calibrator) for name in CASES for calibrator in CALIBRATORS)
+    print_table(("Case", "GPUs", *hours, "GB a rank", "Disk", "Checkpoint"), rows)
 
 
 if __name__ == "__main__":

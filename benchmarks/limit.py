@@ -22,6 +22,7 @@ from benchmarks.common import MODELS, Process, metrics, parser, print_table, pyt
 
 CASES = {
     "demo": ("granite", "recipe=nvfp4_moe"),
+    "demo-mse": ("granite", "recipe=nvfp4_moe", "recipe.calibrator=mse"),
     **{
         f"{model}-{calibrator}": (model, f"recipe={recipe}", f"recipe.calibrator={calibrator}", "eval=none")
         for model, recipe in (("granite", "nvfp4_moe"), ("smollm2-1.7b", "nvfp4"))
@@ -118,7 +119,7 @@ def run(checkout: Path, settings: list[str], out: Path) -> tuple[Process, str]:
 def rows(names: list[str], layers: int, beside: Path | None, folder: Path, rate: float) -> Iterator[list[str]]:
     for name in (name for name in CASES if name in names):
         model, *settings = CASES[name]
-        cut = layers if model != "smollm2" and name != "demo" else 0
+        cut = layers if model != "smollm2" and not name.startswith("demo") else 0
         settings.append(f"model={child('source', model, cut, folder)[1]}")
         count = child("counted", *settings)[1]
         ours, kl = run(HERE, settings, folder / name)

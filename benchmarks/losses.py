@@ -1,6 +1,6 @@
-"""Check the report's shares of the KL against ablations, and its first suggested override against a real run.
+"""Check the report's shares of the KL against ablations, and its suggested overrides against real runs.
 
-    python -m benchmarks.losses [KEY=VALUE ...] [--ablate]
+    python -m benchmarks.losses [KEY=VALUE ...] [--ablate] [--overrides N]
 
 KEY=VALUE are a run's settings. An ablation quantizes only one kind of group, and leaves the rest as in the source.
 """
@@ -48,17 +48,22 @@ def main() -> int:
     arguments = parser(__doc__)
     arguments.add_argument("keys", nargs="*", default=["recipe=nvfp4"])
     arguments.add_argument("--ablate", action="store_true")
+    arguments.add_argument("--overrides", type=int, default=3, help="how many of them to try")
     options = arguments.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         keys = ["eval.fixtures=false", f"out={scratch}", *options.keys]
         keys += NO_EXTRAS if run_settings(keys).export_name == "modelopt" else ()
         done = execute(run_settings(keys), in_sweep=True)
         result = done.metrics["eval"]
-        kl, remedy = result["scores"]["kl"], result["losses"]["remedies"][0]
-        mended = execute(run_settings([*keys, remedy["override"], "eval.losses=false"]), in_sweep=True)
+        kl = result["scores"]["kl"]
+
+        def tried(remedy: dict) -> tuple[str, str, str]:
+            mended = execute(run_settings([*keys, remedy["override"], "eval.losses=false"]), in_sweep=True)
+            return remedy["override"], f"{-remedy['gain']:.1%}", f"{mended.metrics['eval']['scores']['kl'] / kl - 1:.1%}"
+
         rows = [
             ("KL", f"{result['losses']['estimated_kl']:.4f}", f"{kl:.4f}"),
-            (remedy["override"], f"{-remedy['gain']:.1%}", f"{mended.metrics['eval']['scores']['kl'] / kl - 1:.1%}"),
+            *map(tried, result["losses"]["remedies"][: options.overrides]),
             *(ablations(done, Shared(done.checkpoint.parent / "ablations")) if options.ablate else ()),
         ]
     print_table(("", "Estimated", "Measured"), rows)

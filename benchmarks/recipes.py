@@ -1,15 +1,16 @@
 """KL and size of every shipped recipe on its demo model. `quantize advise` takes its order from this.
 
-    python -m benchmarks.recipes MODEL [--only RECIPE ...] [--folder DIR]
+    python -m benchmarks.recipes MODEL [--only RECIPE[:CALIBRATOR] ...] [--folder DIR]
 
-The texts are those of `schemes`. The figures are also written to quantize/planning/measured.json.
+The texts are those of `schemes`. The figures of recipes with their own calibrator are also written to
+quantize/planning/measured.json. A chain is written as in `int8:smooth+gptq`.
 """
 
 import sys
 import tempfile
 from functools import partial
 
-from benchmarks.accuracy import mean_kl, ours
+from benchmarks.accuracy import Bench, mean_kl, ours
 from benchmarks.common import MODELS, print_table
 from benchmarks.schemes import open_bench, options_of
 from quantize.config.files import load_recipe
@@ -27,23 +28,20 @@ def main() -> int:
     ]
     with tempfile.TemporaryDirectory() as scratch:
         bench = open_bench(options, scratch)
-        once = partial(Shared(bench.folder).once, "recipe")
-        results = {name: once(name, partial(ours, bench, f"recipe={name}")) for name in names}
-    rows = {
-        name: {
-            "kl": round(mean_kl(result), 4),
-            "stderr": round(result["kl_stderr"], 4),
-            "bits": round(result["whole_bits"], 2),
-        }
-        for name, result in results.items()
-    }
-    models = read_json(MEASURED)["models"] if MEASURED.exists() else {}
-    write_json(MEASURED, {"models": models | {model: models.get(model, {}) | rows}})
-    print_table(
-        ("Recipe", "KL", "Bits a weight"),
-        ((f"`{name}`", f"{row['kl']:.4f} ± {row['stderr']:.4f}", f"{row['bits']:.2f}") for name, row in rows.items()),
-    )
+        print_table(("Recipe", "KL", "Bits a weight", "Seconds"), (row(bench, name) for name in names))
     return 0
+
+
+def row(bench: Bench, name: str) -> tuple[str, ...]:
+    recipe, _, chain = name.partition(":")
+    keys = [f"recipe={recipe}", *([f"recipe.calibrator=[{chain.replace('+', ',')}]"] if chain else [])]
+    result = Shared(bench.folder).once("recipe", name, partial(ours, bench, *keys))
+    kl, stderr, bits = mean_kl(result), result["kl_stderr"], result["whole_bits"]
+    if not chain:
+        models = read_json(MEASURED)["models"] if MEASURED.exists() else {}
+        figures = {"kl": round(kl, 4), "stderr": round(stderr, 4), "bits": round(bits, 2)}
+        write_json(MEASURED, {"models": models | {bench.model: models.get(bench.model, {}) | {name: figures}}})
+    return f"`{name}`", f"{kl:.4f} ± {stderr:.4f}", f"{bits:.2f}", f"{result['seconds']:.0f}"
 
 
 if __name__ == "__main__":

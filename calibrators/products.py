@@ -11,6 +11,9 @@ from typing import Any
 
 import torch
 
+# oneDNN compiles a kernel of half a megabyte for each shape, and by default keeps 1,024. No two experts have one shape.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+
 
 def _has(feature: str) -> bool:
     """Tell whether oneDNN may use one of the processor's features. Its own variable can cap them."""
@@ -56,6 +59,19 @@ def products_of(dtype: torch.dtype = torch.float32) -> Iterator[None]:
     on_cpu = "bf16" if prefers_onednn() or (is_short and _has("amx_bf16")) else "ieee"
     with tf32(is_short), _precision(torch.backends.mkldnn.matmul, on_cpu):  # type: ignore[attr-defined]
         yield
+
+
+def as_rows(x: torch.Tensor) -> torch.Tensor:
+    """Return a linear layer's input with the strides of one matrix.
+
+    Given a slice of positions, torch multiplies each sample apart, and for oneDNN it copies the weight for each.
+    """
+    return x.reshape(-1, x.shape[-1]).contiguous().unflatten(0, x.shape[:-1]) if x.ndim > 2 else x
+
+
+def is_faster_rounded(x: torch.Tensor) -> bool:
+    """Tell whether a product of `x` is faster in its own dtype, which rounds the result, than by `products_of`."""
+    return x.is_cpu and x.dtype == torch.bfloat16 and _has("avx512_bf16") and not _has("amx_bf16")
 
 
 def rough(matrix: torch.Tensor) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from calibrators.formats import Scheme
+from calibrators.formats.elements import E4M3
+from calibrators.formats.sinq import SinqInt
 from calibrators.solvers.admm import Admm
 from calibrators.solvers.calibrator import Calibrator
 from calibrators.solvers.descent import Descent
@@ -21,6 +23,7 @@ AWQ, SMOOTH = "awq", "smooth"
 # What may come before a calibrator in a chain. These work on a whole layer and its data, so the engine has their code.
 METHODS = [AWQ, SMOOTH]
 BEST = "best"  # stands for a chain, which depends on the scheme
+_DAMPING_AFTER_SMOOTH = 0.3  # smoothing flattens the Hessian, so gptq overfits at its usual damping
 
 
 def names() -> list[str]:
@@ -67,8 +70,20 @@ class Chain:
 
 
 def _strongest(scheme: Scheme) -> list[str]:
-    last = next((candidate for candidate in (Admm(), Mse()) if candidate.supports(scheme)), Max())
-    return [SMOOTH, last.name] if scheme.inputs and last.needs_data else [last.name]
+    if isinstance(scheme.weights, SinqInt):
+        return [AWQ, Sinq.name]
+    if not Admm().supports(scheme):
+        return [Max.name]
+    # FP8 activations have the same relative error at any size, so they gain nothing from smoothing.
+    gains = scheme.inputs is not None and not isinstance(scheme.inputs.element, E4M3)
+    return [SMOOTH, Admm.name] if gains else [Admm.name]
+
+
+def without_data(scheme: Scheme) -> str:
+    """Name the strongest calibrator that needs no data."""
+    if isinstance(scheme.weights, SinqInt):
+        return Sinq.name
+    return Mse.name if Mse().supports(scheme) else Max.name
 
 
 def get_chain(given: Any, scheme: Scheme, options: Mapping[str, Mapping[str, Any]] | None = None) -> Chain:
@@ -87,7 +102,8 @@ def get_chain(given: Any, scheme: Scheme, options: Mapping[str, Mapping[str, Any
             f"give exactly one of the calibrators {', '.join(CALIBRATORS)}, after {' or '.join(METHODS)} or alone; "
             f"got {list(listed)}"
         )
-    last = CALIBRATORS[name](**(options or {}).get(name, {}))
+    flatter = {"damping": _DAMPING_AFTER_SMOOTH} if SMOOTH in methods and name == Gptq.name else {}
+    last = CALIBRATORS[name](**flatter | dict((options or {}).get(name, {})))
     if not last.supports(scheme):
         fitting = ", ".join(name for name, other in CALIBRATORS.items() if other().supports(scheme))
         why = f". The reason: {reason}" if (reason := last.refusal(scheme)) else ""

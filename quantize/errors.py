@@ -9,6 +9,11 @@ from contextlib import contextmanager
 # As torch's allocator, the driver (also through NCCL), cuBLAS, cuSOLVER and cuDNN say it.
 _FULL_GPU = re.compile(r"(?i:cuda).{0,24}out of memory|CU\w+_STATUS_ALLOC_FAILED")
 
+WITHOUT_RUNNING = (
+    "A model that cannot be run can still be quantized: set recipe.calibrator=mse and eval=none, in a recipe "
+    "without calibrated input scales, such as int4, nvfp4_w4a16 or fp8_dynamic."
+)
+
 
 class QuantizeError(Exception):
     """A mistake in the user's input. The message names the cause and the way out. Exit status 2."""

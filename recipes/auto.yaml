@@ -1,6 +1,6 @@
 description: NVFP4, with FP8 or none where the model is most sensitive, within recipe.bits or recipe.size
 export: modelopt
-calibrator: mse
+calibrator: best
 bits: 5.0
 rules:
   linear:

@@ -1,6 +1,6 @@
 description: FP8 weights and activations, one scale for each tensor
 export: modelopt
-calibrator: max
+calibrator: best
 rules:
   linear:
     roles: [attention, linear_attention, mlp, routed_expert, shared_expert]

@@ -3,7 +3,7 @@ demo_model: ibm-granite/granite-3.1-1b-a400m-instruct  # SmolLM2's width of 576 
 bits: 4.89  # the size of Q4_K_M
 ladder: [q3_k, iq4_xs, q4_k, q5_k, q6_k, q8_0]
 export: gguf
-calibrator: gptq
+calibrator: best
 rules:
   all:
     roles: [attention, linear_attention, mlp, routed_expert, shared_expert, embedding, lm_head]

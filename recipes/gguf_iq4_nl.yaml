@@ -1,6 +1,6 @@
-description: GGUF, llama.cpp's IQ4_NL mix, fitted by gptq
+description: GGUF, llama.cpp's IQ4_NL mix
 export: gguf
-calibrator: gptq
+calibrator: best
 rules:
   all:
     roles: [attention, linear_attention, mlp, routed_expert, shared_expert, embedding, lm_head]

@@ -1,6 +1,6 @@
-description: 4-bit integer weights with zero points; needs no data
+description: 4-bit integer weights with zero points
 export: compressed_tensors
-calibrator: mse
+calibrator: best
 rules:
   linear:
     roles: [attention, linear_attention, mlp, routed_expert, shared_expert]

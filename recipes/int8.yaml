@@ -1,6 +1,6 @@
-description: 8-bit integer weights and activations (W8A8), smoothed
+description: 8-bit integer weights and activations (W8A8)
 export: compressed_tensors
-calibrator: smooth
+calibrator: best
 rules:
   linear:
     roles: [attention, linear_attention, mlp, routed_expert, shared_expert]

@@ -1,7 +1,7 @@
 description: The published GLM-5.3-Flash mix of NVFP4, block FP8 and MXFP8, vision tower and MTP layer included
 demo_model: ibm-granite/granite-3.1-1b-a400m-instruct
 export: modelopt
-calibrator: max
+calibrator: best
 # No engine's rules are enforced, since stock vLLM cannot serve this mix on GLM: it fuses q, k and v of the linear
 # attention with matrices that stay unquantized, and it never quantizes the vision tower.
 serve: []

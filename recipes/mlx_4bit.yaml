@@ -1,6 +1,6 @@
-description: 4-bit affine integers for mlx-lm with searched ranges, embeddings included, and 8-bit routers; needs no data
+description: 4-bit affine integers for mlx-lm, embeddings included, and 8-bit routers
 export: mlx
-calibrator: mse
+calibrator: best
 rules:
   linear:
     roles: [attention, linear_attention, mlp, routed_expert, shared_expert, embedding, lm_head]

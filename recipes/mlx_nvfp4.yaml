@@ -1,6 +1,6 @@
-description: NVFP4 for mlx-lm with searched scales, embeddings included, and 8-bit routers; needs no data
+description: NVFP4 for mlx-lm, embeddings included, and 8-bit routers
 export: mlx
-calibrator: mse
+calibrator: best
 rules:
   linear:
     roles: [attention, linear_attention, mlp, routed_expert, shared_expert, embedding, lm_head]

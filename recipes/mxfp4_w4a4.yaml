@@ -1,7 +1,6 @@
-description: MXFP4 weights and activations, smoothed and fitted by gptq
+description: MXFP4 weights and activations
 export: compressed_tensors
-calibrator: [smooth, gptq]
-gptq: {damping: 0.3}
+calibrator: best
 rules:
   linear:
     roles: [attention, linear_attention, mlp, routed_expert, shared_expert]

@@ -1,6 +1,6 @@
 description: NVFP4 weights and activations in every linear layer of the decoder
 export: modelopt
-calibrator: max
+calibrator: best
 rules:
   linear:
     roles: [attention, linear_attention, mlp, routed_expert, shared_expert]

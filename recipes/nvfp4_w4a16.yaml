@@ -1,6 +1,6 @@
-description: NVFP4 weights with searched scales; needs no data
+description: NVFP4 weights
 export: modelopt
-calibrator: mse
+calibrator: best
 rules:
   linear:
     roles: [attention, linear_attention, mlp, routed_expert, shared_expert]

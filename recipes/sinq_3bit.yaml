@@ -1,6 +1,6 @@
-description: 3-bit integer weights with SINQ's dual scales, routers included; needs no data
+description: 3-bit integer weights with SINQ's dual scales, routers included
 export: sinq
-calibrator: sinq
+calibrator: best
 rules:
   linear: {roles: [attention, linear_attention, indexer, mlp, shared_expert], scheme: int, bits: 3, group_size: 64}
   experts: {roles: [routed_expert], scheme: int, bits: 3, group_size: 64}

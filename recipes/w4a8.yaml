@@ -1,7 +1,7 @@
-description: 4-bit integer weights with FP8 activations, for Hopper GPUs, fitted by gptq
+description: 4-bit integer weights with FP8 activations, for Hopper GPUs
 demo_model: ibm-granite/granite-3.1-1b-a400m-instruct  # SmolLM2's width of 576 is no multiple of 128
 export: compressed_tensors
-calibrator: gptq
+calibrator: best
 rules:
   linear:
     roles: [attention, linear_attention, mlp, routed_expert, shared_expert]

@@ -20,6 +20,16 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 # Little data, no scores, and nothing that needs ModelOpt to be imported.
 SMALL = ("calib.samples=5", "calib.seq_len=32", "eval=none")
 NO_STATE = ("export.state=false", "export.summary=false")
+# Most tests are about formats and files, which rounding shows more quickly and exactly than a fit. So `run` and `plan`
+# give these recipes a simple calibrator. tests/runs/test_defaults.py runs every recipe as it is shipped.
+SIMPLE = {
+    **dict.fromkeys(("nvfp4", "nvfp4_kv", "fp8", "mixed_precision"), "max"),
+    **dict.fromkeys(("nvfp4_moe", "nvfp4_w4a16", "int4", "int4_asym", "mxfp4", "auto", "gguf_q6_k"), "mse"),
+    **dict.fromkeys(("mlx_4bit", "mlx_nvfp4"), "mse"),
+    **dict.fromkeys(("sinq_3bit", "sinq_4bit"), "sinq"),
+    **dict.fromkeys(("gguf_auto", "gguf_iq4_nl", "gguf_iq4_xs", "gguf_q3_k_m", "gguf_q4_k_m", "gguf_q5_k_m"), "gptq"),
+    **{"w4a8": "gptq", "int8": "smooth", "mxfp4_w4a4": "[smooth,gptq]"},
+}
 
 # Tests expect the same arithmetic on every machine, so a processor's faster routes are left to test_products.py.
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE")
@@ -97,7 +107,7 @@ def run(tmp_path_factory):
 
     def quick(recipe, source, *overrides, state=False):
         folder = tmp_path_factory.mktemp("run")
-        recipe = as_recipe(recipe, folder)
+        recipe, overrides = as_recipe(recipe, folder), simply(recipe, *overrides)
         is_modelopt = quantize.plan(recipe, source, overrides=overrides).export == "modelopt"
         options = [*SMALL, *(NO_STATE if is_modelopt and not state else ()), *overrides]
         with mock.patch("quantize.runs.workspace.reporting.write_report"):  # drawing takes longer than a tiny run
@@ -108,7 +118,16 @@ def run(tmp_path_factory):
 
 @pytest.fixture
 def plan(tmp_path):
-    return lambda recipe, source, *overrides: quantize.plan(as_recipe(recipe, tmp_path), source, overrides=overrides)
+    def planned(recipe, source, *overrides):
+        return quantize.plan(as_recipe(recipe, tmp_path), source, overrides=simply(recipe, *overrides))
+
+    return planned
+
+
+def simply(recipe, *overrides):
+    """Add the recipe's simple calibrator to the overrides, unless they name one."""
+    is_named = any(key.lstrip("+").startswith("recipe.calibrator=") for key in overrides)
+    return overrides if is_named or str(recipe) not in SIMPLE else (f"recipe.calibrator={SIMPLE[recipe]}", *overrides)
 
 
 def as_recipe(recipe, folder):

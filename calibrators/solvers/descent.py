@@ -64,7 +64,7 @@ class Descent(Gptq):
     name = "descent"
     # These are options of `gptq` alone.
     follows_source: ClassVar[bool] = True  # type: ignore[misc]
-    shifts_rows: ClassVar[bool] = False  # type: ignore[misc]
+    shifts_rows: ClassVar[bool] = True  # type: ignore[misc]
     is_guided: ClassVar[bool] = True
     bytes_per_weight: ClassVar[int] = 36
     square_matrices: ClassVar[int] = 8
@@ -92,6 +92,7 @@ class Descent(Gptq):
         def rounded(wanted: Tensor) -> tuple[Tensor, Tensors]:
             search = scheme.weights.search(solver.rows(wanted).to(weight.dtype), amax, energy)
             columns = wanted.clone(memory_format=torch.contiguous_format)
+            search = solver.shift(columns, search, None)
             scales = solver.round(columns, search)
             self.improve(columns, scales, wanted, search, factors)
             return columns, solver.pack(columns, scales, search)

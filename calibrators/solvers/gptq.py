@@ -61,9 +61,13 @@ class Solver:
     def shift(self, columns: Tensor, search: Search, lead: Tensor | None) -> Search:
         """Return the search with each row's scale picked by the loss that it leads to in the first columns."""
         span, inverse = self.factor.panels[0]
-        block = columns[span] if lead is None else torch.addmm(columns[span], inverse.T, lead[span])
-        block, factor = block[:_TRIED_COLUMNS], inverse[:_TRIED_COLUMNS, :_TRIED_COLUMNS]
-        return search.shifted(lambda steps: round_block(block, factor, steps, None, search.element)[0])
+
+        def pick(steps: Tensor) -> Tensor:
+            block = columns[span] if lead is None else torch.addmm(columns[span], inverse.T, lead[span])
+            factor = inverse[:_TRIED_COLUMNS, :_TRIED_COLUMNS]
+            return round_block(block[:_TRIED_COLUMNS], factor, steps, None, search.element)[0]
+
+        return search.shifted(pick)
 
     def round(self, columns: Tensor, search: Search, lead: Tensor | None = None) -> Tensor:
         """Round the columns in place, and return the scales, `[blocks, out, ...]`. It uses up `lead`."""
@@ -98,7 +102,7 @@ def shared(compute: Callable[..., T], source: Any, *settings: Hashable) -> T:
 class Gptq(Hessian):
     damping: float = 0.1  # relative to the Hessian's mean diagonal
     follows_source: bool = field(default=True, kw_only=True)
-    shifts_rows: bool = field(default=False, kw_only=True)  # search the scales of FP8 that has one for each row
+    shifts_rows: bool = field(default=True, kw_only=True)  # search the scales of FP8 that has one for each row
 
     name = "gptq"
     headroom: ClassVar[float] = 1.5
@@ -124,9 +128,7 @@ class Gptq(Hessian):
         return (4 if self.follows_source else 1) * rows * width**2
 
     def refusal(self, scheme: Scheme) -> str | None:
-        if scheme.weights.has_one_scale:
-            return "the parts of a fused matrix are rounded as one, under one scale"
-        return Calibrator.refusal(self, scheme)
+        return Calibrator.refusal(self, scheme)  # it needs no short blocks
 
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
         assert inputs is not None

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from calibrators.products import is_faster_rounded
+
 _PANEL, _GPU_PANEL = 192, 2048
 _UNSEEN = 0.3
 _SAMPLED_ROWS = 128
@@ -138,6 +140,11 @@ class MomentSums:
                 second[span, span.start :].addmm_(x[:, span].T, x[:, span.start :], beta=kept, alpha=new)
         if output is not None:
             mean("cross", output.shape[1], width).addmm_(output.float().T, x, beta=kept, alpha=new)
+        elif source is not None and source.dtype == inputs.dtype and is_faster_rounded(inputs):
+            # The drift only aims a partial correction, so two digits of each batch's sum are enough.
+            drift, change = mean("drift", width, width), source - inputs
+            for span in _panels(drift):
+                drift[span].mul_(kept).add_(change[:, span].T @ inputs, alpha=new)
         elif source is not None:
             mean("drift", width, width).addmm_((source - x).T, x, beta=kept, alpha=new)
         elif "drift" in self._means:

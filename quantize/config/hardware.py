@@ -52,6 +52,11 @@ class Hardware:
         return self.family not in ("cpu", "mac")
 
     @property
+    def has_deep_gemm(self) -> bool:
+        """Say whether vLLM may multiply block FP8 with DeepGEMM, which needs scales that are powers of two."""
+        return self.family in ("hopper", "blackwell", "blackwell_rtx")
+
+    @property
     def is_personal(self) -> bool:
         """Say whether this is the kind of machine that llama.cpp is mostly run on."""
         return not self.is_gpu or self.name.startswith(("rtx", "spark"))

@@ -130,9 +130,10 @@ class AwqOptions(Schema):
 
 
 class GptqOptions(Schema):
-    damping: Annotated[float, Field(ge=1e-4, le=100)] = 0.1  # relative to the Hessian's mean diagonal
+    # Relative to the Hessian's mean diagonal. None: what suits the chain.
+    damping: Annotated[float, Field(ge=1e-4, le=100)] | None = None
     follows_source: bool = True  # make up for earlier matrices' errors, which takes a second stream of activations
-    shifts_rows: bool = False  # in fp8_dynamic, search each row's scale
+    shifts_rows: bool = True  # in fp8_dynamic, search each row's scale
 
 
 class SinqOptions(Schema):
@@ -159,7 +160,8 @@ class Recipe(Schema):
     keep_codes: bool = True  # of matrices that the source has in their scheme, or as MXFP4 that is to be NVFP4
     scale_floor: bool = True
     share_fp8_scales: bool = True  # one weight scale for each fused group, which engines would otherwise requantize
-    power_of_two_scales: bool = True  # in block FP8, which DeepGEMM would otherwise requantize
+    # In block FP8, which DeepGEMM would otherwise requantize. None: unless `hardware` has no DeepGEMM.
+    power_of_two_scales: bool | None = None
     keep_kv_b_proj: bool = True  # only a rule that names it may round its input
     # Calibrated KV scales cover this many times the largest value seen. None: exactly that value.
     kv_headroom: Annotated[float, Field(ge=1, le=1024)] | None = 4.0
@@ -170,7 +172,11 @@ class Recipe(Schema):
 
     def calibrator_options(self) -> dict[str, dict[str, Any]]:
         """Return each calibrator's options by its name."""
-        return self.model_dump(include=set(_calibrators()))
+        return self.model_dump(include=set(_calibrators()), exclude_none=True)
+
+    def scheme_options(self) -> dict[str, bool]:
+        """Return the options that reach each weight format which has a field of that name."""
+        return {"scale_floor": self.scale_floor, "power_of_two_scales": self.power_of_two_scales is not False}
 
     @property
     def has_budget(self) -> bool:

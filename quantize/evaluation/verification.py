@@ -99,7 +99,7 @@ def verify_checkpoint(
         elif format.native_package:
             backend = f"{_READER}; {format.native_package} is not installed, so it was not run"
         serving = verdicts(assignment_in(checkpoint), manifest.settings.tp if manifest else None)
-        warnings += requantizing_warnings(weights)
+        warnings += requantizing_warnings(weights, manifest)
         for engine in manifest.serve if manifest else format.default_serve:
             if engine not in serving:
                 errors.append(f"The manifest names {engine!r}, which does not serve the {format.name} export")

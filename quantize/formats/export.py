@@ -88,7 +88,8 @@ class Export(Format):
 
     def scheme_options(self, rule: Rule, recipe: Recipe) -> Json:
         """Return what this format adds to a rule's options: by default, the recipe's keys for its weights."""
-        return recipe.model_dump(include={field.name for field in fields(SCHEMES[rule.scheme].weights)} - {"bits"})
+        known = {field.name for field in fields(SCHEMES[rule.scheme].weights)}
+        return {name: value for name, value in recipe.scheme_options().items() if name in known}
 
     def fitted(self, source: Weights, recipe: Recipe, matrix: Matrix, choice: Choice) -> Choice | str:
         return choice

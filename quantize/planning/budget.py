@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from calibrators.formats import Scheme
-from calibrators.registry import get_chain
+from calibrators.registry import BEST, get_chain
 from quantize.config.recipe import Recipe, Rule
 from quantize.errors import QuantizeError
 from quantize.module_names import condense
@@ -121,11 +121,11 @@ def least_size(plan: Plan, limits: Limits) -> int:
 
 
 def _rung(name: str, draft: Draft, limits: Limits, key: str) -> tuple[Rule, Choice]:
-    """Return the rule and choice for one scheme of the ladder. Eight bits gain too little to be worth a slow fit."""
+    """Return the rule and choice for one scheme of the ladder. Only `best` is worth its time in eight bits."""
     recipe = draft.recipe
     try:
         scheme = limits.scheme(Rule(scheme=name), recipe)
-        calibrator = recipe.calibrator if scheme.bits < 8 or recipe.calibrator == ("max",) else ("mse",)
+        calibrator = recipe.calibrator if scheme.bits < 8 or recipe.calibrator in (("max",), (BEST,)) else ("mse",)
         chain = get_chain(calibrator, scheme, recipe.calibrator_options())
     except ValueError as error:
         raise QuantizeError(

@@ -3,8 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cache
 
-from calibrators.registry import get_chain
+from calibrators.registry import BEST, get_chain, without_data
 from quantize.config.recipe import Recipe, Rule
 from quantize.errors import QuantizeError, some
 from quantize.families.family import KeepRow
@@ -98,15 +100,16 @@ def _refuse(problems: Iterable[str]) -> None:
 def _choice(name: str, rule: Rule, recipe: Recipe, limits: Limits) -> Choice | None:
     if rule.scheme == "none":
         return None
+    asked = rule.calibrator or recipe.calibrator
     try:
         scheme = limits.scheme(rule, recipe)
-        chain = get_chain(rule.calibrator or recipe.calibrator, scheme, recipe.calibrator_options())
+        chain = get_chain(asked, scheme, recipe.calibrator_options())
     except ValueError as error:
         raise QuantizeError(f"Rule {name!r}: {error}.") from None
     if chain.last.adapt(scheme) != scheme:
         raise QuantizeError(f"Rule {name!r}: the {limits.name} export cannot store what {chain.last.name} makes.")
     input_amax = recipe.input_amax if scheme.activations == "static" else None
-    return Choice(name, scheme, chain, rule.scale_encoding, input_amax)
+    return Choice(name, scheme, chain, rule.scale_encoding, input_amax, asked == (BEST,))
 
 
 def _draft(recipe: Recipe, source: Weights, wanted: Mapping[str, Choice], limits: Limits) -> Draft:
@@ -141,7 +144,20 @@ def _draft(recipe: Recipe, source: Weights, wanted: Mapping[str, Choice], limits
             for matrix in (matrix for matrix in block if matrix.name in wanted):
                 kept.setdefault(matrix.name, "other matrices of its expert block do not fit the scheme")
     choices = {name: choice for name, choice in fitted.items() if name not in kept and not isinstance(choice, str)}
-    return Draft(source, recipe, choices, kept, convolutions)
+    return _without_needless_fits(Draft(source, recipe, choices, kept, convolutions))
+
+
+def _without_needless_fits(draft: Draft) -> Draft:
+    """Let `best` do without data in MTP layers, which are never run, and where the source's codes can be kept."""
+
+    @cache
+    def plain(choice: Choice) -> Choice:
+        chain = get_chain(without_data(choice.scheme), choice.scheme, draft.recipe.calibrator_options())
+        return replace(choice, chain=chain) if choice.is_best else choice
+
+    groups = (group for group in draft.groups.values() if group[0].part == "mtp" or draft.may_keep_codes(group))
+    changed = {matrix.name: plain(draft.choices[matrix.name]) for group in groups for matrix in group}
+    return replace(draft, choices={**draft.choices, **changed}) if changed else draft
 
 
 def _is_kept(row: KeepRow, choice: Choice, recipe: Recipe, limits: Limits) -> bool:
@@ -224,10 +240,11 @@ def _fates(draft: Draft) -> dict[str, Fate]:
 def _summaries(
     name: str, choice: Choice | None, taken: list[Matrix], draft: Draft, limits: Limits
 ) -> list[RuleSummary]:
-    """Summarize a rule once for each scheme that the export has made of its own."""
+    """Summarize a rule once for each scheme and chain that its matrices have in the end."""
     by_scheme = defaultdict(list)
     for matrix in taken:
-        by_scheme[draft.choices[matrix.name].scheme.label if choice else None].append(matrix)
+        own = draft.choices[matrix.name] if choice else None
+        by_scheme[own and (own.scheme.label, own.chain.label)].append(matrix)
     parts = [(draft.choices[group[0].name] if choice else None, tuple(group)) for group in by_scheme.values()]
     return [_summary(name, fitted, matrices, draft, limits) for fitted, matrices in parts or [(choice, ())]]
 

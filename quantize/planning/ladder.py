@@ -1,4 +1,4 @@
-"""Gives a recipe with a budget the schemes that the hardware runs natively."""
+"""Adapts a recipe to the hardware: its scales in block FP8, and under a budget the schemes that run natively."""
 
 from calibrators.formats import SCHEMES
 from quantize.config.recipe import Rule
@@ -11,8 +11,11 @@ _SELECTION = {"roles", "names", "layers", "part", "required", "optional"}
 
 
 def for_hardware(settings: Settings) -> tuple[Settings, tuple[str, ...]]:
-    """Return the adapted settings, and a note of each change. A recipe without a budget is left alone."""
+    """Return the adapted settings, and a note of each change of scheme or export."""
     recipe, hardware, export = settings.recipe, settings.served_on, settings.export_name
+    if hardware and not hardware.has_deep_gemm and recipe.power_of_two_scales is None:
+        recipe = recipe.model_copy(update={"power_of_two_scales": False})
+        settings = settings.model_copy(update={"recipe": recipe})
     if not (hardware and recipe.has_budget and export_row(export).four_bits):
         return settings, ()
     if not hardware.is_gpu:

@@ -25,6 +25,7 @@ class Choice:
     chain: Chain
     scale_encoding: str | None = None
     input_amax: float | None = None  # what a static input scale covers, if that is given
+    is_best: bool = False  # the rule left the chain to us
 
     @property
     def calibrates_input(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from calibrators.registry import BEST
 from quantize.config.recipe import Rule
 from quantize.errors import QuantizeError
 from quantize.jsonfile import Json
@@ -17,10 +18,12 @@ from quantize.serving.schemes import export_row, row_of
 from quantize.source.matrices import Matrix
 
 _MOST, _MOST_TRIED = 3, 6
+_MOST_LISTED = 5  # layers that a rule names one by one
 _SPEND = 0.02  # of the checkpoint's bytes, for one rule, unless a single layer takes more
 _LEAST_GAIN = 0.02  # of the KL
 # What is left of a 4-bit matrix's loss in 8 bits: E4M3 has a tenth of NVFP4's squared error, and integers next to none.
 _LEFT_IN_FP8 = 0.1
+_REAL_UNDER_A_FIT = 1.0
 
 Kind = tuple[str, tuple[str, ...]]  # a role, and the last parts of the names
 
@@ -60,40 +63,58 @@ def remedies(plan: Plan, limits: Limits, blame: Mapping[str, float], tp: int | N
 def _worth_raising(
     plan: Plan, limits: Limits, units: list[Unit], blame: Mapping[str, float]
 ) -> tuple[float, list[Unit]] | None:
-    """Pick the units of one kind that gain most for their bytes. Return the gain for each byte, and the units."""
+    """Pick the units of one kind that gain most for their bytes. Return the gain for each byte, and the units.
 
-    def cost(unit: Unit) -> float:
-        return sum(limits.nbytes(matrix, plan.choices[matrix.name]) for matrix in unit.matrices)  # twice the bits
-
-    taken: list[Unit] = []
-    for unit in sorted(units, key=lambda unit: -_blame_of([unit], blame) / cost(unit)):
-        if taken and sum(map(cost, [*taken, unit])) > _SPEND * plan.output_bytes:
-            break
-        taken.append(unit)
+    They are a few layers or a run of layers, so that a short rule can name them.
+    """
+    costs = [sum(limits.nbytes(m, plan.choices[m.name]) for m in unit.matrices) for unit in units]  # twice the bits
+    count = max(1, min(len(units), int(_SPEND * plan.output_bytes / max(costs))))
+    in_order = sorted(units, key=lambda unit: unit.layer or 0)
+    runs = [in_order[first : first + count] for first in range(len(units) - count + 1)]
+    worst = sorted(units, key=lambda unit: -_blame_of([unit], blame))[: min(count, _MOST_LISTED)]
+    taken = max([*runs, worst], key=lambda some: _blame_of(some, blame))
     gain = _blame_of(taken, blame)
-    return (gain / sum(map(cost, taken)), taken) if gain >= _LEAST_GAIN else None
+    return (gain / (len(taken) * max(costs)), taken) if gain >= _LEAST_GAIN else None
 
 
 def _blame_of(units: Sequence[Unit], blame: Mapping[str, float]) -> float:
     return math.fsum(blame.get(matrix.name, 0.0) for unit in units for matrix in unit.matrices)
 
 
+def _selection(plan: Plan, units: list[Unit]) -> Json:
+    """Return the shortest conditions that select these units and no other matrix."""
+    (role, leaves), layers = units[0].kind, sorted({unit.layer for unit in units if unit.layer is not None})
+    text = [matrix for matrix in plan.source.matrices.values() if matrix.part == "text"]
+    of_role, named = {m.name for m in text if m.role == role}, {m.name for m in text if m.leaf in leaves}
+    both: Json = {"roles": role, "names": list(leaves) if len(leaves) > 1 else leaves[0]}
+    enough = [{"roles": role}] if of_role and of_role <= named else []
+    enough += [{"names": both["names"]}] if not of_role or named <= of_role else []
+    selection = min([*enough, both], key=lambda conditions: len(str(conditions)))
+    if not layers:
+        return selection
+    first, last, kind = layers[0], layers[-1], named & of_role or named
+    between = {m.layer for m in text if m.name in kind and m.layer is not None and first <= m.layer <= last}
+    return selection | {"layers": f"{first}..{last}" if len(layers) == len(between) > 2 else layers}
+
+
 def _remedy(plan: Plan, limits: Limits, units: list[Unit], blame: Mapping[str, float], tp: int | None) -> Json | None:
     """Return the first rule for these units that can be planned, and that leaves the engines' verdicts as they are."""
-    (role, leaves), layers = units[0].kind, sorted(unit.layer for unit in units if unit.layer is not None)
-    selection = {"roles": [] if role == "other" else [role], "names": list(leaves), "layers": layers}
-    name = f"raise_{role}_{leaves[0]}"
+    name = f"up_{units[0].kind[1][0].removesuffix('_proj')}"
+    if any(m.role != units[0].kind[0] and m.leaf == units[0].kind[1][0] for m in plan.source.matrices.values()):
+        name += f"_{units[0].kind[0].partition('_')[0]}"
     while name in plan.recipe.rules:
         name += "_"
-    last, storages = plan.choices[units[0].matrices[0].name].chain.last, []
+    choice, storages = plan.choices[units[0].matrices[0].name], []
+    last = choice.chain.last
     if all(plan.choices[matrix.name].scheme.bits < 8 for unit in units for matrix in unit.matrices):
         # A matrix that makes up for earlier errors has to go on doing so, or more bits gain nothing.
-        calibrator = last.name if last.has_feedback else "mse"
-        storages += [storage | {"calibrator": calibrator} for storage in export_row(plan.export).remedies]
+        calibrator = BEST if choice.is_best else last.name if last.has_feedback else "mse"
+        named = {} if plan.recipe.calibrator == (calibrator,) else {"calibrator": calibrator}
+        storages += [storage | named for storage in export_row(plan.export).remedies]
     if not last.follows_source:
         storages.append({"scheme": "none"})
     for storage in storages:
-        rule = {key: value for key, value in selection.items() if value} | storage
+        rule = _selection(plan, units) | storage
         recipe = plan.recipe.model_copy(update={"rules": plan.recipe.rules | {name: Rule.model_validate(rule)}})
         try:
             raised = make_plan(recipe, plan.source, limits, tp)
@@ -103,9 +124,8 @@ def _remedy(plan: Plan, limits: Limits, units: list[Unit], blame: Mapping[str, f
             left = _LEFT_IN_FP8 if row_of(storage["scheme"]).is_fp8 else 0
             return {
                 "override": f"recipe.rules.{name}={_in_hydra_grammar(rule)}",
-                "gain": _blame_of(units, blame) * (1 - left),
-                # Such matrices make up for each other, and the tracing counts a correction as an error.
-                "is_upper_bound": last.follows_source,
+                "gain": _blame_of(units, blame) * (1 - left) * (_REAL_UNDER_A_FIT if last.follows_source else 1),
+                "is_upper_bound": False,
                 "bytes": raised.output_bytes - plan.output_bytes,
             }
     return None

@@ -65,6 +65,7 @@ class RecordedSettings(Section):
     shard_size: int
     seed: int
     tp: PositiveInt | None
+    hardware: str | None
 
 
 class TokenCounts(Section):

@@ -40,8 +40,11 @@ def _coverage(plan: Plan, record: Record) -> Iterator[str]:
         yield f"{matrix_count(len(dense))} saw no calibration data: {some(condense(dense), 8)}"
     fallbacks = defaultdict(list)
     for name, module in record.modules.items():
-        if module.calibrator not in (plan.choices[name].chain.label, KEPT) and module.tokens != {}:
-            fallbacks[plan.choices[name].chain.label, module.calibrator, module.fallback].append(name)
+        chain = plan.choices[name].chain
+        # `best` rescales only where that is possible and gains, so its solver alone is no fallback.
+        expected = (chain.label, KEPT, *([chain.last.name] if plan.choices[name].is_best else []))
+        if module.calibrator not in expected and module.tokens != {}:
+            fallbacks[chain.label, module.calibrator, module.fallback].append(name)
     for (wanted, used, why), names in fallbacks.items():
         yield f"{matrix_count(len(names))} got {used} in place of {wanted} ({why}): {some(condense(names), 3)}"
     if unpaired := [name for name, module in record.modules.items() if NO_DRIFT in (module.fallback or "")]:

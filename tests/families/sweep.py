@@ -18,7 +18,11 @@ from tests import tiny
 from tests.families import configs
 
 RECIPES = ("nvfp4", "nvfp4_moe")
-SETTINGS = ("recipe.serve=[]", "recipe.misfit=copy", "calib.samples=5", "calib.seq_len=32")
+FITTED = ("recipe.serve=[]", "recipe.misfit=copy", "calib.samples=5", "calib.seq_len=32")
+SETTINGS = (
+    *FITTED,
+    "recipe.calibrator=max",
+)  # a fit rescales the norms, so its weights cannot stand in for the source's
 SCORED = ("eval=quick", "eval.samples=5", "eval.seq_len=16", "eval.fixtures=false")
 # Of the weights in the layers. A tiny model has few experts, and some have them in only one layer.
 _LEAST_TAKEN = {"nvfp4": 0.85, "nvfp4_moe": 0.3}

@@ -38,8 +38,9 @@ class Kind:
     """The first five names count floating-point operations in matrix products, `hash` bytes, and the rest values."""
 
     name: Literal[
-        "forward", "attention", "moments", "float32", "rough", "hash", "convert", "encode", "decode", "round_input"
-    ]
+        "forward", "attention", "moments", "float32", "rough",
+        "hash", "convert", "elementwise", "encode", "decode", "round_input",
+    ]  # fmt: skip
     scheme: Scheme | None = None
     calibrator: Calibrator | None = None
 
@@ -48,7 +49,8 @@ Counts = dict[Kind, float]
 FORWARD, MOMENTS, FLOAT32 = Kind("forward"), Kind("moments"), Kind("float32")
 ATTENTION, ROUGH = Kind("attention"), Kind("rough")
 PRODUCTS = (FORWARD, ATTENTION, MOMENTS, FLOAT32, ROUGH)
-HASH, CONVERT = Kind("hash"), Kind("convert")
+# Weights are converted on their way to the device. Elementwise passes go over what is there already.
+HASH, CONVERT, ELEMENTWISE = Kind("hash"), Kind("convert"), Kind("elementwise")
 
 
 class _Counter:
@@ -73,7 +75,8 @@ class _Counter:
         layers = self._plan.source.layers
         counts[kind] += 2 * tokens * self._active
         counts[ATTENTION] += 2 * tokens * layers * length * self._width
-        counts[CONVERT] += tokens * (_PASSES_OVER_HIDDEN * layers * self._width + _PASSES_OVER_INPUT * self._inputs)
+        values = _PASSES_OVER_HIDDEN * layers * self._width + _PASSES_OVER_INPUT * self._inputs
+        counts[ELEMENTWISE] += tokens * values
 
     def _round_inputs(self, counts: Counts, tokens: int) -> None:
         for (shape, reach, scheme), number in self._quantized.items():
@@ -90,7 +93,8 @@ class _Counter:
             counts[CONVERT] += self._weights
         if any(choice.chain.last.follows_source for choice in set(plan.choices.values())):
             self._forward(counts, FORWARD, tokens, length)
-            counts[CONVERT] += 2 * _PASSES_OVER_HIDDEN * tokens * plan.source.layers * self._width  # norms, each stage
+            # Each stage runs the norms again.
+            counts[ELEMENTWISE] += 2 * _PASSES_OVER_HIDDEN * tokens * plan.source.layers * self._width
             # An MLP whose wide input had no room runs its first matrices again.
             dense = (m for m in plan.source.matrices.values() if m.name in plan.choices and not m.expert)
             widening = sum(math.prod(m.shape) for m in dense if m.layer is not None and m.shape[0] > 2 * self._width)
@@ -115,10 +119,10 @@ class _Counter:
             drift = min(rows, width) if len(group) == 1 and not group[0].expert else width
             columns += width + (2 * drift if chain.last.follows_source else 0)
         counts[MOMENTS] += tokens * columns * width
-        counts[CONVERT] += _PASSES_FOR_MOMENTS * tokens * width if chain.needs_data else 0
+        counts[ELEMENTWISE] += _PASSES_FOR_MOMENTS * tokens * width if chain.needs_data else 0
         if factoring := chain.last.for_tokens(_FITTED * tokens, width).factor_operations(width):
             counts[FLOAT32] += factoring
-            counts[CONVERT] += _PASSES_FOR_MOMENTS * width**2
+            counts[ELEMENTWISE] += _PASSES_FOR_MOMENTS * width**2
 
     def _fit(self, counts: Counts, matrix: Matrix, choice: Choice, tokens: float) -> None:
         scheme, size = choice.scheme, math.prod(matrix.shape)
@@ -126,7 +130,7 @@ class _Counter:
         last = choice.chain.last.for_tokens(_FITTED * tokens, width)
         counts[Kind("encode", scheme, last)] += size
         counts[Kind("decode", scheme)] += size
-        counts[CONVERT] += 3 * size
+        counts[ELEMENTWISE] += 3 * size
         counts[FLOAT32] += last.solve_operations(rows, width)
         counts[ROUGH] += last.rough_operations(rows, width)
         if last.needs_data and not last.reads_diagonal:  # a sample of its rows is checked against mse
@@ -145,7 +149,7 @@ class _Counter:
             counts[FLOAT32] += 2 * tried * width
         if choice.chain.rescaler == SMOOTH:
             counts[FLOAT32] += scored * smooth.search_operations(rows, width)
-            counts[CONVERT] += scored * smooth.search_values(width)
+            counts[ELEMENTWISE] += scored * smooth.search_values(width)
         counts[Kind("encode", scheme, Max())] += plainly_rounded
         counts[Kind("decode", scheme)] += plainly_rounded
 
@@ -166,7 +170,8 @@ class _Counter:
         counts, head = self.stages["score"], self._vocabulary * self._width
         self._forward(counts, FLOAT32, 2 * tokens, length)
         counts[FLOAT32] += 4 * tokens * head
-        counts[CONVERT] += 2 * (self._weights + head) + 10 * tokens * self._vocabulary
+        counts[CONVERT] += 2 * (self._weights + head)
+        counts[ELEMENTWISE] += 10 * tokens * self._vocabulary
         self._round_inputs(counts, tokens)
         self._decode(counts, 1)
         if has_fixtures:  # each step decodes the matrices that its few tokens reach, and goes over them and the head
@@ -183,7 +188,8 @@ class _Counter:
         counts, head = self.stages["score"], self._vocabulary * self._width
         self._forward(counts, FLOAT32, (2 + 2 / ROWS_FOR_ONE_SAMPLED) * tokens, length)
         counts[FLOAT32] += 4 * tokens * head
-        counts[CONVERT] += self._weights + head + 5 * tokens * self._vocabulary
+        counts[CONVERT] += self._weights + head
+        counts[ELEMENTWISE] += 5 * tokens * self._vocabulary
         self._round_inputs(counts, tokens)
         self._decode(counts, 2 if self._experts > 1 else 1)  # an expert is decoded again on the way back
 

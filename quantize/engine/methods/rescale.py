@@ -99,6 +99,11 @@ class Rescale(Method):
     def _wants(self, matrix: Matrix) -> bool:
         return matrix.name in self.plan.choices and self.plan.choices[matrix.name].chain.folds
 
+    def _spoils_codes(self, site: _Site) -> bool:
+        """Tell whether the fold would change a matrix that asks for none, and that can keep the source's codes."""
+        touched = (m for m in (*site.consumers, site.weight) if isinstance(m, Matrix) and m.name in self.plan.choices)
+        return any(not self._wants(m) and self.plan.may_keep_codes(self.plan.groups[m.group]) for m in touched)
+
     def _chain(self, site: _Site) -> Chain:
         """Return the chain of a site. Where its consumers' rules differ, the first decides."""
         return next(self.plan.choices[matrix.name].chain for matrix in site.consumers if self._wants(matrix))
@@ -127,7 +132,7 @@ class Rescale(Method):
             sites = [self._translate(_moved(fold, self._device), traced) for part in parts for fold in part]
             sites += self._within_experts(layer.block) if layer.block and self._folds_into_matrices else ()
             for site in sites:
-                if site and any(map(self._wants, site.consumers)):
+                if site and any(map(self._wants, site.consumers)) and not self._spoils_codes(site):
                     self._observers.watch(self, site.watched, self._stats())
                     self._sites[site.watched] = site
 

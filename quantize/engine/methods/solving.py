@@ -13,6 +13,7 @@ from torch import Tensor
 from calibrators import Quantized
 from calibrators.api import pick
 from calibrators.solvers.calibrator import Calibrator
+from calibrators.solvers.max import Max
 from calibrators.solvers.moments import Guide, Guided, Moments, row_sample
 from calibrators.solvers.mse import Mse
 from quantize.engine.ranks import ALONE, Communicator
@@ -24,7 +25,7 @@ from quantize.source.tensors import peak
 
 _NO_MOMENTS = "it saw too few tokens, or inputs too large to measure"
 _ONE_SCALE = "it shares its one scale with the rest of its fused group"
-_NO_BETTER = "it did no better than mse on tokens kept out of the fit"
+_NO_BETTER = "it did no better than {} on tokens kept out of the fit"
 _STANDARD_ERRORS = 4
 
 
@@ -49,11 +50,14 @@ def solve_group(
     """Yield each matrix's result, in order. The group's input will be divided by `factors`, if there are any."""
     choices = {matrix: plan.choices[matrix.name] for matrix in weights}
     amax, moments = _ranges(weights, choices), _usable_moments(measured.stats, factors)
-    under_one_scale = {m: weights[m] for m in weights if choices[m].scheme.weights.has_one_scale}
+    sharing = [m for m in weights if choices[m].scheme.weights.has_one_scale and plan.recipe.share_fp8_scales]
+    amax |= dict.fromkeys(sharing, max((amax[m] for m in sharing), default=0))
+    # A fit leaves the one scale where `amax` puts it, but `mse` searches for it over the whole group.
+    as_one = {m: weights[m] for m in sharing} if any(isinstance(choices[m].chain.last, Mse) for m in sharing) else {}
 
     def solve(matrix: Matrix) -> dict[Matrix, Rounded]:
-        if matrix in under_one_scale and len(under_one_scale) > 1 and plan.recipe.share_fp8_scales:
-            return _round_as_one(under_one_scale, choices, max(amax[m] for m in under_one_scale))
+        if matrix in as_one:
+            return _round_as_one(as_one, choices, amax[matrix])
         choice, guide = choices[matrix], measured.guides.get(matrix)
         # A GPU pays by the launch. On a CPU stacking gains little, and could change the last bits.
         can_stack = choice.scheme.weights.shares_tensor_scale and not weights[matrix].is_cpu and not guide
@@ -105,8 +109,10 @@ def _round_stack(
         wanted = choice.chain.reads_moments
         given, refusal = moments if wanted else None, _NO_MOMENTS if wanted and not moments else None
         return [Rounded(pick(weight, scheme, last, amax, given), last, amax, refusal) for weight in weights]
+    simple = Max() if scheme.weights.has_one_scale else Mse()  # which would move a scale that the group shares
+    plain = partial(pick, scheme=scheme, calibrator=simple, amax=amax, moments=None)
     if moments is None or held_out is None:
-        return [Rounded(pick(weight, scheme, Mse(), amax, None), Mse(), amax, _NO_MOMENTS) for weight in weights]
+        return [Rounded(plain(weight), simple, amax, _NO_MOMENTS) for weight in weights]
     by_row = last.rows_are_independent and scheme.weights.tile_rows == 1
     if not by_row and len(weights) > 1:
         return [_round_stack([weight], choice, amax, moments, held_out, ranks)[0] for weight in weights]
@@ -116,8 +122,7 @@ def _round_stack(
     rows, sizes = torch.cat(local) if len(local) > 1 else local[0], [len(part) for part in local]
     first = sum(map(len, weights[0].tensor_split(ranks.size)[: ranks.rank]))
     moments, held_out = (part.of_rows(slice(first, first + sizes[0])) for part in (moments, held_out))
-    guide, refusal = guide and guide.part(ranks.rank, ranks.size), _NO_BETTER
-    plain = partial(pick, scheme=scheme, calibrator=Mse(), amax=amax, moments=None)
+    guide, refusal = guide and guide.part(ranks.rank, ranks.size), _NO_BETTER.format(simple.name)
     try:
         fits = _split(pick(rows, scheme, last, amax, Guided.by(guide, moments, held_out) if guide else moments), sizes)
         excess = [_excess(*pair, plain, held_out, guide, by_row) for pair in zip(fits, local, strict=True)]
@@ -127,7 +132,7 @@ def _round_stack(
     return [
         Rounded(_all_rows(fits[index], ranks), last, amax)
         if total < 0
-        else Rounded(_all_rows(plain(local[index]), ranks), Mse(), amax, refusal)
+        else Rounded(_all_rows(plain(local[index]), ranks), simple, amax, refusal)
         for index, total in enumerate(totals)
     ]
 
@@ -186,12 +191,10 @@ def _all_rows(local: Quantized, ranks: Communicator) -> Quantized:
 def _round_as_one(
     weights: Mapping[Matrix, Tensor], choices: Mapping[Matrix, Choice], amax: float
 ) -> dict[Matrix, Rounded]:
-    """Round the parts of a fused matrix under one scale, which is searched for if any part's rule asks for that."""
-    asked = {matrix: choices[matrix].chain.last for matrix in weights}
-    searching = [calibrator for calibrator in asked.values() if isinstance(calibrator, Mse)]
-    last, results = next(iter(searching or asked.values())), {}
+    """Round the parts of a fused matrix under the one scale that `mse` finds for them all."""
+    last, results = Mse(), {}
     whole = pick(torch.cat(list(weights.values())), choices[next(iter(weights))].scheme, last, amax, None)
     for matrix, codes in zip(weights, whole.codes.split([len(weight) for weight in weights.values()]), strict=True):
-        refusal = None if asked[matrix] == last else _ONE_SCALE
+        refusal = None if choices[matrix].chain.last == last else _ONE_SCALE
         results[matrix] = Rounded(replace(whole, shape=codes.shape, codes=codes), last, amax, refusal)
     return results

@@ -13,7 +13,7 @@ from torch import nn
 
 from quantize import heap
 from quantize.engine.model.attention import expand_heads_on_gpus
-from quantize.errors import QuantizeError, is_full_gpu, some
+from quantize.errors import WITHOUT_RUNNING, QuantizeError, is_full_gpu, some
 from quantize.families import FAMILIES
 from quantize.families.table import THINKER
 from quantize.jsonfile import Json
@@ -146,7 +146,7 @@ def model_errors() -> Iterator[None]:
             raise
         raise QuantizeError(
             f"The model's own code failed, at {theirs[-1].filename}:{theirs[-1].lineno}: {error!r}. "
-            "Check that it runs with this version of transformers. A recipe that needs no data works with eval=none."
+            f"Check that it runs with this version of transformers.\n{WITHOUT_RUNNING}"
         ) from error
 
 

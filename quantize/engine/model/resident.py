@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from calibrators import Quantized, kernels
+from calibrators.products import as_rows
 from quantize.engine.model.architecture import assign
 from quantize.engine.model.experts import ExpertBlock, linear
 from quantize.engine.model.hooks import FakeQuantHooks, Hooks, hook_input
@@ -123,6 +124,7 @@ def load_resident(
     for module, block in meta_model.blocks.items():
         module.stored = _ResidentExperts(block, meta_model, hooks, holds_experts)
         module.forward = module.stored.forward
+    meta_model.head.register_forward_pre_hook(_as_one_matrix)
     meta_model.model.tie_weights = _already_tied
     return meta_model.model.to(device)
 
@@ -132,6 +134,10 @@ def keep_decoded(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
         if isinstance(module, StoredWeight):
             module.keeps_on = device.type
+
+
+def _as_one_matrix(head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return tuple(map(as_rows, args))
 
 
 def _already_tied(*args: Any, **kwargs: Any) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from calibrators.products import as_rows
 from quantize.errors import QuantizeError
 from quantize.source.tensors import Lazy, chunks, moved, read_as
 
@@ -78,11 +79,11 @@ class _Recording(TorchFunctionMode):
 
 def sliced(head: nn.Module, hidden: Tensor, finish: Callable[[Tensor], Tensor]) -> Logits:
     """Return the logits of `hidden`, `[samples, positions, width]`. `finish` takes the head's output to the logits."""
-    with _Recording(probe := head.forward(hidden[:1, :1])) as recording:
+    with _Recording(probe := head.forward(as_rows(hidden[:1, :1]))) as recording:
         end = finish(probe)
 
     def logits(sample: int, positions: slice) -> Tensor:
-        part = hidden[sample : sample + 1, positions]
+        part = as_rows(hidden[sample : sample + 1, positions])
         try:
             with torch.no_grad():
                 return recording.repeat(head.forward(part), end).view(part.shape[1], end.shape[-1])

@@ -55,7 +55,8 @@ class Fp8Export(Export):
 
     def configs(self, plan: Plan) -> Mapping[str, Json]:
         section: Json = {"quant_method": self.name, "fmt": "e4m3", "activation_scheme": "dynamic"}
-        section |= {"weight_block_size": _TILE} | ({"scale_fmt": "ue8m0"} if plan.recipe.power_of_two_scales else {})
+        has_powers = plan.recipe.scheme_options()["power_of_two_scales"]
+        section |= {"weight_block_size": _TILE} | ({"scale_fmt": "ue8m0"} if has_powers else {})
         plain, aliases = unquantized(plan), names_in_transformers(plan)
         plain += [other for name in plain for other in (*aliases.get(name, ()), *filled_from(plan, name))]
         # vLLM asks about an untouched block of experts by its name, and others by each expert's.

@@ -12,7 +12,7 @@ from quantize.engine.layers.whole_model import ForwardLoops
 from quantize.engine.methods.scales import check_images
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
-from quantize.errors import QuantizeError
+from quantize.errors import WITHOUT_RUNNING, QuantizeError
 from quantize.jsonfile import Json
 from quantize.runs.preparing import default_data, self_data
 from quantize.runs.preparing.custom import Custom, check_custom_settings
@@ -75,7 +75,7 @@ def gather(job: Job, scratch: Path, ranks: Communicator) -> Inputs:
     warnings += notes
     if meta_model is None or not (plan.needs_data or settings.eval.enabled):
         return Inputs(warnings=tuple(warnings))
-    encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
+    encoder = _encoder(job)
     samples = feed = None
     scorer = prepare_scorer(settings, source, encoder, ranks) if settings.eval.enabled else None
     if plan.needs_data:
@@ -86,13 +86,23 @@ def gather(job: Job, scratch: Path, ranks: Communicator) -> Inputs:
     return Inputs(feed, samples, scorer, samples.record if samples else None, tuple(warnings))
 
 
+def _encoder(job: Job) -> data.Encoder:
+    try:
+        return data.Encoder(job.plan.source.files.folder(), trust_remote_code=job.settings.trust_remote_code)
+    except QuantizeError as error:
+        raise QuantizeError(f"{error}\n{WITHOUT_RUNNING}") from error
+
+
 def _gather_custom(job: Job, custom: Custom) -> Inputs:
     unscored = ("A custom model is not scored. Load it with quantize.load(..., into=model) and run your own checks.",)
     warnings = unscored if job.settings.eval.enabled else ()
     if not job.plan.needs_data:
         return Inputs(warnings=warnings)
     if not custom.tasks:
-        raise QuantizeError("The recipe needs data. Give tasks={name: loop}, where loop(model) runs the model on some.")
+        raise QuantizeError(
+            "The recipe needs data. Give tasks={name: loop}, where loop(model) runs the model on some, "
+            "or set recipe.calibrator=mse, which needs none."
+        )
     calibration = {"tasks": {name: {"source": "forward loop"} for name in custom.tasks}}
     return Inputs(ForwardLoops(custom.module, custom.tasks), calibration=calibration, warnings=warnings)
 
@@ -115,7 +125,7 @@ def check_sweep_run(settings: Settings, is_elsewhere: bool) -> None:
     meta_model, _ = check_model(plan, settings, CPU)
     if meta_model is None or not (plan.needs_data or settings.eval.enabled):
         return
-    encoder = data.Encoder(plan.source.files.folder(), trust_remote_code=settings.trust_remote_code)
+    encoder = _encoder(job)
     if settings.eval.enabled:
         prepare_scorer(settings, plan.source, encoder)
     if plan.needs_data and not any(task.hub or task.written_by for task in settings.data.tasks.values()):

@@ -5,7 +5,7 @@ from quantize.engine.compute import Compute
 from quantize.engine.methods.scales import check_reach
 from quantize.engine.model.architecture import UnknownArchitectureError, writes_no_text
 from quantize.engine.model.meta_model import MetaModel
-from quantize.errors import QuantizeError, some
+from quantize.errors import WITHOUT_RUNNING, QuantizeError, some
 from quantize.evaluation.readout import find_readout
 from quantize.families import FAMILIES
 from quantize.module_names import condense
@@ -15,7 +15,6 @@ from quantize.source.matrices import family, model_family
 from quantize.source.weights import Weights
 
 _SCORED_OTHERWISE = "Embedders and rerankers are scored if sentence-transformers' files give them its usual modules."
-_WITHOUT_RUNNING = "A recipe that needs no data still works with eval=none."
 
 
 def require_decoder(source: Weights) -> None:
@@ -59,12 +58,12 @@ def check_model(plan: Plan, settings: Settings, compute: Compute) -> tuple[MetaM
     name = family(plan.source.config)
     reads_text = settings.eval.enabled or (plan.needs_data and settings.data.is_default)
     if reads_text and not model_family(plan.source.config).runs_on_text:
-        raise QuantizeError(f"{name} does not predict the next token from text alone.\n{_WITHOUT_RUNNING}")
+        raise QuantizeError(f"{name} does not predict the next token from text alone.\n{WITHOUT_RUNNING}")
     try:
         meta_model = MetaModel(plan.source, compute, settings.trust_remote_code)
     except UnknownArchitectureError as error:
         if plan.needs_data or settings.eval.enabled:
-            raise QuantizeError(f"{error}\n{_WITHOUT_RUNNING}") from error
+            raise QuantizeError(f"{error}\n{WITHOUT_RUNNING}") from error
         return None, ()
     check_reach(plan, meta_model)
     if plan.recipe.has_budget and not any(matrix.role == "lm_head" for matrix in plan.source.matrices.values()):

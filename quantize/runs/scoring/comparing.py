@@ -104,7 +104,7 @@ def _doubts(path: str, weights: Weights, manifest: Manifest | None, scorer: Scor
         yield f"{path} holds {some(condense(extra), 3)}, which the model has no place for. Its scores ignore that."
     yield from subjects.source_warnings(scorer.source, manifest, path)
     calibration = load_tokens(run) if (run := subjects.run_around(weights.files)) else None
-    for warning in (*overlap_warnings(calibration, scorer.samples), *requantizing_warnings(weights)):
+    for warning in (*overlap_warnings(calibration, scorer.samples), *requantizing_warnings(weights, manifest)):
         yield f"{path}: {warning}"
 
 

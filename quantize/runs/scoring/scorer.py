@@ -32,6 +32,7 @@ from quantize.evaluation.tasks import Tasks
 from quantize.evaluation.user_prompts import answer_prompts
 from quantize.jsonfile import Json
 from quantize.lending import is_lent
+from quantize.records.files import read_manifest
 from quantize.records.metrics import Scores, Scoring
 from quantize.report.facts import FLATTERED
 from quantize.runs.scoring.tracing import trace_losses
@@ -108,7 +109,7 @@ class Scorer:
     def _run(self, quantized: Weights, ranks: Communicator, tape: ActivationStore) -> tuple[Scoring, Json]:
         source, samples, device = self.source, self.samples, self.device
         options, trust = self.settings.eval, self.settings.trust_remote_code
-        warnings = [*self.warnings, *requantizing_warnings(quantized)]
+        warnings = [*self.warnings, *requantizing_warnings(quantized, read_manifest(quantized.files))]
         model, memo = self._shared_under()
         traced = TracedText(source, samples, tape) if options.losses and ranks.is_main else None
         kept = traced.outputs if traced and ranks.size == 1 else None  # other ranks have most of the samples
