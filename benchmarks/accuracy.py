@@ -120,7 +120,8 @@ def ours(bench: Bench, *overrides: str) -> Json:
 
 def with_input_scales(bench: Bench, weights_from: tuple[str, ...], factor: float) -> Json:
     """Score one run's weights with 4-bit activations, whose input scales are `factor` times those of `max`."""
-    weights, plain = (open_checkpoint(bench.run(*keys).checkpoint).weights for keys in (weights_from, W4A4))
+    runs = bench.run(*weights_from), bench.run(*W4A4, "recipe.calibrator=max")
+    weights, plain = (open_checkpoint(done.checkpoint).weights for done in runs)
     changed = {
         f"{name}.weight": replace(packed, load=weights.packed[name].load, input_scale=packed.input_scale * factor)
         for name, packed in plain.packed.items()
@@ -142,7 +143,8 @@ def peer(bench: Bench, name: str) -> Json:
 W4A16, W4A4, GPTQ = ("recipe=nvfp4_w4a16",), ("recipe=nvfp4",), "recipe.calibrator=gptq"
 BFLOAT16 = "compute_dtype=bfloat16"
 EXPERTS = (*W4A16, "recipe.rules.linear.roles=[routed_expert]")
-FLOOR = ("recipe=auto", "recipe.bits=null", "+recipe.rules.raised.scheme=fp8")
+AUTO = ("recipe=auto", "recipe.calibrator=mse")
+FLOOR = (*AUTO, "recipe.bits=null", "+recipe.rules.raised.scheme=fp8")
 PEERS = ("modelopt-local_hessian", "modelopt-gptq", "llmcompressor-gptq", "llmcompressor-awq")
 
 
@@ -182,7 +184,7 @@ TABLES = {
         {
             "ends-fp8": row(*FLOOR, "+recipe.rules.raised.layers=[0,1,2,3,-4,-3,-2,-1]"),
             "down-fp8": row(*FLOOR, "+recipe.rules.raised.names=[down_proj]"),
-            "auto": row("recipe=auto", "recipe.bits=5.5"),
+            "auto": row(*AUTO, "recipe.bits=5.5"),
         },
     ),
 }

@@ -19,19 +19,19 @@ from tests import tiny
 REAL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 # MODEL stands for the source, RUN and OTHER for finished runs of it, and OUT for a new folder.
 HEADERS_ONLY = (
-    "quantize plan recipe=nvfp4_gptq model=MODEL",
+    "quantize plan recipe=nvfp4 model=MODEL",
     "quantize plan recipe=gguf_q4_k_m model=MODEL",
     "quantize advise model=MODEL hardware=h100",
     "quantize data model=MODEL",
     "quantize inspect MODEL",
-    "quantize.plan('nvfp4_gptq', 'MODEL')",
+    "quantize.plan('nvfp4', 'MODEL')",
 )
 OTHERS = (
     "quantize --help",
     "quantize recipe=nvfp4 modle=MODEL",
-    "quantize recipe=nvfp4 model=MODEL out=OUT",
-    "quantize recipe=int4 model=MODEL out=OUT eval=none",
-    "quantize -m recipe=fp8,mxfp8 model=MODEL out=OUT",
+    "quantize recipe=nvfp4 recipe.calibrator=max model=MODEL out=OUT",
+    "quantize recipe=int4 recipe.calibrator=mse model=MODEL out=OUT eval=none",
+    "quantize -m recipe=fp8,mxfp8 recipe.calibrator=max model=MODEL out=OUT",
     "quantize verify RUN",
     "quantize eval RUN",
     "quantize generate RUN Hello",
@@ -68,8 +68,8 @@ def rows(folder: Path, real: str, only: str, repeats: int) -> Iterator[list[str]
     source = str(tiny.save(folder / "tiny", "llama", hidden_size=256, intermediate_size=256))
     commands = [command for command in (*HEADERS_ONLY, *OTHERS) if only in command]
     if any("RUN" in command for command in commands):
-        seconds("quantize recipe=nvfp4 model=MODEL out=RUN", source, folder)
-        seconds("quantize recipe=fp8 model=MODEL out=OTHER", source, folder)
+        seconds("quantize recipe=nvfp4 recipe.calibrator=max model=MODEL out=RUN", source, folder)
+        seconds("quantize recipe=fp8 recipe.calibrator=max model=MODEL out=OTHER", source, folder)
 
     def cell(command: str, model: str) -> str:
         wall, cpu = min(seconds(command, model, folder) for _ in range(repeats))

@@ -21,8 +21,8 @@ MODEL_SHAPES = {
     "eager": ("gpt_oss", EXPERTS),
     "llama4": ("llama4", EXPERTS | {"intermediate_size_mlp": 512}),
 }
-CALIBRATE = ("recipe=nvfp4", "eval=none", "recipe.serve=[]", "calib.samples=16")
-SCORE = ("recipe=nvfp4_w4a16", "eval.samples=1", "eval.fixtures=false", "eval.losses=false")
+CALIBRATE = ("recipe=nvfp4", "recipe.calibrator=max", "eval=none", "recipe.serve=[]", "calib.samples=16")
+SCORE = ("recipe=nvfp4_w4a16", "recipe.calibrator=mse", "eval.samples=1", "eval.fixtures=false", "eval.losses=false")
 CASES = {
     **{name: ("dense", *CALIBRATE, f"recipe.calibrator={name}") for name in ("mse", "awq", "hessian", "gptq", "best")},
     "long": ("dense", *CALIBRATE, "calib.samples=2", "calib.seq_len=4096"),

@@ -59,7 +59,8 @@ def main() -> int:
 
         def tried(remedy: dict) -> tuple[str, str, str]:
             mended = execute(run_settings([*keys, remedy["override"], "eval.losses=false"]), in_sweep=True)
-            return remedy["override"], f"{-remedy['gain']:.1%}", f"{mended.metrics['eval']['scores']['kl'] / kl - 1:.1%}"
+            change = mended.metrics["eval"]["scores"]["kl"] / kl - 1
+            return remedy["override"], f"{-remedy['gain']:.1%}", f"{change:.1%}"
 
         rows = [
             ("KL", f"{result['losses']['estimated_kl']:.4f}", f"{kl:.4f}"),

@@ -76,6 +76,7 @@ def main() -> int:
             source, out = Path(scratch) / "source", Path(scratch) / "out"
             python("-m", "benchmarks.memory", "--only", name, "--child", source)
             recipe = ("recipe=nvfp4", "calib.samples=2") if name.startswith("dense") else ("recipe=nvfp4_moe",)
+            recipe += ("recipe.calibrator=max" if name.startswith("dense") else "recipe.calibrator=mse",)
             settings = (*recipe, "eval=none", f"model={source}", f"out={out}")
             plan = json.loads(python("-m", "quantize", "plan", *settings, "--json").stdout)
             process = python("-m", "quantize", *settings)

@@ -36,7 +36,7 @@ from quantize.source.weights import Weights
 MIN_SPEED_UP = 10.0
 STOCK_PYTHON = Path(__file__).resolve().parents[1] / ".venv-sinq/bin/python"
 # Stock SINQ passes over experts that are stored fused, as Granite's are.
-RECIPE, OVERRIDES = "sinq_3bit", ["recipe.rules.experts=null", "eval=none", "device=cpu"]
+RECIPE, OVERRIDES = "sinq_3bit", ["recipe.calibrator=sinq", "recipe.rules.experts=null", "eval=none", "device=cpu"]
 
 Seconds = dict[str, tuple[float, float]]  # wall and CPU, by step
 

@@ -55,7 +55,7 @@ def _export(published: Description) -> tuple[str, list[str]]:
 def _calibrated(storage: Storage, matrix: Matrix, export: str) -> Storage:
     """Choose the calibrator. The published one is not taken over, since ours leave less error in the same format."""
     if export == "sinq":  # its format is its calibrator's
-        name = "sinq"
+        name = _BEST[0] if matrix.part == "text" else "sinq"
     elif row_of(storage.scheme).is_fp8 or bits_of(storage) > 8:
         name = "max"
     elif matrix.part != "text":  # calibration on text never reaches it
