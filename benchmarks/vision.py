@@ -1,6 +1,6 @@
 """SmolVLM's KL on prompts with images, after calibrating with and without images.
 
-    python -m benchmarks.vision [--recipe NAME ...]
+    python -m benchmarks.vision [--recipe NAME ...] [--calibrator NAME]
 
 The photographs are the samples that come with scikit-image (its `skimage.data` credits each), and the captions are
 model-written. Both calibrations have the same number of samples; no scoring image is among them.
@@ -54,7 +54,8 @@ def image_task(captions: dict[str, str], path: Path) -> dict[str, object]:
 
 def main() -> int:
     arguments = parser(__doc__)
-    arguments.add_argument("--recipe", nargs="+", default=["nvfp4", "nvfp4_awq"])
+    arguments.add_argument("--recipe", nargs="+", default=["nvfp4"])
+    arguments.add_argument("--calibrator", default="max")
     options = arguments.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -73,6 +74,7 @@ def main() -> int:
             "eval.seq_len=256",
             "eval.fixtures=false",
             "overwrite=true",
+            f"recipe.calibrator={options.calibrator}",
             *NO_EXTRAS,
         ]
 

@@ -11,7 +11,7 @@ import quantize
 from quantize.cli import main
 from quantize.config.base import validate
 from quantize.config.files import load_recipe
-from quantize.config.recipe import UNCORRECTED
+from quantize.config.recipe import UNCORRECTED, GptqOptions
 from quantize.config.settings import Settings
 from quantize.engine.model.hooks import FakeQuantHooks
 from quantize.formats.registry import EXPORTS
@@ -76,7 +76,8 @@ def test_a_manifest_gives_valid_settings(run):
     manifest = read_records(run).manifest.as_json()
     settings = validate(Settings, manifest["settings"] | {"recipe": manifest["recipe"]}, "manifest")
     if run == STORED / "v1/modelopt":  # made before the corrections for engines, and so without them
-        assert settings.recipe == load_recipe(str(run.parent / "recipe.yaml")).model_copy(update=UNCORRECTED)
+        then = UNCORRECTED | {"gptq": GptqOptions(damping=0.1, shifts_rows=False)}
+        assert settings.recipe == load_recipe(str(run.parent / "recipe.yaml")).model_copy(update=then)
 
 
 @every_run
@@ -137,7 +138,13 @@ def test_the_same_command_leaves_an_earlier_releases_run_alone_and_says_why(tmp_
 
 def test_the_same_command_reuses_a_stored_run_of_the_current_format(tmp_path, capsys):
     run = shutil.copytree(STORED / "v2/sinq", tmp_path / "run")
-    assert main(["recipe=sinq_4bit", f"model={source_of(run)}", f"out={run}", "eval=none"]) == 0
+    # The recipe's defaults have changed since, so the command gives it the values that it had.
+    then = ["recipe.calibrator=sinq", "recipe.gptq.damping=0.1", "recipe.gptq.shifts_rows=false"]
+    then += [
+        "recipe.power_of_two_scales=true",
+        f'recipe.description="{read_records(run).manifest.recipe["description"]}"',
+    ]
+    assert main(["recipe=sinq_4bit", *then, f"model={source_of(run)}", f"out={run}", "eval=none"]) == 0
     assert "already holds this run" in capsys.readouterr().err
 
 

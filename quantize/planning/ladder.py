@@ -13,7 +13,8 @@ _SELECTION = {"roles", "names", "layers", "part", "required", "optional"}
 def for_hardware(settings: Settings) -> tuple[Settings, tuple[str, ...]]:
     """Return the adapted settings, and a note of each change of scheme or export."""
     recipe, hardware, export = settings.recipe, settings.served_on, settings.export_name
-    if hardware and not hardware.has_deep_gemm and recipe.power_of_two_scales is None:
+    has_tiles = "fp8_block" in (*(rule.scheme for rule in recipe.rules.values()), *recipe.ladder)
+    if hardware and has_tiles and not hardware.has_deep_gemm and recipe.power_of_two_scales is None:
         recipe = recipe.model_copy(update={"power_of_two_scales": False})
         settings = settings.model_copy(update={"recipe": recipe})
     if not (hardware and recipe.has_budget and export_row(export).four_bits):

@@ -76,6 +76,6 @@ def test_zeros_everywhere_give_zeros(scheme, guided):
 
 def test_best_stands_for_a_chain_in_every_scheme_and_goes_alone():
     labels = {name: get_chain("best", get_scheme(name)).label for name in ALL}
-    assert [labels[name] for name in ("nvfp4", "nvfp4_w4a16", "q4_k", "fp8")] == ["smooth+admm", "admm", "admm", "mse"]
+    assert [labels[name] for name in ("nvfp4", "nvfp4_w4a16", "q4_k", "fp8")] == ["smooth+admm", "admm", "admm", "admm"]
     with pytest.raises(ValueError, match="goes alone"):
         get_chain(["awq", "best"], get_scheme("nvfp4"))

@@ -160,7 +160,7 @@ def test_awkward_inputs_leave_it_no_worse_than_mse(calibrator, case):
     ("change", "message"),
     [
         ({"inputs": None}, "needs inputs"),
-        ({"scheme": "fp8"}, "does not support fp8"),
+        ({"scheme": "f16"}, "does not support f16"),
         ({"damping": 0}, "damping must be"),
         ({"follows_source": "false"}, "follows_source must be"),
         ({"inputs": torch.full((4, 32), 1e30)}, "overflow"),

@@ -46,14 +46,14 @@ def test_any_failure_spares_the_rest_and_a_second_sweep_does_only_that(sweep, tm
 
     with monkeypatch.context() as patch:
         patch.setattr(running, "execute", failing)
-        status, out, log = sweep("recipe=mxfp8,nvfp4_w4a16", "seed=0,1", *SCORED)
+        status, out, log = sweep("recipe=mxfp8,nvfp4_w4a16", "recipe.calibrator=max", "seed=0,1", *SCORED)
     failure = "recipe=mxfp8 seed=0 failed: RuntimeError: out of memory"
     assert "recipe=mxfp8 seed=1 failed: SystemExit" in out
     assert status == 1 and failure in out and "Traceback" in log and len(rows(tmp_path)) == 1
     assert failure in (tmp_path / "all/report.html").read_text()
 
     before = stamps(tmp_path)
-    status, out, log = sweep("recipe=mxfp8,nvfp4_w4a16", *SCORED)
+    status, out, log = sweep("recipe=mxfp8,nvfp4_w4a16", "recipe.calibrator=max", *SCORED)
     assert status == 0 and before.items() < stamps(tmp_path).items() and log.count("Scoring: done") == 1
     assert [row["pareto"] for row in rows(tmp_path).values()] == ["True", "True"] and "2 of 2 scored" in out
     assert not list(tmp_path.glob("all/.sweep*"))

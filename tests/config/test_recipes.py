@@ -84,7 +84,7 @@ def test_a_bad_recipe_is_refused_with_its_cause(tmp_path, text, message):
         (["recipe.calibrator=gptq"], "int4, with calibrator changed"),
         (["recipe.rules.linear.bits=8", "export=mlx"], "int4, with export, rules changed"),
         (["recipe.calibrator=gptq", "recipe.description=mine"], "mine"),
-        (["recipe.calibrator=mse", "recipe.serve=[]", "seed=1"], load_recipe("int4").description),
+        (["recipe.calibrator=best", "recipe.serve=[]", "seed=1"], load_recipe("int4").description),
     ],
 )
 def test_a_description_is_not_passed_on_to_a_recipe_that_overrides_change(overrides, description):

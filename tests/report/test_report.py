@@ -67,7 +67,9 @@ def test_every_stored_run_has_a_report(export, tmp_path, undrawn):
 
 
 def test_a_custom_model_with_no_layers_has_both(tmp_path):
-    done = quantize.run("nvfp4_w4a16", nn.Sequential(nn.Linear(32, 32)), out=tmp_path)
+    done = quantize.run(
+        "nvfp4_w4a16", nn.Sequential(nn.Linear(32, 32)), out=tmp_path, overrides=["recipe.calibrator=mse"]
+    )
     assert "A custom model is not scored" in page(tmp_path) and page(tmp_path).count("<img") == 1
     assert "into=model" in (done.checkpoint / "README.md").read_text()
 

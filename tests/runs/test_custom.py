@@ -134,7 +134,8 @@ def test_a_transformers_checkpoint_can_be_a_state_dict_too(model, run):
 def test_weights_too_small_for_a_format_without_a_tensor_scale_are_reported(tmp_path):
     model = SharedNorm()
     model.b.weight.data *= 0.004
-    (warning,) = (w for w in quantize.run("nvfp4_w4a16", model, out=tmp_path).metrics["warnings"] if "Underflow" in w)
+    done = quantize.run("nvfp4_w4a16", model, out=tmp_path, overrides=["recipe.calibrator=mse"])
+    (warning,) = (w for w in done.metrics["warnings"] if "Underflow" in w)
     assert "the weights of b are too small" in warning
 
 

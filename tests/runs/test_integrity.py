@@ -42,7 +42,7 @@ def commands(model, out, tmp_path):
     return [
         ["eval", str(out), "eval.seq_len=16", "eval.fixtures=false"],
         ["compare", str(out), f"out={tmp_path / 'comparison'}"],
-        ["recipe=nvfp4_w4a16", f"model={model('llama')}", f"out={out}", *SMALL, *NO_STATE],
+        ["recipe=nvfp4_w4a16", "recipe.calibrator=mse", f"model={model('llama')}", f"out={out}", *SMALL, *NO_STATE],
     ]
 
 

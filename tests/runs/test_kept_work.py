@@ -100,7 +100,7 @@ def test_what_was_kept_of_a_hub_source_is_fetched_again(hub, stopped, pattern): 
 def test_a_gguf_run_goes_on_from_a_source_that_is_not_kept(served, stopped, run, tmp_path, case):  # noqa: F811
     folder = gguf_models.save(tmp_path / "repository", case, shard_size="500KB")
     served(folder)
-    done = stopped("someone/repository", "keep_source=false", recipe=["gguf_q4_k_m"])[1]()
+    done = stopped("someone/repository", "keep_source=false", recipe=["gguf_q4_k_m", "recipe.calibrator=gptq"])[1]()
     assert done.manifest["resumed_layers"] == 1
     # Only a model from the hub has its name in the header.
     resumed, local = (
@@ -130,7 +130,7 @@ def test_an_infinity_in_a_source_that_is_not_kept_is_refused(hub, run):  # noqa:
 
 
 def test_a_sweeps_damaged_statistics_are_measured_again(model, run, tmp_path, capsys):
-    sweep = ["-m", f"model={model('llama')}", f"out={tmp_path}", *SMALL, *NO_STATE]
+    sweep = ["-m", f"model={model('llama')}", f"out={tmp_path}", "recipe.calibrator=max", *SMALL, *NO_STATE]
     assert main([*sweep, "recipe=nvfp4"]) == 0
     change_a_digit(next(tmp_path.glob(".quantize-shared/statistics-*.json")), "q_proj")
     assert main([*sweep, "recipe=fp8"]) == 0 and "is damaged, so that work is redone" in capsys.readouterr().err

@@ -13,7 +13,7 @@ import torch
 import quantize
 from quantize.engine.ranks import _has_chosen_threads
 from tests import tiny
-from tests.conftest import NO_STATE, SMALL
+from tests.conftest import NO_STATE, SMALL, simply
 from tests.formats import gguf_models
 
 COMMON = (*SMALL, "calib.samples=16", "calib.seq_len=64", "recipe.serve=[]")
@@ -52,7 +52,7 @@ def arguments(model, tmp_path_factory):
     def of(name):
         recipe, family, *more = (EXACT | CLOSE)[name]
         source = wide if "gguf" in name else model(family, num_hidden_layers=2 if name == "shallow" else 4)
-        return [recipe, str(source), *COMMON, *more]
+        return [recipe, str(source), *COMMON, *simply(recipe, *more)]
 
     return of
 

@@ -14,14 +14,14 @@ from quantize.engine.cost.operations import FLOAT32, FORWARD, MOMENTS, ROUGH, co
 from quantize.runs.preparing.memory_fit import peak_bytes
 from quantize.runs.preparing.preparation import prepare
 from quantize.runs.workspace import machine as resources
-from tests.conftest import NO_STATE
+from tests.conftest import NO_STATE, simply
 from tests.counts import Operations
 
 DATA = ("calib.samples=8", "calib.seq_len=256", "recipe.serve=[]", "eval=none", *NO_STATE)
 
 
 def job(source, *overrides):
-    return prepare(run_settings([f"model={source}", "recipe=nvfp4", *DATA, *overrides]))
+    return prepare(run_settings([f"model={source}", "recipe=nvfp4", *DATA, *simply("nvfp4", *overrides)]))
 
 
 def need(source, *overrides):

@@ -10,6 +10,7 @@ import quantize
 from quantize import CheckError, QuantizeError
 from tests import tiny
 
+NO_DATA = ["recipe.calibrator=mse"]
 IDS = torch.arange(12).view(2, 6)
 
 
@@ -44,7 +45,7 @@ def close(loaded, model):
 @pytest.mark.parametrize("tie", ["parameter", "memory"])
 def test_it_is_stored_once_and_tied_again_in_any_module(tmp_path, tie):
     model = Tied(tie)
-    checkpoint = quantize.run("nvfp4_w4a16", model, out=tmp_path).checkpoint
+    checkpoint = quantize.run("nvfp4_w4a16", model, out=tmp_path, overrides=NO_DATA).checkpoint
     packed = {f"first.{leaf}" for leaf in ("qweight", "scales_fp8", "scales_bf16")}
     assert set(tiny.tensors(checkpoint)) == {"source.weight", "gain", "first.bias", "second.bias", *packed}
     assert quantize.verify(checkpoint).ok
@@ -65,14 +66,14 @@ def test_a_quantized_head_leaves_its_table_exact(tmp_path):
 
 
 def test_a_module_that_ties_what_differs_is_refused(tmp_path):
-    checkpoint = quantize.run("nvfp4_w4a16", Tied(None), out=tmp_path).checkpoint
+    checkpoint = quantize.run("nvfp4_w4a16", Tied(None), out=tmp_path, overrides=NO_DATA).checkpoint
     assert not (checkpoint / "tied_weights.json").exists()
     with pytest.raises(QuantizeError, match=r"target.weight is tied to source.weight in the module"):
         quantize.load(checkpoint, into=Tied())
 
 
 def test_a_tie_to_nothing_is_an_error(tmp_path):
-    checkpoint = quantize.run("nvfp4_w4a16", Tied(), out=tmp_path).checkpoint
+    checkpoint = quantize.run("nvfp4_w4a16", Tied(), out=tmp_path, overrides=NO_DATA).checkpoint
     (checkpoint / "tied_weights.json").write_text(json.dumps({"head.weight": ["absent"]}))
     with pytest.raises(CheckError, match=r"tied_weights.json"):
         quantize.load(checkpoint, into=Tied())

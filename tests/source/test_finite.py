@@ -58,7 +58,10 @@ def test_it_is_refused_in_a_source_a_module_and_a_checkpoint(name, tensor, own_m
 def test_an_open_bound_is_copied(own_model, run, tmp_path):
     source = own_model("llama")
     tiny.edit(source, lambda tensors: tensors.update(OPEN))
-    for done in (run("nvfp4_w4a16", source), quantize.run("nvfp4_w4a16", with_buffers(OPEN), out=tmp_path / "out")):
+    of_module = quantize.run(
+        "nvfp4_w4a16", with_buffers(OPEN), out=tmp_path / "out", overrides=["recipe.calibrator=mse"]
+    )
+    for done in (run("nvfp4_w4a16", source), of_module):
         written = tiny.tensors(done.checkpoint)
         assert quantize.verify(done.checkpoint).ok and all(written[name].equal(OPEN[name]) for name in OPEN)
 

@@ -14,6 +14,7 @@ from quantize.source.heads import NOT_SCORED, other_purpose, refuse_next_token_s
 from quantize.source.matrices import family, model_family
 from quantize.source.weights import Weights
 
+_CAUSAL = ("ForCausalLM", "ForConditionalGeneration")
 _SCORED_OTHERWISE = "Embedders and rerankers are scored if sentence-transformers' files give them its usual modules."
 
 
@@ -23,9 +24,10 @@ def require_decoder(source: Weights) -> None:
         return
     name = family(source.config)
     has_vocabulary = any(matrix.role in ("embedding", "lm_head") for matrix in source.matrices.values())
+    says_causal = any(str(kind).endswith(_CAUSAL) for kind in source.config.get("architectures") or ())
     if source.config.get("is_encoder_decoder"):
         what = "an encoder and a decoder"
-    elif has_vocabulary and name in FAMILIES:  # asking transformers would take a second
+    elif has_vocabulary and says_causal and name in FAMILIES:  # asking transformers would take a second
         return
     elif writes_no_text(source.config, has_vocabulary):
         what = "no head that predicts the next token"
