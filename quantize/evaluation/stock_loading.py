@@ -9,7 +9,7 @@ from quantize.records.metrics import InTransformers
 from quantize.source.headers import WEIGHTS_KEY
 
 _KNOWN_TO_IT = ("compressed_tensors", "fp8")
-_IN_LAYERS = ("attention", "mlp", "routed_expert", "shared_expert")
+_IN_LAYERS = ("attention", "linear_attention", "mlp", "routed_expert", "shared_expert")
 
 
 def in_transformers(plan: Plan, checkpoint: Checkpoint) -> InTransformers | None:
@@ -20,8 +20,8 @@ def in_transformers(plan: Plan, checkpoint: Checkpoint) -> InTransformers | None
     if plan.export in _KNOWN_TO_IT and WEIGHTS_KEY not in checkpoint.weights.config:
         return InTransformers(loads=True, instead=[])
     choice = Choice("", SCHEMES["fp8_dynamic"], next(iter(plan.choices.values())).chain)
-    names = (name for name, matrix in source.matrices.items() if matrix.part == "text" and matrix.role in _IN_LAYERS)
-    if misreading(Draft(source, plan.recipe, dict.fromkeys(names, choice), {}, {})):
+    names = [name for name, matrix in source.matrices.items() if matrix.part == "text" and matrix.role in _IN_LAYERS]
+    if not names or misreading(Draft(source, plan.recipe, dict.fromkeys(names, choice), {}, {})):
         return InTransformers(loads=False, instead=[])
     # It loads integer experts only if every one of them fits the groups.
     return InTransformers(loads=False, instead=["fp8_dynamic"] if source.expert_blocks else ["int4", "fp8_dynamic"])

@@ -23,7 +23,9 @@ _SPEND = 0.02  # of the checkpoint's bytes, for one rule, unless a single layer 
 _LEAST_GAIN = 0.02  # of the KL
 # What is left of a 4-bit matrix's loss in 8 bits: E4M3 has a tenth of NVFP4's squared error, and integers next to none.
 _LEFT_IN_FP8 = 0.1
-_REAL_UNDER_A_FIT = 1.0
+# Tracing takes a fit's corrections for errors, and misses that later matrices make up for earlier ones. So only
+# this share of what it blames on a fitted matrix is really gained, on average (`python -m benchmarks.losses`).
+_REAL_UNDER_A_FIT = 0.6
 
 Kind = tuple[str, tuple[str, ...]]  # a role, and the last parts of the names
 

@@ -47,12 +47,17 @@ def test_the_group_at_fault_is_found_and_its_override_gains_what_it_says(tender,
     assert "at best" not in page
 
 
-def test_an_override_for_a_fitted_matrix_keeps_the_fit_and_promises_only_a_bound(tender, run, capsys):
-    _, metrics = run("nvfp4_w4a16", tender, "recipe.calibrator=gptq", *SCORED).records
-    assert all("calibrator:gptq" in remedy.override for remedy in metrics.eval.losses.remedies)
+@pytest.mark.parametrize("calibrator", ["gptq", "best"])
+def test_an_override_for_a_fitted_matrix_keeps_the_fit_and_is_short(tender, run, plan, capsys, calibrator):
+    named = f"recipe.calibrator={calibrator}"
+    _, metrics = run("nvfp4_w4a16", tender, named, *SCORED).records
+    assert metrics.eval.losses.remedies
+    for remedy in metrics.eval.losses.remedies:
+        raised = [c for c in plan("nvfp4_w4a16", tender, named, remedy.override).choices.values() if c.scheme.bits == 8]
+        assert raised and all(choice.chain.last.follows_source for choice in raised)
+        assert len(remedy.override) < 90
     print_losses(metrics.eval)
-    printed = capsys.readouterr().out
-    assert "to at best 0." in printed and "expect a part" in printed
+    assert "falls to about 0." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

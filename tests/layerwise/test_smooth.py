@@ -42,8 +42,8 @@ def test_smoothing_undoes_the_harm_of_loud_channels(own_model, run, recipe, fami
 
 def test_where_two_rules_share_an_input_the_manifest_says_whose_factors_it_got(own_model, run):
     source = with_loud_channels(own_model("deepseek_v3", torch.float32))
-    recipe = "extends: int8\ncalibrator: smooth\nserve: []\nrules: {experts: {roles: [routed_expert], scheme: int8, calibrator: awq}}"
-    modules = run(recipe, source).manifest["modules"]
+    recipe = "extends: int8\nserve: []\nrules: {experts: {roles: [routed_expert], scheme: int8, calibrator: awq}}"
+    modules = run(recipe, source, "recipe.calibrator=smooth").manifest["modules"]
     assert modules["model.layers.1.mlp.shared_experts.up_proj"]["calibrator"] == "smooth"
     assert "whose factors smooth chose" in modules["model.layers.1.mlp.experts.0.up_proj"]["fallback"]
 

@@ -134,7 +134,7 @@ def test_an_architecture_that_transformers_lacks_is_quantized_and_says_what_was_
     tiny.edit_json(source / "config.json", lambda config: config.update(model_type="unheard_of"))
     warnings = " ".join(run(ONLY_MLP, source, state=True).metrics["warnings"])
     assert "strict reload was skipped" in warnings and "No quant_summary.txt" in warnings
-    with pytest.raises(QuantizeError, match="set recipe.calibrator=mse and eval=none"):
+    with pytest.raises(QuantizeError, match=r"set recipe\.calibrator=mse and eval=none"):
         run("fp8", source, "recipe.serve=[]")
 
 

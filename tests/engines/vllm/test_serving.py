@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import quantize
+from quantize.config.files import load_recipe
 from quantize.serving.vllm import is_checked
 from tests import tiny
 from tests.engines.vllm import pictures
@@ -132,7 +133,8 @@ def test_a_shipped_recipe_is_served_as_it_is_scored(gaps, plan, source, name, ex
     folder = source(family, **WIDER.get(name, {}))
     assert not obstacles(plan, name, folder, f"export={export}")
     with mock.patch.dict(GPU, family=GPUS.get(name, GPU["family"])):
-        assert is_equal(gaps(family, name, f"export={export}", folder=folder))
+        as_shipped = f"recipe.calibrator=[{','.join(load_recipe(name).calibrator)}]"
+        assert is_equal(gaps(family, name, f"export={export}", as_shipped, folder=folder))
 
 
 def test_zero_points_are_served_in_linear_attention_only_in_whole_words(gaps, plan, model):
