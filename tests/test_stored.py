@@ -142,7 +142,7 @@ def test_the_same_command_reuses_a_stored_run_of_the_current_format(tmp_path, ca
     then = ["recipe.calibrator=sinq", "recipe.gptq.damping=0.1", "recipe.gptq.shifts_rows=false"]
     then += [
         "recipe.power_of_two_scales=true",
-        f'recipe.description="{read_records(run).manifest.recipe["description"]}"',
+        f'recipe.description="{read_records(run).manifest.recipe.description}"',
     ]
     assert main(["recipe=sinq_4bit", *then, f"model={source_of(run)}", f"out={run}", "eval=none"]) == 0
     assert "already holds this run" in capsys.readouterr().err

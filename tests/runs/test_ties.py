@@ -58,7 +58,7 @@ def test_it_is_stored_once_and_tied_again_in_any_module(tmp_path, tie):
 
 def test_a_quantized_head_leaves_its_table_exact(tmp_path):
     model, rule = Tied(), ["recipe.rules.head={roles:[lm_head],scheme:nvfp4_w4a16}"]
-    checkpoint = quantize.run("nvfp4_w4a16", model, out=tmp_path, overrides=rule).checkpoint
+    checkpoint = quantize.run("nvfp4_w4a16", model, out=tmp_path, overrides=[*rule, *NO_DATA]).checkpoint
     assert {"head.qweight", "source.weight"} <= set(tiny.tensors(checkpoint))
     loaded = quantize.load(checkpoint, into=Tied(seed=1))
     assert loaded.source.weight is loaded.target.weight and torch.equal(loaded.source.weight, model.source.weight)
