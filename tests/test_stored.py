@@ -138,13 +138,8 @@ def test_the_same_command_leaves_an_earlier_releases_run_alone_and_says_why(tmp_
 
 def test_the_same_command_reuses_a_stored_run_of_the_current_format(tmp_path, capsys):
     run = shutil.copytree(STORED / "v2/sinq", tmp_path / "run")
-    # The recipe's defaults have changed since, so the command gives it the values that it had.
-    then = ["recipe.calibrator=sinq", "recipe.gptq.damping=0.1", "recipe.gptq.shifts_rows=false"]
-    then += [
-        "recipe.power_of_two_scales=true",
-        f'recipe.description="{read_records(run).manifest.recipe.description}"',
-    ]
-    assert main(["recipe=sinq_4bit", *then, f"model={source_of(run)}", f"out={run}", "eval=none"]) == 0
+    then = ["recipe=sinq_4bit", "recipe.calibrator=sinq"]  # its calibrator when the run was stored
+    assert main([*then, f"model={source_of(run)}", f"out={run}", "eval=none"]) == 0
     assert "already holds this run" in capsys.readouterr().err
 
 

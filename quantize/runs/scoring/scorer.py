@@ -97,7 +97,7 @@ class Scorer:
         agreement = retrieval.measure(self.source, quantized, start, ranks)
         scores = dict.fromkeys(Scores.model_fields) | {"tokens": retrieval.tokens, "tasks": {}, "positions": []}
         result = {"scored": {}, "scores": scores, "fixtures": {}, "agreement": agreement}
-        warnings = [*self.warnings, *requantizing_warnings(quantized)]
+        warnings = [*self.warnings, *requantizing_warnings(quantized, read_manifest(quantized.files))]
         return Scoring.model_validate(self._asked(images=0) | result | {"warnings": warnings})
 
     def _asked(self, images: int) -> Json:
