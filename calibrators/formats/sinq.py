@@ -91,6 +91,12 @@ class SinqInt(GroupedIntegers):
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
         raise ValueError(f"only calibrator sinq fills {self.label}")
 
+    def plain(self, weight: Tensor, amax: float) -> Tensors:
+        """Round without balancing the rows and columns. A budget estimates a matrix's damage by this."""
+        weight = weight.half().float().contiguous()
+        rows, columns = torch.ones_like(weight[:, :: self.block]), torch.ones_like(weight[:: self.band(weight.shape)])
+        return self.store(self.round(weight, rows, columns), columns)
+
     def has_kernels(self, weight: Tensor) -> bool:
         """Tell whether the kernels can be used. They take only whole vectors of 16."""
         return has_kernels(weight) and self.block % 16 == 0

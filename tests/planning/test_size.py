@@ -15,7 +15,7 @@ RECIPES = [
     pytest.param("gguf_auto", ["shard_size=1kB"], id="gguf in parts", marks=SLOW),
     pytest.param("auto", ["hardware=mi300x"], id="compressed_tensors", marks=SLOW),
     pytest.param("mlx_4bit", ["recipe.ladder=[mxfp8]"], id="mlx", marks=SLOW),
-    pytest.param("fp8_block_plain", ["recipe.ladder=[]"], id="fp8", marks=SLOW),
+    pytest.param("fp8_block_plain", ["recipe.ladder=[]", "recipe.serve=[]"], id="fp8", marks=SLOW),
     pytest.param("sinq_4bit", ["recipe.ladder=[]"], id="sinq", marks=SLOW),
 ]
 

@@ -14,7 +14,7 @@ from quantize.engine.layers.layer import Layer
 from quantize.engine.passes.runner import LayerRunner
 from quantize.formats.staging import StagingWriter
 from tests import tiny
-from tests.conftest import NO_STATE, SMALL
+from tests.conftest import NO_STATE, SMALL, simply
 
 ENOUGH = (*SMALL, "calib.seq_len=64", "recipe.serve=[]")
 
@@ -118,7 +118,7 @@ def flip(path):
 )
 @pytest.mark.slow
 def test_damaged_work_is_redone_and_reported(model, stopped, tmp_path, recipe, file, reused, damage):
-    again = stopped(recipe, model("llama", num_hidden_layers=4), *NO_STATE, layer=3)
+    again = stopped(recipe, model("llama", num_hidden_layers=4), *simply(recipe, *NO_STATE), layer=3)
     damage(next((tmp_path / "out/.quantize-work/kept/layers").glob(file)))
     done, whole = again().manifest, again(out="whole").manifest
     assert done["resumed_layers"] == reused and any("was damaged" in warning for warning in done["warnings"])

@@ -7,7 +7,7 @@ import pytest
 from quantize.config.compose import run_settings
 from quantize.engine.passes.forwards import Forwards
 from quantize.runs.running import execute
-from tests.conftest import NO_STATE, SMALL
+from tests.conftest import NO_STATE, SMALL, simply
 
 
 @pytest.mark.slow
@@ -21,8 +21,9 @@ def test_the_source_is_run_once_wherever_that_gives_the_same(model, tmp_path, mo
     def made(out, *overrides, in_sweep):
         common = [f"model={model('granitemoe')}", *SMALL, *NO_STATE, "eval=quick", "eval.seq_len=16"]
         common += ["eval.losses=false"]  # tracing goes through the source again for each checkpoint
+        common += simply(overrides[0].removeprefix("recipe="), *overrides)
         passes.clear()
-        return execute(run_settings([*common, *overrides, f"out={tmp_path / out}"]), in_sweep=in_sweep)
+        return execute(run_settings([*common, f"out={tmp_path / out}"]), in_sweep=in_sweep)
 
     monkeypatch.setattr(Forwards, "loaded", counted)
     for number, (overrides, source_passes) in enumerate(
