@@ -111,10 +111,12 @@ def test_joblib_runs_a_sweep_in_other_processes(sweep, tmp_path, monkeypatch):
     monkeypatch.setattr("quantize.runs.running.prepare", None)  # no run can succeed in this process
     (tmp_path / "mine.yaml").write_text("extends: mxfp8")
     try:
-        status, _, _ = sweep("recipe=fp8_dynamic,mine.yaml", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
+        status, _, _ = sweep(
+            "recipe=fp8,mine.yaml", "recipe.calibrator=max", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2"
+        )
     finally:
         loky.get_reusable_executor(reuse=True).shutdown()
-    assert status == 0 and sorted(rows(tmp_path)) == ["fp8_dynamic", "mine"]
+    assert status == 0 and sorted(rows(tmp_path)) == ["fp8", "mine"]
     assert len(list(tmp_path.glob("all/*/report.html"))) == 2
 
 

@@ -51,7 +51,8 @@ def test_the_time_is_the_work_over_the_rates(model, monkeypatch, capsys):
     monkeypatch.setattr(
         "quantize.engine.cost.timing.throughput", lambda kind, compute: 1e5 if kind == FORWARD else float("inf")
     )
-    planned, arguments = job(model("llama")), ["plan", f"model={model('llama')}", "recipe=nvfp4", *DATA]
+    arguments = ["plan", f"model={model('llama')}", "recipe=nvfp4", "recipe.calibrator=max", *DATA]
+    planned = job(model("llama"))
     expected = count_operations(planned.plan, planned.settings)["calibrate"][FORWARD] / 1e5
     assert main([*arguments, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["estimates"]["seconds"] == {"calibrate": expected, "write": 0}

@@ -47,6 +47,7 @@ def test_it_cannot_be_shown_without_a_run(model, capsys):
 
 def test_the_plan_says_that_the_built_in_text_falls_short(model, plan):
     def notes(samples):
-        return " ".join(plan("nvfp4", model("llama"), f"calib.samples={samples}", "calib.seq_len=64").warnings)
+        keys = "data=builtin", f"calib.samples={samples}", "calib.seq_len=64"
+        return " ".join(plan("nvfp4", model("llama"), *keys).warnings)
 
     assert "not the 1,048,576" in notes(16384) and "built-in" not in notes(32)
