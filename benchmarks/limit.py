@@ -2,8 +2,8 @@
 
     python -m benchmarks.limit [--only CASE ...] [--layers N] [--beside CHECKOUT] [--folder DIR]
 
-Each run is a process of its own, with the default data and settings. The fitted cases are timed with `eval=none`, and
-scored afterwards. `--layers` cuts their models short, but not the demo's. `--beside` also runs another checkout.
+Each run is a process of its own, on the built-in text. The fitted cases get 8,192 tokens, are timed with `eval=none`, and
+are scored afterwards. `--layers` cuts their models short, but not the demo's. `--beside` also runs another checkout.
 The last case, `llm-compressor`, gives that tool's GPTQ the tokens of `smollm2-gptq`.
 """
 
@@ -20,15 +20,16 @@ from unittest import mock
 
 from benchmarks.common import MODELS, Process, metrics, parser, print_table, python, timed
 
+FITTED = ("calib.samples=32", "eval=none")
 CASES = {
     "demo": ("granite", "recipe=nvfp4_moe"),
     "demo-mse": ("granite", "recipe=nvfp4_moe", "recipe.calibrator=mse"),
     **{
-        f"{model}-{calibrator}": (model, f"recipe={recipe}", f"recipe.calibrator={calibrator}", "eval=none")
+        f"{model}-{calibrator}": (model, f"recipe={recipe}", f"recipe.calibrator={calibrator}", *FITTED)
         for model, recipe in (("granite", "nvfp4_moe"), ("smollm2-1.7b", "nvfp4"))
         for calibrator in ("gptq", "best")
     },
-    "smollm2-gptq": ("smollm2", "recipe=nvfp4_w4a16", "recipe.calibrator=gptq", "eval=none"),
+    "smollm2-gptq": ("smollm2", "recipe=nvfp4_w4a16", "recipe.calibrator=gptq", *FITTED),
 }
 PEER = "llm-compressor"
 HERE = Path(__file__).resolve().parents[1]

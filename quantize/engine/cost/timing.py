@@ -18,6 +18,8 @@ from quantize.engine.cost.operations import ATTENTION, FLOAT32, FORWARD, MOMENTS
 _SIDE = {"cpu": 768, "cuda": 4096}  # of the matrices that are timed
 _HEAD_TOKENS, _HEAD_SIZE = 256, 64
 _ENOUGH = 0.05  # seconds
+# The share of a timed rate that a whole run keeps up. What is timed stays in a CPU's cache, and has no small calls.
+_SUSTAINED = {"cpu": 0.55, "cuda": 1.0}
 
 
 def estimate_seconds(stages: Mapping[str, Counts], compute: Compute, ranks: int = 1) -> dict[str, float]:
@@ -27,10 +29,14 @@ def estimate_seconds(stages: Mapping[str, Counts], compute: Compute, ranks: int 
     }
 
 
+def throughput(kind: Kind, compute: Compute) -> float:
+    """Estimate how many of the kind's units a run on this device does in a second."""
+    return _SUSTAINED[compute.device.type] * _peak(kind, compute)
+
+
 @cache
 @products_of()
-def throughput(kind: Kind, compute: Compute) -> float:
-    """Measure how many of the kind's units this device does in a second."""
+def _peak(kind: Kind, compute: Compute) -> float:
     side = _SIDE[compute.device.type]
     weight = torch.randn(side, side, generator=torch.Generator().manual_seed(0)).to(compute.device)
     stored, timed = weight.bfloat16(), partial(_seconds, compute.device)
@@ -57,9 +63,9 @@ def throughput(kind: Kind, compute: Compute) -> float:
     seconds = timed(lambda: pick(stored, scheme, calibrator, None, _moments(weight) if calibrator.needs_data else None))
     # Products grow faster than the weights, so they are counted apart.
     products = calibrator.solve_operations(side, side) + calibrator.factor_operations(side)
-    products /= throughput(FLOAT32, compute)
+    products /= _peak(FLOAT32, compute)
     if rough := calibrator.rough_operations(side, side):
-        products += rough / throughput(ROUGH, compute)
+        products += rough / _peak(ROUGH, compute)
     return side**2 / max(seconds - products, seconds / 4)
 
 

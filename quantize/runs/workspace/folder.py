@@ -75,6 +75,8 @@ class RunFolder:
             raise QuantizeError(f"Another run is writing to {self.path}. Wait for it, or choose another out.") from None
         with lock, logging_to(self.path):
             self.check(overwrite)  # another run may have finished in between
+            if self.has_same_settings:
+                (self.path / f"{METRICS}.partial").unlink(missing_ok=True)  # left by a kill
             yield
 
     @property
