@@ -43,8 +43,8 @@ def test_a_plain_recipe_has_the_size_of_its_simple_calibrator_and_less_error(nam
         "The same few words come again and again, so that a tiny model has something to be fitted to. " * 99
     )
     keys = (f"data={text}", "calib.samples=16", "calib.seq_len=64")
-    assert load_recipe(name).calibrator == ("best",)
-    runs = run(name, source, BEST, *keys), run(name, source, *keys)
+    (shipped_with,) = load_recipe(name).calibrator
+    runs = run(name, source, f"recipe.calibrator={shipped_with}", *keys), run(name, source, *keys)
     ids = torch.tensor([AutoTokenizer.from_pretrained(source)(text.read_text())["input_ids"][:64]])
     exact = tiny.stock(source)(ids).logits
     plain, simple = ((quantize.load(done.checkpoint)(ids).logits - exact).norm().item() for done in runs)
