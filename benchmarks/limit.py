@@ -2,8 +2,9 @@
 
     python -m benchmarks.limit [--only CASE ...] [--layers N] [--beside CHECKOUT] [--folder DIR]
 
-Each run is a process of its own, on the built-in text. The fitted cases get 8,192 tokens, are timed with `eval=none`, and
-are scored afterwards. `--layers` cuts their models short, but not the demo's. `--beside` also runs another checkout.
+Each run is a process of its own, on the built-in text. The fitted cases get 8,192 tokens, are timed with `eval=none`,
+and are scored afterwards. `--layers` cuts their models short, but not the demo's. `--beside` also runs another
+checkout.
 The last case, `llm-compressor`, gives that tool's GPTQ the tokens of `smollm2-gptq`.
 """
 
