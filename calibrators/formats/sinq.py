@@ -94,8 +94,12 @@ class SinqInt(GroupedIntegers):
     def plain(self, weight: Tensor, amax: float) -> Tensors:
         """Round without balancing the rows and columns. A budget estimates a matrix's damage by this."""
         weight = weight.half().float().contiguous()
-        rows, columns = torch.ones_like(weight[:, :: self.block]), torch.ones_like(weight[:: self.band(weight.shape)])
+        rows, columns = self.unit_factors(weight)
         return self.store(self.round(weight, rows, columns), columns)
+
+    def unit_factors(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the group and column factors that leave a weight as it is."""
+        return torch.ones_like(weight[:, :: self.block]), torch.ones_like(weight[:: self.band(weight.shape)])
 
     def has_kernels(self, weight: Tensor) -> bool:
         """Tell whether the kernels can be used. They take only whole vectors of 16."""

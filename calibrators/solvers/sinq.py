@@ -60,8 +60,7 @@ class Sinq(Calibrator):
             )
         weight = weight.half().float().contiguous()
         if _is_heavy_tailed(weight, layout):
-            rows = torch.ones_like(weight[:, :: layout.block])
-            columns = torch.ones_like(weight[:: layout.band(weight.shape)])
+            rows, columns = layout.unit_factors(weight)
             if not layout.has_kernels(weight):
                 weight = _there_and_back(weight, layout)
         else:

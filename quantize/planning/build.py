@@ -153,10 +153,11 @@ def _without_needless_fits(draft: Draft) -> Draft:
     @cache
     def plain(choice: Choice) -> Choice:
         chain = get_chain(without_data(choice.scheme), choice.scheme, draft.recipe.calibrator_options())
-        return replace(choice, chain=chain) if choice.is_best else choice
+        return replace(choice, chain=chain)
 
     groups = (group for group in draft.groups.values() if group[0].part == "mtp" or draft.may_keep_codes(group))
-    changed = {matrix.name: plain(draft.choices[matrix.name]) for group in groups for matrix in group}
+    names = (matrix.name for group in groups for matrix in group)
+    changed = {name: plain(draft.choices[name]) for name in names if draft.choices[name].is_best}
     return replace(draft, choices={**draft.choices, **changed}) if changed else draft
 
 

@@ -115,8 +115,9 @@ def _remedy(plan: Plan, limits: Limits, units: list[Unit], blame: Mapping[str, f
         storages += [storage | named for storage in export_row(plan.export).remedies]
     if not last.follows_source:
         storages.append({"scheme": "none"})
+    selection = _selection(plan, units)
     for storage in storages:
-        rule = _selection(plan, units) | storage
+        rule = selection | storage
         recipe = plan.recipe.model_copy(update={"rules": plan.recipe.rules | {name: Rule.model_validate(rule)}})
         try:
             raised = make_plan(recipe, plan.source, limits, tp)
