@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, models
 from quantize import heap
 from quantize.errors import QuantizeError, brief
 from quantize.jsonfile import Json, read_json
-from quantize.tokens import probes, sentencepiece_model
+from quantize.tokens import probes, sentencepiece_model, tiktoken_model
 
 FILE, SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _PLAIN_CLASS = "PreTrainedTokenizerFast"  # takes tokenizer.json as it is, in transformers 4 and 5
@@ -123,9 +123,10 @@ def _stock_and_corrections(folder: Path, trust_remote_code: bool) -> tuple[Any, 
         if not unlisted and _splits_alike(stock.backend_tokenizer, original):
             return stock, {}
         return stock, {SETTINGS: _corrected_settings(settings | unlisted, original, stock.special_tokens_map)}
-    if has_own_code(settings):
+    ranked = tiktoken_model.convert(folder)
+    if has_own_code(settings) and not ranked:
         load_stock(folder)  # refuses if transformers has no class to stand in for that code
-    if not (converted := _converted(folder, settings)):
+    if not (converted := (ranked, {}) if ranked else _converted(folder, settings)):
         return load_stock(folder, trust_remote_code), {}
     original, special = converted
     settings = settings | _unlisted_ids(folder, settings, original)

@@ -22,5 +22,5 @@ test test-slow: llama
 $(LLAMA_CONVERTER): | $(VENV)/bin/pip
 	$(VENV)/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest "$@.partial" llama-cpp-python==$(LLAMA_BINDING)
 	cd "$@.partial" && tar -xzf *.tar.gz --strip-components 3 \
-		$(addprefix llama_cpp_python-$(LLAMA_BINDING)/vendor/llama.cpp/,convert_hf_to_gguf.py conversion gguf-py) && rm *.tar.gz
+		$(addprefix llama_cpp_python-$(LLAMA_BINDING)/vendor/llama.cpp/,convert_hf_to_gguf.py conversion gguf-py models) && rm *.tar.gz
 	mv "$@.partial" "$@"

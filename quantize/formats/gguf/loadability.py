@@ -10,6 +10,7 @@ from quantize.formats.description import Shape
 from quantize.formats.gguf import rotary
 from quantize.formats.gguf.families import EMBEDDINGS, GRAPHS, HEAD
 from quantize.formats.gguf.keys import own_keys, with_defaults
+from quantize.formats.gguf.stored_vocabulary import GEMMA_4, PHI_3_NAME, PHI_3_TOKENS
 from quantize.jsonfile import Json
 from quantize.module_names import condense
 
@@ -38,10 +39,12 @@ def vocabulary_faults(metadata: Json, types: Mapping[str, str]) -> Iterator[str]
         yield from malformed
         return
     tokens: list[str] = given["tokens"]
-    if given["model"] not in ("gpt2", "llama"):
-        yield f"its tokenizer is {brief(given['model'], 40)!r}, where these families have gpt2 or llama"
-    if given["model"] == "gpt2" and "merges" not in given and given.get("pre") != _WITHOUT_MERGES:
+    if given["model"] not in ("gpt2", "llama", GEMMA_4):
+        yield f"its tokenizer is {brief(given['model'], 40)!r}, where these families have gpt2, llama or {GEMMA_4}"
+    if given["model"] in ("gpt2", GEMMA_4) and "merges" not in given and given.get("pre") != _WITHOUT_MERGES:
         yield "its tokenizer has no merges"
+    if PHI_3_NAME.search(str(metadata.get("general.name"))) and (absent := PHI_3_TOKENS.difference(tokens)):
+        yield f"its general.name makes it a Phi-3, and its tokenizer lacks {some(sorted(absent))}"
     for key in ("token_type", "scores"):
         if len(given.get(key, tokens)) < len(tokens):
             yield f"it has {len(tokens):,} tokens, and {_PREFIX}{key} has {len(given[key]):,} entries"

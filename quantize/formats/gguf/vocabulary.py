@@ -7,10 +7,20 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from gguf import GGUFValue, GGUFWriter, Keys, TokenType
+from tokenizers import Tokenizer
 
 from quantize.errors import some
 from quantize.formats.gguf.splitting import name_of_splitter, splitter_named
-from quantize.formats.gguf.stored_vocabulary import known_by_text, stop_ids_in, stop_keys, stored_tokens
+from quantize.formats.gguf.stored_vocabulary import (
+    GEMMA_4,
+    PHI_3_NAME,
+    PHI_3_TOKENS,
+    PHI_3_UNSTRIPPED,
+    known_by_text,
+    stop_ids_in,
+    stop_keys,
+    stored_tokens,
+)
 from quantize.jsonfile import Json
 from quantize.source.files import Files
 from quantize.source.matrices import text_config
@@ -21,10 +31,22 @@ from quantize.tokens.rendering import render
 from quantize.tokens.sentencepiece_model import SPACE_MARK
 
 _KEY = Keys.Tokenizer
+_SUPPRESSED = "tokenizer.ggml.suppress_tokens"  # never sampled, in builds after 9222
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _IDLE_MERGE = "\u2400 \u2400"  # llama.cpp needs one merge at least, and no byte is spelled with this sign
-# llama.cpp takes a model with such a name for one whose added tokens swallow the space after them.
-_PHI_3 = re.compile(r"(phi)-?(3)", re.IGNORECASE)
+_GEMMA_4_TURN = "<|turn>"  # no other vocabulary has this token
+# llama.cpp finds Gemma 4's thoughts and tool calls by these tokens, so they must show in the text of an answer.
+_GEMMA_4_SHOWN = {
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    '<|"|>',
+}
+# A chat format that is code, as DeepSeek's from V3.2 on, or that a library holds, as Mistral's.
+_OTHER_CHAT_FORMAT = re.compile(r"encoding/encoding_\w+\.py|tekken\.json")
 _CHAT = [{"role": role, "content": probes.SENTENCE} for role in ("user", "assistant", "user")]
 _KINDS_OF_TEXT = {
     probes.WORDS: "words with capitals, digits or other scripts",
@@ -61,6 +83,8 @@ class Vocabulary:
         self._is_named_by_user = bool(pre_tokenizer)
         self.pre_tokenizer = pre_tokenizer or ("default" if self.is_sentencepiece else name_of_splitter(self._backend))
         self._added = self._backend.get_added_tokens_decoder()
+        self._is_gemma_4 = self.is_sentencepiece and self._backend.token_to_id(_GEMMA_4_TURN) is not None
+        self._has_other_chat_format = any(map(_OTHER_CHAT_FORMAT.fullmatch, files.sizes))
         self._unknown = {self._model["unk_token"], self._tokenizer.unk_token}
         self._stop_ids = [index for index in self._source.stop_ids if index < rows]
         self._tokens, self._kinds = self._table()
@@ -88,10 +112,17 @@ class Vocabulary:
             yield "llama.cpp does not run the tokenizer's own code: its tokens are those of the vocabulary's file."
         if stored := self._stored:
             yield from _differences(self._source, stored)
+            if words := _merged_otherwise(self._backend, stored.tokenizer.backend_tokenizer):
+                yield f"llama.cpp gives other tokens than the source for up to {len(words):,} words: {some(words)}."
         else:
             yield f"Whether llama.cpp's {self.pre_tokenizer} gives the source's tokens was not checked."
-        if (splitter := splitter_named(self.pre_tokenizer)) and splitter.splits_at_marks:
-            yield f"llama.cpp's {self.pre_tokenizer} splits words at combining marks, as in Hindi; the source does not."
+        if (splitter := splitter_named(self.pre_tokenizer)) and splitter.departure:
+            yield f"Unlike the source, llama.cpp's {self.pre_tokenizer} {splitter.departure}."
+        if self._has_other_chat_format and not self._source.templates:
+            yield (
+                "The source has its chat format only as code, so the file has no chat template, and llama.cpp will "
+                "use ChatML. Put a chat_template.jinja in the source's folder, or give it --chat-template-file."
+            )
         stops = stop_ids_in(self._values, self._tokens)
         if missed := [f"{self._tokens[index]} ({index})" for index in self._stop_ids if index not in stops]:
             yield (
@@ -106,12 +137,12 @@ class Vocabulary:
         """The file's keys for the tokenizer. The tokens are padded or cut to the embedding table's rows."""
         writer, tokens = GGUFWriter(None, "unset"), self._tokens
         writer.kv_data[0].clear()
-        writer.add_tokenizer_model("llama" if self.is_sentencepiece else "gpt2")
+        writer.add_tokenizer_model(GEMMA_4 if self._is_gemma_4 else "llama" if self.is_sentencepiece else "gpt2")
         writer.add_tokenizer_pre(self.pre_tokenizer)
         writer.add_token_list(tokens)
         writer.add_token_types(self._kinds)
         merges = self._model["merges"]
-        if self.is_sentencepiece:  # llama.cpp merges the pair whose token scores highest
+        if self.is_sentencepiece and not self._is_gemma_4:  # llama.cpp merges the pair whose token scores highest
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
             writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
             writer.add_add_space_prefix(self._tokenizer.tokenize("a")[0].startswith(SPACE_MARK))
@@ -123,14 +154,25 @@ class Vocabulary:
         before, after = self._source.frame
         # transformers 5 ignores this setting beside a tokenizer.json, but such models were trained with BOS.
         asks_for_bos = read_settings(self._folder).get("add_bos_token") is True
+        asks_for_bos |= self._is_gemma_4 or (self._folder / "tekken.json").is_file()  # Mistral's library adds it
         writer.add_add_bos_token(_KEY.BOS_ID in ids and (bool(before) or asks_for_bos))
         writer.add_add_eos_token(after == (ids.get(_KEY.EOS_ID),))
+        suppressed = read_settings(self._folder, "generation_config.json").get("suppress_tokens")
+        if isinstance(suppressed, list):
+            writer.add_array(_SUPPRESSED, [i for i in suppressed if type(i) is int and 0 <= i < self._rows])
         self._add_templates(writer, {"bos_token": ids.get(_KEY.BOS_ID), "eos_token": ids.get(_KEY.EOS_ID)})
         return writer.kv_data[0]
 
     def harmless_name(self, name: str) -> str:
-        """Return the model's name, spelled so that it does not change how llama.cpp tokenizes."""
-        return name if any(token.rstrip for token in self._added.values()) else _PHI_3.sub(r"\1 \2", name)
+        """Return the model's name, spelled so that llama.cpp strips spaces as Phi-3 does only if the source does."""
+        if not self._strips_as_phi_3:
+            return PHI_3_NAME.sub(r"\1 \2", name)
+        return name if PHI_3_NAME.search(name) else f"{name} (Phi-3)"
+
+    @cached_property
+    def _strips_as_phi_3(self) -> bool:
+        strips = [token.rstrip for token in self._added.values() if token.content not in PHI_3_UNSTRIPPED]
+        return 2 * sum(strips) > len(strips) and PHI_3_TOKENS.issubset(self._tokens)
 
     def _table(self) -> tuple[list[str], list[TokenType]]:
         """Return each row's text and type. llama.cpp aborts at a text that occurs twice, so none does."""
@@ -153,7 +195,7 @@ class Vocabulary:
             return token, TokenType.BYTE
         if not added:
             return token, TokenType.NORMAL
-        if added.special:
+        if added.special and not (self._is_gemma_4 and token in _GEMMA_4_SHOWN):
             return token, TokenType.CONTROL
         if not (self.is_sentencepiece and SPACE_MARK in token):
             return token, TokenType.USER_DEFINED
@@ -204,7 +246,7 @@ class Vocabulary:
     @cached_property
     def _stored(self) -> ModelTokens | None:
         """What llama.cpp will make of the keys, if that is known."""
-        return stored_tokens(self._values)
+        return stored_tokens(self._values | {Keys.General.NAME: self.harmless_name("")})
 
 
 def _chat_ids(tokens: ModelTokens, has_tools: bool = False) -> list[int]:
@@ -223,6 +265,18 @@ def _differences(source: ModelTokens, stored: ModelTokens) -> Iterator[str]:
     added, names = source.tokenizer.get_added_vocab(), stored.tokenizer.get_vocab()
     if ordinary := [name for name in known_by_text(names) if name not in added and names[name] not in source.stop_ids]:
         yield f"llama.cpp takes {some(sorted(ordinary))} for a stop token, though to the source it is ordinary text."
+
+
+def _merged_otherwise(source: Tokenizer, stored: Tokenizer) -> list[str]:
+    """Return the tokens that one of the two takes whole, and that the other's merges do not reach."""
+    if source.model.ignore_merges == stored.model.ignore_merges:
+        return []
+    merging = stored.model if source.model.ignore_merges else source.model
+    tokens = source.get_vocab(with_added_tokens=False)
+    added = {token.content for token in source.get_added_tokens_decoder().values()}
+    unreached = (index for token, index in tokens.items() if token not in added and len(merging.tokenize(token)) > 1)
+    words = (source.decode([index]) for index in sorted(unreached))
+    return [repr(word) for word in words if len(source.pre_tokenizer.pre_tokenize_str(word)) == 1]
 
 
 def _around_added_tokens(source: ModelTokens, stored: ModelTokens) -> Iterator[str]:
