@@ -39,6 +39,9 @@ _KEYS = {
     "eval.seq_len": "the tokens in each (default: 128)",
     "eval.tokens": "which tokens count: all, assistant, or auto (the assistant's, in your own conversations)",
     "eval.fixtures": "whether to run the eight test prompts (default: true)",
+    "eval.long_answers": "whether both models write long answers, to count those that loop or never end: true, false, "
+    "or auto (under 3.5 bits a weight)",
+    "eval.long_tokens": "the most tokens in each of those (default: 384)",
     "eval.losses": "whether to find which matrices cause the KL, and suggest overrides (default: true)",
     "eval.prompts": "a file of your own prompts, for both models to answer",
     "eval.new_tokens": "the most tokens in each of those answers (default: 64)",
@@ -60,7 +63,8 @@ _KEYS = {
 _SOURCE = {"model": "the source, as a hub id or a folder (default: the one that the checkpoint's manifest records)"}
 _MODEL_KEYS = ("model", "revision", "base_model", "trust_remote_code")
 _TEXT_KEYS = ("eval", "eval.data", "eval.samples", "eval.seq_len", "eval.tokens")
-_ANSWER_KEYS = ("eval.fixtures", "eval.losses", "eval.prompts", "eval.new_tokens", "eval.tasks", "eval.limit")
+_ANSWER_KEYS: tuple[str, ...] = ("eval.fixtures", "eval.long_answers", "eval.long_tokens", "eval.losses")
+_ANSWER_KEYS += ("eval.prompts", "eval.new_tokens", "eval.tasks", "eval.limit")
 
 
 @dataclass(frozen=True)

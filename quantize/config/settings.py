@@ -28,6 +28,8 @@ class EvalSettings(Schema):
     seq_len: Annotated[int, Field(ge=2)] = 128
     tokens: Literal["auto", "assistant", "all"] = "auto"  # auto: the assistant's, in the user's own conversations
     fixtures: bool = True
+    long_answers: bool | Literal["auto"] = "auto"  # auto: with the fixtures, if the checkpoint has few bits
+    long_tokens: Annotated[int, Field(ge=64)] = 384  # the most in one of those; a loop needs room to show
     losses: bool = True  # trace the KL to its groups
     prompts: str | None = None  # a file of the user's own
     new_tokens: PositiveInt = 64  # the most in an answer to one of those
@@ -44,6 +46,8 @@ class EvalSettings(Schema):
     def _nothing_is_ignored(self) -> Self:
         if not self.enabled and (self.prompts or self.tasks):
             raise ValueError("eval=none would skip eval.prompts and eval.tasks. Use eval=quick")
+        if not self.enabled and self.long_answers is True:
+            raise ValueError("eval=none would skip eval.long_answers. Use eval=quick")
         if self.limit and not self.tasks:
             raise ValueError("eval.limit applies to eval.tasks. For the scoring text, set eval.samples")
         return self

@@ -64,8 +64,12 @@ class TextGenerator:
         advance: Callable[[float], None],
         step: Steps | None = None,
         choose: Callable[[torch.Tensor], int] = _likeliest,
+        gives_up: Callable[[Sequence[int]], bool] = lambda tokens: False,
     ) -> list[Answer]:
-        """Answer the prompts as one batch, which an answer leaves when it ends. `step` stands in for the model."""
+        """Answer the prompts as one batch, which an answer leaves when it ends or `gives_up` is true of its tokens.
+
+        `step` stands in for the model.
+        """
         step, started, rows = step or Decoder(self._model), time.monotonic(), list(prompts)
         answers = [Answer() for _ in prompts]
         going = list(answers)
@@ -76,7 +80,7 @@ class TextGenerator:
                 answer.finite_steps += bool(logits.isfinite().all())
                 answer.seconds = round(time.monotonic() - started, 2)
                 answer.has_ended = token in self._stops
-            places = [place for place, answer in enumerate(going) if not answer.has_ended]
+            places = [place for place, answer in enumerate(going) if not (answer.has_ended or gives_up(answer.tokens))]
             if 0 < len(places) < len(going):
                 step.keep(places)
             going = [going[place] for place in places]

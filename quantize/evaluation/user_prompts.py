@@ -9,6 +9,7 @@ from quantize.data import Encoder
 from quantize.data.prompts import Prompt
 from quantize.evaluation.fixture_prompts import UNPRINTABLE
 from quantize.evaluation.generation import Answer, TextGenerator
+from quantize.evaluation.loops import LoopFinder
 from quantize.jsonfile import Json
 from quantize.progress import progress
 from quantize.source.weights import Weights
@@ -33,7 +34,7 @@ def answer_prompts(
     ]
     if source is None:
         return [entry | dict.fromkeys(("source", "parting", "implausibility", "verdict")) for entry in entries]
-    model = load(source)
+    model, loops = load(source), LoopFinder(encoder.spelling)
     theirs = _answers("Answering with the source", model, prompts, max_tokens)
     for entry, prompt, answer, original in zip(entries, prompts, ours, theirs, strict=True):
         is_same = answer.tokens == original.tokens
@@ -43,7 +44,8 @@ def answer_prompts(
         entry["source"] = _described(original, encoder)
         entry["parting"] = None if is_same else _first_difference(answer, original, judged, encoder)
         entry["implausibility"] = gap if math.isfinite(gap) else None
-        entry["verdict"] = _verdict(entry, is_sound)
+        only_ours_loops = not answer.has_ended and loops(answer.tokens) and not loops(original.tokens)
+        entry["verdict"] = "loops" if is_sound and only_ours_loops else _verdict(entry, is_sound)
     return entries
 
 

@@ -1,8 +1,9 @@
 """metrics.json: a run's sizes, times, serving verdicts, warnings and scores."""
 
+from collections import Counter
 from functools import reduce
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import PositiveInt
 
@@ -82,6 +83,31 @@ class Losses(Section):
     remedies: list[Remedy]
 
 
+class LongAnswer(Section):
+    content: str
+    tokens: int
+    ending: Literal["ends", "loops", "never_ends"]
+
+
+class LongAnswerPair(Section):
+    prompt: str
+    source: LongAnswer
+    checkpoint: LongAnswer
+
+
+class LongAnswers(Section):
+    """Both models' greedy answers to the built-in prompts. One that loops or never ends is lost."""
+
+    max_tokens: int
+    answers: list[LongAnswerPair]
+
+    def endings(self, whose: Literal["source", "checkpoint"]) -> Counter[str]:
+        return Counter(getattr(pair, whose).ending for pair in self.answers)
+
+    def lost(self, whose: Literal["source", "checkpoint"]) -> int:
+        return len(self.answers) - self.endings(whose)["ends"]
+
+
 class ScoringData(Section):
     sha256: str
 
@@ -101,6 +127,7 @@ class Scoring(Section):
     fixtures: dict[str, str]  # each one's verdict
     warnings: list[str]
     losses: Losses | None = None
+    long_answers: LongAnswers | None = None
     prompts: list[Json] | None = None
     task_scores: Json | None = None
     max_kl: KlLimit | None = None
@@ -138,7 +165,8 @@ class Scoring(Section):
 
     def with_answers_of(self, earlier: "Scoring") -> Self:
         """Return this result with an earlier one's answers to whichever prompts it did not run."""
-        return self.replace(fixtures=self.fixtures or earlier.fixtures, prompts=self.prompts or earlier.prompts)
+        kinds = ("fixtures", "long_answers", "prompts")
+        return self.replace(**{kind: getattr(self, kind) or getattr(earlier, kind) for kind in kinds})
 
     def has_same_tokens(self, other: "Scoring") -> bool:
         return (self.data.sha256, self.scores.tokens) == (other.data.sha256, other.scores.tokens)

@@ -47,8 +47,8 @@ _USUAL_SOURCE_FILE = re.compile(r"(adapter_)?(config\.json|model(-\d+-of-\d+)?\.
 _CHANGED_RECIPE = re.compile(r"(\w+), with ([\w, ]+) changed")
 # How those notes of a scoring begin that hold only figures and the names of modules.
 _PUBLIC_SCORE_NOTES = re.compile(
-    r"\d+% of the scoring text|The scores are not finite|The (test prompts|fixtures) were skipped|The parts of "
-    r"|The block-FP8 scales"
+    r"\d+% of the scoring text|The scores are not finite|The (test prompts|fixtures|long answers) were skipped"
+    r"|The parts of |The block-FP8 scales"
 )
 _PATH_IN_TEXT = re.compile(r"""(^|[\s'"`(\[=])(~?/|[A-Za-z]:\\)[^\s/]""")
 

@@ -5,13 +5,14 @@ from collections import Counter
 
 from quantize.jsonfile import Json
 from quantize.records.metrics import Scoring
+from quantize.report import long_answers
 from quantize.report.facts import KL_COLUMNS, decimals, verdict_words
 from quantize.report.terminal import figure, one_line, quoted_lines, say, table
 
 POSITION_HEADER = ("position (tokens)", "tokens scored", *KL_COLUMNS)
 TASK_HEADER = ("task", "metric", "items", "source", "checkpoint", "checkpoint minus source", "95% interval")
 _LONG_CONTEXT = 256
-_WORTH_A_LOOK = ("regression", "implausible")
+_WORTH_A_LOOK = ("regression", "implausible", "loops")
 _MOST_SHOWN = 5
 
 
@@ -67,6 +68,8 @@ def print_evidence(scoring: Scoring) -> None:
     if rows := task_rows(scoring):
         say("")
         table(TASK_HEADER, rows, left=2)
+    if scoring.long_answers:
+        long_answers.print_example(scoring.long_answers)
     if entries := scoring.prompts:
         say("", f"Prompts   {prompt_tally(entries)}")
         for entry in [entry for entry in entries if entry["verdict"] in _WORTH_A_LOOK][:_MOST_SHOWN]:
@@ -80,6 +83,8 @@ def print_answers(entry: Json) -> None:
         say("", one_line(_where_they_part(entry)))
     if entry["verdict"] == "implausible":
         say("The source finds the checkpoint's answer implausible.")
+    if entry["verdict"] == "loops":
+        say("The checkpoint's answer is caught in a loop.")
 
 
 def _answers(entry: Json) -> list[str]:

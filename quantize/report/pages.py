@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from quantize.errors import QuantizeError
-from quantize.report import evidence, facts, losses, serving, verdict
+from quantize.report import evidence, facts, long_answers, losses, serving, verdict
 from quantize.report.terminal import figure, plain, size
 
 REPORT = "report.html"
@@ -55,6 +55,7 @@ def _templates() -> jinja2.Environment:
     environment.globals |= {
         "evidence": evidence,
         "facts": facts,
+        "long_answers": long_answers,
         "losses": losses,
         "serving": serving,
         "verdict": verdict,

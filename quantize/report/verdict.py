@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from quantize.planning.advice import measured
 from quantize.records.metrics import Scoring
-from quantize.report import agreement, facts
+from quantize.report import agreement, facts, long_answers
 from quantize.report.terminal import counted, figure
 
 
@@ -27,7 +27,9 @@ GRADES = (
 # Where each grade ends. These are a judgement: 8-bit formats measure under the first, and good 4-bit ones the second.
 _KL_LIMITS = (0.03, 0.1, 0.3)
 _BROKEN_SHARE = 1 / 8  # of a set of prompts. Each such share that the checkpoint breaks rules out one more grade.
-_BROKEN = ("regression", "implausible")
+_BROKEN = ("regression", "implausible", "loops")
+# Where each grade ends, in the share of the long answers that the checkpoint loses beyond those that its source loses.
+_LOST_LIMITS = (2 / 24, 3 / 24, 5 / 24)
 _FEW_TOKENS = 1000
 _OWN = "prompts of yours"
 
@@ -44,10 +46,11 @@ OURS = "this checkpoint"
 
 
 def grade(scoring: Scoring) -> Grade | None:
-    """Return the worse of the grades that the KL and the prompts allow. A scoring that failed has none."""
+    """Return the worst of the grades that the KL and the answers allow. A scoring that failed has none."""
     if scoring.failure or scoring.scores.kl is None:
         return None
-    return GRADES[max(bisect_right(_KL_LIMITS, scoring.scores.kl), *map(_rank, _prompt_sets(scoring).values()))]
+    by_prompts = map(_rank, _prompt_sets(scoring).values())
+    return GRADES[max(bisect_right(_KL_LIMITS, scoring.scores.kl), _rank_by_loops(scoring), *by_prompts)]
 
 
 def headline(scoring: Scoring) -> str:
@@ -56,6 +59,8 @@ def headline(scoring: Scoring) -> str:
         return agreement.headline(scoring.agreement)
     if (given := grade(scoring)) is None:
         return str(scoring.failure)
+    if scoring.long_answers and (rank := _rank_by_loops(scoring)) and GRADES[rank] == given:
+        return f"{given.word}: {long_answers.reason(scoring.long_answers)}."
     deciding = [
         f"{_broken(verdicts)} of {len(verdicts)} {name}"
         for name, verdicts in _prompt_sets(scoring).items()
@@ -85,6 +90,8 @@ def grounds(scoring: Scoring) -> list[str]:
         return [*agreement.grounds(scoring.agreement), *lines]
     tally = f"Test prompts: {facts.fixture_tally(scoring.fixtures)}."
     lines.append(tally if scoring.fixtures else "The test prompts were not run.")
+    if scoring.long_answers:
+        lines += long_answers.grounds(scoring.long_answers)
     if own := _prompt_sets(scoring)[_OWN]:
         lines.append(f"Your own prompts: {_broken(own)} of {len(own)} answered clearly worse than by the source.")
     return lines
@@ -104,6 +111,13 @@ def scale_rows(kl: float, recipe: str | None = None) -> list[tuple[str, str, str
 def _prompt_sets(scoring: Scoring) -> dict[str, Collection[str]]:
     own = [entry["verdict"] for entry in scoring.prompts or ()]
     return {"test prompts": scoring.fixtures.values(), _OWN: own}
+
+
+def _rank_by_loops(scoring: Scoring) -> int:
+    """Return the position of the best grade that the long answers leave."""
+    if not (long := scoring.long_answers):
+        return 0
+    return bisect_right(_LOST_LIMITS, (long.lost("checkpoint") - long.lost("source")) / len(long.answers))
 
 
 def _broken(verdicts: Collection[str]) -> int:

@@ -50,4 +50,4 @@ def test_the_help_lists_the_keys_that_each_command_takes(cli):
 
 def test_the_help_gives_the_true_defaults_of_scoring(cli):
     stated = dict(re.findall(r"^  eval\.(\w+) .*\(default: (\d+|true)\)$", cli("--help")[1], re.MULTILINE))
-    assert len(stated) == 5 and stated == {key: str(getattr(EvalSettings(), key)).lower() for key in stated}
+    assert len(stated) == 6 and stated == {key: str(getattr(EvalSettings(), key)).lower() for key in stated}

@@ -1,4 +1,4 @@
-"""How often a model that is held in memory decodes its matrices."""
+"""How often a model that is held in memory decodes its matrices, and what it gives token by token."""
 
 from unittest import mock
 
@@ -8,6 +8,9 @@ import torch
 import quantize
 from calibrators import Quantized
 from quantize.config.compose import scoring_settings
+from quantize.engine.model.decoding import Decoder
+from quantize.engine.model.resident import load_resident
+from quantize.formats.sources import open_source
 from quantize.runs.scoring.generating import generate
 from tests import tiny
 
@@ -51,3 +54,13 @@ def test_kept_matrices_follow_the_models_dtype_and_pass_gradients(checkpoint):
 def test_generate_decodes_each_matrix_once(checkpoint, decodes):
     entry = generate(str(checkpoint), "Hello", scoring_settings([]), 6)
     assert entry["checkpoint"]["tokens"] > 1 and decodes.call_count == MATRICES
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "deepseek_v3"])
+def test_a_padded_batch_with_a_cache_gives_the_logits_of_whole_sequences(model, family):
+    stock, (ids,) = tiny.stock(model(family)), tiny.token_ids(1, 14).tolist()
+    step = Decoder(load_resident(open_source(str(model(family))), torch.device("cpu")))
+    step([ids[:12], ids[:3]])
+    step([ids[12:13], ids[3:4]])
+    expected = stock(torch.tensor([ids])).logits[0, [13, 4]]
+    torch.testing.assert_close(step([ids[13:], ids[4:5]]), expected, atol=1e-4, rtol=1e-4)

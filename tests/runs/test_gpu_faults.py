@@ -133,7 +133,7 @@ def test_float32_attention_on_a_gpu_has_no_grouped_heads(model, gpu, device, dty
 
     network, ids = tiny.stock(model("llama", num_hidden_layers=1)).to(dtype), tiny.token_ids(1, 8)
     seen, stock, expected = set(), torch.nn.functional.scaled_dot_product_attention, network(ids).logits
-    attention.expand_heads_on_gpus()
+    attention.speed_up_sdpa()
     with mock.patch("torch.nn.functional.scaled_dot_product_attention", attend):
         logits = network.to(device)(ids.to(device)).logits
     assert seen == {(is_expanded, not is_expanded)}

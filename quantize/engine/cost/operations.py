@@ -22,6 +22,7 @@ from quantize.engine.methods.guiding import GRADIENT_TOKENS
 from quantize.engine.methods.rescale import EXPERTS_SCORED
 from quantize.engine.model.decoding import LONGEST_ANSWER, PROMPTS_AT_ONCE
 from quantize.engine.sensitivity import SENSITIVITY_TOKENS
+from quantize.planning.low_bits import LONG_PROMPTS, wants_long_answers
 from quantize.planning.plan import Choice, Plan
 from quantize.source.matrices import Matrix, text_config
 
@@ -153,8 +154,8 @@ class _Counter:
         counts[Kind("encode", scheme, Max())] += plainly_rounded
         counts[Kind("decode", scheme)] += plainly_rounded
 
-    def write_text(self, tokens: float) -> None:
-        counts, head = self.stages["calibrate"], self._vocabulary * self._width
+    def write_text(self, tokens: float, stage: str = "calibrate") -> None:
+        counts, head = self.stages[stage], self._vocabulary * self._width
         self._forward(counts, FLOAT32, tokens, LONGEST_ANSWER)
         counts[FLOAT32] += 2 * tokens * head
         counts[CONVERT] += tokens / PROMPTS_AT_ONCE * (self._weights + head)
@@ -205,6 +206,9 @@ def count_operations(plan: Plan, settings: Settings, limit: float = math.inf, ra
     counter.check_and_write()
     if options.enabled:
         counter.score(options.samples * options.seq_len, options.seq_len, options.fixtures)
+    stored = ((plan.source.matrices[name], choice.scheme) for name, choice in plan.choices.items())
+    if options.enabled and wants_long_answers(options, stored) and plan.source.loaded_bytes < limit:
+        counter.write_text(LONG_PROMPTS * options.long_tokens, "score")  # two models, and half of the limit each
     if options.enabled and options.losses:
         counter.trace(min(options.samples * options.seq_len, ATTRIBUTED_TOKENS), options.seq_len)
     return {stage: {kind: n for kind, n in counts.items() if n} for stage, counts in counter.stages.items()}

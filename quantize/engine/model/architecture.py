@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from quantize import heap
-from quantize.engine.model.attention import expand_heads_on_gpus
+from quantize.engine.model.attention import speed_up_sdpa
 from quantize.errors import WITHOUT_RUNNING, QuantizeError, is_full_gpu, some
 from quantize.families import FAMILIES
 from quantize.families.table import THINKER
@@ -34,7 +34,7 @@ def build_on_meta(weights: Weights, trust_remote_code: bool = False, dtype: torc
     from accelerate import init_empty_weights
 
     transformers.logging.set_verbosity_error()
-    expand_heads_on_gpus()
+    speed_up_sdpa()
     has_config_file = "config.json" in weights.files.sizes  # some formats hold their settings in the weights' file
     folder = weights.files.folder() if has_config_file else Path(weights.files.name)
     try:

@@ -1,4 +1,4 @@
-"""Keeps attention on a GPU's fast kernels, and warns where that is not in our hands."""
+"""Keeps attention on fast kernels, and warns where that is not in our hands."""
 
 import copy
 from collections.abc import Callable
@@ -12,22 +12,44 @@ from torch import Tensor
 from quantize.jsonfile import Json
 from quantize.source.matrices import text_config
 
+_EXTRAS = ("position_bias", "softcap", "s_aux", "cache")  # arguments that change what attention computes
+
 
 @cache
-def expand_heads_on_gpus() -> None:
-    """Make transformers' `sdpa` give each query head its own keys and values, in float32 on a GPU.
-
-    CUDA's flash kernel takes no float32, and its memory-efficient kernel no grouped heads. Left with neither, torch
-    builds the whole `[heads, tokens, tokens]` matrix of scores.
-    """
+def speed_up_sdpa() -> None:
+    """Give transformers' `sdpa` faster routes in float32: one for decoding, and one for GPUs."""
     from transformers import AttentionInterface
 
-    AttentionInterface.register("sdpa", partial(_with_heads_expanded, AttentionInterface()["sdpa"]))
+    stock = AttentionInterface()["sdpa"]
+    AttentionInterface.register("sdpa", partial(_with_plain_decoding, partial(_with_heads_expanded, stock)))
+
+
+def _with_plain_decoding(
+    attend: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Attend from one token `[batch, heads, 1, size]` by two products, which on a CPU is ten times faster.
+
+    Under a mask, `sdpa` copies the whole cache for each head of a group, and its kernel is made for many queries.
+    """
+    is_plain = len(args) <= 1 and not kwargs.get("dropout") and all(kwargs.get(name) is None for name in _EXTRAS)
+    if not (is_plain and query.shape[2] == 1 and query.dtype == torch.float32):
+        return attend(module, query, key, value, *args, **kwargs)
+    (batch, heads, _, size), (_, key_heads, length, _) = query.shape, key.shape
+    grouped = query.reshape(batch, key_heads, -1, size) * (kwargs.get("scaling") or size**-0.5)
+    scores = (grouped @ key.mT).view(batch, heads, 1, length)
+    if (mask := args[0] if args else kwargs.get("attention_mask")) is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.where(mask, torch.finfo(scores.dtype).min)
+    return (scores.softmax(-1).view(batch, key_heads, -1, length) @ value).view(batch, 1, heads, -1), None
 
 
 def _with_heads_expanded(
     attend: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
+    """Give each query head its own keys and values, on a GPU.
+
+    CUDA's flash kernel takes no float32, and its memory-efficient kernel no grouped heads. Left with neither, torch
+    builds the whole `[heads, tokens, tokens]` matrix of scores.
+    """
     groups = getattr(module, "num_key_value_groups", 1)
     # A paged cache is filled inside `attend`, and has room only for the model's own heads.
     if groups > 1 and key.is_cuda and key.dtype == torch.float32 and kwargs.get("cache") is None:

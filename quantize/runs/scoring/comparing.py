@@ -90,6 +90,7 @@ def _check_settings(settings: ScoringSettings) -> None:
     options = settings.eval
     given: Json = {"eval=none": not options.enabled, "eval.max_kl": options.max_kl, "eval.tasks": options.tasks}
     given |= {"eval.prompts": options.prompts, "keep_source=false": not settings.keep_source}
+    given["eval.long_answers"] = options.long_answers is True
     if key := next((key for key, value in given.items() if value), None):
         raise QuantizeError(f"`quantize compare` does not take {key}. Leave it out, or give it to `quantize eval`.")
     if launched_ranks() > 1:

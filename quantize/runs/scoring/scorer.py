@@ -35,6 +35,7 @@ from quantize.lending import is_lent
 from quantize.records.files import read_manifest
 from quantize.records.metrics import Scores, Scoring
 from quantize.report.facts import FLATTERED
+from quantize.runs.scoring.answering import LongAnswering
 from quantize.runs.scoring.tracing import trace_losses
 from quantize.runs.workspace import machine
 from quantize.runs.workspace.batches import check_fit, check_prompts
@@ -138,6 +139,10 @@ class Scorer:
                 result["losses"] = trace_losses(source, quantized, traced, self.settings)
             except Exception as error:  # not every model's code has gradients, and the scores stand without
                 warnings.append(f"The KL was not traced to its causes ({type(error).__name__}: {error}).")
+        if scores["kl"] is not None and ranks.is_main:
+            answering = LongAnswering(self.settings, source, self.encoder, device)
+            result["long_answers"], skipped = answering.run(quantized, self.shared, model)
+            warnings += skipped
         if self.prompts and ranks.is_main:
             load = partial(TextGenerator, encoder=self.encoder, device=device, trust_remote_code=trust)
             result["prompts"] = answer_prompts(source, quantized, self.prompts, self.encoder, options.new_tokens, load)
