@@ -19,6 +19,7 @@ class ExportSettings(Schema):
     state: bool = True
     summary: bool = True
     pre_tokenizer: Annotated[str, Field(pattern=r"^[\w.-]{1,40}$")] | None = None  # llama.cpp's name; None: found out
+    projector: Literal["f16", "q8_0", "none"] | None = None  # None: f16, if the vision tower can be written
 
 
 class EvalSettings(Schema):

@@ -66,7 +66,7 @@ PARTS: tuple[tuple[str, Part | None], ...] = (
     (r"\.(visual|vit|vit_model|vision_\w+|connector|\w*projectors?|(image|video)_tower|qformer)\.", "vision"),
     (r"\.(sam_model|qwen2_model|image_embed|resampler_model|patch_merge_mlp|embed_vision)\.", "vision"),
     (r"\.(mtp|mtp_\w+)\.", "mtp"),
-    (r"\.(audio\w*|speech\w*|talker|token2wav|code2wav|vqmodel)\.", None),
+    (r"\.(audio\w*|embed_audio|speech\w*|talker|token2wav|code2wav|vqmodel)\.", None),
 )
 
 STACKS = (

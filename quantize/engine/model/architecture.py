@@ -92,8 +92,13 @@ def why_it_cannot_run(config: Json, trust_remote_code: bool) -> str | None:
 
 def decoder_settings(config: Json) -> Any:
     """Return the decoder's settings, with transformers' defaults filled in."""
+    return model_settings(config).get_text_config()
+
+
+def model_settings(config: Json) -> Any:
+    """Return the whole model's settings, with transformers' defaults filled in."""
     try:
-        return _stock_config(config).get_text_config()
+        return _stock_config(config)
     except Exception as error:  # configs are validated with exceptions of many libraries
         raise QuantizeError(f"transformers rejects the source's config.json: {' '.join(str(error).split())}") from error
 

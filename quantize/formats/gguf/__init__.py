@@ -15,6 +15,7 @@ from calibrators.formats import SCHEMES, Scheme
 from calibrators.formats.ggml import FORMATS
 from quantize.config.hardware import Hardware
 from quantize.config.recipe import Recipe, Rule
+from quantize.config.settings import ExportSettings
 from quantize.engine.model.architecture import decoder_settings
 from quantize.engine.record import Record
 from quantize.errors import QuantizeError, some
@@ -25,6 +26,8 @@ from quantize.formats.gguf import blocks, reader, settings, writer
 from quantize.formats.gguf.container import Gguf, models_in, read_model
 from quantize.formats.gguf.families import FAMILIES, GgufFamily, family_of
 from quantize.formats.gguf.files import as_folder
+from quantize.formats.gguf.projector import reader as projectors
+from quantize.formats.gguf.projector.writer import FILE, Projector, beside_decoder, projector_of
 from quantize.formats.gguf.stored_vocabulary import embedded_tokenizer
 from quantize.formats.gguf.tensor_types import MIXES, OTHER_TYPE, choice_for
 from quantize.formats.gguf.transforms import Transforms
@@ -39,8 +42,9 @@ from quantize.source.tensors import Lazy
 from quantize.source.weights import Weights
 from quantize.workers import ONE_PROCESS, Workers
 
-_OTHER_PARTS = re.compile(r"(^|\.)(visual|vision_tower|multi_modal_projector|mtp)\.")
+_OTHER_PARTS = re.compile(r"(^|\.)mtp\.")
 _TEXT_ONLY = "a GGUF model holds the text decoder only"
+_TOWER_TYPE = "export.projector gives a vision tower its type"
 _OTHER_EXPORT = "Choose another export."
 
 
@@ -49,7 +53,7 @@ class _Model:
     """What is worked out once for a source, since every matrix and every check asks for it."""
 
     source: Weights
-    pre_tokenizer: str | None
+    options: ExportSettings
 
     @cached_property
     def transforms(self) -> Transforms:
@@ -57,7 +61,15 @@ class _Model:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.source.files, self.pre_tokenizer, self.transforms.config.vocab_size)
+        return Vocabulary(self.source.files, self.options.pre_tokenizer, self.transforms.config.vocab_size)
+
+    @cached_property
+    def beside(self) -> set[str]:
+        return set(beside_decoder(self.source))
+
+    @cached_property
+    def projector(self) -> Projector:
+        return projector_of(self.source, self.options.projector, self.vocabulary.token_id)
 
 
 class GgufExport(Export):
@@ -65,7 +77,7 @@ class GgufExport(Export):
     container = Gguf()
     schemes = (*FORMATS, "mxfp4", "nvfp4", "nvfp4_w4a16")
     stores_mixes = True
-    options = ("pre_tokenizer",)
+    options = ("pre_tokenizer", "projector")
     shard_size = 48 * 10**9  # the hub takes files of up to 50 GB, and Ollama no model in parts
     _last_model: ClassVar[_Model | None] = None  # shared, since `advise` plans one source with many exports
     _last_preview: tuple[Draft, writer.Preview] | None = None
@@ -76,8 +88,9 @@ class GgufExport(Export):
 
     @classmethod
     def run_command(cls, where: str, files: Iterable[str], context: int | None) -> str:
-        first = min((file for file in files if file.endswith(".gguf")), default="model.gguf")
-        return f"llama-server -m {where}/{first}" + (f" -c {context}" if context else "")
+        names = {file for file in files if file.endswith(".gguf")}
+        first, projector = min(names - {FILE}, default="model.gguf"), f" --mmproj {where}/{FILE}" * (FILE in names)
+        return f"llama-server -m {where}/{first}{projector}" + (f" -c {context}" if context else "")
 
     def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
         if rule.mix and rule.scheme not in MIXES:
@@ -106,8 +119,8 @@ class GgufExport(Export):
 
     def _model(self, source: Weights) -> _Model:
         model = GgufExport._last_model
-        if model is None or model.source is not source or model.pre_tokenizer != self.settings.pre_tokenizer:
-            model = GgufExport._last_model = _Model(source, self.settings.pre_tokenizer)
+        if model is None or model.source is not source or model.options != self.settings:
+            model = GgufExport._last_model = _Model(source, self.settings)
         return model
 
     def _preview(self, draft: Draft) -> writer.Preview:
@@ -123,7 +136,7 @@ class GgufExport(Export):
         if draft.recipe.kv_cache != "none":
             yield "it has no KV scales; llama.cpp's --cache-type-k quantizes the cache. Set recipe.kv_cache=none."
         if lost := [name for name in draft.choices if source.matrices[name].part != "text"]:
-            yield f"{_TEXT_ONLY}, and a rule takes {some(condense(lost))}. Remove that rule."
+            yield f"{_TEXT_ONLY}, and a rule takes {some(condense(lost))}. Remove that rule: {_TOWER_TYPE}."
         family, config = _family(source), self._model(source).transforms.config
         yield from (f"{fault}. {_OTHER_EXPORT}" for fault in writer.setting_faults(family, config))
         stacked = {matrix.tensor for matrix in source.matrices.values() if matrix.stacked}
@@ -133,13 +146,16 @@ class GgufExport(Export):
         yield from mixed_stacks(draft, lambda matrix: self.unit_of(source, matrix))
         try:
             yield from self._model(source).vocabulary.problems()
+            if self.settings.projector and (refusal := self._model(source).projector.refusal):
+                yield f"its vision tower cannot be written: {refusal}. Set export.projector=none."
         except ValueError as error:
             yield f"{source.files.name} cannot be tokenized by llama.cpp: {error}."
 
     def warnings(self, draft: Draft) -> Iterator[str]:
         source = draft.source
         if count := sum(reason == _TEXT_ONLY for reason in _dropped(source).values()):
-            yield f"The {count:,} tensors of the vision tower and MTP layers are left out: {_TEXT_ONLY}."
+            yield f"The {count:,} tensors of the MTP layers are left out: {_TEXT_ONLY}."
+        yield from self._model(source).projector.notes
         family, config = _family(source), self._model(source).transforms.config
         if (context := settings.context_length(family, config)) < config.max_position_embeddings:
             yield (
@@ -157,12 +173,15 @@ class GgufExport(Export):
             yield f"In llama.cpp's fallback type, since the blocks do not divide their width: {some(condense(narrow))}"
 
     def fates(self, draft: Draft) -> Mapping[str, Fate]:
-        return {name: Fate("dropped", reason) for name, reason in _dropped(draft.source).items()}
+        dropped = {name: Fate("dropped", reason) for name, reason in _dropped(draft.source).items()}
+        return dropped | dict(self._model(draft.source).projector.fates)
 
     def overhead_bytes(self, draft: Draft) -> int:
-        return self._preview(draft).overhead_bytes
+        return self._preview(draft).overhead_bytes + self._model(draft.source).projector.overhead_bytes
 
     def plain_bytes(self, source: Weights, name: str) -> int:
+        if name in (model := self._model(source)).beside:
+            return model.projector.sizes.get(name, 0)
         tensor, theirs = source.tensors[name], _family(source).to_gguf(name) or "experts.weight"
         return math.prod(tensor.shape) * writer.stored_dtype(theirs, tensor).itemsize
 
@@ -176,9 +195,10 @@ class GgufExport(Export):
         self, plan: Plan, tensors: Mapping[str, Lazy], folder: Path, shard_size: int, workers: Workers = ONE_PROCESS
     ) -> dict[str, str]:
         model = self._model(plan.source)
+        tensors = {name: tensor for name, tensor in tensors.items() if name not in model.beside}
         arranged = writer.arrange(model.transforms, plan, tensors)
         container = Gguf(writer.metadata(model.transforms, plan, arranged, model.vocabulary), len(arranged))
-        hashes = container.write_all(arranged, folder, shard_size, workers)
+        hashes = container.write_all(arranged, folder, shard_size, workers) | model.projector.write(folder, workers)
         workers.from_main(lambda: self.write_configs(plan, folder))
         return hashes
 
@@ -195,10 +215,10 @@ class GgufExport(Export):
         return bool(models_in(files)) and not any(file.endswith(".safetensors") for file in files.sizes)
 
     def read(self, files: Files, config: Json) -> Checkpoint:
-        return reader.read(self, files)
+        return projectors.with_projectors(reader.read(self, files))
 
     def read_source(self, files: Files, config: Json) -> Weights:
-        return as_folder(reader.read(self, files, f16_is_plain=True).as_source())
+        return projectors.noting_projectors(as_folder(reader.read(self, files, f16_is_plain=True).as_source()), files)
 
     def describe(self, files: Files, config: Json) -> Description:
         return reader.describe(files)
@@ -207,7 +227,8 @@ class GgufExport(Export):
         return embedded_tokenizer(read_model(files).metadata, files.name)
 
     def audit(self, checkpoint: Checkpoint) -> Iterator[str]:
-        return reader.audit(checkpoint.weights.files)
+        yield from reader.audit(checkpoint.weights.files)
+        yield from projectors.audit(checkpoint.weights)
 
     def stored_module(self, weights: Weights, name: str) -> str:
         return (_family(weights).to_gguf(f"{name}.weight") or name).removesuffix(".weight")
@@ -221,4 +242,5 @@ def _dropped(source: Weights) -> dict[str, str]:
     """Return the source's tensors that the file leaves out, each with the reason."""
     mtp = {m.name.partition(f".{m.layer}.")[0] + f".{m.layer}." for m in source.matrices.values() if m.part == "mtp"}
     dropped = {name: _TEXT_ONLY for name in source.tensors if _OTHER_PARTS.search(name) or name.startswith(tuple(mtp))}
+    dropped |= dict.fromkeys(beside_decoder(source), "the projector decides its fate")
     return dropped | {name: "llama.cpp computes it" for name in source.tensors if name.endswith(".inv_freq")}

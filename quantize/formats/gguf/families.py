@@ -6,8 +6,9 @@ from functools import cached_property
 
 from quantize import families
 from quantize.families.family import LlamaCpp
+from quantize.formats.gguf.projector.towers import BY_MODEL_TYPE
 from quantize.jsonfile import Json
-from quantize.source.matrices import family
+from quantize.source.matrices import family, text_config
 
 EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
 _SIDES = ("gate", "up", "down")
@@ -20,7 +21,7 @@ _LAYER = {
     "self_attn.o_proj": "attn_output",
     **{f"mlp.{side}_proj": f"ffn_{side}" for side in _SIDES},
 }
-_WRAPPERS = re.compile(r"^(model\.language_model\.|language_model\.model\.)|^language_model\.(?=lm_head)")
+_WRAPPERS = re.compile(r"^(model\.(?:language|text)_model\.|language_model\.model\.)|^language_model\.(?=lm_head)")
 _IN_LAYER, _IN_BLOCK = re.compile(r"model\.layers\.(\d+)\.(.+)"), re.compile(r"blk\.(\d{1,4})\.(.+)")
 
 
@@ -81,7 +82,9 @@ GRAPHS = {known.architecture: known.graph for known in FAMILIES.values()}
 
 
 def family_of(config: Json) -> GgufFamily | None:
-    return FAMILIES.get(family(config))
+    """Return the family of the model, or of its decoder if a known vision tower is all that it has beside that."""
+    decoder = FAMILIES.get(family(text_config(config))) if family(config) in BY_MODEL_TYPE else None
+    return decoder or FAMILIES.get(family(config))
 
 
 def family_in(architecture: object, has_experts: bool) -> GgufFamily | None:

@@ -163,6 +163,9 @@ class Vocabulary:
         self._add_templates(writer, {"bos_token": ids.get(_KEY.BOS_ID), "eos_token": ids.get(_KEY.EOS_ID)})
         return writer.kv_data[0]
 
+    def token_id(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
     def harmless_name(self, name: str) -> str:
         """Return the model's name, spelled so that llama.cpp strips spaces as Phi-3 does only if the source does."""
         if not self._strips_as_phi_3:

@@ -1,0 +1,1 @@
+"""mmproj.gguf: a model's vision tower and projector, which llama.cpp loads beside the language model."""
