@@ -18,7 +18,7 @@ _TOWER |= {"patch_size": PATCH}
 _SQUARE = _TOWER | {"image_size": 64}
 _MERGING = {"hidden_size": 64, "intermediate_size": 96, "depth": 2, "num_heads": 2, "out_hidden_size": WIDTH}
 _MERGING |= {"patch_size": PATCH}
-_QWEN = _MERGING | {"num_position_embeddings": 25}
+_QWEN = _MERGING | {"num_position_embeddings": 36}
 _SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
 _GLM_ROTARY = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3], "partial_rotary_factor": 0.5}
 _GLM_MOE = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
@@ -57,19 +57,21 @@ CASES = {
     "kimi_k25": (
         tiny.ARCHITECTURES["deepseek_v3"][1]
         | {"model_type": "deepseek_v3", "vocab_size": 576, "scoring_func": "sigmoid"},
-        _TOWER | {"pos_emb_height": 5, "pos_emb_width": 5},
+        _TOWER | {"pos_emb_height": 5, "pos_emb_width": 5, "init_pos_emb_height": 5},
         {"projection_hidden_size": 64, "tie_word_embeddings": False},
     ),
 }
+UNWRITTEN = ("gemma4", "gemma4_unified", "qwen3_vl", "glm4v_moe", "llama4", "lfm2_vl")  # their decoders
+WRITTEN = [case for case in CASES if case not in UNWRITTEN]
 _MARKS = ["[IMG_BREAK]", "[IMG_END]", "<fake_token_around_image>", "<global-img>", "<|img_thumbnail|>", "\n\n", "\n"]
 _COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.25, 0.2]}
 _AS_THEY_ARE = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3, "do_normalize": False}
 
 
-def save(folder, case, vision=(), **whole):
-    text, tower, usual = copy.deepcopy(CASES[case])
+def save(folder, case, text=(), vision=()):
+    decoder, tower, whole = copy.deepcopy(CASES[case])
     config = transformers.AutoConfig.for_model(
-        case, text_config=text, vision_config=tower | dict(vision), **usual | whole
+        case, text_config=decoder | dict(text), vision_config=tower | dict(vision), **whole
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
@@ -81,6 +83,8 @@ def save(folder, case, vision=(), **whole):
         elif values.is_floating_point():
             values.normal_(std=0.5 if "pos" in name else min(0.15, 1.5 * values[0].numel() ** -0.5))
     model.to(torch.bfloat16).save_pretrained(folder)
+    if case == "kimi_k25":  # transformers saves it under other names than those of the release
+        tiny.edit(folder, _as_released)
     gguf_models.save_tokenizer(folder, made.trained("smollm", special=_MARKS))
     images = _AS_THEY_ARE if case.startswith("gemma4") else _COLOURS
     more = {"size": {"longest_edge": 64}, "image_seq_length": 4, "resample": 2}
@@ -88,17 +92,23 @@ def save(folder, case, vision=(), **whole):
     return folder
 
 
-def picture(case):
+def _as_released(tensors):
+    for name in list(tensors):
+        released = name.replace("model.blocks", "model.layers").replace("encoder.patch_embed", "patch_embed")
+        tensors[released.removeprefix("model.")] = tensors.pop(name)
+
+
+def picture(case, size=(96, 192)):
     """Return noise, [y, x, 3], in a size that llama.cpp takes as it is."""
     is_square = "image_size" in CASES[case][1] and case not in ("mistral3", "glm4v_moe")
-    size = (64, 64) if is_square else (96, 192)
+    size = (64, 64) if is_square else size
     return torch.randint(256, (*size, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(1))
 
 
 @torch.no_grad()
-def embeddings(folder, case):
+def embeddings(folder, case, image):
     """Return what transformers hands to the decoder for the picture, [tokens, width]."""
-    whole, pixels = tiny.stock(folder), picture(case) / 255
+    whole, pixels = tiny.stock(folder), image / 255
     model = whole if case == "llama4" else whole.model
     if not case.startswith("gemma4"):
         pixels = (pixels - torch.tensor(_COLOURS["image_mean"])) / torch.tensor(_COLOURS["image_std"])

@@ -32,9 +32,10 @@ def main(libraries, model_file, projector, pixels_file, out, width):
     loading = call(llama.llama_model_default_params, structure(("first", c_void_p), _SPARE))
     model = call(llama.llama_model_load_from_file, c_void_p, model_file.encode(), loading)
     start = (("use_gpu", c_bool), is_newer and ("device", c_void_p), ("print_timings", c_bool), ("threads", c_int))
-    rest = (("markers", c_char_p * 2), ("flash_attention", c_int), ("warm_up", c_bool), ("least_tokens", c_int))
+    rest = (("markers", c_char_p * 2), ("flash_attention", c_int), ("warm_up", c_bool), ("tokens", c_int * 2))
     options = call(mtmd.mtmd_context_params_default, structure(*start, *rest, _SPARE))
-    options.threads, options.flash_attention, options.warm_up, options.least_tokens = 1, 0, False, 1
+    options.threads, options.flash_attention, options.warm_up = 1, 0, False
+    options.tokens[:] = 1, 256  # the least and the most for a picture, so that a small one is not enlarged
     context = call(mtmd.mtmd_init_from_file, c_void_p, projector.encode(), model, options)
 
     pixels, marker = np.load(pixels_file), call(mtmd.mtmd_default_marker, c_char_p)

@@ -17,7 +17,7 @@ def projectors_among(files: Iterable[str]) -> list[str]:
 
 
 def with_projectors(checkpoint: Checkpoint) -> Checkpoint:
-    """Add their tensors to the stored ones, so that they are counted, hashed and searched for values that are not finite."""
+    """Add their tensors to the stored ones, so that they are counted, hashed and searched for NaN."""
     weights, stored = checkpoint.weights, {}
     for file in projectors_among(weights.files.sizes):
         with suppress(QuantizeError):  # the language model works without it, and `audit` names the cause

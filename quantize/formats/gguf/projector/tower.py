@@ -58,7 +58,7 @@ class Tower:
     row_break: str | None = None  # the token whose embedding ends each row of a picture
     transposes_output: bool = False  # its last matrix is [in, out]
     swaps_square_mlp: bool = False  # llama.cpp takes an MLP as wide as the tower for an old file's, with up for down
-    is_after_9222: bool = False  # that build of llama.cpp does not know it
+    caveat: str | None = None  # where llama.cpp departs from transformers, whoever wrote the file
 
     @cached_property
     def _layer(self) -> dict[str, str]:

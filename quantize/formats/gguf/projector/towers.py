@@ -13,6 +13,7 @@ _USUAL_ROTARY = {"vision.rope_parameters.rope_theta": (10_000,)}
 _TWO_BY_TWO = _USUAL_ROTARY | {"vision.spatial_merge_size": (2,), "vision.temporal_patch_size": (2,)}
 _GELU = ("gelu", "gelu_pytorch_tanh")
 _RESIZING = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's number
+_UNKNOWN_TO_9222 = "Build 9222 of llama.cpp does not know this vision tower: use a newer one."
 _SIGLIP = {
     "embeddings.patch_embedding": "v.patch_embd",
     "embeddings.position_embedding": "v.position_embd",
@@ -61,6 +62,7 @@ _GEMMA_4 = Tower(
     changes={_PATCHES: changes.as_convolution, r".*put_m(in|ax)": changes.as_vector},
     fixed={"vision.rope_parameters.rope_theta": (100,), "vision.hidden_activation": _GELU},
     activation="hidden_activation",
+    caveat="Build 9222 of llama.cpp rescales Gemma 4's embeddings of a picture, unlike transformers: use a newer one.",
 )
 _GEMMA_4_UNIFIED = Tower(
     "gemma4uv",
@@ -77,7 +79,7 @@ _GEMMA_4_UNIFIED = Tower(
         r"v\.position_embd\.weight": changes.axes_first,
     },
     activation=None,
-    is_after_9222=True,
+    caveat=_UNKNOWN_TO_9222,
 )
 
 
@@ -102,6 +104,7 @@ _QWEN = Tower(
         "is_deepstack_layers": [i in getattr(s.vision, "deepstack_visual_indexes", ()) for i in range(s.vision.depth)],
     },
     more_names=_deepstack_names,
+    caveat="Build 9222 of llama.cpp places a picture's patches slightly wrongly in this tower. Newer ones do not.",
     changes={_PATCHES: changes.by_frame},
     fixed=_TWO_BY_TWO,
 )
@@ -130,7 +133,7 @@ _GLM_5 = replace(
         {_MERGE: s.vision.spatial_merge_size, "swiglu_clamp": float(s.vision.swiglu_limit)}
         | {f"image_{e}_pixels": s.images[f"{e}_image_tokens"] * (2 * s.vision.patch_size) ** 2 for e in ("min", "max")}
     ),
-    is_after_9222=True,
+    caveat=_UNKNOWN_TO_9222,
 )
 _PIXTRAL = Tower(
     "pixtral",
@@ -153,6 +156,7 @@ _LLAMA_4 = Tower(
     | {"multi_modal_projector.linear_1": "mm.model.fc"},
     lambda s: {_EPSILON: 1e-5, _SCALE: round(1 / s.vision.pixel_shuffle_ratio)},
     fixed=_USUAL_ROTARY | {"vision.hidden_act": ("gelu",)},
+    caveat="llama.cpp hands Llama 4's decoder each tile of a picture column by column, and transformers row by row.",
 )
 
 

@@ -114,7 +114,7 @@ def _written(source: Weights, names: list[str], kind: str, token_id: Callable[[s
         raise ValueError(faults[0])
     fates = dict.fromkeys(renamed, Fate("converted", f"it goes into {FILE}"))
     fates |= dict.fromkeys(unused, Fate("dropped", "the model never uses it"))
-    notes = (f"{FILE} needs a llama.cpp newer than build 9222.",) if tower.is_after_9222 else ()
+    notes = (tower.caveat,) if tower.caveat else ()
     sizes = {name: sum(map(nbytes, parts.values())) for name, parts in made.items()}
     return Projector(fates, notes, None, entries, tensors, sizes)
 

@@ -1,0 +1,127 @@
+"""mmproj.gguf in plans, manifests, budgets and `verify`. tests/engines/llama holds its values to llama.cpp."""
+
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+
+import quantize
+from quantize import QuantizeError
+from quantize.report.serving import command_for
+from tests import tiny
+from tests.formats import gguf_edits, vision_models
+
+TOWER = "model.vision_model.post_layernorm.weight"
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return vision_models.save(tmp_path_factory.mktemp("smolvlm"), "smolvlm")
+
+
+@pytest.fixture(scope="module")
+def made(run, source):
+    return run("gguf_q8_0", source, "eval=quick")
+
+
+def size_of(checkpoint):
+    return sum(file.stat().st_size for file in checkpoint.glob("*.gguf"))
+
+
+def test_it_is_in_the_size_the_manifest_and_the_command(made, plan, source):
+    assert plan("gguf_q8_0", source).output_bytes == size_of(made.checkpoint)
+    assert quantize.verify(made.checkpoint).report["weight_bytes"] == size_of(made.checkpoint)
+    assert made.manifest["tensors"][TOWER]["reason"] == "it goes into mmproj.gguf"
+    command = command_for("gguf", made.manifest["files"], {}, None, "out")
+    assert command == "llama-server -m out/model.gguf --mmproj out/mmproj.gguf"
+
+
+@pytest.mark.parametrize(("case", "kind"), [("mistral3", "q8_0"), ("smolvlm", "none")])
+def test_the_plan_has_its_size_to_the_byte_in_other_types(run, plan, tmp_path, case, kind):
+    source = vision_models.save(tmp_path, case)
+    checkpoint = run("gguf_f16", source, f"export.projector={kind}").checkpoint
+    assert (checkpoint / "mmproj.gguf").exists() == (kind != "none")
+    assert plan("gguf_f16", source, f"export.projector={kind}").output_bytes == size_of(checkpoint)
+    assert size_of(checkpoint) < plan("gguf_f16", source).output_bytes
+
+
+def test_a_budget_has_to_hold_it(plan, source):
+    def least(*overrides):
+        with pytest.raises(QuantizeError, match="is less than the") as refusal:
+            plan("gguf_auto", source, "recipe.size=1KB", *overrides)
+        return float(str(refusal.value).partition("less than the ")[2].split()[0])
+
+    assert least() > least("export.projector=none")
+
+
+def without_processor(folder):
+    (folder / "preprocessor_config.json").unlink()
+
+
+def setting(**changes):
+    return lambda folder: tiny.edit_json(folder / "config.json", lambda config: config["vision_config"].update(changes))
+
+
+def processor(**changes):
+    return lambda folder: tiny.edit_json(folder / "preprocessor_config.json", lambda content: content.update(changes))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (without_processor, "no preprocessor_config.json or processor_config.json that gives"),
+        (processor(image_std=[0, 1, 1]), "its image_std is"),
+        (processor(image_mean=None), "cannot be used"),
+        (processor(size={"longest_edge": None}), "its preproc_image_size would be None"),
+        (setting(hidden_act="relu"), "takes its hidden_act to be gelu, and the model has relu"),
+        (lambda folder: vision_models.save(folder, "smolvlm", vision={"intermediate_size": 64}), "swaps the two"),
+    ],
+)
+def test_a_tower_that_cannot_be_written_is_left_out_with_the_cause_or_refused_if_asked_for(
+    plan, source, tmp_path, change, cause
+):
+    change(folder := shutil.copytree(source, tmp_path / "source"))
+    planned = plan("gguf_f16", folder)
+    (warning,) = (warning for warning in planned.warnings if "reads text only" in warning)
+    assert cause in warning and planned.fates[TOWER].kind == "dropped"
+    with pytest.raises(QuantizeError, match=f"{cause}.*export.projector=none"):
+        plan("gguf_f16", folder, "export.projector=f16")
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"clip.vision.patch_size": None}, "lacks the key clip.vision.patch_size"),
+        ({"clip.vision.image_size": gguf_edits.number(64.0)}, "must be UINT32"),
+        ({"clip.vision.attention.head_count": gguf_edits.count(5)}, "5 heads do not divide"),
+        ({"v.blk.1.attn_q.bias": None}, "lacks v.blk.1.attn_q.bias"),
+        ({"mm.model.fc.weight": lambda values: values[:64]}, "64 wide, and the language model's 128"),
+        ({"v.post_ln.bias": lambda values: values.astype(np.float16)}, "must be f32"),
+        ({"v.post_ln.bias": lambda values: values * np.nan}, "holds NaN"),
+    ],
+)
+def test_verify_names_a_fault_in_it_without_a_manifest(made, tmp_path, changes, words):
+    gguf_edits.edited(made.checkpoint / "mmproj.gguf", tmp_path / "edited", changes).rename(
+        tmp_path / "mmproj-mine.gguf"
+    )
+    shutil.copy(made.checkpoint / "model.gguf", tmp_path)
+    assert words in " ".join(quantize.verify(tmp_path).errors)
+
+
+def test_verify_fails_one_that_is_cut_off_or_missing(made, tmp_path):
+    file = shutil.copytree(made.checkpoint, tmp_path / "copy") / "mmproj.gguf"
+    file.write_bytes(file.read_bytes()[:-5000])
+    assert "cut off" in " ".join(quantize.verify(file.parent).errors)
+    file.unlink()
+    assert quantize.verify(file.parent).errors == ("mmproj.gguf is in the manifest but not in the folder",)
+
+
+def test_a_run_on_a_gguf_model_says_that_its_projector_stays_behind(made, plan):
+    assert "mmproj.gguf is not copied" in " ".join(plan("gguf_q4_k_m", made.checkpoint).warnings)
+
+
+def test_its_keys_hold_no_name_of_the_users(made, source):
+    assert source.name not in str(
+        [field.contents() for field in gguf.GGUFReader(made.checkpoint / "mmproj.gguf").fields.values()]
+    )
