@@ -1,6 +1,7 @@
 """A tiny model with each kind of vision tower that the gguf export takes, and what transformers makes of a picture."""
 
 import copy
+from functools import partial
 
 import torch
 import transformers
@@ -13,10 +14,10 @@ WIDTH, PATCH = 128, 16
 _TEXT = tiny.BASE | {"vocab_size": 576, "head_dim": 32}
 _LLAMA = _TEXT | {"model_type": "llama"}
 _GEMMA_4 = _TEXT | {"layer_types": ["sliding_attention", "full_attention"], "global_head_dim": 32}
-_TOWER = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+_TOWER = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3, "num_attention_heads": 2}
 _TOWER |= {"patch_size": PATCH}
 _SQUARE = _TOWER | {"image_size": 64}
-_MERGING = {"hidden_size": 64, "intermediate_size": 96, "depth": 2, "num_heads": 2, "out_hidden_size": WIDTH}
+_MERGING = {"hidden_size": 64, "intermediate_size": 96, "depth": 3, "num_heads": 2, "out_hidden_size": WIDTH}
 _MERGING |= {"patch_size": PATCH}
 _QWEN = _MERGING | {"num_position_embeddings": 36}
 _SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
@@ -36,7 +37,7 @@ CASES = {
     ),
     "gemma4_unified": (_GEMMA_4, {"patch_size": PATCH, "mm_embed_dim": 64, "output_proj_dims": 64}, {}),
     "qwen3_5": (tiny.KIN["qwen3_5_text"][1] | {"vocab_size": 576}, _QWEN, {}),
-    "qwen3_vl": (_TEXT | {"rope_parameters": _SECTIONS}, _QWEN | {"depth": 3, "deepstack_visual_indexes": [1]}, {}),
+    "qwen3_vl": (_TEXT | {"rope_parameters": _SECTIONS}, _QWEN | {"deepstack_visual_indexes": [1]}, {}),
     "glm4v_moe": (_TEXT | _GLM_MOE | {"rope_parameters": _GLM_ROTARY}, _MERGING | {"image_size": 80}, {}),
     "mistral3": (
         _TEXT | {"model_type": "mistral", "sliding_window": None, "rms_norm_eps": 1e-5},
@@ -63,6 +64,9 @@ CASES = {
 }
 UNWRITTEN = ("gemma4", "gemma4_unified", "qwen3_vl", "glm4v_moe", "llama4", "lfm2_vl")  # their decoders
 WRITTEN = [case for case in CASES if case not in UNWRITTEN]
+# Where transformers saves other names than those of the released models, which alone llama.cpp's converter takes.
+_RELEASED_NAMES = {case: {"vision_tower.": "vision_tower.vision_model."} for case in ("gemma3", "lfm2_vl")}
+_RELEASED_NAMES["kimi_k25"] = {"model.blocks": "model.layers", "encoder.patch_": "patch_", "model.mm_": "mm_"}
 _MARKS = ["[IMG_BREAK]", "[IMG_END]", "<fake_token_around_image>", "<global-img>", "<|img_thumbnail|>", "\n\n", "\n"]
 _COLOURS = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.25, 0.2]}
 _AS_THEY_ARE = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3, "do_normalize": False}
@@ -83,8 +87,8 @@ def save(folder, case, text=(), vision=()):
         elif values.is_floating_point():
             values.normal_(std=0.5 if "pos" in name else min(0.15, 1.5 * values[0].numel() ** -0.5))
     model.to(torch.bfloat16).save_pretrained(folder)
-    if case == "kimi_k25":  # transformers saves it under other names than those of the release
-        tiny.edit(folder, _as_released)
+    if case in _RELEASED_NAMES:
+        tiny.edit(folder, partial(_rename, _RELEASED_NAMES[case]))
     gguf_models.save_tokenizer(folder, made.trained("smollm", special=_MARKS))
     images = _AS_THEY_ARE if case.startswith("gemma4") else _COLOURS
     more = {"size": {"longest_edge": 64}, "image_seq_length": 4, "resample": 2}
@@ -92,10 +96,10 @@ def save(folder, case, text=(), vision=()):
     return folder
 
 
-def _as_released(tensors):
-    for name in list(tensors):
-        released = name.replace("model.blocks", "model.layers").replace("encoder.patch_embed", "patch_embed")
-        tensors[released.removeprefix("model.")] = tensors.pop(name)
+def _rename(changes, tensors):
+    for old, new in changes.items():
+        for name in [name for name in tensors if old in name]:
+            tensors[name.replace(old, new)] = tensors.pop(name)
 
 
 def picture(case, size=(96, 192)):

@@ -9,6 +9,7 @@ from quantize.formats.base import Checkpoint
 from quantize.formats.gguf.header import read_gguf
 from quantize.formats.gguf.projector import loadability
 from quantize.source.files import STANDALONE_SUFFIX, Files
+from quantize.source.tensors import Stored
 from quantize.source.weights import Weights
 
 
@@ -18,7 +19,7 @@ def projectors_among(files: Iterable[str]) -> list[str]:
 
 def with_projectors(checkpoint: Checkpoint) -> Checkpoint:
     """Add their tensors to the stored ones, so that they are counted, hashed and searched for NaN."""
-    weights, stored = checkpoint.weights, {}
+    weights, stored = checkpoint.weights, dict[str, Stored]()
     for file in projectors_among(weights.files.sizes):
         with suppress(QuantizeError):  # the language model works without it, and `audit` names the cause
             stored |= {f"{file}:{name}": each.stored for name, each in read_gguf(weights.files, file).tensors.items()}

@@ -165,7 +165,7 @@ def _lfm2_keys(s: Settings) -> Json:
     return {
         "image_size": math.isqrt(s.vision.num_patches) * s.vision.patch_size,
         _SCALE: s.model.downsample_factor,
-        "image_resize_algo": _RESIZING.get(s.images.get("resample"), "bilinear"),
+        "image_resize_algo": _RESIZING.get(s.images.get("resample", 2), "bilinear"),
         "preproc_min_tiles": s.images.get("min_tiles", 2) if splits else 1,
         "preproc_max_tiles": s.images.get("max_tiles", 10) if splits else 1,
         "preproc_tile_size": s.images.get("tile_size", 512),
