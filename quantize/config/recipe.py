@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from quantize.config.base import QUICK, Schema
-from quantize.errors import suggest
+from quantize.errors import brief, suggest
 
 Role = Literal[
     "attention",
@@ -141,6 +141,24 @@ class SinqOptions(Schema):
     aux: bool = True  # scales and zeros are themselves stored in 8 bits
 
 
+class TuneOptions(Schema):
+    tokens: Annotated[StrictInt, Field(ge=1, le=10**9)] | None = None  # to train on; None: what suits the device
+    rate: Annotated[float, Field(gt=0, le=100)] = 1.0  # multiplies the rates that suit the matrices' bits
+
+
+def _tune(value: Any) -> Any:
+    """Expand `tune: true`, `tune: false` and `tune: TOKENS`."""
+    if isinstance(value, bool):
+        return {} if value else None
+    if isinstance(value, int):
+        return {"tokens": value} if value else None
+    if isinstance(value, str | float | list):
+        raise ValueError(
+            f"give true, false, a whole number of tokens, or the keys tokens and rate; got {brief(repr(value))}"
+        )
+    return value
+
+
 class Recipe(Schema):
     description: str = ""
     demo_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -165,6 +183,8 @@ class Recipe(Schema):
     keep_kv_b_proj: bool = True  # only a rule that names it may round its input
     # Calibrated KV scales cover this many times the largest value seen. None: exactly that value.
     kv_headroom: Annotated[float, Field(ge=1, le=1024)] | None = 4.0
+    # After the fit, train scales, norms and routers against the source's distribution.
+    tune: Annotated[TuneOptions | None, BeforeValidator(_tune)] = None
     awq: AwqOptions = AwqOptions()
     gptq: GptqOptions = GptqOptions()
     sinq: SinqOptions = SinqOptions()

@@ -44,6 +44,22 @@ class ModuleRecord:
     tokens: dict[str, int] | None = None  # by task; None if no calibration ran
     fallback: str | None = None
     rounded_blocks: int | None = None  # where the source's codes are kept: its blocks that had to be rounded again
+    tuned: bool | None = None  # its scales were trained afterwards; `error` is the fit's
+
+
+@dataclass
+class TuningRecord:
+    sha256: str  # of its text
+    text_tokens: int  # that it may train on
+    held_out_tokens: int
+    tokens: int  # that it trained on. With more than `text_tokens`, it went over the text again
+    steps: int
+    resumed_steps: int
+    checks: list[Json]  # the "kl" on the held-out text, after so many "tokens"
+    kept_tokens: int  # that the state which was kept had trained on; 0 is the start
+    start_kl: float
+    kept_kl: float
+    tensors: list[str]  # that the state which was kept has changed
 
 
 @dataclass
@@ -56,3 +72,4 @@ class Record:
     resumed_layers: int = 0
     spilled_bytes: int = 0
     statistics: Json | None = None  # ranges and token counts
+    tuning: TuningRecord | None = None

@@ -15,23 +15,42 @@ from quantize.source.matrices import Matrix, natural
 from quantize.source.tensors import DTYPE_CODES, DTYPES, Lazy, Stored, raw
 
 _HELD_BYTES = 2**28  # of a GPU's results, which then leave it together, so that it is not waited for after each
+_HELD_BACK = "held back/"  # begins the names of the tensors that wait to be tuned
 
 
 class StagingWriter:
     """Implements the engine's `TensorWriter`: appends an export's tensors to files, and remembers where each lies."""
 
-    def __init__(self, export: Export, folder: Path, after_weight: Callable[[Matrix], None] = lambda _: None) -> None:
+    def __init__(
+        self,
+        export: Export,
+        folder: Path,
+        after_weight: Callable[[Matrix], None] = lambda _: None,
+        holds_back: bool = False,
+    ) -> None:
+        """With `holds_back`, a quantized matrix is kept as it comes, and the export gets it only by `release`."""
         folder.mkdir(parents=True, exist_ok=True)
         self._export, self._files = export, Files(str(folder), {})
-        self._after_weight = after_weight
+        self._after_weight, self._holds_back = after_weight, holds_back
         self._tensors: dict[str, Lazy] = {}
         self._file, self._index = "tensors.bin", Json()
         self._held: dict[str, Tensor] = {}
         self._held_bytes = 0
 
     def weight(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> None:
-        self._append(self._export.weight_tensors(matrix, choice, quantized))
+        if self._holds_back:
+            self._append({f"{_HELD_BACK}{matrix.name}.{field}": part for field, part in quantized.tensors.items()})
+        else:
+            self.release(matrix, choice, quantized)
         self._after_weight(matrix)
+
+    def held_back(self, matrix: Matrix, choice: Choice) -> Quantized:
+        fields = choice.scheme.weights.layout(matrix.shape)
+        parts = {field: self._tensors[f"{_HELD_BACK}{matrix.name}.{field}"].read() for field in fields}
+        return Quantized(choice.scheme, matrix.shape, **parts)
+
+    def release(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> None:
+        self._append(self._export.weight_tensors(matrix, choice, quantized))
 
     def input_amax(self, matrix: Matrix, choice: Choice, amax: float) -> None:
         self._append(self._export.input_tensors(matrix, choice, amax))
@@ -63,7 +82,7 @@ class StagingWriter:
             name: source.tensors[name] for name, fate in plan.fates.items() if fate.kind in ("copied", "converted")
         }
         tensors |= {f"{matrix.name}.weight": source.lazy(matrix) for matrix in plan.unstacked} | self._tensors
-        return {name: tensors[name] for name in sorted(tensors, key=natural)}
+        return {name: tensors[name] for name in sorted(tensors, key=natural) if not name.startswith(_HELD_BACK)}
 
     def _append(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():

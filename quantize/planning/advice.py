@@ -76,7 +76,8 @@ class Census:
             bits += count * (min(_bits_of(scheme), kept_bits or 16) if scheme else 16)
         chains = {rule: get_chain(rule.calibrator or recipe.calibrator, scheme) for rule, scheme in schemes.items()}
         is_fitted = any(chain.needs_data for rule, chain in chains.items() if not rule.calibrator)
-        measures = recipe.calibrates_kv or any(scheme.activations == "static" for scheme in schemes.values())
+        is_static = any(scheme.activations == "static" for scheme in schemes.values())
+        measures = recipe.calibrates_kv or is_static or bool(recipe.tune)
         pace = max(paces, key=paces.__getitem__, default=Pace.WIDE_WEIGHTS)
         return Sketch(pace, bits / 8, is_fitted, measures or any(chain.needs_data for chain in chains.values()))
 

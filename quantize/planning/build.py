@@ -11,6 +11,7 @@ from quantize.config.recipe import Recipe, Rule
 from quantize.errors import QuantizeError, some
 from quantize.families.family import KeepRow
 from quantize.module_names import condense
+from quantize.planning import tuning
 from quantize.planning.budget import Budget
 from quantize.planning.limits import Limits
 from quantize.planning.plan import Choice, Draft, Fate, Plan, RuleSummary
@@ -31,7 +32,7 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = 
     owners = rule_of_each(recipe.rules, source)
     wanted = {name: choice for name in source.matrices if (choice := options.get(owners.get(name, "")))}
     draft = _draft(recipe, source, wanted, limits)
-    _refuse(_problems(draft))
+    _refuse([*_problems(draft), *tuning.problems(draft)])
     _refuse(f"The {limits.name} export cannot store this: {problem}" for problem in limits.problems(draft))
 
     serve = limits.default_serve if recipe.serve is None else recipe.serve
@@ -277,6 +278,7 @@ def _warnings(
                 why = f"Rounded a second time, from {coded.origin} to {choice.scheme.label}, which adds to their error"
                 listed[why].append(matrix.name)
     yield from (f"{why}: {', '.join(condense(names))}" for why, names in listed.items())
+    yield from tuning.warnings(draft)
     if draft.unties:
         yield "lm_head is quantized, so it is no longer tied to the embeddings: tie_word_embeddings becomes false."
     for engine in serve:

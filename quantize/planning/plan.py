@@ -100,7 +100,7 @@ class Draft:
 
     @cached_property
     def needs_data(self) -> bool:
-        measures = self.recipe.calibrates_kv or self.recipe.has_budget
+        measures = self.recipe.calibrates_kv or self.recipe.has_budget or bool(self.recipe.tune)
         return measures or any(choice.needs_data for choice in set(self.choices.values()))
 
 

@@ -47,6 +47,7 @@ def build_manifest(
         "custom": settings.custom["_target_"] if settings.custom else None,  # its arguments might hold credentials
         "source": source,
         "calibration": _calibration(plan, record, calibration) if calibration else None,
+        "tuning": record.tuning and {key: value for key, value in asdict(record.tuning).items() if key != "tensors"},
         "versions": versions(),
         "machine": {"device": settings.device, "threads": threads, "ranks": ranks, "platform": platform.machine()},
         "resumed_layers": record.resumed_layers,
@@ -101,6 +102,8 @@ def _tensors(plan: Plan, record: Record) -> Json:
     rescaler = "smooth" if any(choice.chain.rescaler == "smooth" for choice in set(plan.choices.values())) else "AWQ"
     for name in record.rescaled:
         tensors[name] |= {"fate": "rescaled", "reason": f"{rescaler}'s factors are folded into it"}
+    for name in record.tuning.tensors if record.tuning else ():
+        tensors[name] |= {"fate": "tuned", "reason": "recipe.tune has trained it"}
     for name, choice in plan.choices.items():
         entry = tensors[plan.source.matrices[name].tensor]
         for key, value in (("scheme", choice.scheme.label), ("calibrator", record.modules[name].calibrator)):

@@ -100,6 +100,17 @@ class Calibration(Section):
         return self
 
 
+class Tuning(Section):
+    """The engine's `TuningRecord` explains the figures."""
+
+    sha256: str
+    tokens: int
+    held_out_tokens: int
+    kept_tokens: int
+    start_kl: float
+    kept_kl: float
+
+
 class Machine(Section):
     device: str
     threads: PositiveInt
@@ -131,6 +142,7 @@ class Manifest(Section):
     custom: str | None  # the factory of a custom model
     source: Source
     calibration: Calibration | None
+    tuning: Tuning | None = None
     versions: dict[str, str | None]
     machine: Machine
     resumed_layers: int
@@ -145,6 +157,11 @@ class Manifest(Section):
     def is_custom(self) -> bool:
         """Whether the source was a torch module, which has no files."""
         return not self.source.files
+
+    @property
+    def tuned_tensors(self) -> list[str]:
+        """The unquantized tensors that `recipe.tune` has trained."""
+        return [name for name, entry in self.tensors.items() if entry.get("fate") == "tuned"]
 
     @property
     def model_files(self) -> list[str]:

@@ -35,7 +35,7 @@ PRIVATE = "(private)"
 
 # The sections of a manifest that describe only the checkpoint and the software.
 _PUBLIC_SECTIONS = {"format_version", "upgraded_from", "export", "serve", "versions", "machine", "resumed_layers"}
-_PUBLIC_SECTIONS |= {"parameters", "files", "kv_amax", "tensors"}
+_PUBLIC_SECTIONS |= {"parameters", "files", "kv_amax", "tensors", "tuning"}
 _PUBLIC_SETTINGS = {"device", "compute_dtype", "hardware", "revision"}
 _PUBLIC_SETTINGS |= {"tokens", "name", "config_style", "pre_tokenizer", "projector"}  # under eval and export
 _PUBLIC_OF_RECIPE = {"export", "calibrator", "ladder", "kv_cache", "serve", "misfit", "roleless", "folds", "tiling"}

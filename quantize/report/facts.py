@@ -56,6 +56,17 @@ def matrix_tally(manifest: Manifest) -> str:
     return ", ".join(f"{count:,} {scheme} by {calibrator}" for (scheme, calibrator), count in kinds.most_common())
 
 
+def tuning(manifest: Manifest) -> str:
+    """Say what `recipe.tune` did. Empty if it was off."""
+    if not (done := manifest.tuning):
+        return ""
+    start, held_out = f"on {done.tokens:,} tokens", f"on {done.held_out_tokens:,} held-out tokens"
+    if not done.kept_tokens:
+        return f"{start}, and undone: no state had less KL than the fit's {nats(done.start_kl)} {held_out}"
+    kept = f", by the state after {done.kept_tokens:,}" if done.kept_tokens < done.tokens else ""
+    return f"{start}: KL went from {nats(done.start_kl)} to {nats(done.kept_kl)} {held_out}{kept}"
+
+
 def score_rows(scores: OverallScores) -> list[list[str]]:
     tasks = scores.tasks if len(scores.tasks) > 1 else {}
     return [[name, *_score_cells(row)] for name, row in (*tasks.items(), ("all", scores))]

@@ -44,6 +44,8 @@ def print_run(checkpoint: Path, manifest: Manifest, metrics: Metrics) -> None:
         f"Time      {elapsed}, with a peak of {size(metrics.peak_memory_bytes)} in memory"
         + (f" and {size(metrics.peak_gpu_memory_bytes)} on a GPU" if metrics.peak_gpu_memory_bytes else ""),
     )
+    if manifest.tuning:
+        say(f"Tuned     {facts.tuning(manifest)}")
     if manifest.resumed_layers:
         say(f"Resumed   {counted(manifest.resumed_layers, 'layer')} taken over from an interrupted run")
     if manifest.calibration:

@@ -26,6 +26,7 @@ from quantize.serving.deployment import deploy
 _TITLES = {
     "prepare": "Preparing",
     "quantize": "Quantizing",
+    "tune": "Tuning",
     "write": "Writing",
     "verify": "Verifying",
     "extras": "Verifying",
@@ -36,8 +37,9 @@ _TITLES = {
 class Clock:
     """Sums the seconds that each stage takes, and names the stage in what is logged."""
 
-    def __init__(self, is_scored: bool) -> None:
-        self._stages = Stages({step: title for step, title in _TITLES.items() if is_scored or step != "eval"})
+    def __init__(self, is_scored: bool, is_tuned: bool = False) -> None:
+        optional = {"eval": is_scored, "tune": is_tuned}
+        self._stages = Stages({step: title for step, title in _TITLES.items() if optional.get(step, True)})
         self.seconds: dict[str, float] = {}
 
     @contextmanager

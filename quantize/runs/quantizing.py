@@ -24,7 +24,7 @@ from quantize.planning.build import make_plan
 from quantize.progress import log
 from quantize.runs.preparing.inputs import Inputs
 from quantize.runs.preparing.preparation import Job
-from quantize.runs.workspace.folder import SOURCE_FILES, TOKENS_DRAWN, RunFolder
+from quantize.runs.workspace.folder import SOURCE_FILES, TOKENS_DRAWN, TUNING_TOKENS, RunFolder
 from quantize.runs.workspace.ownership import RECIPE
 from quantize.runs.workspace.shared_results import Shared, cached
 from quantize.source.files import HubFiles
@@ -108,7 +108,8 @@ def quantize(
 ) -> tuple[StagingWriter, Record]:
     """Calibrate and quantize every layer, going on from an earlier attempt on the same inputs."""
     plan, feed = job.plan, inputs.feed
-    staging = StagingWriter(job.export, folder.layers, follower.after_weight if follower else lambda _: None)
+    after_weight = follower.after_weight if follower else lambda _: None
+    staging = StagingWriter(job.export, folder.layers, after_weight, holds_back=bool(plan.recipe.tune))
     require_as_hashed(plan.source)
     basis = {
         SOURCE_FILES: None if job.custom else identity(plan.source),
@@ -119,6 +120,8 @@ def quantize(
     if any(other[SOURCE_FILES] != basis[SOURCE_FILES] for other in bases):
         raise QuantizeError(f"The ranks see different files in {plan.source.files.name}. Give all the same copy.")
     ranks.from_main(lambda: folder.pin(basis, job.settings.overwrite))
+    if inputs.tuning:  # the layers do not rest on its text
+        folder.contents = folder.contents | {TUNING_TOKENS: inputs.tuning.sha256}
     ranks.from_main(lambda: folder.note_data(job.fallback))
     # Ranges and token counts do not depend on the recipe. Moments are too large to keep, and AWQ changes the ranges.
     can_share = inputs.samples and not any(choice.chain.needs_data for choice in set(plan.choices.values()))

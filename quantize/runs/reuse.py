@@ -16,10 +16,10 @@ from quantize.records.metrics import Scoring
 from quantize.report.pages import REPORT
 from quantize.runs.delivery import hardware_fit
 from quantize.runs.preparing.destination import run_folder
-from quantize.runs.preparing.inputs import draw_samples
+from quantize.runs.preparing.inputs import draw_samples, draw_tuning_text
 from quantize.runs.preparing.preparation import Job
 from quantize.runs.scoring.evaluating import rescore
-from quantize.runs.workspace.folder import SOURCE_FILES, TOKENS_DRAWN, RunFolder
+from quantize.runs.workspace.folder import SOURCE_FILES, TOKENS_DRAWN, TUNING_TOKENS, RunFolder
 from quantize.runs.workspace.reporting import save_scores, write_reports
 from quantize.runs.workspace.shared_results import FOLDER, Shared
 from quantize.source.files import locate
@@ -50,6 +50,8 @@ def _contents(job: Job, sweep: Shared, ranks: Communicator) -> Json:
     if job.plan.needs_data and any(map(_may_change, settings.data.tasks.values())):
         encoder = data.Encoder(source.files.folder(), trust_remote_code=settings.trust_remote_code)
         contents[TOKENS_DRAWN] = draw_samples(job, encoder, ranks).record["sha256"]
+        if text := draw_tuning_text(job, encoder, ranks):
+            contents[TUNING_TOKENS] = text.sha256
     return contents
 
 

@@ -33,6 +33,7 @@ from quantize.runs.preparing.inputs import Inputs
 from quantize.runs.preparing.preparation import Job, check_settings, prepare
 from quantize.runs.quantizing import CheckedSource, quantize, spend_budget
 from quantize.runs.reuse import choose_folder, is_made, revisit
+from quantize.runs.tuning import tune
 from quantize.runs.workspace.batches import save_tokens
 from quantize.runs.workspace.folder import RunFolder
 from quantize.runs.workspace.machine import check_disk, peak_gpu_memory, peak_memory, pick_device, reset_peak_memory
@@ -119,7 +120,8 @@ def _full_disk_explained(folder: RunFolder) -> Iterator[None]:
 
 
 def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator, cleanup: ExitStack) -> None:
-    clock, shared = Clock(job.settings.eval.enabled and not job.custom), sweep if sweep.folder else Shared(folder.kept)
+    clock = Clock(job.settings.eval.enabled and not job.custom, bool(job.plan.recipe.tune))
+    shared = sweep if sweep.folder else Shared(folder.kept)
     log.info("Quantizing %s with %s into %s", job.plan.source.files.name, job.settings.recipe_name, folder.path)
     with clock("prepare"):
         job, inputs = gather_with_fallback(job, folder, ranks)
@@ -140,6 +142,9 @@ def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator, clean
         follower.stop()
         clock.move(follower.seconds, "quantize", "eval")
         scorer = replace(scorer, reference=follower.reference)
+    if inputs.tuning:
+        with clock("tune"):
+            record = tune(job, inputs, staging, record, folder, shared, ranks)
     with clock("write"):
         write = partial(_write, job, source, staging, folder)
         # Each rank writes its own shards, unless the source has to be fetched again in order.
@@ -171,8 +176,8 @@ def _verify_and_record(job: Job, inputs: Inputs, written: _Written, folder: RunF
     """On rank 0, write the export's extras and the manifests, verify the checkpoint, and write the metrics."""
     record, source_hashes, shard_hashes, values, peaks, gpu_peak, notes = written
     settings, plan = job.settings, job.plan
-    if inputs.samples:
-        save_tokens(inputs.samples, folder.stage)
+    if inputs.seen:
+        save_tokens(inputs.seen, folder.stage)
     with clock("extras"):
         names = public.public_task_names(inputs.calibration["tasks"] if inputs.calibration else ())
         renamed = replace(record, tasks=[names[task] for task in record.tasks])

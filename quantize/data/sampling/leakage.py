@@ -1,7 +1,7 @@
 """Finds scoring text that was also calibrated on."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from quantize.data.sampling.samples import Samples
 
@@ -22,6 +22,13 @@ def overlap(calibration: Samples, scoring: Samples) -> float:
         covered += len({at for start in starts for at in range(start, start + _RUN)})
         total += len(tokens)
     return covered / total if total else 0.0
+
+
+def runs_shared_with(calibration: Samples, sequences: Iterable[Sequence[int]]) -> list[int]:
+    """Count for each sequence the long runs that it shares with the calibration samples. No two of those overlap."""
+    preambles = [calibration.preamble] if calibration.preamble else []
+    seen = {run for tokens in _sequences(calibration) for start, run in _runs(tokens, preambles) if not start % _RUN}
+    return [sum(run in seen for _, run in _runs(tuple(tokens), preambles)) for tokens in sequences]
 
 
 def _sequences(samples: Samples) -> Iterator[tuple[int, ...]]:

@@ -9,6 +9,7 @@ from calibrators.registry import Chain
 from quantize.config.settings import EvalSettings, Settings
 from quantize.data.sampling.samples import TOKENS_PER_BATCH
 from quantize.engine.attribution import ATTRIBUTED_TOKENS
+from quantize.engine.cost.tuning import text_tokens, tuning_footprint
 from quantize.engine.logits import LOGITS_AT_ONCE
 from quantize.planning.plan import Plan
 from quantize.source.matrices import Matrix, decoder_family, text_config
@@ -123,6 +124,14 @@ def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1, with_fi
 
     disk, download = _disk_and_download(plan, settings, sizes)
     disk += _CHECKPOINT_COPIES * copy + ranks * max(activations - limit, 0)
+    if plan.recipe.tune:
+        tuning, tokens = tuning_footprint(plan, settings, ranks), sum(text_tokens(settings))
+        # The source's pass holds what one stream of a calibration does, and then its head.
+        stream = (7 if plan.source.expert_blocks else 3) * element * tokens * sizes.width // ranks
+        head = element * sizes.vocabulary * sizes.width + _FLOAT * _LOGIT_COPIES * LOGITS_AT_ONCE
+        source = min(stream, limit) + max(element * sizes.held + forward, head)
+        memory = max(memory, base + source, base + min(tuning.held, limit) + tuning.working)
+        disk += tuning.disk + ranks * max(max(stream, tuning.spilled) - limit, 0)
     scoring = _scores(plan, settings, sizes, limit)
     if with_fixtures:
         tracing = tracing_bytes(plan, settings.eval) if settings.eval.losses else 0

@@ -18,10 +18,12 @@ from quantize.config.settings import Settings
 from quantize.engine import backward
 from quantize.engine.attribution import ATTRIBUTED_TOKENS, ROWS_FOR_ONE_SAMPLED
 from quantize.engine.cost.footprint import share_not_cached
+from quantize.engine.cost.tuning import step_tokens, text_tokens, tuning_footprint
 from quantize.engine.methods.guiding import GRADIENT_TOKENS
 from quantize.engine.methods.rescale import EXPERTS_SCORED
 from quantize.engine.model.decoding import LONGEST_ANSWER, PROMPTS_AT_ONCE
 from quantize.engine.sensitivity import SENSITIVITY_TOKENS
+from quantize.engine.tuning.amounts import CHECKS
 from quantize.planning.low_bits import LONG_PROMPTS, wants_long_answers
 from quantize.planning.plan import Choice, Plan
 from quantize.source.matrices import Matrix, text_config
@@ -31,6 +33,7 @@ _SENSITIVITY_BATCHES = 5
 _FIXTURE_TOKENS, _FIXTURE_STEPS, _FIXTURES_A_STEP = 750, 24, 5
 # How often a value is gone over outside the products: by norms, rotations, gates, sums and copies.
 _PASSES_OVER_HIDDEN, _PASSES_OVER_INPUT, _PASSES_FOR_MOMENTS = 24, 3, 6
+_PASSES_OVER_LOGITS, _PASSES_OVER_WEIGHTS = 4, 3  # in tuning; the weights are gone over each way
 _FITTED = 7 / 8  # of the tokens; the rest are held out
 
 
@@ -160,6 +163,19 @@ class _Counter:
         counts[FLOAT32] += 2 * tokens * head
         counts[CONVERT] += tokens / PROMPTS_AT_ONCE * (self._weights + head)
 
+    def tune(self, tokens: int, held_out: int, length: int, steps: float, not_held: float) -> None:
+        """Count the source's pass, the steps of all ranks and the checks. A share is `not_held`, and is done again."""
+        counts, head, checked = self.stages["tune"], self._vocabulary * self._width, (1 + CHECKS) * held_out
+        # The way back has two products for each on the way there.
+        passes = (tokens + held_out) + (3 + not_held) * tokens + checked
+        self._forward(counts, FORWARD, passes, length)
+        counts[FORWARD] += 2 * (3 * tokens + held_out + checked) * head
+        counts[ELEMENTWISE] += _PASSES_OVER_LOGITS * (2 * tokens + held_out + checked) * self._vocabulary
+        self._round_inputs(counts, round((1 + not_held) * tokens) + checked)
+        batches = steps * (1 + checked / tokens)
+        counts[ELEMENTWISE] += _PASSES_OVER_WEIGHTS * (steps + batches) * self._weights
+        self._decode(counts, 2 + not_held * (2 * steps + batches))
+
     def check_and_write(self) -> None:
         counts = self.stages["write"]
         counts[HASH] += self._plan.source_bytes + 4 * self._plan.output_bytes  # staged, read back, written, verified
@@ -203,6 +219,9 @@ def count_operations(plan: Plan, settings: Settings, limit: float = math.inf, ra
     if plan.needs_data:
         data = settings.data
         counter.write_text(tokens * sum(part for name, part in data.shares.items() if data.tasks[name].written_by))
+    if plan.recipe.tune:
+        (trained, held_out), held = text_tokens(settings), tuning_footprint(plan, settings, ranks).held
+        counter.tune(trained, held_out, length, trained / step_tokens(settings, ranks), max(1 - limit / held, 0))
     counter.check_and_write()
     if options.enabled:
         counter.score(options.samples * options.seq_len, options.seq_len, options.fixtures)

@@ -42,7 +42,7 @@ class MetaModel:
         self.table, self.head = self.kind.ends(self.model)
         self.towers: list[nn.Module] = [part for each in lists.values() for part in each if part not in self.layers]
         self.blocks = self._take_experts()
-        taken = {matrix.tensor for matrix in self._expert_matrices()}
+        taken = {matrix.tensor for matrix in self.expert_matrices()}
         joined = bind(self.model, (name for name in weights.tensors if name not in taken))
         self.bindings = [part for binding in joined for part in unjoined(self.model, binding, weights)]
         self.names: dict[nn.Module, str] = {module: name for name, module in self.model.named_modules()}
@@ -145,7 +145,7 @@ class MetaModel:
     def unused_tensors(self) -> list[str]:
         """List the tensors that the model has no place for, and that transformers would not pass over in silence."""
         used = {source for binding in self.bindings for source in binding.sources}
-        used |= {matrix.tensor for matrix in self._expert_matrices()}
+        used |= {matrix.tensor for matrix in self.expert_matrices()}
         in_mtp = (matrix for matrix in self.weights.matrices.values() if matrix.part == "mtp")
         mtp = {f"{m.name.partition(f'.{m.layer}.')[0]}.{m.layer}." for m in in_mtp}
         expected = [*(self.model._keys_to_ignore_on_load_unexpected or ()), *map(re.escape, mtp), _NEVER_LOADED]
@@ -170,9 +170,9 @@ class MetaModel:
 
     def reachable(self) -> set[str]:
         """Name the matrices whose inputs can be seen."""
-        return {*self.modules, *(matrix.name for matrix in self._expert_matrices())}
+        return {*self.modules, *(matrix.name for matrix in self.expert_matrices())}
 
-    def _expert_matrices(self) -> list[Matrix]:
+    def expert_matrices(self) -> list[Matrix]:
         return [matrix for block in self.blocks.values() for expert in block.experts for matrix in expert.values()]
 
     def _take_experts(self) -> dict[nn.Module, ExpertBlock]:

@@ -191,7 +191,7 @@ def _settings(plan: Plan, record: Record, written: Weights, meta_model: MetaMode
 def _weight_setting(names: tuple[str, ...], choice: Choice, record: Record, written: Weights) -> _Setting:
     """Return the setting for what ModelOpt sees as one weight, whose parts are `names`."""
     attributes = _ATTRIBUTES[choice.scheme.name][0]
-    largest = max(record.modules[name].weight_amax for name in names)
+    first, largest = record.modules[names[0]], max(record.modules[name].weight_amax for name in names)
 
     def amax(top_code: float, shape: Callable[[Tensor], Tensor]) -> Tensor:
         parts = (written.packed[name].load() for name in names)
@@ -203,7 +203,7 @@ def _weight_setting(names: tuple[str, ...], choice: Choice, record: Record, writ
             return _Setting(names, attributes)
         case "fp8_block":
             return _Setting(names, attributes, partial(amax, 448, lambda steps: steps[:, None, :, None]))
-        case _ if choice.chain.last.name == "max" and record.modules[names[0]].calibrator != KEPT:
+        case _ if choice.chain.last.name == "max" and first.calibrator != KEPT and not first.tuned:
             return _Setting(names, attributes, _constant(largest))
         case "fp8":
             return _Setting(names, attributes, partial(amax, 448, torch.max))

@@ -9,8 +9,10 @@ from quantize.config.locations import CONF
 from quantize.config.settings import Settings
 from quantize.data import Samples
 from quantize.data.sampling.mixing import BUILTIN_RAN_OUT
+from quantize.engine.tuning.amounts import tokens_asked
 from quantize.runs.preparing.demand import Demand
 from quantize.runs.preparing.supply import tokens_supplied
+from quantize.runs.preparing.tuning_text import tokens_allowed
 from quantize.source.files import Files
 
 WITHOUT_NETWORK = (
@@ -21,7 +23,10 @@ WITHOUT_NETWORK = (
 
 def with_enough_data(settings: Settings, model: Files) -> Settings:
     """Return the settings with the data that `auto` stands for. The network is not asked."""
-    if not settings.data.auto or tokens_supplied(settings, model) >= settings.calib.tokens:
+    if not settings.data.auto:
+        return settings
+    is_enough_to_fit = tokens_supplied(settings, model) >= settings.calib.tokens
+    if is_enough_to_fit and tokens_allowed(settings, model) >= tokens_asked(settings):
         return settings
     production = DataSettings.model_validate(read_yaml(CONF / "data" / "production.yaml"))
     return settings.model_copy(update={"data": production.model_copy(update={"auto": True})})
@@ -35,6 +40,8 @@ def describe(settings: Settings, demand: Demand) -> str:
     """Say how much calibration asks for, and from where."""
     calib = settings.calib
     amount = f"{calib.tokens:,} tokens ({calib.samples:,} samples of {calib.seq_len:,})"
+    if tuned_on := tokens_asked(settings):
+        amount += f", and {tuned_on:,} to tune on,"
     if not settings.data.may_fall_back:
         return f"{amount} of {'the built-in text' if settings.data.is_default else 'the data that you named'}"
     why = f"for {demand.reason}" if 0 <= calib.tokens - demand.tokens < (calib.seq_len or 0) else "for that many"

@@ -6,15 +6,17 @@ from pathlib import Path
 from quantize import data
 from quantize.config.settings import Settings
 from quantize.data.readers.hub import HubDataError
+from quantize.data.sampling.holding_out import TuningText, hold_out
 from quantize.engine.compute import CPU
 from quantize.engine.layers.feeds import BatchFeed, LayerFeed
 from quantize.engine.layers.whole_model import ForwardLoops
 from quantize.engine.methods.scales import check_images
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
+from quantize.engine.tuning.amounts import MOST_PASSES, held_out_samples, tokens_asked
 from quantize.errors import WITHOUT_RUNNING, QuantizeError
 from quantize.jsonfile import Json
-from quantize.runs.preparing import default_data, self_data
+from quantize.runs.preparing import default_data, self_data, tuning_text
 from quantize.runs.preparing.custom import Custom, check_custom_settings
 from quantize.runs.preparing.destination import run_folder
 from quantize.runs.preparing.preflight import check_model
@@ -33,6 +35,14 @@ class Inputs:
     scorer: Scorer | None = None
     calibration: Json | None = None  # for the manifest
     warnings: tuple[str, ...] = ()
+    tuning: TuningText | None = None
+
+    @property
+    def seen(self) -> data.Samples | None:
+        """All samples that the checkpoint is fitted or tuned to."""
+        if not (self.samples and self.tuning):
+            return self.samples
+        return replace(self.samples, batches=self.samples.batches + self.tuning.samples.batches)
 
 
 def draw_samples(job: Job, encoder: data.Encoder, ranks: Communicator) -> data.Samples:
@@ -63,6 +73,16 @@ def draw_samples(job: Job, encoder: data.Encoder, ranks: Communicator) -> data.S
     return default_data.as_fallback(samples, job.fallback) if job.fallback else samples
 
 
+def draw_tuning_text(
+    job: Job, encoder: data.Encoder, ranks: Communicator, calibration: data.Samples | None = None
+) -> TuningText | None:
+    """Draw the text of `recipe.tune`, if that is on."""
+    if not (tokens := tokens_asked(settings := job.settings)):
+        return None
+    samples = draw_samples(replace(job, settings=tuning_text.drawing(settings)), encoder, ranks)
+    return hold_out(samples, held_out_samples(tokens, settings.calib.seq_len or 1), calibration, settings.seed)
+
+
 def gather(job: Job, scratch: Path, ranks: Communicator) -> Inputs:
     if job.custom:
         return _gather_custom(job, job.custom)
@@ -82,8 +102,10 @@ def gather(job: Job, scratch: Path, ranks: Communicator) -> Inputs:
         samples = draw_samples(job, encoder, ranks)
         feed = BatchFeed(meta_model, samples.batches, ActivationStore(job.activation_limit, scratch, host_limit()))
         warnings += samples.warnings
-    scorer = scorer and replace(scorer.after(samples), activation_limit=job.activation_limit)
-    return Inputs(feed, samples, scorer, samples.record if samples else None, tuple(warnings))
+    if text := draw_tuning_text(job, encoder, ranks, samples):
+        warnings += tuning_text.shortfall_note(settings, MOST_PASSES * text.training.numel())
+    inputs = Inputs(feed, samples, None, samples.record if samples else None, tuple(warnings), text)
+    return replace(inputs, scorer=scorer and replace(scorer.after(inputs.seen), activation_limit=job.activation_limit))
 
 
 def _encoder(job: Job) -> data.Encoder:
@@ -130,3 +152,4 @@ def check_sweep_run(settings: Settings, is_elsewhere: bool) -> None:
         prepare_scorer(settings, plan.source, encoder)
     if plan.needs_data and not any(task.hub or task.written_by for task in settings.data.tasks.values()):
         draw_samples(job, encoder, ALONE)
+        draw_tuning_text(job, encoder, ALONE)

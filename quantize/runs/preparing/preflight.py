@@ -10,6 +10,7 @@ from quantize.evaluation.readout import find_readout
 from quantize.families import FAMILIES
 from quantize.module_names import condense
 from quantize.planning.plan import Plan
+from quantize.planning.tuning import trained_matrices
 from quantize.source.heads import NOT_SCORED, other_purpose, refuse_next_token_scores, require_next_token_head
 from quantize.source.matrices import family, model_family
 from quantize.source.weights import Weights
@@ -72,4 +73,17 @@ def check_model(plan: Plan, settings: Settings, compute: Compute) -> tuple[MetaM
         require_next_token_head(plan.source, "A budget")
     unused = some(condense(meta_model.unused_tensors()))
     warning = f"Calibration and scores leave out what config.json's model has no place for: {unused}"
-    return meta_model, (warning,) if unused else ()
+    notes = _check_tuning(plan, settings, meta_model) if plan.recipe.tune else ()
+    return meta_model, (warning, *notes) if unused else notes
+
+
+def _check_tuning(plan: Plan, settings: Settings, meta_model: MetaModel) -> tuple[str, ...]:
+    if plan.unstacked and not settings.keep_source:
+        raise QuantizeError(
+            "Each step of recipe.tune reads the experts that no rule takes, and keep_source=false does not keep them. "
+            "Give them a scheme, or set keep_source=true or recipe.tune=false."
+        )
+    reached = {*meta_model.parameter_sources().values(), *(matrix.tensor for matrix in meta_model.expert_matrices())}
+    if joined := [matrix.name for matrix in trained_matrices(plan) if matrix.tensor not in reached]:
+        return (f"Tuning leaves the scales of what transformers joins or splits as they are: {some(condense(joined))}",)
+    return ()

@@ -24,7 +24,7 @@ from quantize.jsonfile import Json
 from quantize.planning.build import assignment_of, make_plan
 from quantize.planning.ladder import for_hardware
 from quantize.planning.plan import Plan
-from quantize.runs.preparing import default_data, self_data
+from quantize.runs.preparing import default_data, self_data, tuning_text
 from quantize.runs.preparing.custom import CUSTOM_EXPORT, Custom, check_custom_settings, device_of, instantiate
 from quantize.runs.preparing.demand import calibration_size, demand_of
 from quantize.runs.preparing.memory_fit import check_memory, peak_bytes
@@ -78,6 +78,11 @@ class Job:
         """About how many tokens calibration will get: those that it asks for, unless the data has fewer."""
         return tokens_supplied(self.settings, self.plan.source.files)
 
+    @cached_property
+    def tuning_tokens(self) -> int:
+        """About how many tokens tuning will train on."""
+        return tuning_text.tokens_allowed(self.settings, self.plan.source.files)
+
     @property
     def data_request(self) -> Json | None:
         """What calibration will ask for, as figures and in words."""
@@ -100,7 +105,10 @@ class Job:
         calib, tokens = self.settings.calib, max(self.calibration_tokens, 1)
         length = min(calib.seq_len or 1, tokens)
         filled = calib.model_copy(update={"samples": math.ceil(tokens / length), "seq_len": length})
-        return self.settings.model_copy(update={"calib": filled})
+        recipe = self.settings.recipe
+        if recipe.tune:
+            recipe = recipe.model_copy(update={"tune": recipe.tune.model_copy(update={"tokens": self.tuning_tokens})})
+        return self.settings.model_copy(update={"calib": filled, "recipe": recipe})
 
     @cached_property
     def activation_limit(self) -> int:
@@ -202,6 +210,7 @@ def rehearse(settings: Settings) -> Job:
     if job.plan.needs_data:
         self_data.check(job.settings, job.plan.source)
         notes += shortfall_note(job.settings, job.calibration_tokens)
+        notes += tuning_text.shortfall_note(job.settings, job.tuning_tokens)
     if job.settings.data.may_fall_back:
         notes += (default_data.WITHOUT_NETWORK,)
     return replace(job, plan=job.plan.noting(*notes, *job.check_hardware(refuse=False)))

@@ -47,7 +47,7 @@ def score_together(paths: Sequence[str], settings: ScoringSettings) -> Json:
         subjects.require_same_model(source, weights[path], path, trust_remote_code)
     scorer = prepare_scorer(settings, source, data.Encoder(source.files.folder(), trust_remote_code=trust_remote_code))
     doubts = [doubt for path in opened for doubt in _doubts(path, weights[path], opened[path][1], scorer)]
-    other_models = {path: subjects.other_model_warning(source, weights[path], path) for path in opened}
+    other_models = {path: subjects.other_model_warning(source, weights[path], path, opened[path][1]) for path in opened}
     with tempfile.TemporaryDirectory(prefix="quantize-compare-") as scratch:
         tables = {path: _measure(path, weights[path], scorer, Path(scratch)) for path in opened}
     verdicts = []

@@ -65,9 +65,10 @@ def require_same_model(source: Weights, quantized: Weights, path: str, trust_rem
         raise QuantizeError(f"{source.files.name} has {theirs} and {path} has {ours}. Name its own source.")
 
 
-def other_model_warning(source: Weights, quantized: Weights, path: str) -> str | None:
+def other_model_warning(source: Weights, quantized: Weights, path: str, manifest: Manifest | None = None) -> str | None:
     """Say so if the checkpoint's unquantized tensors show that it was made from other weights than the source's."""
-    if not (tensors := foreign_tensors(source, quantized)):
+    tuned = manifest.tuned_tensors if manifest else ()
+    if not (tensors := [name for name in foreign_tensors(source, quantized) if name not in tuned]):
         return None
     return (
         f"{path} is another model: its unquantized {some(condense(tensors), 3)} differ from those of "

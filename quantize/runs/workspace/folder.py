@@ -24,7 +24,7 @@ from quantize.source.files import locate
 from quantize.source.listed import listed_files
 
 # What a run's bytes rest on besides its key. Messages use these names too.
-SOURCE_FILES, TOKENS_DRAWN = "source files", "calibration tokens"
+SOURCE_FILES, TOKENS_DRAWN, TUNING_TOKENS = "source files", "calibration tokens", "tuning tokens"
 
 
 class RunFolder:

@@ -1,0 +1,1 @@
+"""Trains a quantized model's scales, norms and routers against its source, with the codes frozen."""
