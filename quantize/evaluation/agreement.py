@@ -18,9 +18,9 @@ from quantize.data.sampling.samples import batches
 from quantize.engine.logits import ModelPass, batches_of_rank
 from quantize.engine.ranks import Communicator
 from quantize.errors import QuantizeError
-from quantize.evaluation.readout import Question, Readout
 from quantize.jsonfile import Json
 from quantize.progress import progress
+from quantize.source.readout import Question, Readout
 from quantize.source.weights import Weights
 
 _QUERY_TOKENS = 16

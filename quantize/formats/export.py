@@ -24,7 +24,7 @@ from quantize.formats.description import STORAGE_KEYS
 from quantize.formats.stock_transformers import refusal_warnings
 from quantize.jsonfile import Json, write_json
 from quantize.module_names import condense
-from quantize.planning.plan import Choice, Draft, Fate, Plan
+from quantize.planning.plan import Choice, Draft, Fate, Invocation, Plan
 from quantize.serving.assignment import layer_of
 from quantize.serving.routing import missing_routing_keys
 from quantize.source.local_paths import file_without_paths, without_paths
@@ -112,6 +112,9 @@ class Export(Format):
 
     def nbytes(self, matrix: Matrix, choice: Choice) -> int:
         return choice.scheme.weights.nbytes(matrix.shape) + _INPUT_SCALE_BYTES * (choice.scheme.activations == "static")
+
+    def invocation(self, draft: Draft) -> Invocation:
+        return Invocation()
 
     def overhead_bytes(self, draft: Draft) -> int:
         """Count what the weight files hold beside the source's tensors, if the format adds much."""

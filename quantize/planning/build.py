@@ -77,6 +77,7 @@ def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = 
         source_bytes=sum(map(nbytes, source.originals.values())),
         output_bytes=output_bytes + overhead_bytes,
         overhead_bytes=overhead_bytes,
+        invocation=limits.invocation(draft),
     )
     return plan.noting(_budget_note(Budget(plan, limits))) if recipe.has_budget else plan
 
@@ -262,7 +263,8 @@ def _warnings(
 ) -> Iterator[str]:
     listed = defaultdict(list)
     for name, reason in draft.kept.items():
-        if not draft.source.matrices[name].tied or fates[draft.source.matrices[name].tensor].kind != "quantized":
+        kind = fates[draft.source.matrices[name].tensor].kind
+        if kind != "dropped" and not (draft.source.matrices[name].tied and kind == "quantized"):
             listed[f"Kept unquantized, because {reason}"].append(name)
     for matrix in draft.source.matrices.values():
         if not matrix.role and matrix.name not in draft.choices and fates[matrix.tensor].kind != "dropped":

@@ -6,7 +6,7 @@ from typing import Protocol
 from calibrators.formats import Scheme
 from quantize.config.recipe import Recipe, Rule
 from quantize.jsonfile import Json
-from quantize.planning.plan import Choice, Draft, Fate, Plan
+from quantize.planning.plan import Choice, Draft, Fate, Invocation, Plan
 from quantize.source.matrices import Matrix
 from quantize.source.weights import Weights
 
@@ -45,6 +45,9 @@ class Limits(Protocol):
 
     def nbytes(self, matrix: Matrix, choice: Choice) -> int:
         """Return the bytes written for a quantized matrix, scales included."""
+
+    def invocation(self, draft: Draft) -> Invocation:
+        """Say what the command that runs the checkpoint has to name."""
 
     def overhead_bytes(self, draft: Draft) -> int:
         """Return the bytes that the weight files hold beside the source's tensors, if the format adds much."""

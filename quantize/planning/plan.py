@@ -45,6 +45,14 @@ class Fate:
 
 
 @dataclass(frozen=True)
+class Invocation:
+    """What the command that runs a checkpoint needs beside the model's own file."""
+
+    files: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class RuleSummary:
     name: str
     scheme: str
@@ -118,6 +126,7 @@ class Plan(Draft):
     source_bytes: int
     output_bytes: int
     overhead_bytes: int = 0  # the part of `output_bytes` that is no tensor of the source's, such as a vocabulary
+    invocation: Invocation = Invocation()
 
     def noting(self, *warnings: str) -> "Plan":
         return replace(self, warnings=(*self.warnings, *warnings)) if warnings else self

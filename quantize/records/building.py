@@ -42,6 +42,7 @@ def build_manifest(
         "recipe_name": settings.recipe_name,
         "export": plan.export,
         "serve": list(plan.serve),
+        "run_options": list(plan.invocation.options),
         "recipe": settings.recipe.model_dump(mode="json"),
         "settings": _settings(settings),
         "custom": settings.custom["_target_"] if settings.custom else None,  # its arguments might hold credentials

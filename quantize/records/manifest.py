@@ -1,6 +1,6 @@
 """manifest.json: what a checkpoint was made from, how, and what became of each tensor."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
@@ -137,6 +137,7 @@ class Manifest(Section):
     recipe_name: str
     export: Annotated[str, Field(pattern=f"^({'|'.join(EXPORTS)})$")]
     serve: list[str]
+    run_options: list[Literal["--embeddings", "--reranking"]] = Field(default_factory=list)  # for llama.cpp
     recipe: RecordedRecipe
     settings: RecordedSettings
     custom: str | None  # the factory of a custom model

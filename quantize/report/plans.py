@@ -24,7 +24,10 @@ def plan_json(
     """Return the output of `plan --json`. `seconds` are by stage."""
     verdicts = {engine: verdict.as_json() for engine, verdict in plan.verdicts.items()}
     hardware = HardwareFit(**deployment.as_json()) if deployment else None
-    command = serving.command_for(plan.export, (), serving.as_verdicts(verdicts), hardware, "CHECKPOINT")
+    command = serving.command_for(
+        plan.export, plan.invocation.files, serving.as_verdicts(verdicts), hardware, "CHECKPOINT"
+    )
+    command = command and " ".join([command, *plan.invocation.options])
     return {
         "model": plan.source.files.name,
         "revision": plan.source.files.revision,

@@ -25,7 +25,8 @@ def as_verdicts(content: Json) -> Verdicts:
 
 
 def serve_command(manifest: Manifest, metrics: Metrics, where: str) -> str:
-    return command_for(manifest.export, manifest.files, metrics.serving, metrics.hardware, where)
+    command = command_for(manifest.export, manifest.files, metrics.serving, metrics.hardware, where)
+    return command and " ".join([command, *manifest.run_options])
 
 
 def command_for(export: str, files: Iterable[str], verdicts: Verdicts, fit: HardwareFit | None, where: str) -> str:

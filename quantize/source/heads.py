@@ -12,6 +12,7 @@ from quantize.source.weights import Weights
 NOT_SCORED = "It is not scored, since it does not predict the next token"
 TOKEN_SCORER = "LogitScore"  # the module of sentence-transformers that makes a language model a reranker
 RANKS_BY_TOKENS = f"its {SENTENCE_MODULES} makes it a reranker"
+STATED_POOLING = "gguf_pooling"  # in the config that stands for the keys of a GGUF model that pools
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForRewardModel")
 
 
@@ -28,6 +29,8 @@ def other_purpose(weights: Weights) -> str | None:
         return f"its {SENTENCE_MODULES} pools its hidden states into embeddings"
     if TOKEN_SCORER in dict(sentence_kinds(files)):
         return RANKS_BY_TOKENS
+    if STATED_POOLING in weights.config:
+        return "its GGUF keys pool its hidden states"
     declared = str(next(iter(weights.config.get("architectures") or ()), ""))
     has_head = any(matrix.role == "lm_head" and not matrix.tied for matrix in weights.matrices.values())
     is_bare = declared.endswith("Model") and "LMHead" not in declared and "auto_map" not in weights.config

@@ -113,7 +113,7 @@ def test_mistrals_context_ends_at_its_window_and_the_plan_says_so(run, tmp_path)
     assert any("context length is 64 tokens, and not 1,024" in warning for warning in done.metrics["warnings"])
 
 
-def test_a_decoder_that_embeds_is_refused(plan, tmp_path):
+def test_a_decoder_that_embeds_in_an_unknown_way_is_refused(plan, tmp_path):
     source = gguf_models.save_varied(tmp_path, "qwen3", "tied")
     (source / "modules.json").write_text('[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]')
     with pytest.raises(quantize.QuantizeError, match="would run it as a language model"):

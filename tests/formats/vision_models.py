@@ -89,6 +89,10 @@ def save(folder, case, text=(), vision=()):
     model.to(torch.bfloat16).save_pretrained(folder)
     if case in _RELEASED_NAMES:
         tiny.edit(folder, partial(_rename, _RELEASED_NAMES[case]))
+    if case == "kimi_k25":
+        tiny.edit_json(
+            folder / "config.json", lambda saved: saved.update(architectures=["KimiK25ForConditionalGeneration"])
+        )
     gguf_models.save_tokenizer(folder, made.trained("smollm", special=_MARKS))
     images = _AS_THEY_ARE if case.startswith("gemma4") else _COLOURS
     more = {"size": {"longest_edge": 64}, "image_seq_length": 4, "resample": 2}

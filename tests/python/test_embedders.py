@@ -16,8 +16,8 @@ from tokenizers import processors
 import quantize
 from quantize import QuantizeError
 from quantize.cli import main
-from quantize.evaluation import readout
 from quantize.report.summary import print_run
+from quantize.source import readout
 from tests import tiny
 from tests.python.conftest import SCORED
 from tests.python.test_models import shards, slow

@@ -26,6 +26,7 @@ from quantize.formats.gguf import blocks, reader, settings, writer
 from quantize.formats.gguf.container import Gguf, models_in, read_model
 from quantize.formats.gguf.families import FAMILIES, GgufFamily, family_of
 from quantize.formats.gguf.files import as_folder
+from quantize.formats.gguf.pooling import Pooling, pooling_of
 from quantize.formats.gguf.projector import reader as projectors
 from quantize.formats.gguf.projector.writer import FILE, Projector, beside_decoder, projector_of
 from quantize.formats.gguf.stored_vocabulary import embedded_tokenizer
@@ -34,9 +35,8 @@ from quantize.formats.gguf.transforms import Transforms
 from quantize.formats.gguf.vocabulary import Vocabulary
 from quantize.jsonfile import Json
 from quantize.module_names import condense
-from quantize.planning.plan import Choice, Draft, Fate, Plan
+from quantize.planning.plan import Choice, Draft, Fate, Invocation, Plan
 from quantize.source.files import Files
-from quantize.source.heads import RANKS_BY_TOKENS, other_purpose
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import Lazy
 from quantize.source.weights import Weights
@@ -61,11 +61,17 @@ class _Model:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.source.files, self.options.pre_tokenizer, self.transforms.config.vocab_size)
+        rows, is_pooled = self.transforms.config.vocab_size, self.pooling.kind is not None
+        return Vocabulary(self.source.files, self.options.pre_tokenizer, rows, is_pooled)
+
+    @cached_property
+    def pooling(self) -> Pooling:
+        return pooling_of(self.source, self.transforms.family)
 
     @cached_property
     def beside(self) -> set[str]:
-        return set(beside_decoder(self.source))
+        """The source's tensors that do not go into the model's file as they are."""
+        return {*beside_decoder(self.source), *self.pooling.fates}
 
     @cached_property
     def projector(self) -> Projector:
@@ -104,7 +110,8 @@ class GgufExport(Export):
                 f"The gguf export cannot store this: model_type {source.config.get('model_type')} has no tested "
                 f"mapping to llama.cpp. These have: {', '.join(FAMILIES)}. Choose another export."
             )
-        return choice_for(self._model(source).transforms, source, recipe, matrix, choice)
+        model = self._model(source)
+        return model.pooling.fitted(recipe, matrix, choice_for(model.transforms, source, recipe, matrix, choice))
 
     def unit_of(self, source: Weights, matrix: Matrix) -> str | None:
         return _family(source).to_gguf(f"{matrix.name}.weight")
@@ -126,13 +133,17 @@ class GgufExport(Export):
     def _preview(self, draft: Draft) -> writer.Preview:
         if self._last_preview is None or self._last_preview[0] is not draft:
             model, dropped = self._model(draft.source), _dropped(draft.source)
-            self._last_preview = draft, writer.preview(model.transforms, draft, dropped, model.vocabulary)
+            left_out = {*dropped, *model.beside}
+            self._last_preview = (
+                draft,
+                writer.preview(model.transforms, draft, left_out, model.vocabulary, model.pooling),
+            )
         return self._last_preview[1]
 
     def _refusals(self, draft: Draft) -> Iterator[str]:
         source = draft.source
-        if (purpose := other_purpose(source)) not in (None, RANKS_BY_TOKENS):
-            yield f"llama.cpp would run it as a language model, and {purpose}. {_OTHER_EXPORT}"
+        if refusal := self._model(source).pooling.refusal:
+            yield f"{refusal}. {_OTHER_EXPORT}"
         if draft.recipe.kv_cache != "none":
             yield "it has no KV scales; llama.cpp's --cache-type-k quantizes the cache. Set recipe.kv_cache=none."
         if lost := [name for name in draft.choices if source.matrices[name].part != "text"]:
@@ -168,13 +179,19 @@ class GgufExport(Export):
                 "frequencies differ from the source's. The scores include that."
             )
         yield from self._model(source).vocabulary.warnings()
+        yield from self._model(source).pooling.warnings(self._model(source).vocabulary)
         asked = ((name, SCHEMES[draft.recipe.rules[choice.rule].scheme]) for name, choice in draft.choices.items())
         if narrow := [name for name, scheme in asked if source.matrices[name].shape[1] % scheme.block]:
             yield f"In llama.cpp's fallback type, since the blocks do not divide their width: {some(condense(narrow))}"
 
     def fates(self, draft: Draft) -> Mapping[str, Fate]:
         dropped = {name: Fate("dropped", reason) for name, reason in _dropped(draft.source).items()}
-        return dropped | dict(self._model(draft.source).projector.fates)
+        model = self._model(draft.source)
+        return {**dropped, **model.projector.fates, **model.pooling.fates}
+
+    def invocation(self, draft: Draft) -> Invocation:
+        model = self._model(draft.source)
+        return Invocation((FILE,) if model.projector.tensors else (), model.pooling.run_options)
 
     def overhead_bytes(self, draft: Draft) -> int:
         return self._preview(draft).overhead_bytes + self._model(draft.source).projector.overhead_bytes
@@ -196,8 +213,10 @@ class GgufExport(Export):
     ) -> dict[str, str]:
         model = self._model(plan.source)
         tensors = {name: tensor for name, tensor in tensors.items() if name not in model.beside}
-        arranged = writer.arrange(model.transforms, plan, tensors)
-        container = Gguf(writer.metadata(model.transforms, plan, arranged, model.vocabulary), len(arranged))
+        arranged = writer.arrange(model.transforms, plan, {**tensors, **model.pooling.tensors})
+        container = Gguf(
+            writer.metadata(model.transforms, plan, arranged, model.vocabulary, model.pooling), len(arranged)
+        )
         hashes = container.write_all(arranged, folder, shard_size, workers) | model.projector.write(folder, workers)
         workers.from_main(lambda: self.write_configs(plan, folder))
         return hashes

@@ -10,9 +10,9 @@ from quantize.formats.gguf.projector.towers import BY_MODEL_TYPE
 from quantize.jsonfile import Json
 from quantize.source.matrices import family, text_config
 
-EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
+EMBEDDINGS, HEAD, RANKING_HEAD = "token_embd.weight", "output.weight", "cls.output.weight"
 _SIDES = ("gate", "up", "down")
-_ENDS = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
+_ENDS = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output", "score": "cls.output"}
 _LAYER = {
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "ffn_norm",

@@ -10,6 +10,7 @@ from quantize.formats.description import Shape
 from quantize.formats.gguf import rotary
 from quantize.formats.gguf.families import EMBEDDINGS, GRAPHS, HEAD
 from quantize.formats.gguf.keys import own_keys, with_defaults
+from quantize.formats.gguf.pooling import ranking_shapes
 from quantize.formats.gguf.stored_vocabulary import GEMMA_4, PHI_3_NAME, PHI_3_TOKENS
 from quantize.jsonfile import Json
 from quantize.module_names import condense
@@ -62,6 +63,7 @@ def network_faults(
     settled = with_defaults(architecture, own_keys(architecture, metadata))
     tokens = tensors[EMBEDDINGS][0][0] if EMBEDDINGS in tensors else 0
     required, optional = _tensors_of(GRAPHS[architecture], settled, tokens)
+    required |= ranking_shapes(architecture, metadata, settled["embedding_length"])
     expected, faults = required | optional, defaultdict(list)  # by a message, with a place for the names
     faults["it lacks {}"] = [name for name in required if name not in tensors]
     for name, (shape, kind) in tensors.items():

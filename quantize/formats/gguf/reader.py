@@ -19,8 +19,9 @@ from quantize.formats.base import Checkpoint, Format
 from quantize.formats.description import Description, Storage, file_counts
 from quantize.formats.gguf import blocks, keys, loadability, rotary, settings
 from quantize.formats.gguf.container import read_model
-from quantize.formats.gguf.families import EMBEDDINGS, FAMILIES, GgufFamily, family_in, is_stack
+from quantize.formats.gguf.families import EMBEDDINGS, FAMILIES, RANKING_HEAD, GgufFamily, family_in, is_stack
 from quantize.formats.gguf.header import FLOAT_TYPES, GgufTensor, Header
+from quantize.formats.gguf.pooling import stated_pooling
 from quantize.formats.gguf.transforms import Transforms, halves, joined_name
 from quantize.formats.layouts.foreign import decodable
 from quantize.formats.reading import as_problems
@@ -125,6 +126,7 @@ def _config(family: GgufFamily, header: Header, origin: str) -> Json:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise QuantizeError(f"The GGUF model in {origin} cannot be read: {cause}.") from error
     check_counts(config, f"The GGUF model in {origin}")
+    config |= stated_pooling(family.architecture, header.metadata)
     return config | {f"{end}_token_id": header.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("bos", "eos")}
 
 
@@ -182,6 +184,7 @@ def _tensor(
     order, heads = transforms.row_order(name, tensor.shape[0]), transforms.heads(name)
     shape, scheme = transforms.hub_shape(name, tensor.shape), blocks.scheme_of(tensor.kind, bool(scale), heads)
     is_module = len(tensor.shape) == 2 and "gate_inp" not in name and not (f16_is_plain and tensor.kind == "f16")
+    is_module &= name != RANKING_HEAD
     if is_module and scheme and (not heads or isinstance(scheme.weights, Ggml)):
         load = partial(_load, scheme, tensor, scale, order)
         return Packed(scheme, shape, load, load_rows=load if order is None else None)

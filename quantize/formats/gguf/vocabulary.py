@@ -61,15 +61,16 @@ _AROUND_ADDED_TOKEN = ("a{}a", "a {} a", "a\n{}\na")
 class Vocabulary:
     """Writes a model's tokenizer as keys, and says how llama.cpp will differ. `rows` are the embedding table's.
 
-    A tokenizer that llama.cpp has no equal of raises ValueError.
+    A tokenizer that llama.cpp has no equal of raises ValueError. A model that `is_pooled` neither chats nor stops, and
+    needs just the source's tokens around a text.
     """
 
-    def __init__(self, files: Files, pre_tokenizer: str | None, rows: int) -> None:
+    def __init__(self, files: Files, pre_tokenizer: str | None, rows: int, is_pooled: bool = False) -> None:
         if not has_tokenizer(files):
             raise ValueError("it has no tokenizer.json, tokenizer.model or vocab.json; copy them into its folder")
-        self._folder, self._rows = files.folder(), rows
-        self._source = read_tokens_without_code(self._folder)
-        self._tokenizer = self._source.tokenizer
+        self._folder, self._rows, self._is_pooled = files.folder(), rows, is_pooled
+        self.source = read_tokens_without_code(self._folder)
+        self._tokenizer = self.source.tokenizer
         if not hasattr(self._tokenizer, "backend_tokenizer"):
             raise ValueError(f"its tokenizer is a {type(self._tokenizer).__name__}, and only BPE is written")
         self._backend = self._tokenizer.backend_tokenizer
@@ -86,14 +87,15 @@ class Vocabulary:
         self._is_gemma_4 = self.is_sentencepiece and self._backend.token_to_id(_GEMMA_4_TURN) is not None
         self._has_other_chat_format = any(map(_OTHER_CHAT_FORMAT.fullmatch, files.sizes))
         self._unknown = {self._model["unk_token"], self._tokenizer.unk_token}
-        self._stop_ids = [index for index in self._source.stop_ids if index < rows]
+        ends = (*self.source.stop_ids, *(self.source.frame[1] if is_pooled else ()))
+        self._stop_ids = [index for index in dict.fromkeys(ends) if index < rows]
         self._tokens, self._kinds = self._table()
 
     def problems(self) -> Iterator[str]:
         """Yield why the file cannot be written, if it cannot."""
-        before, after = self._source.frame
+        before, after = self.source.frame
         ordinary = (index for index in self._model["vocab"].values() if index not in self._added)
-        needed = [*ordinary, *before, *after, *_chat_ids(self._source), *_chat_ids(self._source, has_tools=True)]
+        needed = [*ordinary, *before, *after, *_chat_ids(self.source), *_chat_ids(self.source, has_tools=True)]
         if (highest := max(needed)) >= self._rows:
             yield (
                 f"the tokenizer gives token {highest:,} for plain text or chats, and the model knows only "
@@ -101,8 +103,10 @@ class Vocabulary:
             )
             return
         stored = None if self._is_named_by_user else self._stored
-        if stored and stored.encode(probes.WORDS) != self._source.encode(probes.WORDS):
+        if stored and stored.encode(probes.WORDS) != self.source.encode(probes.WORDS):
             yield "llama.cpp would give ordinary words other tokens than the source does. Choose another export."
+        if stored and self._is_pooled:
+            yield from (f"{difference} Choose another export." for difference in _in_the_frame(self.source, stored))
 
     def warnings(self) -> Iterator[str]:
         """Yield each way in which llama.cpp will tokenize or stop otherwise than the source."""
@@ -111,14 +115,20 @@ class Vocabulary:
         if has_own_code(read_settings(self._folder)):
             yield "llama.cpp does not run the tokenizer's own code: its tokens are those of the vocabulary's file."
         if stored := self._stored:
-            yield from _differences(self._source, stored)
+            yield from _differences(self.source, stored)
             if words := _merged_otherwise(self._backend, stored.tokenizer.backend_tokenizer):
                 yield f"llama.cpp gives other tokens than the source for up to {len(words):,} words: {some(words)}."
         else:
             yield f"Whether llama.cpp's {self.pre_tokenizer} gives the source's tokens was not checked."
         if (splitter := splitter_named(self.pre_tokenizer)) and splitter.departure:
             yield f"Unlike the source, llama.cpp's {self.pre_tokenizer} {splitter.departure}."
-        if self._has_other_chat_format and not self._source.templates:
+        if not self._is_pooled:
+            yield from self._warnings_of_chats()
+
+    def _warnings_of_chats(self) -> Iterator[str]:
+        if stored := self._stored:
+            yield from _in_chats(self.source, stored)
+        if self._has_other_chat_format and not self.source.templates:
             yield (
                 "The source has its chat format only as code, so the file has no chat template, and llama.cpp will "
                 "use ChatML. Put a chat_template.jinja in the source's folder, or give it --chat-template-file."
@@ -151,11 +161,11 @@ class Vocabulary:
         ids = self._special_ids()
         for key, index in ids.items():
             writer.add_uint32(key, index)
-        before, after = self._source.frame
+        before, after = self.source.frame
         # transformers 5 ignores this setting beside a tokenizer.json, but such models were trained with BOS.
         asks_for_bos = read_settings(self._folder).get("add_bos_token") is True
         asks_for_bos |= self._is_gemma_4 or (self._folder / "tekken.json").is_file()  # Mistral's library adds it
-        writer.add_add_bos_token(_KEY.BOS_ID in ids and (bool(before) or asks_for_bos))
+        writer.add_add_bos_token(_KEY.BOS_ID in ids and (bool(before) or (asks_for_bos and not self._is_pooled)))
         writer.add_add_eos_token(after == (ids.get(_KEY.EOS_ID),))
         suppressed = read_settings(self._folder, "generation_config.json").get("suppress_tokens")
         if isinstance(suppressed, list):
@@ -209,7 +219,7 @@ class Vocabulary:
         return token, TokenType.NORMAL
 
     def _special_ids(self) -> Json:
-        before, after = self._source.frame
+        before, after = self.source.frame
         config = read_settings(self._folder, "config.json")
         configured = (section.get("bos_token_id") for section in (config, text_config(config)))
         starts = (*before, self._tokenizer.bos_token_id, *configured)
@@ -232,7 +242,7 @@ class Vocabulary:
             if isinstance(token, str) and (given.get(key) is None or token != self._backend.id_to_token(given[key]))
         }
         names = []
-        for name, template in sorted(self._source.templates.items()):
+        for name, template in sorted(self.source.templates.items()):
             used = [key for key in to_set if re.search(rf"\b{re.escape(key)}\b", template)]
             lines = "".join(f"{{% set {key} = {json.dumps(to_set[key], ensure_ascii=False)} %}}\n" for key in used)
             if name == "default":
@@ -265,6 +275,14 @@ def _differences(source: ModelTokens, stored: ModelTokens) -> Iterator[str]:
         yield f"llama.cpp gives other tokens than the source for {', and for '.join(kinds)}."
     yield from _around_added_tokens(source, stored)
     yield from _in_the_frame(source, stored)
+
+
+def _in_chats(source: ModelTokens, stored: ModelTokens) -> Iterator[str]:
+    before, after = stored.frame
+    if (chat := _chat_ids(source)) and before and tuple(chat[:1]) != before:
+        yield f"llama.cpp begins each chat with the token {_spelled(stored, 0)}, which the chat template leaves out."
+    if chat and after:
+        yield f"llama.cpp ends each chat's prompt with the token {_spelled(stored, 1)}, which the template does not."
     added, names = source.tokenizer.get_added_vocab(), stored.tokenizer.get_vocab()
     if ordinary := [name for name in known_by_text(names) if name not in added and names[name] not in source.stop_ids]:
         yield f"llama.cpp takes {some(sorted(ordinary))} for a stop token, though to the source it is ordinary text."
@@ -303,17 +321,14 @@ def _around_added_tokens(source: ModelTokens, stored: ModelTokens) -> Iterator[s
 
 
 def _in_the_frame(source: ModelTokens, stored: ModelTokens) -> Iterator[str]:
-    def spelled(tokens: ModelTokens, side: int) -> str:
-        return "".join(tokens.tokenizer.convert_ids_to_tokens(list(tokens.frame[side]))) or "nothing"
-
     for side, place in enumerate(("before", "after")):
         if source.frame[side] != stored.frame[side]:
             yield (
-                f"llama.cpp puts {spelled(stored, side)} {place} plain text, where transformers puts "
-                f"{spelled(source, side)}."
+                f"llama.cpp puts {_spelled(stored, side)} {place} plain text, where transformers puts "
+                f"{_spelled(source, side)}."
             )
-    before, after = stored.frame
-    if (chat := _chat_ids(source)) and before and tuple(chat[:1]) != before:
-        yield f"llama.cpp begins each chat with the token {spelled(stored, 0)}, which the chat template leaves out."
-    if chat and after:
-        yield f"llama.cpp ends each chat's prompt with the token {spelled(stored, 1)}, which the template does not."
+
+
+def _spelled(tokens: ModelTokens, side: int) -> str:
+    """Return the text of the tokens before plain text, or with a `side` of 1 of those after it."""
+    return "".join(tokens.tokenizer.convert_ids_to_tokens(list(tokens.frame[side]))) or "nothing"

@@ -13,8 +13,9 @@ from torch import Tensor
 from quantize.errors import QuantizeError
 from quantize.formats.gguf import blocks, keys, loadability, rotary, settings
 from quantize.formats.gguf.container import Typed, framing_bytes, listing, type_name
-from quantize.formats.gguf.families import HEAD, GgufFamily
+from quantize.formats.gguf.families import HEAD, RANKING_HEAD, GgufFamily
 from quantize.formats.gguf.header import byte_shape
+from quantize.formats.gguf.pooling import Pooling
 from quantize.formats.gguf.tensor_types import MIXES
 from quantize.formats.gguf.transforms import Transforms, halves
 from quantize.formats.gguf.vocabulary import Vocabulary
@@ -101,7 +102,7 @@ def _unquantized(transforms: Transforms, name: str, tensor: Lazy) -> Iterator[tu
 
 
 def metadata(
-    transforms: Transforms, plan: Draft, tensors: Mapping[str, Lazy], vocabulary: Vocabulary
+    transforms: Transforms, plan: Draft, tensors: Mapping[str, Lazy], vocabulary: Vocabulary, pooling: Pooling
 ) -> dict[str, GGUFValue]:
     """Return the file's keys. `tensors` are as `arrange` gives them."""
     family = transforms.family
@@ -118,7 +119,7 @@ def metadata(
     writer.add_array("general.tensor_extra.prec_a4", [False] * len(fp4))
     for key, value in settings.write(family, transforms.config).items():
         writer.add_key_value(f"{family.architecture}.{key}", value, _value_type(value))
-    return writer.kv_data[0] | vocabulary.keys
+    return writer.kv_data[0] | pooling.keys(family.architecture, vocabulary) | vocabulary.keys
 
 
 def _value_type(value: object) -> GGUFValueType:
@@ -181,13 +182,15 @@ def setting_faults(family: GgufFamily, config: Any) -> list[str]:
         raise QuantizeError(f"The rotary settings in config.json cannot be used ({error!r}). Correct them.") from error
 
 
-def preview(transforms: Transforms, draft: Draft, dropped: Collection[str], vocabulary: Vocabulary) -> Preview:
+def preview(
+    transforms: Transforms, draft: Draft, dropped: Collection[str], vocabulary: Vocabulary, pooling: Pooling
+) -> Preview:
     """Work out the file without the `dropped` tensors. The settings must have no fault."""
     try:
-        tensors = arrange(transforms, draft, dict(_stand_ins(draft, dropped)))
+        tensors = arrange(transforms, draft, {**dict(_stand_ins(draft, dropped)), **pooling.tensors})
     except RuntimeError:  # torch cannot divide some tensor's rows among the heads
         return Preview(["the shapes of its attention's tensors do not fit config.json"], 0)
-    entries = metadata(transforms, draft, tensors, vocabulary)
+    entries = metadata(transforms, draft, tensors, vocabulary, pooling)
     values = {key: entry.value for key, entry in entries.items()}
     types = {key: type_name(entry) for key, entry in entries.items()}
     family = transforms.family
@@ -197,7 +200,7 @@ def preview(transforms: Transforms, draft: Draft, dropped: Collection[str], voca
         *loadability.vocabulary_faults(values, types),
     ]
     added = [rotary.FACTORS, HEAD] if _head_to_copy(transforms, draft) else [rotary.FACTORS]
-    added_bytes = sum(nbytes(tensors[name]) for name in added if name in tensors)
+    added_bytes = sum(nbytes(tensors[name]) for name in (*added, RANKING_HEAD) if name in tensors)
     return Preview(faults, framing_bytes(entries, tensors) + added_bytes)
 
 

@@ -6,13 +6,13 @@ from quantize.engine.methods.scales import check_reach
 from quantize.engine.model.architecture import UnknownArchitectureError, writes_no_text
 from quantize.engine.model.meta_model import MetaModel
 from quantize.errors import WITHOUT_RUNNING, QuantizeError, some
-from quantize.evaluation.readout import find_readout
 from quantize.families import FAMILIES
 from quantize.module_names import condense
 from quantize.planning.plan import Plan
 from quantize.planning.tuning import trained_matrices
 from quantize.source.heads import NOT_SCORED, other_purpose, refuse_next_token_scores, require_next_token_head
 from quantize.source.matrices import family, model_family
+from quantize.source.readout import find_readout
 from quantize.source.weights import Weights
 
 _CAUSAL = ("ForCausalLM", "ForConditionalGeneration")

@@ -25,7 +25,6 @@ from quantize.evaluation.attribution import TracedText
 from quantize.evaluation.fixture_prompts import FIXTURES
 from quantize.evaluation.fixtures import answer_fixtures, judge_fixtures
 from quantize.evaluation.generation import TextGenerator
-from quantize.evaluation.readout import find_readout
 from quantize.evaluation.requantizing import requantizing_warnings
 from quantize.evaluation.scores import measure, start_pass, summarise
 from quantize.evaluation.tasks import Tasks
@@ -42,6 +41,7 @@ from quantize.runs.workspace.batches import check_fit, check_prompts
 from quantize.runs.workspace.shared_results import Shared
 from quantize.source.heads import refuse_next_token_scores, require_next_token_head
 from quantize.source.identity import identity
+from quantize.source.readout import find_readout
 from quantize.source.weights import Weights
 
 _TOO_MUCH_OVERLAP = 0.05

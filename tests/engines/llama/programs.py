@@ -71,18 +71,22 @@ def gap(served, logits):
 
 
 def chat(question, *options, **more):
+    body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 12} | more
+    return ask("v1/chat/completions", body, *options)
+
+
+def ask(route, body, *options):
     """Start llama-server on a free local port, and return its answer."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [find("server"), *map(str, (*options, "--port", port, "--threads", 1, "--no-warmup"))]
-    body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 12} | more
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
             while not _is_up(address := f"http://127.0.0.1:{port}"):
                 assert process.poll() is None, "llama-server has ended"
                 time.sleep(0.2)
             kind = {"Content-Type": "application/json"}
-            return json.load(_OPEN(Request(f"{address}/v1/chat/completions", json.dumps(body).encode(), kind)))
+            return json.load(_OPEN(Request(f"{address}/{route}", json.dumps(body).encode(), kind)))
         finally:
             process.terminate()
 

@@ -22,7 +22,8 @@ from quantize.source.heads import TOKEN_SCORER, other_purpose, sentence_kinds
 from quantize.source.matrices import text_config
 from quantize.source.weights import Weights
 
-_SCORE_HEAD = "score.weight"
+SCORE_HEAD = "score.weight"
+_MODEL_FILE, _MODULE_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
 _PROMPT_NAMES: dict[tuple[str, ...], tuple[str, ...]] = {
     ("query",): ("query",),
     ("document",): ("document", "passage", "corpus"),
@@ -54,15 +55,39 @@ Finish = Callable[
 class Readout:
     kind: Literal["embedder", "reranker"]
     files: Files
-    finish_for: Callable[[Weights], Finish]  # a reranker's head is the checkpoint's own
+    # An embedder's: how it pools, the classes of the modules after that, and what those do.
+    modes: tuple[str, ...] = ()
+    pools_prompt: bool = True
+    steps: tuple[str, ...] = ()
+    functions: tuple[Callable[[Tensor], Tensor], ...] = ()
+    # A reranker's: the tokens for yes and no, if it has no head of its own, and the token that it does not score.
+    answers: tuple[int, ...] = ()
+    padding: int | None = None
+
+    @property
+    def prompts(self) -> Json:
+        return _json(self.files, _MODEL_FILE).get("prompts") or {}
+
+    @property
+    def has_template(self) -> bool:
+        return bool((_json(self.files, _MODULE_FILE).get("modality_config") or {}).get("message"))
+
+    def scored_place(self, asked: Question) -> int:
+        """Return the position that a reranker scores: as in transformers, the last that is not padding."""
+        return max(at for at, token in enumerate(asked.tokens) if token != self.padding)
+
+    def finish_for(self, weights: Weights) -> Finish:
+        """Return the last step of the model with these weights. A reranker's head is the checkpoint's own."""
+        if self.kind == "embedder":
+            return partial(_embed, self.modes, self.pools_prompt, self.functions)
+        yes, no = ranking_rows(weights, self.answers)
+        return lambda asked, states: states[self.scored_place(asked)] @ (yes - no)
 
     def ask(self, tokenizer: Any, query: str | None = None, document: str | None = None) -> Question:
         """Return the tokens of a query or a document for an embedder, or of both for a reranker."""
-        model, module = (
-            _json(self.files, f) for f in ("config_sentence_transformers.json", "sentence_bert_config.json")
-        )
+        model, module = _json(self.files, _MODEL_FILE), _json(self.files, _MODULE_FILE)
         given = {role: text for role, text in (("query", query), ("document", document)) if text is not None}
-        prompts, default = model.get("prompts") or {}, model.get("default_prompt_name")
+        prompts, default = self.prompts, model.get("default_prompt_name")
         names = (*_PROMPT_NAMES.get(tuple(given), ()), default)
         prompt = next((prompts[name] for name in names if name in prompts), None) or ""
         if form := (module.get("modality_config") or {}).get("message"):
@@ -93,18 +118,28 @@ def find_readout(source: Weights) -> Readout | None:
         return None
     files, modules = source.files, [module for module in sentence_kinds(source.files) if module[0] != "Transformer"]
     if not modules:
-        head = source.tensors.get(_SCORE_HEAD)
-        is_ranker = head and head.shape[0] == 1 and "ForSequenceClassification" in str(source.config["architectures"])
-        return Readout("reranker", files, _by_score_head) if is_ranker else None
+        head = source.tensors.get(SCORE_HEAD)
+        is_ranker = (
+            head and head.shape[0] == 1 and "ForSequenceClassification" in str(source.config.get("architectures"))
+        )
+        return Readout("reranker", files, padding=text_config(source.config).get("pad_token_id")) if is_ranker else None
     (kind, folder), *rest = modules
     config = _json(files, f"{folder}/config.json")
     if kind == TOKEN_SCORER and not rest and isinstance(config.get("true_token_id"), int):
-        return Readout("reranker", files, partial(_by_logits, config["true_token_id"], config.get("false_token_id")))
+        answers = (config.get(f"{answer}_token_id") for answer in ("true", "false"))
+        return Readout("reranker", files, answers=tuple(token for token in answers if token is not None))
     steps, modes = [_step(files, *module) for module in rest], _modes(config)
     known = [step for step in steps if step]
     if kind != "Pooling" or not config or len(known) < len(steps) or not all(mode in _POOLINGS for mode in modes):
         return None
-    return Readout("embedder", files, lambda _: partial(_embed, modes, config.get("include_prompt", True), known))
+    return Readout(
+        "embedder",
+        files,
+        tuple(modes),
+        config.get("include_prompt", True),
+        tuple(kind for kind, _ in rest),
+        tuple(known),
+    )
 
 
 def _json(files: Files, file: str) -> Json:
@@ -149,14 +184,14 @@ def _embed(
     return embedding
 
 
-def _by_score_head(weights: Weights) -> Finish:
-    """transformers scores the last token that is not the padding token."""
-    head, padding = weights.tensors[_SCORE_HEAD].read().float()[0], text_config(weights.config).get("pad_token_id")
-    return lambda asked, states: states[max(at for at, token in enumerate(asked.tokens) if token != padding)] @ head
+def ranking_rows(weights: Weights, answers: Sequence[int]) -> Tensor:
+    """Return the two rows, [2, width], whose products with a hidden state differ by its relevance.
 
-
-def _by_logits(yes: int, no: int | None, weights: Weights) -> Finish:
-    (head,) = (weights.tensors[m.tensor] for m in weights.matrices.values() if m.role == "lm_head" and m.part == "text")
-    rows = [head.read(slice(token, token + 1)).float()[0] for token in (yes, no) if token is not None]
-    direction = rows[0] - sum(rows[1:])
-    return lambda asked, states: states[-1] @ direction
+    They come from the model's own head if it has one, and otherwise from the logits of the tokens for yes and no.
+    """
+    if SCORE_HEAD in weights.tensors:
+        rows = weights.tensors[SCORE_HEAD].read()
+    else:
+        (head,) = (m.tensor for m in weights.matrices.values() if m.role == "lm_head" and m.part == "text")
+        rows = torch.cat([weights.tensors[head].read(slice(token, token + 1)) for token in answers])
+    return F.pad(rows.float(), (0, 0, 0, 2 - len(rows)))

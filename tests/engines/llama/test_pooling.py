@@ -1,0 +1,187 @@
+"""Embedders and rerankers in llama-server, against sentence-transformers."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.cross_encoder.modules import LogitScore
+from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
+from tokenizers import processors
+
+import quantize
+from quantize import QuantizeError
+from tests import tiny
+from tests.engines.llama import programs
+from tests.engines.llama.test_converter import CONVERTER, tensors_of
+from tests.formats import gguf_models
+from tests.formats.gguf_edits import keys_of
+from tests.tokens.vocabularies import trained
+
+slow = pytest.mark.slow
+QUERY = "What is the capital of France?"
+TEXTS = ["Paris lies on the Seine.", "def f(x):\n    return 2 * x", "Привет, мир", "It is {query}."]
+EXACT = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
+JUDGING = "<s>Judge.\n{% for m in messages %}<{{ m.role }}>: {{ m.content }}\n{% endfor %}</s>Yes?"
+
+
+def base(folder, auto, name="qwen3", frame="$A <fin>", template=None, **changes):
+    """Save a decoder. As Qwen3-Embedding's does, its tokenizer ends a text with a token that is not its EOS."""
+    torch.manual_seed(0)
+    model = auto.from_config(tiny.config(name, vocab_size=512, initializer_range=0.05, **changes))
+    model.to(torch.bfloat16).save_pretrained(folder)
+    tokenizer = trained("qwen2", special=["<fin>", "<|endoftext|>"], added=["yes", "no"])
+    pair = f"{frame} {frame.replace('$A', '$B').removeprefix('<s> ')}"
+    tokenizer.post_processor = processors.TemplateProcessing(frame, pair, [("<s>", 1), ("<fin>", 504)])
+    gguf_models.save_tokenizer(folder, tokenizer)
+    (folder / "chat_template.jinja").write_text(template) if template else (folder / "chat_template.jinja").unlink()
+    return str(folder)
+
+
+def embedder(folder, *modules, prompts=None, **options):
+    first = Transformer(base(folder / "base", transformers.AutoModel, **options))
+    SentenceTransformer(modules=[first, *modules], prompts=prompts).save(str(folder / "source"))
+    return folder / "source"
+
+
+def reranker(folder, head, **options):
+    if head == "score":
+        return Path(base(folder / "source", transformers.AutoModelForSequenceClassification, num_labels=1, **options))
+    decoder = base(folder / "base", transformers.AutoModelForCausalLM, template=JUDGING, **options)
+    answers = [transformers.AutoTokenizer.from_pretrained(decoder).convert_tokens_to_ids(word) for word in head]
+    first = Transformer(decoder, transformer_task="text-generation")
+    CrossEncoder(modules=[first, LogitScore(*answers)]).save(str(folder / "source"))
+    return folder / "source"
+
+
+def loaded(kind, folder):
+    return kind(str(folder), model_kwargs={"dtype": torch.float32})
+
+
+def ask(result, route, body):
+    options = result.manifest["run_options"]
+    return programs.ask(route, body, "-m", result.checkpoint / "model.gguf", *options, *EXACT)
+
+
+def embeddings(result, **more):
+    return np.array([row["embedding"] for row in ask(result, "v1/embeddings", {"input": TEXTS} | more)["data"]])
+
+
+def scores(result):
+    ranked = ask(result, "v1/rerank", {"query": QUERY, "documents": TEXTS})["results"]
+    return np.array([row["relevance_score"] for row in sorted(ranked, key=lambda row: row["index"])])
+
+
+def said(result):
+    return [warning for warning in result.manifest["warnings"] if "llama" in warning]
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [
+        ("lasttoken", {"tie_word_embeddings": True}),
+        pytest.param("mean", {"name": "mistral", "frame": "<s> $A", "sliding_window": None}, marks=slow),
+        pytest.param("cls", {"name": "llama", "frame": "$A"}, marks=slow),
+        pytest.param("lasttoken", {"name": "qwen3_5_text"}, marks=slow),
+    ],
+)
+def test_its_embeddings_are_those_of_sentence_transformers(run, plan, tmp_path, mode, options):
+    source = embedder(tmp_path, Pooling(128, mode), Normalize(), **options)
+    result = run("gguf_f16", source)
+    np.testing.assert_allclose(embeddings(result), loaded(SentenceTransformer, source).encode(TEXTS), atol=1e-3)
+    assert said(result) == []
+    assert plan("gguf_f16", source).output_bytes == (result.checkpoint / "model.gguf").stat().st_size
+
+
+@slow
+def test_a_fitted_embedder_is_served_as_it_was_scored_and_the_remedy_for_its_length_works(run, tmp_path):
+    source = embedder(tmp_path, Pooling(128, "lasttoken"), prompts={"query": "Find: "}, tie_word_embeddings=True)
+    result = run("gguf_q4_k_m", source, "eval=quick", "eval.samples=4")
+    assert 0.9 < result.metrics["eval"]["agreement"]["cosine"] < 0.9999
+    assert result.manifest["modules"]["model.embed_tokens"]["calibrator"] == "mse"
+    assert "with the prompt" in " ".join(said(result)) and '"embd_normalize": -1' in " ".join(said(result))
+    decoder, tokenizer = quantize.load(result.checkpoint).model, transformers.AutoTokenizer.from_pretrained(source)
+    with torch.no_grad():
+        ours = np.array([decoder(torch.tensor([tokenizer.encode(text)]))[0][0, -1].float() for text in TEXTS])
+    to_ours = np.linalg.norm(embeddings(result, embd_normalize=-1) - ours)
+    assert to_ours < 0.3 * np.linalg.norm(loaded(SentenceTransformer, source).encode(TEXTS) - ours)
+
+
+@pytest.mark.parametrize(
+    ("head", "options"),
+    [
+        (("yes", "no"), {}),
+        pytest.param(("yes",), {"tie_word_embeddings": True, "frame": "$A"}, marks=slow),
+        pytest.param("score", {}, marks=slow),
+        pytest.param("score", {"frame": "$A"}, marks=slow),
+        pytest.param("score", {"frame": "<s> $A <fin>", "pad_token_id": 504}, marks=slow),
+    ],
+)
+def test_its_scores_are_those_of_sentence_transformers(run, plan, tmp_path, head, options):
+    source = reranker(tmp_path, head, **options)
+    result, model = run("gguf_f16", source, "eval=quick", "eval.samples=2"), loaded(CrossEncoder, source)
+    expected = [model.predict((QUERY, text), activation_fn=torch.nn.Sigmoid()) for text in TEXTS]
+    assert np.ptp(expected) > 0.02
+    np.testing.assert_allclose(scores(result), expected, atol=1e-3)
+    assert said(result) == [] and result.metrics["eval"]["agreement"]["pair_agreement"] == 1
+    assert "output.weight" not in tensors_of(file := result.checkpoint / "model.gguf")
+    assert plan("gguf_f16", source).output_bytes == file.stat().st_size
+
+
+@slow
+def test_a_lone_file_keeps_its_pooling_as_a_source_and_is_not_taken_for_a_language_model(run, tmp_path):
+    first = run("gguf_f16", reranker(tmp_path, ("yes", "no")))
+    file = shutil.copy(first.checkpoint / "model.gguf", tmp_path)
+    np.testing.assert_allclose(scores(run("gguf_q8_0", file)), scores(first), atol=0.02)
+    with pytest.raises(QuantizeError, match="its GGUF keys pool its hidden states"):
+        run("gguf_q8_0", file, "eval=quick", "eval.max_kl=1")
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda to: embedder(to, Pooling(128, "max")), "it pools by max"),
+        (lambda to: embedder(to, Pooling(128, "mean"), Dense(128, 32)), "a Dense module"),
+        (lambda to: embedder(to, Pooling(128, "mean", include_prompt=False), prompts={"query": "Q"}), "its prompt out"),
+        (lambda to: embedder(to, Pooling(128, "mean"), is_causal=False), "not causal"),
+        (lambda to: embedder(to, Pooling(128, "mean"), frame="$A <fin> <fin>"), "where transformers puts <fin><fin>"),
+        (lambda to: reranker(to, "score", name="llama"), "ranks only with qwen3"),
+    ],
+)
+def test_what_llama_cpp_would_answer_otherwise_is_refused(plan, tmp_path, make, cause):
+    with pytest.raises(QuantizeError, match=cause):
+        plan("gguf_f16", make(tmp_path))
+
+
+@slow
+def test_a_reranker_of_another_family_stays_a_language_model_and_that_is_said(plan, tmp_path):
+    planned = plan("gguf_f16", reranker(tmp_path, ("yes", "no"), name="llama"))
+    assert "The file is a language model" in " ".join(planned.warnings) and not planned.invocation.options
+
+
+@slow
+@pytest.mark.skipif(not CONVERTER.exists(), reason="needs llama.cpp's converter, which `make test-llama` fetches")
+def test_the_tensors_and_pooling_are_the_converters_and_its_files_verify(run, tmp_path):
+    """The converter knows a reranker by its folder's name, and an embedder only under a language model's class."""
+    pooled = embedder(tmp_path / "a", Pooling(128, "lasttoken"), tie_word_embeddings=True)
+    tiny.edit_json(pooled / "config.json", lambda config: config.update(architectures=["Qwen3ForCausalLM"]))
+    sources = pooled, reranker(tmp_path / "b", ("yes", "no")).rename(tmp_path / "qwen3-reranker")
+    command = [sys.executable, "-P", Path(__file__).with_name("convert.py"), CONVERTER, *sources]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    for source in sources:
+        files = run("gguf_f16", source).checkpoint / "model.gguf", source / "upstream.gguf"
+        ours, theirs = map(tensors_of, files)
+        assert ours.keys() == theirs.keys()
+        for name, values in theirs.items():
+            np.testing.assert_allclose(ours[name], values, rtol=1e-6, atol=6e-8, err_msg=name)
+        our_keys, their_keys = map(keys_of, files)
+        assert all(
+            our_keys.get(key) == their_keys.get(key) for key in ("qwen3.pooling_type", "qwen3.classifier.output_labels")
+        )
+        assert [error for error in quantize.verify(files[1]).errors if "no quantized module" not in error] == []
