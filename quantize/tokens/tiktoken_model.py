@@ -16,7 +16,8 @@ def convert(folder: Path) -> Tokenizer | None:
     """Return the folder's tokenizer without its added tokens, or None if it is not of this kind."""
     from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-    patterns = {_pattern_in(path) for path in folder.glob("tokeniz*.py")} - {None} if (folder / _FILE).is_file() else ()
+    code = folder.glob("tokeniz*.py") if (folder / _FILE).is_file() else ()
+    patterns = {pattern for pattern in map(_pattern_in, code) if pattern}
     if len(patterns) != 1:
         return None
     signs = bytes_to_unicode()

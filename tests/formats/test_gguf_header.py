@@ -12,8 +12,8 @@ import torch
 import quantize
 from quantize.cli import main
 from quantize.formats.gguf.families import FAMILIES
+from quantize.formats.gguf.general import describe
 from quantize.formats.gguf.settings import unhonoured
-from quantize.formats.gguf.writer import describe
 from quantize.source.files import Files
 from tests import tiny
 from tests.formats import gguf_edits, gguf_models

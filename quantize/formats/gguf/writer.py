@@ -1,45 +1,31 @@
 """The file that a run writes: its tensors and keys, and a preview of it for the plan, for which no weight is read."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFValueType, GGUFWriter, LlamaFileType, Metadata, size_label
+from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFValueType, GGUFWriter, LlamaFileType, size_label
 from torch import Tensor
 
 from quantize.errors import QuantizeError
 from quantize.formats.gguf import blocks, keys, loadability, rotary, settings
 from quantize.formats.gguf.container import Typed, framing_bytes, listing, type_name
 from quantize.formats.gguf.families import HEAD, RANKING_HEAD, GgufFamily
+from quantize.formats.gguf.general import describe
 from quantize.formats.gguf.header import byte_shape
 from quantize.formats.gguf.pooling import Pooling
 from quantize.formats.gguf.tensor_types import MIXES
 from quantize.formats.gguf.transforms import Transforms, halves
 from quantize.formats.gguf.vocabulary import Vocabulary
-from quantize.jsonfile import Json, read_json
 from quantize.planning.plan import Draft
-from quantize.source.files import Files
-from quantize.source.licence import read_licence
 from quantize.source.matrices import Matrix, natural
 from quantize.source.tensors import Computed, Lazy, Stack, nbytes
 
 TENSOR_SCALE = "scale"
 _VALUE_TYPES = {bool: "BOOL", int: "UINT32", float: "FLOAT32", str: "STRING", list: "ARRAY"}
 _FP4_TYPES = ("nvfp4", "mxfp4")
-_HUB = "https://huggingface.co/"
-_GENERATION = "generation_config.json"
-# By the key in generation_config.json: the field of `Metadata`, and its type.
-_SAMPLING: dict[str, tuple[str, type]] = {
-    "temperature": ("sampling_temp", float),
-    "top_k": ("sampling_top_k", int),
-    "top_p": ("sampling_top_p", float),
-    "min_p": ("sampling_min_p", float),
-    "repetition_penalty": ("sampling_penalty_repeat", float),
-}
-_LARGEST = 2**31 - 1
 
 
 def stored_dtype(name: str, tensor: Lazy) -> torch.dtype:
@@ -135,34 +121,6 @@ def _file_type(plan: Draft) -> LlamaFileType:
         weights[rule.scheme if rule.mix else choice.scheme.name] += rows * columns
     ((kind, _),) = weights.most_common(1)
     return LlamaFileType[f"MOSTLY_{(MIXES | {'mxfp4': 'MXFP4_MOE'}).get(kind, kind.upper())}"]
-
-
-def describe(files: Files, model_type: str, size_label: str) -> Metadata:
-    """Return the file's metadata. Only a hub id is public, so a local folder is called by its family and size.
-
-    `Metadata.load` is of no use here, since it takes names from the folder's path and from its model card.
-    """
-    licence = read_licence(files)
-    public = [(origin.name, *origin.name.rpartition("/")[::2]) for origin in files.origins if origin.revision]
-    bases = [{"name": name, "organization": owner, "repo_url": _HUB + hub_id} for hub_id, owner, name in public]
-    return Metadata(
-        name=files.name.rpartition("/")[2] if files.revision else f"{model_type} {size_label}",
-        size_label=size_label,
-        license=",".join(licence.ids) or None,
-        license_name=licence.name,
-        license_link=licence.link,
-        base_models=bases or None,
-        **_sampling(read_json(files.path(_GENERATION)) if _GENERATION in files.sizes else {}),
-    )
-
-
-def _sampling(generation: Json) -> Json:
-    """Return the sampling fields. A value that is null, or no number, leaves llama.cpp's default."""
-    return {
-        field: kind(max(-_LARGEST, min(value, _LARGEST)))
-        for key, (field, kind) in _SAMPLING.items()
-        if type(value := generation.get(key, "")) in (int, float) and not math.isnan(value)
-    }
 
 
 class Preview(NamedTuple):

@@ -114,7 +114,9 @@ def converted(source):
 def test_our_file_has_the_converters_keys_and_tensors_and_its_file_verifies(source, converted, run, case, tmp_path):
     checkpoint = run("gguf_f16", source(case)).checkpoint
     ours, theirs = tensors_of(checkpoint / "mmproj.gguf"), tensors_of(converted(case))
-    assert ours.keys() == theirs.keys()
+    # The converter skips Mistral 3's embedding table, and so loses the row of it that ends each row of a picture.
+    lost = ["v.token_embd.img_break"] if case == "mistral3" else []
+    assert ours.keys() == {*theirs, *lost}
     for name, values in theirs.items():  # float16 holds a bfloat16 exactly, unless it is very small
         np.testing.assert_allclose(ours[name], values, rtol=1e-6, atol=6e-8, err_msg=name)
     our_keys, their_keys = keys_of(checkpoint / "mmproj.gguf"), keys_of(converted(case))
@@ -123,7 +125,7 @@ def test_our_file_has_the_converters_keys_and_tensors_and_its_file_verifies(sour
     assert {key: pair for key, pair in pairs.items() if pair[0] != pair[1] and key not in excused} == {}
     shutil.copy(checkpoint / "model.gguf", tmp_path)
     shutil.copy(converted(case), tmp_path / "mmproj-F32.gguf")
-    assert quantize.verify(tmp_path).errors == ()
+    assert [error.partition("it lacks ")[2] for error in quantize.verify(tmp_path).errors] == lost
 
 
 @slow

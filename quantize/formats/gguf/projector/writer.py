@@ -13,11 +13,11 @@ from quantize.errors import some
 from quantize.families.table import PARTS
 from quantize.formats.containers import Shard
 from quantize.formats.gguf.container import Gguf, Typed, framing_bytes, listing, type_name
+from quantize.formats.gguf.general import describe
 from quantize.formats.gguf.header import byte_shape
 from quantize.formats.gguf.projector import keys, loadability
 from quantize.formats.gguf.projector.tower import Settings, Tower, within_tower
 from quantize.formats.gguf.projector.towers import BY_MODEL_TYPE
-from quantize.formats.gguf.writer import describe
 from quantize.module_names import condense
 from quantize.planning.plan import Fate
 from quantize.source.matrices import natural
