@@ -9,6 +9,7 @@ from quantize.cli.launch import launch
 from quantize.cli.output import print_json
 from quantize.config.arguments import unquoted
 from quantize.config.compose import advice_settings, run_settings, scoring_settings
+from quantize.config.publishing import publish_settings
 from quantize.config.settings import EvalSettings
 from quantize.config.text import require_unicode, user_path
 from quantize.errors import QuantizeError, brief, suggest
@@ -85,8 +86,13 @@ def _verify(words: list[str], as_json: bool) -> int:
         raise QuantizeError(f"`quantize verify` takes one checkpoint and trust_remote_code, not {extra[0]}.")
     settings = scoring_settings(overrides)
     from quantize.api import verify
+    from quantize.records.release import read_release
     from quantize.report.summary import print_validation
 
+    if release := read_release(user_path(path)):
+        from quantize.cli.releases import verify_release
+
+        return verify_release(user_path(path), release, settings.trust_remote_code, as_json)
     validation = verify(path, trust_remote_code=settings.trust_remote_code)
     if as_json:
         print_json(validation.report)
@@ -186,6 +192,18 @@ def _compare(words: list[str], as_json: bool) -> int:
     return 0
 
 
+def _publish(words: list[str], as_json: bool) -> int:
+    settings = publish_settings(words)
+    from quantize.publishing import publish
+
+    published = publish(settings)
+    if as_json:
+        print_json(published.as_json())
+    else:
+        published.print()
+    return 0
+
+
 def _path_and_overrides(command: str, words: list[str]) -> tuple[str, list[str]]:
     if not words:
         raise QuantizeError(f"Name a checkpoint: quantize {command} DIR")
@@ -215,4 +233,5 @@ _COMMANDS: dict[str, Callable[[list[str], bool], int]] = {
     "inspect": _inspect,
     "reproduce": _reproduce,
     "compare": _compare,
+    "publish": _publish,
 }

@@ -133,7 +133,8 @@ PAGES = {
         "DIR",
         "check a quantized checkpoint's files",
         "Check anyone's checkpoint: its files have their recorded hashes, every matrix decodes to finite numbers, and "
-        f"the tensors agree with the configs. Say which engines serve it. It exits 1 if a check fails. {_DIR}",
+        f"the tensors agree with the configs. Say which engines serve it. It exits 1 if a check fails. {_DIR} "
+        "Given a folder that `publish` made, it checks every size.",
         ["outputs/mine"],
         ("trust_remote_code",),
     ),
@@ -168,6 +169,22 @@ PAGES = {
             "model": "the source, as a hub id or a folder (default: the one that the first checkpoint records)",
             "eval": "quick or full (default: quick)",
             "out": "the folder for the results (default: a sweep's own, outputs/comparison, or outputs/scored)",
+        },
+    ),
+    "publish": Page(
+        "RUN_OR_SWEEP... out=DIR",
+        "one folder of all sizes, with a card, ready for the hub",
+        "Gather the runs of one model in a folder that is ready for the hub: GGUF files under llama.cpp's names, a "
+        "folder for each other export, one model card, a Modelfile for Ollama and the importance matrix. It uploads "
+        "nothing, and prints the command that does. Give it again to add sizes.",
+        ["outputs/sizes out=outputs/release repo=me/Model-GGUF"],
+        own={
+            "out": "a new folder, or one that this command has filled before",
+            "repo": "the hub id that it will have, so that the card's commands download from there",
+            "name": "the model's name in the files' names (default: the source's on the hub, or else that of repo)",
+            "link": "whether the weights are hard links to the runs' files: true, false, or auto (unless you are root, "
+            "whom read-only files do not stop)",
+            "overwrite": "whether to remove weights that other runs left in that folder (default: false)",
         },
     ),
     "inspect": Page(

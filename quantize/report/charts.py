@@ -1,12 +1,12 @@
-"""The report's pictures, each as the address of an SVG image. Importing this module imports matplotlib."""
+"""The report's pictures, most as the address of an SVG image. Importing this module imports matplotlib."""
 
 import base64
 import io
 import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
-from typing import ParamSpec
+from functools import partial, wraps
+from typing import Any, ParamSpec
 
 import matplotlib.style
 import numpy as np
@@ -15,6 +15,7 @@ from matplotlib.axis import Axis
 from matplotlib.colors import BoundaryNorm, ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.transforms import Bbox
 
 from quantize.report.grids import Grid, Routing
 from quantize.report.terminal import one_line, unit_for
@@ -46,14 +47,19 @@ _STYLE = {
 }
 
 
+def _saved(draw: Callable[[], Figure], **options: Any) -> bytes:
+    image = io.BytesIO()
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        draw().savefig(image, **options)
+    return image.getvalue()
+
+
 def _picture(draw: Callable[P, Figure]) -> Callable[P, str]:
     @wraps(draw)
     def address(*args: P.args, **kwargs: P.kwargs) -> str:
-        svg = io.BytesIO()
-        with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")
-            draw(*args, **kwargs).savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-        return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+        svg = _saved(partial(draw, *args, **kwargs), format="svg", metadata={"Date": None, "Creator": None})
+        return "data:image/svg+xml;base64," + base64.b64encode(svg).decode()
 
     return address
 
@@ -127,9 +133,7 @@ def range_lines(grid: Grid) -> Figure:
     axes = figure.add_subplot(yscale="log", ylabel="largest magnitude")
     for row in widest:
         axes.plot(grid.values[row], marker="o", markersize=3, linewidth=1.3, label=_short(grid.rows[row], 44))
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if np.ptp(np.log10(axes.get_ylim())) < 3 else (1,)))
-    axes.yaxis.set_major_formatter("{x:,g}")
-    axes.yaxis.set_minor_formatter(NullFormatter())
+    _log_ticks(axes)
     axes.grid(axis="y")
     _layer_ticks(axes.xaxis, grid.layers, 24)
     figure.legend(loc="outside right upper")
@@ -182,6 +186,47 @@ def front(points: Sequence[tuple[str, int, float, float, bool]]) -> Figure:
         axes.annotate(_short(", ".join(names)), (x, y), (7, 3), textcoords="offset points", weight="bold")
     figure.legend(loc="outside upper right", ncols=2)
     return figure
+
+
+def sizes(points: Sequence[tuple[str, int, float, float, bool]]) -> bytes:
+    """Draw a release's sizes as a PNG file. A point is a label, bytes, KL, standard error, and whether it is GGUF."""
+    return _saved(partial(_sizes, points), format="png", dpi=150, metadata={"Software": None})
+
+
+def _sizes(points: Sequence[tuple[str, int, float, float, bool]]) -> Figure:
+    figure = Figure(figsize=(8, 4.2))
+    axes = figure.subplots()
+    factor = _size_axes(axes, max(point[1] for point in points))
+    for wanted, form, colour in ((True, "o-", _BLUE), (False, "s", _GREY)):
+        if chosen := sorted((count / factor, kl, error) for _, count, kl, error, gguf in points if gguf == wanted):
+            counts, kls, errors = zip(*chosen, strict=True)
+            axes.errorbar(counts, kls, errors, fmt=form, color=colour, linewidth=1, markersize=5)
+    if min(point[2] for point in points) > 0:  # from 2 bits to 8, the KL falls a thousandfold
+        axes.set_yscale("log")
+        _log_ticks(axes)
+    axes.margins(0.1)
+    _label_points(axes, [(label, count / factor, kl) for label, count, kl, _, _ in points])
+    return figure
+
+
+def _label_points(axes: Axes, points: Sequence[tuple[str, float, float]]) -> None:
+    """Put each label on the first side of its point where it covers no other label or point."""
+    axes.figure.draw_without_rendering()
+    taken = [Bbox([at - 4, at + 4]) for at in axes.transData.transform([point[1:] for point in points])]
+    sides = [(x, y) for rise in (4, 14, 24) for x, y in ((5, rise), (-5, -rise), (5, -rise), (-5, rise))]
+    for label, *at in points:
+        text = axes.annotate(label, tuple(at), sides[0], textcoords="offset points", fontsize=8)
+        for x, y in (*sides, sides[0]):
+            text.set(position=(x, y), ha="left" if x > 0 else "right", va="bottom" if y > 0 else "top")
+            if not text.get_window_extent().count_overlaps(taken):
+                break
+        taken.append(text.get_window_extent())
+
+
+def _log_ticks(axes: Axes) -> None:
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if np.ptp(np.log10(axes.get_ylim())) < 3 else (1,)))
+    axes.yaxis.set_major_formatter("{x:,g}")
+    axes.yaxis.set_minor_formatter(NullFormatter())
 
 
 def _size_axes(axes: Axes, largest: int) -> float:

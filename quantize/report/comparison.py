@@ -51,12 +51,12 @@ class Group:
 
 
 def entry(folder: Path, manifest: Manifest, metrics: Metrics) -> Entry:
-    scoring, source = metrics.eval, manifest.source
+    scoring = metrics.eval
     figures: Json = {key: scoring and getattr(scoring.scores, key) for key in _SCORES}
     return Entry(
         folder=str(folder),
         model=facts.model_name(manifest),
-        source_id=digest(sorted(source.files.items()) or source.model)[:12],
+        source_id=source_id(manifest),
         text=facts.scoring_text(scoring) if scoring else None,
         text_id=digest([scoring.data.sha256, scoring.scores.tokens])[:12] if scoring else None,
         recipe=manifest.recipe_name,
@@ -68,6 +68,10 @@ def entry(folder: Path, manifest: Manifest, metrics: Metrics) -> Entry:
         peak_memory_bytes=metrics.peak_memory_bytes,
         **figures,
     )
+
+
+def source_id(manifest: Manifest) -> str:
+    return digest(sorted(manifest.source.files.items()) or manifest.source.model)[:12]
 
 
 def grouped(entries: Iterable[Entry]) -> list[Group]:

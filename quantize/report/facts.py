@@ -32,6 +32,11 @@ def model_name(manifest: Manifest) -> str:
     return PurePath(name).name if PurePath(name).is_absolute() else name
 
 
+def hub_repository(manifest: Manifest) -> str | None:
+    """Return the id of the source's repository, of which the source may be one file. A local model has none."""
+    return "/".join(manifest.source.model.split("/")[:2]) if manifest.source.revision else None
+
+
 def load_call(manifest: Manifest, where: str) -> str:
     return f"quantize.load({where!r}{', into=model' if manifest.is_custom else ''})"
 

@@ -80,12 +80,7 @@ def grounds(scoring: Scoring) -> list[str]:
             f"It picks the source's next token {figure(scores.top1_agreement, '.1%')} of the time.",
             f"Its KL divergence from the source is {facts.nats(scores.kl)} nats a token{error}. 0 is no change.",
         ]
-    if scores.tokens < _FEW_TOKENS:
-        lines.append(f"That is from only {counted(scores.tokens, 'token')}, too few to rely on.")
-    if any(facts.FLATTERED in warning for warning in scoring.warnings):
-        lines.append("Some of the scoring text was also calibration text, which flatters these figures.")
-    if scoring.images == 0:
-        lines.append("No image was scored, so this says nothing of how it sees.")
+    lines += doubts(scoring)
     if scoring.agreement:
         return [*agreement.grounds(scoring.agreement), *lines]
     tally = f"Test prompts: {facts.fixture_tally(scoring.fixtures)}."
@@ -94,6 +89,18 @@ def grounds(scoring: Scoring) -> list[str]:
         lines += long_answers.grounds(scoring.long_answers)
     if own := _prompt_sets(scoring)[_OWN]:
         lines.append(f"Your own prompts: {_broken(own)} of {len(own)} answered clearly worse than by the source.")
+    return lines
+
+
+def doubts(scoring: Scoring) -> list[str]:
+    """Return a sentence on each reason not to rely on the scores."""
+    scores, lines = scoring.scores, []
+    if scores.tokens < _FEW_TOKENS:
+        lines.append(f"That is from only {counted(scores.tokens, 'token')}, too few to rely on.")
+    if any(facts.FLATTERED in warning for warning in scoring.warnings):
+        lines.append("Some of the scoring text was also calibration text, which flatters these figures.")
+    if scoring.images == 0:
+        lines.append("No image was scored, so this says nothing of how it sees.")
     return lines
 
 

@@ -25,6 +25,11 @@ WEIGHT_SUFFIXES = (".safetensors", STANDALONE_SUFFIX)
 _SETTINGS_FILES = ("config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
 
 
+def is_projector(file: str) -> bool:
+    """Tell a vision projector from a model by its name, as llama.cpp does."""
+    return file.endswith(STANDALONE_SUFFIX) and "mmproj" in file.lower()
+
+
 class Window(Protocol):
     """Holds a few of a repository's shards at a time."""
 

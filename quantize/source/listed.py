@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
+from itertools import filterfalse
 
 from quantize.errors import QuantizeError
 from quantize.jsonfile import read_json
-from quantize.source.files import STANDALONE_SUFFIX, Files
+from quantize.source.files import STANDALONE_SUFFIX, Files, is_projector
 from quantize.source.side_files import TOKENIZER_SETTINGS
 
 MANIFEST = "manifest.json"
@@ -36,19 +37,23 @@ def differing_files(
     files: Files, listed: Mapping[str, str], among: Iterable[str] | None, sha256: Callable[[str], str]
 ) -> list[str]:
     """Return the files that were added, and those of `among` (by default all) that are missing or have changed."""
-    renamed = _renamed(files, listed)
+    new_names = renamed(files, listed)
     names = _MODEL_NAMES + _TOKENIZER_NAMES + _TEMPLATE_NAMES if among is None else _MODEL_NAMES
-    unlisted = (file for file in files.sizes if file not in listed and file not in renamed.values())
+    unlisted = (file for file in files.sizes if file not in listed and file not in new_names.values())
     differing = [file for file in unlisted if any(fnmatchcase(file, name) for name in names)]
     for file in sorted(listed if among is None else among):
-        present = renamed.get(file, file)
+        present = new_names.get(file, file)
         if present not in files.sizes or sha256(present) != listed[file]:
             differing.append(present)
     return differing
 
 
-def _renamed(files: Files, listed: Mapping[str, str]) -> dict[str, str]:
-    """Return the name that each missing standalone model has now, since such a file may be renamed."""
+def renamed(files: Files, listed: Mapping[str, str]) -> dict[str, str]:
+    """Return the name that each missing standalone model or projector has now, since such a file may be renamed."""
     missing = sorted(file for file in listed if file.endswith(STANDALONE_SUFFIX) and file not in files.sizes)
     unlisted = sorted(file for file in files.sizes if file.endswith(STANDALONE_SUFFIX) and file not in listed)
-    return dict(zip(missing, unlisted, strict=True)) if len(missing) == len(unlisted) else {}
+    names: dict[str, str] = {}
+    for pick in (filter, filterfalse):
+        old, new = list(pick(is_projector, missing)), list(pick(is_projector, unlisted))
+        names |= zip(old, new, strict=True) if len(old) == len(new) else ()
+    return names

@@ -14,9 +14,10 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValue, GGUFVa
 from quantize.errors import QuantizeError, some
 from quantize.formats.containers import Container, Shard, fill
 from quantize.formats.gguf.header import FLOAT_TYPES, Header, read_gguf
-from quantize.source.files import STANDALONE_SUFFIX, Files
+from quantize.source.files import STANDALONE_SUFFIX, Files, is_projector
 from quantize.source.tensors import Lazy, nbytes
 
+IMATRIX = "imatrix.gguf"
 _PART = re.compile(r"(.+)-(\d{5})-of-(\d{5})\.gguf")
 _FIXED_BYTES = 24  # the magic, the version, and the counts of tensors and keys
 
@@ -49,8 +50,7 @@ class Gguf(Container):
 
     def layout(self, tensors: Mapping[str, Lazy], shard_size: int) -> list[Shard]:
         parts = fill(tensors, shard_size)
-        names = _part_names("model", len(parts)) if len(parts) > 1 else [f"model{STANDALONE_SUFFIX}"]
-        return list(map(Shard, names, parts))
+        return list(map(Shard, part_names("model", len(parts)), parts))
 
     def write_header(self, shard: Shard, path: Path) -> Iterable[Lazy]:
         writer, part = listing(shard.tensors, path), _PART.fullmatch(shard.file)
@@ -105,16 +105,27 @@ def _value_bytes(values: Sequence[Any], kind: GGUFValueType) -> int:
     return len(values) * np.dtype(kind.name.lower()).itemsize
 
 
-def _part_names(stem: str, count: int) -> list[str]:
+def part_names(stem: str, count: int) -> list[str]:
+    """Name the files of a model, as llama.cpp finds them."""
+    return _numbered(stem, count) if count > 1 else [f"{stem}{STANDALONE_SUFFIX}"]
+
+
+def model_stem(file: str) -> str:
+    """Return the name that all files of a model begin with."""
+    return part[1] if (part := _PART.fullmatch(file)) else file.removesuffix(STANDALONE_SUFFIX)
+
+
+def _numbered(stem: str, count: int) -> list[str]:
     return [f"{stem}-{number:05d}-of-{count:05d}{STANDALONE_SUFFIX}" for number in range(1, count + 1)]
 
 
 def models_in(files: Files) -> dict[str, list[str]]:
-    """Return the files of each model, by the name of its first. A vision projector is no model."""
+    """Return the files of each model, by the name of its first. A projector or an importance matrix is none."""
     models: dict[str, list[str]] = {}
-    for file in (file for file in files.sizes if file.endswith(STANDALONE_SUFFIX) and "mmproj" not in file.lower()):
+    ggufs = (file for file in files.sizes if file.endswith(STANDALONE_SUFFIX))
+    for file in (file for file in ggufs if not is_projector(file) and file != IMATRIX):
         part = _PART.fullmatch(file)
-        parts = (part and _part_names(part[1], int(part[3]))) or [file]
+        parts = (part and _numbered(part[1], int(part[3]))) or [file]
         models.setdefault(parts[0], parts)
     return models
 

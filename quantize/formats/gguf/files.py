@@ -11,14 +11,14 @@ from gguf import Keys
 from quantize.config.text import user_path
 from quantize.engine.model.architecture import build_on_meta
 from quantize.errors import QuantizeError, some
-from quantize.formats.gguf.container import models_in, read_model
+from quantize.formats.gguf.container import model_stem, models_in, read_model
 from quantize.formats.gguf.stored_vocabulary import embedded_tokenizer
 from quantize.jsonfile import Json
 from quantize.progress import log
 from quantize.source.files import WEIGHT_SUFFIXES, Files, locate
 from quantize.source.listed import MANIFEST, listed_files
 from quantize.source.overlay import Overlay
-from quantize.source.side_files import is_licence_file
+from quantize.source.side_files import is_licence_file, is_tokenizer_file
 from quantize.source.tensors import dtype_name
 from quantize.source.weights import Weights
 from quantize.tokens import ModelTokens, has_tokenizer, read_tokens
@@ -28,7 +28,21 @@ _SHARED_CONFIGS = ("tokenizer_config.json", "generation_config.json")
 
 def model_at(path: str, revision: str | None = None) -> Files:
     """Return the files of the model at a local path, or at `owner/name/file.gguf` on the hub."""
-    return _one_model(*_folder_around(user_path(path), revision))
+    files, file = _folder_around(user_path(path), revision)
+    return _one_model(_with_own_manifest(files, file), file)
+
+
+def manifest_beside(file: str) -> str:
+    """Return the path of a model's manifest in a published folder, which has many models."""
+    return f"manifests/{model_stem(file)}.json"
+
+
+def _with_own_manifest(files: Files, file: str) -> Files:
+    """Put a published model's manifest where a checkpoint has it."""
+    own = manifest_beside(file)
+    if own in files.sizes or (not files.revision and files.path(own).is_file()):  # subfolders may not be listed
+        return Overlay.adding({MANIFEST: files.path(own).read_bytes()}, files)
+    return files
 
 
 def listed_model(files: Files) -> Files:
@@ -75,7 +89,7 @@ def as_folder(source: Weights) -> Weights:
     model = build_on_meta(replace(source, files=Files(name, {})))  # from the keys alone
     config = source.config | {"architectures": [type(model).__name__], "dtype": dtype_name(dtype)}
     generated = {"config.json": json.dumps(config, indent=2).encode()}
-    if not listed_files(files):  # only a manifest shows that the files beside the model are its own
+    if not any(map(is_tokenizer_file, listed_files(files))):  # only a manifest shows that those beside it are its own
         keys = read_model(files).metadata
         tokenizer = embedded_tokenizer(keys, name)
         generated |= _card(keys) | (_tokenizer_files(tokenizer.tokens) if tokenizer.tokens else {})

@@ -14,12 +14,15 @@ from quantize.source.files import locate
 _TO_SCORE = "To score any checkpoints together, add model=SOURCE."
 
 
-def finished_runs(folders: Sequence[Path]) -> tuple[list[Path], list[str]]:
-    """Return each finished run in the folders once, and a sentence on each unfinished one."""
+def finished_runs(folders: Sequence[Path], other_checkpoints: str = _TO_SCORE) -> tuple[list[Path], list[str]]:
+    """Return each finished run in the folders once, and a sentence on each unfinished one.
+
+    `other_checkpoints` ends the message about what may be a checkpoint with no run.
+    """
     runs: dict[Path, Path] = {}
     left_out = []
     for folder in folders:
-        for run in _runs(folder):
+        for run in _runs(folder, other_checkpoints):
             if (run / CHECKPOINT).is_dir():
                 runs.setdefault(run.resolve(), run)
             else:
@@ -34,9 +37,9 @@ def is_run(folder: Path) -> bool:
     return bool(read_record(folder)) or (folder / LOG).is_file()
 
 
-def _runs(folder: Path) -> list[Path]:
+def _runs(folder: Path, advice: str) -> list[Path]:
     if not folder.is_dir():
-        raise QuantizeError(f"{folder} is not a folder. Give runs' folders, or a sweep's. {_TO_SCORE}")
+        raise QuantizeError(f"{folder} is not a folder. Give runs' folders, or a sweep's. {advice}".strip())
     if is_run(folder):
         return [folder]
     if (whole := folder.resolve()).name == CHECKPOINT and read_record(whole.parent):
@@ -45,8 +48,8 @@ def _runs(folder: Path) -> list[Path]:
         return runs
     if any(folder.glob("*.safetensors")):
         raise QuantizeError(
-            f"{folder} is a checkpoint with no run around it, so it has no {METRICS} to compare. "
-            f"Give the run's folder. {_TO_SCORE}"
+            f"{folder} is a checkpoint with no run around it, so it has no {METRICS}. "
+            f"Give the run's folder. {advice}".strip()
         )
     raise QuantizeError(f"{folder} is not a run's folder, and holds none. Give the out of a run or of a sweep.")
 

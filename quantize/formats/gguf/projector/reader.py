@@ -8,13 +8,13 @@ from quantize.errors import QuantizeError
 from quantize.formats.base import Checkpoint
 from quantize.formats.gguf.header import read_gguf
 from quantize.formats.gguf.projector import loadability
-from quantize.source.files import STANDALONE_SUFFIX, Files
+from quantize.source.files import Files, is_projector
 from quantize.source.tensors import Stored
 from quantize.source.weights import Weights
 
 
 def projectors_among(files: Iterable[str]) -> list[str]:
-    return sorted(file for file in files if file.endswith(STANDALONE_SUFFIX) and "mmproj" in file.lower())
+    return sorted(filter(is_projector, files))
 
 
 def with_projectors(checkpoint: Checkpoint) -> Checkpoint:
