@@ -21,7 +21,8 @@ def test_the_tutorial(is_real, tmp_path, monkeypatch, capsys):
     setting, *lines = "".join(blocks).replace("\\\n", "").splitlines()
     model = setting.removeprefix("MODEL=") if is_real else gguf_models.save(tmp_path / "tiny", "llama")
     monkeypatch.chdir(tmp_path)
-    *commands, serve = (shlex.split(Template(line).substitute(MODEL=model)) for line in lines)
+    commands = [shlex.split(Template(line).substitute(MODEL=model)) for line in lines]
+    commands.remove(serve := next(command for command in commands if command[0] == "llama-server"))
     for program, *words in commands:
         if program == "python":
             monkeypatch.setattr("sys.argv", words)
@@ -31,7 +32,10 @@ def test_the_tutorial(is_real, tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert "the assistant's only" in printed and "from weights" in printed
     assert not is_real or "Than outputs/plain: yes" in printed
-    assert serve[0] == "llama-server"
+    assert "hf upload" in printed and printed.count(".gguf: passed") == 2
     letters = {} if is_real else {"grammar": "root ::= [a-z]+"}  # the server rejects a random model's stray bytes
     answer = programs.chat("What is the capital of France?", *serve[1:], **letters)
     assert "Paris" in answer["choices"][0]["message"]["content"] if is_real else answer["usage"]["completion_tokens"]
+    monkeypatch.chdir("outputs/release")
+    options = re.findall(r"^llama-server (.*)", Path("README.md").read_text("utf-8"), re.MULTILINE)[0].split()
+    assert programs.chat("Hello", *options, **letters)["usage"]["completion_tokens"]
