@@ -14,6 +14,7 @@ from quantize.engine.sensitivity import sum_output_changes
 from quantize.engine.store.activations import ActivationStore
 from quantize.engine.store.kept_outputs import Excerpt, KeptOutputs
 from quantize.evaluation.scores import counted_tokens
+from quantize.source.naming import names_as_in
 from quantize.source.weights import Weights
 
 
@@ -43,12 +44,14 @@ def attribute(meta_model: MetaModel, source: Weights, text: TracedText, is_resca
     if not text.batches:
         raise ValueError(f"no scored token is among the first {ATTRIBUTED_TOKENS:,} of a sample")
     quantized = meta_model.weights
+    former = {new: old for old, new in names_as_in(quantized.tensors, source.matrices).items()}
+    source = source.renaming(names_as_in(quantized.tensors, source.tensors))
     names = [name for name in quantized.packed if name in source.matrices and source.matrices[name].part == "text"]
     method = Attribution(source, quantized, names, is_rescaled)
     batches, counted, _ = zip(*text.batches, strict=True)
     sum_output_changes("Tracing the KL to its causes", meta_model, batches, method, text.tape, 0, counted, text.outputs)
     tokens = sum(int(mask.sum()) for mask in counted)
-    matrices = {name: tuple((sums / (2 * tokens)).tolist()) for name, sums in method.sums.items()}
+    matrices = {former.get(name, name): tuple((sums / (2 * tokens)).tolist()) for name, sums in method.sums.items()}
     return LossEstimates(tokens, matrices, {block: total / (2 * tokens) for block, total in method.cache.items()})
 
 

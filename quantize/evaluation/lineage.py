@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from quantize.source.naming import names_as_in
 from quantize.source.weights import Packed, Weights
 
 _ROWS = 1024  # of each matrix; enough to tell, and few enough to cost nothing beside scoring
@@ -20,6 +21,7 @@ def foreign_tensors(source: Weights, checkpoint: Weights) -> list[str]:
     """Name the unquantized tensors that cannot have come from `source`, outside the layers and in the end layers."""
     if _is_rotated(checkpoint):
         return []
+    source = source.renaming(names_as_in(checkpoint.tensors, source.tensors))
     layers = _layer_prefixes(source)
     plain = [name for name in checkpoint.tensors if _is_comparable(source, checkpoint, name)]
     ends = [layers[index] for index in sorted({min(layers), max(layers)})] if layers else []

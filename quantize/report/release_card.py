@@ -71,10 +71,11 @@ def _link(item: Item) -> markdown.Markup:
 
 
 def _llama_cpp(release: Release, item: Item) -> str:
+    options = " ".join([f"-c {release.context}", *item.manifest.run_options])
     if release.repo:  # llama.cpp then fetches all parts, and the projector
-        return f"llama-server -hf {release.repo}:{item.label} -c {release.context}"
+        return f"llama-server -hf {release.repo}:{item.label} {options}"
     projector = f" --mmproj {item.projector}" if item.projector else ""
-    return f"llama-server -m {item.path}{projector} -c {release.context}"
+    return f"llama-server -m {item.path}{projector} {options}"
 
 
 def _folder_commands(release: Release, item: Item) -> Iterator[str]:

@@ -12,6 +12,11 @@ from quantize.jsonfile import Json
 
 _BASE = "model."
 _IN_DECODER = ("layers.", "embed_tokens.", "norm.")
+_AROUND_DECODER = re.compile(
+    
+)
+    r"^(model\.(?:language|text)_model\.|language_model\.model\.)|^language_model\.(?=lm_head)"
+)
 _OUTSIDE_BASE = (_BASE, "lm_head.", "mtp.")
 
 
@@ -45,3 +50,14 @@ def _with_usual_prefix(names: Collection[str], config: Json) -> dict[str, str]:
     if is_bare and not is_mixed:
         return doubled | {name: _BASE + name for name in names if not name.startswith(_OUTSIDE_BASE)}
     return doubled | {name: _BASE + name for name in names if is_mixed and name.startswith(_IN_DECODER)}
+
+
+def in_decoder(name: str) -> str:
+    """Return the name that a tensor or a module has in the decoder alone, without a model with images around it."""
+    return _AROUND_DECODER.sub(lambda match: _BASE if match[1] else "", name)
+
+
+def names_as_in(others: Collection[str], names: Collection[str]) -> dict[str, str]:
+    """Return the name that each of `names` has in `others`, if those are of the decoder alone, as in GGUF."""
+    is_decoder = not any(in_decoder(name) != name for name in others)
+    return {name: in_decoder(name) for name in names if is_decoder and in_decoder(name) != name}

@@ -22,7 +22,7 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def made(run, source):
-    return run("gguf_q8_0", source, "eval=quick")
+    return run("gguf_q8_0", source, "eval=quick", "eval.samples=2", "eval.seq_len=32", "eval.losses=true")
 
 
 def size_of(checkpoint):
@@ -44,6 +44,12 @@ def test_the_plan_has_its_size_to_the_byte_in_other_types(run, plan, tmp_path, c
     assert (checkpoint / "mmproj.gguf").exists() == (kind != "none")
     assert plan("gguf_f16", source, f"export.projector={kind}").output_bytes == size_of(checkpoint)
     assert size_of(checkpoint) < plan("gguf_f16", source).output_bytes
+
+
+def test_the_loss_is_traced_to_the_decoders_layers_although_the_file_names_them_otherwise(made):
+    groups = made.metrics["eval"]["losses"]["groups"]
+    assert sum(group["weights"] for group in groups) == pytest.approx(1, abs=1e-3)
+    assert all(group["weights"] > 0 for group in groups if group["layer"] is not None)
 
 
 def test_a_budget_has_to_hold_it(plan, source):
