@@ -25,7 +25,7 @@ from quantize.config.compose import run_settings
 from quantize.data import Batch
 from quantize.engine.calibration import quantize_weights
 from quantize.engine.layers.feeds import BatchFeed
-from quantize.engine.layers.layer import Layer
+from quantize.engine.layers.unit import Unit
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.store.activations import ActivationStore
 from quantize.formats.staging import StagingWriter
@@ -97,9 +97,9 @@ class Cost:
 class TimedFeed(BatchFeed):
     seconds = 0.0  # in decoder layers, from reading their weights to storing their outputs
 
-    def layers(self, *arguments: Any) -> Generator[Layer, None, None]:
+    def units(self, *arguments: Any) -> Generator[Unit, None, None]:
         started = self._now()
-        with closing(super().layers(*arguments)) as layers:
+        with closing(super().units(*arguments)) as layers:
             for layer in layers:
                 yield layer
                 ended = self._now()

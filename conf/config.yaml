@@ -16,6 +16,7 @@ calib:
   samples: null
   seq_len: null
   batch_size: null
+  shared: null
 out: null
 overwrite: false
 keep_source: true

@@ -90,12 +90,14 @@ class Solver:
 def shared(compute: Callable[..., T], source: Any, *settings: Hashable) -> T:
     """Compute `compute(source, *settings)` once for each input, which a fused group's matrices share.
 
-    `source` is the input's moments, or something that was made of them in this way. The result lives as long.
+    `source` is the input's moments, or something that was made of them in this way. The result lives as long,
+    unless other settings replace it: the runs of a sweep share moments, and factors are too large to keep for each.
     """
     known = _shared.setdefault(source.second if isinstance(source, Moments) else source, {})
-    if (key := (compute, settings)) not in known:
-        known[key] = compute(source, *settings)
-    return known[key]
+    if settings not in (results := known.setdefault(compute, {})):
+        results.clear()
+        results[settings] = compute(source, *settings)
+    return results[settings]
 
 
 @dataclass(frozen=True)

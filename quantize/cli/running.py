@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
@@ -23,9 +23,11 @@ from quantize.report.log_lines import log_to_stderr
 from quantize.report.summary import print_run
 from quantize.report.terminal import plain
 from quantize.runs.running import Run, execute
+from quantize.runs.sweeping import Failure, attempt, execute_sweep
 from quantize.runs.workspace.shared_results import FOLDER, SHARD_HASHES, Shared
 
 _HYDRAS_RECORD = "multirun.yaml"
+_BASIC_LAUNCHER = "hydra._internal.core_plugins.basic_launcher.BasicLauncher"
 
 
 def run(settings: Settings) -> None:
@@ -45,8 +47,12 @@ def sweep(folder: Path, command: list[str]) -> int:
     if not launched_rank():
         Shared(folder / FOLDER).forget(SHARD_HASHES)
     ledger, broken = Ledger(folder), []
+    here: dict[int, tuple[Outcome, Settings]] = {}  # the runs that no launcher takes, which can share their work
     try:
-        call_hydra(lambda config: _run_in_sweep(config, ledger), [f"hydra.sweep.dir={quoted(str(folder))}", *command])
+        words = [f"hydra.sweep.dir={quoted(str(folder))}", *command]
+        call_hydra(lambda config: _run_in_sweep(config, ledger, here), words)
+        runs = {number: settings for number, (_, settings) in here.items()}
+        execute_sweep(runs, lambda number, result: _note(ledger, here[number][0], result))
     except QuantizeError:  # Hydra could not compose the runs
         raise
     except Exception as error:  # a worker was killed, or the cluster refused the jobs
@@ -67,23 +73,38 @@ def _check_hydras_record(path: Path) -> None:
         raise QuantizeError(f"The sweep would replace {path}, which no sweep wrote. Choose another out.")
 
 
-def _run_in_sweep(config: DictConfig, ledger: Ledger) -> None:
-    """Make one run, and note how it ended. A launcher may call this in another process, or on another machine."""
+def _run_in_sweep(config: DictConfig, ledger: Ledger, here: dict[int, tuple[Outcome, Settings]]) -> None:
+    """Leave one run in `here`, or under a launcher make it. That may be in another process, or on another machine."""
     hydra_config = HydraConfig.get()
-    outcome = partial(Outcome, int(hydra_config.job.num), list(hydra_config.overrides.task))
-    ledger.note(outcome(1, "it did not end. It may have been killed, for memory or for time."))
+    unended = "it did not end. It may have been killed, for memory or for time."
+    ledger.note(outcome := Outcome(int(hydra_config.job.num), list(hydra_config.overrides.task), 1, unended))
+    with log_to_stderr():
+        try:
+            settings = typed(config, translate)
+        except Exception as error:
+            _note(ledger, outcome, error)
+            return
+        job = hydra_config.job  # what Hydra sets up for a job lasts only for this call
+        if hydra_config.launcher._target_ == _BASIC_LAUNCHER and not (job.chdir or job.env_set):
+            here[outcome.number] = outcome, settings
+        else:
+            _note(ledger, outcome, attempt(settings))
+
+
+def _note(ledger: Ledger, outcome: Outcome, result: Run | Failure) -> None:
+    """Print how a run has ended, and note it."""
     row = None
     try:
-        with log_to_stderr():
-            run = execute(typed(config, translate), in_sweep=True)
-        row = entry(run.checkpoint.parent, *run.records)
-        _summarise(run)
-        ledger.note(outcome(0, entry=row))
+        if not isinstance(result, Run):
+            raise result
+        row = entry(result.checkpoint.parent, *result.records)
+        _summarise(result)
+        ledger.note(replace(outcome, status=0, error=None, entry=row))
     except (QuantizeError, CheckError, OSError) as error:
-        ledger.note(outcome(print_error(error), str(error), row))
+        ledger.note(replace(outcome, status=print_error(error), error=str(error), entry=row))
     except (Exception, SystemExit) as error:  # a fault of ours, or of a user's own code
         print(plain(traceback.format_exc()), file=sys.stderr)
-        ledger.note(outcome(1, _describe(error)))
+        ledger.note(replace(outcome, error=_describe(error)))
 
 
 def _describe(error: BaseException) -> str:

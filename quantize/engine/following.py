@@ -6,12 +6,13 @@ are shared: whichever of the two reads a matrix first leaves it in memory for th
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from quantize.engine.logits import ModelPass, Place
 from quantize.engine.ranks import Communicator
+from quantize.planning.plan import Plan
 from quantize.progress import log
 from quantize.source.held import Region
 from quantize.source.matrices import Matrix
@@ -30,7 +31,8 @@ class Follower:
     as far as `spare` bytes allow, and then runs those same ones for scoring.
     """
 
-    def __init__(self, source: Weights, start: Callable[[], ModelPass], ranks: Communicator, spare: int) -> None:
+    def __init__(self, source: Weights, start: Callable[[], ModelPass] | None, ranks: Communicator, spare: int) -> None:
+        """Without a pass to `start`, it only holds what one target has read for the others."""
         self._source, self._start, self._ranks = source, start, ranks
         self._held, self._is_following = source.files.origins[-1].held, True
         self.reference: ModelPass | None = None  # None until the first layer, and after a failure
@@ -39,7 +41,7 @@ class Follower:
         self._experts = 1 + max((r.expert + r.pieces - 1 for r in regions if r.expert is not None), default=-1)
         layers = {region.layer for region in regions if region.expert is not None}
         size = sum(r.size * r.pieces for r in regions if r.expert is not None) // max(len(layers) * self._experts, 1)
-        self._held.hold(regions, EXPERTS_HELD if ranks.size == 1 else spare // max(size, 1))
+        self._held.hold(regions, EXPERTS_HELD if ranks.size == 1 or not start else spare // max(size, 1))
 
     def after_weight(self, matrix: Matrix) -> None:
         """Call this when a matrix has been quantized."""
@@ -58,6 +60,14 @@ class Follower:
             self.reference.forwards.is_following = False
             self.reference.forwards.expert_owners = None
 
+    def finish(self) -> None:
+        """Run what is left of the pass, so that its outputs are kept, and close it."""
+        self.stop()
+        if self.reference:
+            with self._timed_and_harmless():
+                self.reference.finish()
+        self.close()
+
     def close(self) -> None:
         self.stop()
         if self.reference:
@@ -65,6 +75,9 @@ class Follower:
             self.reference = None
 
     def _run_to(self, place: Place) -> None:
+        if not self._start:
+            self._held.release(place.layer - 1)
+            return
         first = self.reference.place.layer if self.reference else 0
         if self._source.is_rolling and place.layer - first > 1 + _MOST_LAYERS_FETCHED:
             self.stop()
@@ -97,6 +110,23 @@ class Follower:
             log.warning("Scoring will read the source again: beside calibration it met %r.", error)
             self.close()
         self.seconds += time.monotonic() - started
+
+
+@contextmanager
+def keep_for_all(plans: Sequence[Plan], room: int) -> Iterator[None]:
+    """Hold what each of several runs would read by itself, the smallest tensors first, in at most `room` bytes.
+
+    That is all outside the layers' matrices, such as the embeddings and the head, and the matrices that runs copy.
+    """
+    source, copied = plans[0].source, Counter(name for plan in plans for name in plan.unquantized_tensors)
+    in_layers, kept = {(region.file, region.start) for region in _regions(source)}, []
+    for name, stored in sorted(source.stored.items(), key=lambda item: nbytes(item[1])):
+        is_read_by_each = (stored.file, stored.offset) not in in_layers or copied[name] > 1
+        if len(plans) > 1 and is_read_by_each and 0 < (size := nbytes(stored)) <= room:
+            kept.append(Region(stored.offset, size, 1, stored.file, 0, None))
+            room -= size
+    with source.files.origins[-1].held.keeping(kept):
+        yield
 
 
 def _regions(source: Weights) -> Iterator[Region]:

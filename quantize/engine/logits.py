@@ -39,8 +39,8 @@ class Place(NamedTuple):
 class ModelPass:
     """Runs a model on this rank's batches, with activations and KV cache rounded as its checkpoint says.
 
-    It can be run a part at a time. The folder `memo`, which is for one rank alone, gets the last layer's outputs.
-    If it has them, no layer is run.
+    It can be run a part at a time. The folder `memo`, of which each rank has its own, gets the last layer's outputs.
+    If all ranks have them there, no layer is run.
     """
 
     def __init__(
@@ -111,23 +111,30 @@ def stream_logits(weights: Weights, batches: Sequence[Batch], compute: Compute) 
 
 def _run_units(forwards: Forwards, memo: Path | None) -> Iterator[Place]:
     """Run every unit before the head. Yield the place that is next, after each expert and each layer."""
-    layers = forwards.meta_model.layers
+    layers, ranks = forwards.meta_model.layers, forwards.ranks
 
     def resume() -> None:
-        if memo and memo.is_dir():
-            forwards.skip_to(_kept(memo))
+        if not (memo and all(ranks.gather(memo.is_dir()))):
+            return
+        fault = None
+        try:
+            forwards.skip_to(_kept(memo), forwards.batches)
+        except CannotResumeError as error:
+            fault = str(error)
+        if fault := next(filter(None, ranks.gather(fault)), None):
+            raise CannotResumeError(fault)
 
     for unit, keys in forwards.units(resume):
         if memo and unit is layers[-1]:
-            forwards.checkpoint = ActivationCheckpoint(memo.with_name(uuid.uuid4().hex))
+            forwards.checkpoints = {0: ActivationCheckpoint(memo.with_name(uuid.uuid4().hex))}
         for expert in steps_of_unit(forwards, unit, keys):
-            if unit in layers and forwards.ranks.size == 1:  # ranks have different experts, and must stop alike
+            if unit in layers and ranks.size == 1:  # ranks have different experts, and must stop alike
                 yield Place(layers.index(unit), expert + 1)
         if unit in layers:
             forwards.unload(unit)
             yield Place(layers.index(unit) + 1)
-    if memo and forwards.checkpoint:
-        _keep(forwards.checkpoint, memo)
+    if memo and forwards.checkpoints:
+        _keep(forwards.checkpoints[0], memo)
 
 
 def _keep(checkpoint: ActivationCheckpoint, memo: Path) -> None:

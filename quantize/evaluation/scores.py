@@ -89,8 +89,7 @@ def start_pass(
     ranks: Communicator,
 ) -> ModelPass:
     """Start a model's pass over the scoring text. It is in float32, since an 8-bit KL is as small as 0.001."""
-    kept = memo if ranks.size == 1 else None
-    return ModelPass(weights, text.batches, Compute(device), trust_remote_code, store, kept, ranks)
+    return ModelPass(weights, text.batches, Compute(device), trust_remote_code, store, memo, ranks)
 
 
 def counted_tokens(source: Weights, text: Samples, batch: Batch, sample: int) -> Tensor:

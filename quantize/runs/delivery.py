@@ -43,11 +43,12 @@ class Clock:
         self.seconds: dict[str, float] = {}
 
     @contextmanager
-    def __call__(self, stage: str) -> Iterator[None]:
+    def __call__(self, stage: str, share: float = 1) -> Iterator[None]:
+        """Time a stage. Of work that serves several runs, each counts its `share`."""
         started = time.monotonic()
         with self._stages.step(stage):
             yield
-        self._add(stage, time.monotonic() - started)
+        self._add(stage, share * (time.monotonic() - started))
 
     def move(self, seconds: float, during: str, stage: str) -> None:
         """Count for `stage` the work that was done for it during another."""

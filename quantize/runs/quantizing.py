@@ -1,4 +1,4 @@
-"""The part of a run that all ranks share: from checked inputs to quantized tensors on disk."""
+"""What a run settles before its layers are quantized: the source's values, its budget and its feed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -8,16 +8,12 @@ from functools import partial
 import yaml
 
 from quantize.config.recipe import Recipe
-from quantize.engine.calibration import quantize_weights
-from quantize.engine.following import Follower
-from quantize.engine.layers.feeds import CachedStats
+from quantize.engine.layers.feeds import CachedStats, LayerFeed
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.record import Record
 from quantize.engine.sensitivity import measure
-from quantize.engine.store.checkpoint import CannotResumeError
 from quantize.errors import QuantizeError, matrix_count
-from quantize.formats.staging import StagingWriter
 from quantize.jsonfile import Json, digest
 from quantize.planning.budget import Budget
 from quantize.planning.build import make_plan
@@ -48,7 +44,8 @@ class CheckedSource:
             return CheckedSource(job, None, {})
         adapter = ranks.from_main(lambda: check_adapter(files))
         if isinstance(hub := files.origins[-1], HubFiles) and not job.settings.keep_source:
-            rolling = hub.window = Rolling(source, hub, folder.kept / "source", job.plan.unquantized_tensors)
+            if not isinstance(rolling := hub.window, Rolling):  # a sweep has one for all its runs
+                rolling = hub.window = Rolling(source, hub, folder.kept / "source", job.plan.unquantized_tensors)
             ranks.from_main(lambda: check_ties(source))
             return CheckedSource(job, rolling, adapter)
         return CheckedSource(job, None, job.check_shards(sweep, ranks) | adapter)
@@ -92,7 +89,7 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ra
         (folder.stage / RECIPE).write_text(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), "utf-8")
         return recipe
 
-    basis = [_source_pass(job, inputs), settings.seed, schemes]
+    basis = [source_pass(job, inputs), settings.seed, schemes]
     if (known := ranks.from_main(lambda: shared.get("sensitivity", basis))) is None:
         # Ranks sweep at their own pace here, so they would delete each other's shards of a source that is not kept.
         known = ranks.from_main(lambda: measured(ALONE)) if plan.source.is_rolling else measured(ranks)
@@ -103,13 +100,9 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ra
     return replace(job, settings=settings.model_copy(update={"recipe": recipe}), plan=chosen)
 
 
-def quantize(
-    job: Job, inputs: Inputs, folder: RunFolder, sweep: Shared, ranks: Communicator, follower: Follower | None
-) -> tuple[StagingWriter, Record]:
-    """Calibrate and quantize every layer, going on from an earlier attempt on the same inputs."""
-    plan, feed = job.plan, inputs.feed
-    after_weight = follower.after_weight if follower else lambda _: None
-    staging = StagingWriter(job.export, folder.layers, after_weight, holds_back=bool(plan.recipe.tune))
+def pin_inputs(job: Job, inputs: Inputs, folder: RunFolder, ranks: Communicator) -> None:
+    """Record what the layers will rest on, and raise if those that the folder holds rest on something else."""
+    plan = job.plan
     require_as_hashed(plan.source)
     basis = {
         SOURCE_FILES: None if job.custom else identity(plan.source),
@@ -122,27 +115,36 @@ def quantize(
     ranks.from_main(lambda: folder.pin(basis, job.settings.overwrite))
     if inputs.tuning:  # the layers do not rest on its text
         folder.contents = folder.contents | {TUNING_TOKENS: inputs.tuning.sha256}
-    ranks.from_main(lambda: folder.note_data(job.fallback))
-    # Ranges and token counts do not depend on the recipe. Moments are too large to keep, and AWQ changes the ranges.
-    can_share = inputs.samples and not any(choice.chain.needs_data for choice in set(plan.choices.values()))
-    has_kv = plan.recipe.calibrates_kv
-    roleless = [name for name in plan.choices if not plan.source.matrices[name].role]  # hooked only when chosen
-    if can_share and feed:
-        kept = (sweep.get("statistics", [_source_pass(job, inputs), roleless, kv]) for kv in (True, has_kv))
+    ranks.from_main(lambda: folder.note_data(job.fallback, job.settings.calib.shared))
+
+
+def choose_feed(job: Job, inputs: Inputs, sweep: Shared, ranks: Communicator) -> LayerFeed | None:
+    """Return the run's feed, or in its place the statistics of an earlier run of the sweep, if those are enough."""
+    if inputs.feed and _needs_only_ranges(job, inputs):
+        bases = (_of_statistics(job, inputs, has_kv) for has_kv in (True, job.plan.recipe.calibrates_kv))
+        kept = (sweep.get("statistics", basis) for basis in bases)
         if snapshot := ranks.from_main(lambda: next(filter(None, kept), None)):
             log.info("Using the calibration statistics of an earlier run of the sweep.")
-            feed, can_share = CachedStats(list(feed.tasks), snapshot), False
-    after_layer = follower.after_layer if follower else lambda _: None
-    try:
-        record = quantize_weights(plan, staging, job.compute, feed, ranks, folder.layers, after_layer)
-    except CannotResumeError as error:
-        raise QuantizeError(f"The run cannot be resumed ({error}). Delete {folder.work} to start again.") from error
-    if can_share and record.statistics:
-        sweep.put("statistics", [_source_pass(job, inputs), roleless, has_kv], record.statistics)
-    return staging, record
+            return CachedStats(list(inputs.feed.tasks), snapshot)
+    return inputs.feed
 
 
-def _source_pass(job: Job, inputs: Inputs) -> object:
+def keep_statistics(job: Job, inputs: Inputs, record: Record, sweep: Shared) -> None:
+    if record.statistics and _needs_only_ranges(job, inputs):
+        sweep.put("statistics", _of_statistics(job, inputs, job.plan.recipe.calibrates_kv), record.statistics)
+
+
+def _needs_only_ranges(job: Job, inputs: Inputs) -> bool:
+    """Ranges and token counts do not depend on the recipe. Moments are too large to keep, and AWQ changes ranges."""
+    return bool(inputs.samples) and not any(choice.chain.needs_data for choice in set(job.plan.choices.values()))
+
+
+def _of_statistics(job: Job, inputs: Inputs, has_kv: bool) -> object:
+    roleless = [name for name in job.plan.choices if not job.plan.source.matrices[name].role]  # hooked only if chosen
+    return [source_pass(job, inputs), roleless, has_kv, bool(job.settings.calib.shared)]
+
+
+def source_pass(job: Job, inputs: Inputs) -> object:
     """Return all that a pass through the source depends on."""
     assert inputs.samples
     settings, tokens = job.settings, inputs.samples.record["sha256"]

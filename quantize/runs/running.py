@@ -27,11 +27,12 @@ from quantize.records.notes import left_out_files, run_warnings
 from quantize.records.section import FORMAT_VERSION
 from quantize.report import notebook, rows
 from quantize.runs.delivery import Clock, deliver, hardware_fit, help_to_score
+from quantize.runs.passing import Passed, Ready, quantize
 from quantize.runs.preparing.custom import Custom
 from quantize.runs.preparing.fallback import gather_with_fallback
 from quantize.runs.preparing.inputs import Inputs
 from quantize.runs.preparing.preparation import Job, check_settings, prepare
-from quantize.runs.quantizing import CheckedSource, quantize, spend_budget
+from quantize.runs.quantizing import CheckedSource, choose_feed, keep_statistics, pin_inputs, spend_budget
 from quantize.runs.reuse import choose_folder, is_made, revisit
 from quantize.runs.tuning import tune
 from quantize.runs.workspace.batches import save_tokens
@@ -97,13 +98,26 @@ def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool 
         job = prepare(settings, custom)
         folder = choose_folder(job, in_sweep, ranks)
         sweep = Shared(folder.path.parent / FOLDER if in_sweep and not job.custom else None)
-        with folder.claim(settings.overwrite) if ranks.is_main else nullcontext(), _full_disk_explained(folder):
+        with claimed(folder, settings.overwrite, ranks), ExitStack() as cleanup:
             if ranks.from_main(lambda: is_made(folder, settings.overwrite)):
                 revisit(job, folder, ranks)
             else:
-                with ExitStack() as cleanup:
-                    _make(job, folder, sweep, ranks, cleanup)
-        return Run(folder.path / CHECKPOINT, ranks.from_main(lambda: read_records(folder.path)))
+                ready = begin(job, folder, sweep, ranks)
+                (passed,) = quantize([ready], ranks, cleanup)
+                if isinstance(passed, Exception):
+                    raise passed
+                finish(ready, passed, ranks)
+        return finished_run(folder, ranks)
+
+
+def finished_run(folder: RunFolder, ranks: Communicator) -> Run:
+    return Run(folder.path / CHECKPOINT, ranks.from_main(lambda: read_records(folder.path)))
+
+
+@contextmanager
+def claimed(folder: RunFolder, overwrite: bool, ranks: Communicator) -> Iterator[None]:
+    with folder.claim(overwrite) if ranks.is_main else nullcontext(), _full_disk_explained(folder):
+        yield
 
 
 @contextmanager
@@ -119,11 +133,13 @@ def _full_disk_explained(folder: RunFolder) -> Iterator[None]:
         ) from error
 
 
-def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator, cleanup: ExitStack) -> None:
+def begin(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> Ready:
+    """Do all that comes before the pass over the layers."""
     clock = Clock(job.settings.eval.enabled and not job.custom, bool(job.plan.recipe.tune))
-    shared = sweep if sweep.folder else Shared(folder.kept)
     log.info("Quantizing %s with %s into %s", job.plan.source.files.name, job.settings.recipe_name, folder.path)
     with clock("prepare"):
+        if began := ranks.from_main(lambda: folder.data_of_saved_layers):  # perhaps in a sweep of other runs
+            job = job.sharing(began.get("shared"))
         job, inputs = gather_with_fallback(job, folder, ranks)
         for warning in (*job.plan.warnings, *inputs.warnings):
             log.info("Note: %s", warning)
@@ -134,17 +150,26 @@ def _make(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator, clean
         source = CheckedSource.open(job, folder, sweep, ranks)
     scorer = inputs.scorer and replace(inputs.scorer, shared=sweep, scratch=folder.scratch)
     with clock("quantize"):
-        job = spend_budget(job, inputs, folder, shared, ranks)
-        if follower := scorer.follower(ranks) if scorer else None:
-            cleanup.callback(follower.close)
-        staging, record = quantize(job, inputs, folder, sweep, ranks, follower)
-    if scorer and follower:
-        follower.stop()
-        clock.move(follower.seconds, "quantize", "eval")
-        scorer = replace(scorer, reference=follower.reference)
+        job = spend_budget(job, inputs, folder, _shared(folder, sweep), ranks)
+        pin_inputs(job, inputs, folder, ranks)
+        feed = choose_feed(job, inputs, sweep, ranks)
+    return Ready(job, inputs, feed, scorer, source, folder, sweep, clock)
+
+
+def _shared(folder: RunFolder, sweep: Shared) -> Shared:
+    """Return where to keep what later attempts, and any other runs of the sweep, would compute alike."""
+    return sweep if sweep.folder else Shared(folder.kept)
+
+
+def finish(run: Ready, passed: Passed, ranks: Communicator) -> None:
+    """Take a run from its quantized layers to a whole folder."""
+    job, inputs, source, folder, clock = run.job, run.inputs, run.source, run.folder, run.clock
+    staging, record, scorer = passed
+    if run.feed is inputs.feed:
+        keep_statistics(job, inputs, record, run.sweep)
     if inputs.tuning:
         with clock("tune"):
-            record = tune(job, inputs, staging, record, folder, shared, ranks)
+            record = tune(job, inputs, staging, record, folder, _shared(folder, run.sweep), ranks)
     with clock("write"):
         write = partial(_write, job, source, staging, folder)
         # Each rank writes its own shards, unless the source has to be fetched again in order.

@@ -3,7 +3,8 @@
 import threading
 from bisect import bisect_right
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,7 @@ class HeldReads:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._kept: HeldReads | None = None  # what is held whatever the layer
         self.hold((), 0)
 
     def hold(self, regions: Iterable[Region], most_experts: int) -> None:
@@ -48,6 +50,16 @@ class HeldReads:
             self._dense: dict[int, _Pieces] = {}  # by layer
             self._experts = OrderedDict[tuple[int, int], _Pieces]()  # by layer and index, the latest used last
             self._expert_bytes: dict[int, Counter[int]] = defaultdict(Counter)
+
+    @contextmanager
+    def keeping(self, regions: Iterable[Region]) -> Iterator[None]:
+        """Also hold what is read of `regions`, which are no expert's, until the block ends."""
+        self._kept = HeldReads()
+        self._kept.hold(regions, 0)
+        try:
+            yield
+        finally:
+            self._kept = None
 
     def release(self, layer: int) -> None:
         """Let go of this layer and the earlier ones, for good."""
@@ -64,6 +76,8 @@ class HeldReads:
 
     def read_into(self, file: str, start: int, skip: int, buffer: memoryview, from_file: ReadInto) -> int:
         """Do what `from_file` does, and call it only for what is not held."""
+        if (kept := self._kept) and kept._region(file, start + skip, len(buffer)):
+            return kept.read_into(file, start, skip, buffer, from_file)
         if (region := self._region(file, start + skip, len(buffer))) is None:
             return from_file(file, start, skip, buffer)
         wanted, done = np.frombuffer(buffer, np.uint8), 0

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from quantize.cli import main, running
+from quantize.cli import main
+from quantize.runs import running, sweeping
 from quantize.runs.workspace.machine import peak_memory, reset_peak_memory
 from tests.conftest import NO_STATE, SMALL
 
@@ -37,15 +38,13 @@ def stamps(tmp_path):
 
 
 def test_any_failure_spares_the_rest_and_a_second_sweep_does_only_that(sweep, tmp_path, monkeypatch):
-    execute = running.execute
-
-    def failing(settings, **options):
-        if settings.recipe_name == "mxfp8":
-            raise SystemExit(0) if settings.seed else RuntimeError("out of memory")
-        return execute(settings, **options)
+    def failing(job, *rest):
+        if job.settings.recipe_name == "mxfp8":
+            raise SystemExit(0) if job.settings.seed else RuntimeError("out of memory")
+        return running.begin(job, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(running, "execute", failing)
+        patch.setattr(sweeping, "begin", failing)
         status, out, log = sweep("recipe=mxfp8,nvfp4_w4a16", "recipe.calibrator=max", "seed=0,1", *SCORED)
     failure = "recipe=mxfp8 seed=0 failed: RuntimeError: out of memory"
     assert "recipe=mxfp8 seed=1 failed: SystemExit" in out
@@ -108,7 +107,7 @@ def test_a_run_is_not_charged_with_an_earlier_peak(sweep, tmp_path):
 def test_joblib_runs_a_sweep_in_other_processes(sweep, tmp_path, monkeypatch):
     loky = pytest.importorskip("joblib.externals.loky")
     pytest.importorskip("hydra_plugins.hydra_joblib_launcher")
-    monkeypatch.setattr("quantize.runs.running.prepare", None)  # no run can succeed in this process
+    monkeypatch.setattr("quantize.runs.passing.quantize_together", None)  # no run can succeed in this process
     (tmp_path / "mine.yaml").write_text("extends: mxfp8")
     try:
         status, _, _ = sweep(

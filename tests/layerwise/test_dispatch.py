@@ -41,7 +41,7 @@ def outputs(ranks, store):
     mine = range(BATCHES)[ranks.rank :: ranks.size]
     calls = [(batch, ModelKind().routing(call(batch), EXPERTS)) for batch in mine]
     dispatch = TokenDispatch(calls, EXPERTS, torch.empty(0, WIDTH), store, ranks)
-    for tokens in dispatch.experts():
+    for tokens in (tokens for wave in dispatch.waves() for tokens in wave):
         tokens.add(tokens.inputs() * (tokens.index + 0.1))
     return {batch: dispatch.output(batch) for batch in mine}
 

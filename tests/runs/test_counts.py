@@ -89,8 +89,8 @@ def test_only_so_many_matrices_of_the_widest_inputs_moments_are_held(model, run,
 
 
 def test_llama4_stores_only_the_rows_that_are_routed(model, run, monkeypatch):
-    stored, experts = [], TokenDispatch.experts
-    monkeypatch.setattr(TokenDispatch, "experts", lambda self: stored.append(len(self._inputs)) or experts(self))
+    stored, waves = [], TokenDispatch.waves
+    monkeypatch.setattr(TokenDispatch, "waves", lambda self: stored.append(len(self._inputs)) or waves(self))
     done = run("nvfp4", model("llama4", num_experts_per_tok=2), *DATA)
     assert stored == [2 * done.manifest["calibration"]["tokens"]] * 2
 

@@ -15,6 +15,7 @@ from quantize.engine.store.activations import ActivationStore
 from quantize.engine.store.checkpoint import ActivationCheckpoint
 from quantize.engine.store.journal import Journal
 from quantize.engine.store.observers import Observers
+from quantize.engine.store.watches import Watches
 from quantize.formats.staging import StagingWriter
 from quantize.jsonfile import file_sha256, read_sealed
 from tests.conftest import NO_STATE
@@ -85,19 +86,19 @@ def test_layers_after_the_latest_save_are_redone_to_the_same_bytes(model, stoppe
     assert all(done[key] == whole[key] for key in ("files", "modules", "kv_amax", "warnings"))
 
 
-def test_a_save_does_not_count_while_a_pass_that_left_its_layer_out_is_unsaved(tmp_path, clock):
+def test_a_save_does_not_count_while_a_pass_that_left_its_layer_out_is_unsaved(tmp_path):
     """Text leaves out a cross-attention layer. Resuming there would take it through finished layers again."""
     writer = StagingWriter(None, tmp_path)
-    with closing(Journal(tmp_path, writer, Observers(ALONE), Record(), ALONE)) as journal:
+    with closing(Journal(tmp_path, writer, Observers(ALONE, Watches()), Record(), ALONE, None)) as journal:
         saving = journal.checkpoint
-        for layer, (seconds, passes) in enumerate([(1, ["text", "image"]), (60, ["image"]), (1, ["text", "image"])]):
-            clock.now += seconds
-            with journal.committing(layer):
-                journal.before_outputs(is_last=False)
-                saving.behind.update(passes)
-                for name in passes if saving.is_wanted else ():
-                    saving.save(name, layer, torch.ones(1), ActivationStore())
-                    saving.mark(name, layer, ())
+        for layer, passes in enumerate([["text", "image"], ["image"], ["text", "image"]]):
+            journal.begin(layer)
+            journal.before_outputs(is_due=layer == 1)
+            saving.behind.update(passes)
+            for name in passes if saving.is_wanted else ():
+                saving.save(name, layer, torch.ones(1), ActivationStore())
+                saving.mark(name, layer, ())
+            journal.commit(layer)
     assert [read_sealed(path)["layers"] for path in tmp_path.glob("step-*/0.json")] == [[0, 1, 2]]
 
 

@@ -58,7 +58,7 @@ def count_everything():
     for collective in ("all_gather_object", "all_to_all_single", "all_reduce", "broadcast"):
         count(torch.distributed, collective, "collectives")
     count(torch.distributed, "all_to_all_single", "rows sent", lambda received, sent, *sizes: len(sent))
-    count(TokenDispatch, "experts", "rows held", lambda self: len(self._inputs))
+    count(TokenDispatch, "waves", "rows held", lambda self: len(self._inputs))
     count(Safetensors, "write", "bytes written", lambda self, shard, *rest: shard.nbytes)
     count(scan, "scan_shard", "bytes hashed", lambda files, stored, shard, *rest: files.sizes[shard])
     count(verification, "_fault", "weights decoded", lambda module, advance: module.shape[0] * module.shape[1])

@@ -4,7 +4,6 @@ The source passes through first, and shows the order of the stages. For each, th
 group, beside the source's input or output there.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,10 +17,10 @@ from calibrators import Quantized
 from quantize.engine.layers import probing
 from quantize.engine.layers.context import Requirement
 from quantize.engine.layers.single_stream import SingleStreamLayer
-from quantize.engine.layers.stage import Group, InputBatch, LayerProbes, Stage
-from quantize.engine.model.experts import ExpertBlock, Product, Read, linear
+from quantize.engine.layers.stage import Expert, Group, InputBatch, LayerProbes, Stage
+from quantize.engine.model.experts import ExpertBlock, Product, linear
 from quantize.engine.model.hooks import Hooks
-from quantize.engine.passes.dispatch import ExpertBatch
+from quantize.engine.passes.dispatch import TokenDispatch
 from quantize.engine.passes.pause import Pass, Stream
 from quantize.engine.passes.runner import Changes, Stopped
 from quantize.engine.passes.streams import parts_of
@@ -36,26 +35,38 @@ class DualStreamLayer(SingleStreamLayer):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.requirements |= {Requirement.OBSERVATION}
         stored = set(self._meta_model.parameter_sources().values())  # a converted tensor cannot be put back
         self._matrix_of = {module: matrix for module, matrix in self._matrix_of.items() if matrix.tensor in stored}
-        self._quantized = self._stream(Stream.QUANTIZED, self._changes)
-        self._called: dict[Pass, dict[nn.Module, None]] = defaultdict(dict)
+        self._quantized = self._shared.stream_of(Stream.QUANTIZED, self.target.number, self._changes)
+        self._turns: Iterator[tuple[str, nn.Module]] = iter(())  # what is left of `_order`
         self._unfitted: set[nn.Module] = set()
         self._decoded: dict[Matrix, Tensor] = {}  # with the rescaling undone
         self._experts: dict[Matrix, Quantized] = {}
         self._block_amax = {False: 0.0, True: 0.0}  # by whether it is down's
         self._is_refining = self._is_stale = False
 
-    def stages(self) -> Iterator[Stage]:
+    @property
+    def dispatches(self) -> Sequence[TokenDispatch]:
+        own = self._quantized.dispatches[:1]
+        return [*own, *super().dispatches] if own and self.target.is_shared else own
+
+    def stages_before_experts(self) -> Iterator[Stage]:
         order = self._order()
         self._unfitted = {module for module in self._matrix_of if self._matrix_of[module].group in order}
-        for name, module in order.items():
+        self._turns = iter(order.items())
+        for name, module in self._turns if self.block and self.block.module in order.values() else ():
             if self.block and module is self.block.module:
-                yield from self._expert_stages(self.block)
-            else:
-                yield from self._dense_stage(self._pending.pop(name))
-        yield self._last_stage()
+                yield from self._block_stage(self.block)
+                return
+            yield from self._dense_stage(self._pending.pop(name))
+
+    def stages(self) -> Iterator[Stage]:
+        if Requirement.GRADIENTS in self.requirements and self._quantized.dispatches:
+            for part in self.run.ranks.gather({matrix: result.to("cpu") for matrix, result in self._experts.items()}):
+                self._experts |= part
+        for name, _ in self._turns:
+            yield from self._dense_stage(self._pending.pop(name))
+        yield from super().stages()
         self._is_refining = True
 
     def set(self, matrix: Matrix, quantized: Quantized, record: ModuleRecord) -> None:
@@ -67,14 +78,13 @@ class DualStreamLayer(SingleStreamLayer):
             self._decoded[matrix] = decoded.to(self.run.compute.dtype).contiguous()
         if self._is_refining and not self._is_stale:
             self._is_stale = True
-            self._runner.forget(lambda key: key.stream == Stream.QUANTIZED)
+            self._quantized.forget()
 
     def advance(self) -> None:
-        self._runner.forget(lambda key: key.stream == Stream.SOURCE)
-        self._source.advance()
         if self._is_stale:  # the experts' sums are those of weights that have been replaced
-            self._quantized = self._stream(Stream.QUANTIZED, self._refined)
+            self._quantized = self._shared.stream_of(Stream.QUANTIZED, self.target.number, self._refined)
         self._quantized.pass_through(Hooks())
+        self._decoded, self._experts = {}, {}
 
     def _solved_at_once(self, matrix: Matrix) -> int:
         return 1 if matrix in self._matrix_of.values() else self.run.ranks.size
@@ -82,31 +92,12 @@ class DualStreamLayer(SingleStreamLayer):
     def _refined(self, key: Pass) -> Changes:
         return self._with_experts(self._changes(key), key.stream, {})
 
-    def _parts(self) -> list[nn.Module]:
-        """List the layer's parts. The one that holds the experts is taken apart, since it may hold a shared expert."""
-        parts, holders = [], [self.module]
-        while holders and (holder := holders.pop()) is not (self.block and self.block.module):
-            parts += (beside := parts_of(holder, without=self.block))
-            holders = [child for child in parts_of(holder) if child not in beside]
-        return parts
-
-    def _source_changes(self, key: Pass) -> Changes:
-        """Have the first pass note the order in which the matrices are called."""
-        if self._source.is_finished:
-            return Changes()
-        if self.block and self._source.dispatches:
-            self._called[key][self.block.module] = None
-        return Changes(inputs={module: partial(self._note, key, module) for module in self._matrix_of})
-
-    def _note(self, key: Pass, module: nn.Module, x: Tensor) -> Tensor:
-        self._called[key][module] = None
-        return x
-
     def _order(self) -> dict[str, nn.Module]:
         """Return each group's first module, and the experts', in call order. If batches differ, the earlier leads."""
         modules = list(self.module.modules())
         places = {module: place for place, module in enumerate(modules)}
-        seen = {tuple(places[module] for module in called) for called in self._called.values()}
+        ours = {*self._matrix_of, self.block and self.block.module}
+        seen = {tuple(places[module] for module in called if module in ours) for called in self._shared.called.values()}
         paths = [list(path) for path in sorted({path for part in self.run.ranks.gather(seen) for path in part})]
         order: dict[str, nn.Module] = {}
         while paths := list(filter(None, paths)):
@@ -151,12 +142,13 @@ class DualStreamLayer(SingleStreamLayer):
         """Return the range of a matrix's input. A block's experts share two: before gate and up, and before down."""
         if self.block and matrix.expert:
             return self._block_amax[matrix.expert.projection == "down"]
-        return self.run.observers.input_amax.get(matrix.name, 0.0)
+        return self.target.observers.input_amax.get(matrix.name, 0.0)
 
     def _dense_stage(self, group: Group) -> Iterator[Stage]:
         ranks, compute = self.run.ranks, self.run.compute
         probes = LayerProbes(partial(self._batches_with_errors, group), partial(self._gradients, group))
-        yield Stage([group], ranks, self._meta_model.read, self._batches, is_sequential=True, probes=probes)
+        stage = Stage([group], ranks, self._meta_model.read, self._batches, is_sequential=True, probes=probes)
+        yield replace(stage, source_batches=self._source_batches, known=self._shared.known)
         self._unfitted.difference_update(self._modules_of(group))
         for matrix in map(self._matrix_of.__getitem__, self._modules_of(group)):
             if not ranks.is_main:
@@ -217,39 +209,48 @@ class DualStreamLayer(SingleStreamLayer):
         theirs = self._source.run(key, [module])
         return theirs.arguments[0] if isinstance(theirs, Stopped) and theirs.arguments[0].shape == x.shape else None
 
-    def _expert_stages(self, block: ExpertBlock) -> Iterator[Stage]:
-        source, ranks, first = self._source.dispatches[0], self.run.ranks, block.experts[0]["up"]
+    def _block_stage(self, block: ExpertBlock) -> Iterator[Stage]:
+        source, first = self._source.dispatches[0], block.experts[0]["up"]
         if (dispatch := self._quantized.dispatch(source)) is None:
             return
         for side, matrix in (item for expert in block.experts for item in expert.items()):
-            amax = self.run.observers.input_amax.get(matrix.name, 0.0)
+            amax = self.target.observers.input_amax.get(matrix.name, 0.0)
             self._block_amax[side == "down"] = larger(amax, self._block_amax[side == "down"])
 
-        def block_batches(group: Group) -> Iterator[InputBatch]:
+        def batches(group: Group) -> Iterator[InputBatch]:
             for batch in dispatch.calls:
                 yield InputBatch(self._served(first, dispatch.inputs(batch)), dispatch.source_inputs(batch))
 
-        yield Stage([], ranks, self.run.read, block_batches, is_sequential=True, block=block)
-        for tokens, read in self._quantized.experts(dispatch):
-            yield from self._one_expert(block, tokens, read)
-        if Requirement.GRADIENTS in self.requirements:
-            for part in ranks.gather({matrix: result.to("cpu") for matrix, result in self._experts.items()}):
-                self._experts |= part
+        def source_batches(group: Group) -> Iterator[InputBatch]:
+            return (InputBatch(source.inputs(batch)) for batch in source.calls)
 
-    def _one_expert(self, block: ExpertBlock, tokens: ExpertBatch, read: Read) -> Iterator[Stage]:
+        stage = Stage([], self.run.ranks, self.run.read, batches, is_sequential=True, block=block)
+        yield replace(stage, source_batches=source_batches, known=self._shared.known)
+
+    def expert_stages(self, expert: Expert) -> Iterator[Stage]:
         """Yield a stage for gate and up, and then one for down, on the tokens that the quantized stream routes here."""
-        index, expert = tokens.index, block.experts[tokens.index]
+        if not (block := self.block) or not self._quantized.dispatches:
+            return
+        tokens, read = expert.tokens[self._quantized.dispatches[0]], expert.read
+        index, sides = tokens.index, block.experts[tokens.index]
         product = linear(lambda matrix: self._decoded.pop(matrix) if matrix in self._decoded else read(matrix))
         x, exact = self._served(block.experts[0]["up"], tokens.inputs()), tokens.source_inputs()
 
         def batches(group: Group) -> Iterator[InputBatch]:
-            if group[0] == expert["down"]:
+            if group[0] == sides["down"]:
                 yield InputBatch(hidden, block.hidden(index, exact, linear(read)), tokens.weights)
             else:
                 yield InputBatch(x, exact, tokens.weights)
 
-        stage = Stage([], ALONE, read, batches, is_sequential=True, expert=expert, expert_tokens=len(x))
-        yield replace(stage, groups=self._take(matrix for side, matrix in expert.items() if side != "down"))
-        hidden = self._served(expert["down"], block.hidden(index, x, product))
-        yield replace(stage, groups=self._take([expert["down"]]))
+        def source_batches(group: Group) -> Iterator[InputBatch]:
+            if len((theirs := self._shared.tokens_of(expert)).rows):
+                y = theirs.inputs()
+                y = block.hidden(index, y, linear(read)) if group[0] == sides["down"] else y
+                yield InputBatch(y, weight=theirs.weights)
+
+        stage = Stage([], ALONE, read, batches, is_sequential=True, expert=sides, expert_tokens=len(x))
+        stage = replace(stage, source_batches=source_batches, known=expert.known)
+        yield replace(stage, groups=self.take(matrix for side, matrix in sides.items() if side != "down"))
+        hidden = self._served(sides["down"], block.hidden(index, x, product))
+        yield replace(stage, groups=self.take([sides["down"]]))
         tokens.add(block.output(index, hidden, product))

@@ -1,26 +1,27 @@
-"""A feed gives a calibration its layers: from a model that is run on batches, or from statistics that are known."""
+"""A feed gives a calibration its units: from a model that is run on batches, or from statistics that are known."""
 
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 from torch import nn
 
 from quantize.data import Batch
 from quantize.engine.layers.context import Calibration, Requirement
-from quantize.engine.layers.dual_stream import DualStreamLayer
+from quantize.engine.layers.fed_unit import FedUnit
 from quantize.engine.layers.layer import Layer
-from quantize.engine.layers.single_stream import SingleStreamLayer
 from quantize.engine.layers.stage import Stage
+from quantize.engine.layers.unit import Unit, UnitOfWeights
 from quantize.engine.model.hooks import Hooks, Switch, hook_input
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.passes.forwards import Forwards, batches_of_rank, release_shards
 from quantize.engine.passes.pause import Pass, Stream
 from quantize.engine.store.activations import ActivationStore
 from quantize.engine.store.input_stats import runs_kept_out
-from quantize.engine.store.journal import Journal
+from quantize.engine.store.observers import recorder
 from quantize.jsonfile import Json
 from quantize.planning.plan import Plan
 from quantize.source.matrices import Matrix
@@ -30,8 +31,8 @@ class LayerFeed(Protocol):
     @property
     def tasks(self) -> Iterable[str]: ...
 
-    def layers(self, run: Calibration, required: frozenset[Requirement], journal: Journal) -> Generator[Layer]:
-        """Yield the layers that the journal has not finished. Together they hold every matrix that is due."""
+    def units(self, run: Calibration) -> Generator[Unit]:
+        """Yield the units that some target has not finished. Together they hold every matrix that is due."""
 
 
 @dataclass
@@ -41,17 +42,13 @@ class CachedStats:
     tasks: Iterable[str] = ()
     snapshot: Json | None = None
 
-    def layers(self, run: Calibration, required: frozenset[Requirement], journal: Journal) -> Generator[Layer]:
-        (target,) = run.targets
-        journal.restore(statistics=False)
-        if self.snapshot:
-            run.observers.restore(self.snapshot)
+    def units(self, run: Calibration) -> Generator[Unit]:
         by_layer = defaultdict(list)
         for matrix in run.source.matrices.values():
             by_layer[matrix.layer if matrix.part == "text" else None].append(matrix)
         for index, matrices in by_layer.items():
-            if (layer := Layer(run, target, matrices, index)).groups:
-                yield layer
+            if layers := [layer for target in run.live if (layer := Layer(run, target, matrices, index)).groups]:
+                yield UnitOfWeights(run, layers, index)
                 release_shards(run.source, run.ranks)
 
 
@@ -74,42 +71,51 @@ class BatchFeed:
     def tasks(self) -> Iterable[str]:
         return dict.fromkeys(batch.task for batch in self.batches)
 
-    def layers(self, run: Calibration, required: frozenset[Requirement], journal: Journal) -> Generator[Layer]:
-        (target,) = run.targets
-        batches = list(_with_a_small_first(self.batches) if Requirement.PROBE in required else self.batches)
-        run.observers.by_sample = not any(runs_kept_out(batch.tokens).any() for batch in batches)
-        matrices, has_two_streams = self._matrices_by_unit(), Requirement.QUANTIZED_STREAM in required
-        yield _Outside(run, target, matrices[None])
+    def units(self, run: Calibration) -> Generator[Unit]:
+        fed = [target for target in run.live if target.is_fed]
+        has_probe = any(target.is_shared or Requirement.PROBE in target.requirements for target in fed)
+        batches = list(_with_a_small_first(self.batches) if has_probe else self.batches)
+        for target in fed:
+            target.observers.by_sample = not any(runs_kept_out(batch.tokens).any() for batch in batches)
+        matrices, observers = self._matrices_by_unit(), [target.observers for target in fed]
+        yield Unit(run, [_Outside(run, target, matrices[None]) for target in fed])
 
         def hooks(key: Pass | None) -> Hooks:
             if key and key.stream != Stream.SOURCE:
                 return Hooks()
-            return run.observers.of(batches[key.batch].task if key else None)
+            return recorder(observers, run.watches, batches[key.batch].task if key else None)
 
-        def resume() -> None:
-            if journal.checkpoint:
-                forwards.skip_to(journal.checkpoint)
-            forwards.checkpoint = journal.checkpoint
-            journal.restore(statistics=True)
-
-        streams = list(Stream) if has_two_streams else [Stream.SOURCE]
-        local, switch = batches_of_rank(batches, run.ranks), self._hook(target.plan)
-        passes = {Pass(stream, index): batch for stream in streams for index, batch in local}
-        layer_class = DualStreamLayer if has_two_streams else SingleStreamLayer
+        local, switch = batches_of_rank(batches, run.ranks), self._hook([target.plan for target in fed])
+        dual = [target for target in run.live if target.is_fed and Requirement.QUANTIZED_STREAM in target.requirements]
+        streams = [(Stream.SOURCE, 0), *((Stream.QUANTIZED, target.number) for target in dual)]
+        passes = {Pass(stream, index, number): batch for stream, number in streams for index, batch in local}
         with closing(Forwards(self.meta_model, passes, self.store, switch, hooks, run.ranks)) as forwards:
-            for unit, keys in forwards.units(resume):
-                yield layer_class(run, target, matrices[unit], forwards, unit, keys, required)
-        target.record.spilled_bytes = self.store.spilled
-        yield Layer(run, target, run.source.matrices.values())
+            forwards.dispatches_at_once = max(len(dual), 1)
+            for target in fed:
+                target.on_failure.callback(forwards.abandon, target.number)
+            for module, keys in forwards.units(partial(_resume, run, forwards)):
+                index = self.meta_model.layers.index(module) if module in self.meta_model.layers else None
+                due = [t for t in run.live if not t.is_fed or index is None or index > t.journal.saved_layer]
+                observers[:] = [target.observers for target in due if target.is_fed]
+                if index is not None:
+                    saving = ((target.number, target.journal.checkpoint) for target in due if target.is_fed)
+                    forwards.checkpoints = {number: checkpoint for number, checkpoint in saving if checkpoint}
+                with closing(FedUnit(run, due, matrices[module], forwards, module, keys)) as unit:
+                    yield unit
+        for target in fed:
+            target.record.spilled_bytes = self.store.spilled
+        yield Unit(run, [Layer(run, target, run.source.matrices.values()) for target in run.live])
 
-    def _hook(self, plan: Plan) -> Switch:
-        """Hook every linear layer, whatever the recipe takes, so that other recipes can use the statistics."""
+    def _hook(self, plans: Sequence[Plan]) -> Switch:
+        """Hook every linear layer, whatever the recipes take, so that other recipes can use the statistics."""
         meta_model, switch = self.meta_model, Switch()
-        hooked = meta_model.linear_layers() | (plan.choices.keys() & meta_model.modules.keys())
-        meta_model.hook(switch, sorted(hooked), kv=plan.recipe.calibrates_kv)
-        for head in (m for m in plan.source.matrices.values() if m.tied and m.name not in plan.choices):
+        chosen = {name for plan in plans for name in plan.choices}
+        hooked = meta_model.linear_layers() | (chosen & meta_model.modules.keys())
+        meta_model.hook(switch, sorted(hooked), kv=any(plan.recipe.calibrates_kv for plan in plans))
+        for head in (matrix for matrix in meta_model.weights.matrices.values() if matrix.tied):
             # A table that is also the head is calibrated on the head's inputs: a lookup has none to go by.
-            hook_input(meta_model.head, head.tensor.removesuffix(".weight"), switch)
+            if any(head.name not in plan.choices for plan in plans):
+                hook_input(meta_model.head, head.tensor.removesuffix(".weight"), switch)
         return switch
 
     def _matrices_by_unit(self) -> Mapping[nn.Module | None, list[Matrix]]:
@@ -121,6 +127,26 @@ class BatchFeed:
         for module, block in meta_model.blocks.items():
             by_unit[homes[module]] += meta_model.weights.expert_blocks[block.name]
         return by_unit
+
+
+def _resume(run: Calibration, forwards: Forwards) -> None:
+    """Take each target's passes to its latest save, and the source's to the earliest of those.
+
+    A target that is further on waits there, and joins in when the source has come as far.
+    """
+    if not (fed := [target for target in run.live if target.is_fed]):
+        return
+    earliest = min(fed, key=lambda target: target.journal.saved_layer)
+    of_source = [key for key in forwards.paused.waiting if key.stream == Stream.SOURCE]
+    if earliest.journal.checkpoint:
+        forwards.skip_to(earliest.journal.checkpoint, of_source)
+    for target in fed:
+        with run.apart(target):
+            if checkpoint := target.journal.checkpoint:
+                forwards.skip_to(checkpoint, forwards.passes_of(target.number))
+                if target is not earliest:  # its next save counts only once it has all of the source's passes
+                    checkpoint.behind.update(key.name for key in of_source)
+            target.journal.restore(statistics=True)
 
 
 def _with_a_small_first(batches: Sequence[Batch]) -> Iterator[Batch]:

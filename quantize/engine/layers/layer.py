@@ -13,8 +13,10 @@ from torch import Tensor, nn
 
 from calibrators import Quantized
 from quantize.engine.layers.context import Calibration, Target
-from quantize.engine.layers.stage import Group, Stage
+from quantize.engine.layers.stage import Expert, Group, Stage
 from quantize.engine.model.experts import ExpertBlock, Read
+from quantize.engine.passes.dispatch import TokenDispatch
+from quantize.engine.ranks import ALONE
 from quantize.engine.record import ModuleRecord
 from quantize.source.matrices import Matrix
 
@@ -58,7 +60,7 @@ class Layer:
 
     has_activations = False
     has_quantized_stream = False
-    can_trace_early = True  # `traceables` can be called before `observe`
+    can_trace_early = True  # `traceables` can be called before the source has passed
     block: ExpertBlock | None = None  # its experts, if they are run one at a time
 
     def __init__(self, run: Calibration, target: Target, matrices: Iterable[Matrix], index: int | None = None) -> None:
@@ -66,20 +68,34 @@ class Layer:
         self.run, self.target, self.matrices, self.index = run, target, list(matrices), index
         due = (m for m in self.matrices if m.name in target.plan.choices and m.name not in target.record.modules)
         self.groups: dict[str, Group] = {matrix.group: target.plan.groups[matrix.group] for matrix in due}
+        self._pending = dict(self.groups)
         self.rescaling = Rescaling()
         self.skipped: dict[str, dict[str, str]] = {}  # by matrix and method: why it was not applied
         # Unless it can trace early, this gets each part's prefix, module and probe when a task first enters the part.
         self.on_first_call: Callable[[str, nn.Module, Probe], None] = lambda *_: None
 
+    @property
+    def dispatches(self) -> Sequence[TokenDispatch]:
+        """The dispatches whose tokens `expert_stages` needs."""
+        return ()
+
     def traceables(self) -> Iterator[Traceable]:
         return iter(())
 
-    def observe(self) -> Iterator[Stage]:
-        """Pass the source through, if a method requires that first. Yield each expert while it is in memory."""
+    def stages_before_experts(self) -> Iterator[Stage]:
+        """Yield the stages that the experts' inputs depend on."""
         return iter(())
 
+    def expert_stages(self, expert: Expert) -> Iterator[Stage]:
+        yield Stage(self.take(expert.matrices), ALONE, expert.read)
+
     def stages(self) -> Iterator[Stage]:
-        yield Stage(list(self.groups.values()), self.run.ranks, self.run.read)
+        """Yield the stages that are left after the experts."""
+        yield Stage(list(self._pending.values()), self.run.ranks, self.run.read)
+
+    def take(self, matrices: Iterable[Matrix]) -> list[Group]:
+        """Return those of the matrices' groups that no stage has had yet, and mark them as taken."""
+        return [self._pending.pop(matrix.group) for matrix in matrices if matrix.group in self._pending]
 
     def advance(self) -> None:
         """Hand the outputs on to the next layer."""

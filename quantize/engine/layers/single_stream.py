@@ -1,6 +1,6 @@
 """A layer at which the source's forward passes wait, so that it can be run again on any batch."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantize.engine.layers.context import Calibration, Requirement, Target
+from quantize.engine.layers.context import Calibration, Target
 from quantize.engine.layers.layer import Layer, Traceable
-from quantize.engine.layers.stage import Group, InputBatch, Stage
-from quantize.engine.model.experts import Product, Read, linear
-from quantize.engine.passes.dispatch import ExpertBatch
-from quantize.engine.passes.forwards import Forwards
+from quantize.engine.layers.source_pass import SourcePass
+from quantize.engine.layers.stage import Expert, Group, InputBatch, Stage
+from quantize.engine.model.experts import Product, linear
+from quantize.engine.passes.dispatch import TokenDispatch
 from quantize.engine.passes.pause import Pass, Stream
-from quantize.engine.passes.runner import Changes, LayerRunner, Stopped, hidden_states
-from quantize.engine.passes.streams import StreamInUnit, block_of, experts_by_call, parts_beside_experts
-from quantize.engine.ranks import ALONE
+from quantize.engine.passes.runner import Changes, Stopped, hidden_states
+from quantize.engine.passes.streams import experts_by_call
 from quantize.source.matrices import Matrix
 
 
@@ -26,25 +25,18 @@ class SingleStreamLayer(Layer):
 
     has_activations = True
 
-    def __init__(
-        self,
-        run: Calibration,
-        target: Target,
-        matrices: Iterable[Matrix],
-        forwards: Forwards,
-        unit: nn.Module,
-        keys: Sequence[Pass],
-        requirements: frozenset[Requirement],
-    ) -> None:
-        layers, modules = forwards.meta_model.layers, forwards.meta_model.modules
-        super().__init__(run, target, matrices, layers.index(unit) if unit in layers else None)
-        self.module, self.block, self.requirements = unit, block_of(forwards, unit), requirements
-        self._forwards, self._meta_model, self._keys = forwards, forwards.meta_model, keys
+    def __init__(self, run: Calibration, target: Target, source: SourcePass) -> None:
+        super().__init__(run, target, source.matrices, source.index)
+        self.module, self.block, self.requirements = source.module, source.block, target.requirements
+        self._shared, self._source, self._runner = source, source.stream, source.runner
+        self._forwards, self._meta_model = source.forwards, source.forwards.meta_model
+        modules = self._meta_model.modules
         self._matrix_of = {modules[m.name][0]: m for group in self.groups.values() for m in group if m.name in modules}
-        self._runner = LayerRunner(forwards, unit, self._parts(), spills=self.has_quantized_stream)
-        self._source = self._stream(Stream.SOURCE, self._source_changes)
         self.batches = [key.batch for key in self._source.keys]  # this rank's
-        self._pending = dict(self.groups)
+
+    @property
+    def dispatches(self) -> Sequence[TokenDispatch]:
+        return self._source.dispatches[:1]
 
     def traceables(self) -> Iterator[Traceable]:
         meta_model, waiting = self._meta_model, self._forwards.paused.waiting
@@ -55,25 +47,11 @@ class SingleStreamLayer(Layer):
         probes = [partial(self._probe, smallest)] if smallest in self._source.keys else []
         yield Traceable(self.module, probes, changeable, meta_model.linear_layers(), meta_model.blocks)
 
-    def observe(self) -> Iterator[Stage]:
-        if Requirement.OBSERVATION in self.requirements:
-            for tokens, read in self._pass_source():
-                yield self._expert_stage(tokens, read, [])
-            self.run.observers.pool()
+    def expert_stages(self, expert: Expert) -> Iterator[Stage]:
+        yield self._shared.expert_stage(expert, self.take(expert.matrices))
 
     def stages(self) -> Iterator[Stage]:
-        if self._source.is_finished and self._source.dispatches:
-            experts = self._source.experts(self._source.dispatches[0])
-        else:
-            experts = self._pass_source()  # so that each expert is read once
-        for tokens, read in experts:
-            assert self.block
-            yield self._expert_stage(tokens, read, self._take(self.block.experts[tokens.index].values()))
-        yield self._last_stage()
-
-    def advance(self) -> None:
-        self._runner.forget()
-        self._source.advance()
+        yield Stage(list(self._pending.values()), self.run.ranks, self._meta_model.read, self._source_batches)
 
     def forward(
         self, batch: int, stream: Stream = Stream.SOURCE, weights: Mapping[Matrix, Tensor] | None = None
@@ -83,14 +61,10 @@ class SingleStreamLayer(Layer):
         `weights` stand in for those matrices, and are rescaled as `Layer.weight` gives them.
         """
         given = {matrix: self.rescaling.undo(matrix, weight) for matrix, weight in (weights or {}).items()}
-        key = Pass(stream, batch)
+        key = Pass(stream, batch, 0 if stream == Stream.SOURCE else self.target.number)
         changes = self._with_experts(self._changes(key, given), stream, given)
         with torch.enable_grad():
             return hidden_states(self._runner.call(self._runner.detached(key), changes))
-
-    def _stream(self, stream: Stream, changes: Callable[[Pass], Changes]) -> StreamInUnit:
-        keys = [key for key in self._keys if key.stream == stream]
-        return StreamInUnit(self._forwards, self._runner, self.block, keys, changes)
 
     def _changes(self, key: Pass, given: Mapping[Matrix, Tensor]) -> Changes:
         if key.stream != Stream.SOURCE:
@@ -105,48 +79,8 @@ class SingleStreamLayer(Layer):
         product = partial(self._product, stream, given)
         return replace(changes, forwards=experts_by_call(self._forwards, self.block, product))
 
-    def _parts(self) -> list[nn.Module]:
-        return parts_beside_experts(self.module, self.block)
-
-    def _source_changes(self, key: Pass) -> Changes:
-        return Changes()
-
     def _probe(self, key: Pass, weights: Mapping[str, Tensor]) -> Any:
         return self._runner.call(self._runner.detached(key), Changes(weights=weights))
-
-    def _pass_source(self) -> Iterator[tuple[ExpertBatch, Read]]:
-        if self._source.is_finished:
-            return
-        yield from self._source.finish(self._forwards.hooks(None))
-        for dispatch in self._source.dispatches:
-            for batch, counts in dispatch.counts.items():
-                assert self.block
-                task = self._forwards.batches[Pass(Stream.SOURCE, batch)].task
-                self.run.observers.count_routed(self.block, counts, task)
-
-    def _take(self, matrices: Iterable[Matrix]) -> list[Group]:
-        """Return those of the matrices' groups that no stage has had yet, and mark them as taken."""
-        return [self._pending.pop(matrix.group) for matrix in matrices if matrix.group in self._pending]
-
-    def _expert_stage(self, tokens: ExpertBatch, read: Read, groups: Sequence[Group]) -> Stage:
-        block = self.block
-        assert block
-        expert = block.experts[tokens.index]
-
-        def batches(group: Group) -> Iterator[InputBatch]:
-            product = linear(read)
-            for chunk in tokens.chunks():
-                x = chunk.source_inputs()
-                x = block.hidden(tokens.index, x, product) if group[0] == expert["down"] else x
-                yield InputBatch(x, weight=chunk.weights)
-
-        return Stage(groups, ALONE, read, batches, expert=expert, expert_tokens=len(tokens.rows))
-
-    def _last_stage(self) -> Stage:
-        """Return a stage with all the groups that are left, except the experts that other ranks have had."""
-        if self.block and self._source.dispatches:
-            self._take(matrix for expert in self.block.experts for matrix in expert.values())
-        return Stage(list(self._pending.values()), self.run.ranks, self._meta_model.read, self._source_batches)
 
     def _modules_of(self, group: Group) -> list[nn.Module]:
         return [module for module, matrix in self._matrix_of.items() if matrix.group == group[0].group]

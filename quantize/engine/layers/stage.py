@@ -1,12 +1,13 @@
 """A stage is a set of a layer's matrices that can be fitted now, with their inputs in batches of one form."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from quantize.engine.model.experts import ExpertBlock, Projections, Read
+from quantize.engine.passes.dispatch import ExpertBatch, TokenDispatch
 from quantize.engine.ranks import Communicator
 from quantize.source.matrices import Matrix
 
@@ -31,6 +32,16 @@ class LayerProbes(NamedTuple):
     gradients: Callable[[], Iterator[dict[Matrix, Tensor]]]
 
 
+@dataclass(frozen=True)
+class Expert:
+    """One routed expert, while it is in memory."""
+
+    matrices: Sequence[Matrix]
+    read: Read
+    tokens: Mapping[TokenDispatch, ExpertBatch] = field(default_factory=dict)  # that each stream routes to it
+    known: dict[Hashable, Any] = field(default_factory=dict)  # as in `Stage`
+
+
 @dataclass
 class Stage:
     """The groups of a stage do not depend on each other, so they can be fitted in any order."""
@@ -44,3 +55,8 @@ class Stage:
     expert_tokens: int = 0  # how many those are
     block: ExpertBlock | None = None  # set just before a block's experts: it has no groups, but all of their tokens
     probes: LayerProbes | None = None  # set if it is one sequential group outside the experts
+    # Set if it is sequential: the inputs as the source has them, on the tokens that the source brings there.
+    source_batches: Callable[[Group], Iterable[InputBatch]] | None = None
+    known: dict[Hashable, Any] = field(
+        default_factory=dict
+    )  # what methods have measured in the source, for all targets

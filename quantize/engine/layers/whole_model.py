@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from quantize.engine.layers.context import Calibration, Requirement, Target
 from quantize.engine.layers.layer import Layer, Probe, Traceable
 from quantize.engine.layers.stage import Stage
+from quantize.engine.layers.unit import Unit
 from quantize.engine.model.architecture import call_again
 from quantize.engine.model.hooks import Hooks, Switch, hook_input
 from quantize.engine.model.kinds import layer_lists
-from quantize.engine.store.journal import Journal
+from quantize.engine.store.observers import recorder
 from quantize.progress import log
 
 Loop = Callable[[nn.Module], object]
@@ -30,12 +31,22 @@ class ForwardLoops:
     model: nn.Module
     tasks: Mapping[str, Loop]
 
-    def layers(self, run: Calibration, required: frozenset[Requirement], journal: Journal) -> Generator[Layer]:
+    def units(self, run: Calibration) -> Generator[Unit]:
         (target,) = run.targets
-        run.observers.by_sample = True  # a loop's calls may be of any size
-        layer = WholeModel(run, target, self, Requirement.PROBE in required)
+        target.observers.by_sample = True  # a loop's calls may be of any size
+        layer = WholeModel(run, target, self, Requirement.PROBE in target.requirements)
         with layer.in_eval_mode(), torch.no_grad():
-            yield layer
+            yield _WholeUnit(layer)
+
+
+class _WholeUnit(Unit):
+    def __init__(self, layer: "WholeModel") -> None:
+        super().__init__(layer.run, [layer])
+        self._layer = layer
+
+    def observe(self) -> Iterator[Stage]:
+        self._layer.run_tasks()
+        return iter(())
 
 
 class WholeModel(Layer):
@@ -61,7 +72,7 @@ class WholeModel(Layer):
                 module.training = False
             yield
 
-    def observe(self) -> Iterator[Stage]:
+    def run_tasks(self) -> None:
         with ExitStack() as undo:
             for name in self._hooked:
                 undo.callback(hook_input(self._modules[name], name, self._switch).remove)
@@ -70,12 +81,11 @@ class WholeModel(Layer):
             for task, loop in self._tasks.items():
                 log.info("Running task %s", task)
                 self.task = task
-                with self._switch.to(self.run.observers.of(self.task)):
+                with self._switch.to(recorder([self.target.observers], self.run.watches, self.task)):
                     loop(self._model)
-        return iter(())
 
     def traceables(self) -> Iterator[Traceable]:
-        """Yield each layer with a probe for each task, after `observe`. A model with no list of layers is one part."""
+        """Yield each layer with a probe for each task that has run. A model with no list of layers is one part."""
         holders = Counter(id(parameter) for _, parameter in self._model.named_parameters(remove_duplicate=False))
         while self._parts:
             part = self._parts.pop()

@@ -9,7 +9,7 @@ class Method:
     requirements: frozenset[Requirement] = frozenset()
 
     def __init__(self, run: Calibration, target: Target) -> None:
-        self.run, self.plan = run, target.plan
+        self.run, self.plan, self.observers = run, target.plan, target.observers
 
     def watch(self, layer: Layer) -> None:
         """Say which inputs to record, before any data passes."""

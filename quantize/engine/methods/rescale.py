@@ -51,7 +51,7 @@ class Rescale(Method):
 
     def __init__(self, run: Calibration, target: Target) -> None:
         super().__init__(run, target)
-        self._observers, self._ranks, self._device = run.observers, run.ranks, run.compute.device
+        self._ranks, self._device = run.ranks, run.compute.device
         self._folds_into_matrices = self.plan.recipe.awq.folds == "all"
         self._rescalers = {choice.chain.rescaler for choice in self.plan.choices.values()}
         self._by_tensor = {m.tensor: m for m in run.source.matrices.values() if not m.stacked and not m.tied}
@@ -68,14 +68,14 @@ class Rescale(Method):
     def observe(self, layer: Layer, stage: Stage) -> None:
         assert stage.expert
         site = self._sites.get(stage.expert["down"].name)
-        if site and (stats := self._observers.take(self, site.watched)):
+        if site and (stats := self.observers.take(self, site.watched)):
             self._outcomes[site.watched] = self._search(site, stats, stage.read)
 
     def prepare(self, layer: Layer) -> None:
         if not layer.can_trace_early:
             self._trace(layer)
-        self._observers.pool()
-        taken = [(site, self._observers.take(self, site.watched) or self._stats()) for site in self._sites.values()]
+        self.observers.pool()
+        taken = [(site, self.observers.take(self, site.watched) or self._stats()) for site in self._sites.values()]
         shared = [(site, stats) for site, stats in taken if not site.is_within_an_expert]
         for _, stats in shared:
             stats.pool(self._ranks, self._device)
@@ -120,7 +120,7 @@ class Rescale(Method):
 
     def _watch_candidates(self, prefix: str, module: nn.Module, probe: Probe) -> None:
         for name in possible_consumers(module, probe, self._folds_into_matrices):
-            self._observers.watch(self, prefix + name.removesuffix(".weight"), self._stats())
+            self.observers.watch(self, prefix + name.removesuffix(".weight"), self._stats())
 
     def _trace(self, layer: Layer) -> None:
         """Find the layer's folds, and have their inputs recorded."""
@@ -133,7 +133,7 @@ class Rescale(Method):
             sites += self._within_experts(layer.block) if layer.block and self._folds_into_matrices else ()
             for site in sites:
                 if site and any(map(self._wants, site.consumers)) and not self._spoils_codes(site):
-                    self._observers.watch(self, site.watched, self._stats())
+                    self.observers.watch(self, site.watched, self._stats())
                     self._sites[site.watched] = site
 
     def _translate(self, fold: Fold, traced: Traceable) -> _Site | None:
@@ -197,7 +197,7 @@ class Rescale(Method):
         for matrix in site.consumers:
             layer.rescaling.columns[matrix.name] = factors
             layer.skipped.get(matrix.name, {}).pop(method, None)
-            self._observers.set_amax(matrix.name, outcome.amax)
+            self.observers.set_amax(matrix.name, outcome.amax)
         if isinstance(site.weight, Matrix):
             divisors = producer_factors(site.fold, factors, site.weight.shape[0])
             layer.rescaling.rows[site.weight.name] = divisors
@@ -209,7 +209,7 @@ class Rescale(Method):
     def _scored(self, site: _Site, read: Read) -> list[awq.Consumer]:
         """Return the quantized consumers that factors are scored on. The busiest few experts stand for all."""
         chosen = [matrix for matrix in site.consumers if matrix.name in self.plan.choices]
-        tokens = {m.parent: self._observers.tokens[m.name].total() for m in chosen if m.expert}
+        tokens = {m.parent: self.observers.tokens[m.name].total() for m in chosen if m.expert}
         busiest = sorted(tokens, key=lambda expert: -tokens[expert])[:EXPERTS_SCORED]
         importance = {m: 1 / len(busiest) if m.expert else 1 for m in chosen if not m.expert or m.parent in busiest}
         choices = self.plan.choices

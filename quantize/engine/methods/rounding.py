@@ -28,7 +28,7 @@ class Rounding(Method):
         """Record inputs in the source's pass. Experts' full moments would be too large: they wait for their stages."""
         for group in filter(self._readers, layer.groups.values()):
             if (is_diagonal := self._reads_diagonal(group)) or not (group[0].expert and layer.block):
-                self.run.observers.watch(self, group[0].name, InputStats(not is_diagonal, diagonal=is_diagonal))
+                self.observers.watch(self, group[0].name, InputStats(not is_diagonal, diagonal=is_diagonal))
 
     def fit(self, layer: Layer, stage: Stage) -> None:
         due = [(g, self._measure(layer, stage, g) if self._readers(g) else Measured()) for g in stage.groups]
@@ -53,8 +53,8 @@ class Rounding(Method):
     def _measure(self, layer: Layer, stage: Stage, group: Group) -> Measured:
         """Take what `watch` has had recorded, or else go through the stage's batches."""
         if not stage.is_sequential and (not stage.expert or self._reads_diagonal(group)):
-            return Measured(self.run.observers.take(self, group[0].name))
-        stats = InputStats(holds_out=True, by_sample=self.run.observers.by_sample)
+            return Measured(self.observers.take(self, group[0].name))
+        stats = InputStats(holds_out=True, by_sample=self.observers.by_sample)
         return Measured(add_batches(stats, stage.batches(group)))
 
     def _round(self, layer: Layer, stage: Stage, group: Group, measured: Measured, ranks: Communicator) -> None:

@@ -41,7 +41,7 @@ class RequireInputs(Method):
     def refine(self, layer: Layer) -> None:
         if layer.index is None or not layer.has_activations:
             return
-        choices, observers = self.plan.choices, self.run.observers
+        choices, observers = self.plan.choices, self.observers
         observers.pool()
         dense = (matrix.name for group in layer.groups.values() for matrix in group if not matrix.expert)
         static = (name for name in dense if choices[name].calibrates_input)

@@ -1,5 +1,6 @@
 """Solves the matrices of a fused group: the scales that they share, their split over ranks, and the held-out check."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -91,7 +92,10 @@ def _usable_moments(stats: InputStats | None, factors: Tensor | None) -> tuple[M
         return None, None
     if factors is None:
         return stats.moments, stats.held_out
-    return stats.moments.divided(factors), stats.held_out and stats.held_out.divided(factors)
+    moments, held_out = stats.moments, stats.held_out
+    if stats.is_shared:  # dividing takes over their memory
+        moments, held_out = copy.deepcopy((moments, held_out))
+    return moments.divided(factors), held_out and held_out.divided(factors)
 
 
 def _round_stack(

@@ -74,10 +74,12 @@ class TokenDispatch:
         ranks: Communicator,
         source: "TokenDispatch | None" = None,
         owners: Sequence[int] | None = None,
+        at_once: int = 1,
     ) -> None:
         """`calls` has each batch's routing, in order. `empty` is [0, in]. `source` is the source stream's dispatch.
 
-        `owners` gives each expert's rank. Without it, the work is shared evenly.
+        `owners` gives each expert's rank. Without it, the work is shared evenly. A dispatch with a `source` sends each
+        expert where that does, and `at_once` of those may be under way together.
         """
         self._ranks, self._empty, self._source, self._store = ranks, empty, source, store
         self.calls: dict[int, _Call] = {}
@@ -109,9 +111,8 @@ class TokenDispatch:
         for part in ranks.gather(self.counts):
             counts = torch.tensor([*part.values()], dtype=torch.long).view(-1, count)
             self._counts_by_rank.append((torch.tensor(list(part), dtype=torch.long), counts))
-        self._waves = self._plan_waves(
-            torch.cat([counts for _, counts in self._counts_by_rank]).sum(0).tolist(), owners
-        )
+        totals = torch.cat([counts for _, counts in self._counts_by_rank]).sum(0).tolist()
+        self._waves: list[list[list[int]]] = source._waves if source else self._plan_waves(totals, owners, at_once)
         self.local_experts = [index for wave in self._waves for index in wave[ranks.rank]]
         self.is_called = any(len(batches) for batches, _ in self._counts_by_rank)  # by any batch of any rank
 
@@ -123,19 +124,19 @@ class TokenDispatch:
         return self._take_source(torch.arange(span.start, span.stop, device=self._empty.device))
 
     def output(self, batch: int) -> Tensor:
-        """Return the block's output for a batch, after `experts` has been exhausted."""
+        """Return the block's output for a batch, after `waves` has been exhausted."""
         with self._store.borrow((self._key, batch)) as rows:
             self._store.prefetch((self._key, self._following.get(batch)))
             return scattered(rows.clone(), self.calls[batch].positions, self.calls[batch].shape)
 
-    def experts(self) -> Iterator[ExpertBatch]:
-        """Yield the tokens of each of this rank's experts. Every rank must exhaust it.
+    def waves(self) -> Iterator[Iterator[ExpertBatch]]:
+        """Yield for each exchange the tokens of each of this rank's experts. Every rank must exhaust them all.
 
         What is added to them counts the first time only.
         """
         if self._ranks.size == 1:
-            for index, (rows, weights) in enumerate(zip(self._rows, self._weights, strict=True)):
-                yield ExpertBatch(index, rows, weights, self._inputs.take, self._take_source, self._add)
+            picks = enumerate(zip(self._rows, self._weights, strict=True))
+            yield (ExpertBatch(index, *own, self._inputs.take, self._take_source, self._add) for index, own in picks)
         else:
             yield from self._exchanged()
         if (sums := self._sums) is not None:
@@ -148,10 +149,10 @@ class TokenDispatch:
         if self._sums is not None:
             self._sums.add(rows, values)
 
-    def _plan_waves(self, totals: Sequence[int], given: Sequence[int] | None) -> list[list[list[int]]]:
+    def _plan_waves(self, totals: Sequence[int], given: Sequence[int] | None, at_once: int) -> list[list[list[int]]]:
         """Return each rank's experts for each exchange. A wave takes the next experts, so sums keep their order."""
         ranks, row_bytes = self._ranks, self._empty.shape[1] * self._empty.itemsize
-        size = ranks.size * max(1, min(_WAVE, _WAVE_BYTES // (row_bytes * max(*totals, 1))))
+        size = ranks.size * max(1, min(_WAVE, _WAVE_BYTES // (at_once * row_bytes * max(*totals, 1))))
         waves = []
         for start in range(0, len(totals), size):
             costs = [total + _ROWS_PER_EXPERT for total in totals[start : start + size]]
@@ -159,7 +160,7 @@ class TokenDispatch:
             waves.append([[i for i, owner in enumerate(owners, start) if owner == rank] for rank in range(ranks.size)])
         return waves
 
-    def _exchanged(self) -> Iterator[ExpertBatch]:
+    def _exchanged(self) -> Iterator[Iterator[ExpertBatch]]:
         """Send each wave's tokens out, together with the outputs of the wave before."""
         back: list[Transfer] = []
         sent: list[int] = []
@@ -171,7 +172,7 @@ class TokenDispatch:
             outputs = received.new_zeros(len(received), self._empty.shape[1], dtype=torch.float32)
             back, sent = [Transfer(outputs, out.incoming, out.outgoing)], [i for of_rank in wave for i in of_rank]
             del out, returned
-            yield from self._received(wave[self._ranks.rank], received, outputs)
+            yield self._received(wave[self._ranks.rank], received, outputs)
         self._add_returned(sent, self._ranks.exchange(back)[0])
 
     def _add_returned(self, experts: Sequence[int], outputs: Tensor) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
@@ -18,7 +18,7 @@ from quantize.engine.model.architecture import forward_replaced, model_errors
 from quantize.engine.model.hooks import Hooks, Switch
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.passes.head import Logits, head_forward, sliced
-from quantize.engine.passes.pause import Pass, PausedForwards
+from quantize.engine.passes.pause import Pass, PausedForwards, Stream
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
 from quantize.engine.store.checkpoint import ActivationCheckpoint, CannotResumeError
@@ -44,10 +44,12 @@ class Forwards:
         """Start the passes of a model that `switch` hooks. `hooks` gives a pass's, or for None the experts'."""
         self.meta_model, self.batches, self.store, self.ranks = meta_model, batches, store, ranks
         self.switch, self.hooks = switch, hooks
-        self.checkpoint: ActivationCheckpoint | None = None  # if set, it gets the decoder layers' outputs that it wants
+        # By target. Each gets the decoder layers' outputs that it wants, of the source's passes and of its own.
+        self.checkpoints: dict[int, ActivationCheckpoint] = {}
         self.kept_outputs: KeptOutputs | None = None  # likewise
         self.is_following = False  # behind another pass, which reads ahead and deletes shards for both
         self.expert_owners: Sequence[int] | None = None  # the rank for each expert, if not the one with the least work
+        self.dispatches_at_once = 1  # that send their tokens to the same experts
         model = meta_model.model
         self._table, self._head = meta_model.table, meta_model.head
         units = [self._table, *meta_model.towers, *meta_model.layers, self._head]
@@ -98,21 +100,35 @@ class Forwards:
         self._depths[key] += is_layer
         if self.kept_outputs and is_layer:
             self.kept_outputs.add(key.batch, self.batches[key].inputs["input_ids"].shape, output, side_state)
-        if self.checkpoint and is_layer:
-            self.checkpoint.behind.add(key.name)
-        if not (self.checkpoint and is_layer and self.checkpoint.is_wanted):
+        told = [each for n, each in self.checkpoints.items() if key.stream == Stream.SOURCE or n == key.target]
+        for checkpoint in told if is_layer else ():
+            checkpoint.behind.add(key.name)
+        if not (is_layer and (saving := [checkpoint for checkpoint in told if checkpoint.is_wanted])):
             self.paused.answer(key, output)
             return
         shared = {place: dict(state) for place, state in side_state.items() if isinstance(state, MutableMapping)}
-        self.checkpoint.save(key.name, self._depths[key], (output, shared), self.store)
+        saving[0].save(key.name, self._depths[key], (output, shared), self.store)
+        for checkpoint in saving[1:]:
+            checkpoint.link(key.name, self._depths[key], saving[0])
         with self.store.borrow(key):  # so that nothing is offloaded between the two
             self.paused.answer(key, output)
             with self._next_arguments(key) as arguments:
-                self.checkpoint.mark(key.name, self._depths[key], arguments)
+                for checkpoint in saving:
+                    checkpoint.mark(key.name, self._depths[key], arguments)
 
-    def skip_to(self, checkpoint: ActivationCheckpoint) -> None:
+    def passes_of(self, target: int) -> list[Pass]:
+        """List the passes of a target's quantized stream."""
+        return [key for key in self.batches if (key.stream, key.target) == (Stream.QUANTIZED, target)]
+
+    def abandon(self, target: int) -> None:
+        """Go on without a target."""
+        self.checkpoints.pop(target, None)
+        for key in self.passes_of(target):
+            self.paused.abandon(key)
+
+    def skip_to(self, checkpoint: ActivationCheckpoint, keys: Iterable[Pass]) -> None:
         """Take the passes, which must wait at their first layer, to where the checkpoint's passes were."""
-        for key in [key for key in self.paused.waiting if key.name in checkpoint.positions]:
+        for key in [key for key in keys if key in self.paused.waiting and key.name in checkpoint.positions]:
             self._depths[key] = checkpoint.positions[key.name]["depth"]
             try:
                 output, _ = checkpoint.load(key.name, self.meta_model.device)

@@ -30,6 +30,7 @@ class Stream(StrEnum):
 class Pass(NamedTuple):
     stream: Stream
     batch: int
+    target: int = 0  # each has a quantized stream of its own
 
     @property
     def name(self) -> str:
@@ -129,8 +130,8 @@ class PausedForwards:
                 module.forward = _Pausable(module)
         self._passes = {key: _Running(forward) for key, forward in forwards.items()}
         self._following: dict[Pass, Pass] = {}  # a stream's batches take turns, again and again
-        for stream in Stream:
-            keys = sorted(key for key in forwards if key.stream == stream)
+        for stream in {(key.stream, key.target) for key in forwards}:
+            keys = sorted(key for key in forwards if (key.stream, key.target) == stream)
             self._following.update(pairwise([*keys, *keys[:1]]))
         store.turns = self._following
         self.waiting: dict[Pass, Call] = {}
@@ -167,13 +168,16 @@ class PausedForwards:
         del self.waiting[key]
         self._resume(key, output)
 
+    def abandon(self, key: Pass) -> None:
+        """End a pass where it is. The garbage collector cannot see into its frames."""
+        self.waiting.pop(key, None)
+        with (running := self._passes[key]).modes.applied():
+            running.throw()
+        self._store.drop(key)
+
     def close(self) -> None:
-        """Abandon the passes that still wait. The garbage collector cannot see into their frames."""
-        self.waiting.clear()
-        for key, running in self._passes.items():
-            with running.modes.applied():
-                running.throw()
-            self._store.drop(key)
+        for key in self._passes:
+            self.abandon(key)
 
     def _resume(self, key: Pass, *output: Any) -> None:
         running = self._passes[key]

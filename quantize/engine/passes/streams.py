@@ -71,27 +71,32 @@ class StreamInUnit:
             self.is_finished = not list(calls)
             return None
         empty = torch.empty(0, block.experts[0]["up"].shape[1], dtype=compute.dtype, device=compute.device)
-        ranks, owners = forwards.ranks, forwards.expert_owners
-        dispatch = TokenDispatch(calls, len(block.experts), empty, forwards.store, ranks, source, owners)
+        ranks, owners, at_once = forwards.ranks, forwards.expert_owners, forwards.dispatches_at_once
+        dispatch = TokenDispatch(calls, len(block.experts), empty, forwards.store, ranks, source, owners, at_once)
         self.is_finished = not dispatch.is_called
         if self.is_finished:
             return None
         self.dispatches.append(dispatch)
         return dispatch
 
-    def experts(self, dispatch: TokenDispatch) -> Iterator[tuple[ExpertBatch, Read]]:
-        """Yield this rank's experts, each with a reader that holds its weights. Every rank must exhaust it."""
+    def experts(self, dispatches: Sequence[TokenDispatch]) -> Iterator[tuple[Sequence[ExpertBatch], Read]]:
+        """Yield this rank's experts: each one's tokens in each dispatch, and a reader that holds its weights.
+
+        The dispatches are one of the source's, or those that were made beside it. Every rank must exhaust this.
+        """
         assert self._block
         meta_model = self._forwards.meta_model
-        readers = read_ahead(meta_model.weights, self._block, dispatch.local_experts, meta_model.device)
-        for tokens, (_, read) in zip(dispatch.experts(), readers, strict=True):
+        readers = read_ahead(meta_model.weights, self._block, dispatches[0].local_experts, meta_model.device)
+        waves = zip(*(dispatch.waves() for dispatch in dispatches), strict=True)  # so that all ranks exchange in step
+        batches = (tokens for wave in waves for tokens in zip(*wave, strict=True))
+        for tokens, (_, read) in zip(batches, readers, strict=True):
             yield tokens, read
 
     def finish(self, hooks: Hooks) -> Iterator[tuple[ExpertBatch, Read]]:
         """Run to the end with the experts as stored, and yield each after it has run. `hooks` see their inputs."""
         while not self.is_finished and (dispatch := self.dispatch()):
             assert self._block
-            for tokens, read in self.experts(dispatch):
+            for (tokens,), read in self.experts([dispatch]):
                 routed = Switch()
                 product = linear(read, routed.input)
                 for chunk in tokens.chunks():
@@ -104,8 +109,12 @@ class StreamInUnit:
         """Finish the unit, and let the passes go on."""
         for _ in self.finish(hooks):
             pass
-        self._runner.forget()
+        self.forget()
         self.advance()
+
+    def forget(self) -> None:
+        """Drop what earlier runs of this stream have kept for later ones."""
+        self._runner.forget(set(self.keys).__contains__)
 
     def advance(self) -> None:
         """Let the passes go on with the unit's outputs. The stream must be finished."""

@@ -7,6 +7,7 @@ it to where the first one was: how many layers it has passed, and the norms of w
 import hashlib
 import math
 import os
+import shutil
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -27,10 +28,10 @@ class CannotResumeError(Exception):
 
 
 class ActivationCheckpoint:
-    def __init__(self, folder: Path, positions: Json | None = None) -> None:
+    def __init__(self, folder: Path, positions: Json | None = None, schedule: SaveSchedule | None = None) -> None:
         """`positions` are those of the passes that the folder holds already, by the pass's name."""
         self.folder, self.positions = folder, dict(positions or {})
-        self.schedule = SaveSchedule()
+        self.schedule = schedule or SaveSchedule()
         self.is_wanted = True  # whether the outputs of the current layer are to be saved
         self.behind: set[str] = set()  # the passes that have gone on since they were last saved
         self._marks: dict[str, tuple[int, list[Tensor]]] = {}  # of this rank's passes
@@ -48,6 +49,12 @@ class ActivationCheckpoint:
             if not all(leaf.is_counted for leaf in tree_leaves(copied) if isinstance(leaf, Snapshot)):
                 for written in earlier:
                     written.result()
+        self.behind.discard(name)
+
+    def link(self, name: str, depth: int, other: "ActivationCheckpoint") -> None:
+        """Take over what another checkpoint has just been given to `save`, in the same space on the disk."""
+        file = _file(name, depth)
+        self._hashes[name] = self._thread.submit(_link, other._hashes[name], other.folder / file, self.folder / file)
         self.behind.discard(name)
 
     def load(self, name: str, device: torch.device) -> Any:
@@ -79,6 +86,7 @@ class ActivationCheckpoint:
 
     def seal(self, record: str) -> None:
         """Finish the files, and write their positions and hashes into the file `record` beside them."""
+        self.folder.mkdir(parents=True, exist_ok=True)  # a rank may have had no pass
         write_sealed(self.folder / record, {"marks": self.marks(), "files": self.flusher()()})
 
     def close(self) -> None:
@@ -107,6 +115,16 @@ def _write(path: Path, box: list[Any]) -> str:
         except RuntimeError as error:  # torch hides the cause, such as a full disk
             raise error.__context__ or error from None
     return hashing.sha.hexdigest()
+
+
+def _link(written: Future[str], origin: Path, path: Path) -> str:
+    sha = written.result()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        path.hardlink_to(origin)
+    except OSError:  # the file system has no links
+        shutil.copyfile(origin, path)
+    return sha
 
 
 def files(positions: Mapping[str, Json]) -> set[str]:

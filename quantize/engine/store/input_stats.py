@@ -28,12 +28,21 @@ class InputStats:
     diagonal: bool = False  # nothing else of the second moments is wanted
     keeps: int = 0  # how many tokens to keep as a sample, spread over all of them
     kept: tuple[Tensor, Tensor] | None = None  # the sample's hashed positions, on the CPU, and tokens
+    is_shared: bool = field(default=False, init=False)  # several methods take it, so none may change it
+    _is_pooled: bool = field(default=False, init=False)
     _sums: tuple[MomentSums, MomentSums] = field(init=False)  # of the tokens to fit on, and of those held out
     _tokens: int = field(default=0, init=False)
     _settled: tuple[Moments | None, Moments | None] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        self._sums = MomentSums(self.diagonal), MomentSums()
+        self._sums = MomentSums(self.diagonal), MomentSums(self.diagonal)
+
+    @staticmethod
+    def settled(moments: Moments | None, held_out: Moments | None) -> "InputStats":
+        """Return statistics with these moments, to which nothing can be added."""
+        stats = InputStats(holds_out=held_out is not None)
+        stats._settled, stats._is_pooled = (moments, held_out), True
+        return stats
 
     @property
     def moments(self) -> Moments | None:
@@ -85,7 +94,7 @@ class InputStats:
 
     def pool(self, ranks: Communicator, device: torch.device) -> None:
         """Take in what the other ranks have seen. No more can then be added."""
-        if ranks.size == 1:
+        if ranks.size == 1 or self._is_pooled:
             return
         self._settled = _pooled(self.moments, ranks, device), _pooled(self.held_out, ranks, device)
         peaks = [part for part in ranks.gather(None if self.peaks is None else self.peaks.cpu()) if part is not None]
@@ -94,6 +103,7 @@ class InputStats:
             parts, self.kept = ranks.gather(self.kept and (self.kept[0], self.kept[1].float().cpu())), None
             if any(parts):
                 self._keep([(hashes, rows.to(device)) for hashes, rows in filter(None, parts)])
+        self._is_pooled = True
 
 
 def runs_kept_out(tokens: int) -> Tensor:

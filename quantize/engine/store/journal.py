@@ -7,9 +7,8 @@ towers, the head) is always redone.
 """
 
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import count, islice
 from pathlib import Path
@@ -18,6 +17,7 @@ from quantize.engine.ranks import Communicator
 from quantize.engine.record import ModuleRecord, Record, TensorWriter
 from quantize.engine.store.checkpoint import ActivationCheckpoint, are_intact, files, flushed
 from quantize.engine.store.observers import Observers
+from quantize.engine.store.schedule import SaveSchedule
 from quantize.jsonfile import Json, read_sealed, write_sealed
 from quantize.progress import log
 
@@ -33,7 +33,13 @@ class Journal:
     """The journal lies in `folder`, which is the writer's. Without a folder it keeps nothing."""
 
     def __init__(
-        self, folder: Path | None, writer: TensorWriter, observers: Observers, record: Record, ranks: Communicator
+        self,
+        folder: Path | None,
+        writer: TensorWriter,
+        observers: Observers,
+        record: Record,
+        ranks: Communicator,
+        schedule: SaveSchedule,
     ) -> None:
         self._folder, self._writer, self._observers = folder, writer, observers
         self._record, self._ranks = record, ranks
@@ -42,10 +48,13 @@ class Journal:
         self._thread = ThreadPoolExecutor(1)
         self._written: Future[None] | None = None
         positions = _latest_positions(self._steps)
-        self.checkpoint = ActivationCheckpoint(folder / _PASSES, positions) if folder else None
+        self.checkpoint = ActivationCheckpoint(folder / _PASSES, positions, schedule) if folder else None
+        # The latest decoder layer whose outputs an earlier attempt has saved, or -1.
+        self.saved_layer = max((max(step[0]["layers"]) for step in self._steps if _positions(step)), default=-1)
         self._saved_files = files(positions)
         self._entry = _empty_entry()  # this rank's, for the step that is under way
         self._has_passes = False
+        self._begun = 0, 0  # how many modules and rescaled tensors the record had at `begin`
         record.resumed_layers = len({layer for entries in self._steps for layer in entries[0]["layers"]})
         self._write_to(_REST)
 
@@ -62,14 +71,14 @@ class Journal:
                 self._observers.restore(entries[0]["statistics"])
         self._steps = []
 
-    @contextmanager
-    def committing(self, layer: int | None) -> Iterator[None]:
-        """Wrap the quantizing of a decoder layer, or with None of anything else. All ranks then know its results."""
-        record, ranks = self._record, self._ranks
-        name = _REST if layer is None else _step_name(self._next)
-        modules, rescaled = len(record.modules), len(record.rescaled)
-        self._write_to(name)
-        yield
+    def begin(self, layer: int | None) -> None:
+        """Call this before quantizing a decoder layer, or with None before anything else."""
+        self._begun = len(self._record.modules), len(self._record.rescaled)
+        self._write_to(_REST if layer is None else _step_name(self._next))
+
+    def commit(self, layer: int | None) -> None:
+        """End what `begin` has begun. All ranks then know its results."""
+        record, ranks, (modules, rescaled) = self._record, self._ranks, self._begun
         self._observers.pool()
         news = {
             "tensors": self._writer.take_index(),
@@ -90,15 +99,14 @@ class Journal:
             if all(part["is_saved"] for part in parts):
                 self._end_step(checkpoint, marks, _positions(parts))
 
-    def before_outputs(self, is_last: bool) -> None:
-        """Decide whether the outputs that a decoder layer will hand on are saved. The last layer's always are."""
+    def before_outputs(self, is_due: bool) -> None:
+        """Say whether the outputs that a decoder layer will hand on are due to be saved."""
         if checkpoint := self.checkpoint:
             is_unfinished = self._has_passes and checkpoint.is_wanted and bool(self._entry["layers"])
             self._has_passes = True
-            checkpoint.is_wanted = self._ranks.from_main(checkpoint.schedule.is_due) or is_last or is_unfinished
+            checkpoint.is_wanted = is_due or is_unfinished
             if checkpoint.is_wanted:
                 self._wait()
-                checkpoint.schedule.restart()
 
     def close(self) -> None:
         try:

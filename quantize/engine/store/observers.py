@@ -1,8 +1,8 @@
 """Records what the source's passes show: each matrix's tokens by task, ranges, and the moments of watched inputs."""
 
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,24 +10,24 @@ from quantize.engine.model.experts import ExpertBlock
 from quantize.engine.model.hooks import Hooks, KeysValues
 from quantize.engine.ranks import Communicator
 from quantize.engine.store.input_stats import InputStats
+from quantize.engine.store.watches import Watches
 from quantize.jsonfile import Json
 from quantize.source.tensors import larger, numbers, peak_tensor
 
 
 class Observers:
-    def __init__(self, ranks: Communicator) -> None:
-        self._ranks = ranks
+    """Each target has its own, since it may rescale an input, or resume from another layer."""
+
+    def __init__(self, ranks: Communicator, watches: Watches) -> None:
+        self._ranks, self._watches = ranks, watches
         self.by_sample = False  # whether whole samples are held out of a fit, or runs of each batch's tokens
-        self._watched: dict[str, dict[object, InputStats]] = defaultdict(dict)
+        self._watched: set[tuple[object, str]] = set()
         # These three are as of the last `pool`.
         self.input_amax: dict[str, float] = {}
         self.kv_amax: dict[str, tuple[float, float]] = {}
         self.tokens: dict[str, Counter[str]] = defaultdict(Counter)
         # Newer ranges stay on their device, so that no batch waits for a GPU. The keys are a name and what it is of.
         self._peaks: dict[tuple[str, str], torch.Tensor] = {}
-        self._latest: tuple[weakref.ref[torch.Tensor], int, torch.Tensor] | None = (
-            None  # an input, its version and peak
-        )
         self._unpooled: dict[str, Counter[str]] = defaultdict(Counter)  # new tokens, by each name that has changed
         self._unsaved: set[str] = set()
 
@@ -68,37 +68,30 @@ class Observers:
 
     def watch(self, watcher: object, matrix: str, stats: InputStats) -> None:
         stats.by_sample = self.by_sample
-        self._watched[matrix].setdefault(watcher, stats)
+        self._watched.add((watcher, matrix))
+        self._watches.watch(watcher, matrix, stats)
 
     def take(self, watcher: object, matrix: str) -> InputStats | None:
         """Return what a watched matrix has seen, and forget it, since its moments are large."""
-        return self._watched.get(matrix, {}).pop(watcher, None)
+        self._watched.discard((watcher, matrix))
+        return self._watches.take(watcher, matrix)
+
+    def forget_watches(self) -> None:
+        for watcher, matrix in list(self._watched):
+            self.take(watcher, matrix)
 
     def set_amax(self, matrix: str, amax: float) -> None:
         """Replace the range of an input that will be rescaled. Call it on every rank, after `pool`."""
         self.input_amax[matrix] = amax
         self._unpooled[matrix].update()
 
-    def of(self, task: str | None) -> Hooks:
-        """Return hooks that record a batch of this task. Experts' rows have no task: `count_routed` counts them."""
-        return _Recorder(self, task)
+    def add_input(self, matrix: str, peak: torch.Tensor, tokens: int, task: str | None) -> None:
+        self._add_peak(matrix, "input", peak)
+        self._unpooled[matrix].update({} if task is None else {task: tokens})
 
-    def add_input(self, matrix: str, x: torch.Tensor, task: str | None, routing: torch.Tensor | None = None) -> None:
-        """Record a matrix's input. Where only a diagonal is kept, an expert's token counts by its `routing` weight."""
-        rows = x.detach()
-        for stats in self._watched.get(matrix, {}).values():
-            is_weighted = stats.diagonal and not stats.keeps
-            stats.add(rows * routing.to(x.dtype) if routing is not None and is_weighted else rows)
-        version = -1 if x.is_inference() else x._version
-        # Matrices in a row often share their input, as gate and up do.
-        if not (self._latest and self._latest[0]() is x and self._latest[1] == version >= 0):
-            self._latest = weakref.ref(x), version, peak_tensor(rows)
-        self._add_peak(matrix, "input", self._latest[2])
-        self._unpooled[matrix].update({} if task is None else {task: x.shape[:-1].numel()})
-
-    def add_kv(self, block: str, keys: torch.Tensor, values: torch.Tensor) -> None:
-        self._add_peak(block, "keys", peak_tensor(keys.detach()))
-        self._add_peak(block, "values", peak_tensor(values.detach()))
+    def add_kv(self, block: str, keys_peak: torch.Tensor, values_peak: torch.Tensor) -> None:
+        self._add_peak(block, "keys", keys_peak)
+        self._add_peak(block, "values", values_peak)
         self._unpooled[block].update()
 
     def count_routed(self, block: ExpertBlock, counts: Sequence[int], task: str) -> None:
@@ -118,21 +111,33 @@ class Observers:
         self.kv_amax[block] = (larger(keys, seen[0]), larger(values, seen[1]))
 
 
+def recorder(observers: Sequence[Observers], watches: Watches, task: str | None) -> Hooks:
+    """Return hooks that record a batch of this task. Experts' rows have no task: `count_routed` counts them."""
+    return _Recorder(observers, watches, task)
+
+
+@dataclass(frozen=True, eq=False)
 class _Recorder(Hooks):
-    def __init__(self, observers: Observers, task: str | None, routing: torch.Tensor | None = None) -> None:
-        self._observers, self._task, self._routing = observers, task, routing
+    observers: Sequence[Observers]
+    watches: Watches
+    task: str | None
+    routing: torch.Tensor | None = None
 
     def routed(self, weights: torch.Tensor) -> Hooks:
-        return _Recorder(self._observers, self._task, weights)
+        return replace(self, routing=weights)
 
     def repeated(self) -> Hooks:
         return Hooks()
 
     def input(self, matrix: str, x: torch.Tensor) -> torch.Tensor:
         if x.numel():
-            self._observers.add_input(matrix, x, self._task, self._routing)
+            peak = self.watches.add(matrix, x, self.routing)
+            for observers in self.observers:
+                observers.add_input(matrix, peak, x.shape[:-1].numel(), self.task)
         return x
 
     def kv(self, block: str, keys: torch.Tensor, values: torch.Tensor) -> KeysValues:
-        self._observers.add_kv(block, keys, values)
+        peaks = peak_tensor(keys.detach()), peak_tensor(values.detach())
+        for observers in self.observers:
+            observers.add_kv(block, *peaks)
         return keys, values

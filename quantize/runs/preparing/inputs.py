@@ -15,7 +15,7 @@ from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
 from quantize.engine.tuning.amounts import MOST_PASSES, held_out_samples, tokens_asked
 from quantize.errors import WITHOUT_RUNNING, QuantizeError
-from quantize.jsonfile import Json
+from quantize.jsonfile import Json, digest
 from quantize.runs.preparing import default_data, self_data, tuning_text
 from quantize.runs.preparing.custom import Custom, check_custom_settings
 from quantize.runs.preparing.destination import run_folder
@@ -46,7 +46,20 @@ class Inputs:
 
 
 def draw_samples(job: Job, encoder: data.Encoder, ranks: Communicator) -> data.Samples:
-    """Draw the calibration samples on rank 0, send them to all, and raise if the model cannot take them."""
+    """Return the calibration samples, which are drawn only once, and raise if the model cannot take them."""
+    settings, calib = job.settings, job.settings.calib
+    key = digest([settings.data.model_dump(mode="json"), calib.samples, calib.seq_len, calib.batch_size, settings.seed])
+    if key not in job.drawn:
+        job.drawn[key] = _draw(job, encoder, ranks)
+    if isinstance(samples := job.drawn[key], HubDataError):
+        raise samples
+    check_fit(job.plan.source, samples, "calib.seq_len")
+    check_images(job.plan, samples.batches)
+    return default_data.as_fallback(samples, job.fallback) if job.fallback else samples
+
+
+def _draw(job: Job, encoder: data.Encoder, ranks: Communicator) -> data.Samples | HubDataError:
+    """Draw on rank 0, and send the result to all."""
     settings, source = job.settings, job.plan.source
     self_data.check(settings, source)
 
@@ -66,11 +79,7 @@ def draw_samples(job: Job, encoder: data.Encoder, ranks: Communicator) -> data.S
             drawn = error
     while (tokens := ranks.share(-1)) >= 0:
         author(tokens)
-    if isinstance(samples := ranks.share(drawn), HubDataError):
-        raise samples
-    check_fit(source, samples, "calib.seq_len")
-    check_images(job.plan, samples.batches)
-    return default_data.as_fallback(samples, job.fallback) if job.fallback else samples
+    return ranks.share(drawn)
 
 
 def draw_tuning_text(

@@ -10,6 +10,7 @@ from pydantic import ByteSize
 from calibrators.products import fastest_dtype
 from quantize import data
 from quantize.config.settings import Settings
+from quantize.data.readers.hub import HubDataError
 from quantize.engine.compute import CPU, Compute
 from quantize.engine.cost.footprint import Footprint, estimate
 from quantize.engine.cost.operations import count_operations
@@ -48,7 +49,14 @@ class Job:
     export: Export
     custom: Custom | None
     fallback: str | None = None  # why the built-in text stands in for the hub's mix
+    # Samples, or the hub's refusal of them, by all that they depend on. The runs of a sweep have one between them.
+    drawn: dict[str, data.Samples | HubDataError] = field(default_factory=dict)
     _shard_hashes: dict[str, str] = field(default_factory=dict)
+
+    def sharing(self, shared: bool | None) -> "Job":
+        """Return the job with that value of `calib.shared`. Its folder must have been chosen."""
+        calib = self.settings.calib.model_copy(update={"shared": shared})
+        return replace(self, settings=self.settings.model_copy(update={"calib": calib}))
 
     def check_shards(self, sweep: Shared, ranks: Communicator) -> dict[str, str]:
         """Return each shard's SHA-256. The source is read for this once in a run, and once in a whole sweep."""

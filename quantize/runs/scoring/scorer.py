@@ -73,8 +73,8 @@ class Scorer:
 
     def follower(self, ranks: Communicator) -> Follower | None:
         """Return what runs the source's pass beside a calibration, or None if a sweep has its outputs already."""
-        _, memo = self._shared_under()
-        if self.retrieval or (memo and memo.is_dir() and ranks.size == 1):
+        _, memo = self._shared_under(ranks)
+        if self.retrieval or (memo and all(ranks.gather(memo.is_dir()))):
             return None
         # The calibration has all of a limit that the user has set. The default limit leaves room beside it.
         limit = self.activation_limit // _FOLLOWERS_PART if self.settings.memory_limit is None else 0
@@ -111,7 +111,7 @@ class Scorer:
         source, samples, device = self.source, self.samples, self.device
         options, trust = self.settings.eval, self.settings.trust_remote_code
         warnings = [*self.warnings, *requantizing_warnings(quantized, read_manifest(quantized.files))]
-        model, memo = self._shared_under()
+        model, memo = self._shared_under(ranks)
         traced = TracedText(source, samples, tape) if options.losses and ranks.is_main else None
         kept = traced.outputs if traced and ranks.size == 1 else None  # other ranks have most of the samples
         tables = measure(source, quantized, samples, device, trust, self._store, memo, ranks, self.reference, kept)
@@ -150,11 +150,13 @@ class Scorer:
             result["task_scores"] = self.tasks.run(source, quantized, self.encoder, device, trust)
         return Scoring.model_validate(result).judged(options.max_kl), generation
 
-    def _shared_under(self) -> tuple[object, Path | None]:
-        """Return what identifies the source among a sweep's results, and the folder for its pass's outputs."""
+    def _shared_under(self, ranks: Communicator) -> tuple[object, Path | None]:
+        """Return what identifies the source among a sweep's results, and the folder for this rank's outputs of it."""
         trust, record = self.settings.trust_remote_code, self.samples.record
         model = [identity(self.source), self.device.type, trust] if self.shared.folder else None
-        return model, self.shared.path("reference", [model, record["sha256"], [*record["tasks"]]])
+        return model, self.shared.path(
+            "reference", [model, record["sha256"], [*record["tasks"]], ranks.rank, ranks.size]
+        )
 
     def _fixtures(self, quantized: Weights, model: object) -> Json:
         """Ask the checkpoint, and then the source, which `model` identifies, whatever the checkpoint has failed."""
@@ -164,6 +166,7 @@ class Scorer:
         failed = [fixture for fixture in FIXTURES if not ours[fixture.id]["passed"]]
         known = self.shared.get("fixtures", model) or {}
         if unasked := [fixture for fixture in failed if fixture.id not in known]:
+            unasked = list(FIXTURES) if self.shared.folder else unasked  # so that no other run reads it again
             known |= ask("Trying the failed test prompts on the source", self.source, unasked)
             self.shared.put("fixtures", model, known)
         return judge_fixtures(ours, {fixture.id: known[fixture.id] for fixture in failed})

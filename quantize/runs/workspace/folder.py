@@ -5,6 +5,7 @@ import os
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -25,6 +26,8 @@ from quantize.source.listed import listed_files
 
 # What a run's bytes rest on besides its key. Messages use these names too.
 SOURCE_FILES, TOKENS_DRAWN, TUNING_TOKENS = "source files", "calibration tokens", "tuning tokens"
+
+_logged_runs = ContextVar[Collection[Path] | None]("logged_runs", default=None)
 
 
 class RunFolder:
@@ -106,9 +109,9 @@ class RunFolder:
         """What `note_data` said when this run saved the layers that it will take over. Empty if there are none."""
         return _read_note(self._data) if self.is_started and has_layers(self.layers) else {}
 
-    def note_data(self, fallback: str | None) -> None:
-        """Record why the built-in text stands in for the hub's mix, or that it does not. Call it after `pin`."""
-        write_json(self._data, {"fallback": fallback})
+    def note_data(self, fallback: str | None, shared: bool | None) -> None:
+        """Record why the built-in text stands in for the hub's mix, if so, and `calib.shared`. Call it after `pin`."""
+        write_json(self._data, {"fallback": fallback, "shared": shared})
 
     def pin(self, inputs: Json, overwrite: bool) -> None:
         """Record what the layers rest on beyond the key, since the same settings may fetch other data another day."""
@@ -263,10 +266,21 @@ def _read_note(path: Path) -> Json:
 
 
 @contextmanager
+def logging_only_to(runs: Collection[Path]) -> Iterator[None]:
+    """Keep what is logged out of the other runs' folders that this process holds."""
+    token = _logged_runs.set(runs)
+    try:
+        yield
+    finally:
+        _logged_runs.reset(token)
+
+
+@contextmanager
 def logging_to(run: Path) -> Iterator[None]:
     """Copy the log, and the error that ends the block, into the run's folder."""
     handler = logging.FileHandler(run / LOG, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.addFilter(lambda _: (runs := _logged_runs.get()) is None or run in runs)
     log.addHandler(handler)
     try:
         yield

@@ -115,10 +115,14 @@ def peak_gpu_memory(device: str) -> int:
     return torch.cuda.max_memory_reserved(device) if torch.device(device).type == "cuda" else 0
 
 
-def reset_peak_memory() -> None:
-    """Reset the peaks, so that each run of a sweep reports its own. Only Linux can reset the host's."""
+def release_memory() -> None:
     gc.collect()  # hooks tie the last run's model in cycles
     heap.trim()
+
+
+def reset_peak_memory() -> None:
+    """Reset the peaks, so that a sweep's runs are not charged with earlier ones. Only Linux can reset the host's."""
+    release_memory()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
         for index in range(torch.cuda.device_count()):
@@ -127,17 +131,20 @@ def reset_peak_memory() -> None:
         _STATUS.with_name("clear_refs").write_text("5")
 
 
+def bytes_in(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def check_disk(footprint: Footprint, folder: Path, work: Path) -> None:
     """Raise if the run or its download will not fit. What `work` holds of an earlier attempt counts as done."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    held = sum(path.stat().st_size for path in work.rglob("*") if path.is_file())
     cache = next(path for path in (Path(HF_HUB_CACHE), *Path(HF_HUB_CACHE).parents) if path.exists())
     is_one_disk = cache.stat().st_dev == folder.stat().st_dev
     advice = " keep_source=false fetches the source shard by shard." if footprint.download else ""
     for place, needed in (
         (cache, footprint.download),
-        (folder, footprint.disk - held + is_one_disk * footprint.download),
+        (folder, footprint.disk - bytes_in(work) + is_one_disk * footprint.download),
     ):
         if needed > (free := shutil.disk_usage(place).free):
             raise QuantizeError(

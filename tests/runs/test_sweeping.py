@@ -1,0 +1,210 @@
+"""The runs of a sweep are the targets of one pass over the layers, and come out as each would by itself."""
+
+from collections import Counter
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+import quantize
+from calibrators.solvers import descent
+from quantize.config.compose import run_settings
+from quantize.engine.passes.streams import StreamInUnit
+from quantize.engine.store.activations import ActivationStore
+from quantize.formats.staging import StagingWriter
+from quantize.runs import grouping
+from quantize.runs.running import Run, execute
+from quantize.runs.sweeping import execute_sweep
+from tests import tiny
+from tests.conftest import NO_STATE
+from tests.formats import gguf_models
+from tests.runs.test_reading import MANY_EXPERTS, SCORED, reads  # noqa: F401
+
+DATA = ("calib.samples=8", "calib.seq_len=64", "recipe.serve=[]", "eval=none")
+SMOOTHED = ("recipe=nvfp4", *NO_STATE)  # smooth, and a fit to rounded inputs
+FITTED = ("recipe=int4",)
+FINER = ("recipe=int4", "recipe.rules.linear.bits=8")
+RANGES = ("recipe=fp8", "recipe.calibrator=max", "recipe.kv_cache=fp8", *NO_STATE)
+NO_DATA = ("recipe=fp8_dynamic",)
+GPTQ = (*FITTED, "recipe.calibrator=gptq")
+
+
+@pytest.fixture(autouse=True)
+def _no_pages(monkeypatch):
+    monkeypatch.setattr("quantize.runs.workspace.reporting.write_report", lambda *args: None)
+
+
+def settings_of(source, out, *words):
+    common = [word for word in DATA if word != "eval=none" or "eval=quick" not in words]
+    return run_settings([f"model={source}", f"out={out}", *common, *words])
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    """Return a function that gives each run, or its error."""
+
+    def make(source, runs, *common, out="sweep"):
+        outcomes = {}
+        execute_sweep(
+            dict(enumerate(settings_of(source, tmp_path / out, *run, *common) for run in runs)), outcomes.__setitem__
+        )
+        return [outcomes[number] for number in range(len(runs))]
+
+    return make
+
+
+@pytest.fixture
+def alone(tmp_path):
+    """Return a function that makes a run by itself, under the `calib.shared` that a manifest records."""
+
+    def make(source, words, like):
+        shared = {True: ["calib.shared=true"], None: []}[like.manifest["settings"]["calib"]["shared"]]
+        return execute(settings_of(source, tmp_path / f"alone-{like.checkpoint.parent.name}", *words, *shared))
+
+    return make
+
+
+def outcome(run):
+    assert isinstance(run, Run), repr(run)
+    kept = {key: run.manifest[key] for key in ("files", "modules", "tensors", "kv_amax", "calibration", "warnings")}
+    return kept | {"eval": run.metrics["eval"]}
+
+
+@pytest.fixture
+def source_passes(monkeypatch):
+    """Count by layer and precision how often the unquantized model has gone through it."""
+    passes, advance = Counter(), StreamInUnit.advance
+
+    def counted(self):
+        model = self._forwards.meta_model
+        if not model.weights.packed and self._runner._unit in model.layers and self.keys[0].stream == "source":
+            purpose = (
+                "calibration" if self._forwards.batches[self.keys[0]].inputs["input_ids"].shape[1] > 16 else "eval"
+            )
+            passes[purpose, model.layers.index(self._runner._unit)] += 1
+        advance(self)
+
+    monkeypatch.setattr(StreamInUnit, "advance", counted)
+    return passes
+
+
+@contextmanager
+def failing(error, layer, scheme=None):
+    """Have the runs fail that store a matrix of this layer, in this scheme if one is named."""
+
+    def weight(self, matrix, choice, quantized, store=StagingWriter.weight):
+        if matrix.layer == layer and matrix.name.endswith("down_proj") and scheme in (None, choice.scheme.name):
+            raise error
+        store(self, matrix, choice, quantized)
+
+    with mock.patch.object(StagingWriter, "weight", weight):
+        yield
+
+
+@pytest.mark.parametrize(("family", "limit"), [("llama", "1GB"), ("granitemoe", 0)])
+def test_the_source_is_run_and_scored_once_and_each_run_has_its_own_bytes_and_scores(
+    family, limit, model, sweep, alone, source_passes
+):
+    runs = [SMOOTHED, FITTED, GPTQ, RANGES, NO_DATA]
+    made = sweep(model(family), runs, *SCORED, f"memory_limit={limit}")
+    assert source_passes == {(purpose, layer): 1 for purpose in ("calibration", "eval") for layer in range(2)}
+    assert [run.manifest["settings"]["calib"]["shared"] for run in made] == [True, True, True, True, None]
+    for words, run in zip(runs, made, strict=True):
+        assert outcome(run) == outcome(alone(model(family), [*words, *SCORED], run)), words
+
+
+def test_runs_that_record_the_same_moments_keep_the_bytes_of_the_plain_command(model, sweep, alone):
+    runs = [(*FITTED, f"recipe.calibrator={chain}") for chain in ("[awq,hessian]", "[awq,imatrix]")]
+    runs += [("recipe=nvfp4_w4a16", *NO_STATE, "recipe.calibrator=[awq,hessian]")]
+    for words, run in zip(runs, sweep(model("llama"), runs), strict=True):
+        assert run.manifest["settings"]["calib"]["shared"] is None
+        assert outcome(run) == outcome(alone(model("llama"), words, run)), words
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_fitted_runs_factor_each_input_once_and_lose_nothing_by_it(family, model, sweep, monkeypatch):
+    def factored(*arguments):
+        count.append(1)
+        return solve(*arguments)
+
+    def miss(run):
+        return (quantize.load(run.checkpoint)(ids).logits - exact).square().mean().item()
+
+    count, solve, ids = [], descent.solve, tiny.token_ids(32, 64)
+    exact = tiny.stock(model(family))(ids).logits
+    monkeypatch.setattr(descent, "solve", factored)
+    shared, once = sweep(model(family), [FITTED, FINER]), len(count)
+    own = sweep(model(family), [FITTED, FINER], "calib.shared=false", out="own")
+    assert 0 < 2 * once == len(count) - once
+    assert outcome(shared[0])["files"] != outcome(own[0])["files"]
+    assert miss(shared[0]) < 1.1 * miss(own[0])
+
+
+@pytest.mark.parametrize("scored", [SCORED, ()])
+def test_no_tensor_is_read_more_often_than_in_one_run(scored, model, sweep, reads):  # noqa: F811
+    source = model("granitemoe", **MANY_EXPERTS)
+    sweep(source, [GPTQ], *scored, out="one")
+    one = reads(source)
+    experts = ("recipe=nvfp4_moe", "recipe.calibrator=mse", *NO_STATE)
+    made = sweep(source, [GPTQ, ("recipe=mxfp8",), experts, NO_DATA], *scored)
+    assert all(isinstance(run, Run) for run in made)
+    copied = {name for name, entry in made[2].manifest["tensors"].items() if entry["fate"] == "copied"}
+    assert all(count - one[name] <= max(one[name], 3 * (name in copied)) for name, count in reads(source).items())
+
+
+def test_runs_without_data_read_each_expert_once_between_them(sweep, reads, tmp_path):  # noqa: F811
+    source = gguf_models.save(tmp_path / "source", "granitemoe")
+    made = sweep(source, [("recipe=gguf_q8_0",), ("recipe=mxfp8",), NO_DATA])
+    assert all(isinstance(run, Run) for run in made)
+    assert set(reads(source).values()) == {2}  # the first reading checks the values
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_a_run_that_fails_in_a_layer_spares_the_others_and_resumes_by_itself(family, model, sweep):
+    source, runs = model(family, num_hidden_layers=3), [GPTQ, ("recipe=mxfp4", "recipe.calibrator=gptq"), NO_DATA]
+    whole = list(map(outcome, sweep(source, runs, out="whole")))
+    with failing(MemoryError("of this run"), layer=1, scheme="int"):
+        failed, *others = sweep(source, runs)
+    assert str(failed) == "of this run" and list(map(outcome, others)) == whole[1:]
+    (again,) = sweep(source, runs[:1])
+    assert again.manifest["resumed_layers"] == 1 and outcome(again) == whole[0]
+
+
+def test_runs_that_stopped_at_different_layers_go_on_in_one_pass(model, sweep, source_passes):
+    source, runs = model("granitemoe", num_hidden_layers=4), [GPTQ, RANGES, (*FINER, "recipe.calibrator=gptq"), NO_DATA]
+    whole = list(map(outcome, sweep(source, runs, "calib.shared=true", out="whole")))
+    for stopped, layer in ((runs[:2], 3), (runs[2:], 1)):
+        with failing(KeyboardInterrupt, layer), pytest.raises(KeyboardInterrupt):
+            sweep(source, stopped, "calib.shared=true")
+    source_passes.clear()
+    made = sweep(source, runs, "calib.shared=true")
+    assert [run.manifest["resumed_layers"] for run in made] == [3, 3, 1, 1] and list(map(outcome, made)) == whole
+    assert source_passes == {("calibration", layer): 1 for layer in (1, 2, 3)}
+
+
+def test_all_streams_together_stay_within_the_memory_limit(model, sweep, monkeypatch):
+    def put(self, key, value, put=ActivationStore.put):
+        put(self, key, value)
+        borrowed = sum(buffer.nbytes for buffer in self._resident.values() if buffer.borrowers)
+        used.append(self._used - borrowed)
+        stores.add(id(self))
+
+    used, stores, copy = [], set(), 8 * 64 * tiny.BASE["hidden_size"] * torch.float32.itemsize
+    monkeypatch.setattr(ActivationStore, "put", put)
+    made = sweep(model("llama"), [GPTQ, (*FINER, "recipe.calibrator=gptq")], f"memory_limit={2 * copy}")
+    assert len(stores) == 1 and copy <= max(used) <= 2 * copy and all(run.metrics["spilled_bytes"] for run in made)
+
+
+def test_runs_that_do_not_fit_together_take_turns_and_say_so(model, sweep, source_passes, monkeypatch, caplog):
+    monkeypatch.setattr(grouping, "free_for_rank", lambda device: 0)
+    made = sweep(model("llama"), [GPTQ, RANGES])
+    assert all(isinstance(run, Run) for run in made) and set(source_passes.values()) == {2}
+    assert "The memory has no room for more runs" in caplog.text
+
+
+def test_each_log_has_its_own_run_and_the_pass(model, sweep):
+    logs = [(run.checkpoint.parent / "quantize.log").read_text() for run in sweep(model("llama"), [NO_DATA, RANGES])]
+    assert all(
+        "One pass over the layers makes fp8, fp8_dynamic." in log and log.count("Finishing") == 1 for log in logs
+    )
