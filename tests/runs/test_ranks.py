@@ -19,6 +19,7 @@ from tests.formats import gguf_models
 COMMON = (*SMALL, "calib.samples=16", "calib.seq_len=64", "recipe.serve=[]")
 STATE_SHARD = 4000  # bytes, so that a tiny model's state has many
 ONLY_SCORES = ("eval=quick", "eval.fixtures=false", "eval.losses=false")
+SWEPT = (*(word for word in COMMON if word != "eval=none"), *ONLY_SCORES, "eval.samples=2", "eval.seq_len=16")
 EXACT = {
     "mse": ("nvfp4_moe", "granitemoe", *NO_STATE, "recipe.kv_cache=fp8"),
     "max": ("nvfp4", "qwen3_5_moe_text", *NO_STATE, "memory_limit=0"),
@@ -62,6 +63,8 @@ def ranks(arguments, tmp_path_factory):
     """Their folder, and each one's exit status and stderr."""
     folder, (recipe, source, *rest) = tmp_path_factory.mktemp("ranks"), arguments("mse")
     runs = [["refused", arguments("mse")], *([name, arguments(name)] for name in EXACT | CLOSE)]
+    runs += [["sweep", ["-m", "recipe=int4_gptq,mxfp4,mxfp8", f"model={source}", *SWEPT, "recipe.calibrator=gptq"]]]
+    runs += [["in_no_sweep", ["int4_gptq", source, *SWEPT, "calib.shared=true"]]]
     last = [f"recipe={recipe}", f"model={source}", *rest, f"out={folder / 'killed'}"]
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -202,6 +205,16 @@ def test_one_ranks_error_is_raised_on_both(ranks):
         {"refused": "Rank 1 failed: this rank alone sees a fault"},
         {"refused": "this rank alone sees a fault"},
     ]
+
+
+def test_ranks_make_a_sweep_in_one_pass_and_one_ranks_failure_ends_only_its_run(ranks):
+    made = {manifest(path.parent)["recipe_name"]: path.parent for path in ranks[0].glob("sweep/*/checkpoint")}
+    assert counts(ranks, "sweep", "status") == [2, 2] and made.keys() == {"int4_gptq", "mxfp8"}
+    assert "Rank 1 failed: this rank alone sees a fault" in next(ranks[0].glob("sweep/*mxfp4*/*.log")).read_text()
+    assert manifest(made["int4_gptq"])["files"] == manifest(ranks[0] / "in_no_sweep")["files"]
+    assert written(made["int4_gptq"]) == written(ranks[0] / "in_no_sweep")
+    for swept, one in zip(*(counts(ranks, name, "source read") for name in ("sweep", "in_no_sweep")), strict=True):
+        assert 0 < swept <= one
 
 
 def test_a_dead_rank_ends_the_job_and_one_process_resumes_it(ranks, alone):

@@ -136,7 +136,7 @@ def test_fitted_runs_factor_each_input_once_and_lose_nothing_by_it(family, model
     monkeypatch.setattr(descent, "solve", factored)
     shared, once = sweep(model(family), [FITTED, FINER]), len(count)
     own = sweep(model(family), [FITTED, FINER], "calib.shared=false", out="own")
-    assert 0 < 2 * once == len(count) - once
+    assert 0 < 2 * once <= len(count) - once  # an expert may have enough tokens only in a quantized stream
     assert outcome(shared[0])["files"] != outcome(own[0])["files"]
     assert miss(shared[0]) < 1.1 * miss(own[0])
 

@@ -36,6 +36,13 @@ def failing(action):
     return weight
 
 
+def refusing_mxfp4(self, matrix, choice, quantized):
+    """Fail one run of a sweep in an expert, which the other rank knows nothing of."""
+    if (RANK, matrix.layer, choice.scheme.name) == (1, 2, "mxfp4") and matrix.expert:
+        refuse()
+    store(self, matrix, choice, quantized)
+
+
 def refuse():
     raise quantize.QuantizeError("this rank alone sees a fault")
 
@@ -79,7 +86,11 @@ if __name__ == "__main__":
     for name, arguments in runs:
         StagingWriter.weight = failing(refuse) if name == "refused" else store
         try:
-            quantize.run(arguments[0], arguments[1], out=folder / name, overrides=arguments[2:])
+            if name == "sweep":
+                StagingWriter.weight = refusing_mxfp4
+                COUNTS["status"] = main([*arguments, f"out={folder / name}"])
+            else:
+                quantize.run(arguments[0], arguments[1], out=folder / name, overrides=arguments[2:])
         except quantize.QuantizeError as error:
             errors[name] = str(error)
         counts[name] = dict(COUNTS)
