@@ -13,8 +13,6 @@ from quantize.jsonfile import Json
 _BASE = "model."
 _IN_DECODER = ("layers.", "embed_tokens.", "norm.")
 _AROUND_DECODER = re.compile(
-    
-)
     r"^(model\.(?:language|text)_model\.|language_model\.model\.)|^language_model\.(?=lm_head)"
 )
 _OUTSIDE_BASE = (_BASE, "lm_head.", "mtp.")
