@@ -46,7 +46,7 @@ def with_sharing(jobs: Mapping[int, Job]) -> dict[int, Job]:
     for number, job in jobs.items():
         if job.plan.needs_data and job.settings.calib.shared is None:
             alike[_digest(job.settings, _OF_DATA)].append(number)
-    sharing = {}
+    sharing: dict[int, Job] = {}
     for numbers in alike.values():
         traces = {_traces(jobs[number]) for number in numbers}
         if len(traces) > 1 or Counter(_follows_source(jobs[number]) for number in numbers)[True] > 1:
