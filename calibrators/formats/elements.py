@@ -22,6 +22,11 @@ class Element(ABC):
     bits: int
 
     @property
+    def vector(self) -> int:
+        """Return how many neighbouring weights are rounded as one."""
+        return 1
+
+    @property
     @abstractmethod
     def grid(self) -> Grid: ...
 
@@ -114,6 +119,35 @@ class Unsigned(Element):
 
     def round(self, x: Tensor) -> Tensor:
         return torch.where(x > 0, x, 0.0).clamp_(max=(1 << self.bits) - 1).round_()
+
+
+@dataclass(frozen=True)
+class FromMinusOne(Integer):
+    """llama.cpp's Q2_0 grid: -1, 0, 1 and 2."""
+
+    bits: int = 2
+
+    grid = 8, 256.0, -1.0, 2.0
+
+
+@dataclass(frozen=True)
+class Odd(Element):
+    """Odd multiples of a unit, from 1 up. A tie goes to the even level."""
+
+    unit: float = 1.0
+
+    @property
+    def grid(self) -> Grid:
+        return -1, 0.0, self.unit, self.unit * ((2 << self.bits) - 1)  # no kernel rounds to it
+
+    def round(self, x: Tensor) -> Tensor:
+        return self.values(self.levels(x))
+
+    def levels(self, x: Tensor) -> Tensor:
+        return Unsigned(self.bits).levels((x / self.unit - 1) / 2)
+
+    def values(self, levels: Tensor) -> Tensor:
+        return levels.float().mul_(2 * self.unit).add_(self.unit)
 
 
 @dataclass(frozen=True)

@@ -55,12 +55,16 @@ class Search(ABC):
     def pack(self, weight: Tensor, scales: Tensor) -> Tensors:
         """Round `weight` to the nearest codes under scales `[out, blocks, ...]`."""
 
+    def pack_rounded(self, weight: Tensor, scales: Tensor) -> Tensors:
+        """Do `pack` for weights that have been rounded under these scales already."""
+        return self.pack(weight, scales)
+
     def shifted(self, pick: Callable[[Tensor], Tensor]) -> "Search":
         """Return the search with each row's scale as `pick` chooses it among equally good steps `[candidates, out]`."""
         return self
 
     def nearest(self, tiles: Tensor, scales: Tensor) -> Tensor:
-        """Return what `pack` and decoding would make of float32 `[..., size]`, under one scale for each block."""
+        """Return what `pack` and decoding would make of float32 `[rows, blocks, size]`, under each block's scale."""
         steps, offsets = self.grids(scales)
         if has_kernels(tiles):
             return kernels.search.nearest(tiles, steps, offsets, self.element.grid)
@@ -92,8 +96,9 @@ def joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def slabs(weight: Tensor) -> list[slice]:
-    count = max(1, (_SLAB if weight.is_cpu else _GPU_SLAB) // weight.shape[1])
+def slabs(weight: Tensor, shrink: int = 1) -> list[slice]:
+    """Return runs of rows. Work that needs more memory for each weight asks for `shrink` times fewer."""
+    count = max(1, (_SLAB if weight.is_cpu else _GPU_SLAB) // (shrink * weight.shape[1]))
     return [slice(first, first + count) for first in range(0, len(weight), count)]
 
 

@@ -8,9 +8,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from calibrators.kernels import affine, gptq, nvfp4, product, search, sinq, tiled, trials
+    from calibrators.kernels import affine, codebook, gptq, nvfp4, product, search, sinq, tiled, trials
 
-__all__ = ["affine", "gptq", "nvfp4", "product", "search", "sinq", "tiled", "trials"]
+__all__ = ["affine", "codebook", "gptq", "nvfp4", "product", "search", "sinq", "tiled", "trials"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -85,6 +85,7 @@ _operator(operator.mul, "fmul", "mul")
 _operator(operator.truediv, "fdiv", None)
 _operator(operator.and_, None, "and_")
 _operator(operator.or_, None, "or_")
+_operator(operator.xor, None, "xor")
 _operator(operator.lshift, None, "shl")
 _operator(operator.rshift, None, "lshr")  # shifts in zeros
 _operator(operator.lt, "fcmp_ordered", "icmp_signed", "<")
@@ -113,6 +114,13 @@ def _largest_lane(builder: Any, x: Any) -> Any:
     return builder.call(reduce, [x])
 
 
+def _square_roots(builder: Any, x: Any) -> Any:
+    root = cgutils.get_or_insert_function(
+        builder.module, ir.FunctionType(_FLOATS_IR, [_FLOATS_IR]), f"llvm.sqrt.v{LANES}f32"
+    )
+    return builder.call(root, [x])
+
+
 def _sum_of_lanes(builder: Any, x: Any) -> Any:
     """Add the lanes up by halving, as `ordered_sum` does."""
     while (half := x.type.count // 2) > 0:
@@ -125,6 +133,8 @@ ints = _unary(_INTS, _INTS, lambda builder, x: x)
 bits_of = _unary(_INTS, _FLOATS, lambda builder, x: builder.bitcast(x, _INTS_IR))
 from_bits = _unary(_FLOATS, _INTS, lambda builder, x: builder.bitcast(x, _FLOATS_IR))
 to_floats = _unary(_FLOATS, _INTS, lambda builder, x: builder.sitofp(x, _FLOATS_IR))
+to_ints = _unary(_INTS, _FLOATS, lambda builder, x: builder.fptosi(x, _INTS_IR))  # toward zero
+square_roots = _unary(_FLOATS, _FLOATS, _square_roots)
 largest_lane = _unary(types.int32, _INTS, _largest_lane)
 sum_of_lanes = _unary(types.float32, _FLOATS, _sum_of_lanes)
 any_lane = _unary(
@@ -260,6 +270,22 @@ def load_codes(builder: Any, address: Any, bits: Any) -> Any:
 def float_at(builder: Any, address: Any) -> Any:
     """Load the single float32 at `address`."""
     return builder.load(_pointer(builder, address, ir.FloatType()), align=1)
+
+
+@primitive(types.int32, types.int64)
+def int_at(builder: Any, address: Any) -> Any:
+    """Load the single int32 at `address`."""
+    return builder.load(_pointer(builder, address, _I32), align=1)
+
+
+@primitive(_FLOATS, _FLOATS, _INTS)
+def look_up(builder: Any, table: Any, places: Any) -> Any:
+    """Return the lanes of `table` that the low four bits of `places` name. AVX-512 does that in one instruction."""
+    result, places = ir.Constant(_FLOATS_IR, ir.Undefined), builder.and_(places, ir.Constant(_INTS_IR, [15] * LANES))
+    for lane in map(_I32, range(LANES)):
+        found = builder.extract_element(table, builder.extract_element(places, lane))
+        result = builder.insert_element(result, found, lane)
+    return result
 
 
 @intrinsic(prefer_literal=True)

@@ -17,7 +17,7 @@ from calibrators.formats import Scheme
 from calibrators.formats.scheme import Quantized
 from calibrators.formats.search import Search, Tensors
 from calibrators.solvers.cholesky import Cholesky
-from calibrators.solvers.feedback import improve_panel, panel_width
+from calibrators.solvers.feedback import Grouping, improve_panel
 from calibrators.solvers.gptq import CORRECTION, Gptq, Solver, shared, solve
 from calibrators.solvers.moments import Guided, Moments, diagonal_blocks, row_sample, sampled_rows
 
@@ -38,9 +38,10 @@ class Factors:
     tokens: float
 
     @staticmethod
-    def of(inputs: Moments, size: int, width: int, damping: float) -> "Factors":
-        solver = solve(inputs, size, width, damping, _OWN_DAMPING)
-        return Factors(solver, inputs.damped(solver.order, solver.scale, damping, _OWN_DAMPING), size, inputs.tokens)
+    def of(inputs: Moments, grouping: Grouping, damping: float) -> "Factors":
+        solver = solve(inputs, grouping, damping, _OWN_DAMPING)
+        hessian = inputs.damped(solver.order, solver.scale, damping, _OWN_DAMPING)
+        return Factors(solver, hessian, grouping.block, inputs.tokens)
 
     @cached_property
     def blocks(self) -> tuple[Tensor, Tensor]:
@@ -80,7 +81,7 @@ class Descent(Gptq):
         energy = inputs.importance if scheme.weights.needs_search else None
         of_a_row = scheme.weights.search(weight[:1], amax, energy)
         damping = self.damping * (_FLATTER if scheme.inputs else 1)
-        factors = shared(Factors.of, inputs, of_a_row.size, panel_width(of_a_row, weight), damping)
+        factors = shared(Factors.of, inputs, Grouping.of(of_a_row, weight), damping)
         solver = factors.solver
         target, sensitivity = solver.columns(weight.float()), None
         if isinstance(inputs, Guided):

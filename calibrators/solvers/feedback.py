@@ -5,12 +5,14 @@ whole panel in one call, whatever the format.
 """
 
 from functools import partial, reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from calibrators import kernels
 from calibrators.formats.elements import Element
+from calibrators.formats.ggml.codebook_search import CodebookSearch
 from calibrators.formats.search import Search, select
 from calibrators.formats.trials import stored_steps_by_torch
 from calibrators.kernels import gpu
@@ -20,9 +22,17 @@ from calibrators.numerics import has_kernels
 _PANEL, _PANEL_IN_ONE_LAUNCH = 128, 512
 
 
-def panel_width(search: Search, columns: Tensor) -> int:
-    width = _PANEL if columns.is_cpu else _PANEL_IN_ONE_LAUNCH
-    return max(width // search.size, 1) * search.size
+class Grouping(NamedTuple):
+    """How many columns are rounded as one, share a scale, and make a panel."""
+
+    vector: int
+    block: int
+    panel: int
+
+    @staticmethod
+    def of(search: Search, columns: Tensor) -> "Grouping":
+        width = _PANEL if columns.is_cpu else _PANEL_IN_ONE_LAUNCH
+        return Grouping(search.element.vector, search.size, max(width // search.size, 1) * search.size)
 
 
 def round_panel(panel: Tensor, factor: Tensor, search: Search, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -73,6 +83,8 @@ def _round_panel(
     """
     rule, codes, size = search.rule, search.element.grid, search.size
     units = search.units_at((slice(None), blocks), (panel.shape[1], len(blocks))).mT
+    if isinstance(search, CodebookSearch):
+        return search.round_panel(panel, factor, units[0], old)
     if has_kernels(panel):
         return kernels.gptq.round_panel(panel, factor, units, old, rule, codes, size)
     settings = {"rule": rule, "codes": codes, "size": size, "again": old is not None}

@@ -21,7 +21,7 @@ from calibrators.formats.scheme import Quantized
 from calibrators.formats.search import Search, Tensors
 from calibrators.solvers.calibrator import Calibrator
 from calibrators.solvers.cholesky import Cholesky
-from calibrators.solvers.feedback import panel_width, round_block, round_panel
+from calibrators.solvers.feedback import Grouping, round_block, round_panel
 from calibrators.solvers.imatrix import Hessian
 from calibrators.solvers.moments import Moments
 
@@ -84,7 +84,8 @@ class Solver:
 
     def pack(self, columns: Tensor, scales: Tensor, search: Search) -> Tensors:
         stored = scales.view(torch.uint8).index_select(0, self.places(search.size).argsort()).view(scales.dtype)
-        return search.pack(columns.index_select(0, self.order.argsort()).T, stored.transpose(0, 1).contiguous())
+        weight = columns.index_select(0, self.order.argsort()).T
+        return search.pack_rounded(weight, stored.transpose(0, 1).contiguous())
 
 
 def shared(compute: Callable[..., T], source: Any, *settings: Hashable) -> T:
@@ -135,7 +136,7 @@ class Gptq(Hessian):
     def encode(self, weight: Tensor, scheme: Scheme, amax: float, inputs: Moments | None) -> Quantized:
         assert inputs is not None
         search = scheme.weights.search(weight, amax, inputs.importance if scheme.weights.needs_search else None)
-        solver, values = shared(solve, inputs, search.size, panel_width(search, weight), self.damping), weight.float()
+        solver, values = shared(solve, inputs, Grouping.of(search, weight), self.damping), weight.float()
         lead, columns = solver.lead(inputs.pull(values) if self.follows_source else None), solver.columns(values)
         del values
         search = solver.shift(columns, search, lead) if self.shifts_rows else search
@@ -144,13 +145,11 @@ class Gptq(Hessian):
         return Quantized(scheme, weight.shape, **solver.pack(columns, scales, search))
 
 
-def solve(inputs: Moments, size: int, width: int, damping: float, own_damping: float = 0.0) -> Solver:
-    """Factor the Hessian for blocks of `size` columns, in panels of `width`.
-
-    `damping` is relative to its mean diagonal, and `own_damping` to each column's entry.
-    """
-    energy = inputs.second.diagonal()
-    within = energy.view(-1, size).argsort(dim=-1, descending=True, stable=True)
+def solve(inputs: Moments, grouping: Grouping, damping: float, own_damping: float = 0.0) -> Solver:
+    """Factor the Hessian. `damping` is relative to its mean diagonal, and `own_damping` to each column's entry."""
+    energy, (vector, size, width) = inputs.second.diagonal(), grouping
+    vectors = energy.view(-1, size // vector, vector).amax(-1).argsort(dim=-1, descending=True, stable=True)
+    within = (vector * vectors[..., None] + torch.arange(vector, device=energy.device)).flatten(1)
     blocks = energy.view(-1, size).amax(-1).argsort(descending=True, stable=True)
     order = (within[blocks] + size * blocks[:, None]).flatten()
     scale = energy.double().mean().item() or 1.0

@@ -51,9 +51,8 @@ class Hessian(Imatrix):
         chosen = []
         for rows, _ in scheme.weights.slabs(weight):
             by_row = weight[rows].float().unflatten(1, (-1, size))
-            tiles = by_row.transpose(0, 1).contiguous()  # [blocks, rows, size]
-            candidates = search.candidates(by_row, (rows, slice(None))).transpose(1, 2).contiguous()
-            misses = (search.nearest(tiles, scales).sub_(tiles) for scales in candidates)
-            losses = torch.stack([(miss @ blocks).mul_(miss).sum(-1) for miss in misses])
-            chosen.append(select(candidates, losses.nan_to_num_(torch.inf, torch.inf).min(0).indices).transpose(0, 1))
+            candidates = search.candidates(by_row, (rows, slice(None)))
+            misses = (search.nearest(by_row, scales).sub_(by_row).transpose(0, 1) for scales in candidates)
+            losses = torch.stack([(miss @ blocks).mul_(miss).sum(-1).T for miss in misses])
+            chosen.append(select(candidates, losses.nan_to_num_(torch.inf, torch.inf).min(0).indices))
         return Quantized(scheme, weight.shape, **search.pack(weight, torch.cat(chosen).contiguous()))

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from calibrators.formats.elements import Element
+from calibrators.formats.ggml.codebook import Codebook
+from calibrators.formats.ggml.codebook_search import CodebookSearch
 from calibrators.formats.ggml.fields import Values
 from calibrators.formats.ggml.search import LARGEST_HALF, BlockTypeSearch
 from calibrators.formats.ggml.types import TYPES, BlockType
-from calibrators.formats.search import Tensors, slabs
+from calibrators.formats.search import Search, Tensors, slabs
 from calibrators.formats.weights import Slot, WeightFormat
 
 
@@ -44,9 +46,13 @@ class Ggml(WeightFormat):
     def peak_scales(self, peaks: Tensor, tensor_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
         raise ValueError(f"{self.label} keeps its scales inside its blocks; `search` picks them")
 
-    def search(self, weight: Tensor, amax: float, energy: Tensor | None = None) -> BlockTypeSearch:
+    def search(self, weight: Tensor, amax: float, energy: Tensor | None = None) -> Search:
         _check_range(amax)
-        return BlockTypeSearch.of(self.kind, weight, energy)
+        return self._search.of(self.kind, weight, energy)
+
+    @property
+    def _search(self) -> type[BlockTypeSearch | CodebookSearch]:
+        return CodebookSearch if isinstance(self.element, Codebook) else BlockTypeSearch
 
     def plain(self, weight: Tensor, amax: float) -> Tensors:
         _check_range(amax)
@@ -54,7 +60,7 @@ class Ggml(WeightFormat):
         return self._plain(weight if order is None else weight[:, order])
 
     def _plain(self, weight: Tensor) -> Tensors:
-        search = BlockTypeSearch.of(self.kind, weight, None, searches=False)
+        search = self._search.of(self.kind, weight, None, searches=False)
         return search.pack(weight, search.plain(weight))
 
     def decode(self, stored: Tensors, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -70,7 +76,9 @@ class Ggml(WeightFormat):
         for field, part in zip(kind.fields, parts, strict=True):
             field.read(part, values)
         steps = values["d"].float() * (kind.sub_scales.values(values["s"]) if kind.sub_scales else 1)
-        weights = kind.element.values(values["q"]).unflatten(1, (-1, kind.run)).mul_(steps[..., None])
+        element = kind.element
+        weights = element.vectors(values) if isinstance(element, Codebook) else element.values(values["q"])
+        weights = weights.unflatten(1, (-1, kind.run)).mul_(steps[..., None])
         if kind.has_offsets:
             weights += (values["m"].float() * (-values["o"].float() if kind.sub_scales else 1))[..., None]
         return weights

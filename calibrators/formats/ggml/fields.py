@@ -1,10 +1,13 @@
 """The fields of llama.cpp's blocks. Each writes `[blocks, bytes]` from a block's values, and reads them back.
 
 The values are, by key: codes `q`, sub-block scales `s` and offsets `o`, all as unsigned bytes, and float16 `d` and `m`.
+In a codebook type `q` holds entries, and `n` says what is negative: eight weights to a value, or IQ1's shift.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import accumulate
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -63,6 +66,86 @@ class Bits:
         part = deinterleave(stored, self.bits, self.run)
         part = part << self.shift if self.shift else part
         into[self.key] = into[self.key] | part if self.key in into else part
+
+
+class Part(NamedTuple):
+    """`repeats` values in a row, each with `bits` bits from bit `shift` up."""
+
+    key: str
+    repeats: int
+    bits: int
+    shift: int = 0
+
+
+@dataclass(frozen=True)
+class Words:
+    """This field is a run of little-endian words, each of which holds its `parts` from the lowest bit up."""
+
+    nbytes: int
+    parts: tuple[Part, ...]
+
+    @property
+    def _bits(self) -> int:
+        return sum(part.repeats * part.bits for part in self.parts)
+
+    def _places(self, device: torch.device) -> Iterator[tuple[Part, Tensor]]:
+        ends = accumulate(part.repeats * part.bits for part in self.parts)
+        for part, end in zip(self.parts, ends, strict=True):
+            yield part, torch.arange(end - part.repeats * part.bits, end, part.bits, dtype=torch.int32, device=device)
+
+    def write(self, values: Values) -> Tensor:
+        pieces = (
+            ((values[key].int() >> shift) & (1 << bits) - 1).unflatten(-1, (-1, repeats)) << places
+            for (key, repeats, bits, shift), places in self._places(values["q"].device)
+        )
+        words = torch.cat(list(pieces), -1).sum(-1, keepdim=True, dtype=torch.int32)
+        stored = words.view(torch.uint8)[..., : -(-self._bits // 8)].flatten(-2)
+        return stored if self._bits >= 8 else interleave(stored, self._bits, 1)
+
+    def read(self, stored: Tensor, into: Values) -> None:
+        stored = stored if self._bits >= 8 else deinterleave(stored, self._bits, 1)
+        by_word = stored.unflatten(-1, (-1, -(-self._bits // 8)))
+        words = torch.nn.functional.pad(by_word, (0, 4 - by_word.shape[-1])).contiguous().view(torch.int32)
+        for (key, _, bits, shift), places in self._places(stored.device):
+            piece = ((words >> places) & (1 << bits) - 1).flatten(-2) << shift
+            into[key] = into[key] | piece if key in into else piece
+
+
+@dataclass(frozen=True)
+class Alternating:
+    """This field takes `run` bytes from each of two fields in turn."""
+
+    fields: tuple[Field, Field]
+    run: int
+
+    @property
+    def nbytes(self) -> int:
+        return sum(field.nbytes for field in self.fields)
+
+    def write(self, values: Values) -> Tensor:
+        return torch.cat([field.write(values).unflatten(-1, (-1, self.run)) for field in self.fields], -1).flatten(-2)
+
+    def read(self, stored: Tensor, into: Values) -> None:
+        for field, runs in zip(self.fields, stored.unflatten(-1, (-1, 2, self.run)).unbind(-2), strict=True):
+            field.read(runs.flatten(-2), into)
+
+
+@dataclass(frozen=True)
+class ScatteredHalf:
+    """This field is `words`, whose part `d` takes the float16 four bits at a time."""
+
+    words: Words
+
+    @property
+    def nbytes(self) -> int:
+        return self.words.nbytes
+
+    def write(self, values: Values) -> Tensor:
+        return self.words.write(values | {"d": deinterleave(Half("d").write(values), 4, 1)})
+
+    def read(self, stored: Tensor, into: Values) -> None:
+        self.words.read(stored, into)
+        Half("d").read(interleave(into["d"].byte(), 4, 1), into)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The steps and offsets that a block type can store. A "scale" is a step, or with offsets the pair on a last axis."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
@@ -7,7 +8,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from calibrators.formats.elements import Nonlinear
+from calibrators.formats.elements import FromMinusOne, Nonlinear
 from calibrators.formats.ggml.fields import Values
 from calibrators.formats.ggml.types import BlockType
 from calibrators.formats.search import Search, Tensors, Where, best, joined, select, slabs
@@ -19,6 +20,7 @@ _LEAST_HALF, LARGEST_HALF = 2.0**-24, 65504.0
 # Where a block's peak is put, in steps past the end of the grid. The first is where `max` puts it.
 _REACHES = (0.0, -0.9, -0.6, -0.3, 0.25, 0.5, 0.8, 1.15, 1.6)
 _FINE_REACHES = (0.0, -2.4, -1.9, -1.4, -1.0, -0.6, -0.3, 0.3, 0.6)  # a fine grid gains by luck, and not by clipping
+_COARSE_REACHES = (0.0, 0.35, 0.7, 1.1, 1.5, 2.0)
 _IQ4_STEP = 14.0
 _TRIMS = (0.0, 0.3, 0.65)  # what is cut off each end of a range, in steps
 _STRESS = 3.0  # how much more a weight at the end of the grid counts than one at zero
@@ -40,8 +42,8 @@ class BlockTypeSearch(Search):
         _, _, lowest, highest = kind.sub_scales.grid
         by_block = kind.size // kind.run
         largest = _signed_peaks(steps.unflatten(1, (-1, by_block)))
-        d = _half(divide(largest, lowest or highest))
-        m = _half(divide(offsets.unflatten(1, (-1, by_block)).amin(-1).clamp_(max=0), -highest)).abs_()
+        d = to_half(divide(largest, lowest or highest))
+        m = to_half(divide(offsets.unflatten(1, (-1, by_block)).amin(-1).clamp_(max=0), -highest)).abs_()
         units = torch.stack((d, -m, torch.ones_like(d))).repeat_interleave(by_block, 2)
         return replace(free, units=units, fitted=fitted)
 
@@ -112,7 +114,7 @@ class BlockTypeSearch(Search):
     ) -> Tensor:
         """Return the nearest scales that can be stored, moved by the given numbers of sub-block scale steps."""
         if (grid := self.kind.sub_scales) is None:
-            return torch.stack((_half(steps), _half(offsets)), -1) if self.kind.has_offsets else _half(steps)
+            return torch.stack((to_half(steps), to_half(offsets)), -1) if self.kind.has_offsets else to_half(steps)
         d, minus_m, _ = self.units_at(where, steps.shape)
         s = grid.round(steps / d + step_moves)
         rounded = torch.where(s == 0, 1.0, s) * d
@@ -136,6 +138,8 @@ def _ends(kind: BlockType) -> tuple[float, ...]:
     _, _, lowest, highest = kind.element.grid
     if isinstance(kind.element, Nonlinear):
         return tuple(end + reach * _IQ4_STEP * end / abs(end) for end in (lowest, highest) for reach in _REACHES)
+    if isinstance(kind.element, FromMinusOne):
+        return tuple(end + math.copysign(reach, end) for end in (highest, lowest) for reach in _COARSE_REACHES)
     if kind.element.bits == 8:
         return tuple(highest + 2 * reach for reach in _FINE_REACHES if reach <= 0)
     return tuple(lowest - reach for reach in (_REACHES if kind.element.bits < 5 else _FINE_REACHES))
@@ -154,5 +158,6 @@ def _nonzero(x: Tensor) -> Tensor:
     return x.abs().clamp_(min=_LEAST_HALF).copysign_(x)
 
 
-def _half(x: Tensor) -> Tensor:
+def to_half(x: Tensor) -> Tensor:
+    """Round to a finite float16 value other than zero."""
     return _nonzero(x).clamp_(-LARGEST_HALF, LARGEST_HALF).half().float()
