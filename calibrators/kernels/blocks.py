@@ -1,6 +1,7 @@
 """What the kernels of error feedback do with one block of columns, for 16 rows of the weight, one to a lane.
 
-A *block* is (its size, the address of its values, that of its part of the transposed factor, the bytes in a row of that).
+A *block* is (its size, the address of its values, that of its part of the transposed factor, the bytes in a row of
+that).
 """
 
 from typing import Any

@@ -129,7 +129,9 @@ def _weighted_squares(e: Any, costs: int) -> Floats:
 def _loss(length: int, is_mixed: bool, metric: Any, wanted: int, signs: int, levels: Floats, word: Ints) -> Floats:
     (mixing, costs), low = metric, _misses(wanted, 0, levels, word)
     if length == 4:
-        return _squares(_triangle(_with_signs(low, signs, 0), mixing, 16)) if is_mixed else _weighted_squares(low, costs)
+        return (
+            _squares(_triangle(_with_signs(low, signs, 0), mixing, 16)) if is_mixed else _weighted_squares(low, costs)
+        )
     high = _misses(wanted, 4, levels, word >> 16)
     if not is_mixed:
         return _weighted_squares(low, costs) + _weighted_squares(high, costs + 16)

@@ -61,7 +61,7 @@ SHIFT = 0.125
 
 
 class Book(NamedTuple):
-    """A codebook, as its search reads it. A *cell* is a vector of levels, counted with the first as the lowest digit."""
+    """A codebook, as its search reads it. A *cell* is a vector of levels, numbered with the first as its last digit."""
 
     signs: Signs
     levels: Tensor  # the values that a coordinate can have, rising

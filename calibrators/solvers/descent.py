@@ -22,7 +22,7 @@ from calibrators.solvers.gptq import CORRECTION, Gptq, Solver, shared, solve
 from calibrators.solvers.moments import Guided, Moments, diagonal_blocks, row_sample, sampled_rows
 
 _OWN_DAMPING = 0.1  # shrinks second moments toward their diagonal
-_FLATTER = 3.0  # rounded inputs, and above all smoothed ones, want this many times the damping
+_FLATTER = 3.0  # rounded or smoothed inputs, and the large errors of codebooks, want this many times the damping
 _RIDGE = 3.0  # of the second regression, which sees only the strongest directions of the input
 _TRUST = 0.8  # held-out tokens are of the same kind of text, so they overrate a correction
 _ROW_GROUPS = 8
@@ -80,7 +80,7 @@ class Descent(Gptq):
         assert inputs is not None
         energy = inputs.importance if scheme.weights.needs_search else None
         of_a_row = scheme.weights.search(weight[:1], amax, energy)
-        damping = self.damping * (_FLATTER if scheme.inputs else 1)
+        damping = self.damping * (_FLATTER if scheme.inputs or of_a_row.element.vector > 1 else 1)
         factors = shared(Factors.of, inputs, Grouping.of(of_a_row, weight), damping)
         solver = factors.solver
         target, sensitivity = solver.columns(weight.float()), None

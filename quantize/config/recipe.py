@@ -39,6 +39,7 @@ Part = Literal["text", "vision", "mtp"]
 Engine = Literal["vllm", "sglang", "tensorrt_llm"]
 
 _LOWEST_FLOAT16_EXPONENT = -14
+_MIX = re.compile(r"i?q\d(_[a-z0-9]{1,3}){1,2}", re.IGNORECASE)
 _RANGE = re.compile(r"\s*(-?\d+)\s*(?:\.\.\s*(-?\d+)\s*)?")
 
 
@@ -57,6 +58,14 @@ def _listed(value: Any) -> Any:
 def _layer(entry: int | str) -> int | str:
     layer_bounds(entry)
     return entry
+
+
+def _mix(value: Any) -> bool | str:
+    if isinstance(value, str) and _MIX.fullmatch(value):
+        return value.lower()
+    if value not in (True, False):
+        raise ValueError(f"give true, false or the name of one of llama.cpp's mixes, such as q4_k_s; got {value!r}")
+    return bool(value)
 
 
 def _one_of(kind: str, choices: Callable[[], list[str]]) -> AfterValidator:
@@ -97,7 +106,8 @@ class Rule(Schema):
     bits: int | None = None
     group_size: int | None = None
     symmetric: StrictBool | None = None
-    mix: bool = False  # some tensors get larger types, as in llama.cpp's mix that is named after the scheme
+    # Some tensors get other types, as in llama.cpp's mix of this name. True: in the scheme's usual mix.
+    mix: Annotated[StrictBool | str, BeforeValidator(_mix)] = False
     calibrator: Chain | None = None
     scale_encoding: Literal["csf_32x2_v1"] | None = None
     required: bool = False

@@ -22,6 +22,7 @@ from quantize.source.weights import Weights
 
 MEASURED = Path(__file__).with_name("measured.json")  # written by benchmarks/recipes.py
 ANCHOR = "nvfp4_w4a16"  # measured on every model, so that their figures can be put in one order
+_KL_A_BIT = 4.0  # each bit less doubles the rounding errors
 _NO_SMALLER = 0.97  # a size within this of another's is no gain
 _LARGER_GROUPS = (64, 128)  # the largest that vLLM's Marlin kernel takes
 
@@ -122,12 +123,18 @@ def budget_rank(pace: Pace, others: Iterable[Standing]) -> float:
 
 @cache
 def measured() -> Mapping[str, Json]:
-    """Return each recipe's KL, the model that it was measured on and its `rank` among all, least damage first."""
+    """Return each recipe's KL, the model that it was measured on and its `rank` among all, least damage first.
+
+    A GGUF mix whose KL is None has had only its size measured. It is ranked by that, from the mix nearest in size.
+    """
     models = read_json(MEASURED)["models"]
     rows: dict[str, Json] = {}
     for model, recipes in models.items():
+        mixes = [row for name, row in recipes.items() if name.startswith(("gguf_q", "gguf_iq")) and row["kl"]]
         for name, row in recipes.items():
-            rows.setdefault(name, row | {"model": model, "rank": row["kl"] / recipes[ANCHOR]["kl"]})
+            near = row if row["kl"] is not None else min(mixes, key=lambda mix: abs(mix["bits"] - row["bits"]))
+            damage = near["kl"] * _KL_A_BIT ** (near["bits"] - row["bits"])
+            rows.setdefault(name, row | {"model": model, "rank": damage / recipes[ANCHOR]["kl"]})
     return dict(sorted(rows.items(), key=lambda item: item[1]["rank"]))
 
 

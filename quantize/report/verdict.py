@@ -110,7 +110,7 @@ def scale_rows(kl: float, recipe: str | None = None) -> list[tuple[str, str, str
     rows = [
         (known[name]["kl"], KNOWN_FORMATS.get(name, label), PurePath(known[name]["model"]).name)
         for name, label in names.items()
-        if name in known
+        if name in known and known[name]["kl"] is not None
     ]
     return [(label, model, facts.nats(value)) for value, label, model in sorted([*rows, (kl, OURS, "")])]
 

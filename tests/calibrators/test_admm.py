@@ -34,7 +34,9 @@ def test_it_beats_descent_on_other_tokens(scheme):
 @pytest.mark.parametrize("scheme", ["nvfp4_w4a16", "q4_k", "int"])
 def test_no_row_is_left_worse_than_error_feedback_had_it(scheme, rank, monkeypatch):
     weight, seen, _ = problem(rank)
-    factors = Factors.of(Moments.of(seen), Grouping.of(get_scheme(scheme).weights.search(weight, 9.0), weight), admm.Admm.damping)
+    factors = Factors.of(
+        Moments.of(seen), Grouping.of(get_scheme(scheme).weights.search(weight, 9.0), weight), admm.Admm.damping
+    )
 
     def losses():
         miss = encode(weight, scheme=scheme, calibrator="admm", inputs=seen, steps=4).dequantize() - weight

@@ -19,7 +19,14 @@ from tests.calibrators.test_gptq import error, problem
 ALL = {name: get_scheme(name) for name in (*TYPES, "mxfp4", "f16")} | {"nvfp4": blocks.NVFP4}
 
 
+CODEBOOKS = [name for name, kind in TYPES.items() if kind.element.vector > 1]
+
+
 def their_values(name, rows):
+    if name == "q2_0":  # newer than the package. tests/engines/llama holds it to llama.cpp itself
+        d, codes = rows.unflatten(1, (-1, 18)).split([2, 16], -1)
+        levels = (codes[..., None] >> torch.arange(0, 8, 2) & 3).flatten(2)
+        return (d.contiguous().view(torch.float16).float() * (levels - 1)).flatten(1)
     return torch.from_numpy(gguf.dequantize(rows.numpy(), gguf.GGMLQuantizationType[name.upper()]))
 
 
@@ -74,7 +81,38 @@ def test_each_calibrator_beats_the_one_before(name):
     assert max(imatrix, hessian) < 0.95 * mse and gptq < 0.85 * min(imatrix, hessian)
 
 
-@pytest.mark.parametrize("name", TYPES)
+@pytest.mark.parametrize("name", CODEBOOKS)
+@pytest.mark.parametrize("calibrator", ["mse", "gptq", "admm", "descent"])
+def test_a_codebooks_kernel_does_what_its_batched_products_do(name, calibrator):
+    """Their sums run in different orders, so a near tie may go either way, and the rest of that row with it."""
+    weight, seen, unseen = problem(rows=19, width=256, tokens=700)
+    options = {"scheme": name, "calibrator": calibrator, "inputs": seen} | (
+        {"steps": 3} if calibrator == "admm" else {}
+    )
+    ours = encode(weight, **options)
+    with references_only():
+        reference = encode(weight, **options)
+    assert (ours.codes == reference.codes).all(1).sum() >= 17
+    assert 0.98 < error(weight, ours, unseen) / error(weight, reference, unseen) < 1.02
+
+
+@pytest.mark.parametrize("name", CODEBOOKS)
+def test_the_near_entries_are_almost_as_good_as_the_whole_codebook(name):
+    weight, kind = matrix("normal", 16, 256, 3).float(), TYPES[name]
+    search = get_scheme(name).weights.search(weight, 9.0)
+    steps = search.least_error(weight)
+    ours = search.nearest(weight.unflatten(1, (-1, kind.run)), steps).flatten(1)
+    book, length = kind.element.on(weight.device), kind.element.length
+    sizes = steps.abs().repeat_interleave(kind.run, 1)
+    wanted, found = ((x / sizes).view(-1, 1, length) for x in (weight, ours))
+    entries = book.levels[book.entries]
+    # Every entry, with the signs or the shift that were chosen.
+    tried = entries + (found - found.round()) if name.startswith("iq1") else entries * found.sign()
+    least = (tried - wanted).square().sum(-1).amin(1).sum()
+    assert least <= (found - wanted).square().sum() * 1.0001 < 1.02 * least
+
+
+@pytest.mark.parametrize("name", [name for name in TYPES if name not in CODEBOOKS])
 @pytest.mark.parametrize("calibrator", ["mse", "imatrix", "gptq"])
 def test_the_kernels_give_the_references_bytes(name, calibrator):
     weight, inputs = matrix("heavy_tails", 19, 256, 1), matrix("heavy_tails", 50, 256, 2)

@@ -186,7 +186,8 @@ def test_every_shipped_recipe_is_measured_and_in_the_manual():
     manual = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
     assert measured().keys() == shipped(RECIPES).keys()
     for name, row in measured().items():
-        assert re.search(rf"^\| `{name}` .*\| {row['bits']:.2f} \| {row['kl']:.3f}", manual, re.MULTILINE), name
+        kl = "not measured" if row["kl"] is None else f"{row['kl']:.3f}"
+        assert re.search(rf"^\| `{name}` .*\| {row['bits']:.2f} \| {kl}", manual, re.MULTILINE), name
 
 
 def test_a_config_that_lists_no_layer_types_has_its_familys_windows(own_model):

@@ -1,7 +1,7 @@
 """Rounds to a codebook type, with or without error feedback: in batched products, or on a CPU by a kernel.
 
 A vector's signs are those of its weights. Its magnitudes then fall in a cell, and each of that cell's nearest entries
-is scored by the exact loss, which a triangular matrix gives. Each block does this under a few steps, and keeps the best.
+is scored by the exact loss, which a triangular matrix gives. A block does this under a few steps, and keeps the best.
 """
 
 from dataclasses import dataclass
@@ -39,11 +39,15 @@ class CodebookSearch(Search):
         assert isinstance(book, Codebook) and scales
         energy = weight.new_ones(weight.shape[1], dtype=torch.float32) if energy is None else energy
         emphasis = _emphasis(book, energy, kind.run)
-        starts = joined([_starts(weight[rows].float().unflatten(1, (-1, kind.run)), emphasis) for rows in slabs(weight)])
+        starts = joined(
+            [_starts(weight[rows].float().unflatten(1, (-1, kind.run)), emphasis) for rows in slabs(weight)]
+        )
         largest = starts.unflatten(1, (-1, by_block)).amax(-1)
         units = to_half(divide(largest, scales.grid[3] / _ROOM)).mul_(scales.grid[2])
         rule = Rule(PEAK, (), scales.grid)
-        return CodebookSearch(book, kind.run, rule, units.repeat_interleave(by_block, 1).expand(3, -1, -1), kind, energy)
+        return CodebookSearch(
+            book, kind.run, rule, units.repeat_interleave(by_block, 1).expand(3, -1, -1), kind, energy
+        )
 
     def plain(self, weight: Tensor) -> Tensor:
         return self._project(weight, self.energy, _NO_MOVE)[1]
@@ -148,7 +152,9 @@ def _round_panel(
         own = metric._replace(mixing=mixing, flips=metric.flips[span])
         free = panel[span].T[:, None]
         tried = _steps(_starts(free, metric.emphasis[span]), units[block, :, None], metric)
-        rounded, errors, step = (x[:, 0].movedim(0, -1) for x in _round_blocks(book, own, free, factor[span, span], tried))
+        rounded, errors, step = (
+            x[:, 0].movedim(0, -1) for x in _round_blocks(book, own, free, factor[span, span], tried)
+        )
         if old is not None:
             old_errors = torch.linalg.solve_triangular(factor[span, span].T, panel[span] - old[span], upper=False)
             is_better = errors.square().sum(0) < old_errors.square().sum(0)
@@ -162,7 +168,7 @@ def _round_panel(
 def _round_blocks(
     book: Book, metric: Metric, tiles: Tensor, factor: Tensor | None, steps: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Round `[rows, blocks, size]` under each of `[trials, rows, blocks]`. Return the best's values, errors and step."""
+    """Round `[rows, blocks, size]` under each of `[trials, rows, blocks]`. Return the best: values, errors, step."""
     length, size = book.entries.shape[1], tiles.shape[-1]
     mixing, flips = metric.mixing.view(-1, size // length, length, length), metric.flips.view(-1, size)
     values = tiles.repeat(len(steps), 1, 1, 1)

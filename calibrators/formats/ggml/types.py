@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from calibrators.formats.elements import Element, FromMinusOne, Integer, Nonlinear, Odd, Unsigned
 from calibrators.formats.ggml.codebook import Codebook
-from calibrators.kernels.rule import Signs
 from calibrators.formats.ggml.fields import (
     Alternating,
     Bits,
@@ -17,6 +16,7 @@ from calibrators.formats.ggml.fields import (
     SixBitPairs,
     Words,
 )
+from calibrators.kernels.rule import Signs
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from calibrators import Quantized
-from calibrators.formats import SCHEMES, Scheme
+from calibrators.formats import Scheme
 from calibrators.formats.ggml import FORMATS
 from quantize.config.hardware import Hardware
 from quantize.config.recipe import Recipe, Rule
@@ -29,8 +29,9 @@ from quantize.formats.gguf.files import as_folder
 from quantize.formats.gguf.pooling import Pooling, pooling_of
 from quantize.formats.gguf.projector import reader as projectors
 from quantize.formats.gguf.projector.writer import FILE, Projector, beside_decoder, projector_of
+from quantize.formats.gguf.mixes import Mixer, mix_of
 from quantize.formats.gguf.stored_vocabulary import embedded_tokenizer
-from quantize.formats.gguf.tensor_types import MIXES, OTHER_TYPE, choice_for
+from quantize.formats.gguf.tensor_types import OTHER_TYPE, choice_for, mixer_of, type_warnings
 from quantize.formats.gguf.transforms import Transforms
 from quantize.formats.gguf.vocabulary import Vocabulary
 from quantize.jsonfile import Json
@@ -58,6 +59,10 @@ class _Model:
     @cached_property
     def transforms(self) -> Transforms:
         return Transforms(_family(self.source), decoder_settings(self.source.config))
+
+    @cached_property
+    def mixer(self) -> Mixer:
+        return mixer_of(self.transforms, self.source)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -99,8 +104,7 @@ class GgufExport(Export):
         return f"llama-server -m {where}/{first}{projector}" + (f" -c {context}" if context else "")
 
     def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
-        if rule.mix and rule.scheme not in MIXES:
-            raise ValueError(f"mix is for {', '.join(MIXES)}, and not {rule.scheme}")
+        mix_of(rule)
         scheme = super().scheme(rule, recipe)
         return blocks.NVFP4 if rule.scheme.startswith("nvfp4") else scheme
 
@@ -111,7 +115,8 @@ class GgufExport(Export):
                 f"mapping to llama.cpp. These have: {', '.join(FAMILIES)}. Choose another export."
             )
         model = self._model(source)
-        return model.pooling.fitted(recipe, matrix, choice_for(model.transforms, source, recipe, matrix, choice))
+        fitted = choice_for(model.transforms, model.mixer, source, recipe, matrix, choice)
+        return model.pooling.fitted(recipe, matrix, fitted)
 
     def unit_of(self, source: Weights, matrix: Matrix) -> str | None:
         return _family(source).to_gguf(f"{matrix.name}.weight")
@@ -180,9 +185,7 @@ class GgufExport(Export):
             )
         yield from self._model(source).vocabulary.warnings()
         yield from self._model(source).pooling.warnings(self._model(source).vocabulary)
-        asked = ((name, SCHEMES[draft.recipe.rules[choice.rule].scheme]) for name, choice in draft.choices.items())
-        if narrow := [name for name, scheme in asked if source.matrices[name].shape[1] % scheme.block]:
-            yield f"In llama.cpp's fallback type, since the blocks do not divide their width: {some(condense(narrow))}"
+        yield from type_warnings(draft)
 
     def fates(self, draft: Draft) -> Mapping[str, Fate]:
         dropped = {name: Fate("dropped", reason) for name, reason in _dropped(draft.source).items()}

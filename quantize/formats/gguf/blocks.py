@@ -1,7 +1,6 @@
 """A quantized matrix as the rows of a GGUF tensor, and back."""
 
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
 from calibrators import Quantized
@@ -11,6 +10,7 @@ from calibrators.formats.ggml import Ggml
 from calibrators.formats.ggml.fields import deinterleave, interleave
 from calibrators.formats.mlx import SingleLevelNvfp4
 from calibrators.formats.nvfp4 import Nvfp4
+from quantize.formats.gguf.type_codes import TENSOR_TYPES
 from quantize.formats.layouts.foreign import ForeignWeights
 
 # llama.cpp's kernels on a CPU leave no choice about activations, so these are weights alone.
@@ -34,7 +34,7 @@ def scheme_of(kind: str, has_tensor_scale: bool, heads: tuple[int, int] | None) 
 
 def foreign_scheme(kind: str) -> Scheme:
     """Return a scheme that names a type which is only read, and gives its whole bits a weight."""
-    block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind.upper()]]
+    _, block, block_bytes = TENSOR_TYPES[kind]
     return Scheme(kind, ForeignWeights(8 * block_bytes // block, block))
 
 

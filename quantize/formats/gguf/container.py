@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValue, GGUFValueType, GGUFWriter, Keys
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValue, GGUFValueType, GGUFWriter, Keys
 
 from quantize.errors import QuantizeError, some
 from quantize.formats.containers import Container, Shard, fill
 from quantize.formats.gguf.header import FLOAT_TYPES, Header, read_gguf
+from quantize.formats.gguf.type_codes import TENSOR_TYPES
 from quantize.source.files import STANDALONE_SUFFIX, Files, is_projector
 from quantize.source.tensors import Lazy, nbytes
 
@@ -71,8 +72,9 @@ def listing(tensors: Mapping[str, Lazy], path: Path | None = None) -> GGUFWriter
     writer, floats = GGUFWriter(path, "unset"), {dtype: kind for kind, dtype in FLOAT_TYPES.items()}
     for name, tensor in tensors.items():
         blocks = getattr(tensor, "kind", None)
-        kind, unit = (blocks, np.uint8) if blocks else (floats[tensor.dtype], np.float32)
-        writer.add_tensor_info(name, tensor.shape, np.dtype(unit), nbytes(tensor), GGMLQuantizationType[kind.upper()])
+        code, block, block_bytes = TENSOR_TYPES[blocks or floats[tensor.dtype]]
+        shape = (*tensor.shape[:-1], tensor.shape[-1] // block_bytes * block) if blocks else tensor.shape
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), nbytes(tensor), code)  # type: ignore[arg-type]
     return writer
 
 

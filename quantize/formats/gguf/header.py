@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from quantize.errors import QuantizeError
+from quantize.formats.gguf.type_codes import TENSOR_TYPES, TYPE_NAMES
 from quantize.jsonfile import Json
 from quantize.source.files import Files
 from quantize.source.tensors import Stored, nbytes
@@ -88,7 +89,7 @@ class _Cursor:
 
 
 def byte_shape(kind: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind.upper()]]
+    _, block, block_bytes = TENSOR_TYPES[kind]
     return *shape[:-1], shape[-1] // block * block_bytes
 
 
@@ -119,10 +120,11 @@ def _read(files: Files, file: str) -> Header:
     alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     start, tensors, end, has_gaps = cursor.at + -cursor.at % alignment, {}, 0, False
     for name, shape, code, offset in entries:
-        kind = GGMLQuantizationType(code).name.lower()
+        if (kind := TYPE_NAMES.get(code)) is None:
+            raise ValueError(f"{name} has the unknown type {code}")
         held = shape if kind in FLOAT_TYPES else byte_shape(kind, shape)
         stored = Stored(files, file, start + offset, FLOAT_TYPES.get(kind, torch.uint8), held)
-        if shape[-1] % GGML_QUANT_SIZES[code][0] or not math.prod(shape) or name in tensors:
+        if shape[-1] % TENSOR_TYPES[kind].block or not math.prod(shape) or name in tensors:
             raise ValueError(f"{name} is listed twice, or its shape {list(shape)} does not fit {kind}")
         if stored.offset + nbytes(stored) > files.sizes[file]:
             raise ValueError(f"it is cut off before the end of {name}")

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFValueType, GGUFWriter, LlamaFileType, size_label
+from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFValueType, GGUFWriter, size_label
 from torch import Tensor
 
 from quantize.errors import QuantizeError
@@ -15,9 +15,10 @@ from quantize.formats.gguf.container import Typed, framing_bytes, listing, type_
 from quantize.formats.gguf.families import HEAD, RANKING_HEAD, GgufFamily
 from quantize.formats.gguf.general import describe
 from quantize.formats.gguf.header import byte_shape
+from quantize.formats.gguf.mixes import mix_of
 from quantize.formats.gguf.pooling import Pooling
-from quantize.formats.gguf.tensor_types import MIXES
 from quantize.formats.gguf.transforms import Transforms, halves
+from quantize.formats.gguf.type_codes import FILE_TYPES
 from quantize.formats.gguf.vocabulary import Vocabulary
 from quantize.planning.plan import Draft
 from quantize.source.matrices import Matrix, natural
@@ -113,14 +114,18 @@ def _value_type(value: object) -> GGUFValueType:
     return GGUFValueType[_VALUE_TYPES[type(value)]]
 
 
-def _file_type(plan: Draft) -> LlamaFileType:
+# The label of a file that is mostly in one type, where that is not the type's name.
+_LABELS = {"mxfp4": "mxfp4_moe", "iq2_s": "iq2_m"} | {kind: f"{kind}_m" for kind in ("q3_k", "q4_k", "q5_k")}
+
+
+def _file_type(plan: Draft) -> int:
     """Return the file's label for people: the mix that was asked for, or else the type that most weights have."""
     weights = Counter[str]()
     for name, choice in plan.choices.items():
         rule, (rows, columns) = plan.recipe.rules[choice.rule], plan.source.matrices[name].shape
-        weights[rule.scheme if rule.mix else choice.scheme.name] += rows * columns
+        weights[mix_of(rule) or _LABELS.get(choice.scheme.name, choice.scheme.name)] += rows * columns
     ((kind, _),) = weights.most_common(1)
-    return LlamaFileType[f"MOSTLY_{(MIXES | {'mxfp4': 'MXFP4_MOE'}).get(kind, kind.upper())}"]
+    return FILE_TYPES[kind]
 
 
 class Preview(NamedTuple):

@@ -132,7 +132,7 @@ class _Adviser:
             "served_by": _PROGRAMS[plan.export],
             "products": option.standing.pace.products,
             "kl": measured.get("kl"),
-            "kl_measured_on": measured.get("model"),
+            "kl_measured_on": None if measured.get("kl") is None else measured["model"],
             "needs_data": plan.needs_data,
             "drops_vision": any(plan.fates[name].kind == "dropped" for name in tower),
             "seconds": self._trials.seconds(option.job),

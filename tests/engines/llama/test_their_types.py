@@ -13,7 +13,7 @@ from tests.formats import gguf_models
 UP = "model.layers.0.mlp.up_proj"
 
 
-@pytest.mark.parametrize("kind", ["IQ3_S", "TQ2_0", "BF16"])
+@pytest.mark.parametrize("kind", ["TQ2_0", "BF16"])
 def test_a_file_of_another_type_is_loaded_scored_and_a_source(run, tmp_path, kind):
     source, file = gguf_models.save(tmp_path / "source", "llama"), tmp_path / "theirs.gguf"
     call("quantize", run("gguf_f16", source).checkpoint / "model.gguf", file, kind)

@@ -61,7 +61,8 @@ def test_a_fitted_mix_is_served_as_it_is_scored(source, run, case, tmp_path):
 @pytest.mark.parametrize(
     ("case", "scheme"),
     [(case, "nvfp4") for case in CASES if not case.startswith("qwen3_5")]
-    + [("qwen3_moe", scheme) for scheme in ("q2_k", "q4_0", "q4_1", "q4_k", "q5_0", "iq4_nl", "iq4_xs", "mxfp4")],
+    + [("qwen3_moe", scheme) for scheme in ("q2_k", "q4_0", "q4_1", "q4_k", "q5_0", "iq4_nl", "iq4_xs", "mxfp4")]
+    + [("qwen3_moe", f"iq{size}") for size in ("1_s", "1_m", "2_xxs", "2_xs", "2_s", "3_xxs", "3_s")],
 )
 def test_every_type_is_served_as_it_is_scored(source, run, case, scheme, tmp_path):
     made = run("gguf_f16", source(case), f"recipe.rules.all.scheme={scheme}", "recipe.calibrator=mse")
@@ -85,23 +86,6 @@ def test_it_tokenizes_as_the_source_does(run, splitter, tmp_path):
 def types(file):
     kinds = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
     return {name: kind for name, kind in kinds.items() if "attn_k_b" not in name and "attn_v_b" not in name}
-
-
-MIXES = ("q4_k_m", "q8_0", "q6_k", "q5_k_m", "q3_k_m", "iq4_nl", "iq4_xs")
-MIXED = {
-    "deep": ("llama", {"num_hidden_layers": 16, "num_key_value_heads": 1, "intermediate_size": 288}),
-    "eight experts": ("mixtral", {"num_local_experts": 8}),
-    **{case: (case, {}) for case in ("qwen3_5_moe", "granitemoe", "deepseek_v3", "gpt_oss")},
-}
-
-
-@pytest.mark.parametrize("mix", slow_except(MIXES, "q4_k_m"))
-@pytest.mark.parametrize("name", slow_except(MIXED, "deep"))
-def test_each_tensor_has_the_type_that_llama_quantize_gives_it(source, run, name, mix, tmp_path):
-    folder = source(MIXED[name][0], **MIXED[name][1])
-    programs.call("quantize", programs.first_file(run("gguf_f16", folder).checkpoint), tmp_path / "theirs.gguf", mix, 1)
-    ours = run(f"gguf_{mix}", folder, "recipe.calibrator=max").checkpoint
-    assert types(programs.first_file(ours)) == types(tmp_path / "theirs.gguf")
 
 
 @pytest.mark.parametrize(
