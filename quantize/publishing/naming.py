@@ -4,10 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from gguf import Keys, LlamaFileType
+from gguf import Keys
 
 from quantize.config.publishing import PublishSettings
 from quantize.errors import QuantizeError
+from quantize.formats.gguf.type_codes import FILE_TYPE_NAMES
 from quantize.publishing.selection import Finished
 from quantize.report.facts import hub_repository
 
@@ -47,5 +48,5 @@ def _label(run: Finished) -> str:
     if name.endswith("auto") or any(rule.startswith("auto_") for rule in run.manifest.recipe.rules):
         return f"AUTO-{bits}"
     if run.is_gguf:
-        return LlamaFileType(run.gguf_keys[Keys.General.FILE_TYPE]).name.partition("_")[2]
+        return FILE_TYPE_NAMES[run.gguf_keys[Keys.General.FILE_TYPE]].upper()
     return f"CUSTOM-{bits}" if name == "custom" or not name.isidentifier() else name.upper()

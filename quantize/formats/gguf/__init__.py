@@ -26,10 +26,10 @@ from quantize.formats.gguf import blocks, reader, settings, writer
 from quantize.formats.gguf.container import Gguf, models_in, read_model
 from quantize.formats.gguf.families import FAMILIES, GgufFamily, family_of
 from quantize.formats.gguf.files import as_folder
+from quantize.formats.gguf.mixes import Mixer, mix_of
 from quantize.formats.gguf.pooling import Pooling, pooling_of
 from quantize.formats.gguf.projector import reader as projectors
 from quantize.formats.gguf.projector.writer import FILE, Projector, beside_decoder, projector_of
-from quantize.formats.gguf.mixes import Mixer, mix_of
 from quantize.formats.gguf.stored_vocabulary import embedded_tokenizer
 from quantize.formats.gguf.tensor_types import OTHER_TYPE, choice_for, mixer_of, type_warnings
 from quantize.formats.gguf.transforms import Transforms

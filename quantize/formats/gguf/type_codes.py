@@ -17,3 +17,4 @@ TYPE_NAMES = {kind.code: name for name, kind in TENSOR_TYPES.items()}
 # The values of `general.file_type`.
 FILE_TYPES: dict[str, int] = {code.name.partition("_")[2].lower(): code for code in LlamaFileType if "_" in code.name}
 FILE_TYPES |= {"q2_0": 41}
+FILE_TYPE_NAMES = {code: name for name, code in FILE_TYPES.items()}
