@@ -20,6 +20,7 @@ MODELS = {
     "shared experts": ("qwen3_5_moe", {"num_hidden_layers": 16, "layer_types": None}),
     **{case: (case, {}) for case in ("qwen3_5_moe", "granitemoe", "deepseek_v3", "gpt_oss")},
 }
+IN_EVERY_BUILD = [mix for mix in MIXES if mix != "q2_0"]
 NEED_DATA = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq2_m", "iq3_xxs", "iq3_xs", "q2_k_s")
 
 
@@ -28,15 +29,16 @@ def their_types(exact, mix, *options):
     return dict(re.findall(r"\] (\S+) +- \[.* -> .*\((\w+)\)", listed.lower()))
 
 
-@pytest.mark.parametrize("name", slow_except(MODELS, "deep"))
-def test_each_tensor_has_the_type_that_llama_quantize_gives_it(run, plan, name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "mixes"),
+    [("deep", ("q4_k_m", "iq2_m")), *(pytest.param(name, IN_EVERY_BUILD, marks=pytest.mark.slow) for name in MODELS)],
+)
+def test_each_tensor_has_the_type_that_llama_quantize_gives_it(run, plan, name, mixes, tmp_path):
     folder = gguf_models.save(tmp_path / "source", MODELS[name][0], **MODELS[name][1])
     exact, matrix = programs.first_file(run("gguf_f16", folder).checkpoint), tmp_path / "imatrix.gguf"
     (text := tmp_path / "text.txt").write_text(gguf_models.TEXT)
     programs.call("imatrix", "-m", exact, "-f", text, "-o", matrix, "-c", 32, "--chunks", 1, "--no-ppl", "--threads", 1)
-    for mix, scheme in MIXES.items():
-        if mix == "q2_0":  # which build 9222 lacks
-            continue
+    for mix, scheme in ((mix, MIXES[mix]) for mix in mixes):
         for calibrator in ("imatrix",) if mix in NEED_DATA else ("imatrix", "max"):
             keys = f"recipe.rules.all.scheme={scheme}", f"recipe.rules.all.mix={mix}", f"recipe.calibrator={calibrator}"
             planned = plan("gguf_q4_k_m", folder, *keys)
