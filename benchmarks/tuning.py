@@ -8,6 +8,7 @@ The fits, and the source's distributions and scores, stay there for the next cal
 It is scored on the built-in scoring text and on WikiText-2's test split, and neither is ever tuned on.
 """
 
+import logging
 import shutil
 import time
 from functools import partial
@@ -32,12 +33,13 @@ from quantize.evaluation import scores
 from quantize.formats.registry import open_checkpoint
 from quantize.formats.sources import open_source
 from quantize.jsonfile import digest
+from quantize.progress import log
 from quantize.records.files import CHECKPOINT, read_records
 from quantize.runs.workspace.batches import load_tokens
 from quantize.runs.workspace.machine import pick_device
 
 SEQ_LEN = 256
-HEADER = ("fit", "tokens", "rate", "held-out KL", "KL, built-in text", "KL, WikiText-2", "CPU seconds")
+HEADER = ("fit", "tokens", "rate", "held-out KL", "KL, built-in text", "KL, WikiText-2", "CPU s: source + steps")
 
 
 def text_settings(options) -> dict:
@@ -95,11 +97,13 @@ def trials(name: str, options):
         tuning = Tuning(source, text, tokens, kept / "distributions", compute, rate, store=store)
         shutil.rmtree(options.out / "trial", ignore_errors=True)
         started = time.process_time()
+        tuning.teacher()
+        taught = time.process_time()
         weights, record, _ = tuning.run(quantized, options.out / "trial")
-        seconds = time.process_time() - started
+        seconds = f"{taught - started:.0f} + {time.process_time() - taught:.0f}"
         after = (f"{kl:.4f} ({kl / start:.2f})" for kl, start in zip(kls(weights), before, strict=True))
         checks = " ".join(f"{check['kl'] or torch.nan:.4f}" for check in record.checks)
-        yield name, f"{record.tokens:,}", rate, checks, *after, f"{seconds:.0f}"
+        yield name, f"{record.tokens:,}", rate, checks, *after, seconds
 
 
 @products_of()
@@ -115,6 +119,7 @@ def main() -> None:
     arguments.add_argument("--out", type=Path, default=ROOT / "outputs/bench-tuning")
     add_data_option(arguments)
     options = arguments.parse_args()
+    log.addHandler(logging.StreamHandler())
     options.out.mkdir(parents=True, exist_ok=True)
     print_table(HEADER, (row for name in options.fits for row in trials(name, options)))
 

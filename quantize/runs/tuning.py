@@ -77,24 +77,17 @@ def _as_checkpoint(plan: Plan, staging: StagingWriter, record: Record) -> Weight
     tensors |= {name: staged[name] for name in (*record.rescaled, *(f"{m.name}.weight" for m in plan.unstacked))}
     for name, choice in plan.choices.items():
         matrix, amax = source.matrices[name], record.modules[name].input_amax
-        scale = None if amax is None else float(choice.scheme.input_scale(amax))
-        tensors[f"{name}.weight"] = Packed(
-            choice.scheme, matrix.shape, partial(staging.held_back, matrix, choice), scale
-        )
-    recipe, kv_scales = plan.recipe, {}
-    for block in source.attention_blocks if recipe.kv_cache != "none" else ():
-        keys, values = [float(KV_CACHE.scale(recipe.kv_range(amax))) for amax in record.kv_amax.get(block, ())] or (
-            1.0,
-            1.0,
-        )
+        input_scale = None if amax is None else float(choice.scheme.input_scale(amax))
+        load = partial(staging.held_back, matrix, choice)
+        tensors[f"{name}.weight"] = Packed(choice.scheme, matrix.shape, load, input_scale)
+    fitted = replace(source, config=source_config(plan), tensors=tensors, kv_scales={})
+    if plan.recipe.kv_cache == "none":
+        return fitted
+    kv_scales = dict.fromkeys(source.attention_blocks, (1.0, 1.0))
+    for block, seen in record.kv_amax.items():
+        keys, values = (float(KV_CACHE.scale(plan.recipe.kv_range(amax))) for amax in seen)
         kv_scales[block] = keys, values
-    return replace(
-        source,
-        config=source_config(plan),
-        tensors=tensors,
-        kv_scales=kv_scales,
-        kv_format=recipe.kv_format if kv_scales else source.kv_format,
-    )
+    return replace(fitted, kv_scales=kv_scales, kv_format=plan.recipe.kv_format)
 
 
 def _stage(

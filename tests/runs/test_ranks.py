@@ -42,6 +42,7 @@ CLOSE = {
     "dense_gptq": ("nvfp4", "llama", *NO_STATE, "recipe.calibrator=gptq"),
     "best": ("nvfp4", "llama", *NO_STATE, "recipe.calibrator=best"),
     "gguf_gptq": ("gguf_q4_k_m", "granitemoe"),
+    "tuned": ("int4", "granitemoe", "recipe.tune=4096"),
     "hessian": ("nvfp4_w4a16", "llama", *NO_STATE, "recipe.calibrator=hessian"),
 }
 
@@ -126,6 +127,14 @@ def test_two_ranks_fit_as_well_as_one(name, ranks, arguments, alone, tmp_path):
     two = manifest(ranks[0] / name)["modules"]
     agreeing = [two[module]["calibrator"] == entry["calibrator"] for module, entry in one.manifest["modules"].items()]
     assert sum(agreeing) > 0.85 * len(agreeing)
+
+
+def test_two_ranks_share_each_step_of_a_tuning_and_take_the_steps_of_one(ranks, alone, tmp_path):
+    two, one = manifest(ranks[0] / "tuned")["tuning"], alone("tuned", tmp_path).manifest["tuning"]
+    assert counts(ranks, "tuned", "tokens trained on") == [2048, 2048]
+    assert min(counts(ranks, "tuned", "samples taught")) > 0
+    assert two["kept_kl"] < two["start_kl"]
+    assert [check["kl"] for check in two["checks"]] == pytest.approx([check["kl"] for check in one["checks"]], rel=5e-3)
 
 
 def counts(ranks, name, key):

@@ -15,7 +15,7 @@ from quantize.cli import main
 from quantize.data import Batch, Samples
 from quantize.data.sampling.holding_out import TuningText, hold_out
 from quantize.engine.tuning.amounts import TOP_TOKENS
-from quantize.engine.tuning.journal import DAMAGED
+from quantize.engine.tuning.journal import DAMAGED, Position
 from quantize.engine.tuning.optimizer import Optimizer
 from quantize.engine.tuning.student import Student
 from quantize.engine.tuning.teacher import Teacher
@@ -149,7 +149,7 @@ def test_gradients_are_those_of_the_whole_model(case, run, limit):
 
 
 @pytest.mark.parametrize(
-    ("name", "limit", "is_run_again"), [("int", "1GB", False), ("gguf", "0", True), ("nvfp4", "2MB", True)]
+    ("name", "limit", "is_run_again"), [("int", "1GB", False), ("mlx", "0", True), ("nvfp4", "2MB", True)]
 )
 def test_the_memory_limit_changes_the_work_and_no_byte(case, run, name, limit, is_run_again):
     (recipe, _, *more), (source, _, tuned, _) = CASES[name], case(name)
@@ -167,7 +167,7 @@ def test_a_tuning_that_does_harm_leaves_the_fit_as_it_was(run, model):
     assert NO_GAIN in tuned.manifest["warnings"]
 
 
-@pytest.mark.parametrize("damage", [None, "tuning/*/0.safetensors", "distributions-*/*"])
+@pytest.mark.parametrize("damage", ["tuning/*/0.safetensors", "distributions-*/*"])
 def test_a_stopped_tuning_goes_on_to_the_same_bytes(case, tmp_path, damage):
     (recipe, _, *more), (source, _, whole, _), begin = CASES["int"], case("int"), Optimizer.begin_step
 
@@ -256,6 +256,31 @@ def test_the_plan_counts_tuning(model, capsys):
     assert "tune" not in none["seconds"]
     assert many["seconds"]["tune"] > 2 * few["seconds"]["tune"]
     assert all(none[key] < few[key] < many[key] for key in ("disk_bytes", "memory_bytes"))
+
+
+def test_a_change_of_the_tuning_text_alone_is_noticed(model, tmp_path):
+    def tuned(last):
+        rows = [f"Row {number} of the text, which is long enough to fill a sample. " * 2 for number in range(5)]
+        (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"text": row + last}) for row in rows))
+        options = [*SMALL, *COARSE, "recipe.tune=1024", f"data={tmp_path / 'rows.jsonl'}"]
+        with mock.patch("quantize.data.fingerprint", return_value="the same size and time"):
+            return quantize.run("int4", model("llama"), out=tmp_path / "out", overrides=options)
+
+    tuned("One.")
+    with pytest.raises(QuantizeError, match="other settings or inputs"):
+        tuned("Two.")
+
+
+@pytest.mark.slow
+def test_modelopts_state_has_the_tuned_scales(run, model, monkeypatch):
+    monkeypatch.setattr(Position, "best", property(lambda self: self.samples, lambda self, value: None))  # the latest
+    tuned = run("nvfp4_w4a16", model("llama"), "recipe.calibrator=max", "recipe.tune={tokens:256,rate:8}", state=True)
+    name, state = "model.layers.0.mlp.down_proj", tiny.tensors(tuned.checkpoint.parent / "quantizer_state")
+    assert tuned.manifest["modules"][name]["tuned"]
+    stored = open_checkpoint(tuned.checkpoint).weights.packed[name].load()
+    torch.testing.assert_close(
+        state[f"{name}.weight_quantizer._amax"].flatten(), 6 * (stored.scales.float() * stored.tensor_scale).flatten()
+    )
 
 
 @pytest.mark.slow

@@ -15,6 +15,8 @@ from quantize.cli import main
 from quantize.data.sampling import mixing
 from quantize.engine.passes.dispatch import TokenDispatch
 from quantize.engine.sensitivity import Sensitivity
+from quantize.engine.tuning.student import Student
+from quantize.engine.tuning.teacher import Teacher
 from quantize.evaluation import verification
 from quantize.formats.containers import Safetensors
 from quantize.formats.modelopt import state
@@ -74,6 +76,8 @@ def count_everything():
     count(Safetensors, "write", "state written", lambda self, shard, *rest: shard.nbytes * (self.stem == "amax"))
     count(Watch, "read_into", "source read", source_bytes)
     count(Sensitivity, "add_product", "matrices measured")
+    count(Student, "train", "tokens trained on", lambda self, ids, wanted: ids.numel())
+    count(Teacher, "_write", "samples taught")
     count(Gptq, "encode", "rows solved", lambda self, weight, *rest: len(weight))
 
 

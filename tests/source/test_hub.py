@@ -171,3 +171,12 @@ def test_an_adapter_on_a_hub_model_gives_the_shards_of_one_on_a_folder(hub, run,
     assert remote.manifest["files"] == local.manifest["files"]
     assert remote.manifest["source"] == local.manifest["source"] | {"base": {"model": MODEL, "revision": COMMIT}}
     assert bool(list((tmp_path / "cache").rglob(SHARD))) == (keep_source == "true")
+
+
+def test_a_source_that_is_not_kept_is_tuned_to_the_same_bytes(hub, run):
+    local, remote = (
+        run("int4", hub.folder, "recipe.tune=512"),
+        run("int4", MODEL, "recipe.tune=512", "keep_source=false"),
+    )
+    assert remote.manifest["tuning"] == local.manifest["tuning"]
+    assert remote.manifest["files"] == local.manifest["files"]

@@ -73,6 +73,10 @@ class Student:
             logits.backward(gradient)
         self._optimizer.step_down_to(None)
 
+    def close(self) -> None:
+        """Free the table and the head now. The model refers back to this, so the collector would be late."""
+        self._outside = {}
+
     def value(self, trainable: Trainable) -> Tensor:
         return trainable.value(self._start_of(trainable), self._optimizer.change(trainable))
 

@@ -7,7 +7,7 @@ straight through that rounding.
 import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from calibrators import Quantized
+from calibrators.formats.nvfp4 import Nvfp4
 from calibrators.formats.trainable import Factored, multiplied, read_scales, scales_shape, with_scales
 from quantize.engine.model.architecture import call_again
 from quantize.engine.model.meta_model import MetaModel
@@ -25,6 +26,7 @@ from quantize.source.weights import Packed
 # A step moves a scale by this share at 2.3 bits a weight. Coarser grids have larger errors, and so need larger steps.
 _RATE, _RATE_BITS, _HALVINGS_A_BIT = 0.004, 2.3, 0.8
 _OFFSET_RATE = 0.4  # an offset is about 2.5 times as large as its block's weights
+_E4M3_RATE = 3.0  # such a scale stays as it is until its change reaches 3 to 6%
 _ROUTER_RATE = 0.25  # each of its weights moves on its own, and their effects add up
 
 
@@ -95,7 +97,8 @@ class Scales(Trainable):
         return replace(self.packed, load=load, load_rows=None)
 
     def _factors(self, change: Tensor) -> Tensor:
-        return torch.cat([change[:1], change[:1] + _OFFSET_RATE * change[1:]]).mul_(self.rate).exp_()
+        rate = self.rate * (_E4M3_RATE if isinstance(self.packed.scheme.weights, Nvfp4) else 1)
+        return torch.cat([change[:1], change[:1] + _OFFSET_RATE * change[1:]]).mul_(rate).exp_()
 
     def _scales(self, scales: Tensor, change: Tensor) -> Tensor:
         return multiplied(self.packed.scheme.weights, scales, self._factors(change))
@@ -149,46 +152,44 @@ class Router(_Plain):
 
 def find_trainables(meta_model: MetaModel, rate: float) -> dict[int | None, list[Trainable]]:
     """List what can be trained by decoder layer, and under None what lies outside those. `rate` scales all rates."""
-    weights, dtype = meta_model.weights, meta_model.compute.dtype
-    packed = {
-        m.tensor: p
-        for m in weights.matrices.values()
-        if m.part == "text" and (p := _trainable(weights.tensors[m.tensor]))
-    }
+    layers = {module: index for index, layer in enumerate(meta_model.layers) for module in layer.modules()}
+    found: dict[int | None, list[Trainable]] = {index: [] for index in (*range(len(meta_model.layers)), None)}
+    for module, trainable in {each.name: (module, each) for module, each in _by_module(meta_model, rate)}.values():
+        found[layers.get(module)].append(trainable)
+    return {index: trainables for index, trainables in found.items() if trainables}
+
+
+def _by_module(meta_model: MetaModel, rate: float) -> Iterator[tuple[nn.Module, Trainable]]:
+    weights = meta_model.weights
+    of_text = {m.tensor: weights.tensors[m.tensor] for m in weights.matrices.values() if m.part == "text"}
+    packed = {name: tensor for name, tensor in of_text.items() if isinstance(tensor, Packed) and _has_scales(tensor)}
     rates = {name: rate * _rate(tensor) for name, tensor in packed.items()}
+    # Norms and routers make up for the errors of all matrices, so they get the mean of those rates.
     sizes = {name: math.prod(tensor.shape) for name, tensor in packed.items()}
     usual = sum(rates[name] * size for name, size in sizes.items()) / max(sum(sizes.values()), 1)
     routers = {matrix.tensor for matrix in weights.matrices.values() if matrix.role == "router"}
-    layers = {module: index for index, layer in enumerate(meta_model.layers) for module in layer.modules()}
     in_towers = {module for tower in meta_model.towers for module in tower.modules()}
     in_decoder = set(meta_model.model.get_decoder().modules()) - in_towers
 
-    found: dict[int | None, dict[str, Trainable]] = {index: {} for index in (*range(len(meta_model.layers)), None)}
     for target, name in meta_model.parameter_sources().items():
         module, tensor = meta_model.owner(target), weights.tensors[name]
-        trainable: Trainable | None = None
         # A lookup gives most of a table's rows no gradient, so only one that is also the head is trained.
-        if not target.endswith(".weight") or isinstance(module, nn.Embedding) or module in in_towers:
+        if not target.endswith(".weight") or isinstance(module, nn.Embedding):
             continue
         if name in packed:
-            # A router makes up for the errors of the matrices before it, however many bits it has.
-            trainable = Scales(name, module.weight.dtype, usual if name in routers else rates[name], packed[name])
+            yield module, Scales(name, module.weight.dtype, usual if name in routers else rates[name], packed[name])
         elif name in routers and not isinstance(tensor, Packed):
-            trainable = Router(name, module.weight.dtype, usual, tensor)
+            yield module, Router(name, module.weight.dtype, usual, tensor)
         elif module in in_decoder and "norm" in type(module).__name__.lower() and len(tensor.shape) == 1:
-            trainable = Norm(name, module.weight.dtype, usual, tensor, _shift(module))
-        if trainable and not any(name in others for others in found.values()):
-            found[layers.get(module)][name] = trainable
+            yield module, Norm(name, module.weight.dtype, usual, tensor, _shift(module))
     for module, block in meta_model.blocks.items():
-        for name in (
-            matrix.tensor for expert in block.experts for matrix in expert.values() if matrix.tensor in packed
-        ):
-            found[layers[module]][name] = Scales(name, dtype, rates[name], packed[name])
-    return {index: list(by_name.values()) for index, by_name in found.items() if by_name}
+        for name in (matrix.tensor for expert in block.experts for matrix in expert.values()):
+            if name in packed:
+                yield module, Scales(name, meta_model.compute.dtype, rates[name], packed[name])
 
 
-def _trainable(tensor: Lazy) -> Packed | None:
-    return tensor if isinstance(tensor, Packed) and scales_shape(tensor.scheme.weights, tensor.shape) else None
+def _has_scales(packed: Packed) -> bool:
+    return scales_shape(packed.scheme.weights, packed.shape) is not None
 
 
 def _rate(packed: Packed) -> float:
@@ -197,19 +198,14 @@ def _rate(packed: Packed) -> float:
 
 
 def _shift(norm: Any) -> float:
-    """Return 1 for a norm that multiplies by one plus its weights, as Gemma's do, and otherwise 0."""
-    zeros = {
-        name: torch.zeros(values.shape, dtype=values.dtype, device=values.device)
-        for name, values in norm.named_parameters()
-    }
-    x = torch.linspace(-1, 1, len(norm.weight), dtype=norm.weight.dtype, device=norm.weight.device).view(1, 1, -1)
-    inputs = [x] * (1 + ("gate" in inspect.signature(norm.forward).parameters))
+    """Return 1 for a norm that multiplies by one plus its weights, as Gemma's do, and otherwise 0.
+
+    A norm that cannot be tried on its own counts as a usual one. At worst its steps are then too small.
+    """
+    zeros = {name: values.new_zeros(values.shape) for name, values in norm.named_parameters()}
+    x = torch.arange(len(norm.weight), device=norm.weight.device).to(norm.weight.dtype).view(1, 1, -1)
+    inputs = [x, x] if "gate" in inspect.signature(norm.forward).parameters else [x]
     try:
         return float(call_again(norm, zeros, inputs, {}).any())
-    except (
-        TypeError,
-        RuntimeError,
-        ValueError,
-        IndexError,
-    ):  # it takes other inputs; only the size of its steps is at stake
+    except (TypeError, RuntimeError, ValueError, IndexError):
         return 0.0

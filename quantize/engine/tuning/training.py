@@ -65,12 +65,9 @@ class Tuning:
         with closing(self.store()) as store:
             optimizer = Optimizer(find_trainables(meta_model, self.rate), self.compute.device, store, ranks)
             if position.samples < len(order):
-                teacher = Teacher(
-                    self.source, self.teacher_folder, self.compute, self.trust_remote_code, self.store, ranks
-                )
-                teacher.learn([*self.text.held_out, *self.text.training], self.batch_size)
-                with closing(optimizer):
-                    student = Student(meta_model, optimizer, store, self._rows * self.text.length)
+                teacher = self.teacher()
+                student = Student(meta_model, optimizer, store, self._rows * self.text.length)
+                with closing(optimizer), closing(student):
                     optimizer.start(journal.state(position.samples))
                     self._train(student, teacher, optimizer, journal, order)
         heap.trim()
@@ -79,6 +76,14 @@ class Tuning:
         record = self._record(position, list(tensors), resumed)
         tuned = replace(quantized, tensors={**quantized.tensors, **tensors})
         return Tuned(tuned, record, [DAMAGED] if journal.was_damaged else [])
+
+    def teacher(self) -> Teacher:
+        """Return the source's distributions on the text, and first compute those that the folder lacks."""
+        teacher = Teacher(
+            self.source, self.teacher_folder, self.compute, self.trust_remote_code, self.store, self.ranks
+        )
+        teacher.learn([*self.text.held_out, *self.text.training], self.batch_size)
+        return teacher
 
     @property
     def _rows(self) -> int:
@@ -99,7 +104,7 @@ class Tuning:
         with progress("Tuning", total) as advance:
             advance(-position.samples)
             if not position.checks:
-                position.add_check(self._held_out_kl(student, teacher, is_start=True))
+                self._check(student, teacher, position)
             while (done := position.samples) < total:
                 # The last step is filled up from the first, so that every rank has a batch.
                 batch = self.text.training[order[(done + self.ranks.rank * rows + torch.arange(rows)) % total]]
@@ -107,20 +112,21 @@ class Tuning:
                 student.train(batch, teacher.read(batch))
                 position.steps, position.samples = position.steps + 1, min(done + size, total)
                 if CHECKS * position.samples // total > CHECKS * done // total:
-                    position.add_check(self._held_out_kl(student, teacher))
+                    self._check(student, teacher, position)
                 if position.samples in (position.best, total) or journal.is_due():
                     journal.save(optimizer)
                 advance(position.samples - done)
 
-    def _held_out_kl(self, student: Student, teacher: Teacher, is_start: bool = False) -> float | None:
+    def _check(self, student: Student, teacher: Teacher, position: Position) -> None:
         batches: Sequence[Tensor] = self.text.held_out.split(self._rows)
         here = [student.kl(batch, teacher.read(batch)) for batch in self.ranks.mine(batches, len)]
         kl = sum(self.ranks.gather(sum(map(float, here)))) / self.text.held_out.numel()
-        if is_start and not math.isfinite(kl):
+        if not position.samples and not math.isfinite(kl):
             raise QuantizeError(
                 "The quantized model gives NaN or infinite logits, so it cannot be tuned. Give it more bits."
             )
-        return kl if math.isfinite(kl) else None
+        log.info("KL on the held-out text, after %s tokens: %.4g", f"{position.samples * self.text.length:,}", kl)
+        position.add_check(kl if math.isfinite(kl) else None)
 
     def _record(self, position: Position, tensors: list[str], resumed: int) -> TuningRecord:
         length, kls = self.text.length, dict(position.checks)
