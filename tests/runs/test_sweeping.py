@@ -12,6 +12,7 @@ from calibrators.solvers import descent
 from quantize.config.compose import run_settings
 from quantize.engine.passes.streams import StreamInUnit
 from quantize.engine.store.activations import ActivationStore
+from quantize.engine.tuning.teacher import Teacher
 from quantize.formats.staging import StagingWriter
 from quantize.runs import grouping
 from quantize.runs.running import Run, execute
@@ -208,3 +209,13 @@ def test_each_log_has_its_own_run_and_the_pass(model, sweep):
     assert all(
         "One pass over the layers makes fp8, fp8_dynamic." in log and log.count("Finishing") == 1 for log in logs
     )
+
+
+def test_tuned_runs_share_the_sources_distributions_and_come_out_as_alone(model, sweep, alone):
+    runs = [(*GPTQ, "recipe.tune=256"), (*GPTQ, "recipe.tune={tokens:256,rate:2}"), GPTQ]
+    with mock.patch.object(Teacher, "_write", autospec=True, side_effect=Teacher._write) as written:
+        _, second, untuned = sweep(model("llama"), runs)
+    assert written.call_count == 4 + 1  # samples to train on, and to hold out
+    assert second.manifest["tuning"]["steps"] and "tuning" not in untuned.manifest
+    lone = alone(model("llama"), runs[1], second)
+    assert (outcome(second), second.manifest["tuning"]) == (outcome(lone), lone.manifest["tuning"])
