@@ -6,6 +6,7 @@ Both sides calibrate on the same text, and are scored on unseen text of the thre
 the folder of llama.cpp's programs. With --folder, results that are there already are reused, and `picture` plots them.
 """
 
+import math
 import re
 import resource
 import subprocess
@@ -22,14 +23,16 @@ from benchmarks.accuracy import SCORED, SEQ_LEN, Bench
 from benchmarks.common import print_table
 from benchmarks.schemes import open_bench, options_of
 from quantize import data
+from quantize.config.compose import run_settings
 from quantize.jsonfile import Json, write_json
+from quantize.runs.preparing.preparation import prepare
 from quantize.runs.workspace.shared_results import Shared
 from tests.engines.llama.programs import call, first_file
 
 LENGTH, CHUNKS = 256, 10  # the second half of each chunk is scored
 RESULTS = "gguf.json"
 ROWS = ("plain", "imatrix", "mse", "gptq")  # llama-quantize without and with data, then our two calibrators
-CASES = {"smollm2": ("iq4_nl", "q4_0"), "granite": ("q4_k_m", "q3_k_m:imatrix,gptq", "auto:gptq")}
+CASES = {"smollm2": ("iq4_nl", "q4_0"), "granite": ("q4_k_m", "q3_k_m:imatrix,gptq", "auto@q4_k_m:gptq")}
 
 
 def processor_seconds(work: Callable[[], object]) -> float:
@@ -40,6 +43,12 @@ def processor_seconds(work: Callable[[], object]) -> float:
     before = spent()
     work()
     return spent() - before
+
+
+def bits_of(bench: Bench, mix: str) -> float:
+    """Return the bits of each weight that a mix quantizes, rounded down."""
+    rules = prepare(run_settings(bench.arguments(f"recipe=gguf_{mix}"))).plan.rules
+    return math.floor(8e4 * sum(rule.nbytes for rule in rules) / sum(rule.weights for rule in rules)) / 1e4
 
 
 class Engine:
@@ -90,8 +99,13 @@ class Engine:
         return self.score(out) | {"seconds": seconds}
 
     def ours(self, mix: str, calibrator: str) -> Json:
-        recipe = ("recipe=gguf_iq4_nl", "recipe.rules.all.scheme=q4_0") if mix == "q4_0" else (f"recipe=gguf_{mix}",)
-        run = partial(self.bench.run, *recipe, f"recipe.calibrator={calibrator}")
+        """Make and score our file. `auto@MIX` is `gguf_auto`, at the size of that mix."""
+        name, _, rival = mix.partition("@")
+        keys = [f"recipe=gguf_{name}", f"recipe.calibrator={calibrator.removesuffix('+tune')}"]
+        keys += [f"recipe.tune={calibrator.endswith('+tune')}"]
+        if rival:
+            keys += [f"recipe.bits={bits_of(self.bench, rival)}"]
+        run = partial(self.bench.run, *keys)
         seconds = processor_seconds(run)
         return self.score(first_file(run().checkpoint)) | {"seconds": seconds}
 
@@ -124,7 +138,7 @@ def main() -> int:
 
 def table_rows(results: Json) -> Iterator[list[str]]:
     for mix, rows in results.items():
-        peer = results.get("q4_k_m" if mix == "auto" else mix, {}).get("imatrix")
+        peer = results.get(mix.rpartition("@")[2], {}).get("imatrix")
         for name, row in rows.items():
             domains = [f"{row['tasks'][task]:.4f}" for task in SCORED]
             mean = f"{row['kl']:.4f} ± {row['stderr']:.4f}"
