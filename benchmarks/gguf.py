@@ -1,20 +1,27 @@
 """Our GGUF files beside llama-quantize's, by the KL that llama-perplexity measures from the 16-bit model.
 
     python -m benchmarks.gguf MODEL [--only MIX[:ROW,...] ...] [--folder DIR] [--converter convert_hf_to_gguf.py]
+                                    [--readmes]
 
 Both sides calibrate on the same text, and are scored on unseen text of the three domains of `accuracy`. LLAMA_CPP names
 the folder of llama.cpp's programs. With --folder, results that are there already are reused, and `picture` plots them.
+A ROW is `plain` or `imatrix` for llama-quantize, or else our calibrator, which `+tune` may follow. With --readmes both
+sides calibrate on the built-in text, and are scored on the READMEs of installed packages.
 """
 
+import json
 import math
 import re
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from importlib.metadata import metadata
 from pathlib import Path
 
 import torch
@@ -24,14 +31,16 @@ from benchmarks.common import print_table
 from benchmarks.schemes import open_bench, options_of
 from quantize import data
 from quantize.config.compose import run_settings
-from quantize.jsonfile import Json, write_json
+from quantize.config.locations import CONF
+from quantize.jsonfile import Json, read_json, write_json
 from quantize.runs.preparing.preparation import prepare
 from quantize.runs.workspace.shared_results import Shared
 from tests.engines.llama.programs import call, first_file
 
-LENGTH, CHUNKS = 256, 10  # the second half of each chunk is scored
+LENGTH, CHUNKS = 256, 30  # over all tasks. The second half of each chunk is scored
+READMES = ("accelerate", "datasets", "filelock", "gguf", "huggingface_hub", "peft", "rich", "safetensors", "tqdm")
 RESULTS = "gguf.json"
-ROWS = ("plain", "imatrix", "mse", "gptq")  # llama-quantize without and with data, then our two calibrators
+ROWS = ("plain", "imatrix", "mse", "best")  # llama-quantize without and with data, then our two calibrators
 CASES = {"smollm2": ("iq4_nl", "q4_0"), "granite": ("q4_k_m", "q3_k_m:imatrix,gptq", "auto@q4_k_m:gptq")}
 
 
@@ -51,8 +60,19 @@ def bits_of(bench: Bench, mix: str) -> float:
     return math.floor(8e4 * sum(rule.nbytes for rule in rules) / sum(rule.weights for rule in rules)) / 1e4
 
 
+def with_readmes(bench: Bench) -> Bench:
+    """Return a bench in a folder of its own, whose mixes are the built-in text and the READMEs."""
+    (texts := (folder := bench.folder / "readmes") / "test").mkdir(parents=True, exist_ok=True)
+    for package in READMES:
+        (texts / f"{package}.txt").write_text(metadata(package).json["description"])
+    (folder / "test.yaml").write_text(json.dumps({"tasks": {"READMEs": {"path": str(texts)}}}))
+    shutil.copy(CONF / "data/builtin.yaml", folder / "valid.yaml")
+    return replace(bench, folder=folder)
+
+
 class Engine:
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: Bench, tasks: Sequence[str] = tuple(SCORED)) -> None:
+        self.tasks, self.chunks = tasks, CHUNKS // len(tasks)
         self.bench, self.folder, self.once = bench, bench.folder, Shared(bench.folder).once
         self.threads = ("--threads", torch.get_num_threads())
         self.exact = first_file(bench.run("recipe=gguf_f16").checkpoint)
@@ -67,7 +87,7 @@ class Engine:
             ids = torch.cat([batch.inputs["input_ids"].flatten() for batch in text.batches if batch.task == task])
             words = self.bench.encoder.tokenizer.decode(ids, skip_special_tokens=True)
             (file := self.folder / f"{task}.txt").write_text(words)
-            self._perplexity(self.exact, base, "-f", file, "--chunks", CHUNKS, "--no-escape")
+            self._perplexity(self.exact, base, "-f", file, "--chunks", self.chunks, "--no-escape")
             return {}
 
         base = self.folder / f"{task}.logits"
@@ -79,7 +99,7 @@ class Engine:
         return call("perplexity", "-m", model, *fixed, *self.threads, *options)
 
     def score(self, model: Path) -> Json:
-        outputs = {task: self._perplexity(model, self._reference(task), "--kl-divergence") for task in SCORED}
+        outputs = {task: self._perplexity(model, self._reference(task), "--kl-divergence") for task in self.tasks}
         means = {task: re.search(r"Mean\s+KLD:\s+(\S+)\s+±\s+(\S+)", text).groups() for task, text in outputs.items()}
         kl, stderr = ({task: float(pair[side]) for task, pair in means.items()} for side in (0, 1))
         mean = {"kl": sum(kl.values()) / len(kl), "stderr": sum(error**2 for error in stderr.values()) ** 0.5 / len(kl)}
@@ -120,19 +140,22 @@ class Engine:
 def main() -> int:
     arguments = options_of(__doc__)
     arguments.add_argument("--converter", type=Path, help="llama.cpp's script, to time")
+    arguments.add_argument("--readmes", action="store_true")
     options = arguments.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        engine, results = Engine(open_bench(options, scratch)), {}
+        bench = open_bench(options, scratch)
+        engine = Engine(with_readmes(bench), ["READMEs"]) if options.readmes else Engine(bench)
+        results = read_json(saved) if (saved := engine.folder / RESULTS).exists() else {}
         for mix, _, names in (case.partition(":") for case in options.only or CASES[options.model]):
-            results[mix] = {name: engine.row(mix, name) for name in (names.split(",") if names else ROWS)}
-        write_json(engine.folder / RESULTS, results)
+            rows = {name: engine.row(mix, name) for name in (names.split(",") if names else ROWS)}
+            write_json(saved, results := results | {mix: results.get(mix, {}) | rows})
         if options.converter:
             command = [sys.executable, options.converter, engine.bench.source.files.folder(), "--outtype", "f16"]
             convert = partial(
                 subprocess.run, [*command, "--outfile", f"{scratch}/f16.gguf"], check=True, capture_output=True
             )
             print(f"llama.cpp's converter takes {processor_seconds(convert):.0f} s more.")
-    print_table(("Mix", "Made by", "MB", *SCORED, "Mean KL", "Of imatrix's", "Seconds"), table_rows(results))
+    print_table(("Mix", "Made by", "MB", *engine.tasks, "Mean KL", "Of imatrix's", "Seconds"), table_rows(results))
     return 0
 
 
@@ -140,7 +163,7 @@ def table_rows(results: Json) -> Iterator[list[str]]:
     for mix, rows in results.items():
         peer = results.get(mix.rpartition("@")[2], {}).get("imatrix")
         for name, row in rows.items():
-            domains = [f"{row['tasks'][task]:.4f}" for task in SCORED]
+            domains = [f"{kl:.4f}" for kl in row["tasks"].values()]
             mean = f"{row['kl']:.4f} ± {row['stderr']:.4f}"
             ratio = f"{row['kl'] / peer['kl']:.2f}" if peer else ""
             yield [mix, name, f"{row['bytes'] / 1e6:.1f}", *domains, mean, ratio, f"{row['seconds']:.0f}"]

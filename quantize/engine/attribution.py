@@ -1,4 +1,4 @@
-"""Estimates the KL that each of a checkpoint's real changes to the source causes, as sensitivity.py does.
+"""Estimates the KL that each of a checkpoint's real changes to the source causes.
 
 To second order the KL is the same in both directions, so the gradients are taken in the checkpoint. The source is then
 needed only to see how far each matrix has moved, and a sample of its rows tells that.
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from quantize.engine.model.hooks import FakeQuantHooks, KeysValues
-from quantize.engine.sensitivity import Sensitivity
+from quantize.engine.output_changes import OutputChanges, draw
 from quantize.source.matrices import Matrix
 from quantize.source.some_rows import read_rows
 from quantize.source.tensors import peak
@@ -25,12 +25,11 @@ _FEWEST_ROWS, _MOST_ROWS = 16, 256  # sampled of a matrix. The experts of a laye
 _ALTERNATIONS = 4
 
 
-class Attribution(Sensitivity):
+class Attribution(OutputChanges):
     """Each matrix has two sums: one for its stored weights, and one for the rounding of its input."""
 
     def __init__(self, source: Weights, quantized: Weights, names: list[str], is_rescaled: bool) -> None:
-        super().__init__(dict.fromkeys(names, ()))
-        self.sums = {name: torch.zeros(2, dtype=torch.float64) for name in names}
+        super().__init__(dict.fromkeys(names, 2))
         self.reads_cache = bool(quantized.kv_scales)
         self.cache: dict[str, float] = defaultdict(float)  # by attention block
         self._source, self._packed, self._is_rescaled = source, quantized.packed, is_rescaled
@@ -60,7 +59,7 @@ class Attribution(Sensitivity):
         if not peak(x) + (total := odds.sum().item()) < torch.inf:
             self.sums[matrix.name] += torch.nan
         elif total:
-            rows, stands_for = _draw(odds, self._rows_sampled(matrix))
+            rows, stands_for = draw(odds, self._rows_sampled(matrix))
             weighted = gradient[:, rows] * stands_for.sqrt()
             for index, change in enumerate(self._sampled_changes(matrix, rows, weight[rows], x.flatten(0, -2))):
                 self.sums[matrix.name][index] += change.mul_(weighted).square_().sum().item()
@@ -88,14 +87,6 @@ class Attribution(Sensitivity):
         yield F.linear(x, miss)
         if packed.scheme.inputs:
             yield F.linear(packed.scheme.simulate_input(x, packed.input_scale) - x, stored)
-
-
-def _draw(odds: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Pick up to `count` rows, evenly by their odds. Return them, and how many rows each stands for in a sum."""
-    shares = odds.double() / odds.sum()
-    marks = (torch.arange(count, dtype=shares.dtype, device=shares.device) + 0.5) / count
-    rows, times = torch.searchsorted(shares.cumsum(0), marks).unique(return_counts=True)
-    return rows, (times / (count * shares[rows])).float()
 
 
 def _factors(stored: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

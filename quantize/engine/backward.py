@@ -45,6 +45,9 @@ class GradientObserver(Hooks):
     def add_lookups(self, matrix: Matrix, table: Tensor, ids: Tensor, embedded: Tensor, gradient: Tensor) -> None:
         """Take in the gradient at `embedded`: the first layer's input for `ids`, which some models scale."""
 
+    def end_layer(self) -> None:
+        """Finish the head, or a layer: all of its products have been given."""
+
 
 def sweep_backward(
     title: str,
@@ -82,10 +85,12 @@ def sweep_backward(
             run_unit(forwards, unit, keys)
             advance(1 if unit in meta_model.layers else 0)
         gradients = forwards.back_through_head(loss, head)
+        observer.end_layer()
         embedded = forwards.first_inputs() if table else {}
         for unit in reversed(meta_model.layers):
             with forwards.loaded(unit):
                 forwards.back_through_layer(unit, gradients)
+                observer.end_layer()
             advance(_BACKWARD_COST)
         for key, x in embedded.items():
             assert table

@@ -1,115 +1,180 @@
-"""Measures how much KL some changes to each matrix would cause, to second order.
+"""Measures how much KL each matrix would cause in each of some schemes, for a budget to choose among them.
 
-With g the gradient of the log-likelihood of a token drawn from the model's own prediction, and d the change in a
-matrix's output, the KL is about half the mean of (g·d)².
+A matrix's damage is what its outputs' errors cost at each token, which the gradients show, times the size of those
+errors. That size comes from a sample of its rows, which are really fitted, and tried on tokens kept out of the fit.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from calibrators.formats import Scheme
+from calibrators.api import pick
+from calibrators.formats import SCHEMES, Scheme, get_scheme
+from calibrators.solvers.gptq import Gptq
+from calibrators.solvers.moments import Moments
 from quantize.data import Batch
 from quantize.data.sampling.samples import batches as stack
-from quantize.engine.backward import GradientObserver, sweep_backward
 from quantize.engine.model.meta_model import MetaModel
+from quantize.engine.output_changes import OutputChanges, draw, sum_output_changes
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.activations import ActivationStore
-from quantize.engine.store.kept_outputs import KeptOutputs
-from quantize.errors import QuantizeError, some
+from quantize.source.derived import Fetched
 from quantize.source.matrices import Matrix
+from quantize.source.some_rows import read_rows
 from quantize.source.tensors import peak
+from quantize.source.weights import Weights, Wrapped, fetch
 
 SENSITIVITY_TOKENS, _LONGEST = 4096, 256
-_DRAWN_AT_ONCE = 64
+ROWS_TRIED, EXPERTS_TRIED = 128, 4  # of a matrix, and of a layer's experts, which share those rows
+WINDOW = 1024  # columns that are fitted together. More would need more tokens than there are
+_HELD_OUT = 4  # one token in this many
+_FIT = Gptq(0.2, follows_source=False)
 
 
-class Sensitivity(GradientObserver):
-    """Sums (g·d)² for each scheme. Each output's term is squared alone: the same in the mean, with less noise."""
+@dataclass(frozen=True)
+class _Seen:
+    """What one call of a matrix has shown."""
 
-    def __init__(self, schemes: Mapping[str, Sequence[Scheme]]) -> None:
-        self.matrices = self.schemes = schemes
-        self.sums = {name: torch.zeros(len(options), dtype=torch.float64) for name, options in schemes.items()}
+    x: Tensor  # [tokens, in]
+    costs: Tensor  # [tokens]: of errors in all the outputs, each with the variance of its row's squared length
+    amax: float  # of the weight
 
-    def add_lookups(self, matrix: Matrix, table: Tensor, ids: Tensor, embedded: Tensor, gradient: Tensor) -> None:
-        used, places = ids.to(table.device).unique(return_inverse=True)
-        rows = table[used].to(gradient.device, torch.float32)
-        gradient = gradient.float() * (embedded.float().norm() / rows[places].norm())
-        for index, miss in enumerate(self._row_changes(matrix, rows, used)):
-            self.sums[matrix.name][index] += miss[places].mul_(gradient).square_().sum().item()
+
+class Sensitivity(OutputChanges):
+    def __init__(self, source: Weights, schemes: Mapping[str, Sequence[Scheme]], is_fitted: bool) -> None:
+        super().__init__({name: len(options) for name, options in schemes.items()})
+        self._source, self._schemes, self._is_fitted = source, schemes, is_fitted
+        self._seen: dict[Hashable, dict[str, list[_Seen]]] = defaultdict(lambda: defaultdict(list))
 
     def add_product(self, matrix: Matrix, weight: Tensor, x: Tensor, gradient: Tensor) -> None:
-        if not peak(x) < torch.inf:
+        lengths = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square_()
+        costs = gradient.reshape(-1, len(weight)).float().square() @ lengths
+        if peak(x) + costs.sum().item() < torch.inf:
+            self._seen[_kind(matrix)][matrix.name].append(_Seen(x.reshape(len(costs), -1), costs, peak(weight)))
+        else:
             self.sums[matrix.name] += torch.nan
-            return
-        for index, change in enumerate(self._output_changes(matrix, weight.float(), x.float())):
-            self.sums[matrix.name][index] += change.mul_(gradient.float()).square_().sum().item()
+
+    def end_layer(self) -> None:
+        while self._seen:
+            by_name = self._seen.popitem()[1]
+            totals = torch.stack([sum(call.costs.sum() for call in calls) for calls in by_name.values()]).cpu()  # type: ignore[misc]
+            if not totals.sum():
+                continue
+            names, (picked, stands_for) = list(by_name), draw(totals, EXPERTS_TRIED)
+            rows = ROWS_TRIED // len(picked)
+            tried = torch.stack([self._errors(names[index], by_name[names[index]], rows) for index in picked])
+            errors = (totals[picked] * stands_for).double() @ tried / totals.sum()
+            for name, total in zip(names, totals, strict=True):
+                self.sums[name] += total * errors
+
+    def _errors(self, name: str, calls: list[_Seen], count: int) -> Tensor:
+        """Return for each scheme the outputs' squared error over the rows' squared length. Tokens count by cost."""
+        matrix, device = self._source.matrices[name], calls[0].x.device
+        rows = torch.linspace(0, matrix.shape[0] - 1, min(count, matrix.shape[0])).round().long()
+        weight = read_rows(self._source, matrix, rows.tolist()).to(device, torch.float32)
+        # The end of each call is held out: whole samples, as far as can be.
+        starts = [len(call.x) - math.ceil(len(call.x) / _HELD_OUT) if self._is_fitted else 0 for call in calls]
+        seen = torch.cat([call.x[:start] for call, start in zip(calls, starts, strict=True)])
+        x = torch.cat([call.x[start:] for call, start in zip(calls, starts, strict=True)]).float()
+        costs = torch.cat([call.costs[start:] for call, start in zip(calls, starts, strict=True)]).double() + 1e-300
+        schemes, amax = [_in_own_order(scheme) for scheme in self._schemes[name]], max(calls[0].amax, peak(weight))
+        exact, largest, errors = F.linear(x, weight), max(peak(call.x) for call in calls), {}
+        for scheme, rounded in _rounded(weight, amax, seen, [*dict.fromkeys(schemes)]):
+            scale = scheme.input_scale(largest).item() if scheme.activations == "static" else None
+            errors[scheme] = (
+                F.linear(scheme.simulate_input(x, scale), rounded).sub_(exact).square_().sum(1).double() @ costs
+            )
+        size = (costs.sum() * weight.double().square().sum()).clamp(min=1e-300)
+        return (torch.stack([errors[scheme] for scheme in schemes]) / size).cpu()
 
     def _row_changes(self, matrix: Matrix, rows: Tensor, used: Tensor) -> Iterator[Tensor]:
-        return (scheme.plain(rows, peak(rows)).dequantize().sub_(rows) for scheme in self.schemes[matrix.name])
+        return (scheme.plain(rows, peak(rows)).dequantize().sub_(rows) for scheme in self._schemes[matrix.name])
 
-    def _output_changes(self, matrix: Matrix, weight: Tensor, x: Tensor) -> Iterator[Tensor]:
-        exact = F.linear(x, weight) if self.schemes[matrix.name] else x
-        for scheme in self.schemes[matrix.name]:
-            scale = scheme.input_scale(peak(x)).item() if scheme.activations == "static" else None
-            yield F.linear(scheme.simulate_input(x, scale), scheme.plain(weight, peak(weight)).dequantize()).sub_(exact)
+
+def _kind(matrix: Matrix) -> Hashable:
+    """Return what a matrix has in common with those whose errors are taken to be of the same size."""
+    return (matrix.expert.block, matrix.expert.projection) if matrix.expert else matrix.name
+
+
+def _in_own_order(scheme: Scheme) -> Scheme:
+    """Leave out any reordering of heads, which changes no error much, so that a part of a row can be rounded."""
+    return SCHEMES[scheme.name] if getattr(scheme.weights, "heads", None) else scheme
+
+
+def _rounded(weight: Tensor, amax: float, x: Tensor, schemes: Sequence[Scheme]) -> Iterator[tuple[Scheme, Tensor]]:
+    """Yield the weight in each scheme, fitted to the inputs `x` if there are any."""
+    width = weight.shape[1]
+    unit = math.lcm(*(scheme.block for scheme in schemes if width % scheme.block == 0))
+    ends = torch.linspace(0, width // unit, min(math.ceil(width / WINDOW), width // unit) + 1).round().long() * unit
+    windows = [slice(start, stop) for start, stop in zip(ends.tolist(), ends[1:].tolist(), strict=False)]
+    moments = [Moments.of(x[:, window]) for window in windows] if len(x) else []
+    for scheme in schemes:
+        if moments and _FIT.supports(scheme) and width % scheme.block == 0:
+            parts = zip(windows, moments, strict=True)
+            fits = (pick(weight[:, window].contiguous(), scheme, _FIT, amax, inputs) for window, inputs in parts)
+            yield scheme, torch.cat([fit.dequantize() for fit in fits], 1)
+        else:
+            yield scheme, scheme.plain(weight, amax).dequantize()
+
+
+@dataclass(frozen=True, slots=True)
+class _Rounded(Wrapped):
+    scheme: Scheme
+
+    def fetch(self, rows: slice | None = None) -> Fetched:
+        fetched = fetch(self.base, rows)
+
+        def finish(device: torch.device) -> Tensor:
+            flat = (values := fetched(device)).reshape(-1, self.shape[-1])
+            return self.scheme.plain(flat, peak(flat)).dequantize(values.dtype).view(values.shape)
+
+        return finish
+
+
+def with_rounded_layers(source: Weights, names: Sequence[str], bits: int | None) -> Weights:
+    """Return the source with these matrices of its layers rounded to integers of `bits`, as they are read."""
+    if bits is None:
+        return source
+    scheme, tensors = get_scheme("int", bits=bits), dict(source.tensors)
+    for name in {matrix.tensor for matrix in map(source.matrices.__getitem__, names) if matrix.layer is not None}:
+        if (tensor := tensors[name]).shape[-1] % scheme.block == 0:
+            tensors[name] = _Rounded(tensor.shape, source.parts(name), tensor.dtype, "rounded", tensor, scheme)
+    return replace(source, tensors=tensors)
 
 
 def measure(
     meta_model: MetaModel,
+    source: Weights,
     batches: Sequence[Batch],
     schemes: Mapping[str, Sequence[Scheme]],
+    is_fitted: bool,
     folder: Path,
     seed: int,
     ranks: Communicator = ALONE,
 ) -> dict[str, list[float]]:
-    """Return each matrix's KL under each of its `schemes`. The model is used up, and `folder` gets scratch files.
+    """Return the KL of each of the source's matrices under each of its `schemes`, with `meta_model`'s as the others.
 
-    Every rank takes the gradients, and rounds and measures only its share of the matrices, which is most of the work.
+    The model is used up, and `folder` gets scratch files. Every rank takes the gradients, and tries its share of the
+    matrices.
     """
-    matrices = meta_model.weights.matrices
-    mine = ranks.mine(list(schemes), lambda name: math.prod(matrices[name].shape) * len(schemes[name]))
-    observer, sample = Sensitivity({name: schemes[name] for name in mine}), list(_sample(batches))
+    kinds: dict[Hashable, list[str]] = defaultdict(list)
+    for name in schemes:
+        kinds[_kind(source.matrices[name])].append(name)
+    mine = ranks.mine(list(kinds.values()), lambda names: source.matrices[names[0]].shape[1])
+    observer = Sensitivity(source, {name: schemes[name] for names in mine for name in names}, is_fitted)
+    sample = list(_sample(batches))
     folder.mkdir(parents=True, exist_ok=True)
     sum_output_changes("Measuring sensitivity", meta_model, sample, observer, ActivationStore(0, folder), seed)
     count = sum(batch.tokens for batch in sample)
     parts = ranks.gather({name: (sums / (2 * count)).tolist() for name, sums in observer.sums.items()})
     losses = {name: of_matrix for part in parts for name, of_matrix in part.items()}
     return {name: losses[name] for name in schemes}
-
-
-def sum_output_changes(
-    title: str,
-    meta_model: MetaModel,
-    batches: Sequence[Batch],
-    observer: Sensitivity,
-    tape: ActivationStore,
-    seed: int,
-    counted: Sequence[Tensor] = (),
-    known: KeptOutputs | None = None,
-) -> None:
-    """Fill the observer's sums. `counted` has a mask for each batch, of the positions whose predictions count."""
-    draws = torch.Generator().manual_seed(seed)
-
-    def sampled_likelihood(batch: int, logits: Tensor) -> Tensor:
-        odds = logits.detach().float().softmax(-1).flatten(0, -2)
-        if not odds.sum().isfinite():
-            raise QuantizeError("The source's logits are not finite, so nothing's sensitivity is. Check that it runs.")
-        parts = odds.add_(1e-30).split(_DRAWN_AT_ONCE)  # a draw makes a copy of its odds
-        tokens = torch.cat([torch.multinomial(part.cpu(), 1, generator=draws) for part in parts]).to(odds.device)
-        odds.scatter_add_(1, tokens, odds.new_full(tokens.shape, -1))  # now the loss's gradient, in the same memory
-        if counted:
-            odds.mul_(counted[batch].view(-1, 1).to(odds.device))
-        return odds.view_as(logits).to(logits.dtype)
-
-    sweep_backward(title, meta_model, batches, sampled_likelihood, observer, tape, known)
-    if unsound := [name for name, sums in observer.sums.items() if not sums.isfinite().all()]:
-        raise QuantizeError(f"The sensitivity of {some(unsound)} is not finite. Check that the source model runs.")
 
 
 def _sample(batches: Sequence[Batch]) -> Iterator[Batch]:

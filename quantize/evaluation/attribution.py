@@ -10,7 +10,7 @@ from torch import Tensor
 from quantize.data import Batch, Samples
 from quantize.engine.attribution import ATTRIBUTED_TOKENS, Attribution
 from quantize.engine.model.meta_model import MetaModel
-from quantize.engine.sensitivity import sum_output_changes
+from quantize.engine.output_changes import sum_output_changes
 from quantize.engine.store.activations import ActivationStore
 from quantize.engine.store.kept_outputs import Excerpt, KeptOutputs
 from quantize.evaluation.scores import counted_tokens

@@ -18,6 +18,8 @@ from quantize.source.matrices import Matrix
 from quantize.tokens import corrected_files
 
 _CELLS = 100_000  # the spare bytes are counted in this many parts, and each cost is rounded up to whole ones
+_FIT_BITS = 1.5  # what a fit, and a type that is made for few bits, are worth beside plain integers
+_HARMLESS_BITS = 5
 _NONE = "auto_none"
 # Upper bounds on what safetensors headers, the modules' entries in configs, and records take in a checkpoint's folder.
 _BYTES_A_MODULE, _BYTES_A_TENSOR, _BYTES_BESIDE = 3_500, 1_000, 32_000
@@ -42,6 +44,17 @@ class Budget:
         for matrix in chosen:
             if matrix.part == "text" and (unit := limits.unit_of(plan.source, matrix)):
                 self.units[unit].append(matrix)
+
+    @property
+    def is_fitted(self) -> bool:
+        """Tell whether errors will be fed forward, which helps some matrices far more than others."""
+        return any(choice.chain.last.has_feedback for choice in self._plan.choices.values())
+
+    @property
+    def neighbour_bits(self) -> int | None:
+        """Return the bits of integers whose plain rounding does about this budget's damage, if that is much."""
+        bits = self.floor_bits + 8 * self.spare / self.weights + (_FIT_BITS if self.is_fitted else 0)
+        return max(math.floor(bits), 3) if bits < _HARMLESS_BITS else None
 
     def _within_bits(self, floor: int, whole: int) -> float:
         bits = self._plan.recipe.bits or 0
@@ -76,9 +89,6 @@ class Budget:
             sizes = np.sum([self._sizes(matrix) for matrix in matrices], axis=0)
             costs.append([math.ceil(max(size - sizes[0], 0) * _CELLS / max(self.spare, 1)) for size in sizes])
             harms.append([*np.sum([damage.get(m.name, [0] * (len(sizes) - 1)) for m in matrices], axis=0), 0.0])
-            if matrices[0].role == "embedding" and not any(m.tied for m in self._plan.source.matrices.values()):
-                # Damage is that of plain rounding. A fit lessens it in every matrix, but not in a table of lookups.
-                harms[-1] = [harm / self._plan.choices[matrices[0].name].chain.last.leaves for harm in harms[-1]]
             for option, scheme in list(enumerate(self.schemes(matrices[0])))[1:]:
                 is_misread = recipe.keep_kv_b_proj and matrices[0].is_absorbed and scheme.inputs  # by vLLM
                 if is_misread or any(matrix.shape[1] % scheme.block for matrix in matrices):

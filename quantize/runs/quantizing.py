@@ -12,7 +12,7 @@ from quantize.engine.layers.feeds import CachedStats, LayerFeed
 from quantize.engine.model.meta_model import MetaModel
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.record import Record
-from quantize.engine.sensitivity import measure
+from quantize.engine.sensitivity import measure, with_rounded_layers
 from quantize.errors import QuantizeError, matrix_count
 from quantize.jsonfile import Json, digest
 from quantize.planning.budget import Budget
@@ -77,8 +77,13 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ra
 
     def measured_afresh(ranks: Communicator) -> Json:
         assert inputs.samples
-        meta_model, scratch = MetaModel(plan.source, job.compute, settings.trust_remote_code), folder.scratch
-        result = measure(meta_model, inputs.samples.batches, schemes, scratch / "sensitivity", settings.seed, ranks)
+        rounded = with_rounded_layers(plan.source, [*schemes], budget.neighbour_bits)
+        meta_model, scratch = (
+            MetaModel(rounded, job.compute, settings.trust_remote_code),
+            folder.scratch / "sensitivity",
+        )
+        batches = inputs.samples.batches
+        result = measure(meta_model, plan.source, batches, schemes, budget.is_fitted, scratch, settings.seed, ranks)
         require_as_hashed(plan.source)
         return result
 
@@ -89,7 +94,7 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ra
         (folder.stage / RECIPE).write_text(yaml.safe_dump(content, sort_keys=False, allow_unicode=True), "utf-8")
         return recipe
 
-    basis = [source_pass(job, inputs), settings.seed, schemes]
+    basis = [source_pass(job, inputs), settings.seed, schemes, budget.is_fitted, budget.neighbour_bits]
     if (known := ranks.from_main(lambda: shared.get("sensitivity", basis))) is None:
         # Ranks sweep at their own pace here, so they would delete each other's shards of a source that is not kept.
         known = ranks.from_main(lambda: measured(ALONE)) if plan.source.is_rolling else measured(ranks)

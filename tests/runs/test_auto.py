@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import shutil
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from calibrators.formats import get_scheme
 from quantize import QuantizeError
 from quantize.data import Batch
 from quantize.engine.model.meta_model import MetaModel
-from quantize.engine.sensitivity import measure
+from quantize.engine.sensitivity import measure, with_rounded_layers
 from quantize.formats.sources import open_source
 from quantize.planning.budget import cheapest
 from tests import tiny
@@ -46,17 +47,51 @@ def test_the_matrix_that_is_harmed_is_the_one_raised(own_model, run):
     assert [module for module, entry in modules.items() if entry["scheme"] == "fp8"] == [name]
 
 
+def estimates(folder, ids, schemes, scratch, is_fitted=False, neighbour_bits=None):
+    source, batches = open_source(str(folder)), [Batch(task, {"input_ids": rows}) for task, rows in ids.items()]
+    others = with_rounded_layers(source, [*source.matrices], neighbour_bits)
+    return measure(MetaModel(others), source, batches, schemes, is_fitted, scratch / "work", 0)
+
+
+def kl_of(source, changed, ids):
+    p, q = (tiny.stock(one)(ids).logits.double().log_softmax(-1) for one in (source, changed))
+    return (p.exp() * (p - q)).sum(-1).mean().item()
+
+
 @pytest.mark.parametrize(("name", "module"), [("llama", "mlp.down_proj"), ("qwen3_moe", "mlp.experts.1.down_proj")])
 def test_the_estimate_is_near_the_kl_that_a_stock_model_shows(name, module, model, own_model, tmp_path):
     module, ids, scheme = f"model.layers.1.{module}", tiny.token_ids(32, 64), get_scheme("nvfp4_w4a16")
-    meta_model = MetaModel(open_source(str(model(name, torch.float32))))
-    (estimate,) = measure(meta_model, [Batch("a", {"input_ids": ids})], {module: [scheme]}, tmp_path / "work", 0)[
-        module
-    ]
+    (estimate,) = estimates(model(name, torch.float32), {"a": ids}, {module: [scheme]}, tmp_path)[module]
     changed, key = own_model(name, torch.float32), f"{module}.weight"
     tiny.edit(changed, lambda tensors: tensors[key].copy_(encode(tensors[key], scheme=scheme).dequantize()))
-    p, q = (tiny.stock(one)(ids).logits.double().log_softmax(-1) for one in (model(name, torch.float32), changed))
-    assert estimate == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=0.3)
+    assert estimate == pytest.approx(kl_of(model(name, torch.float32), changed, ids), rel=0.3)
+
+
+def test_the_estimate_after_a_fit_is_near_the_kl_of_a_fitted_matrix(own_model, tmp_path):
+    """The table has few directions, so the first layer's inputs do too, and a fit gains much there."""
+    source, module = own_model("llama", torch.float32), "model.layers.0.self_attn.v_proj"
+    tiny.edit(source, lambda t: (table := t["model.embed_tokens.weight"]).copy_(table[:, :6] @ table[:6] * 20))
+    ids, scheme, stock, inputs = tiny.token_ids(32, 64), get_scheme("int", bits=3), tiny.stock(source), []
+    stock.get_submodule(module).register_forward_pre_hook(lambda _, given: inputs.append(given[0].flatten(0, 1)))
+    stock(ids)
+    plain, fitted = (
+        estimates(source, {"a": ids}, {module: [scheme]}, tmp_path, fit)[module][0] for fit in (False, True)
+    )
+    changed, key = shutil.copytree(source, tmp_path / "changed"), f"{module}.weight"
+    options = {"scheme": scheme, "calibrator": "gptq", "inputs": inputs[0].detach(), "damping": 0.2}
+    tiny.edit(changed, lambda tensors: tensors[key].copy_(encode(tensors[key], **options).dequantize()))
+    assert fitted < 0.5 * plain and fitted == pytest.approx(kl_of(source, changed, ids), rel=0.3)
+
+
+@pytest.mark.parametrize("name", ["llama", "granitemoe"])
+def test_neighbours_are_rounded_but_the_matrix_is_tried_from_the_source(name, model, tmp_path):
+    source = open_source(str(model(name)))
+    matrix = [matrix for matrix in source.matrices.values() if matrix.layer == 1 and matrix.role != "router"][-1]
+    rounded = with_rounded_layers(source, [matrix.name], 3).read(matrix)
+    assert torch.equal(rounded, encode(source.read(matrix), scheme="int", bits=3).dequantize(rounded.dtype))
+    schemes, ids = {matrix.name: [get_scheme("int", bits=3)]}, {"a": tiny.token_ids(16, 64)}
+    alone, beside = (estimates(model(name), ids, schemes, tmp_path, False, bits)[matrix.name][0] for bits in (None, 3))
+    assert beside != alone and beside == pytest.approx(alone, rel=0.5)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -85,13 +120,8 @@ def test_a_budget_that_cannot_be_kept_is_refused_by_the_plan(plan, model):
 
 def test_long_samples_and_small_tasks_are_measured_too(model, tmp_path):
     name, schemes = "model.layers.0.mlp.up_proj", [get_scheme("nvfp4")]
-    long, short = (
-        Batch(task, {"input_ids": tiny.token_ids(*size)}) for task, size in (("a", (20, 9000)), ("b", (1, 64)))
-    )
-    sums = [
-        measure(MetaModel(open_source(str(model("llama")))), batches, {name: schemes}, tmp_path, 0)[name][0]
-        for batches in ([long], [long, short])
-    ]
+    long, short = {"a": tiny.token_ids(20, 9000)}, {"b": tiny.token_ids(1, 64)}
+    sums = [estimates(model("llama"), ids, {name: schemes}, tmp_path)[name][0] for ids in (long, long | short)]
     assert min(sums) > 0 and sums[0] != sums[1]
 
 

@@ -22,14 +22,13 @@ from quantize.engine.cost.tuning import step_tokens, text_tokens, tuning_footpri
 from quantize.engine.methods.guiding import GRADIENT_TOKENS
 from quantize.engine.methods.rescale import EXPERTS_SCORED
 from quantize.engine.model.decoding import LONGEST_ANSWER, PROMPTS_AT_ONCE
-from quantize.engine.sensitivity import SENSITIVITY_TOKENS
+from quantize.engine.sensitivity import EXPERTS_TRIED, ROWS_TRIED, SENSITIVITY_TOKENS, WINDOW
 from quantize.engine.tuning.amounts import CHECKS
 from quantize.planning.low_bits import LONG_PROMPTS, wants_long_answers
 from quantize.planning.plan import Choice, Plan
 from quantize.source.matrices import Matrix, text_config
 
 # These depend on the text, so they are typical values.
-_SENSITIVITY_BATCHES = 5
 _FIXTURE_TOKENS, _FIXTURE_STEPS, _FIXTURES_A_STEP = 750, 24, 5
 # How often a value is gone over outside the products: by norms, rotations, gates, sums and copies.
 _PASSES_OVER_HIDDEN, _PASSES_OVER_INPUT, _PASSES_FOR_MOMENTS = 24, 3, 6
@@ -145,8 +144,11 @@ class _Counter:
             guiding = min(tokens, GRADIENT_TOKENS) if matrix.role == "attention" else tokens // 3
             counts[FLOAT32] += 2 * guiding * size + correction_operations(rows, width)
         plainly_rounded = 0.0
-        if self._plan.recipe.has_budget:  # each batch rounds it in every scheme
-            plainly_rounded += _SENSITIVITY_BATCHES * (1 + len(self._plan.recipe.ladder)) * size
+        if self._plan.recipe.has_budget:  # some of its rows are rounded in every scheme
+            sharing, schemes = self._experts if matrix.expert else 1, 1 + len(self._plan.recipe.ladder)
+            counts[Kind("encode", scheme, last)] += (tried := schemes * min(rows, ROWS_TRIED / sharing) * width)
+            measured = min(1, EXPERTS_TRIED / sharing) * width * min(width, WINDOW)
+            counts[FLOAT32] += SENSITIVITY_TOKENS * self._reach(matrix) * (measured + tried / 2)
         if choice.chain.folds:
             scored = min(1, 1 / 3 + EXPERTS_SCORED / self._experts) if matrix.expert else 1  # every down_proj is
             plainly_rounded += (tried := scored * awq.weights_tried(rows, width))
