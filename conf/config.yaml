@@ -16,6 +16,7 @@ calib:
   samples: null
   seq_len: null
   batch_size: null
+  imatrix: null
   shared: null
 out: null
 overwrite: false

@@ -28,6 +28,7 @@ _KEYS = {
     "calib.samples": "how many calibration samples (default: as many as the model and the recipe need)",
     "calib.seq_len": "the tokens in each (default: 256 on a CPU, 2,048 on a GPU)",
     "calib.batch_size": "the samples in one forward pass (default: 2,048 tokens' worth)",
+    "calib.imatrix": "an importance matrix of llama.cpp's, in place of data: the model is then not run to calibrate",
     "calib.shared": "whether to fit to the source's second moments, which runs can share (default: in a sweep)",
     "seed": "picks the calibration samples (default: 0)",
     "export": "the files' format: {export} (default: the recipe's)",

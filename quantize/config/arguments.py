@@ -30,7 +30,7 @@ WRITTEN_KEY = "recipe_as_written"
 _MOST_RUNS = 10_000
 _MOE_DEMO = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _TEXT_KEY = re.compile(
-    r"(base_)?model|out|eval\.(data|prompts)|recipe\.(description|demo_model)|(.*\.)?(revision|path)"
+    r"(base_)?model|out|eval\.(data|prompts)|calib\.imatrix|recipe\.(description|demo_model)|(.*\.)?(revision|path)"
 )
 
 

@@ -138,6 +138,7 @@ class CalibSettings(Schema):
     samples: PositiveInt | None = None
     seq_len: Annotated[int, Field(ge=2)] | None = None
     batch_size: PositiveInt | None = None
+    imatrix: Annotated[str, Field(min_length=1)] | None = None  # a file of llama.cpp's, in place of text
     shared: bool | None = None  # calibrate in the way that lets runs share the most. None: in a sweep that gains by it
 
     @property

@@ -12,6 +12,8 @@ from quantize.source.matrices import Matrix
 
 KEPT = "kept"  # in place of a calibrator's name: the matrix has the source's codes
 NOT_KEPT = "the source's codes are not kept, because "
+NO_ENTRY = "the importance matrix has no entry for it"
+ENERGY = "energy/"  # with a rank and a matrix, names a tensor that is for the importance matrix and not the checkpoint
 NO_DRIFT = "its rows lie behind a router, so it could not make up for the errors before it"
 
 

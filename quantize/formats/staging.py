@@ -1,5 +1,6 @@
 """Holds finished tensors on disk until the shards can be laid out, which needs the size of every one."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from calibrators import Quantized
+from quantize.engine.record import ENERGY
 from quantize.formats.export import Export
 from quantize.jsonfile import Json
 from quantize.planning.plan import Choice, Plan
@@ -82,7 +84,16 @@ class StagingWriter:
             name: source.tensors[name] for name, fate in plan.fates.items() if fate.kind in ("copied", "converted")
         }
         tensors |= {f"{matrix.name}.weight": source.lazy(matrix) for matrix in plan.unstacked} | self._tensors
-        return {name: tensors[name] for name in sorted(tensors, key=natural) if not name.startswith(_HELD_BACK)}
+        names = sorted((name for name in tensors if not name.startswith((_HELD_BACK, ENERGY))), key=natural)
+        return {name: tensors[name] for name in names}
+
+    def energies(self) -> dict[str, list[Lazy]]:
+        """Return, for each matrix, what each rank has summed for the importance matrix."""
+        self._flush()
+        parts = defaultdict(list)
+        for name in sorted(name for name in self._tensors if name.startswith(ENERGY)):
+            parts[name.split("/", 2)[2]].append(self._tensors[name])
+        return dict(parts)
 
     def _append(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():

@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Protocol
+
+from torch import Tensor
 
 from calibrators.formats import Scheme
 from calibrators.formats.carrying import can_carry
@@ -60,6 +62,18 @@ class RuleSummary:
     matrices: tuple[Matrix, ...]  # what it takes in the end, after later rules
     weights: int
     nbytes: int
+
+
+class Importance(Protocol):
+    """An importance matrix, which stands in for calibration text."""
+
+    @property
+    def sha256(self) -> str: ...
+
+    def has(self, matrix: Matrix) -> bool: ...
+
+    def energy(self, matrix: Matrix) -> tuple[float, Tensor]:
+        """Return how many tokens the matrix saw, and the mean square of each of its inputs."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +141,16 @@ class Plan(Draft):
     output_bytes: int
     overhead_bytes: int = 0  # the part of `output_bytes` that is no tensor of the source's, such as a vocabulary
     invocation: Invocation = Invocation()
+    importance: Importance | None = None  # from `calib.imatrix`
+
+    @cached_property
+    def needs_data(self) -> bool:
+        return self.importance is None and Draft.needs_data.func(self)
+
+    @property
+    def keeps_importance(self) -> bool:
+        """Say whether a calibration also writes an importance matrix, which only llama.cpp's tools take."""
+        return self.export == "gguf"
 
     def noting(self, *warnings: str) -> "Plan":
         return replace(self, warnings=(*self.warnings, *warnings)) if warnings else self

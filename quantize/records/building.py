@@ -48,6 +48,7 @@ def build_manifest(
         "custom": settings.custom["_target_"] if settings.custom else None,  # its arguments might hold credentials
         "source": source,
         "calibration": _calibration(plan, record, calibration) if calibration else None,
+        "imatrix_sha256": plan.importance and plan.importance.sha256,
         "tuning": record.tuning and {key: value for key, value in asdict(record.tuning).items() if key != "tensors"},
         "versions": versions(),
         "machine": {"device": settings.device, "threads": threads, "ranks": ranks, "platform": platform.machine()},

@@ -143,6 +143,7 @@ class Manifest(Section):
     custom: str | None  # the factory of a custom model
     source: Source
     calibration: Calibration | None
+    imatrix_sha256: str | None = None  # of the file that stood in for calibration text
     tuning: Tuning | None = None
     versions: dict[str, str | None]
     machine: Machine

@@ -35,7 +35,7 @@ PRIVATE = "(private)"
 
 # The sections of a manifest that describe only the checkpoint and the software.
 _PUBLIC_SECTIONS = {"format_version", "upgraded_from", "export", "serve", "versions", "machine", "resumed_layers"}
-_PUBLIC_SECTIONS |= {"run_options"}
+_PUBLIC_SECTIONS |= {"run_options", "imatrix_sha256"}
 _PUBLIC_SECTIONS |= {"parameters", "files", "kv_amax", "tensors", "tuning"}
 _PUBLIC_SETTINGS = {"device", "compute_dtype", "hardware", "revision"}
 _PUBLIC_SETTINGS |= {"tokens", "name", "config_style", "pre_tokenizer", "projector"}  # under eval and export

@@ -94,6 +94,7 @@ def _settings(manifest: Manifest, overrides: Sequence[str], origin: str) -> Sett
 def _require_nothing_withheld(settings: Settings, origin: str) -> None:
     """Raise if a local path is missing, as it is from a checkpoint that has left its run's folder."""
     keys = [key for key in ("model", "base_model") if getattr(settings, key) == PRIVATE]
+    keys += private_keys(settings.calib.imatrix, "calib.imatrix")
     tasks = settings.data.model_dump(mode="json")["tasks"]
     for name, task in tasks.items():
         keys += private_keys(task, "data" if len(tasks) == 1 else f"data.tasks.{name}")
@@ -123,6 +124,8 @@ def _causes(old: Manifest, new: Manifest) -> Iterator[str]:
     if (old.calibration and old.calibration.sha256) != (new.calibration and new.calibration.sha256):
         tasks = some(name for name, _, _ in _changes(_task_hashes(old), _task_hashes(new)))
         yield "data: the calibration tokens differ" + (f", in {tasks}" if tasks else "")
+    if old.imatrix_sha256 != new.imatrix_sha256:
+        yield "data: the importance matrix is not the one that was recorded"
     sections = {
         "recipe": (old.recipe.as_json(), new.recipe.as_json()),
         "settings": (old.settings.model_dump(include=_DECIDING), new.settings.model_dump(include=_DECIDING)),

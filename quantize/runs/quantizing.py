@@ -14,6 +14,9 @@ from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.record import Record
 from quantize.engine.sensitivity import measure, with_rounded_layers
 from quantize.errors import QuantizeError, matrix_count
+from quantize.formats.gguf.container import IMATRIX
+from quantize.formats.gguf.imatrix.writer import write_imatrix
+from quantize.formats.staging import StagingWriter
 from quantize.jsonfile import Json, digest
 from quantize.planning.budget import Budget
 from quantize.planning.build import make_plan
@@ -137,6 +140,13 @@ def choose_feed(job: Job, inputs: Inputs, sweep: Shared, ranks: Communicator) ->
 def keep_statistics(job: Job, inputs: Inputs, record: Record, sweep: Shared) -> None:
     if record.statistics and _needs_only_ranges(job, inputs):
         sweep.put("statistics", _of_statistics(job, inputs, job.plan.recipe.calibrates_kv), record.statistics)
+
+
+def keep_imatrix(job: Job, inputs: Inputs, staging: StagingWriter, folder: RunFolder) -> None:
+    if inputs.samples and (energies := staging.energies()):
+        shapes = [batch.inputs["input_ids"].shape for batch in inputs.samples.batches]
+        length, samples = max(shape[1] for shape in shapes), sum(shape[0] for shape in shapes)
+        write_imatrix(folder.stage / IMATRIX, job.plan.source, energies, length, samples)
 
 
 def _needs_only_ranges(job: Job, inputs: Inputs) -> bool:

@@ -32,7 +32,7 @@ from quantize.runs.preparing.custom import Custom
 from quantize.runs.preparing.fallback import gather_with_fallback
 from quantize.runs.preparing.inputs import Inputs
 from quantize.runs.preparing.preparation import Job, check_settings, prepare
-from quantize.runs.quantizing import CheckedSource, choose_feed, keep_statistics, pin_inputs, spend_budget
+from quantize.runs.quantizing import CheckedSource, choose_feed, keep_imatrix, keep_statistics, pin_inputs, spend_budget
 from quantize.runs.reuse import choose_folder, is_made, revisit
 from quantize.runs.tuning import tune
 from quantize.runs.workspace.batches import save_tokens
@@ -174,6 +174,7 @@ def finish(run: Ready, passed: Passed, ranks: Communicator) -> None:
         write = partial(_write, job, source, staging, folder)
         # Each rank writes its own shards, unless the source has to be fetched again in order.
         hashes = ranks.from_main(lambda: write(ONE_PROCESS)) if source.rolling else write(ranks)
+        ranks.from_main(lambda: keep_imatrix(job, inputs, staging, folder))
     with clock("verify"):
         values = read_values((checkpoint := _read_back(folder)).weights, ranks)
     with clock("extras"):

@@ -87,9 +87,9 @@ def files_in(folder):
 def test_the_folder_has_each_size_under_its_usual_name_and_nothing_private(release):
     files, auto = files_in(release), next(release.glob("*AUTO*")).name
     assert re.fullmatch(r"Tiny-AUTO-[56]\.\d\dbpw\.gguf", auto)
-    assert {file.partition("/")[0] for file in files} - {"imatrix.gguf"} == {
+    assert {file.partition("/")[0] for file in files} == {
         *(Q4, Q8, "Tiny-Q8_0-00002-of-00002.gguf", auto, "Tiny-INT4", "manifests"),
-        *("README.md", "sizes.png", "Modelfile", "LICENSE", "release.json"),
+        *("README.md", "sizes.png", "Modelfile", "LICENSE", "release.json", "imatrix.gguf"),
     }
     assert files["sizes.png"].startswith(b"\x89PNG") and "Tiny-INT4/config.json" in files
     assert [file for file, content in files.items() if SECRET.lower().encode() in content.lower()] == []

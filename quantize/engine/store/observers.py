@@ -9,6 +9,7 @@ import torch
 from quantize.engine.model.experts import ExpertBlock
 from quantize.engine.model.hooks import Hooks, KeysValues
 from quantize.engine.ranks import Communicator
+from quantize.engine.store.energies import Energies, sum_of_squares
 from quantize.engine.store.input_stats import InputStats
 from quantize.engine.store.watches import Watches
 from quantize.jsonfile import Json
@@ -21,6 +22,7 @@ class Observers:
     def __init__(self, ranks: Communicator, watches: Watches) -> None:
         self._ranks, self._watches = ranks, watches
         self.by_sample = False  # whether whole samples are held out of a fit, or runs of each batch's tokens
+        self.energies: Energies | None = None  # set if they are to be kept
         self._watched: set[tuple[object, str]] = set()
         # These three are as of the last `pool`.
         self.input_amax: dict[str, float] = {}
@@ -134,6 +136,10 @@ class _Recorder(Hooks):
             peak = self.watches.add(matrix, x, self.routing)
             for observers in self.observers:
                 observers.add_input(matrix, peak, x.shape[:-1].numel(), self.task)
+            if keepers := [observers.energies for observers in self.observers if observers.energies]:
+                squares = sum_of_squares(x)
+                for energies in keepers:
+                    energies.add(matrix, squares, x.shape[:-1].numel())
         return x
 
     def kv(self, block: str, keys: torch.Tensor, values: torch.Tensor) -> KeysValues:

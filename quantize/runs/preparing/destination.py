@@ -27,6 +27,8 @@ def run_folder(job: Job, in_sweep: bool, contents: Json | None = None) -> RunFol
         settings.export.model_dump(exclude={"name"}, exclude_defaults=True),
         [plan.export, settings.shard_size],
     ]
+    if plan.importance:
+        deciding.append(plan.importance.sha256)
     if plan.needs_data:
         calib = settings.calib.model_dump(exclude_defaults=True)
         deciding.append([data.fingerprint(settings.data), calib, settings.seed, settings.device.partition(":")[0]])
@@ -47,7 +49,7 @@ def run_folder(job: Job, in_sweep: bool, contents: Json | None = None) -> RunFol
 
 def _input_files(settings: Settings, source: Files) -> set[Path]:
     """Return the user's files that the run reads and so must never remove, resolved through any link."""
-    paths = [Path(file) for file in settings.recipe_files]
+    paths = [Path(file) for file in (*settings.recipe_files, settings.calib.imatrix) if file]
     paths += [Path(origin.name, file) for origin in source.origins if not origin.revision for file in origin.sizes]
     scored = [name for name in (settings.eval.data, settings.eval.prompts) if name]
     tasks = list(settings.data.tasks.values())

@@ -98,7 +98,8 @@ def gather(job: Job, scratch: Path, ranks: Communicator) -> Inputs:
     settings, plan, source = job.settings, job.plan, job.plan.source
     warnings = []
     if not plan.needs_data and not settings.data.is_default:
-        warnings.append("The recipe needs no calibration data, so the data given was not used.")
+        why = "calib.imatrix stands in for" if plan.importance else "The recipe needs no"
+        warnings.append(f"{why} calibration data, so the data given was not used.")
     warnings += [*job.check_hardware(), *job.check_memory(), *tokenizer_warnings(source.files)]
     meta_model, notes = check_model(plan, settings, job.compute)
     warnings += notes

@@ -28,6 +28,7 @@ from quantize.planning.plan import Plan
 from quantize.runs.preparing import default_data, self_data, tuning_text
 from quantize.runs.preparing.custom import CUSTOM_EXPORT, Custom, check_custom_settings, device_of, instantiate
 from quantize.runs.preparing.demand import calibration_size, demand_of
+from quantize.runs.preparing.importance import for_imatrix, with_imatrix
 from quantize.runs.preparing.memory_fit import check_memory, peak_bytes
 from quantize.runs.preparing.preflight import check_model, require_decoder, unscored, without_meaningless_scores
 from quantize.runs.preparing.supply import shortfall_note, tokens_supplied
@@ -94,6 +95,8 @@ class Job:
     @property
     def data_request(self) -> Json | None:
         """What calibration will ask for, as figures and in words."""
+        if self.plan.importance:
+            return {"description": "the importance matrix of calib.imatrix, so the model is not run for that"}
         if not self.plan.needs_data:
             return None
         if self.custom:
@@ -188,8 +191,10 @@ def prepare(settings: Settings, custom: Custom | None = None) -> Job:
 def prepare_for(settings: Settings, source: Weights, custom: Custom | None = None) -> Job:
     settings, notes = without_meaningless_scores(settings, source)
     settings, changes = for_hardware(settings)
+    settings, stand_ins = for_imatrix(settings)
     export = get_export(CUSTOM_EXPORT if custom else settings.export_name, settings.export)
     plan = make_plan(settings.recipe, source, export, settings.tp).noting(*settings.recipe_notes, *changes, *notes)
+    plan = with_imatrix(plan.noting(*stand_ins), settings)
     device = device_of(custom, settings.device) if custom else pick_device(settings.device)
     if plan.needs_data or settings.eval.enabled:
         plan = plan.noting(*slow_attention_warnings(source.config, device))

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from quantize.engine.store.journal import has_layers
 from quantize.errors import CheckError, QuantizeError, some
+from quantize.formats.gguf.container import IMATRIX
 from quantize.jsonfile import Json, digest, file_sha256, read_json, write_json
 from quantize.progress import log
 from quantize.records.building import versions
@@ -41,7 +42,7 @@ class RunFolder:
         self.path, self.key, self._inputs = path, key, inputs
         self.contents = contents  # hashes of the source and of the calibration tokens, as far as they are known
         self._identity = {"format_version": FORMAT_VERSION, "key": key, "versions": versions()}
-        self._replaces = {CHECKPOINT, METRICS, PRIVATE_MANIFEST, TOKENS, RECORD, "quantizer_state"}
+        self._replaces = {CHECKPOINT, METRICS, PRIVATE_MANIFEST, TOKENS, IMATRIX, RECORD, "quantizer_state"}
         if saves_recipe:
             self._replaces.add(RECIPE)
         self.work = path / WORK
