@@ -12,6 +12,7 @@ import torch
 
 import quantize
 from quantize.engine.ranks import _has_chosen_threads
+from quantize.formats.gguf.imatrix.reader import read_imatrix
 from tests import tiny
 from tests.conftest import NO_STATE, SMALL, simply
 from tests.formats import gguf_models
@@ -127,6 +128,15 @@ def test_two_ranks_fit_as_well_as_one(name, ranks, arguments, alone, tmp_path):
     two = manifest(ranks[0] / name)["modules"]
     agreeing = [two[module]["calibrator"] == entry["calibrator"] for module, entry in one.manifest["modules"].items()]
     assert sum(agreeing) > 0.85 * len(agreeing)
+
+
+def test_two_ranks_sum_the_importance_matrix_of_one(ranks, alone, tmp_path):
+    runs = alone("gguf_gptq", tmp_path).checkpoint.parent, ranks[0] / "gguf_gptq"
+    one, two = (read_imatrix(run / "imatrix.gguf")[0] for run in runs)
+    assert one.keys() == two.keys() >= {"blk.1.ffn_down_exps.weight", "token_embd.weight"}
+    for name, entry in one.items():
+        assert two[name].tokens == entry.tokens
+        torch.testing.assert_close(two[name].values.read(), entry.values.read(), rtol=1e-3, atol=0)
 
 
 def test_two_ranks_share_each_step_of_a_tuning_and_take_the_steps_of_one(ranks, alone, tmp_path):

@@ -96,7 +96,7 @@ class Job:
     def data_request(self) -> Json | None:
         """What calibration will ask for, as figures and in words."""
         if self.plan.importance:
-            return {"description": "the importance matrix of calib.imatrix, so the model is not run for that"}
+            return {"description": "the importance matrix in calib.imatrix, and no text"}
         if not self.plan.needs_data:
             return None
         if self.custom:
