@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, Protocol
 
@@ -85,6 +85,7 @@ class Draft:
     choices: Mapping[str, Choice]  # by matrix name
     kept: Mapping[str, str]  # matrices that a rule selects but that stay as they are, and why
     convolutions: Mapping[str, Choice]  # those among `kept` that still get quantizers in ModelOpt's state
+    importance: Importance | None = field(default=None, kw_only=True)  # from `calib.imatrix`
 
     @cached_property
     def groups(self) -> dict[str, list[Matrix]]:
@@ -122,6 +123,8 @@ class Draft:
 
     @cached_property
     def needs_data(self) -> bool:
+        if self.importance:
+            return False
         measures = self.recipe.calibrates_kv or self.recipe.has_budget or bool(self.recipe.tune)
         return measures or any(choice.needs_data for choice in set(self.choices.values()))
 
@@ -141,11 +144,6 @@ class Plan(Draft):
     output_bytes: int
     overhead_bytes: int = 0  # the part of `output_bytes` that is no tensor of the source's, such as a vocabulary
     invocation: Invocation = Invocation()
-    importance: Importance | None = None  # from `calib.imatrix`
-
-    @cached_property
-    def needs_data(self) -> bool:
-        return self.importance is None and Draft.needs_data.func(self)
 
     @property
     def keeps_importance(self) -> bool:

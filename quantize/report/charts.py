@@ -205,17 +205,17 @@ def _sizes(points: Sequence[tuple[str, int, float, float, bool]]) -> Figure:
         axes.set_yscale("log")
         _log_ticks(axes)
     axes.margins(0.1)
+    figure.draw_without_rendering()  # the labels need the final layout
     _label_points(axes, [(label, count / factor, kl) for label, count, kl, _, _ in points])
     return figure
 
 
 def _label_points(axes: Axes, points: Sequence[tuple[str, float, float]]) -> None:
     """Put each label on the first side of its point where it covers no other label or point."""
-    axes.figure.draw_without_rendering()
     taken = [Bbox([at - 4, at + 4]) for at in axes.transData.transform([point[1:] for point in points])]
     sides = [(x, y) for rise in (4, 14, 24) for x, y in ((5, rise), (-5, -rise), (5, -rise), (-5, rise))]
-    for label, *at in points:
-        text = axes.annotate(label, tuple(at), sides[0], textcoords="offset points", fontsize=8)
+    for label, size, kl in points:
+        text = axes.annotate(label, (size, kl), sides[0], textcoords="offset points", fontsize=8)
         for x, y in (*sides, sides[0]):
             text.set(position=(x, y), ha="left" if x > 0 else "right", va="bottom" if y > 0 else "top")
             if not text.get_window_extent().count_overlaps(taken):

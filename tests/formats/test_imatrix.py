@@ -10,6 +10,7 @@ import pytest
 
 import quantize
 from quantize import QuantizeError
+from quantize.cli import main
 from quantize.engine.methods.importance import KeepEnergies
 from tests.conftest import SMALL
 from tests.formats import gguf_models
@@ -106,6 +107,17 @@ def test_other_files_and_recipes_that_need_more_are_refused(plan, source, calibr
     assert "need calibrated input scales" in refusal(good, "nvfp4")
     assert "Add recipe.calibrator=imatrix" in refusal(good, "gguf_q8_0")
     assert not plan("int4", source, "recipe.calibrator=best", f"calib.imatrix={good}").needs_data
+
+
+def test_each_run_of_a_sweep_keeps_it_and_the_sweep_is_published_with_it(source, calibrated, tmp_path):
+    keys = [f"model={source}", f"out={tmp_path}", "recipe.calibrator=imatrix", *SMALL]
+    with mock.patch("quantize.runs.workspace.reporting.write_report"):
+        assert main(["-m", f"recipe={RECIPE},gguf_q4_0", *keys]) == 0
+    assert main(["publish", str(tmp_path), f"out={tmp_path / 'release'}"]) == 0
+    assert [path.read_bytes() for path in tmp_path.glob("*/imatrix.gguf")] == [
+        (calibrated / "imatrix.gguf").read_bytes()
+    ] * 3
+    assert sorted(path.name for path in tmp_path.glob("release/model*")) == ["model-Q4_0.gguf", "model-Q4_K_M.gguf"]
 
 
 def test_a_resumed_run_keeps_the_same_file(source, calibrated, tmp_path):
