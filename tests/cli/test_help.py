@@ -43,7 +43,12 @@ def test_a_sweep_has_its_own_help_and_a_run_the_overview(cli):
 
 
 def test_the_help_lists_the_keys_that_each_command_takes(cli):
-    assert listed(cli("--help")[1]) == keys_of(Settings) | {"recipe.KEY", "recipe.size", "custom._target_"}
+    assert listed(cli("--help")[1]) == keys_of(Settings) | {
+        "recipe.KEY",
+        "recipe.size",
+        "recipe.tune",
+        "custom._target_",
+    }
     assert listed(cli("eval", "--help")[1]) == keys_of(ScoringSettings)
     assert listed(cli("advise", "--help")[1]) == set(ADVICE_KEYS)
 
