@@ -17,7 +17,7 @@ calib:
   seq_len: null
   batch_size: null
   imatrix: null
-  shared: null
+  probe: null
 out: null
 overwrite: false
 keep_source: true

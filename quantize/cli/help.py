@@ -29,7 +29,7 @@ _KEYS = {
     "calib.seq_len": "the tokens in each (default: 256 on a CPU, 2,048 on a GPU)",
     "calib.batch_size": "the samples in one forward pass (default: 2,048 tokens' worth)",
     "calib.imatrix": "an importance matrix of llama.cpp's, in place of data: the model is then not run to calibrate",
-    "calib.shared": "whether to fit to the source's second moments, which runs can share (default: in a sweep)",
+    "calib.probe": "make the first sample a batch of its own, as awq and smooth do (default: in a sweep with those)",
     "seed": "picks the calibration samples (default: 0)",
     "export": "the files' format: {export} (default: the recipe's)",
     "export.config_style": "modelopt only: a nested or a flat config",

@@ -139,7 +139,8 @@ class CalibSettings(Schema):
     seq_len: Annotated[int, Field(ge=2)] | None = None
     batch_size: PositiveInt | None = None
     imatrix: Annotated[str, Field(min_length=1)] | None = None  # a file of llama.cpp's, in place of text
-    shared: bool | None = None  # calibrate in the way that lets runs share the most. None: in a sweep that gains by it
+    # The first sample is a batch of its own, as it always is for awq and smooth. None: in a sweep that has those.
+    probe: bool | None = None
 
     @property
     def tokens(self) -> int:

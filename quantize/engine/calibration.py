@@ -8,7 +8,7 @@ from pathlib import Path
 
 from calibrators.kernels import gpu
 from quantize.engine.compute import CPU, Compute
-from quantize.engine.layers.context import Calibration, Target
+from quantize.engine.layers.context import Calibration, Requirement, Target
 from quantize.engine.layers.feeds import CachedStats, LayerFeed
 from quantize.engine.layers.unit import Unit
 from quantize.engine.loop import sweep
@@ -31,7 +31,7 @@ class Order:
     writer: TensorWriter  # it ends complete on every rank
     feed: LayerFeed | None = None
     folder: Path | None = None  # the writer's. Finished layers are recorded there, and those that it holds not redone
-    is_shared: bool = False  # see `calib.shared`
+    has_probe: bool = False  # as `Requirement.PROBE`, whether or not a method requires it
 
     @property
     def is_fed(self) -> bool:
@@ -71,7 +71,8 @@ def quantize_together(
                 journals.callback(_close, _add_target(run, order, advance))
             methods = {target: methods_of(run, target) for target in run.targets}
             for target, own in methods.items():
-                target.requirements = frozenset().union(*(method.requirements for method in own))
+                asked = frozenset([Requirement.PROBE] if orders[target.number].has_probe else [])
+                target.requirements = asked.union(*(method.requirements for method in own))
             feed = next((order.feed for order in orders if order.is_fed), None) or CachedStats()
             with closing(feed.units(run)) as units:
                 sweep(_announced(units, run.source.layers, after_layer), methods)
@@ -91,7 +92,7 @@ def _weights(plan: Plan, names: Iterable[str]) -> int:
 def _add_target(run: Calibration, order: Order, advance: Callable[[float], None]) -> Target:
     observers, record, plan, writer = Observers(run.ranks, run.watches), Record(), order.plan, order.writer
     journal = Journal(order.folder, writer, observers, record, run.ranks, run.schedule)
-    target = Target(len(run.targets), plan, writer, record, observers, journal, advance, order.is_fed, order.is_shared)
+    target = Target(len(run.targets), plan, writer, record, observers, journal, advance, order.is_fed)
     run.targets.append(target)
     if record.resumed_layers:
         log.info("Resuming: %s finished layers are reused.", record.resumed_layers)

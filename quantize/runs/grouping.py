@@ -1,7 +1,7 @@
 """Decides which runs of a sweep are made together, and which of those share a pass over the layers."""
 
 import shutil
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -37,28 +37,22 @@ def batches_of(runs: Mapping[int, Settings]) -> Iterator[dict[int, Settings]]:
         yield from (dict(members[start : start + MOST_TOGETHER]) for start in range(0, len(members), MOST_TOGETHER))
 
 
-def with_sharing(jobs: Mapping[int, Job]) -> dict[int, Job]:
-    """Turn `calib.shared` on where the user has left it open, for the runs that gain from it.
+def with_like_batches(jobs: Mapping[int, Job]) -> dict[int, Job]:
+    """Turn `calib.probe` on, unless the user has set it, for runs whose tokens another run needs a probe of."""
+    traced = {_digest(job.settings, _OF_DATA) for job in jobs.values() if _traces(job)}
 
-    Those are the runs on one set of tokens, if several fit to the source's outputs or only some trace their layers.
-    """
-    alike = defaultdict(list)
-    for number, job in jobs.items():
-        if job.plan.needs_data and job.settings.calib.shared is None:
-            alike[_digest(job.settings, _OF_DATA)].append(number)
-    sharing: dict[int, Job] = {}
-    for numbers in alike.values():
-        traces = {_traces(jobs[number]) for number in numbers}
-        if len(traces) > 1 or Counter(_follows_source(jobs[number]) for number in numbers)[True] > 1:
-            sharing |= {number: jobs[number].sharing(True) for number in numbers}
-    return {**jobs, **sharing}
+    def lacks_probe(job: Job) -> bool:
+        is_open = job.plan.needs_data and job.settings.calib.probe is None and not _traces(job)
+        return is_open and _digest(job.settings, _OF_DATA) in traced
+
+    return {number: job.with_probe(True) if lacks_probe(job) else job for number, job in jobs.items()}
 
 
 def passes_of(runs: Mapping[int, Ready]) -> list[Pass]:
     """Put the runs into as few passes as their batches, the memory and the disk allow."""
     by_batches: dict[str | None, list[int]] = defaultdict(list)
     for number, run in runs.items():
-        has_probe = bool(run.job.settings.calib.shared) or _traces(run.job)
+        has_probe = bool(run.job.settings.calib.probe) or _traces(run.job)
         key = digest([source_pass(run.job, run.inputs), has_probe]) if isinstance(run.feed, BatchFeed) else None
         by_batches[key].append(number)
     without_data = by_batches.pop(None, [])
@@ -102,7 +96,3 @@ def _digest(settings: Settings, keys: set[str]) -> str:
 
 def _traces(job: Job) -> bool:
     return any(choice.chain.folds for choice in set(job.plan.choices.values()))
-
-
-def _follows_source(job: Job) -> bool:
-    return any(choice.chain.last.follows_source for choice in set(job.plan.choices.values()))

@@ -64,7 +64,7 @@ def quantize(runs: Sequence[Ready], ranks: Communicator, cleanup: ExitStack) -> 
         for run in runs
     ]
     orders = [
-        Order(run.job.plan, writer, run.feed, run.folder.layers, bool(run.job.settings.calib.shared))
+        Order(run.job.plan, writer, run.feed, run.folder.layers, bool(run.job.settings.calib.probe))
         for run, writer in zip(runs, writers, strict=True)
     ]
     with ExitStack() as timing:

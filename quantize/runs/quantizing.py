@@ -123,7 +123,7 @@ def pin_inputs(job: Job, inputs: Inputs, folder: RunFolder, ranks: Communicator)
     ranks.from_main(lambda: folder.pin(basis, job.settings.overwrite))
     if inputs.tuning:  # the layers do not rest on its text
         folder.contents = folder.contents | {TUNING_TOKENS: inputs.tuning.sha256}
-    ranks.from_main(lambda: folder.note_data(job.fallback, job.settings.calib.shared))
+    ranks.from_main(lambda: folder.note_data(job.fallback, job.settings.calib.probe))
 
 
 def choose_feed(job: Job, inputs: Inputs, sweep: Shared, ranks: Communicator) -> LayerFeed | None:
@@ -156,7 +156,7 @@ def _needs_only_ranges(job: Job, inputs: Inputs) -> bool:
 
 def _of_statistics(job: Job, inputs: Inputs, has_kv: bool) -> object:
     roleless = [name for name in job.plan.choices if not job.plan.source.matrices[name].role]  # hooked only if chosen
-    return [source_pass(job, inputs), roleless, has_kv, bool(job.settings.calib.shared)]
+    return [source_pass(job, inputs), roleless, has_kv, bool(job.settings.calib.probe)]
 
 
 def source_pass(job: Job, inputs: Inputs) -> object:

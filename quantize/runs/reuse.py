@@ -75,7 +75,7 @@ def is_made(folder: RunFolder, overwrite: bool) -> bool:
     return True
 
 
-def revisit(job: Job, folder: RunFolder, ranks: Communicator) -> None:
+def revisit(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> None:
     """Add whatever the folder lacks: the scores that are asked for, their verdict, and the report."""
     settings, run = job.settings, folder.path
     if folder.was_cut_short:
@@ -88,7 +88,7 @@ def revisit(job: Job, folder: RunFolder, ranks: Communicator) -> None:
         fit = ranks.from_main(lambda: hardware_fit(open_checkpoint(run / CHECKPOINT), settings))
         if fit != saved.hardware:
             ranks.from_main(lambda: write_metrics(run, saved.replace(hardware=fit)))
-    rescored = rescore(str(run), settings, ranks) if _is_due(saved.eval, settings.eval) else None
+    rescored = rescore(str(run), settings, ranks, sweep) if _is_due(saved.eval, settings.eval) else None
     if not ranks.is_main:
         return
     if rescored:

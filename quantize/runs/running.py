@@ -100,7 +100,7 @@ def execute(settings: Settings, custom: Custom | None = None, *, in_sweep: bool 
         sweep = Shared(folder.path.parent / FOLDER if in_sweep and not job.custom else None)
         with claimed(folder, settings.overwrite, ranks), ExitStack() as cleanup:
             if ranks.from_main(lambda: is_made(folder, settings.overwrite)):
-                revisit(job, folder, ranks)
+                revisit(job, folder, sweep, ranks)
             else:
                 ready = begin(job, folder, sweep, ranks)
                 (passed,) = quantize([ready], ranks, cleanup)
@@ -139,7 +139,7 @@ def begin(job: Job, folder: RunFolder, sweep: Shared, ranks: Communicator) -> Re
     log.info("Quantizing %s with %s into %s", job.plan.source.files.name, job.settings.recipe_name, folder.path)
     with clock("prepare"):
         if began := ranks.from_main(lambda: folder.data_of_saved_layers):  # perhaps in a sweep of other runs
-            job = job.sharing(began.get("shared"))
+            job = job.with_probe(began.get("probe"))
         job, inputs = gather_with_fallback(job, folder, ranks)
         for warning in (*job.plan.warnings, *inputs.warnings):
             log.info("Note: %s", warning)

@@ -15,7 +15,7 @@ from quantize.engine.following import keep_for_all
 from quantize.engine.layers.feeds import BatchFeed
 from quantize.engine.ranks import join
 from quantize.progress import log, quiet
-from quantize.runs.grouping import Pass, batches_of, passes_of, with_sharing
+from quantize.runs.grouping import Pass, batches_of, passes_of, with_like_batches
 from quantize.runs.passing import Ready, quantize
 from quantize.runs.preparing.preparation import Job, check_settings, prepare, prepare_for
 from quantize.runs.reuse import choose_folder, is_made, revisit
@@ -77,7 +77,7 @@ class _Company:
         sweep = Shared(self._folders[next(iter(jobs))].path.parent / FOLDER)
         with self._one_download(list(jobs.values()), sweep):
             ready: dict[int, Ready] = {}
-            for number, job in with_sharing(jobs).items():
+            for number, job in with_like_batches(jobs).items():
                 self._begin(number, job, sweep, ready)
             if plans := [run.job.plan for run in ready.values()]:
                 self.cleanup.enter_context(keep_for_all(plans, host_limit() // _KEPT_PART))
@@ -110,7 +110,7 @@ class _Company:
         with self._step(number, outcome.clear):
             self._claims[number].enter_context(claimed(folder, job.settings.overwrite, ranks))
             if ranks.from_main(lambda: is_made(folder, job.settings.overwrite)):
-                revisit(job, folder, ranks)
+                revisit(job, folder, sweep, ranks)
                 outcome.append(finished_run(folder, ranks))
             else:
                 outcome.append(begin(job, folder, sweep, ranks))
@@ -182,4 +182,4 @@ def _announce(one: Pass, runs: Sequence[Ready], is_last: bool) -> None:
     if one.lacked:
         log.info("The %s has no room for more runs, so others get a later pass.", one.lacked)
     elif not is_last:
-        log.info("Runs with other calibration batches get a later pass. Set calib.samples to give all the same.")
+        log.info("Runs with other calibration batches get a later pass. One calib.samples for all may spare it.")

@@ -15,9 +15,9 @@ def guides(monkeypatch):
     found, measure = {}, guiding.measure
 
     def keep(*arguments):
-        own = measure(*arguments)
+        stats, own = measure(*arguments)
         found.update({matrix.name: guide for matrix, guide in own.items()})
-        return own
+        return stats, own
 
     monkeypatch.setattr(guiding, "measure", keep)
     return found

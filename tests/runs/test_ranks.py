@@ -66,7 +66,7 @@ def ranks(arguments, tmp_path_factory):
     folder, (recipe, source, *rest) = tmp_path_factory.mktemp("ranks"), arguments("mse")
     runs = [["refused", arguments("mse")], *([name, arguments(name)] for name in EXACT | CLOSE)]
     runs += [["sweep", ["-m", "recipe=int4_gptq,mxfp4,mxfp8", f"model={source}", *SWEPT, "recipe.calibrator=gptq"]]]
-    runs += [["in_no_sweep", ["int4_gptq", source, *SWEPT, "calib.shared=true"]]]
+    runs += [["in_no_sweep", ["int4_gptq", source, *SWEPT]]]
     last = [f"recipe={recipe}", f"model={source}", *rest, f"out={folder / 'killed'}"]
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

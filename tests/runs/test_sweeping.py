@@ -7,8 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-import quantize
-from calibrators.solvers import descent
+from calibrators.solvers import gptq
 from quantize.config.compose import run_settings
 from quantize.engine.passes.streams import StreamInUnit
 from quantize.engine.store.activations import ActivationStore
@@ -57,11 +56,11 @@ def sweep(tmp_path):
 
 @pytest.fixture
 def alone(tmp_path):
-    """Return a function that makes a run by itself, under the `calib.shared` that a manifest records."""
+    """Return a function that makes a run by itself, under the `calib.probe` that a manifest records."""
 
     def make(source, words, like):
-        shared = {True: ["calib.shared=true"], None: []}[like.manifest["settings"]["calib"]["shared"]]
-        return execute(settings_of(source, tmp_path / f"alone-{like.checkpoint.parent.name}", *words, *shared))
+        probe = {True: ["calib.probe=true"], None: []}[like.manifest["settings"]["calib"]["probe"]]
+        return execute(settings_of(source, tmp_path / f"alone-{like.checkpoint.parent.name}", *words, *probe))
 
     return make
 
@@ -103,45 +102,35 @@ def failing(error, layer, scheme=None):
         yield
 
 
-@pytest.mark.parametrize(("family", "limit"), [("llama", "1GB"), ("granitemoe", 0)])
+@pytest.mark.parametrize(("family", "limit"), [pytest.param("llama", "1GB", marks=pytest.mark.slow), ("granitemoe", 0)])
 def test_the_source_is_run_and_scored_once_and_each_run_has_its_own_bytes_and_scores(
     family, limit, model, sweep, alone, source_passes
 ):
-    runs = [SMOOTHED, FITTED, GPTQ, RANGES, NO_DATA]
+    runs = [SMOOTHED, FITTED, RANGES, NO_DATA]
     made = sweep(model(family), runs, *SCORED, f"memory_limit={limit}")
     assert source_passes == {(purpose, layer): 1 for purpose in ("calibration", "eval") for layer in range(2)}
-    assert [run.manifest["settings"]["calib"]["shared"] for run in made] == [True, True, True, True, None]
+    assert [run.manifest["settings"]["calib"]["probe"] for run in made] == [None, True, True, None]
     for words, run in zip(runs, made, strict=True):
         assert outcome(run) == outcome(alone(model(family), [*words, *SCORED], run)), words
 
 
-def test_runs_that_record_the_same_moments_keep_the_bytes_of_the_plain_command(model, sweep, alone):
-    runs = [(*FITTED, f"recipe.calibrator={chain}") for chain in ("[awq,hessian]", "[awq,imatrix]")]
-    runs += [("recipe=nvfp4_w4a16", *NO_STATE, "recipe.calibrator=[awq,hessian]")]
-    for words, run in zip(runs, sweep(model("llama"), runs), strict=True):
-        assert run.manifest["settings"]["calib"]["shared"] is None
-        assert outcome(run) == outcome(alone(model("llama"), words, run)), words
+@pytest.mark.parametrize("chain", ["best", "[awq,hessian]"])
+def test_runs_that_share_measurements_keep_the_bytes_of_the_plain_command(chain, model, sweep, alone):
+    runs = [(*recipe, f"recipe.calibrator={chain}") for recipe in (FINER, FITTED)]
+    source = model("llama", num_hidden_layers=1)
+    last = sweep(source, runs)[-1]
+    assert last.manifest["settings"]["calib"]["probe"] is None
+    assert outcome(last) == outcome(alone(source, runs[-1], last))
 
 
-@pytest.mark.parametrize("family", ["llama", "granitemoe"])
-def test_fitted_runs_factor_each_input_once_and_lose_nothing_by_it(family, model, sweep, monkeypatch):
-    def factored(*arguments):
-        count.append(1)
-        return solve(*arguments)
-
-    def miss(run):
-        return (quantize.load(run.checkpoint)(ids).logits - exact).square().mean().item()
-
-    count, solve, ids = [], descent.solve, tiny.token_ids(32, 64)
-    exact = tiny.stock(model(family))(ids).logits
-    monkeypatch.setattr(descent, "solve", factored)
-    shared, once = sweep(model(family), [FITTED, FINER]), len(count)
-    own = sweep(model(family), [FITTED, FINER], "calib.shared=false", out="own")
-    assert 0 < 2 * once <= len(count) - once  # an expert may have enough tokens only in a quantized stream
-    assert outcome(shared[0])["files"] != outcome(own[0])["files"]
-    assert miss(shared[0]) < 1.1 * miss(own[0])
+def test_fits_to_the_source_alone_sum_and_factor_each_input_once(model, sweep, monkeypatch):
+    solve = mock.Mock(wraps=gptq.solve)
+    monkeypatch.setattr(gptq, "solve", solve)
+    made = sweep(model("llama"), [FITTED, FINER], "recipe.calibrator=gptq", "recipe.gptq.follows_source=false")
+    assert all(isinstance(run, Run) for run in made) and solve.call_count == 2 * 4  # layers, and their inputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scored", [SCORED, ()])
 def test_no_tensor_is_read_more_often_than_in_one_run(scored, model, sweep, reads):  # noqa: F811
     source = model("granitemoe", **MANY_EXPERTS)
@@ -161,7 +150,7 @@ def test_runs_without_data_read_each_expert_once_between_them(sweep, reads, tmp_
     assert set(reads(source).values()) == {2}  # the first reading checks the values
 
 
-@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("granitemoe", marks=pytest.mark.slow)])
 def test_a_run_that_fails_in_a_layer_spares_the_others_and_resumes_by_itself(family, model, sweep):
     source, runs = model(family, num_hidden_layers=3), [GPTQ, ("recipe=mxfp4", "recipe.calibrator=gptq"), NO_DATA]
     whole = list(map(outcome, sweep(source, runs, out="whole")))
@@ -172,14 +161,15 @@ def test_a_run_that_fails_in_a_layer_spares_the_others_and_resumes_by_itself(fam
     assert again.manifest["resumed_layers"] == 1 and outcome(again) == whole[0]
 
 
+@pytest.mark.slow
 def test_runs_that_stopped_at_different_layers_go_on_in_one_pass(model, sweep, source_passes):
     source, runs = model("granitemoe", num_hidden_layers=4), [GPTQ, RANGES, (*FINER, "recipe.calibrator=gptq"), NO_DATA]
-    whole = list(map(outcome, sweep(source, runs, "calib.shared=true", out="whole")))
+    whole = list(map(outcome, sweep(source, runs, out="whole")))
     for stopped, layer in ((runs[:2], 3), (runs[2:], 1)):
         with failing(KeyboardInterrupt, layer), pytest.raises(KeyboardInterrupt):
-            sweep(source, stopped, "calib.shared=true")
+            sweep(source, stopped)
     source_passes.clear()
-    made = sweep(source, runs, "calib.shared=true")
+    made = sweep(source, runs)
     assert [run.manifest["resumed_layers"] for run in made] == [3, 3, 1, 1] and list(map(outcome, made)) == whole
     assert source_passes == {("calibration", layer): 1 for layer in (1, 2, 3)}
 

@@ -115,9 +115,7 @@ def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1, with_fi
         held, forward = held + layers * element * sizes.held, element * sizes.forward(batch, length)
     per_weight = max(max(c.last.bytes_per_weight, _METHOD_BYTES_PER_WEIGHT if c.methods else 0) for c in chains)
     base = libraries(plan, settings) + _BYTES_PER_MODULE * len(plan.choices)
-    working = _FLOAT * _moments(chains, sizes, streams, bool(settings.calib.shared)) + max(
-        forward, sizes.group * per_weight
-    )
+    working = _FLOAT * _moments(chains, sizes, streams) + max(forward, sizes.group * per_weight)
     if settings.eval.enabled:  # the source is scored between layers, from their bytes, which the host holds
         scored, layer = _scoring_pass(plan, settings.eval, sizes)
         stored = sizes.held * plan.source_bytes // plan.parameters if settings.device == "cpu" else 0
@@ -150,26 +148,23 @@ def bytes_beside_others(plan: Plan, settings: Settings) -> tuple[int, dict[str, 
     own = _BYTES_PER_MODULE * len(plan.choices)
     if streams > 1 and plan.source.expert_blocks:  # it waits for the experts with its dense weights and its prior
         own += (2 if settings.compute_dtype == "bfloat16" else _FLOAT) * sizes.held + 2 * _FLOAT * sizes.width**2
-    recorded = _recorded(chains, sizes, streams, bool(settings.calib.shared))
+    recorded = _recorded(chains, sizes, streams)
     return own, {kind: _FLOAT * values for kind, values in recorded.items()}
 
 
-def _recorded(chains: set[Chain], sizes: _Sizes, streams: int, is_shared: bool) -> dict[str, int]:
+def _recorded(chains: set[Chain], sizes: _Sizes, streams: int) -> dict[str, int]:
     """Count by kind the values in the moments that are held for a whole layer."""
     recorded = {str(chain.rescaler): sizes.moments for chain in chains if chain.folds}
     if streams == 1 and any(chain.reads_moments and not chain.last.reads_diagonal for chain in chains):
         copies = 3 if any(chain.last.has_feedback for chain in chains) else 2  # fitted, held out, and a factor
         recorded["source"] = copies * sizes.moments
-    if streams > 1 and is_shared:  # the solver's square matrices stay, for every input and not only for the widest
-        squares = max(chain.last.square_matrices for chain in chains)
-        recorded["shared"] = squares * max(sizes.moments - sizes.widest_input**2, 0)
     return recorded
 
 
-def _moments(chains: set[Chain], sizes: _Sizes, streams: int, is_shared: bool) -> int:
+def _moments(chains: set[Chain], sizes: _Sizes, streams: int) -> int:
     """Count the values in the moments that are recorded for a whole layer, and in the solver's square matrices."""
     squares = max(max(chain.last.square_matrices, 1 if chain.methods else 0) for chain in chains)
-    return sum(_recorded(chains, sizes, streams, is_shared).values()) + squares * sizes.widest_input**2
+    return sum(_recorded(chains, sizes, streams).values()) + squares * sizes.widest_input**2
 
 
 def _disk_and_download(plan: Plan, settings: Settings, sizes: _Sizes) -> tuple[int, int]:

@@ -44,8 +44,7 @@ class Target:
     journal: Journal
     advance: Callable[[float], None]  # reports progress, in weights
     is_fed: bool  # it takes the calibration's data. Otherwise it needs none, or its statistics are known
-    is_shared: bool  # see `calib.shared`
-    requirements: frozenset[Requirement] = frozenset()  # of its methods
+    requirements: frozenset[Requirement] = frozenset()
     failure: Exception | None = None
     on_failure: ExitStack = field(default_factory=ExitStack)  # frees what it holds, for the other targets
 

@@ -47,8 +47,7 @@ class DualStreamLayer(SingleStreamLayer):
 
     @property
     def dispatches(self) -> Sequence[TokenDispatch]:
-        own = self._quantized.dispatches[:1]
-        return [*own, *super().dispatches] if own and self.target.is_shared else own
+        return self._quantized.dispatches[:1]
 
     def stages_before_experts(self) -> Iterator[Stage]:
         order = self._order()
@@ -146,9 +145,10 @@ class DualStreamLayer(SingleStreamLayer):
 
     def _dense_stage(self, group: Group) -> Iterator[Stage]:
         ranks, compute = self.run.ranks, self.run.compute
-        probes = LayerProbes(partial(self._batches_with_errors, group), partial(self._gradients, group))
-        stage = Stage([group], ranks, self._meta_model.read, self._batches, is_sequential=True, probes=probes)
-        yield replace(stage, source_batches=self._source_batches, known=self._shared.known)
+        probes = LayerProbes(
+            partial(self._batches_with_errors, group), partial(self._gradients, group), self._shared.sensitivities
+        )
+        yield Stage([group], ranks, self._meta_model.read, self._batches, is_sequential=True, probes=probes)
         self._unfitted.difference_update(self._modules_of(group))
         for matrix in map(self._matrix_of.__getitem__, self._modules_of(group)):
             if not ranks.is_main:
@@ -221,11 +221,7 @@ class DualStreamLayer(SingleStreamLayer):
             for batch in dispatch.calls:
                 yield InputBatch(self._served(first, dispatch.inputs(batch)), dispatch.source_inputs(batch))
 
-        def source_batches(group: Group) -> Iterator[InputBatch]:
-            return (InputBatch(source.inputs(batch)) for batch in source.calls)
-
-        stage = Stage([], self.run.ranks, self.run.read, batches, is_sequential=True, block=block)
-        yield replace(stage, source_batches=source_batches, known=self._shared.known)
+        yield Stage([], self.run.ranks, self.run.read, batches, is_sequential=True, block=block)
 
     def expert_stages(self, expert: Expert) -> Iterator[Stage]:
         """Yield a stage for gate and up, and then one for down, on the tokens that the quantized stream routes here."""
@@ -242,14 +238,7 @@ class DualStreamLayer(SingleStreamLayer):
             else:
                 yield InputBatch(x, exact, tokens.weights)
 
-        def source_batches(group: Group) -> Iterator[InputBatch]:
-            if len((theirs := self._shared.tokens_of(expert)).rows):
-                y = theirs.inputs()
-                y = block.hidden(index, y, linear(read)) if group[0] == sides["down"] else y
-                yield InputBatch(y, weight=theirs.weights)
-
         stage = Stage([], ALONE, read, batches, is_sequential=True, expert=sides, expert_tokens=len(x))
-        stage = replace(stage, source_batches=source_batches, known=expert.known)
         yield replace(stage, groups=self.take(matrix for side, matrix in sides.items() if side != "down"))
         hidden = self._served(sides["down"], block.hidden(index, x, product))
         yield replace(stage, groups=self.take([sides["down"]]))

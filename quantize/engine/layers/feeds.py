@@ -73,7 +73,7 @@ class BatchFeed:
 
     def units(self, run: Calibration) -> Generator[Unit]:
         fed = [target for target in run.live if target.is_fed]
-        has_probe = any(target.is_shared or Requirement.PROBE in target.requirements for target in fed)
+        has_probe = any(Requirement.PROBE in target.requirements for target in fed)
         batches = list(_with_a_small_first(self.batches) if has_probe else self.batches)
         for target in fed:
             target.observers.by_sample = not any(runs_kept_out(batch.tokens).any() for batch in batches)

@@ -1,15 +1,13 @@
 """The source's stream in one unit of the model, which the layers of all targets share."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 
-from quantize.engine.layers.stage import Expert, Group, InputBatch, Stage
+from quantize.engine.layers.stage import Expert, Group, InputBatch, Sensitivities, Stage
 from quantize.engine.model.experts import linear
-from quantize.engine.passes.dispatch import ExpertBatch
 from quantize.engine.passes.forwards import Forwards
 from quantize.engine.passes.pause import Pass, Stream
 from quantize.engine.passes.runner import Changes, LayerRunner
@@ -26,7 +24,7 @@ class SourcePass:
         layers, modules = forwards.meta_model.layers, forwards.meta_model.modules
         self.forwards, self.module, self.matrices, self.block = forwards, module, matrices, block_of(forwards, module)
         self.index = layers.index(module) if module in layers else None
-        self.known: dict[Hashable, Any] = {}  # what one target's methods have found out for all
+        self.sensitivities: Sensitivities = {}
         self.called: dict[Pass, dict[nn.Module, None]] = defaultdict(dict)  # in order, if it is followed
         self._keys, self._noted = keys, [modules[m.name][0] for m in matrices if m.name in modules and is_followed]
         parts = self._all_parts() if is_followed else parts_beside_experts(module, self.block)
@@ -39,7 +37,8 @@ class SourcePass:
 
     def expert_stage(self, expert: Expert, groups: Sequence[Group]) -> Stage:
         """Return a stage of an expert, with the tokens that the source routes to it."""
-        tokens, block = self.tokens_of(expert), self.block
+        block = self.block
+        tokens = next(own for dispatch, own in expert.tokens.items() if dispatch in self.stream.dispatches)
         assert block
         projections = block.experts[tokens.index]
 
@@ -52,11 +51,7 @@ class SourcePass:
 
         return Stage(groups, ALONE, expert.read, batches, expert=projections, expert_tokens=len(tokens.rows))
 
-    def tokens_of(self, expert: Expert) -> ExpertBatch:
-        return next(tokens for dispatch, tokens in expert.tokens.items() if dispatch in self.stream.dispatches)
-
     def advance(self) -> None:
-        self.known.clear()
         self.stream.forget()
         self.stream.advance()
 

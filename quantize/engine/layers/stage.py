@@ -1,8 +1,8 @@
 """A stage is a set of a layer's matrices that can be fitted now, with their inputs in batches of one form."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from quantize.engine.ranks import Communicator
 from quantize.source.matrices import Matrix
 
 Group = Sequence[Matrix]  # the matrices to quantize that an engine fuses into one, and that so read one input
+Sensitivities = dict[tuple[Matrix, ...], dict[Matrix, Tensor]]  # by group
 
 
 class InputBatch(NamedTuple):
@@ -30,6 +31,7 @@ class LayerProbes(NamedTuple):
     batches_with_errors: Callable[[], Iterator[tuple[InputBatch, Tensor | None]]]
     # For each batch and matrix, [..., out] gradients of a random direction in the output of the part that it is in.
     gradients: Callable[[], Iterator[dict[Matrix, Tensor]]]
+    sensitivities: Sensitivities  # what the first target to ask has made of those, for all targets
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,6 @@ class Expert:
     matrices: Sequence[Matrix]
     read: Read
     tokens: Mapping[TokenDispatch, ExpertBatch] = field(default_factory=dict)  # that each stream routes to it
-    known: dict[Hashable, Any] = field(default_factory=dict)  # as in `Stage`
 
 
 @dataclass
@@ -55,8 +56,3 @@ class Stage:
     expert_tokens: int = 0  # how many those are
     block: ExpertBlock | None = None  # set just before a block's experts: it has no groups, but all of their tokens
     probes: LayerProbes | None = None  # set if it is one sequential group outside the experts
-    # Set if it is sequential: the inputs as the source has them, on the tokens that the source brings there.
-    source_batches: Callable[[Group], Iterable[InputBatch]] | None = None
-    known: dict[Hashable, Any] = field(
-        default_factory=dict
-    )  # what methods have measured in the source, for all targets

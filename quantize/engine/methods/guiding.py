@@ -8,7 +8,7 @@ from torch import Tensor
 from calibrators.solvers.moments import Guide
 from calibrators.solvers.smooth import levels
 from quantize.engine.layers.layer import Layer
-from quantize.engine.layers.stage import Group, InputBatch, LayerProbes, Stage
+from quantize.engine.layers.stage import Group, LayerProbes
 from quantize.engine.store.input_stats import InputStats, runs_kept_out
 from quantize.serving.attention import head_size
 from quantize.source.matrices import Matrix, text_config
@@ -17,34 +17,28 @@ GRADIENT_TOKENS = 4096  # on which the rows of attention are measured
 _HEAD = 64  # rows that are taken for a head, where the model's own heads do not divide a matrix
 
 
-def measure(layer: Layer, group: Group, stage: Stage, stats: InputStats) -> dict[Matrix, Guide]:
-    """Fill `stats`, and return the group's pooled guides as any rescaling leaves them. All ranks must call it."""
-    assert stage.probes
-    residual = _add_batches(layer, group[0], stage.probes, stats)
+def measure(layer: Layer, group: Group, probes: LayerProbes) -> tuple[InputStats, dict[Matrix, Guide]]:
+    """Return the group's statistics, and its pooled guides as any rescaling leaves them. All ranks must call it."""
+    stats = InputStats(holds_out=True)
+    residual = _add_batches(layer, group[0], probes, stats)
     if residual is not None and (factors := layer.rescaling.columns.get(group[0].name)) is not None:
         residual /= factors
-    # They are measured in the source, so every target that leaves the rows as they are has the same.
-    known = {} if any(matrix.name in layer.rescaling.rows for matrix in group) else stage.known
-    if (key := (tuple(group), "sensitivities")) not in known:
-        known[key] = _sensitivities(layer, group, stage.probes)
-    return {matrix: Guide(_finite(residual), _finite(known[key].get(matrix))) for matrix in group}
-
-
-def levelled(batch: InputBatch) -> tuple[InputBatch, Tensor]:
-    """Return the batch as rows of which none counts for much more than the usual one, and each row's factor."""
-    # A token is as long as it is in the source, where that is known.
-    level = levels((batch.served if batch.source is None else batch.source).flatten(0, -2)).to(batch.served.dtype)
-    source, output = (x if x is None else x.flatten(0, -2) * level for x in (batch.source, batch.output))
-    return InputBatch(batch.served.flatten(0, -2) * level, source, output=output), level
+    # They are measured in the source, so all targets that leave the rows as they are have the same.
+    known = {} if any(matrix.name in layer.rescaling.rows for matrix in group) else probes.sensitivities
+    if (key := tuple(group)) not in known:
+        known[key] = _sensitivities(layer, group, probes)
+    return stats, {matrix: Guide(_finite(residual), _finite(known[key].get(matrix))) for matrix in group}
 
 
 def _add_batches(layer: Layer, matrix: Matrix, probes: LayerProbes, stats: InputStats) -> Tensor | None:
-    """Fill `stats`, and return `Guide.residual`."""
+    """Fill `stats`, and return `Guide.residual`. No token counts for much more than the usual one."""
     ranks, device = layer.run.ranks, layer.run.compute.device
     sums, counts = None, torch.zeros(2, 1, 1, device=device)
     for batch, error in probes.batches_with_errors():
-        (served, source, _, output), level = levelled(batch)
-        stats.add(served, source, output)
+        # A token is as long as it is in the source, where that is known.
+        level = levels((batch.served if batch.source is None else batch.source).flatten(0, -2)).to(batch.served.dtype)
+        served = batch.served.flatten(0, -2) * level
+        stats.add(served, *(x if x is None else x.flatten(0, -2) * level for x in (batch.source, batch.output)))
         if error is None:
             continue
         error = error.flatten(0, -2) * level

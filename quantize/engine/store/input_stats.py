@@ -35,7 +35,7 @@ class InputStats:
     _settled: tuple[Moments | None, Moments | None] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        self._sums = MomentSums(self.diagonal), MomentSums(self.diagonal)
+        self._sums = MomentSums(self.diagonal), MomentSums()
 
     @staticmethod
     def settled(moments: Moments | None, held_out: Moments | None) -> "InputStats":

@@ -53,7 +53,6 @@ def _advice(plan: Plan, settings: Settings, limit: int, ranks: int, free: int) -
 
 def _changes(settings: Settings) -> Iterator[tuple[str, Any]]:
     yield "memory_limit", 0
-    yield "calib.shared", "false"
     yield "calib.batch_size", 1
     for key, length in (("eval.seq_len", settings.eval.seq_len), ("calib.seq_len", settings.calib.seq_len or 0)):
         while (length := length // 2) >= _SHORTEST:

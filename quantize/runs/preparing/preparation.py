@@ -54,9 +54,9 @@ class Job:
     drawn: dict[str, data.Samples | HubDataError] = field(default_factory=dict)
     _shard_hashes: dict[str, str] = field(default_factory=dict)
 
-    def sharing(self, shared: bool | None) -> "Job":
-        """Return the job with that value of `calib.shared`. Its folder must have been chosen."""
-        calib = self.settings.calib.model_copy(update={"shared": shared})
+    def with_probe(self, probe: bool | None) -> "Job":
+        """Return the job with that value of `calib.probe`. Its folder must have been chosen."""
+        calib = self.settings.calib.model_copy(update={"probe": probe})
         return replace(self, settings=self.settings.model_copy(update={"calib": calib}))
 
     def check_shards(self, sweep: Shared, ranks: Communicator) -> dict[str, str]:

@@ -28,6 +28,7 @@ from quantize.runs.workspace.folder import logging_to
 from quantize.runs.workspace.machine import pick_device
 from quantize.runs.workspace.ownership import LOCK, WORK
 from quantize.runs.workspace.reporting import save_scores, write_reports
+from quantize.runs.workspace.shared_results import Shared
 from quantize.source.files import Files, HubFiles
 from quantize.source.rolling import Rolling
 
@@ -41,13 +42,15 @@ def evaluate(path: str, settings: ScoringSettings) -> Scoring:
         files = locate_checkpoint(path)
         manifest = read_manifest(files)
         ranks.from_main(lambda: require_unchanged(files, manifest))
-        scored = rescore(path, settings, ranks)
+        scored = rescore(path, settings, ranks, Shared())
         ranks.from_main(files.watch.check_hashed)
         return ranks.from_main(lambda: _save(files, manifest, *scored))
 
 
 @products_of()
-def rescore(path: str, settings: ScoringSettings, ranks: Communicator) -> tuple[Scoring, Json, Files | None]:
+def rescore(
+    path: str, settings: ScoringSettings, ranks: Communicator, sweep: Shared
+) -> tuple[Scoring, Json, Files | None]:
     """Return what `Scorer.run` does, and the source's files, or None if the manifest records another source."""
     checkpoint = open_checkpoint(path)
     if checkpoint.problems:
@@ -63,7 +66,7 @@ def rescore(path: str, settings: ScoringSettings, ranks: Communicator) -> tuple[
         scratch.mkdir(parents=True, exist_ok=True)  # on another node
         if isinstance(hub := source.files.origins[-1], HubFiles) and not settings.keep_source:
             hub.window = Rolling(source, hub, scratch, kept=())
-        scoring, generation = replace(scorer, scratch=scratch).run(quantized, ranks)
+        scoring, generation = replace(scorer, scratch=scratch, shared=sweep).run(quantized, ranks)
         if not manifest and ranks.is_main and (warning := subjects.other_model_warning(source, quantized, path)):
             scoring = scoring.noting(warning)
     if manifest and ranks.is_main and not subjects.is_recorded_source(source, manifest):

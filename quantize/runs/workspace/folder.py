@@ -110,9 +110,9 @@ class RunFolder:
         """What `note_data` said when this run saved the layers that it will take over. Empty if there are none."""
         return _read_note(self._data) if self.is_started and has_layers(self.layers) else {}
 
-    def note_data(self, fallback: str | None, shared: bool | None) -> None:
-        """Record why the built-in text stands in for the hub's mix, if so, and `calib.shared`. Call it after `pin`."""
-        write_json(self._data, {"fallback": fallback, "shared": shared})
+    def note_data(self, fallback: str | None, probe: bool | None) -> None:
+        """Record why the built-in text stands in for the hub's mix, if so, and `calib.probe`. Call it after `pin`."""
+        write_json(self._data, {"fallback": fallback, "probe": probe})
 
     def pin(self, inputs: Json, overwrite: bool) -> None:
         """Record what the layers rest on beyond the key, since the same settings may fetch other data another day."""
