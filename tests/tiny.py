@@ -128,10 +128,107 @@ KIN = {
     "qwen3_5_text": ("qwen3_5_text", {key: value for key, value in QWEN3_5.items() if "expert" not in key}),
 }
 
+_SLIDING = {"sliding_window": 8, "head_dim": 32}
+_GEMMA4 = BASE | _SLIDING | {"num_hidden_layers": 4, "global_head_dim": 64, "tie_word_embeddings": True}
+_GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "final_logit_softcapping": 30.0}
+_QWEN3_VL = BASE | {"head_dim": 32, "rope_parameters": {"rope_type": "default", "mrope_section": [6, 5, 5]}}
+_QWEN3_VL_EYES = IMAGE_IDS | {
+    "vision_config": VISION | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+}
+_ROUTED = TOP2 | {"n_routed_experts": 4, "moe_intermediate_size": 128, "n_group": 1, "topk_group": 1}
+_DEEPSEEK = LATENT | {"qk_rope_head_dim": 16, "first_k_dense_replace": 1}
+_INDEXER = {"index_head_dim": 64, "index_n_heads": 32, "index_topk": 24}  # with few heads, many scores tie at zero
+_GRANITE4 = BASE | {
+    "shared_intermediate_size": 64,
+    "attention_multiplier": 0.2,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 16,
+}
+_GRANITE4 |= {"mamba_chunk_size": 16, "layer_types": ["linear_attention", "full_attention"], "num_local_experts": 4}
+_NEMOTRON = {key: value for key, value in BASE.items() if key != "num_hidden_layers"} | {"head_dim": 32}
+_NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 16}
+_LFM2 = BASE | {"layer_types": ["conv", "full_attention"], "tie_word_embeddings": True}
+_YARN = {
+    "rope_type": "yarn",
+    "factor": 64.0,
+    "original_max_position_embeddings": 16,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+}
+# Those that only the tests of GGUF need.
+FOR_GGUF = {
+    "gemma4": ("gemma4_text", _GEMMA4 | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2}),
+    "gemma4_moe": (
+        "gemma4_text",
+        _GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
+    ),
+    "gemma4_unified": ("gemma4_unified_text", _GEMMA4 | {"attention_k_eq_v": True}),
+    "qwen4": (
+        "qwen4_exp_text",
+        {key: value for key, value in QWEN3_5.items() if key != "intermediate_size"}
+        | {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 16}
+        | {"indexer_compress_ratio": 4, "hc_lowrank": 32, "output_gate_type": "sigmoid"}
+        | {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 100, "split_ngram_parts": 4},
+    ),
+    "qwen3_next": ("qwen3_next", {key: value for key, value in QWEN3_5.items() if key != "rope_parameters"}),
+    "qwen3_vl": ("qwen3_vl", _QWEN3_VL_EYES | {"text_config": _QWEN3_VL}),
+    "qwen3_vl_moe": (
+        "qwen3_vl_moe",
+        _QWEN3_VL_EYES | {"text_config": _QWEN3_VL | TOP2 | {"num_experts": 4, "moe_intermediate_size": 96}},
+    ),
+    "glm4_moe": ("glm4_moe", BASE | _ROUTED | {"head_dim": 32}),
+    "glm4_moe_lite": ("glm4_moe_lite", LATENT | {"qk_rope_head_dim": 16}),
+    "glm_moe_dsa": ("glm_moe_dsa", _DEEPSEEK | _INDEXER),
+    "ministral": ("ministral", BASE | {"head_dim": 32, "sliding_window": 1024}),
+    "ministral3": (
+        "ministral3",
+        BASE | {"head_dim": 32, "rope_parameters": _YARN | {"rope_theta": 1e4, "llama_4_scaling_beta": 0.1}},
+    ),
+    "deepseek_v32": ("deepseek_v32", _DEEPSEEK | _INDEXER),
+    "deepseek_v4": (
+        "deepseek_v4",
+        {key: value for key, value in BASE.items() if key != "intermediate_size"}
+        | TOP2
+        | _INDEXER
+        | {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128], "num_hash_layers": 1, "index_topk": 6}
+        | {"num_key_value_heads": 1, "head_dim": 256, "qk_rope_head_dim": 16, "q_lora_rank": 64, "sliding_window": 8}
+        | {"o_groups": 2, "o_lora_rank": 64, "n_routed_experts": 4, "moe_intermediate_size": 128},
+    ),
+    "kimi_k25": (
+        "kimi_k25",
+        IMAGE_IDS
+        | {"text_config": _DEEPSEEK | {"model_type": "deepseek_v3"}, "tie_word_embeddings": False}
+        | {
+            "vision_config": {
+                "hidden_size": 64,
+                "intermediate_size": 64,
+                "num_hidden_layers": 1,
+                "num_attention_heads": 2,
+            }
+        }
+        | {"projection_hidden_size": 64},
+    ),
+    "minimax_m2": ("minimax_m2", BASE | TOP2 | {"head_dim": 32, "num_local_experts": 4, "rotary_dim": 16}),
+    "nemotron_h": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M-*-"}),
+    "nemotron_h_moe": (
+        "nemotron_h",
+        _NEMOTRON | _ROUTED | {"hybrid_override_pattern": "ME*E", "moe_shared_expert_intermediate_size": 64},
+    ),
+    "granite4": ("granitemoehybrid", _GRANITE4),
+    "lfm2": ("lfm2", _LFM2 | {"block_multiple_of": 32}),
+    "lfm2_moe": ("lfm2_moe", _LFM2 | TOP2 | {"num_experts": 4, "num_dense_layers": 1, "moe_intermediate_size": 64}),
+    "smollm3": ("smollm3", BASE | {"num_hidden_layers": 4}),
+    "olmo3": ("olmo3", BASE | {"num_hidden_layers": 4, "sliding_window": 8}),
+}
+
 
 def config(name, **changes):
-    model_type, settings = copy.deepcopy((ARCHITECTURES | UNLISTED | KIN)[name])
+    model_type, settings = copy.deepcopy((ARCHITECTURES | UNLISTED | KIN | FOR_GGUF)[name])
     settings.get("text_config", settings).update(copy.deepcopy(changes))
+    if "hidden_size_per_layer_input" in settings:
+        settings.setdefault("vocab_size_per_layer_input", settings["vocab_size"])
     if "out_hidden_size" in settings.get("vision_config", ()):
         settings["vision_config"]["out_hidden_size"] = settings["text_config"]["hidden_size"]
     return transformers.AutoConfig.for_model(model_type, **settings)
@@ -153,6 +250,11 @@ def build(name, **changes):
                 parameter.add_(torch.randn_like(parameter) * 0.05)
             else:
                 parameter.normal_(std=0.05)
+        for key, buffer in model.named_buffers():
+            if key.endswith(("expert_bias", "layer_scalar")):
+                buffer.add_(torch.randn_like(buffer) * 0.1)
+            elif key.endswith("tid2eid"):  # each token's experts
+                buffer.copy_(torch.rand(len(buffer), model_config.n_routed_experts).topk(buffer.shape[1]).indices)
     return model
 
 

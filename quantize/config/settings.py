@@ -20,6 +20,7 @@ class ExportSettings(Schema):
     summary: bool = True
     pre_tokenizer: Annotated[str, Field(pattern=r"^[\w.-]{1,40}$")] | None = None  # llama.cpp's name; None: found out
     projector: Literal["f16", "q8_0", "none"] | None = None  # None: f16, if the vision tower can be written
+    mtp: bool = True  # whether a GGUF file keeps the layer that llama.cpp drafts tokens with
 
 
 class EvalSettings(Schema):

@@ -199,5 +199,6 @@ def _against_manifest(checkpoint: Checkpoint, scanned: Scan, manifest: Manifest)
     held = partial(checkpoint.format.stored_module, weights)
     planned = Counter((held(name), module.scheme) for name, module in manifest.modules.items())
     stored = Counter((held(name), module.scheme.label) for name, module in weights.packed.items())
-    if differing := sorted({name for name, _ in (planned - stored) + (stored - planned)}):
+    unplanned = (entry for entry in stored - planned if entry[1] != "f16")  # a copy in float16 reads as that scheme
+    if differing := sorted({name for name, _ in (*(planned - stored), *unplanned)}):
         yield f"{some(condense(differing))}: not stored in the scheme that the manifest gives"

@@ -1,8 +1,10 @@
 """The record that describes one family of models. Every default is what most families do."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
+
+from quantize.jsonfile import Json
 
 
 @dataclass(frozen=True)
@@ -68,42 +70,96 @@ class Sglang:
     takes_compressed_tensors: bool = False  # False if that was not checked
 
 
+# A mechanism that needs code of its own in a GGUF file. Each is one class in `quantize.formats.gguf.traits`.
+TraitName = Literal[
+    "deepseek4",
+    "delta_net",
+    "gemma4",
+    "granite_hybrid",
+    "indexer",
+    "latent_attention",
+    "llama4",
+    "long_rope",
+    "mamba2",
+    "nemotron_h",
+    "query_temperature",
+    "qwen3_vl",
+    "qwen4",
+    "rope_sections",
+    "shared_indexer",
+    "short_conv",
+]
+
+
+@dataclass(frozen=True)
+class Mtp:
+    """Where a family keeps the layer that predicts a further token. `{}` stands for the decoder's count of layers."""
+
+    names: Mapping[str, str]  # llama.cpp's names for the modules that no decoder layer has, by their full names
+    layer: str = "model.layers.{}"  # holds those that are named as in the decoder's layers
+    mlp_layer: str | None = None  # holds the experts, if `layer` has only the attention
+    is_after_9222: bool = False  # that build of llama.cpp runs the family, but does not load this layer
+
+
 @dataclass(frozen=True)
 class LlamaCpp:
     """How llama.cpp names a family's tensors and settings, and how its graph differs from the plainest decoder."""
 
-    architecture: str  # families that share one differ only in the fields from `names` to `fixed_settings`
-    # llama.cpp's names for a layer's modules, and the setting that each key holds, where they are not a Llama's.
-    names: Mapping[str, str] = field(default_factory=dict)
-    keys: Mapping[str, str] = field(default_factory=dict)
-    moe: str | None = None  # the module that holds the experts
-    router: str = "gate"  # within `moe`
-    windows_every_layer: bool = False  # transformers applies `sliding_window` without asking `layer_types`
-    # Settings of config.json for which it has no key. A model with another value, in any layer, is refused.
-    fixed_settings: Mapping[str, float | bool] = field(default_factory=dict)
+    architecture: str
+    # The first whose test holds for the decoder's part of config.json takes the place of this record.
+    variants: tuple[tuple[Callable[[Json], bool], "LlamaCpp"], ...] = ()
+    is_after_9222: bool = False  # that build, which is conda-forge's newest, does not run it rightly
+    reads_as: str | None = None  # the model_type that its files are read as, if transformers cannot build its own
+    names_itself: bool = False  # its files hold the model_type, since they would be read as another family's
 
+    # Names, where they are not a Llama's. If several modules have one name in llama.cpp, it is read as the last.
+    names: Mapping[str, str] = field(default_factory=dict)  # llama.cpp's, for a layer's modules
+    ends: Mapping[str, str] = field(default_factory=dict)  # likewise outside the layers
+    layers: str = "model.layers"
+    moe: str | None = None  # the module that holds the experts, which is empty if the layer itself does
+    router: str = "gate"  # within `moe`
+    expert_names: tuple[str, str, str] | None = None  # if they are not the family's
+    split_rows: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # those of `names` that it holds as two
+    mtp: Mtp | None = None  # if it drafts with that layer
+
+    # Settings.
+    keys: Mapping[str, str | None] = field(default_factory=dict)  # the setting that each key holds; None for none
     required_keys: tuple[str, ...] = ()
-    bias_settings: Mapping[str, str] = field(default_factory=dict)  # settings that are on if the file has this bias
+    default_keys: Mapping[str, float] = field(default_factory=dict)  # what it takes a missing key to be
+    fixed_keys: Mapping[str, int] = field(default_factory=dict)  # transformers has no setting for these
+    keys_by_layer: tuple[str, ...] = ()  # those that may have a value for each layer
+    settings_by_layer: tuple[str, ...] = ()  # likewise, in transformers' `per_layer_config`
+    # Settings of config.json for which it has no key. A model with another value, in any layer, is refused.
+    fixed_settings: Mapping[str, float | bool | str] = field(default_factory=dict)
+    assumed: tuple[str, ...] = ()  # likewise, where the value is the one that transformers works out by default
+    bias_settings: Mapping[str, str] = field(default_factory=dict)  # settings that are on if the file has this tensor
+    windows_every_layer: bool = False  # transformers applies `sliding_window` without asking `layer_types`
+
+    # The graph.
+    traits: tuple[TraitName, ...] = ()
     norms: tuple[str, ...] = ("attn_norm", "ffn_norm")
-    norms_heads: bool = False
+    norms_heads: Literal["no", "each", "together"] = "no"  # of queries and keys
+    optional: tuple[str, ...] = ()  # a layer's tensors that it can do without
     shifts_norms: bool = False  # transformers adds 1 to their weights as it runs
     needs_head: bool = False  # it cannot use the embedding table as its head
     heads_fill_width: bool = False  # its queries are as wide as the model, whatever the keys say
+    fuses_projections: bool = False  # queries, keys and values are one matrix, and so are gate and up
     takes_biases: bool = False  # on the attention's output and in dense MLPs
     takes_tensor_scales: bool = False  # NVFP4's. Other graphs load them and leave them unused
     takes_rope_factors: bool = False
     pairs_rotary: bool = False  # it rotates neighbours, where transformers rotates halves
-    has_local_rotary: bool = False  # layers with a window have frequencies of their own, which are never scaled
+    rotates_part: bool = False  # of each head, if the keys say so
+    # Layers with a window have frequencies that are never scaled. This is the key of their base.
+    local_rotary_base: str | None = None
+    yarn: Literal["plain", "deepseek2", "deepseek32", "deepseek4", "mistral3"] = "plain"  # see formats.gguf.rotary
     widens_yarn_ramp: bool = False  # to whole dimensions, unlike the released models, in everyone's files
     window_period: int = 0  # by default, one layer in this many attends to everything. With 0 it has no window
     ignores_window: bool = False  # so the context is cut to the window, within which the results are the same
     # With this many layers it scales queries by the width over the heads, and otherwise by the head size.
     scales_queries_by_width_at: int | None = None
     experts_have_mlp_width: bool = False  # it reads feed_forward_length for them, and no key of their own
-    has_gated_shared_expert: bool = False
     has_expert_biases: bool = False  # and attention sinks
-    has_linear_attention: bool = False  # and a gate beside the queries of its other layers
-    has_latent_attention: bool = False
+    tiles_value_heads: bool = False  # of linear attention: it cycles through the key heads, and transformers repeats
     has_70b_mix: bool = False  # its quantizer gives attn_v more bits in a model of 80 layers
 
 
@@ -127,6 +183,7 @@ class Family:
     model_type: str  # the decoder's, in config.json
     aliases: tuple[str, ...] = ()  # such as that of a model with images around it. A final * stands for any ending
     built_as: str | None = None  # another family's model_type, under which vLLM builds it with no remote code
+    holds_plain_decoder: bool = False  # on text it is just the model in its text_config, whose own record applies
 
     # Names and layout in the files.
     expert_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")

@@ -69,6 +69,9 @@ PARTS: tuple[tuple[str, Part | None], ...] = (
     (r"\.(audio\w*|embed_audio|speech\w*|talker|token2wav|code2wav|vqmodel)\.", None),
 )
 
+# Tables of embeddings beside that of the tokens: Gemma 4's for each layer, and the parts of Qwen4's for n-grams.
+LOOKUP_TABLES = (".embed_tokens_per_layer", ".ngram_embedding")
+
 STACKS = (
     StackRow("experts.gate_up_proj", "experts.down_proj"),
     StackRow("experts.gate_up_proj.weight", "experts.down_proj.weight"),

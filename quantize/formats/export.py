@@ -14,7 +14,7 @@ from calibrators import Quantized
 from calibrators.formats import SCHEMES, Scheme, get_scheme
 from calibrators.formats.mlx import SingleLevelNvfp4
 from quantize.config.hardware import Hardware
-from quantize.config.recipe import Recipe, Rule
+from quantize.config.recipe import Recipe, Role, Rule
 from quantize.config.settings import ExportSettings
 from quantize.engine.record import Record
 from quantize.errors import some
@@ -90,6 +90,9 @@ class Export(Format):
         """Return what this format adds to a rule's options: by default, the recipe's keys for its weights."""
         known = {field.name for field in fields(SCHEMES[rule.scheme].weights)}
         return {name: value for name, value in recipe.scheme_options().items() if name in known}
+
+    def followers(self, source: Weights) -> Mapping[str, Role]:
+        return {}
 
     def fitted(self, source: Weights, recipe: Recipe, matrix: Matrix, choice: Choice) -> Choice | str:
         return choice
@@ -188,8 +191,9 @@ def source_config(plan: Plan) -> Json:
 def mixed_stacks(draft: Draft, stack_of: Callable[[Matrix], str | None]) -> Iterator[str]:
     """Yield a problem if the experts that a format stacks in one tensor have several schemes."""
     stacks = defaultdict(set)
-    for matrix in (matrix for matrix in draft.source.matrices.values() if matrix.expert and matrix.part == "text"):
-        stacks[str(stack_of(matrix))].add((choice := draft.choices.get(matrix.name)) and choice.scheme)
+    for matrix in (matrix for matrix in draft.source.matrices.values() if matrix.expert):
+        if (stack := stack_of(matrix)) or matrix.part == "text":
+            stacks[str(stack)].add((choice := draft.choices.get(matrix.name)) and choice.scheme)
     if mixed := [name for name, schemes in stacks.items() if len(schemes) > 1]:
         yield f"{some(condense(mixed))} holds all of a layer's experts in one tensor. Give them all one scheme."
 

@@ -57,6 +57,7 @@ def unpacked(weights: Weights, parts: Mapping[str, tuple[str, ...]]) -> Weights:
         elif not isinstance(tensor, Stored):  # the format stores it reordered, shifted or in halves
             stored_dtype = weights.stored[sources[0]].dtype
             copy_dtype = stored_dtype if stored_dtype.is_floating_point else dtype
+            copy_dtype = copy_dtype if tensor.dtype.is_floating_point else tensor.dtype
             tensors[name] = Wrapped(tensor.shape, sources, copy_dtype, "put back as transformers has it", tensor)
         elif sources != (name,):
             former_names[name] = sources[0]

@@ -26,7 +26,10 @@ _BYTES_A_MODULE, _BYTES_A_TENSOR, _BYTES_BESIDE = 3_500, 1_000, 32_000
 
 
 class Budget:
-    """The recipe's rules are the floor. `bits` is over the matrices that they take, and `size` over every file."""
+    """The recipe's rules are the floor. `bits` is over the matrices that they take, and `size` over every file.
+
+    Lookup tables stand apart: they keep the type that they have, and do not count in `bits`.
+    """
 
     def __init__(self, plan: Plan, limits: Limits) -> None:
         self._plan, self._limits, recipe = plan, limits, plan.recipe
@@ -34,7 +37,8 @@ class Budget:
         self._rungs = {
             f"auto_{scheme}": _rung(scheme, plan, limits, self.asked.partition("=")[0]) for scheme in recipe.ladder
         }
-        chosen = [plan.source.matrices[name] for name in plan.choices]
+        taken = (plan.source.matrices[name] for name in plan.choices)
+        chosen = [matrix for matrix in taken if not matrix.is_lookup_table]
         self.weights = sum(math.prod(matrix.shape) for matrix in chosen)
         floor = sum(limits.nbytes(matrix, plan.choices[matrix.name]) for matrix in chosen)
         whole = sum(map(plan.unquantized_bytes, chosen))

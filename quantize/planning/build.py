@@ -15,7 +15,7 @@ from quantize.planning import tuning
 from quantize.planning.budget import Budget
 from quantize.planning.limits import Limits
 from quantize.planning.plan import Choice, Draft, Fate, Plan, RuleSummary
-from quantize.planning.select import rule_of_each
+from quantize.planning.select import rule_of_each, rule_of_followers
 from quantize.serving import Assignment, Verdict, verdicts
 from quantize.serving.kv_cache import nvfp4_fault
 from quantize.source.derived import Derived, Encoded
@@ -29,7 +29,7 @@ _MOST_ROLELESS = 0.1
 
 def make_plan(recipe: Recipe, source: Weights, limits: Limits, tp: int | None = None) -> Plan:
     options = {name: _choice(name, rule, recipe, limits) for name, rule in recipe.rules.items()}
-    owners = rule_of_each(recipe.rules, source)
+    owners = rule_of_followers(recipe.rules, limits.followers(source)) | rule_of_each(recipe.rules, source)
     wanted = {name: choice for name in source.matrices if (choice := options.get(owners.get(name, "")))}
     draft = _draft(recipe, source, wanted, limits)
     _refuse([*_problems(draft), *tuning.problems(draft)])
@@ -202,9 +202,10 @@ def _too_many_roleless(draft: Draft) -> str | None:
         matrix.name: draft.unquantized_bytes(matrix)
         for matrix in source.matrices.values()
         if matrix.part == "text" and matrix.layer is not None and not matrix.keep and 1 not in matrix.shape
+        if not matrix.is_lookup_table
     }
     named = rule_of_each(draft.recipe.rules, source) if any(not source.matrices[name].role for name in sizes) else {}
-    left = [name for name in sizes if not source.matrices[name].role and name not in named]
+    left = [name for name in sizes if not (source.matrices[name].role or name in named or name in draft.choices)]
     share = sum(sizes[name] for name in left) / max(sum(sizes.values()), 1)
     if share <= _MOST_ROLELESS or not source.config:
         return None

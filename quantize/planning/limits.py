@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from calibrators.formats import Scheme
-from quantize.config.recipe import Recipe, Rule
+from quantize.config.recipe import Recipe, Role, Rule
 from quantize.jsonfile import Json
 from quantize.planning.plan import Choice, Draft, Fate, Invocation, Plan
 from quantize.source.matrices import Matrix
@@ -24,6 +24,9 @@ class Limits(Protocol):
 
     def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
         """Return the rule's scheme as this format stores it, or raise ValueError."""
+
+    def followers(self, source: Weights) -> Mapping[str, Role]:
+        """Return the matrices that take the rule for some role of the decoder, unless another rule selects them."""
 
     def fitted(self, source: Weights, recipe: Recipe, matrix: Matrix, choice: Choice) -> Choice | str:
         """Return what the rule's choice becomes for this matrix, or why it is not quantized."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property
 
-from quantize.config.recipe import Rule, layer_bounds
+from quantize.config.recipe import Role, Rule, layer_bounds
 from quantize.errors import QuantizeError, brief, some
 from quantize.planning.globs import LONGEST_ALTERNATIVE, Names, TooCostlyError
 from quantize.source.matrices import Matrix
@@ -20,6 +20,13 @@ def rule_of_each(rules: Mapping[str, Rule], source: Weights) -> dict[str, str]:
     """Map each matrix's name to that of the last rule that selects it."""
     selector = Selector(source)
     return {matrix.name: name for name, rule in rules.items() for matrix in selector.select(name, rule)}
+
+
+def rule_of_followers(rules: Mapping[str, Rule], followers: Mapping[str, Role]) -> dict[str, str]:
+    """Map each of these matrices to the last rule that takes its role throughout the decoder, if there is one."""
+    general = {name: rule for name, rule in rules.items() if rule.part == "text" and not (rule.names or rule.layers)}
+    by_role = {role: name for name, rule in general.items() for role in rule.roles or set(followers.values())}
+    return {matrix: by_role[role] for matrix, role in followers.items() if role in by_role}
 
 
 class Selector:

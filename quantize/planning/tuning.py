@@ -16,7 +16,8 @@ WITHOUT_TUNING = "Set recipe.tune=false."
 def trained_matrices(draft: Draft) -> dict[Matrix, tuple[int, int, int]]:
     """Return the decoder's matrices that have scales to train, each with the shape of those."""
     matrices = (draft.source.matrices[name] for name in draft.choices)
-    shapes = {m: scales_shape(draft.choices[m.name].scheme.weights, m.shape) for m in matrices if m.part == "text"}
+    reached = (matrix for matrix in matrices if matrix.part == "text" and not matrix.is_lookup_table)
+    shapes = {m: scales_shape(draft.choices[m.name].scheme.weights, m.shape) for m in reached}
     return {matrix: shape for matrix, shape in shapes.items() if shape}
 
 
@@ -45,7 +46,8 @@ def warnings(draft: Draft) -> Iterator[str]:
     trained, left = trained_matrices(draft), defaultdict(list)
     for name, choice in draft.choices.items():
         if (matrix := draft.source.matrices[name]) not in trained and choice.scheme.weights.has_scales:
-            left[f"in {choice.scheme.label}" if matrix.part == "text" else "outside the text decoder"].append(name)
+            which = "of lookup tables" if matrix.is_lookup_table else f"in {choice.scheme.label}"
+            left[which if matrix.part == "text" else "outside the text decoder"].append(name)
     yield from (
         f"Tuning leaves the scales {which} as they are: {some(condense(names))}" for which, names in left.items()
     )

@@ -1,7 +1,7 @@
 """Finds the matrices in a checkpoint's tensors, and the role of each, by general patterns and the family's record."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -50,6 +50,11 @@ class Matrix:
     def must_leave_stack(self) -> bool:
         """vLLM does not load transformers' stacks where a family calls an expert's matrices w1, w2 and w3."""
         return self.stacked is not None and not self.name.endswith("_proj")
+
+    @property
+    def is_lookup_table(self) -> bool:
+        """A token reads only a few rows of such a table, which has no role and may outweigh the rest of the model."""
+        return self.role is None and self.name.partition(".shard_")[0].endswith(table.LOOKUP_TABLES)
 
     @property
     def is_absorbed(self) -> bool:
@@ -116,6 +121,21 @@ def kv_owners(config: Json) -> dict[int, int]:
     return {layer: last[str(types[layer])] for layer in readers if str(types[layer]) in last}
 
 
+def placer(config: Json) -> Callable[[str], tuple[Part | None, int | None]]:
+    """Return a function that gives the part of the model and the layer that a tensor or module lies in."""
+    vision, layers = model_family(config).vision, layer_count(config)
+
+    def place(name: str) -> tuple[Part | None, int | None]:
+        part = _part(_NUMBER.sub("0", name), vision)
+        match = _LAYER.match(name)
+        layer = int(match[2]) if match else None
+        if part == "text" and layer is not None and layers is not None and layer >= layers:
+            part = "mtp"  # GLM and DeepSeek number it after the decoder's last layer
+        return part, layer
+
+    return place
+
+
 def find_matrices(tensors: Mapping[str, Lazy], config: Json) -> dict[str, Matrix]:
     """Return an entry for each weight of two or more axes. A weight that no pattern explains has the role None."""
     finder = _Finder(tensors, config)
@@ -132,7 +152,7 @@ def find_matrices(tensors: Mapping[str, Lazy], config: Json) -> dict[str, Matrix
 class _Finder:
     def __init__(self, tensors: Mapping[str, Lazy], config: Json) -> None:
         self.tensors = tensors
-        self.layers = layer_count(config)
+        self._place = placer(config)
         self.family, self.decoder = model_family(config), decoder_family(config)
         self.kv_owners = kv_owners(config)
         self.fused = table.fused_rows(self.decoder)
@@ -199,14 +219,6 @@ class _Finder:
             if has_neighbours and re.search(row.pattern, f".{name}"):
                 return row
         return None
-
-    def _place(self, name: str) -> tuple[Part | None, int | None]:
-        part = _part(_NUMBER.sub("0", name), self.family.vision)
-        match = _LAYER.match(name)
-        layer = int(match[2]) if match else None
-        if part == "text" and layer is not None and self.layers is not None and layer >= self.layers:
-            part = "mtp"  # GLM and DeepSeek number it after the decoder's last layer
-        return part, layer
 
     def _role(self, name: str, in_layer: bool) -> Role | None:
         parent = name.rpartition(".")[0]

@@ -1,9 +1,7 @@
-from dataclasses import fields
-
 from quantize import families
 from quantize.families import FAMILIES, family_named
-from quantize.families.family import Family, LlamaCpp
-from quantize.formats.gguf.families import GRAPHS
+from quantize.families.family import Family
+from quantize.formats.gguf.families import VARIANTS
 
 
 def test_no_name_belongs_to_two_records():
@@ -22,7 +20,6 @@ def test_an_unknown_family_has_the_defaults():
 
 
 def test_families_that_share_an_architecture_agree_on_its_graph():
-    free = ("names", "keys", "moe", "router", "windows_every_layer", "fixed_settings")
-    for graph in filter(None, (family.llama_cpp for family in FAMILIES.values())):
-        for field in fields(LlamaCpp):
-            assert field.name in free or getattr(graph, field.name) == getattr(GRAPHS[graph.architecture], field.name)
+    of_graph = ("norms", "norms_heads", "needs_head", "pairs_rotary", "rotates_part", "yarn", "takes_biases")
+    graphs = {(known.architecture, *(getattr(known.graph, name) for name in of_graph)) for known in VARIANTS}
+    assert len(graphs) == len({known.architecture for known in VARIANTS})

@@ -42,6 +42,13 @@ CASES = {
         | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}, "n_group": 2, "num_experts_per_tok": 2},
     ),
 }
+_SIZES = {"hidden_size": 256, "vocab_size": WORDS}
+CASES |= {
+    name: (architecture, _SIZES | usual)
+    for name, (architecture, usual) in variations.FAMILIES.items()
+    if name not in CASES
+}
+CASES["qwen4"][1].update(_QWEN3_5)
 # As the families' own tokenizer.json files spell them.
 _ENDS = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT4 = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _ENDS

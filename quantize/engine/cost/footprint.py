@@ -43,7 +43,7 @@ class _Sizes:
     def __init__(self, plan: Plan) -> None:
         self.config, self.family = text_config(plan.source.config), decoder_family(plan.source.config)
         matrices = [matrix for matrix in plan.source.matrices.values() if len(matrix.shape) == 2]
-        in_layers = [matrix for matrix in matrices if matrix.layer is not None]
+        in_layers = [matrix for matrix in matrices if matrix.layer is not None and not matrix.is_lookup_table]
         tables = [matrix for matrix in matrices if matrix.role in ("embedding", "lm_head")]
         self.width = self.config.get("hidden_size") or max((m.shape[1] for m in tables), default=0)
         self.vocabulary = max((matrix.shape[0] for matrix in tables), default=0)

@@ -61,6 +61,7 @@ class _Counter:
         self._plan, self._config = plan, text_config(plan.source.config)
         self.stages: dict[str, Counts] = defaultdict(lambda: defaultdict(float))
         matrices = [m for m in plan.source.matrices.values() if len(m.shape) == 2 and m.layer is not None]
+        matrices = [matrix for matrix in matrices if not matrix.is_lookup_table]
         self._width, self._vocabulary = self._config.get("hidden_size") or 0, self._config.get("vocab_size") or 0
         self._experts = 1 + max((m.expert.index for m in matrices if m.expert), default=0)
         self._weights = sum(math.prod(matrix.shape) for matrix in matrices)

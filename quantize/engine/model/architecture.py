@@ -1,6 +1,7 @@
 """Builds the transformers model that a config.json describes, with no weights."""
 
 import copy
+import json
 import textwrap
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -91,8 +92,15 @@ def why_it_cannot_run(config: Json, trust_remote_code: bool) -> str | None:
 
 
 def decoder_settings(config: Json) -> Any:
-    """Return the decoder's settings, with transformers' defaults filled in."""
-    return model_settings(config).get_text_config()
+    """Return the decoder's settings, with transformers' defaults filled in.
+
+    If some differ by layer, they read as their general values, and `by_layer` has those of each layer.
+    """
+    settings = model_settings(config).get_text_config()
+    if varying := getattr(settings, "per_layer_attributes", None):
+        by_layer = [{name: getattr(layer, name) for name in sorted(varying)} for layer in settings.per_layer_config]
+        settings.per_layer_config, settings.by_layer = None, by_layer
+    return settings
 
 
 def model_settings(config: Json) -> Any:
@@ -112,7 +120,12 @@ def _stock_config(config: Json) -> Any:
 
     settings = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
     kind = transformers.CONFIG_MAPPING[family(config)]
-    return kind.from_dict(copy.deepcopy(settings) | {"model_type": kind.model_type})
+    return kind.from_dict(json.loads(json.dumps(settings), object_hook=_special_float) | {"model_type": kind.model_type})
+
+
+def _special_float(entry: Json) -> Json | float:
+    """transformers saves an infinity, such as Mamba's longest time step, as `{"__float__": "Infinity"}`."""
+    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
 
 
 def make_buffers(model: Any, device: torch.device) -> None:

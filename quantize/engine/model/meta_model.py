@@ -14,6 +14,7 @@ from quantize.engine.model.binding import Binding, bind, unjoined
 from quantize.engine.model.experts import ExpertBlock
 from quantize.engine.model.hooks import Hooks, hook_cache, hook_input, hook_queries
 from quantize.engine.model.kinds import kind_of, layer_lists, reads_in_out
+from quantize.engine.model.lookups import look_up_in_parts
 from quantize.errors import QuantizeError, some
 from quantize.families import family_named
 from quantize.families.table import THINKER
@@ -42,8 +43,8 @@ class MetaModel:
         self.table, self.head = self.kind.ends(self.model)
         self.towers: list[nn.Module] = [part for each in lists.values() for part in each if part not in self.layers]
         self.blocks = self._take_experts()
-        taken = {matrix.tensor for matrix in self.expert_matrices()}
-        joined = bind(self.model, (name for name in weights.tensors if name not in taken))
+        self._taken = {matrix.tensor for matrix in self.expert_matrices()} | self._take_sharded_table()
+        joined = bind(self.model, (name for name in weights.tensors if name not in self._taken))
         self.bindings = [part for binding in joined for part in unjoined(self.model, binding, weights)]
         self.names: dict[nn.Module, str] = {module: name for name, module in self.model.named_modules()}
         self._bind_tied()
@@ -145,7 +146,7 @@ class MetaModel:
     def unused_tensors(self) -> list[str]:
         """List the tensors that the model has no place for, and that transformers would not pass over in silence."""
         used = {source for binding in self.bindings for source in binding.sources}
-        used |= {matrix.tensor for matrix in self.expert_matrices()}
+        used |= self._taken
         in_mtp = (matrix for matrix in self.weights.matrices.values() if matrix.part == "mtp")
         mtp = {f"{m.name.partition(f'.{m.layer}.')[0]}.{m.layer}." for m in in_mtp}
         expected = [*(self.model._keys_to_ignore_on_load_unexpected or ()), *map(re.escape, mtp), _NEVER_LOADED]
@@ -187,6 +188,18 @@ class MetaModel:
             if len(modules) == len(by_layer[index]) == 1:
                 blocks[modules[0]] = self._expert_block(by_layer[index][0], modules[0])
         return blocks
+
+    def _take_sharded_table(self) -> set[str]:
+        """Leave the lookup tables that are stored in parts on the disk, and name those parts."""
+        tables = (m.tensor for m in self.weights.matrices.values() if m.is_lookup_table and ".shard_" in m.name)
+        bindings = bind(self.model, tables)
+        for binding in bindings:
+            parts, table = [self.weights.tensors[name] for name in binding.sources], self.owner(binding.targets[0])
+            rows, width = table.weight.shape
+            if sum(part.shape[0] for part in parts) != rows or {part.shape[1] for part in parts} != {width}:
+                raise self._mismatch(f"the parts of {binding.targets[0]} should together be {[rows, width]}")
+            look_up_in_parts(table, parts, self.device)
+        return {name for binding in bindings for name in binding.sources}
 
     def _expert_block(self, name: str, module: Any) -> ExpertBlock:
         count, hidden, width = self.kind.expert_shape(module)
@@ -257,6 +270,7 @@ class MetaModel:
             if matrix.role and name not in self.weights.packed and matrix.transposed != reads_in_out(modules[0]):
                 raise self._mismatch(f"{name} is stored in the other orientation than its family record says")
         idle = {name for name in self.weights.packed if self.weights.matrices[name].part != "mtp"} - self.reachable()
+        idle -= {name.removesuffix(".weight") for name in self._taken}
         if idle and (unused := idle - {s.removesuffix(".weight") for b in self.bindings for s in b.sources}):
             raise self._mismatch(f"the model has no place for the quantized {some(sorted(unused))}")
 

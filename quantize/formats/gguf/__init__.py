@@ -1,10 +1,10 @@
 """GGUF, which llama.cpp, Ollama and LM Studio load."""
 
 import math
-import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,7 +14,7 @@ from calibrators import Quantized
 from calibrators.formats import Scheme
 from calibrators.formats.ggml import FORMATS
 from quantize.config.hardware import Hardware
-from quantize.config.recipe import Recipe, Rule
+from quantize.config.recipe import Recipe, Role, Rule
 from quantize.config.settings import ExportSettings
 from quantize.engine.model.architecture import decoder_settings
 from quantize.engine.record import Record
@@ -22,10 +22,11 @@ from quantize.errors import QuantizeError, some
 from quantize.formats.base import Checkpoint, EmbeddedTokenizer
 from quantize.formats.description import Description
 from quantize.formats.export import Export, mixed_stacks, underflow_warnings
-from quantize.formats.gguf import blocks, reader, settings, writer
+from quantize.formats.gguf import blocks, followers, ngrams, reader, settings, writer
 from quantize.formats.gguf.container import Gguf, models_in, read_model
 from quantize.formats.gguf.families import FAMILIES, GgufFamily, family_of
 from quantize.formats.gguf.files import as_folder
+from quantize.formats.gguf.left_out import NO_MTP, left_out
 from quantize.formats.gguf.mixes import Mixer, mix_of
 from quantize.formats.gguf.pooling import Pooling, pooling_of
 from quantize.formats.gguf.projector import reader as projectors
@@ -43,8 +44,6 @@ from quantize.source.tensors import Lazy
 from quantize.source.weights import Weights
 from quantize.workers import ONE_PROCESS, Workers
 
-_OTHER_PARTS = re.compile(r"(^|\.)mtp\.")
-_TEXT_ONLY = "a GGUF model holds the text decoder only"
 _TOWER_TYPE = "export.projector gives a vision tower its type"
 _OTHER_EXPORT = "Choose another export."
 
@@ -57,8 +56,21 @@ class _Model:
     options: ExportSettings
 
     @cached_property
+    def family(self) -> GgufFamily:
+        """It has an MTP layer only if the file will."""
+        family = _family(self.source)
+        has_mtp = self.options.mtp and family.graph.mtp and family.layers
+        has_mtp = has_mtp and any(map(family.is_in_mtp, self.source.tensors))
+        return family if has_mtp else family.without_mtp()
+
+    @cached_property
+    def dropped(self) -> dict[str, str]:
+        """The tensors that the model's own file leaves out, each with the reason."""
+        return left_out(self.family, self.source, self.options.mtp) | dict.fromkeys(self.beside, _TOWER_TYPE)
+
+    @cached_property
     def transforms(self) -> Transforms:
-        return Transforms(_family(self.source), decoder_settings(self.source.config))
+        return Transforms(self.family, decoder_settings(self.source.config))
 
     @cached_property
     def mixer(self) -> Mixer:
@@ -88,7 +100,7 @@ class GgufExport(Export):
     container = Gguf()
     schemes = (*FORMATS, "mxfp4", "nvfp4", "nvfp4_w4a16")
     stores_mixes = True
-    options = ("pre_tokenizer", "projector")
+    options = ("pre_tokenizer", "projector", "mtp")
     shard_size = 48 * 10**9  # the hub takes files of up to 50 GB, and Ollama no model in parts
     _last_model: ClassVar[_Model | None] = None  # shared, since `advise` plans one source with many exports
     _last_preview: tuple[Draft, writer.Preview] | None = None
@@ -108,18 +120,21 @@ class GgufExport(Export):
         scheme = super().scheme(rule, recipe)
         return blocks.NVFP4 if rule.scheme.startswith("nvfp4") else scheme
 
+    def followers(self, source: Weights) -> Mapping[str, Role]:
+        return followers.roles(self._model(source).family, source) if family_of(source.config) else {}
+
     def fitted(self, source: Weights, recipe: Recipe, matrix: Matrix, choice: Choice) -> Choice | str:
         if family_of(source.config) is None:
             raise QuantizeError(
                 f"The gguf export cannot store this: model_type {source.config.get('model_type')} has no tested "
-                f"mapping to llama.cpp. These have: {', '.join(FAMILIES)}. Choose another export."
+                f"mapping to llama.cpp. docs/gguf.md lists those that have. Choose another export."
             )
         model = self._model(source)
-        fitted = choice_for(model.transforms, model.mixer, source, recipe, matrix, choice)
-        return model.pooling.fitted(recipe, matrix, fitted)
+        fit = partial(choice_for, model.transforms, model.mixer, source, recipe, matrix)
+        return model.pooling.fitted(recipe, matrix, followers.fitted(model.family, recipe, matrix, choice, fit))
 
     def unit_of(self, source: Weights, matrix: Matrix) -> str | None:
-        return _family(source).to_gguf(f"{matrix.name}.weight")
+        return self._model(source).family.to_gguf(f"{matrix.name}.weight")
 
     def problems(self, draft: Draft) -> Iterator[str]:
         """Say why the draft cannot be stored. The file's header is worked out only if nothing else is wrong."""
@@ -127,7 +142,11 @@ class GgufExport(Export):
             yield from problems
         else:
             faults = self._preview(draft).faults
-            yield from (f"llama.cpp would not load it: {fault}. {_OTHER_EXPORT}" for fault in faults)
+            yield from (f"llama.cpp would not load it: {fault}. {self._way_out(draft)}" for fault in faults)
+
+    def _way_out(self, draft: Draft) -> str:
+        has_mtp = self._model(draft.source).family.graph.mtp
+        return "If that is in the MTP layer, set export.mtp=false." if has_mtp else _OTHER_EXPORT
 
     def _model(self, source: Weights) -> _Model:
         model = GgufExport._last_model
@@ -137,29 +156,29 @@ class GgufExport(Export):
 
     def _preview(self, draft: Draft) -> writer.Preview:
         if self._last_preview is None or self._last_preview[0] is not draft:
-            model, dropped = self._model(draft.source), _dropped(draft.source)
-            left_out = {*dropped, *model.beside}
-            self._last_preview = (
-                draft,
-                writer.preview(model.transforms, draft, left_out, model.vocabulary, model.pooling),
-            )
+            model = self._model(draft.source)
+            preview = writer.preview(model.transforms, draft, model.dropped, model.vocabulary, model.pooling)
+            self._last_preview = draft, preview
         return self._last_preview[1]
 
     def _refusals(self, draft: Draft) -> Iterator[str]:
-        source = draft.source
-        if refusal := self._model(source).pooling.refusal:
+        source, model = draft.source, self._model(draft.source)
+        if refusal := model.pooling.refusal:
             yield f"{refusal}. {_OTHER_EXPORT}"
         if draft.recipe.kv_cache != "none":
             yield "it has no KV scales; llama.cpp's --cache-type-k quantizes the cache. Set recipe.kv_cache=none."
-        if lost := [name for name in draft.choices if source.matrices[name].part != "text"]:
-            yield f"{_TEXT_ONLY}, and a rule takes {some(condense(lost))}. Remove that rule: {_TOWER_TYPE}."
-        family, config = _family(source), self._model(source).transforms.config
+        if lost := [name for name in draft.choices if source.matrices[name].tensor in model.dropped]:
+            reason = model.dropped[source.matrices[lost[0]].tensor]
+            yield f"a rule takes {some(condense(lost))}, but {reason}. Remove that rule."
+        family, config = model.family, model.transforms.config
         yield from (f"{fault}. {_OTHER_EXPORT}" for fault in writer.setting_faults(family, config))
         stacked = {matrix.tensor for matrix in source.matrices.values() if matrix.stacked}
-        wanted = source.tensors.keys() - stacked - _dropped(source).keys() - source.dropped.keys()
-        if strangers := sorted(name for name in wanted if not family.to_gguf(name)):
-            yield f"llama.cpp's {family.architecture} has no place for {some(condense(strangers))}."
+        wanted = source.tensors.keys() - stacked - model.dropped.keys() - source.dropped.keys()
+        if strangers := sorted(name for name in wanted if not (family.to_gguf(name) or ngrams.key_of(name))):
+            names = some(condense(strangers))
+            yield f"llama.cpp's {family.architecture} has no place for {names}. {self._way_out(draft)}"
         yield from mixed_stacks(draft, lambda matrix: self.unit_of(source, matrix))
+        yield from ngrams.problems(draft)
         try:
             yield from self._model(source).vocabulary.problems()
             if self.settings.projector and (refusal := self._model(source).projector.refusal):
@@ -168,28 +187,21 @@ class GgufExport(Export):
             yield f"{source.files.name} cannot be tokenized by llama.cpp: {error}."
 
     def warnings(self, draft: Draft) -> Iterator[str]:
-        source = draft.source
-        if count := sum(reason == _TEXT_ONLY for reason in _dropped(source).values()):
-            yield f"The {count:,} tensors of the MTP layers are left out: {_TEXT_ONLY}."
-        yield from self._model(source).projector.notes
-        family, config = _family(source), self._model(source).transforms.config
-        if (context := settings.context_length(family, config)) < config.max_position_embeddings:
-            yield (
-                f"The file's context length is {context:,} tokens, and not {config.max_position_embeddings:,}: "
-                "that is the model's sliding window, which llama.cpp does not apply."
-            )
-        if settings.has_shifted_ramp(family, config):
-            yield (
-                "llama.cpp widens YaRN's ramp to whole dimensions, in every GGUF of gpt-oss, so some rotary "
-                "frequencies differ from the source's. The scores include that."
-            )
+        source, model = draft.source, self._model(draft.source)
+        if count := Counter(model.dropped.values())[NO_MTP]:
+            yield f"{count:,} tensors of MTP layers are left out: {NO_MTP}."
+        if model.family.graph.is_after_9222:
+            yield f"Build 9222 of llama.cpp does not run {model.family.model_type} rightly. It needs a later one."
+        yield from model.projector.notes
+        yield from settings.warnings(model.family, model.transforms.config)
         yield from self._model(source).vocabulary.warnings()
         yield from self._model(source).pooling.warnings(self._model(source).vocabulary)
         yield from type_warnings(draft)
+        yield from followers.notes(model.family, draft)
 
     def fates(self, draft: Draft) -> Mapping[str, Fate]:
-        dropped = {name: Fate("dropped", reason) for name, reason in _dropped(draft.source).items()}
         model = self._model(draft.source)
+        dropped = {name: Fate("dropped", reason) for name, reason in model.dropped.items()}
         return {**dropped, **model.projector.fates, **model.pooling.fates}
 
     def invocation(self, draft: Draft) -> Invocation:
@@ -202,8 +214,8 @@ class GgufExport(Export):
     def plain_bytes(self, source: Weights, name: str) -> int:
         if name in (model := self._model(source)).beside:
             return model.projector.sizes.get(name, 0)
-        tensor, theirs = source.tensors[name], _family(source).to_gguf(name) or "experts.weight"
-        return math.prod(tensor.shape) * writer.stored_dtype(theirs, tensor).itemsize
+        tensor, theirs = source.tensors[name], model.family.to_gguf(name) or "experts.weight"
+        return 0 if ngrams.key_of(name) else math.prod(tensor.shape) * writer.stored_dtype(theirs, tensor).itemsize
 
     def weight_tensors(self, matrix: Matrix, choice: Choice, quantized: Quantized) -> Mapping[str, Tensor]:
         tensors = {f"{matrix.name}.weight": blocks.to_rows(quantized)}
@@ -258,11 +270,3 @@ class GgufExport(Export):
 
 def _family(weights: Weights) -> GgufFamily:
     return family_of(weights.config) or FAMILIES["llama"]
-
-
-def _dropped(source: Weights) -> dict[str, str]:
-    """Return the source's tensors that the file leaves out, each with the reason."""
-    mtp = {m.name.partition(f".{m.layer}.")[0] + f".{m.layer}." for m in source.matrices.values() if m.part == "mtp"}
-    dropped = {name: _TEXT_ONLY for name in source.tensors if _OTHER_PARTS.search(name) or name.startswith(tuple(mtp))}
-    dropped |= dict.fromkeys(beside_decoder(source), "the projector decides its fate")
-    return dropped | {name: "llama.cpp computes it" for name in source.tensors if name.endswith(".inv_freq")}

@@ -13,7 +13,7 @@ from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValue, GGUFValueType, GGUFWriter, K
 
 from quantize.errors import QuantizeError, some
 from quantize.formats.containers import Container, Shard, fill
-from quantize.formats.gguf.header import FLOAT_TYPES, Header, read_gguf
+from quantize.formats.gguf.header import PLAIN_TYPES, Header, read_gguf
 from quantize.formats.gguf.type_codes import TENSOR_TYPES
 from quantize.source.files import STANDALONE_SUFFIX, Files, is_projector
 from quantize.source.tensors import Lazy, nbytes
@@ -69,7 +69,7 @@ class Gguf(Container):
 
 def listing(tensors: Mapping[str, Lazy], path: Path | None = None) -> GGUFWriter:
     """Return a writer that knows these tensors' names, types and shapes."""
-    writer, floats = GGUFWriter(path, "unset"), {dtype: kind for kind, dtype in FLOAT_TYPES.items()}
+    writer, floats = GGUFWriter(path, "unset"), {dtype: kind for kind, dtype in PLAIN_TYPES.items()}
     for name, tensor in tensors.items():
         blocks = getattr(tensor, "kind", None)
         code, block, block_bytes = TENSOR_TYPES[blocks or floats[tensor.dtype]]

@@ -17,6 +17,7 @@ from quantize.jsonfile import Json
 from quantize.progress import log
 from quantize.source.files import WEIGHT_SUFFIXES, Files, locate
 from quantize.source.listed import MANIFEST, listed_files
+from quantize.source.matrices import Matrix
 from quantize.source.overlay import Overlay
 from quantize.source.side_files import is_licence_file, is_tokenizer_file
 from quantize.source.tensors import dtype_name
@@ -84,7 +85,7 @@ def _one_model(files: Files, file: str) -> Files:
 
 def as_folder(source: Weights) -> Weights:
     """Add the files that the model's keys stand for. The result is named by its first file, as the user names it."""
-    files, dtype = source.files, source.tensors["model.embed_tokens.weight"].dtype
+    files, dtype = source.files, next(source.tensors[m.tensor].dtype for m in source.matrices.values() if _is_table(m))
     name = f"{files.name}/{files.prefix}{min(models_in(files))}"
     model = build_on_meta(replace(source, files=Files(name, {})))  # from the keys alone
     config = source.config | {"architectures": [type(model).__name__], "dtype": dtype_name(dtype)}
@@ -100,6 +101,10 @@ def as_folder(source: Weights) -> Weights:
         files = replace(files, name=name, root=files.name)  # the folder is the user's, and a run may write in it
     base = source.files if files.revision else files  # a repository stays the object that its tensors are read from
     return replace(source, files=replace(Overlay.adding(generated, files), name=name, base=base), config=config)
+
+
+def _is_table(matrix: Matrix) -> bool:
+    return matrix.role == "embedding" and matrix.part == "text"
 
 
 def _has_tokens(files: Files, names: Mapping[int, str]) -> bool:

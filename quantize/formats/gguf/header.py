@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType, dequantize
 
 from quantize.errors import QuantizeError
 from quantize.formats.gguf.type_codes import TENSOR_TYPES, TYPE_NAMES
@@ -17,7 +17,7 @@ from quantize.jsonfile import Json
 from quantize.source.files import Files
 from quantize.source.tensors import Stored, nbytes
 
-FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+PLAIN_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16, "i32": torch.int32}
 _FIRST_READ, _LARGEST_HEADER, _MOST_ENTRIES, _MOST_VALUES = 2**24, 2**28, 100_000, 4_000_000
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 
@@ -26,17 +26,32 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 class GgufTensor:
     kind: str  # llama.cpp's type, in lower case
     shape: tuple[int, ...]  # of its values, slowest axis first
-    stored: Stored  # floats as they are; blocks as bytes, with a last axis to suit
-    part_of: str | None = None  # the name of the tensor in the file, if this is only some of its rows
+    stored: Any  # a `Stored`, unless it has `parts`. Floats are as they are; blocks are bytes, in a last axis to suit
+    parts: tuple[str, ...] = ()  # the tensors in the file that it is made of, if it is not one of them
+    rows_of_each: tuple[int, int] | None = None  # if it has only these rows of each expert in `stored`
 
     def rows(self, start: int, stop: int, name: str) -> "GgufTensor":
-        """Return some rows of this matrix, which is called `name`."""
+        """Return some rows of this matrix, or of each in this stack. It is called `name`."""
+        if len(self.shape) == 3:
+            return GgufTensor(
+                self.kind, (self.shape[0], stop - start, self.shape[2]), self.stored, (name,), (start, stop)
+            )
         stored = replace(self.stored.member(start), shape=(stop - start, *self.stored.shape[1:]))
-        return GgufTensor(self.kind, (stop - start, *self.shape[1:]), stored, name)
+        return GgufTensor(self.kind, (stop - start, *self.shape[1:]), stored, (name,))
 
     def member(self, index: int) -> "GgufTensor":
         """Return one expert of a stack."""
-        return GgufTensor(self.kind, self.shape[1:], self.stored.member(index))
+        member = GgufTensor(self.kind, self.shape[1:], self.stored.member(index))
+        return member.rows(*self.rows_of_each, self.parts[0]) if self.rows_of_each else member
+
+    def values(self) -> torch.Tensor:
+        """Decode it with the `gguf` package, which knows the types that are not written here."""
+        if self.kind in PLAIN_TYPES:
+            return self.stored.read().float()
+        try:
+            return torch.from_numpy(dequantize(self.stored.read().numpy(), GGMLQuantizationType[self.kind.upper()]))
+        except NotImplementedError as error:
+            raise QuantizeError(f"The GGUF model has {self.kind} tensors, which cannot be decoded.") from error
 
 
 @dataclass(frozen=True)
@@ -122,8 +137,8 @@ def _read(files: Files, file: str) -> Header:
     for name, shape, code, offset in entries:
         if (kind := TYPE_NAMES.get(code)) is None:
             raise ValueError(f"{name} has the unknown type {code}")
-        held = shape if kind in FLOAT_TYPES else byte_shape(kind, shape)
-        stored = Stored(files, file, start + offset, FLOAT_TYPES.get(kind, torch.uint8), held)
+        held = shape if kind in PLAIN_TYPES else byte_shape(kind, shape)
+        stored = Stored(files, file, start + offset, PLAIN_TYPES.get(kind, torch.uint8), held)
         if shape[-1] % TENSOR_TYPES[kind].block or not math.prod(shape) or name in tensors:
             raise ValueError(f"{name} is listed twice, or its shape {list(shape)} does not fit {kind}")
         if stored.offset + nbytes(stored) > files.sizes[file]:

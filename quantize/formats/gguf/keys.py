@@ -1,43 +1,64 @@
 """An architecture's keys as llama.cpp takes them: their types, their limits, and what stands for a missing one.
 
-Keys go by their names without the architecture's prefix.
+Keys go by their names without the architecture's prefix. Only in a file does `block_count` count an MTP layer.
 """
 
 import math
 from collections.abc import Iterator, Mapping
 
+from gguf import GGUFValue, GGUFValueType
+
+from quantize.families import parts
 from quantize.families.family import LlamaCpp
-from quantize.formats.gguf.families import GRAPHS
+from quantize.formats.gguf.traits import traits_of
+from quantize.formats.gguf.traits.qwen4 import HASH_KEYS, NGRAM_LAYERS, NGRAM_PARTS
 from quantize.jsonfile import Json
 
 _MOST_LAYERS, _MOST_EXPERTS = 512, 512
-PERIOD = "attention.sliding_window_pattern"  # one layer in so many has full attention
-_EPSILON = "attention.layer_norm_rms_epsilon"
-_REQUIRED = ("context_length", "embedding_length", "block_count", "attention.head_count", _EPSILON)
+PERIOD = "attention.sliding_window_pattern"  # one layer in so many has full attention; or whether each has a window
+MTP_LAYERS = "nextn_predict_layers"
+_RATIOS, _HAS_INDEXER = "attention.compress_ratios", "attention.indexer.types"
+_REQUIRED = ("context_length", "embedding_length", "block_count", "attention.head_count", parts.EPSILON)
 _POSITIVE_COUNTS = (
-    *("context_length", "embedding_length", "block_count", "full_attention_interval", "rope.dimension_count"),
+    *("context_length", "embedding_length", "block_count", "full_attention_interval", "shortconv.l_cache"),
+    *("rope.dimension_count", "rope.dimension_count_swa", "hyper_connection.count", "hyper_connection.low_rank"),
     *(f"attention.{key}" for key in ("head_count", "head_count_kv", "key_length", "value_length", "kv_lora_rank")),
-    *(f"ssm.{key}" for key in ("conv_kernel", "inner_size", "state_size", "time_step_rank", "group_count")),
+    *(f"attention.{key}" for key in ("key_length_swa", "value_length_swa", "output_group_count", "output_lora_rank")),
+    *(f"attention.indexer.{key}" for key in ("head_count", "key_length", "top_k")),
+    *(f"ple.{key}" for key in ("ngram_size", "heads_per_ngram", "conv_kernel")),
+    *parts.SSM_KEYS,
 )
 _COUNTS = (
-    *("feed_forward_length", "leading_dense_block_count", "rope.scaling.original_context_length"),
-    *(f"attention.{key}" for key in ("sliding_window", "sliding_window_pattern", "q_lora_rank")),
-    *(f"attention.{key}" for key in ("key_length_mla", "value_length_mla")),
+    *("feed_forward_length", "leading_dense_block_count", "rope.scaling.original_context_length", MTP_LAYERS),
+    *("embedding_length_per_layer_input", "interleave_moe_layer_step", "moe_latent_size", "hash_layer_count"),
+    *("hyper_connection.sinkhorn_iterations", "ple.eos_token_id", NGRAM_PARTS),
+    *(f"attention.{key}" for key in ("sliding_window", "sliding_window_pattern", "q_lora_rank", "shared_kv_layers")),
+    *(f"attention.{key}" for key in ("key_length_mla", "value_length_mla", "compress_ratios", "indexer.types")),
     *(f"expert_{key}" for key in ("count", "used_count", "group_count", "group_used_count", "gating_func")),
     *(f"expert_{key}" for key in ("shared_count", "feed_forward_length", "shared_feed_forward_length")),
 )
-_POSITIVE_NUMBERS = ("rope.freq_base", "rope.freq_base_swa", "logit_scale")
+_POSITIVE_NUMBERS = ("rope.freq_base", "rope.freq_base_swa", "attention.compress_rope_freq_base", "logit_scale")
+_CLAMPS = ("swiglu_clamp_exp", "swiglu_clamp_shexp")
 _NUMBERS = (
-    *(_EPSILON, "attention.scale", "embedding_scale", "residual_scale", "expert_weights_scale"),
+    *(parts.EPSILON, "attention.scale", "embedding_scale", "residual_scale", "expert_weights_scale", *_CLAMPS),
     *("final_logit_softcapping", "rope.scale_linear", "rope.scaling.factor", "rope.scaling.attn_factor"),
+    *("attention.temperature_scale", "attention.layer_norm_epsilon", "hyper_connection.epsilon"),
     *(f"rope.scaling.yarn_{key}" for key in ("log_multiplier", "beta_fast", "beta_slow")),
 )
 _TYPES = dict.fromkeys(_POSITIVE_COUNTS + _COUNTS, "UINT32") | dict.fromkeys(_POSITIVE_NUMBERS + _NUMBERS, "FLOAT32")
-_TYPES |= {"expert_weights_norm": "BOOL", "attention.causal": "BOOL", "rope.scaling.type": "STRING"}
-# These may also be arrays, with a value for each layer.
-BY_LAYER = ("feed_forward_length", "attention.head_count", "attention.head_count_kv", PERIOD)
-# llama.cpp takes a DeepSeek of this many layers for V2-Lite, whose queries have no low rank.
-_LITE_LAYERS, _LITE_KANANA = (26, 27), (48, 128_256)
+_TYPES |= dict.fromkeys(("expert_weights_norm", "attention.causal", "rope.scaling.finetuned"), "BOOL")
+_TYPES |= {"rope.scaling.type": "STRING"} | dict.fromkeys(HASH_KEYS.values(), "ARRAY of UINT64")
+_WHOLE_NUMBERS = ("ARRAY of INT32", "ARRAY of UINT32", "ARRAY of BOOL")
+_VALUE_TYPES = {bool: "BOOL", int: "UINT32", float: "FLOAT32", str: "STRING", list: "ARRAY"}
+# These may be arrays, with a value for each layer. Most architectures have no use for that in `SIZES_BY_LAYER`.
+SIZES_BY_LAYER = (
+    "feed_forward_length",
+    "attention.head_count",
+    parts.KEY_HEADS,
+    parts.EXPERT_WIDTH,
+    "expert_used_count",
+)
+_BY_LAYER = (*SIZES_BY_LAYER, PERIOD, _RATIOS, _HAS_INDEXER, "attention.recurrent_layers", *_CLAMPS)
 
 
 def own_keys(architecture: str, entries: Mapping[str, object]) -> Json:
@@ -46,13 +67,33 @@ def own_keys(architecture: str, entries: Mapping[str, object]) -> Json:
     return {key.removeprefix(prefix): value for key, value in entries.items() if key.startswith(prefix)}
 
 
-def with_defaults(architecture: str, keys: Json) -> Json:
+def typed(key: str, value: object) -> GGUFValue:
+    """Return a value with the type in which it is stored."""
+    element = GGUFValueType.UINT64 if key in HASH_KEYS.values() else None
+    return GGUFValue(value, GGUFValueType[_VALUE_TYPES[type(value)]], element)
+
+
+def with_mtp_layer(keys: Json) -> Json:
+    """Count an MTP layer among the blocks. It has all that any layer has, but picks no tokens for later ones."""
+    lists = {key: value for key, value in keys.items() if key in _BY_LAYER and isinstance(value, list)}
+    longer = {key: [*values, max(values)] for key, values in lists.items() if key != _HAS_INDEXER}
+    return keys | longer | {"block_count": keys["block_count"] + 1, MTP_LAYERS: 1}
+
+
+def unread_lists(graph: LlamaCpp, keys: Json) -> list[str]:
+    """Name the keys that have a value for each layer, although transformers' model of this family has just one."""
+    return [key for key in SIZES_BY_LAYER if isinstance(keys.get(key), list) and key not in graph.keys_by_layer]
+
+
+def with_defaults(graph: LlamaCpp, keys: Json) -> Json:
     """Return the values that llama.cpp runs with. The keys must have no `faults`."""
-    graph, heads, inner = GRAPHS[architecture], keys["attention.head_count"], keys.get("feed_forward_length", 0)
+    heads, inner = keys["attention.head_count"], keys.get("feed_forward_length", 0)
+    inner = max(inner) if isinstance(inner, list) else inner
     lengths = dict.fromkeys(("attention.key_length", "attention.value_length"), keys["embedding_length"] // heads)
-    keys = lengths | keys
+    lists = {key: keys[key][: keys["block_count"]] for key in _BY_LAYER if isinstance(keys.get(key), list)}
+    keys = lengths | dict(graph.default_keys) | keys | lists
     defaults = {
-        "attention.head_count_kv": heads,
+        parts.KEY_HEADS: heads,
         "rope.dimension_count": keys["attention.key_length"],
         "rope.freq_base": 10000.0,
         "rope.freq_base_swa": 10000.0,
@@ -65,52 +106,54 @@ def with_defaults(architecture: str, keys: Json) -> Json:
     scales = ("embedding_scale", "residual_scale", "expert_weights_scale")
     in_place_of_zero = {
         "attention.scale": keys["attention.key_length"] ** -0.5,
-        "expert_feed_forward_length": inner // (keys["expert_used_count"] or 1),
-        "expert_shared_feed_forward_length": inner,
+        parts.EXPERT_WIDTH: inner // (keys["expert_used_count"] or 1),
+        parts.SHARED_WIDTH: inner,
         **dict.fromkeys(scales, 1.0),
         **dict.fromkeys(("expert_group_count", "expert_group_used_count"), 1),
     }
     keys |= {key: value for key, value in in_place_of_zero.items() if not keys.get(key)}
     if graph.experts_have_mlp_width:
-        keys["expert_feed_forward_length"] = inner
-    if _is_lite(keys):
-        keys["attention.q_lora_rank"] = 0
+        keys[parts.EXPERT_WIDTH] = inner
+    for trait in traits_of(graph):
+        keys |= trait.settle(keys)
     return keys
 
 
-def faults(architecture: str, keys: Json, types: Mapping[str, str]) -> list[str]:
+def of_layer(graph: LlamaCpp, keys: Json, index: int) -> Json:
+    """Return the values in one layer, given those `with_defaults`. An MTP layer has the largest of any layer's."""
+    lists = {key: keys[key] for key in _BY_LAYER if isinstance(keys.get(key), list)}
+    keys = keys | {key: values[index] if index < len(values) else max(values) for key, values in lists.items()}
+    for trait in traits_of(graph):
+        keys |= trait.layer_keys(keys, index)
+    return keys
+
+
+def faults(graph: LlamaCpp, keys: Json, types: Mapping[str, str]) -> list[str]:
     """Say why llama.cpp would stop at these keys. `types` has GGUF's name for each one's type."""
-    graph = GRAPHS[architecture]
-    if lone_faults := list(_lone_faults(graph, keys, types)):
+    if (lone_faults := list(_lone_faults(graph, keys, types))) or unread_lists(graph, keys):
         return lone_faults
-    if any(isinstance(keys.get(key), list) for key in BY_LAYER):
-        return []
-    if graph.has_latent_attention and "attention.q_lora_rank" not in keys and not _is_lite(keys):
-        return ["it lacks the key attention.q_lora_rank"]
-    if (
-        len(absent := [key for key in ("attention.key_length_mla", "attention.value_length_mla") if key not in keys])
-        == 1
-    ):
-        return [f"it lacks the key {absent[0]}"]
-    return [*_attention_faults(graph, with_defaults(architecture, keys)), *_expert_faults(keys)]
-
-
-def _is_lite(keys: Json) -> bool:
-    return keys["block_count"] in _LITE_LAYERS or (keys["block_count"], keys.get("vocab_size")) == _LITE_KANANA
+    settled = with_defaults(graph, keys)
+    if found := [fault for trait in traits_of(graph) for fault in trait.faults(settled, keys)]:
+        return found
+    layers = (of_layer(graph, settled, index) for index in range(keys["block_count"]))
+    in_layers = dict.fromkeys(fault for layer in layers for fault in _attention_faults(graph, layer))
+    return [*in_layers, *_window_faults(graph, settled), *_expert_faults(keys)]
 
 
 def _lone_faults(graph: LlamaCpp, keys: Json, types: Mapping[str, str]) -> Iterator[str]:
     yield from (f"it lacks the key {key}" for key in (*_REQUIRED, *graph.required_keys) if key not in keys)
     for key, value in keys.items():
-        if key not in _TYPES or (key in BY_LAYER and isinstance(value, list)):
+        if key == NGRAM_LAYERS or (key in _BY_LAYER and isinstance(value, list)):
+            yield from _array_faults(key, keys, types[key])
+        elif key not in _TYPES:
             continue
-        if types[key] != _TYPES[key]:
+        elif types[key] != _TYPES[key]:
             yield f"its {key} is stored as {types[key]}, and must be {_TYPES[key]}"
         elif key in _POSITIVE_COUNTS + _POSITIVE_NUMBERS and not value > 0:
             yield f"its {key} is {value}, and must be positive"
         elif isinstance(value, int) and not 0 <= value < 2**32:
             yield f"its {key} of {value:,} does not fit {_TYPES[key]}"
-        elif isinstance(value, float) and not (math.isfinite(value) and (key != _EPSILON or value >= 0)):
+        elif isinstance(value, float) and not (math.isfinite(value) and (key != parts.EPSILON or value >= 0)):
             yield f"its {key} is {value}"
         elif key == "block_count" and value > _MOST_LAYERS:
             yield f"it has {value:,} layers, and {_MOST_LAYERS} are the most"
@@ -121,32 +164,41 @@ def _lone_faults(graph: LlamaCpp, keys: Json, types: Mapping[str, str]) -> Itera
         yield "its rope.dimension_sections are not four whole numbers"
 
 
+def _array_faults(key: str, keys: Json, kind: str) -> Iterator[str]:
+    wanted = ("ARRAY of FLOAT32",) if key in _CLAMPS else _WHOLE_NUMBERS
+    layers, extra = keys.get("block_count"), keys.get(MTP_LAYERS, 0)
+    if kind not in wanted:
+        yield f"its {key} is stored as {kind}, and must be {wanted[0]}"
+    elif not all(0 <= value < 2**31 for value in keys[key]):
+        yield f"its {key} has a value that is negative or too large"
+    elif key != NGRAM_LAYERS and isinstance(layers, int) and isinstance(extra, int):
+        most = _MOST_LAYERS if key == _RATIOS else layers + extra
+        if not layers <= len(keys[key]) <= most:
+            yield f"its {key} has {len(keys[key])} values for {layers} layers"
+
+
 def _attention_faults(graph: LlamaCpp, keys: Json) -> Iterator[str]:
     heads, shared, size, value_size = (
         keys[f"attention.{key}"] for key in ("head_count", "head_count_kv", "key_length", "value_length")
     )
     width, rotated = keys["embedding_length"], keys["rope.dimension_count"]
-    if heads % shared:
+    is_latent = "latent_attention" in graph.traits
+    if shared and heads % shared:
         yield f"its {heads} heads cannot share {shared} key heads"
     if graph.heads_fill_width and heads * size != width:
         yield f"its {heads} heads of size {size} (head_dim) must together be as wide as the model, which is {width}"
-    if size != value_size and not graph.has_latent_attention:
+    if size != value_size and not is_latent:
         yield f"its keys have heads of size {size}, and its values of {value_size}"
-    rank = keys.get("attention.kv_lora_rank") if "attention.key_length_mla" in keys else None
-    if rank and (shared, size) != (1, rank + rotated):
-        yield f"its latent attention must be one key head of size {rank + rotated}"
-    may_be_partial = graph.has_linear_attention or graph.has_latent_attention
-    if rotated % 2 or rotated > size or (rotated < size and not may_be_partial):
+    is_amiss = rotated % 2 or rotated > size or (rotated < size and not (graph.rotates_part or is_latent))
+    if is_amiss and (keys.get("rope.scaling.finetuned", True) or "mamba2" not in graph.traits):
         yield f"it rotates {rotated} dimensions of heads of size {size}"
-    period = keys[PERIOD]
-    if graph.window_period and keys.get("attention.sliding_window") and not 1 < period <= keys["block_count"]:
-        yield "it must have both layers with a sliding window and layers with full attention"
-    if graph.has_linear_attention:
-        if not 1 < keys["full_attention_interval"] <= keys["block_count"]:
-            yield "it must have both layers with linear attention and layers with full attention"
-        size, value_heads = keys["ssm.state_size"], keys["ssm.time_step_rank"]
-        if keys["ssm.inner_size"] != size * value_heads or value_heads % keys["ssm.group_count"]:
-            yield "its linear attention's value heads must have the size of its key heads, and be a multiple of them"
+
+
+def _window_faults(graph: LlamaCpp, keys: Json) -> Iterator[str]:
+    if graph.window_period and keys.get("attention.sliding_window"):
+        period = keys[PERIOD]
+        if all(period) if isinstance(period, list) else not 1 < period <= keys["block_count"]:
+            yield "it must have both layers with a sliding window and layers with full attention"
 
 
 def _expert_faults(keys: Json) -> Iterator[str]:

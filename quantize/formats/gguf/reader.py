@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from gguf import GGMLQuantizationType, dequantize
 from torch import Tensor
 
 from calibrators import Quantized
@@ -17,11 +16,21 @@ from quantize.engine.model.architecture import decoder_settings
 from quantize.errors import QuantizeError
 from quantize.formats.base import Checkpoint, Format
 from quantize.formats.description import Description, Storage, file_counts
-from quantize.formats.gguf import blocks, keys, loadability, rotary, settings
+from quantize.formats.gguf import blocks, joining, keys, loadability, ngrams, rotary, settings
 from quantize.formats.gguf.container import read_model
-from quantize.formats.gguf.families import EMBEDDINGS, FAMILIES, RANKING_HEAD, GgufFamily, family_in, is_stack
-from quantize.formats.gguf.header import FLOAT_TYPES, GgufTensor, Header
+from quantize.formats.gguf.families import (
+    EMBEDDINGS,
+    GRAPHS,
+    LOOKUP_TABLE,
+    RANKING_HEAD,
+    GgufFamily,
+    family_in,
+    is_stack,
+)
+from quantize.formats.gguf.header import PLAIN_TYPES, GgufTensor, Header
 from quantize.formats.gguf.pooling import stated_pooling
+from quantize.formats.gguf.traits.base import Contents
+from quantize.formats.gguf.traits.qwen4 import NGRAM_LAYERS
 from quantize.formats.gguf.transforms import Transforms, halves, joined_name
 from quantize.formats.layouts.foreign import decodable
 from quantize.formats.reading import as_problems
@@ -31,103 +40,119 @@ from quantize.source.tensors import Computed, Lazy, Stored, nbytes
 from quantize.source.weights import Packed, Weights, check_counts
 
 _NOT_LOADED = "llama.cpp would not load it: "
-# Matrices that llama.cpp's converter may join by rows: the two parts, and the key that counts the rows of the second.
-_JOINED_ROWS = {
-    "attn_qkv_gate": ("attn_qkv", "attn_gate", "ssm.inner_size"),
-    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", "ssm.time_step_rank"),
-}
 
 
-def _family_for(header: Header) -> GgufFamily | None:
-    architecture, has_experts = header.metadata.get("general.architecture"), any(map(is_stack, header.tensors))
-    return family_in(architecture, has_experts) or family_in(architecture, not has_experts)
+def _opened(whole_file: Header) -> tuple[GgufFamily | None, Header]:
+    """Return a file's family, and its header with `block_count` as the decoder's and the converter's joins undone.
 
-
-def _without_mtp(header: Header) -> Header:
-    """Leave out the layers that predict further tokens, which llama.cpp's converter counts among the blocks."""
-    prefix = f"{header.metadata.get('general.architecture')}."
-    blocks, extra = (header.metadata.get(prefix + key) for key in ("block_count", "nextn_predict_layers"))
+    The family has an MTP layer only if the file has one that it knows. Other such layers are left out of the header.
+    """
+    header, prefix = joining.with_rows_apart(whole_file), f"{whole_file.metadata.get('general.architecture')}."
+    blocks, extra = (header.metadata.get(prefix + key) for key in ("block_count", keys.MTP_LAYERS))
     if not (isinstance(blocks, int) and isinstance(extra, int) and 0 < extra < blocks <= len(header.tensors)):
-        return header
-    late = tuple(f"blk.{index}." for index in range(blocks - extra, blocks))
+        family = family_in(header.metadata, header.tensors, 0)
+        return family and family.without_mtp(), header
+    family = family_in(header.metadata, header.tensors, layers := blocks - extra)
+    if family and f"blk.{layers}.nextn.eh_proj.weight" not in header.tensors:
+        family = family.without_mtp()
+    late = tuple(f"blk.{index}." for index in range(layers + bool(family and family.graph.mtp), blocks))
     tensors = {name: tensor for name, tensor in header.tensors.items() if not name.startswith(late)}
-    return replace(header, metadata={**header.metadata, f"{prefix}block_count": blocks - extra}, tensors=tensors)
-
-
-def _with_rows_apart(header: Header) -> Header:
-    """Give each part of a joined matrix an entry of its own."""
-    given, tensors = keys.own_keys(str(header.metadata.get("general.architecture")), header.metadata), {}
-    for name, tensor in header.tensors.items():
-        module = name.removesuffix(".weight").rpartition(".")[2]
-        first, second, key = _JOINED_ROWS.get(module, ("", "", ""))
-        if len(tensor.shape) == 2 and isinstance(rows := given.get(key), int) and 0 < rows < (end := tensor.shape[0]):
-            tensors[name.replace(module, first)] = tensor.rows(0, end - rows, name)
-            tensors[name.replace(module, second)] = tensor.rows(end - rows, end, name)
-        else:
-            tensors[name] = tensor
-    return replace(header, tensors=tensors)
+    return family, replace(header, metadata={**header.metadata, f"{prefix}block_count": layers}, tensors=tensors)
 
 
 def read(format: Format, files: Files, f16_is_plain: bool = False) -> Checkpoint:
     """Read a model. F16 matrices count as quantized modules, as in a run that writes them, unless `f16_is_plain`."""
     files = replace(files, sizes={file: size for file, size in files.sizes.items() if file != "config.json"})
-    decoder = _without_mtp(whole_file := read_model(files))
-    if (family := _family_for(header := _with_rows_apart(decoder))) is None:
-        known = ", ".join(dict.fromkeys(family.architecture for family in FAMILIES.values()))
+    family, header = _opened(whole_file := read_model(files))
+    if family is None:
         raise QuantizeError(
             f"{files.name} is a GGUF model of architecture {header.metadata.get('general.architecture')}. "
-            f"Only these can be read: {known}."
+            f"Only these can be read: {', '.join(sorted(GRAPHS))}."
         )
     stored = {name: tensor.stored for name, tensor in whole_file.tensors.items()}
-    given = (keys.own_keys(family.architecture, entries) for entries in (header.metadata, header.types))
-    key_faults = keys.faults(family.architecture, *given)
-    if key_faults or EMBEDDINGS not in header.tensors:
-        problems = tuple(_NOT_LOADED + fault for fault in key_faults or [f"it lacks {EMBEDDINGS}"])
+    given, types = (keys.own_keys(family.architecture, entries) for entries in (header.metadata, header.types))
+    if load_faults := keys.faults(family.graph, given, types) or _lacking(family, given, header):
+        problems = tuple(_NOT_LOADED + fault for fault in load_faults)
         return Checkpoint(format, Weights(files, {"model_type": family.model_type}, stored, {}), problems)
     config = _config(family, header, files.name)
     transforms = Transforms(family, decoder_settings(config))
+    tensors, parts, problems = _on_hub(transforms, given, header, f16_is_plain)
+    in_use = {part for name, tensor in header.tensors.items() for part in tensor.parts or [name]}
+    mtp = dict.fromkeys(stored.keys() - in_use, "an MTP layer")
+    problems += tuple(_tokenizer_problems(header, config))
+    return Checkpoint(format, Weights(files, config, stored, tensors, mtp), problems, parts)
+
+
+def _lacking(family: GgufFamily, given: Json, header: Header) -> list[str]:
+    """Say which of the tensors are missing without which not even the settings can be read."""
+    needed = [EMBEDDINGS, *[rotary.FACTORS] * ("gemma4" in family.graph.traits)]
+    needed += [LOOKUP_TABLE] * _has_ngrams(family, given)
+    return [f"it lacks {name}" for name in needed if name not in header.tensors]
+
+
+def _has_ngrams(family: GgufFamily, given: Json) -> bool:
+    return "qwen4" in family.graph.traits and bool(given.get(NGRAM_LAYERS))
+
+
+def _on_hub(
+    transforms: Transforms, given: Json, header: Header, f16_is_plain: bool
+) -> tuple[dict[str, Lazy], dict[str, tuple[str, ...]], tuple[str, ...]]:
+    """Return the tensors as transformers has them, the stored ones that each is read from, and any problems."""
     tensors, parts, faults = dict[str, Lazy](), dict[str, tuple[str, ...]](), defaultdict(list)
-    missing = []
-    for name in header.tensors:
+    try:
+        listed, missing = joining.as_on_hub(transforms, header.tensors), []
+    except RuntimeError:
+        return {}, {}, ("The shapes of its attention's tensors do not fit its keys",)
+    if _has_ngrams(transforms.family, given) and len(listed[LOOKUP_TABLE].shape) == 2:
+        shards, tensors = ngrams.on_hub(transforms.family, given, listed.pop(LOOKUP_TABLE))
+        tensors |= {
+            ours: _tensor(transforms, LOOKUP_TABLE, ours, shard, None, f16_is_plain) for ours, shard in shards.items()
+        }
+        parts = dict.fromkeys(tensors, (LOOKUP_TABLE,))
+        if _scale_name(LOOKUP_TABLE) in listed:
+            faults["it has a tensor scale, which is not read"].append(LOOKUP_TABLE)
+    for name in listed:
         try:
-            for ours, tensor in _as_on_hub(transforms, name, header.tensors, f16_is_plain):
-                tensors[ours], parts[ours] = tensor, _parts(name, header.tensors)
+            for ours, tensor in _as_on_hub(transforms, name, listed, f16_is_plain):
+                tensors[ours], parts[ours] = tensor, _parts(transforms.family, name, listed)
         except ValueError as error:
             faults[str(error)].append(name)
         except KeyError as error:  # the other half of a matrix that is stored as two
             missing.append(f"{_NOT_LOADED}it lacks {error.args[0]}")
         except RuntimeError:
             faults["its shape does not fit the file's keys"].append(name)
-    mtp = dict.fromkeys(stored.keys() - decoder.tensors.keys(), "an MTP layer")
-    problems = (*missing, *as_problems(faults), *_tokenizer_problems(header, config))
-    return Checkpoint(format, Weights(files, config, stored, tensors, mtp), problems, parts)
+    return tensors, parts, (*missing, *as_problems(faults))
 
 
 def audit(files: Files) -> Iterator[str]:
     """Say why llama.cpp would reject or misread a model that `read` has found no problem in."""
-    header = _with_rows_apart(_without_mtp(read_model(files)))
-    architecture = header.metadata["general.architecture"]
+    family, header = _opened(read_model(files))
+    assert family
+    given = keys.own_keys(family.architecture, header.metadata)
     listed = {name: (tensor.shape, tensor.kind) for name, tensor in header.tensors.items()}
     faults = (
         *header.flaws,
-        *loadability.network_faults(architecture, header.metadata, listed),
+        *loadability.network_faults(family, header.metadata, listed),
         *loadability.vocabulary_faults(header.metadata, header.types),
     )
     yield from (_NOT_LOADED + fault for fault in faults)
-    yield from loadability.misreadings(architecture, header.metadata)
+    yield from loadability.misreadings(family, given)
 
 
 def _config(family: GgufFamily, header: Header, origin: str) -> Json:
     given, tokens = keys.own_keys(family.architecture, header.metadata), header.tensors[EMBEDDINGS].shape[0]
-    divisors = _read_alone(header.tensors[rotary.FACTORS].stored).float() if rotary.FACTORS in header.tensors else None
+    factors = {
+        name: _read_alone(header.tensors[name].stored).float() for name in rotary.TENSORS if name in header.tensors
+    }
+    contents = Contents({name: tensor.shape for name, tensor in header.tensors.items()}, factors)
     try:
-        config = settings.read(family, given, header.tensors, tokens, divisors)
+        config = settings.read(family, given, contents, tokens)
     except (KeyError, ValueError, TypeError, ZeroDivisionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise QuantizeError(f"The GGUF model in {origin} cannot be read: {cause}.") from error
     check_counts(config, f"The GGUF model in {origin}")
     config |= stated_pooling(family.architecture, header.metadata)
-    return config | {f"{end}_token_id": header.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("bos", "eos")}
+    return {f"{end}_token_id": header.metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("bos", "eos")} | config
 
 
 def _read_alone(tensor: Stored) -> Tensor:
@@ -148,53 +173,70 @@ def _scale_name(name: str) -> str:
     return name.removesuffix(".weight") + ".scale"
 
 
-def _parts(name: str, all_tensors: Mapping[str, GgufTensor]) -> tuple[str, ...]:
+def _scale(family: GgufFamily, name: str, all_tensors: Mapping[str, GgufTensor]) -> GgufTensor | None:
+    """Return a matrix's tensor scale. Gemma 4's router has two tensors that are only named like one."""
+    scale = all_tensors.get(_scale_name(name)) if name.endswith(".weight") else None
+    return scale if scale and not family.to_hub(_scale_name(name)) else None
+
+
+def _parts(family: GgufFamily, name: str, all_tensors: Mapping[str, GgufTensor]) -> tuple[str, ...]:
     """Return the stored tensors that are read together with this one, itself among them."""
-    names = halves(joined) if (joined := joined_name(name)) else (name, _scale_name(name))
-    return tuple(all_tensors[part].part_of or part for part in names if part in all_tensors)
+    scale = [_scale_name(name)] if _scale(family, name, all_tensors) else []
+    names = halves(joined) if (joined := joined_name(name)) else (name, *scale)
+    return tuple(stored for part in names if part in all_tensors for stored in all_tensors[part].parts or [part])
 
 
 def _as_on_hub(
     transforms: Transforms, name: str, all_tensors: Mapping[str, GgufTensor], f16_is_plain: bool
 ) -> Iterator[tuple[str, Lazy]]:
     """Yield what one of the file's tensors is to transformers, by name. A stack gives a matrix for each expert."""
-    tensor, scale = all_tensors[name], all_tensors.get(_scale_name(name)) if name.endswith(".weight") else None
-    if name == rotary.FACTORS or name.endswith((".scale", ".input_scale")):  # transformers has no place for these
-        return
-    joined = joined_name(name)
-    if (ours := transforms.family.to_hub(joined or name)) is None:
-        raise ValueError(f"{transforms.family.model_type} has no place for it")
+    family, joined = transforms.family, joined_name(name)
+    tensor, scale = all_tensors[name], _scale(family, name, all_tensors)
+    if (ours := family.to_hub(joined or name)) is None:
+        if name in rotary.TENSORS or name.endswith((".scale", ".input_scale")):  # transformers has no place for these
+            return
+        if absent := [piece for piece in family.pieces(family.whole_of(name)) if piece not in all_tensors]:
+            raise KeyError(absent[0])
+        raise ValueError(f"{family.model_type} has no place for it")
     if joined:
         parts = [all_tensors[half] for half in halves(joined)]
         shape = transforms.join(joined, *(torch.empty(part.shape, device="meta") for part in parts)).shape
-        yield ours, Computed(torch.float32, tuple(shape), lambda: transforms.join(joined, *map(_values, parts)))
+        yield (
+            ours,
+            Computed(torch.float32, tuple(shape), lambda: transforms.join(joined, *map(GgufTensor.values, parts))),
+        )
     elif is_stack(name):
         for index in range(tensor.shape[0]):
             member, member_scale = tensor.member(index), scale and scale.member(index)
-            yield ours.format(index), _tensor(transforms, name, member, member_scale, f16_is_plain)
+            yield ours.format(index), _tensor(transforms, name, ours, member, member_scale, f16_is_plain)
     else:
-        yield ours, _tensor(transforms, name, tensor, scale, f16_is_plain)
+        yield ours, _tensor(transforms, name, ours, tensor, scale, f16_is_plain)
 
 
 def _tensor(
-    transforms: Transforms, name: str, tensor: GgufTensor, scale: GgufTensor | None, f16_is_plain: bool
+    transforms: Transforms, name: str, ours: str, tensor: GgufTensor, scale: GgufTensor | None, f16_is_plain: bool
 ) -> Lazy:
+    """Return the file's tensor `name`, or a part of it, as the one that transformers calls `ours`."""
     if scale and (tensor.kind != "nvfp4" or math.prod(scale.shape) != 1):
         raise ValueError("it has a tensor scale, which is read only as one number beside NVFP4")
     order, heads = transforms.row_order(name, tensor.shape[0]), transforms.heads(name)
     shape, scheme = transforms.hub_shape(name, tensor.shape), blocks.scheme_of(tensor.kind, bool(scale), heads)
-    is_module = len(tensor.shape) == 2 and "gate_inp" not in name and not (f16_is_plain and tensor.kind == "f16")
-    is_module &= name != RANKING_HEAD
+    is_matrix = len(shape) == 2 and ours.endswith(".weight") and "gate_inp" not in name and name != RANKING_HEAD
+    is_module = is_matrix and not (f16_is_plain and tensor.kind == "f16")
     if is_module and scheme and (not heads or isinstance(scheme.weights, Ggml)):
         load = partial(_load, scheme, tensor, scale, order)
-        return Packed(scheme, shape, load, load_rows=load if order is None else None)
-    if tensor.kind in FLOAT_TYPES and transforms.is_plain(name, shape[0]):
-        return replace(tensor.stored, shape=shape)
+        return Packed(
+            scheme, shape, load, load_rows=load if order is None and isinstance(tensor.stored, Stored) else None
+        )
+    if tensor.kind in PLAIN_TYPES and transforms.is_plain(name, shape[0]):
+        if isinstance(tensor.stored, Stored):
+            return replace(tensor.stored, shape=shape)
+        return Computed(tensor.stored.dtype, shape, tensor.stored.read)
 
     def decoded() -> Tensor:
-        return transforms.to_hub(name, _values(tensor) * (scale.stored.read() if scale else 1))
+        return transforms.to_hub(name, tensor.values() * (scale.stored.read() if scale else 1))
 
-    if not is_module or tensor.kind in FLOAT_TYPES:
+    if not is_module or tensor.kind in PLAIN_TYPES:
         return Computed(torch.float32, shape, decoded)
     foreign = blocks.foreign_scheme(tensor.kind)
     return Packed(foreign, shape, partial(decodable, foreign, shape, lambda device: decoded().to(device)))
@@ -208,34 +250,31 @@ def _load(
     return blocks.from_rows(scheme, (len(stored), tensor.shape[1]), stored, tensor_scale)
 
 
-def _values(tensor: GgufTensor) -> Tensor:
-    """Decode a tensor with the `gguf` package, which knows the types that are not written here."""
-    if tensor.kind in FLOAT_TYPES:
-        return tensor.stored.read().float()
-    try:
-        return torch.from_numpy(dequantize(tensor.stored.read().numpy(), GGMLQuantizationType[tensor.kind.upper()]))
-    except NotImplementedError as error:
-        raise QuantizeError(f"{tensor.stored.file} has {tensor.kind} tensors, which cannot be decoded.") from error
-
-
 def describe(files: Files) -> Description:
     """Describe a model of any architecture. Its modules get their names on the hub, if the family is known."""
-    header = _without_mtp(whole_file := read_model(files))
-    family, modules, plain = _family_for(header), {}, []
+    family, header = _opened(whole_file := read_model(files))
+    late = f"blk.{family.layers}." if family and family.graph.mtp else ()
+    header = replace(header, tensors={name: one for name, one in header.tensors.items() if not name.startswith(late)})
+    modules, plain = {}, []
     for name, tensor in header.tensors.items():
-        if name.endswith(".weight") and len(tensor.shape) > 1 and not joined_name(name):
-            module = ((family and family.to_hub(name)) or name).removesuffix(".weight").replace(".{}", "")
-            if tensor.kind in ("f32", "bf16"):
+        whole = family.whole_of(name) if family else name
+        is_first = whole == name or (family and family.pieces(whole)[0] == name)  # we give both pieces its type
+        if name.endswith(".weight") and len(tensor.shape) > 1 and not joined_name(name) and is_first:
+            module = ((family and family.to_hub(whole)) or name).removesuffix(".weight").replace(".{}", "")
+            if tensor.kind in ("f32", "bf16", "i32"):
                 plain.append(module)
             else:
                 modules[module] = Storage("nvfp4_w4a16" if tensor.kind == "nvfp4" else tensor.kind)
     untold = []
     if any(".attn_k_b." in name for name in header.tensors):
         untold.append("The types of attn_k_b and attn_v_b, which are written here unquantized.")
-    if header is not whole_file:
-        untold.append("Its MTP layers, which are not written here.")
+    if header.metadata is not whole_file.metadata:
+        untold.append("The types in its MTP layers, which here follow the decoder's rules.")
     architecture = header.metadata.get("general.architecture")
-    stored = {name: tensor.stored for name, tensor in header.tensors.items()}
+    held = {
+        part: whole_file.tensors[part] for name, tensor in header.tensors.items() for part in tensor.parts or [name]
+    }
+    stored = {name: tensor.stored for name, tensor in held.items()}
     return Description(
         files.name,
         f"checkpoint (gguf, {architecture})",
@@ -243,7 +282,7 @@ def describe(files: Files) -> Description:
         modules,
         tuple(plain),
         counts=file_counts(files, stored),
-        tensors={name: (loadability.squeezed(tensor.shape), tensor.kind) for name, tensor in header.tensors.items()},
+        tensors={name: (loadability.squeezed(tensor.shape), tensor.kind) for name, tensor in held.items()},
         unsupported=() if family else (f"the architecture {architecture}",),
         untold=tuple(untold),
         stored=stored,

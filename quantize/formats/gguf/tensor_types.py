@@ -14,6 +14,7 @@ from calibrators.solvers.mse import Mse
 from quantize.config.recipe import Recipe
 from quantize.errors import QuantizeError, some
 from quantize.formats.gguf import blocks
+from quantize.formats.gguf.families import EMBEDDINGS, HEAD
 from quantize.formats.gguf.mixes import Mixer, fitting_type, mix_of
 from quantize.formats.gguf.transforms import Transforms, halves
 from quantize.module_names import condense
@@ -29,11 +30,11 @@ _SCALED = re.compile(r"blk\.\d+\.(attn_(q|k|v|output)|ffn_(gate|up|down))\.weigh
 
 def mixer_of(transforms: Transforms, source: Weights) -> Mixer:
     family, config = transforms.family, transforms.config
-    names = (family.to_gguf(f"{name}.weight") for name in source.matrices)
+    names = filter(None, {family.to_gguf(f"{name}.weight") for name in source.matrices})
     layers, group = config.num_hidden_layers, config.num_attention_heads // config.num_key_value_heads
-    experts = len(next(iter(source.expert_blocks.values()), ())) // 3
+    experts = len({matrix.expert.index for matrix in next(iter(source.expert_blocks.values()), ()) if matrix.expert})
     is_70b = family.graph.has_70b_mix and layers == _SEVENTY_B_LAYERS and group > 1
-    return Mixer(frozenset(filter(None, names)), layers, group, experts, is_70b)
+    return Mixer(frozenset(piece for name in names for piece in family.pieces(name)), layers, group, experts, is_70b)
 
 
 def choice_for(
@@ -69,12 +70,12 @@ def _type(
     """Apply the source's own MXFP4, the rule's mix, and llama.cpp's fallback for widths that its blocks do not fit."""
     kind, width, rule = asked.scheme.name, matrix.shape[1], recipe.rules.get(asked.rule)
     encoded, mix = source.encoded(matrix), rule and mix_of(rule)
-    is_tied = matrix.role == "embedding" and _has_no_head(source) and not transforms.family.graph.needs_head
+    is_tied = name == EMBEDDINGS and _has_no_head(source) and not transforms.family.graph.needs_head
     is_no_smaller = kind in FORMATS and kind != "f16" and SCHEMES[fitting_type(kind, width)].bits >= 4
     if recipe.keep_codes and encoded and encoded.origin.upper() == "MXFP4" and (is_no_smaller or mix):
         kind = "mxfp4"
     elif mix:
-        is_head = is_tied or matrix.role == "lm_head"
+        is_head, (name, *_) = is_tied or name == HEAD, transforms.family.pieces(name)  # pieces get the first's type
         is_narrow = is_head and width % asked.scheme.block
         kind = "q8_0" if is_narrow else mixer.kind(mix, asked.chain.needs_data, name, is_head)
     if kind == "nvfp4" and is_tied:  # llama.cpp stops at a tied table in it
@@ -103,4 +104,5 @@ def type_warnings(draft: Draft) -> Iterator[str]:
 
 
 def _has_no_head(source: Weights) -> bool:
-    return next((matrix.tied for matrix in reversed(source.matrices.values()) if matrix.role == "lm_head"), True)
+    heads = (m for m in reversed(source.matrices.values()) if m.role == "lm_head" and m.part == "text")
+    return next((head.tied for head in heads), True)

@@ -6,18 +6,19 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFValueType, GGUFWriter, size_label
+from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFWriter, size_label
 from torch import Tensor
 
 from quantize.errors import QuantizeError
-from quantize.formats.gguf import blocks, keys, loadability, rotary, settings
+from quantize.formats.gguf import blocks, joining, keys, loadability, ngrams, rotary, settings
 from quantize.formats.gguf.container import Typed, framing_bytes, listing, type_name
-from quantize.formats.gguf.families import HEAD, RANKING_HEAD, GgufFamily
+from quantize.formats.gguf.families import HEAD, LOOKUP_TABLE, MODEL_TYPE, RANKING_HEAD, GgufFamily
 from quantize.formats.gguf.general import describe
 from quantize.formats.gguf.header import byte_shape
 from quantize.formats.gguf.mixes import mix_of
 from quantize.formats.gguf.pooling import Pooling
-from quantize.formats.gguf.transforms import Transforms, halves
+from quantize.formats.gguf.traits import traits_of
+from quantize.formats.gguf.transforms import Transforms, halves, is_convolution
 from quantize.formats.gguf.type_codes import FILE_TYPES
 from quantize.formats.gguf.vocabulary import Vocabulary
 from quantize.planning.plan import Draft
@@ -25,14 +26,15 @@ from quantize.source.matrices import Matrix, natural
 from quantize.source.tensors import Computed, Lazy, Stack, nbytes
 
 TENSOR_SCALE = "scale"
-_VALUE_TYPES = {bool: "BOOL", int: "UINT32", float: "FLOAT32", str: "STRING", list: "ARRAY"}
 _FP4_TYPES = ("nvfp4", "mxfp4")
 
 
 def stored_dtype(name: str, tensor: Lazy) -> torch.dtype:
     """Return the dtype for a tensor that is not quantized. llama.cpp takes all but large matrices in float32."""
+    if not tensor.dtype.is_floating_point:  # the experts of each token, in DeepSeek V4
+        return torch.int32
     is_matrix = len(tensor.shape) > 1 and name.endswith(".weight")
-    is_large = is_matrix and "gate_inp" not in name and "conv1d" not in name
+    is_large = is_matrix and "gate_inp" not in name and not is_convolution(name)
     return tensor.dtype if is_large and tensor.dtype in (torch.float16, torch.bfloat16) else torch.float32
 
 
@@ -46,18 +48,23 @@ def arrange(transforms: Transforms, plan: Draft, tensors: Mapping[str, Lazy]) ->
     """Return the tensors as the file holds them: renamed, reordered, and with each layer's experts stacked."""
     source, family, arranged = plan.source, transforms.family, dict[str, Lazy]()
     stacks: dict[str, list[Matrix]] = defaultdict(list)
-    for matrix in (matrix for block in source.expert_blocks.values() for matrix in block if matrix.part == "text"):
-        stacks[str(family.to_gguf(f"{matrix.name}.weight"))].append(matrix)
+    experts = (matrix for block in source.expert_blocks.values() for matrix in block)
+    for matrix in (*experts, *(matrix for matrix in source.matrices.values() if matrix.is_lookup_table)):
+        if name := family.to_gguf(f"{matrix.name}.weight"):
+            stacks[name].append(matrix)
     for name, matrices in stacks.items():
         members = [tensors.get(f"{matrix.name}.weight") or source.lazy(matrix) for matrix in matrices]
-        choice = plan.choices.get(matrices[0].name)
-        arranged[name] = Typed(Stack(members), kind=choice.scheme.name) if choice else Stack(members)
+        choice, whole = (
+            plan.choices.get(matrices[0].name),
+            (joining.EndToEnd if name == LOOKUP_TABLE else Stack)(members),
+        )
+        arranged[name] = Typed(whole, kind=choice.scheme.name) if choice else whole
     for ours, tensor in tensors.items():
         module, _, leaf = ours.rpartition(".")
-        if leaf == TENSOR_SCALE:
+        if leaf == TENSOR_SCALE and module in plan.choices:
             arranged[str(family.to_gguf(f"{module}.weight")).replace(".weight", ".scale")] = tensor
         elif (theirs := family.to_gguf(ours)) is None or theirs in stacks:
-            continue  # a stack of experts
+            continue  # it is in a stack, or in the keys
         elif leaf == "weight" and module in plan.choices:
             rows = _reordered(tensor, transforms.row_order(theirs, tensor.shape[0]))
             arranged[theirs] = Typed(rows, kind=plan.choices[module].scheme.name)
@@ -65,8 +72,9 @@ def arrange(transforms: Transforms, plan: Draft, tensors: Mapping[str, Lazy]) ->
             arranged |= _unquantized(transforms, theirs, tensor)
     if head := _head_to_copy(transforms, plan):
         arranged.update(_unquantized(transforms, HEAD, source.tensors[head.tensor]))
-    if (divisors := settings.rotary_of(family, transforms.config).divisors()) is not None:
-        arranged[rotary.FACTORS] = Computed(torch.float32, divisors.shape, divisors.clone)
+    for name, factors in settings.rotary_tensors(family, transforms.config).items():
+        arranged[name] = Computed(torch.float32, factors.shape, factors.clone)
+    arranged = dict(joining.as_in_file(transforms, arranged))
     names = sorted(arranged, key=lambda name: (name.startswith("blk."), natural(name)))
     return {name: arranged[name] for name in names}
 
@@ -76,20 +84,24 @@ def _reordered(tensor: Lazy, order: Tensor | None) -> Lazy:
 
 
 def _unquantized(transforms: Transforms, name: str, tensor: Lazy) -> Iterator[tuple[str, Lazy]]:
-    dtype = stored_dtype(name, tensor)
+    dtype, stored_shape = stored_dtype(name, tensor), transforms.stored_shape(name, tensor.shape)
     if both := halves(name):
         shapes = (part.shape for part in transforms.split(name, torch.empty(tensor.shape, device="meta")))
         for index, (half, shape) in enumerate(zip(both, shapes, strict=True)):
             yield half, Computed(dtype, tuple(shape), lambda i=index: transforms.split(name, tensor.read())[i])  # type: ignore[misc]
-    elif transforms.is_plain(name, tensor.shape[0]):
+    elif transforms.is_plain(name, tensor.shape[0]) and stored_shape == tensor.shape:
         yield name, Typed(tensor, dtype)
     else:
-        stored_shape = transforms.stored_shape(name, tensor.shape)
         yield name, Computed(dtype, stored_shape, lambda: transforms.to_gguf(name, tensor.read()))
 
 
 def metadata(
-    transforms: Transforms, plan: Draft, tensors: Mapping[str, Lazy], vocabulary: Vocabulary, pooling: Pooling
+    transforms: Transforms,
+    plan: Draft,
+    tensors: Mapping[str, Lazy],
+    vocabulary: Vocabulary,
+    pooling: Pooling,
+    is_preview: bool = False,
 ) -> dict[str, GGUFValue]:
     """Return the file's keys. `tensors` are as `arrange` gives them."""
     family = transforms.family
@@ -104,14 +116,14 @@ def metadata(
     fp4 = [name for name, tensor in tensors.items() if isinstance(tensor, Typed) and tensor.kind in _FP4_TYPES]
     writer.add_array("general.tensor_extra.name", fp4)
     writer.add_array("general.tensor_extra.prec_a4", [False] * len(fp4))
-    for key, value in settings.write(family, transforms.config).items():
-        writer.add_key_value(f"{family.architecture}.{key}", value, _value_type(value))
-    return writer.kv_data[0] | pooling.keys(family.architecture, vocabulary) | vocabulary.keys
-
-
-def _value_type(value: object) -> GGUFValueType:
-    """Return the type in which a setting is stored."""
-    return GGUFValueType[_VALUE_TYPES[type(value)]]
+    if family.graph.names_itself:
+        writer.add_string(MODEL_TYPE, family.model_type)
+    own = settings.write(family, transforms.config) | ngrams.keys(plan.source, reads_values=not is_preview)
+    for trait in traits_of(family.graph):
+        own |= trait.write_outer(plan.source.config)
+    own = keys.with_mtp_layer(own) if family.graph.mtp else own
+    typed = {f"{family.architecture}.{key}": keys.typed(key, value) for key, value in own.items()}
+    return writer.kv_data[0] | typed | pooling.keys(family.architecture, vocabulary) | vocabulary.keys
 
 
 # The label of a file that is mostly in one type, where that is not the type's name.
@@ -137,8 +149,8 @@ def setting_faults(family: GgufFamily, config: Any) -> list[str]:
     """Say why llama.cpp would not load a model with these settings of transformers, or would run another."""
     try:
         written = settings.write(family, config)
-        types = {key: _value_type(value).name for key, value in written.items()}
-        if faults := keys.faults(family.architecture, written, types):
+        types = {key: type_name(keys.typed(key, value)) for key, value in written.items()}
+        if faults := keys.faults(family.graph, written, types):
             return [f"llama.cpp would not load it: {fault}" for fault in faults]
         return [f"llama.cpp would run another model: {why}" for why in settings.unhonoured(family, config)]
     except (KeyError, TypeError, ValueError, ArithmeticError) as error:  # transformers only warns of most such values
@@ -153,22 +165,26 @@ def preview(
         tensors = arrange(transforms, draft, {**dict(_stand_ins(draft, dropped)), **pooling.tensors})
     except RuntimeError:  # torch cannot divide some tensor's rows among the heads
         return Preview(["the shapes of its attention's tensors do not fit config.json"], 0)
-    entries = metadata(transforms, draft, tensors, vocabulary, pooling)
+    entries = metadata(transforms, draft, tensors, vocabulary, pooling, is_preview=True)
     values = {key: entry.value for key, entry in entries.items()}
     types = {key: type_name(entry) for key, entry in entries.items()}
     family = transforms.family
     listed = {name: (tuple(info.shape), info.dtype.name.lower()) for name, info in listing(tensors).tensors[0].items()}
+
+    def shown(name: str) -> str:
+        return (family.to_hub(family.whole_of(name)) or name).format("*")
+
     faults = [
-        *loadability.network_faults(family.architecture, values, listed, lambda n: (family.to_hub(n) or n).format("*")),
+        *loadability.network_faults(family, values, listed, shown),
         *loadability.vocabulary_faults(values, types),
     ]
-    added = [rotary.FACTORS, HEAD] if _head_to_copy(transforms, draft) else [rotary.FACTORS]
+    added = (*rotary.TENSORS, HEAD) if _head_to_copy(transforms, draft) else rotary.TENSORS
     added_bytes = sum(nbytes(tensors[name]) for name in (*added, RANKING_HEAD) if name in tensors)
     return Preview(faults, framing_bytes(entries, tensors) + added_bytes)
 
 
 def _stand_ins(draft: Draft, dropped: Collection[str]) -> Iterator[tuple[str, Lazy]]:
-    """Yield tensors with the names, shapes and types of those that a run hands to the"""
+    """Yield tensors with the names, shapes and types of those that a run hands to the writer."""
     source = draft.source
     replaced = {f"{matrix.name}.weight" for matrix in source.matrices.values() if matrix.tied}
     replaced |= {source.matrices[name].tensor for name in draft.choices if not source.matrices[name].tied}

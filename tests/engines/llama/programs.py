@@ -7,6 +7,7 @@ import socket
 import struct
 import subprocess
 import time
+from functools import cache
 from pathlib import Path
 from urllib.error import URLError
 from urllib.request import ProxyHandler, Request, build_opener
@@ -32,6 +33,11 @@ def call(program, *arguments):
     if done.returncode:
         raise StoppedError(done.stderr[-3000:])
     return done.stdout + done.stderr
+
+
+@cache
+def is_9222():
+    return "9222" in call("tokenize", "--version") + call("perplexity", "--version")
 
 
 def first_file(checkpoint):
