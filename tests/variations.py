@@ -31,7 +31,7 @@ FAMILIES = {
     "gpt_oss": ("gpt_oss", {"rope_parameters": {"rope_type": "default"}}),
     "deepseek_v3": ("deepseek_v3", {}),
 }
-_FIRST = tuple(FAMILIES)  # these also get the variations that every family handles with the same code
+FIRST = tuple(FAMILIES)  # these also get the variations that every family handles with the same code
 FAMILIES |= {name: (name, {}) for name in (*tiny.FOR_GGUF, "phi3", "olmo2")}
 FAMILIES["llama4"] = "llama4", {"num_hidden_layers": 4}
 # Fields that change nothing in the logits of a text.
@@ -65,7 +65,7 @@ def setting(only=(), but=(), **settings):
     return Variation(settings, only=only, but=but)
 
 
-def yarn(only=_FIRST, **changes):
+def yarn(only=FIRST, **changes):
     return Variation(rope=_YARN | changes, only=only, but=("phi3",))
 
 
@@ -80,7 +80,7 @@ _WINDOWED, _LINEAR = ("gemma3", "gpt_oss", "olmo3"), ("qwen3_5", "qwen3_5_moe", 
 _INDEXED = ("deepseek_v32", "glm_moe_dsa")
 _LATENT = ("deepseek_v3", "glm4_moe_lite", "kimi_k25", *_INDEXED)
 _GEMMA4, _NEMOTRON = ("gemma4", "gemma4_moe", "gemma4_unified"), ("nemotron_h", "nemotron_h_moe")
-_OWN_YARN = (*_FIRST, *_INDEXED, "ministral3", "deepseek_v4", "olmo3")
+_OWN_YARN = (*FIRST, *_INDEXED, "ministral3", "deepseek_v4", "olmo3")
 # These keep some matrices in the source's dtype, and llama.cpp rounds their inputs to it. In bfloat16 that sways an
 # indexer's picks, and Gemma 4 magnifies it, so their values are saved in float32.
 _NOISY_IN_BFLOAT16 = (*_GEMMA4, *_INDEXED)
@@ -143,7 +143,7 @@ VARIATIONS = {
     "short factors": Variation({"original_max_position_embeddings": 256}, rope=_LONG),
     "long factors": Variation({"original_max_position_embeddings": 16}, rope=_LONG | {"attention_factor": 1.3}),
     "llama3 rope": Variation(
-        rope=_LLAMA3 | {"original_max_position_embeddings": 64}, only=(*_FIRST, "llama4", "smollm3", "granite4")
+        rope=_LLAMA3 | {"original_max_position_embeddings": 64}, only=(*FIRST, "llama4", "smollm3", "granite4")
     ),
     "llama3 rope, no band": Variation(
         rope=_LLAMA3 | {"original_max_position_embeddings": 64, "high_freq_factor": 1.0}, only=("llama4",)
@@ -181,7 +181,7 @@ VARIATIONS = {
     # Windows and layers
     "window": Variation({"sliding_window": WINDOW}, if_known={"use_sliding_window": True, "max_window_layers": 1}),
     "window of the whole context": Variation(
-        {"sliding_window": CONTEXT}, if_known={"use_sliding_window": True, "max_window_layers": 1}, only=_FIRST
+        {"sliding_window": CONTEXT}, if_known={"use_sliding_window": True, "max_window_layers": 1}, only=FIRST
     ),
     "unused window": Variation(written={"sliding_window": 8}, only=("llama", "qwen2", "qwen3_moe", "granite")),
     "window by layer": Variation(
@@ -277,6 +277,7 @@ VARIATIONS = {
     "limited time steps": setting(time_step_limit=(0.01, 0.05)),
     "other activations": setting(mlp_hidden_act="silu", mamba_hidden_act="gelu"),
     "MLPs and experts": setting(("nemotron_h_moe",), layers_block_type=["linear_attention", "mlp", "full_attention", "moe"]),
+    "no Mamba layer": setting(("nemotron_h",), layers_block_type=["full_attention", "mlp"]),
     "attention first": setting(("nemotron_h",), layers_block_type=["full_attention", "linear_attention", "mlp"]),
     "latent experts": setting(moe_latent_size=32),
     "no experts": setting(("granite4",), num_local_experts=0, num_experts_per_tok=0),
@@ -308,7 +309,7 @@ VARIATIONS = {
     "groups of experts": setting(n_routed_experts=12, n_group=4, topk_group=2, num_experts_per_tok=3),
     "every group of experts": setting(n_group=2, topk_group=2),
     # Files
-    "float32": Variation(dtype=torch.float32, only=(*_FIRST, "granite4", "qwen4")),
+    "float32": Variation(dtype=torch.float32, only=(*FIRST, "granite4", "qwen4")),
     "float16": Variation(dtype=torch.float16, only=(*_SOME, "gemma4", "qwen4", "deepseek_v4")),
     "stacked experts": Variation(saving={"save_original_format": False}, needs_experts=True, but=(*_NEMOTRON, "deepseek_v4")),
     "no prefix": Variation({"tie_word_embeddings": True}, renamed=(r"^model\.", ""), only=_SOME),
@@ -352,12 +353,16 @@ def save(folder, family, name, **usual):
     model = tiny.build(architecture, **settings)
     for buffer in (buffer for key, buffer in model.named_buffers() if key.endswith("correction_bias")):
         buffer.normal_(std=0.1)
-    is_widened = family in _NOISY_IN_BFLOAT16 and variation.dtype == torch.bfloat16
-    model.to(variation.dtype).to(torch.float32 if is_widened else None).save_pretrained(folder, **variation.saving)
+    save_model(model, folder, family, variation.dtype, **variation.saving)
     tiny.edit_json(folder / transformers.CONFIG_NAME, lambda config: _rewrite(config, variation.written))
     if variation.renamed:
         tiny.edit(folder, lambda tensors: _rename(tensors, *variation.renamed))
     return folder
+
+
+def save_model(model, folder, family, dtype=torch.bfloat16, **saving):
+    is_widened = family in _NOISY_IN_BFLOAT16 and dtype == torch.bfloat16
+    model.to(dtype).to(torch.float32 if is_widened else dtype).save_pretrained(folder, **saving)
 
 
 def _rewrite(config, changes):

@@ -138,7 +138,9 @@ FAMILIES = (
     Family(
         "deepseek_v32",
         vllm=Vllm(routing_keys=_SIGMOID_ROUTING),
-        llama_cpp=replace(_DEEPSEEK32, required_keys=(*_DEEPSEEK32.required_keys, *parts.SIGMOID_KEYS)),
+        llama_cpp=replace(
+            _DEEPSEEK32, default_keys={}, required_keys=(*_DEEPSEEK32.required_keys, *parts.SIGMOID_KEYS)
+        ),
     ),
     Family("deepseek_v4", aliases=("deepseek_v4*",), kept=(_COMPRESSOR,), llama_cpp=_DEEPSEEK4),
     Family("deepseek_v41", aliases=("deepseek_v41*",), kept=(_COMPRESSOR, KeepRow(r"\.indexer\.wk$"))),

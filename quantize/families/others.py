@@ -103,7 +103,8 @@ _NEMOTRON_H = LlamaCpp(
         "ssm.group_count": "n_groups",
         "ssm.time_step_rank": "mamba_num_heads",
     },
-    required_keys=parts.SSM_KEYS,
+    required_keys=(*parts.SSM_KEYS, "attention.layer_norm_epsilon"),
+    default_keys={parts.EPSILON: 0.0},  # then the other key holds it
     keys_by_layer=(parts.KEY_HEADS, "feed_forward_length"),
     assumed=("layer_types", "mlp_hidden_act", "mamba_hidden_act"),
     traits=("mamba2", "nemotron_h"),
@@ -135,7 +136,7 @@ _NEMOTRON_H_MOE = replace(
         parts.SHARED_WIDTH: "moe_shared_expert_intermediate_size",
         "moe_latent_size": "moe_latent_size",
     },
-    required_keys=(*parts.SSM_KEYS, *parts.EXPERT_COUNTS),
+    required_keys=(*_NEMOTRON_H.required_keys, *parts.EXPERT_COUNTS),
 )
 
 _OLMO2 = LlamaCpp(

@@ -3,7 +3,6 @@
 from functools import cache
 from importlib.resources import files
 
-import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -138,7 +137,7 @@ def save_tokenizer(folder, made):
 
 def save(folder, case, **changes):
     name, usual = CASES[case]
-    tiny.save(folder, name, torch.bfloat16, **usual | changes)
+    variations.save_model(tiny.build(name, **usual | changes), folder, case)
     save_tokenizer(folder, tokenizer(TOKENIZERS.get(case, "smollm")))
     return folder
 

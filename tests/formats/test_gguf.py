@@ -141,7 +141,7 @@ def test_a_setting_that_llama_cpp_would_not_honour_is_refused(plan, tmp_path, ca
 @pytest.mark.parametrize(
     ("family", "overrides", "message"),
     [
-        ("phi3", [], "model_type phi3 has no tested mapping"),
+        ("olmoe", [], "model_type olmoe has no tested mapping"),
         ("llama", ["recipe.kv_cache=fp8"], "no KV scales"),
         ("llama", ["recipe.rules.all.scheme=q2_k"], "mix is for"),
         ("llama", ["export=mlx"], "the mlx export has no mixes"),

@@ -120,7 +120,9 @@ def _stock_config(config: Json) -> Any:
 
     settings = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
     kind = transformers.CONFIG_MAPPING[family(config)]
-    return kind.from_dict(json.loads(json.dumps(settings), object_hook=_special_float) | {"model_type": kind.model_type})
+    return kind.from_dict(
+        json.loads(json.dumps(settings), object_hook=_special_float) | {"model_type": kind.model_type}
+    )
 
 
 def _special_float(entry: Json) -> Json | float:

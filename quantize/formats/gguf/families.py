@@ -189,10 +189,11 @@ def family_in(metadata: Json, tensors: Collection[str], layers: int) -> GgufFami
     """Return the family of a file: the first of its architecture that knows the most of its tensors and keys."""
     architecture = metadata.get("general.architecture")
 
-    def fit(known: GgufFamily) -> tuple[bool, int, int]:
+    def fit(known: GgufFamily) -> tuple[bool, bool, int, int]:
         named = sum(bool(known.to_hub(known.whole_of(name))) for name in tensors)
         keys = 0 if known.graph.names_itself else sum(f"{architecture}.{key}" in metadata for key in known.graph.keys)
-        return metadata.get(MODEL_TYPE) == known.model_type, named, keys
+        has_its_experts = (known.graph.moe is not None) == any(map(is_stack, tensors))
+        return metadata.get(MODEL_TYPE) == known.model_type, has_its_experts, named, keys
 
     alike = (replace(known, layers=layers) for known in VARIANTS if known.architecture == architecture)
     return max(alike, key=fit, default=None)

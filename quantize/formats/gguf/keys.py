@@ -82,11 +82,19 @@ def with_mtp_layer(keys: Json) -> Json:
 
 def unread_lists(graph: LlamaCpp, keys: Json) -> list[str]:
     """Name the keys that have a value for each layer, although transformers' model of this family has just one."""
+    keys = _without_even_lists(keys)
     return [key for key in SIZES_BY_LAYER if isinstance(keys.get(key), list) and key not in graph.keys_by_layer]
+
+
+def _without_even_lists(keys: Json) -> Json:
+    """Give a size that is the same in every layer as one number."""
+    lists = {key: keys[key] for key in SIZES_BY_LAYER if isinstance(keys.get(key), list)}
+    return keys | {key: values[0] for key, values in lists.items() if len(set(values)) == 1 and values[0]}
 
 
 def with_defaults(graph: LlamaCpp, keys: Json) -> Json:
     """Return the values that llama.cpp runs with. The keys must have no `faults`."""
+    keys = _without_even_lists(keys)
     heads, inner = keys["attention.head_count"], keys.get("feed_forward_length", 0)
     inner = max(inner) if isinstance(inner, list) else inner
     lengths = dict.fromkeys(("attention.key_length", "attention.value_length"), keys["embedding_length"] // heads)
@@ -137,11 +145,12 @@ def faults(graph: LlamaCpp, keys: Json, types: Mapping[str, str]) -> list[str]:
         return found
     layers = (of_layer(graph, settled, index) for index in range(keys["block_count"]))
     in_layers = dict.fromkeys(fault for layer in layers for fault in _attention_faults(graph, layer))
-    return [*in_layers, *_window_faults(graph, settled), *_expert_faults(keys)]
+    return [*in_layers, *_window_faults(graph, settled), *_expert_faults(_without_even_lists(keys))]
 
 
 def _lone_faults(graph: LlamaCpp, keys: Json, types: Mapping[str, str]) -> Iterator[str]:
-    yield from (f"it lacks the key {key}" for key in (*_REQUIRED, *graph.required_keys) if key not in keys)
+    required = (key for key in (*_REQUIRED, *graph.required_keys) if key not in graph.default_keys)
+    yield from (f"it lacks the key {key}" for key in required if key not in keys)
     for key, value in keys.items():
         if key == NGRAM_LAYERS or (key in _BY_LAYER and isinstance(value, list)):
             yield from _array_faults(key, keys, types[key])

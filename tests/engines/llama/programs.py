@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 _HOME = os.environ.get("LLAMA_CPP") or str(Path(__file__).resolve().parents[3] / ".venv-llama/bin")
+AFTER_9222 = ("qwen4", "deepseek_v32", "deepseek_v4", "glm_moe_dsa")
 _OPEN = build_opener(ProxyHandler({})).open
 
 
@@ -35,9 +36,20 @@ def call(program, *arguments):
     return done.stdout + done.stderr
 
 
+def libraries():
+    home = Path(find("perplexity")).resolve().parent
+    return next(folder for folder in (home, home.parent / "lib") if (folder / "libllama.so").exists())
+
+
 @cache
 def is_9222():
-    return "9222" in call("tokenize", "--version") + call("perplexity", "--version")
+    """Tell conda-forge's build from the later one that `make test-llama` compiles."""
+    return not find("perplexity") or b"qwen4exp" not in (libraries() / "libllama.so").read_bytes()
+
+
+def run_here(families):
+    """Return those of the families in tests/variations.py that this build runs."""
+    return [family for family in families if not (is_9222() and family in AFTER_9222)]
 
 
 def first_file(checkpoint):

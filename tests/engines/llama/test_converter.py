@@ -13,7 +13,8 @@ import torch
 
 import quantize
 from tests import tiny, variations
-from tests.formats import gguf_models
+from tests.engines.llama import released
+from tests.formats import gguf_models, mtp_layers
 from tests.formats.gguf_edits import keys_of
 
 CONVERTER = Path(os.environ.get("LLAMA_CONVERTER") or Path(__file__).resolve().parents[3] / ".venv-llama-converter")
@@ -21,21 +22,34 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not CONVERTER.exists(), reason="needs llama.cpp's converter, which `make test-llama` fetches"),
 ]
-# `recurrent_layers` only repeats `full_attention_interval`, since `plan` refuses irregular layers.
-OWN_WAY = (
-    "general.name",
-    "general.file_type",
-    "qwen35.attention.recurrent_layers",
-    "qwen35moe.attention.recurrent_layers",
-)
-OWN_WAY += ("qwen35.expert_feed_forward_length",)  # from a stray key in the config of the tiny dense model
+# Keys of the converter's that say nothing new, without their architecture. `plan` refuses what would make them matter.
+REDUNDANT = ("attention.recurrent_layers", "attention.rope_pattern")
+GRANITE_3 = ("attention.head_count_kv", *(f"ssm.{key}" for key in ("conv_kernel", "state_size", "group_count")))
+GRANITE_3 += ("ssm.inner_size", "ssm.time_step_rank")  # it lists the key heads by layer, and writes Mamba's sizes
+DENSE = ("expert_count", "expert_used_count", "expert_shared_feed_forward_length")
+# The keys that differ in one family, or in one case.
+OWN_WAY = {
+    "qwen3_5": ("expert_feed_forward_length",),  # from a stray key in the config of the tiny dense model
+    "olmo3": ("rope.freq_base_swa", "attention.sliding_window_pattern"),  # both are llama.cpp's defaults
+    "phi3": ("attention.sliding_window", "rope.scaling.original_context_length"),  # no window; unused without LongRoPE
+    **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), ("rope.dimension_count",)),  # it rotates nothing
+    ("granite4", "no experts"): DENSE,
+    ("granite4", "no Mamba"): GRANITE_3,
+    ("granite4", "no Mamba and no experts"): GRANITE_3 + DENSE,
+}
 # The converter joins these for builds that are newer than ours. Those builds load them apart too.
 JOINED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
-AS_RELEASED = {"deepseek_v3": {"scoring_func": "sigmoid"}}  # without it, the converter routes unlike transformers
+JOINED |= {"ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps")}
+JOINED |= {f"hc_{at}_down_inject": (f"hc_{at}_down", f"hc_{at}_inject") for at in ("attn", "ffn")}
 CASES = [(family, "plain") for family in variations.FAMILIES]
 CASES += [("llama", "llama3 rope"), ("llama", "attention biases"), ("qwen2", "yarn"), ("gemma3", "linear rope")]
 CASES += [("granite", "multipliers"), ("qwen3_5", "other linear heads"), ("gpt_oss", "yarn")]
 CASES += [("deepseek_v3", name) for name in ("yarn, equal mscales", "groups of experts", "other latent sizes")]
+CASES += [("gemma4", "shared cache, wide MLPs"), ("qwen4", "other linear heads"), ("qwen3_next", "other linear heads")]
+CASES += [("glm4_moe", "head norms"), ("glm_moe_dsa", "shared indexer"), ("llama4", "llama3 rope, no band")]
+CASES += [("granite4", name) for name in ("no experts", "no Mamba", "no Mamba and no experts")]
+CASES += [("nemotron_h_moe", "latent experts"), ("phi3", "short factors"), ("olmo3", "yarn")]
+CASES += [(family, "MTP") for family in mtp_layers.FAMILIES]
 
 
 def full_tokenizer():
@@ -48,10 +62,14 @@ def full_tokenizer():
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    folders = {case: tmp_path_factory.mktemp(case[0]) for case in CASES}
-    for case, folder in folders.items():
-        variations.save(folder, *case, vocab_size=gguf_models.WORDS, **AS_RELEASED.get(case[0], {}))
-        gguf_models.save_tokenizer(folder, full_tokenizer())
+    folders = {}
+    for family, name in CASES:
+        words = "with-mtp " * (name == "MTP") + "as-written" * (family not in variations.FIRST)
+        folder = folders[family, name] = tmp_path_factory.mktemp(family) / f"source {words}"
+        variations.save(folder, family, "plain" if name == "MTP" else name, vocab_size=gguf_models.WORDS)
+        if name == "MTP":
+            mtp_layers.add(folder, family)
+        gguf_models.save_tokenizer(released.rewrite(folder, family), full_tokenizer())
     command = [sys.executable, "-P", Path(__file__).with_name("convert.py"), CONVERTER, *folders.values()]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -60,7 +78,11 @@ def sources(tmp_path_factory):
 
 def tensors_of(file):
     tensors = gguf.GGUFReader(file).tensors
-    return {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type).squeeze() for tensor in tensors}
+    return {tensor.name: values_of(tensor).squeeze() for tensor in tensors}
+
+
+def values_of(tensor):
+    return tensor.data if tensor.data.dtype == np.int32 else gguf.dequantize(tensor.data, tensor.tensor_type)
 
 
 @pytest.mark.parametrize("case", CASES, ids=" ".join)
@@ -69,20 +91,22 @@ def test_our_file_has_the_converters_keys_and_tensors(sources, case, run):
     our_tensors, their_tensors = tensors_of(ours), tensors_of(theirs)
     for name in their_tensors.keys() - our_tensors.keys():
         module = name.split(".")[2]
-        our_tensors[name] = np.concatenate([our_tensors.pop(name.replace(module, part)) for part in JOINED[module]])
+        parts = [np.atleast_2d(our_tensors.pop(name.replace(module, part))) for part in JOINED[module]]
+        our_tensors[name] = np.concatenate(parts, -2)
     assert our_tensors.keys() == their_tensors.keys()
     for name, values in their_tensors.items():  # float16 holds a bfloat16 exactly, unless it is very small
         np.testing.assert_allclose(our_tensors[name], values, rtol=1e-6, atol=6e-8, err_msg=name)
     our_keys, their_keys = keys_of(ours), keys_of(theirs)
     differing = {key: (our_keys.get(key), value) for key, value in their_keys.items() if our_keys.get(key) != value}
-    assert {key: pair for key, pair in differing.items() if key not in OWN_WAY} == {}
+    allowed = ("name", "file_type", *REDUNDANT, *OWN_WAY.get(case[0], ()), *OWN_WAY.get(case, ()))
+    assert {key: pair for key, pair in differing.items() if key.partition(".")[2] not in allowed} == {}
 
 
 @pytest.mark.parametrize("case", CASES, ids=" ".join)
 def test_the_converters_file_is_loaded_as_its_source(sources, case):
     file, ids = sources[case] / "upstream.gguf", tiny.token_ids()
     assert [error for error in quantize.verify(file).errors if "no quantized module" not in error] == []
+    decoded = sources[case].with_name("decoded")  # if the release has packed experts
     with torch.no_grad():
-        torch.testing.assert_close(
-            quantize.load(file)(ids).logits, tiny.stock(sources[case])(ids).logits, atol=2e-4, rtol=0
-        )
+        expected = tiny.stock(decoded if decoded.exists() else sources[case])(ids).logits
+        torch.testing.assert_close(quantize.load(file)(ids).logits, expected, atol=2e-4, rtol=0)

@@ -30,19 +30,17 @@ def source(tmp_path_factory):
     return cache(lambda case: vision_models.save(tmp_path_factory.mktemp(case), case))
 
 
-def libraries():
-    home = Path(programs.find("perplexity")).resolve().parent
-    return next(folder for folder in (home, home.parent / "lib") if (folder / "libmtmd.so").exists())
-
-
-def is_9222():
-    return b"gemma4uv" not in (libraries() / "libmtmd.so").read_bytes()
-
-
 def served(checkpoint, image, width, folder):
     np.save(pixels := folder / "pixels.npy", image.numpy())
     files = checkpoint / "model.gguf", checkpoint / "mmproj.gguf", pixels, folder / "out.npy"
-    command = [sys.executable, "-P", Path(__file__).with_name("encode_picture.py"), libraries(), *files, str(width)]
+    command = [
+        sys.executable,
+        "-P",
+        Path(__file__).with_name("encode_picture.py"),
+        programs.libraries(),
+        *files,
+        str(width),
+    ]
     quiet = os.environ | {"GGML_NO_BACKTRACE": "1"}
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=quiet)
     if done.returncode:
@@ -52,7 +50,7 @@ def served(checkpoint, image, width, folder):
 
 def error_of(result, folder, case, scratch):
     """Return the relative error of the embeddings, after allowing for each departure that the run has named."""
-    said, is_old = " ".join(result.manifest["warnings"]), is_9222()
+    said, is_old = " ".join(result.manifest["warnings"]), programs.is_9222()
     # Positions are not interpolated for a picture of the table's own size.
     image = picture(case, (96, 96)) if is_old and "places a picture's patches" in said else picture(case)
     expected = vision_models.embeddings(folder, case, image)
@@ -68,7 +66,7 @@ def error_of(result, folder, case, scratch):
 @pytest.mark.parametrize("case", [case if case in QUICK else pytest.param(case, marks=slow) for case in WRITTEN])
 def test_its_embeddings_are_those_of_transformers(source, run, case, tmp_path):
     result = run("gguf_f16", source(case))
-    if case in AFTER_9222 and is_9222():
+    if case in AFTER_9222 and programs.is_9222():
         assert "Build 9222 of llama.cpp does not know this vision tower" in " ".join(result.manifest["warnings"])
     else:
         assert error_of(result, source(case), case, tmp_path) < 0.005  # float16's rounding leaves up to 0.002

@@ -17,6 +17,8 @@ from tests.engines.llama.programs import gap
 from tests.formats import gguf_models
 from tests.formats.gguf_models import CASES, SPLITTERS, TEXT
 
+RUN_HERE = programs.run_here(CASES)
+
 
 def slow_except(cases, *quick):
     return [pytest.param(case, marks=[] if case in quick else [pytest.mark.slow]) for case in cases]
@@ -27,7 +29,7 @@ def source(tmp_path_factory):
     return cache(lambda case, **changes: gguf_models.save(tmp_path_factory.mktemp(case), case, **changes))
 
 
-@pytest.mark.parametrize("case", slow_except(CASES, "llama", "qwen3_5_moe", "deepseek_v3"))
+@pytest.mark.parametrize("case", slow_except(RUN_HERE, "llama", "qwen3_5_moe", "deepseek_v3", "gemma4_moe"))
 def test_in_16_bits_it_has_the_tokens_and_logits_of_transformers(source, run, case, tmp_path):
     checkpoint = run("gguf_f16", source(case), "shard_size=1MB").checkpoint
     ids, served = programs.log_probabilities(checkpoint, TEXT, tmp_path)
@@ -52,7 +54,7 @@ def assert_served_as_scored(checkpoint, source, folder):
     assert gap(served, ours) < 0.15 * gap(served, stock)
 
 
-@pytest.mark.parametrize("case", slow_except(CASES, "qwen3_5"))
+@pytest.mark.parametrize("case", slow_except(RUN_HERE, "qwen3_5"))
 def test_a_fitted_mix_is_served_as_it_is_scored(source, run, case, tmp_path):
     assert_served_as_scored(run("gguf_q3_k_m", source(case)).checkpoint, source(case), tmp_path)
 
@@ -60,7 +62,7 @@ def test_a_fitted_mix_is_served_as_it_is_scored(source, run, case, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "scheme"),
-    [(case, "nvfp4") for case in CASES if not case.startswith("qwen3_5")]
+    [(case, "nvfp4") for case in RUN_HERE if not case.startswith(("qwen3_5", "qwen4"))]
     + [("qwen3_moe", scheme) for scheme in ("q2_k", "q4_0", "q4_1", "q4_k", "q5_0", "iq4_nl", "iq4_xs", "mxfp4")]
     + [("qwen3_moe", f"iq{size}") for size in ("1_s", "1_m", "2_xxs", "2_xs", "2_s", "3_xxs", "3_s")],
 )

@@ -7,7 +7,17 @@ from typing import Any
 from quantize.families import parts
 from quantize.formats.gguf import layers
 from quantize.formats.gguf.layers import Layer, Shapes, weights
-from quantize.formats.gguf.traits.base import FULL, LINEAR, Contents, Trait, by_layer, every, fixed_epsilon_faults, leading, only
+from quantize.formats.gguf.traits.base import (
+    FULL,
+    LINEAR,
+    Contents,
+    Trait,
+    by_layer,
+    every,
+    fixed_epsilon_faults,
+    leading,
+    only,
+)
 from quantize.jsonfile import Json
 
 _INTERVAL, _MLP_WIDTH, _ROTATES = "full_attention_interval", "feed_forward_length", "rope.scaling.finetuned"
@@ -173,6 +183,9 @@ class NemotronH(Trait):
                 f"transformers raises Mamba's time steps to time_step_min, {config.time_step_min:g}, and llama.cpp "
                 "does not, in any GGUF of Nemotron-H. The scores include that."
             )
+
+    def settle(self, keys: Json) -> Json:
+        return {parts.EPSILON: keys[parts.EPSILON] or keys["attention.layer_norm_epsilon"]}
 
     def faults(self, keys: Json, given: Json) -> Iterator[str]:
         if all(map(any, zip(by_layer(keys, parts.KEY_HEADS), by_layer(keys, _MLP_WIDTH), strict=True))):
