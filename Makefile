@@ -37,6 +37,7 @@ bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed llama
 	$(ONE_THREAD)in_memory eval=quick eval.fixtures=false eval.samples=8
 	$(BENCH)estimates
 	$(BENCH)large
+	$(BENCH)large_gguf
 	$(BENCH)releases
 	$(BENCH)pipeline_speed
 	$(BENCH)pipeline_speed --only ranks --calibrator gptq --samples 16

@@ -32,7 +32,7 @@ def save_headers(folder, shapes, config, dtypes=None):
         if end > SHARD_BYTES:
             shards, end = [*shards, {}], 0
         dtype = (dtypes or {}).get(name, "BF16")
-        start, end = end, end + {"BF16": 2, "I32": 4}.get(dtype, 1) * math.prod(shape)
+        start, end = end, end + {"BF16": 2, "I32": 4, "I64": 8}.get(dtype, 1) * math.prod(shape)
         shards[-1][name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [start, end]}
     weight_map = {}
     for number, header in enumerate(shards):

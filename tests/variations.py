@@ -153,7 +153,9 @@ VARIATIONS = {
     "rope in Granite 4": setting(position_embedding_type="rope"),
     "other bases": setting(rope_theta=300.0, compress_rope_theta=2000.0, partial_rotary_factor=0.125),
     "llama3 rope, other band": Variation(rope=_LLAMA3 | {"high_freq_factor": 16.0}, only=("llama",)),
-    "partial rope": Variation(rope={"partial_rotary_factor": 0.25}, but=(*_GEMMA4, *_LATENT[1:], "ministral3", "deepseek_v4")),
+    "partial rope": Variation(
+        rope={"partial_rotary_factor": 0.25}, but=(*_GEMMA4, *_LATENT[1:], "ministral3", "deepseek_v4")
+    ),
     "yarn": yarn(()),
     "yarn, ignored keys": yarn(attn_factor=0.5, extrapolation_factor=2.0, finetuned=True, mscale=0.7),
     "yarn, attention factor": yarn(_OWN_YARN, attention_factor=1.5),
@@ -272,11 +274,15 @@ VARIATIONS = {
     "Mamba groups": setting(mamba_n_groups=2),
     "narrow Mamba": setting(mamba_expand=1),
     "Mamba biases": Variation({"mamba_proj_bias": True}, if_known={"use_bias": True}),
-    "no convolution bias": Variation({"mamba_proj_bias": False}, if_known={"use_conv_bias": False, "mamba_conv_bias": False}),
+    "no convolution bias": Variation(
+        {"mamba_proj_bias": False}, if_known={"use_conv_bias": False, "mamba_conv_bias": False}
+    ),
     "long time steps": setting(_NEMOTRON, time_step_min=0.05),
     "limited time steps": setting(time_step_limit=(0.01, 0.05)),
     "other activations": setting(mlp_hidden_act="silu", mamba_hidden_act="gelu"),
-    "MLPs and experts": setting(("nemotron_h_moe",), layers_block_type=["linear_attention", "mlp", "full_attention", "moe"]),
+    "MLPs and experts": setting(
+        ("nemotron_h_moe",), layers_block_type=["linear_attention", "mlp", "full_attention", "moe"]
+    ),
     "no Mamba layer": setting(("nemotron_h",), layers_block_type=["full_attention", "mlp"]),
     "attention first": setting(("nemotron_h",), layers_block_type=["full_attention", "linear_attention", "mlp"]),
     "latent experts": setting(moe_latent_size=32),
@@ -311,7 +317,9 @@ VARIATIONS = {
     # Files
     "float32": Variation(dtype=torch.float32, only=(*FIRST, "granite4", "qwen4")),
     "float16": Variation(dtype=torch.float16, only=(*_SOME, "gemma4", "qwen4", "deepseek_v4")),
-    "stacked experts": Variation(saving={"save_original_format": False}, needs_experts=True, but=(*_NEMOTRON, "deepseek_v4")),
+    "stacked experts": Variation(
+        saving={"save_original_format": False}, needs_experts=True, but=(*_NEMOTRON, "deepseek_v4")
+    ),
     "no prefix": Variation({"tie_word_embeddings": True}, renamed=(r"^model\.", ""), only=_SOME),
 }  # fmt: skip
 

@@ -36,6 +36,7 @@ _KEYS = {
     "export.state": "modelopt only: whether to write quantizer_state/",
     "export.summary": "modelopt only: whether to write quant_summary.txt",
     "export.pre_tokenizer": "in files for llama.cpp: its name for a pre-tokenizer that is not recognised",
+    "export.mtp": "in files for llama.cpp: whether to keep the MTP layer, with which it drafts tokens",
     "export.projector": "in files for llama.cpp: the type of a vision tower in mmproj.gguf: f16, q8_0, or none",
     "eval": "how much scoring: {eval} (default: quick)",
     "eval.data": "a file or folder of text to score on (default: the built-in scoring text)",

@@ -1,0 +1,48 @@
+"""Times `quantize plan` for GGUF on the headers of two large models, in a new process, imports included.
+
+The sizes are model-written from the models' names and transformers' defaults, and are not the releases' own.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import transformers
+
+from benchmarks.commands import seconds
+from benchmarks.common import parser, print_table, python
+from tests import tiny
+from tests.headers import meta_shapes, save_headers
+
+LIMIT_SECONDS = 10
+_QWEN4 = {"num_experts": 256, "num_experts_per_tok": 8, "output_gate_type": "sigmoid", "ple_layer_ids": [2]}
+_QWEN4 |= {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 2048}
+_QWEN4 |= {"indexer_compress_ratio": 4, "eos_token_id": 2, "partial_rotary_factor": 0.25}
+_GEMMA4 = {"hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads": 16, "num_key_value_heads": 8}
+_GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "hidden_size_per_layer_input": 0}
+_GEMMA4 |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+MODELS = {"Qwen4-35B-A3B": ("qwen4_exp_text", _QWEN4), "Gemma 4 26B-A4B": ("gemma4_text", _GEMMA4)}
+
+
+def main() -> None:
+    options = parser(__doc__)
+    options.add_argument("--recipe", default="gguf_q4_k_m")
+    command, rows, slowest = f"quantize plan recipe={options.parse_args().recipe} model=MODEL", [], 0.0
+    for name, (model_type, sizes) in MODELS.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            config = transformers.AutoConfig.for_model(model_type, **sizes)
+            shapes = meta_shapes(config)
+            integers = {tensor: "I64" for tensor in shapes if ".ple_embedding." in tensor and "shard" not in tensor}
+            tiny.save_tokenizer(folder := save_headers(Path(scratch, "model"), shapes, config, integers))
+            plan = json.loads(python("-m", *command.replace("MODEL", str(folder)).split(), "--json").stdout)
+            wall, cpu = seconds(command, str(folder), Path(scratch))
+        sizes = (f"{plan[key] / 1e9:.1f}" for key in ("source_bytes", "output_bytes"))
+        rows.append((name, f"{len(shapes):,}", *sizes, f"{wall:.1f} ({cpu:.1f})"))
+        slowest = max(slowest, cpu)
+    print_table(("Model", "Tensors", "Source GB", "File GB", "Seconds (and CPU seconds)"), rows)
+    sys.exit(f"A plan took over {LIMIT_SECONDS} CPU seconds." if slowest > LIMIT_SECONDS else 0)
+
+
+if __name__ == "__main__":
+    main()
