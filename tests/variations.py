@@ -223,7 +223,7 @@ VARIATIONS = {
     "own values": setting(attention_k_eq_v=False),
     "keys as values": Variation({"attention_k_eq_v": True}, also={"num_global_key_value_heads": 4}),
     "other embeddings by layer": setting(hidden_size_per_layer_input=16),
-    "fewer embeddings by layer": setting(("gemma4",), vocab_size_per_layer_input=600),
+    "fewer embeddings by layer": setting(("gemma4", "gemma4_moe"), vocab_size_per_layer_input=600),
     "experts beside the MLP": setting(enable_moe_block=True, num_experts=3, top_k_experts=1, moe_intermediate_size=32),
     # Qwen4
     "other streams": setting(hc_count=2, hc_lowrank=16),
@@ -296,7 +296,7 @@ VARIATIONS = {
     "MLP as wide as given": setting(block_auto_adjust_ff_dim=False),
     "MLP multiplied": setting(block_ffn_dim_multiplier=1.5, block_multiple_of=48),
     # Experts
-    "scaled experts": setting(("lfm2_moe",), routed_scaling_factor=2.0),
+    "scaled experts": setting(("lfm2_moe", "nemotron_h"), routed_scaling_factor=2.0),
     "no expert bias": setting(use_expert_bias=False),
     "no leading dense layer": setting(num_dense_layers=0),
     "one expert a token": setting(num_experts_per_tok=1),

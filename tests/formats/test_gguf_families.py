@@ -72,7 +72,7 @@ def test_an_mtp_layer_that_llama_cpp_would_not_load_or_use_is_named(plan, tmp_pa
 
 def test_the_table_of_n_grams_stands_apart_in_a_mix_and_in_a_budget(source, plan):
     folder = source("qwen4", ngram_vocab_size_base=10_000)
-    assert schemes(plan("gguf_iq2_xs", folder), "ngram_embedding") == {("iq4_nl", "mse")}
+    assert schemes(plan("gguf_iq3_s", folder), "ngram_embedding") == {("iq4_nl", "mse")}
     planned = plan("gguf_auto", folder, "recipe.bits=4.5")
     budget = Budget(planned, GgufExport())
     assert TABLE not in budget.units

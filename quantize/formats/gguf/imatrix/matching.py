@@ -62,7 +62,7 @@ class Tensors:
 
     def pieces(self, name: str) -> tuple[str, ...]:
         """Name the tensors in a file that hold this one's rows, and so share its input."""
-        return (name,)
+        return self.transforms.family.pieces(name)
 
 
 @dataclass(frozen=True)
