@@ -63,7 +63,7 @@ def _rotary(family: GgufFamily, config: Any) -> Rotary | None:
 
 def rotary_tensors(family: GgufFamily, config: Any) -> dict[str, Tensor]:
     """Return the tensors that a file holds for its rotary embeddings, which transformers computes from settings."""
-    divisors = (rotation := _rotary(family, config)) and rotation.divisors()
+    divisors = rotation.divisors() if (rotation := _rotary(family, config)) else None
     tensors = {} if divisors is None else {rotary.FACTORS: divisors}
     for trait in traits_of(family.graph):
         tensors |= trait.rotary_tensors(config)
@@ -118,10 +118,10 @@ def read(family: GgufFamily, given: Json, contents: Contents, tokens: int) -> Js
         config["rope_parameters"] = rope
     if graph.window_period:
         period = keys[PERIOD] if config.get("sliding_window") else 1
-        is_listed = isinstance(period, list)
-        config["layer_types"] = (
-            [SLIDING if is_local else FULL for is_local in period] if is_listed else every(period, layers, SLIDING)
-        )
+        if isinstance(period, list):
+            config["layer_types"] = [SLIDING if is_local else FULL for is_local in period]
+        else:
+            config["layer_types"] = every(period, layers, SLIDING)
     if graph.scales_queries_by_width_at:
         is_by_width = layers == graph.scales_queries_by_width_at
         config["query_pre_attn_scalar"] = keys["embedding_length"] // heads if is_by_width else size
