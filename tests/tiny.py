@@ -156,6 +156,7 @@ _YARN = {
     "mscale_all_dim": 1.0,
 }
 # Those that only the tests of GGUF need.
+_GLM_SECTIONS = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3], "partial_rotary_factor": 0.5}
 FOR_GGUF = {
     "gemma4": ("gemma4_text", _GEMMA4 | {"hidden_size_per_layer_input": 32, "num_kv_shared_layers": 2}),
     "gemma4_moe": (
@@ -179,6 +180,12 @@ FOR_GGUF = {
         _QWEN3_VL_EYES | {"text_config": _QWEN3_VL | TOP2 | {"num_experts": 4, "moe_intermediate_size": 96}},
     ),
     "glm4_moe": ("glm4_moe", BASE | _ROUTED | {"head_dim": 32}),
+    "glm4v_moe": (
+        "glm4v_moe",
+        IMAGE_IDS
+        | {"vision_config": VISION}
+        | {"text_config": BASE | _ROUTED | {"head_dim": 32, "rope_parameters": _GLM_SECTIONS}},
+    ),
     "glm4_moe_lite": ("glm4_moe_lite", LATENT | {"qk_rope_head_dim": 16}),
     "glm_moe_dsa": ("glm_moe_dsa", _DEEPSEEK | _INDEXER),
     "ministral": ("ministral", BASE | {"head_dim": 32, "sliding_window": 1024}),

@@ -87,11 +87,12 @@ _NOISY_IN_BFLOAT16 = (*_GEMMA4, *_INDEXED)
 _ATTENTION_ONLY = {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope"}
 _SOME = ("llama", "qwen3", "gemma3", "deepseek_v3")  # for what no family handles in a way of its own
 _WITH_HEADS = tuple(family for family in FAMILIES if family not in (*_LATENT, "deepseek_v4"))
+_ANY_HEAD_SIZE = tuple(family for family in _WITH_HEADS if family != "glm4v_moe")  # its sections must fill the head
 VARIATIONS = {
     "plain": Variation(),
     # Sizes
-    "wider heads": Variation(also={"head_dim": 64}, if_known={"query_pre_attn_scalar": 64}, only=_WITH_HEADS),
-    "narrower heads": Variation(also={"head_dim": 16}, if_known={"query_pre_attn_scalar": 16}, only=_WITH_HEADS),
+    "wider heads": Variation(also={"head_dim": 64}, if_known={"query_pre_attn_scalar": 64}, only=_ANY_HEAD_SIZE),
+    "narrower heads": Variation(also={"head_dim": 16}, if_known={"query_pre_attn_scalar": 16}, only=_ANY_HEAD_SIZE),
     "one key head": Variation({"num_key_value_heads": 1}, only=_WITH_HEADS),
     "other counts": Variation(
         {"num_attention_heads": 6, "num_key_value_heads": 6, "hidden_size": 192, "max_position_embeddings": 4096},
@@ -154,7 +155,7 @@ VARIATIONS = {
     "other bases": setting(rope_theta=300.0, compress_rope_theta=2000.0, partial_rotary_factor=0.125),
     "llama3 rope, other band": Variation(rope=_LLAMA3 | {"high_freq_factor": 16.0}, only=("llama",)),
     "partial rope": Variation(
-        rope={"partial_rotary_factor": 0.25}, but=(*_GEMMA4, *_LATENT[1:], "ministral3", "deepseek_v4")
+        rope={"partial_rotary_factor": 0.25}, but=(*_GEMMA4, *_LATENT[1:], "ministral3", "deepseek_v4", "glm4v_moe")
     ),
     "yarn": yarn(()),
     "yarn, ignored keys": yarn(attn_factor=0.5, extrapolation_factor=2.0, finetuned=True, mscale=0.7),

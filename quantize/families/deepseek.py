@@ -158,6 +158,8 @@ FAMILIES = (
         fused=(FusedRow("merged_proj", ("gate_proj", "dense_h_to_4h"), "dense_h_to_4h.weight"),),
     ),
     Family("glm4_moe", llama_cpp=_GLM4_MOE),
+    Family("glm4v_moe", holds_plain_decoder=True),
+    Family("glm4v_moe_text", llama_cpp=replace(_GLM4_MOE, reads_as="glm4_moe", traits=("rope_runs",))),
     Family(
         "glm4_moe_lite",
         vllm=Vllm(routing_keys=_SIGMOID_ROUTING),

@@ -85,6 +85,7 @@ TraitName = Literal[
     "query_temperature",
     "qwen3_vl",
     "qwen4",
+    "rope_runs",
     "rope_sections",
     "shared_indexer",
     "short_conv",

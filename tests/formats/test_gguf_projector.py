@@ -61,6 +61,12 @@ def test_a_budget_has_to_hold_it(plan, source):
     assert least() > least("export.projector=none")
 
 
+def test_audio_is_left_out_and_that_is_said(plan, tmp_path):
+    planned = plan("gguf_f16", vision_models.save(tmp_path, "gemma4_unified"))
+    assert planned.fates["model.embed_audio.embedding_projection.weight"].kind == "dropped"
+    assert "takes no sound" in " ".join(planned.warnings) and planned.invocation.files == ("mmproj.gguf",)
+
+
 def without_processor(folder):
     (folder / "preprocessor_config.json").unlink()
 

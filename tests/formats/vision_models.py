@@ -35,7 +35,11 @@ CASES = {
         | {"use_clipped_linears": True, "standardize": True},
         {},
     ),
-    "gemma4_unified": (_GEMMA_4, {"patch_size": PATCH, "mm_embed_dim": 64, "output_proj_dims": 64}, {}),
+    "gemma4_unified": (
+        _GEMMA_4,
+        {"patch_size": PATCH, "mm_embed_dim": 64, "output_proj_dims": 64},
+        {"audio_config": {}},
+    ),
     "qwen3_5": (tiny.KIN["qwen3_5_text"][1] | {"vocab_size": 576}, _QWEN, {}),
     "qwen3_vl": (_TEXT | {"rope_parameters": _SECTIONS}, _QWEN | {"deepstack_visual_indexes": [1]}, {}),
     "glm4v_moe": (_TEXT | _GLM_MOE | {"rope_parameters": _GLM_ROTARY}, _MERGING | {"image_size": 80}, {}),
@@ -52,7 +56,7 @@ CASES = {
     ),
     "lfm2_vl": (
         _TEXT | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
-        _TOWER | {"model_type": "siglip2_vision_model", "num_patches": 256},
+        _TOWER | {"model_type": "siglip2_vision_model", "num_patches": 256, "vision_use_head": False},
         {"projector_hidden_size": 96},
     ),
     "kimi_k25": (
@@ -62,8 +66,6 @@ CASES = {
         {"projection_hidden_size": 64, "tie_word_embeddings": False},
     ),
 }
-UNWRITTEN = ("gemma4", "gemma4_unified", "qwen3_vl", "glm4v_moe", "llama4", "lfm2_vl")  # their decoders
-WRITTEN = [case for case in CASES if case not in UNWRITTEN]
 # Where transformers saves other names than those of the released models, which alone llama.cpp's converter takes.
 _RELEASED_NAMES = {case: {"vision_tower.": "vision_tower.vision_model."} for case in ("gemma3", "lfm2_vl")}
 _RELEASED_NAMES["kimi_k25"] = {"model.blocks": "model.layers", "encoder.patch_": "patch_", "model.mm_": "mm_"}
@@ -82,6 +84,8 @@ def save(folder, case, text=(), vision=()):
     for name, values in model.state_dict().items():
         if name.endswith(("_min", "_max")):  # Gemma 4's bounds, near enough to matter
             values.fill_(1.0 if name.endswith("_max") else -0.8)
+        elif "vision_tower" in name and "q_norm" in name:  # Gemma 4 scales its scores by nothing else
+            values.normal_(32**-0.5, 0.02)
         elif values.ndim == 1:
             values.add_(torch.randn_like(values) * 0.1)
         elif values.is_floating_point():

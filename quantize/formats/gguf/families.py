@@ -9,6 +9,7 @@ from quantize import families
 from quantize.families.family import LlamaCpp
 from quantize.jsonfile import Json
 from quantize.source.matrices import family, layer_count, model_family, text_config
+from quantize.source.naming import in_decoder
 
 EMBEDDINGS, HEAD, RANKING_HEAD = "token_embd.weight", "output.weight", "cls.output.weight"
 LOOKUP_TABLE = "per_layer_token_embd.weight"
@@ -23,7 +24,6 @@ _LAYER = {
     "self_attn.o_proj": "attn_output",
     **{f"mlp.{side}_proj": f"ffn_{side}" for side in _SIDES},
 }
-_WRAPPERS = re.compile(r"^(model\.(?:language|text)_model\.|language_model\.model\.)|^language_model\.(?=lm_head)")
 # transformers saves Kimi K2.5's layers as blocks.
 _IN_LAYER = re.compile(r"(?:model\.|backbone\.)?(?:layers|blocks)\.(\d+)\.(.+)")
 _IN_BLOCK = re.compile(r"blk\.(\d{1,4})\.(.+)")
@@ -127,7 +127,7 @@ class GgufFamily:
 
 
 def _unwrapped(tensor: str) -> str:
-    return _WRAPPERS.sub(lambda match: "model." if match[1] else "", tensor) if "_model." in tensor else tensor
+    return in_decoder(tensor) if "_model." in tensor else tensor
 
 
 def _after(prefixes: tuple[str, ...], name: str) -> str:

@@ -86,7 +86,8 @@ def misreadings(family: GgufFamily, keys: Json) -> Iterator[str]:
     """Say where llama.cpp would load the model, and then compute something that its keys do not mean."""
     settled = with_defaults(family.graph, keys)
     yield from rotary.ignored_keys(settled)
-    sections = settled.get("rope.dimension_sections")
+    is_dealt = "rope.dimension_sections" in family.graph.required_keys  # GLM's are runs, which leave nothing out
+    sections = is_dealt and settled.get("rope.dimension_sections")
     if sections and rotary.loses_rotation(sections, settled["rope.dimension_count"], settled["rope.freq_base"]):
         yield f"With rope.dimension_sections of {sections}, llama.cpp leaves some dimensions of a text unrotated"
 

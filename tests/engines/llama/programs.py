@@ -53,7 +53,7 @@ def run_here(families):
 
 
 def first_file(checkpoint):
-    return min(Path(checkpoint).glob("*.gguf"))
+    return min(file for file in Path(checkpoint).glob("*.gguf") if "mmproj" not in file.name)
 
 
 def tokens(checkpoint, text, folder):

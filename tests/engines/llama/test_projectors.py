@@ -14,15 +14,16 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont
 
 import quantize
+from tests import tiny
 from tests.engines.llama import programs
 from tests.engines.llama.test_converter import CONVERTER, tensors_of
-from tests.formats import vision_models
+from tests.formats import gguf_models, vision_models
 from tests.formats.gguf_edits import keys_of
-from tests.formats.vision_models import WRITTEN, picture
+from tests.formats.vision_models import CASES, picture
 
 slow = pytest.mark.slow
 QUICK = ("idefics3", "qwen3_5")
-AFTER_9222 = ("gemma4_unified", "glm5_next")
+AFTER_9222 = ("gemma4_unified",)
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +64,7 @@ def error_of(result, folder, case, scratch):
     return ((got - expected).norm() / expected.norm()).item()
 
 
-@pytest.mark.parametrize("case", [case if case in QUICK else pytest.param(case, marks=slow) for case in WRITTEN])
+@pytest.mark.parametrize("case", [case if case in QUICK else pytest.param(case, marks=slow) for case in CASES])
 def test_its_embeddings_are_those_of_transformers(source, run, case, tmp_path):
     result = run("gguf_f16", source(case))
     if case in AFTER_9222 and programs.is_9222():
@@ -73,10 +74,20 @@ def test_its_embeddings_are_those_of_transformers(source, run, case, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("case", [case for case in WRITTEN if case not in AFTER_9222])
+@pytest.mark.parametrize("case", [case for case in CASES if case not in AFTER_9222])
 def test_in_eight_bits_they_are_near_them(source, run, case, tmp_path):
     result = run("gguf_f16", source(case), "export.projector=q8_0")
     assert 0.005 < error_of(result, source(case), case, tmp_path) < 0.06
+
+
+@slow
+@pytest.mark.parametrize("case", ["idefics3", "smolvlm"])
+def test_a_decoder_that_comes_only_with_a_tower_has_the_logits_of_transformers(source, run, case, tmp_path):
+    checkpoint = run("gguf_f16", source(case)).checkpoint
+    ids, log_probabilities = programs.log_probabilities(checkpoint, gguf_models.TEXT, tmp_path)
+    with torch.no_grad():
+        for model in (tiny.stock(source(case)), quantize.load(checkpoint).float()):
+            assert programs.gap(log_probabilities, model(ids[None]).logits) < 0.005
 
 
 @slow
@@ -95,35 +106,42 @@ def test_verify_fails_the_projector_of_a_wider_model_as_llama_cpp_does(source, r
 # The converter writes three keys for Kimi that nothing reads.
 OWN_WAY = ("general.name", "general.file_type", "general.size_label", "general.basename", "general.finetune")
 OWN_WAY_IN = {"kimi_k25": [f"vision.pos_emb_{axis}" for axis in ("height", "width", "time")]}
+OWN_WAY_IN["gemma4_unified"] = ["clip.use_gelu"]  # it has no MLP
 RENAMED = {"clip.vision.projector_type": "clip.projector_type"}  # llama.cpp reads either
 
 
 @pytest.fixture(scope="module")
 def converted(source):
     command = [sys.executable, "-P", Path(__file__).with_name("convert.py"), CONVERTER, "--mmproj"]
-    done = subprocess.run([*command, *map(source, WRITTEN)], capture_output=True, text=True)
+    done = subprocess.run([*command, *map(source, CASES)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     return lambda case: source(case) / "upstream.gguf"
 
 
 @slow
 @pytest.mark.skipif(not CONVERTER.exists(), reason="needs llama.cpp's converter, which `make test-llama` fetches")
-@pytest.mark.parametrize("case", WRITTEN)
+@pytest.mark.parametrize("case", CASES)
 def test_our_file_has_the_converters_keys_and_tensors_and_its_file_verifies(source, converted, run, case, tmp_path):
     checkpoint = run("gguf_f16", source(case)).checkpoint
     ours, theirs = tensors_of(checkpoint / "mmproj.gguf"), tensors_of(converted(case))
     # The converter skips Mistral 3's embedding table, and so loses the row of it that ends each row of a picture.
     lost = ["v.token_embd.img_break"] if case == "mistral3" else []
+    theirs = {name: values for name, values in theirs.items() if not name.startswith("mm.a.")}  # no audio is written
+    if case == "llama4":  # it also takes Llama 4's second norms for Gemma 4's, which llama.cpp applies elsewhere
+        theirs = {name.replace("attn_post_norm", "ln2"): values for name, values in theirs.items()}
     assert ours.keys() == {*theirs, *lost}
     for name, values in theirs.items():  # float16 holds a bfloat16 exactly, unless it is very small
         np.testing.assert_allclose(ours[name], values, rtol=1e-6, atol=6e-8, err_msg=name)
     our_keys, their_keys = keys_of(checkpoint / "mmproj.gguf"), keys_of(converted(case))
-    pairs = {key: (our_keys.get(RENAMED.get(key, key)), value) for key, value in their_keys.items()}
+    pairs = {
+        key: (our_keys.get(RENAMED.get(key, key)), value) for key, value in their_keys.items() if "audio" not in key
+    }
     excused = (*OWN_WAY, *OWN_WAY_IN.get(case, ()))
     assert {key: pair for key, pair in pairs.items() if pair[0] != pair[1] and key not in excused} == {}
     shutil.copy(checkpoint / "model.gguf", tmp_path)
     shutil.copy(converted(case), tmp_path / "mmproj-F32.gguf")
-    assert [error.partition("it lacks ")[2] for error in quantize.verify(tmp_path).errors] == lost
+    lacking = [error.partition("it lacks ")[2].partition(",")[0] for error in quantize.verify(tmp_path).errors]
+    assert lacking == (["v.blk.0.ln2.weight"] if case == "llama4" else lost)
 
 
 @slow

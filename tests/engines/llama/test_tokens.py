@@ -170,8 +170,12 @@ def test_a_legacy_tokenizer_agrees_around_added_tokens_whatever_the_models_name(
     assert about_llama(result) == []
 
 
+def aliases_here(splitter):
+    return splitter.aliases if programs.is_9222() else (*splitter.aliases, *splitter.later_aliases)
+
+
 @slow
-@pytest.mark.parametrize(("name", "alias"), [(name, alias) for name in SPLITTERS for alias in SPLITTERS[name].aliases])
+@pytest.mark.parametrize(("name", "alias"), [(name, a) for name in SPLITTERS for a in aliases_here(SPLITTERS[name])])
 def test_other_names_of_a_pre_tokenizer_split_as_it_does(run, tmp_path, name, alias):
     made.save(folder := made.bare_model(tmp_path / "source"), true := trained(name))
     checkpoint = run("gguf_f16", folder, f"export.pre_tokenizer={alias}").checkpoint

@@ -101,7 +101,7 @@ REFUSED = {
     "top-k not normalised": ("norm_topk_prob", ("qwen3_moe", "qwen3_next", "qwen4", "lfm2_moe")),
     "every other layer sparse": ("decoder_sparse_step", ALL),
     "one dense layer": ("mlp_only_layers", ALL),
-    "no shared expert": ("is empty", (*LATENT, "glm4_moe")),
+    "no shared expert": ("is empty", (*LATENT, "glm4_moe", "glm4v_moe")),
 }
 QUICK = {
     ("qwen2", "wider heads"),

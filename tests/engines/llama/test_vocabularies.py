@@ -45,7 +45,7 @@ def test_each_familys_vocabulary_gives_its_own_tokens(run, tmp_path, family):
     result = run("gguf_f16", folder)
     keys, said = keys_in(result.checkpoint), " ".join(about_llama(result))
     assert f"{keys['tokenizer.ggml.model']} {keys['tokenizer.ggml.pre']}" == kind
-    if "combining marks" in said:
+    if "combining marks" in said and (programs.is_9222() or "later ones do not" not in said):
         text = without_marks(text)
     if "camelCase" in said:
         text = re.sub(r"(?<=\w)[A-Z]", lambda match: f" {match[0]}", text)

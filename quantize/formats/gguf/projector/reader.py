@@ -30,7 +30,7 @@ def with_projectors(checkpoint: Checkpoint) -> Checkpoint:
 def noting_projectors(source: Weights, files: Files) -> Weights:
     """Say of a GGUF model that is a run's source that the projectors among its `files` are left where they are."""
     names = projectors_among(files.sizes)
-    notes = (f"{file} is not copied from the source. Give it to llama.cpp with --mmproj." for file in names)
+    notes = (f"{file} is not copied from the source. A run on the original model writes one." for file in names)
     return replace(source, notes=(*source.notes, *notes))
 
 

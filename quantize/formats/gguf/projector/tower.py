@@ -16,7 +16,7 @@ _LEAF = re.compile(r"(.+?)(?:\.linear)?(\.(?:weight|bias|(?:in|out)put_m(?:in|ax
 # By llama.cpp's name for a layer's module: what the towers call it.
 _LAYER = {
     **{f"attn_{side}": (f"self_attn.{side}_proj", f"attention.{side}_proj") for side in "qkv"},
-    **{f"attn_{side}_norm": (f"self_attn.{side}_norm", f"attn.{side}_norm") for side in "qk"},
+    **{f"attn_{side}_norm": (f"self_attn.{side}_norm",) for side in "qk"},
     "attn_qkv": ("attn.qkv",),
     "attn_out": ("self_attn.out_proj", "self_attn.o_proj", "attention.o_proj", "attn.proj"),
     "ln1": ("layer_norm1", "norm1", "input_layernorm", "attention_norm"),

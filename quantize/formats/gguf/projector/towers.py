@@ -1,7 +1,6 @@
 """The vision towers that can be written."""
 
 import math
-from dataclasses import replace
 
 from quantize.formats.gguf.projector import changes
 from quantize.formats.gguf.projector.tower import Settings, Tower
@@ -13,7 +12,6 @@ _USUAL_ROTARY = {"vision.rope_parameters.rope_theta": (10_000,)}
 _TWO_BY_TWO = _USUAL_ROTARY | {"vision.spatial_merge_size": (2,), "vision.temporal_patch_size": (2,)}
 _GELU = ("gelu", "gelu_pytorch_tanh")
 _RESIZING = {1: "lanczos", 2: "bilinear", 3: "bicubic"}  # by Pillow's number
-_UNKNOWN_TO_9222 = "Build 9222 of llama.cpp does not know this vision tower: use a newer one."
 _SIGLIP = {
     "embeddings.patch_embedding": "v.patch_embd",
     "embeddings.position_embedding": "v.position_embd",
@@ -79,7 +77,7 @@ _GEMMA_4_UNIFIED = Tower(
         r"v\.position_embd\.weight": changes.axes_first,
     },
     activation=None,
-    caveat=_UNKNOWN_TO_9222,
+    caveat="Build 9222 of llama.cpp does not know this vision tower: use a newer one.",
 )
 
 
@@ -108,32 +106,22 @@ _QWEN = Tower(
     changes={_PATCHES: changes.by_frame},
     fixed=_TWO_BY_TWO,
 )
-_GLM_NAMES = {
-    "patch_embed.proj": "v.patch_embd",
-    "post_layernorm": "v.post_ln",
-    "downsample": "mm.patch_merger",
-    "merger.proj": "mm.model.fc",
-    "merger.post_projection_norm": "mm.post_norm",
-    **{f"merger.{side}_proj": f"mm.{side}" for side in ("gate", "up", "down")},
-}
 _GLM_4 = Tower(
     "glm4v",
-    ("glm4v", "glm4v_moe", "glm46v"),
-    _GLM_NAMES | {"post_conv_layernorm": "v.norm_embd", "embeddings.position_embedding": "v.position_embd"},
+    ("glm4v_moe",),
+    {
+        "patch_embed.proj": "v.patch_embd",
+        "post_conv_layernorm": "v.norm_embd",
+        "embeddings.position_embedding": "v.position_embd",
+        "post_layernorm": "v.post_ln",
+        "downsample": "mm.patch_merger",
+        "merger.proj": "mm.model.fc",
+        "merger.post_projection_norm": "mm.post_norm",
+        **{f"merger.{side}_proj": f"mm.{side}" for side in ("gate", "up", "down")},
+    },
     lambda s: {_MERGE: s.vision.spatial_merge_size},
     changes={_PATCHES: changes.by_frame},
     fixed=_TWO_BY_TWO,
-)
-_GLM_5 = replace(
-    _GLM_4,
-    kind="glm5v",
-    model_types=("glm5_next",),
-    names=_GLM_NAMES,
-    keys=lambda s: (
-        {_MERGE: s.vision.spatial_merge_size, "swiglu_clamp": float(s.vision.swiglu_limit)}
-        | {f"image_{e}_pixels": s.images[f"{e}_image_tokens"] * (2 * s.vision.patch_size) ** 2 for e in ("min", "max")}
-    ),
-    caveat=_UNKNOWN_TO_9222,
 )
 _PIXTRAL = Tower(
     "pixtral",
@@ -201,6 +189,6 @@ _KIMI = Tower(
     fixed=_USUAL_ROTARY | {"vision.merge_kernel_size": ([2, 2], (2, 2))},
 )
 
-TOWERS = (_SMOLVLM, _GEMMA_3, _GEMMA_4, _GEMMA_4_UNIFIED, _QWEN, _GLM_4, _GLM_5, _PIXTRAL, _LLAMA_4, _LFM2, _KIMI)
+TOWERS = (_SMOLVLM, _GEMMA_3, _GEMMA_4, _GEMMA_4_UNIFIED, _QWEN, _GLM_4, _PIXTRAL, _LLAMA_4, _LFM2, _KIMI)
 BY_MODEL_TYPE = {model_type: tower for tower in TOWERS for model_type in tower.model_types}
 BY_KIND = {tower.kind: tower for tower in TOWERS}

@@ -18,6 +18,7 @@ _TRAITS: dict[TraitName, type[Trait]] = {
     "query_temperature": positions.QueryTemperature,
     "qwen3_vl": positions.Qwen3Vl,
     "qwen4": qwen4.Qwen4,
+    "rope_runs": positions.RopeRuns,
     "rope_sections": positions.RopeSections,
     "shared_indexer": latent.SharedIndexer,
     "short_conv": recurrent.ShortConv,

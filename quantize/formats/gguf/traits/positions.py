@@ -44,6 +44,13 @@ class RopeSections(Trait):
         return {} if self.graph.reads_as else {"rope_parameters": config["rope_parameters"] | sections}
 
 
+class RopeRuns(Trait):
+    """GLM-4.5V gives each of the three axes one run of pairs."""
+
+    def write(self, config: Any, keys: Json) -> Json:
+        return {_SECTIONS: [*config.rope_parameters.get("mrope_section", (8, 12, 12)), 0]}
+
+
 class Qwen3Vl(RopeSections):
     """Its first layers are also given features from within the vision tower."""
 
