@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
-from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFValue, GGUFValueType, GGUFWriter, LlamaFileType, quantize
+from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFValue, GGUFWriter, LlamaFileType, quantize
 from gguf import size_label as label_of
 
 from quantize.errors import some
@@ -15,6 +15,7 @@ from quantize.formats.containers import Shard
 from quantize.formats.gguf.container import Gguf, Typed, framing_bytes, listing, type_name
 from quantize.formats.gguf.general import describe
 from quantize.formats.gguf.header import byte_shape
+from quantize.formats.gguf.keys import typed
 from quantize.formats.gguf.projector import keys, loadability
 from quantize.formats.gguf.projector.tower import Settings, Tower, within_tower
 from quantize.formats.gguf.projector.towers import BY_MODEL_TYPE
@@ -29,7 +30,6 @@ FILE = "mmproj.gguf"
 _VISION = re.compile("|".join(pattern for pattern, part in PARTS if part == "vision"))
 _SOUND = re.compile("|".join(pattern for pattern, part in PARTS if part is None))
 _UNUSED = re.compile(r"head\..*|.*\.(inv_freq|position_ids)")  # SigLIP's pooling head, and buffers
-_VALUE_TYPES = {bool: "BOOL", int: "UINT32", float: "FLOAT32", str: "STRING", list: "ARRAY"}
 _Q8_BLOCK = 32
 
 
@@ -167,7 +167,7 @@ def _metadata(
     writer.add_file_type(LlamaFileType[f"MOSTLY_{kind.upper()}"])
     writer.add_quantization_version(GGML_QUANT_VERSION)
     for key, value in values.items():
-        if type(value) not in _VALUE_TYPES or (type(value) is int and not 0 <= value < 2**32):
+        if not isinstance(value, (int, float, str, list)) or (isinstance(value, int) and not 0 <= value < 2**32):
             raise ValueError(f"its {key.removeprefix(keys.VISION)} would be {value}")
-        writer.add_key_value(key, value, GGUFValueType[_VALUE_TYPES[type(value)]])
+        writer.kv_data[0][key] = typed(key, value)
     return {key: entry for key, entry in writer.kv_data[0].items() if not key.startswith("general.sampling.")}
