@@ -6,6 +6,7 @@ from typing import Any
 
 from calibrators.formats import Scheme
 from calibrators.formats.elements import E4M3
+from calibrators.formats.ggml.codebook import Codebook
 from calibrators.formats.sinq import SinqInt
 from calibrators.solvers.admm import Admm
 from calibrators.solvers.calibrator import Calibrator
@@ -74,6 +75,8 @@ def _strongest(scheme: Scheme) -> list[str]:
         return [AWQ, Sinq.name]
     if not Admm().supports(scheme):
         return [Max.name]
+    if isinstance(element := scheme.weights.element, Codebook) and element.bits > 1:
+        return [Descent.name]  # a step of ADMM costs much more in a codebook, and all of them gain only 1 to 3%
     # FP8 activations have the same relative error at any size, so they gain nothing from smoothing.
     gains = scheme.inputs is not None and not isinstance(scheme.inputs.element, E4M3)
     return [SMOOTH, Admm.name] if gains else [Admm.name]

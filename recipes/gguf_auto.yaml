@@ -4,6 +4,7 @@ bits: 4.89  # the size of Q4_K_M
 ladder: [iq2_xxs, iq2_xs, iq2_s, q2_k, iq3_xxs, iq3_s, q3_k, iq4_xs, q4_k, q5_k, q6_k, q8_0]
 export: gguf
 calibrator: best
+openings: true
 rules:
   all:
     roles: [attention, linear_attention, mlp, routed_expert, shared_expert, embedding, lm_head]

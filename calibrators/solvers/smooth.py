@@ -72,7 +72,11 @@ def search_values(width: int) -> int:
     return _TRIALS * 12 * TOKENS_SCORED * width
 
 
-def levels(x: Tensor) -> Tensor:
-    """Return factors `[tokens, 1]` that shorten the longest tokens to a few times the usual length."""
-    lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32).clamp_(min=1e-30)
-    return (_LOUDEST * lengths.median() / lengths).clamp_(max=1)
+def levels(x: Tensor, usual: Tensor | None = None) -> Tensor:
+    """Return factors `[tokens, 1]` that shorten the longest tokens to a few times the `usual` length, or the median."""
+    lengths = token_lengths(x)
+    return (_LOUDEST * (lengths.median() if usual is None else usual) / lengths).clamp_(max=1)
+
+
+def token_lengths(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32).clamp_(min=1e-30)

@@ -128,6 +128,15 @@ class Draft:
         measures = self.recipe.calibrates_kv or self.recipe.has_budget or bool(self.recipe.tune)
         return measures or any(choice.needs_data for choice in set(self.choices.values()))
 
+    @cached_property
+    def takes_openings(self) -> bool:
+        """Tell whether `recipe.openings` applies. Layers that work in chunks would pad each such token to a chunk."""
+        is_chunked = any(
+            m.role in ("linear_attention", "conv", "indexer") for m in self.source.matrices.values() if m.part == "text"
+        )
+        is_fitted = any(choice.chain.last.has_feedback for choice in set(self.choices.values()))
+        return self.recipe.openings and is_fitted and not is_chunked
+
 
 @dataclass(frozen=True)
 class Plan(Draft):

@@ -91,6 +91,7 @@ class Calibration(Section):
     matrices_reached: dict[str, int]  # by task
     experts: int
     experts_with_few_tokens: dict[str, int]
+    openings: int = 0  # samples of one token that `recipe.openings` added
     fell_back: bool = False  # the built-in text stood in for the hub's mix, which could not be read
 
     @model_validator(mode="after")

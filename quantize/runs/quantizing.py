@@ -165,4 +165,12 @@ def source_pass(job: Job, inputs: Inputs) -> object:
     settings, tokens = job.settings, inputs.samples.record["sha256"]
     batches = [(batch.task, batch.tokens) for batch in inputs.samples.batches]
     source = identity(job.plan.source)
-    return [source, settings.trust_remote_code, tokens, batches, settings.device, settings.compute_dtype]
+    return [
+        source,
+        settings.trust_remote_code,
+        tokens,
+        batches,
+        inputs.openings,
+        settings.device,
+        settings.compute_dtype,
+    ]

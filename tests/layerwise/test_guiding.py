@@ -45,7 +45,7 @@ def test_best_brings_a_model_nearer_its_source_and_records_its_chain(model, run,
 
 
 def test_the_guides_are_those_of_the_checkpoint_and_its_source(model, run, guides, monkeypatch):
-    monkeypatch.setattr(guiding, "levels", lambda x: x.new_ones(len(x), 1))
+    monkeypatch.setattr(guiding, "levels", lambda x, usual: x.new_ones(len(x), 1))
     source, layer = model("llama"), "model.layers.1"
     done = run("nvfp4_w4a16", source, "calib.samples=128", "calib.seq_len=16", "recipe.calibrator=best")
     ids, seen = torch.cat(list(tiny.tensors(done.checkpoint.parent).values())).long(), []

@@ -15,6 +15,7 @@ from calibrators.solvers.max import Max
 from calibrators.solvers.moments import sampled_rows
 from calibrators.solvers.mse import Mse
 from quantize.config.settings import Settings
+from quantize.data.sampling.openings import most_openings
 from quantize.engine import backward
 from quantize.engine.attribution import ATTRIBUTED_TOKENS, ROWS_FOR_ONE_SAMPLED
 from quantize.engine.cost.footprint import share_not_cached
@@ -218,7 +219,9 @@ def count_operations(plan: Plan, settings: Settings, limit: float = math.inf, ra
     """Count each stage's operations for all ranks together, if each one's activations may take `limit` bytes."""
     counter, length, options = _Counter(plan), settings.calib.seq_len or 1, settings.eval
     tokens = (settings.calib.samples or 0) * length
-    counter.calibrate(tokens, length, share_not_cached(plan, settings, limit, ranks))
+    counter.calibrate(
+        tokens + plan.takes_openings * most_openings(tokens), length, share_not_cached(plan, settings, limit, ranks)
+    )
     if plan.needs_data:
         data = settings.data
         counter.write_text(tokens * sum(part for name, part in data.shares.items() if data.tasks[name].written_by))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from calibrators.solvers.moments import Guide
-from calibrators.solvers.smooth import levels
+from calibrators.solvers.smooth import levels, token_lengths
 from quantize.engine.layers.layer import Layer
 from quantize.engine.layers.stage import Group, LayerProbes
 from quantize.engine.store.input_stats import InputStats, runs_kept_out
@@ -30,19 +30,33 @@ def measure(layer: Layer, group: Group, probes: LayerProbes) -> tuple[InputStats
     return stats, {matrix: Guide(_finite(residual), _finite(known[key].get(matrix))) for matrix in group}
 
 
+class Leveller:
+    """Shortens the tokens of one input's batches, so that none counts for much more than the usual one."""
+
+    def __init__(self) -> None:
+        self._usual: Tensor | None = None
+
+    def factors(self, x: Tensor) -> Tensor:
+        """Return a factor for each token. First tokens may all be massive, so those go by the batch before them."""
+        if self._usual is None or x.ndim != 3 or x.shape[1] > 1:
+            self._usual = token_lengths(x.flatten(0, -2)).median()
+        return levels(x.flatten(0, -2), self._usual)
+
+
 def _add_batches(layer: Layer, matrix: Matrix, probes: LayerProbes, stats: InputStats) -> Tensor | None:
-    """Fill `stats`, and return `Guide.residual`. No token counts for much more than the usual one."""
+    """Fill `stats`, and return `Guide.residual`."""
     ranks, device = layer.run.ranks, layer.run.compute.device
     sums, counts = None, torch.zeros(2, 1, 1, device=device)
+    inputs, errors = Leveller(), Leveller()
     for batch, error in probes.batches_with_errors():
         # A token is as long as it is in the source, where that is known.
-        level = levels((batch.served if batch.source is None else batch.source).flatten(0, -2)).to(batch.served.dtype)
+        level = inputs.factors(batch.served if batch.source is None else batch.source).to(batch.served.dtype)
         served = batch.served.flatten(0, -2) * level
         stats.add(served, *(x if x is None else x.flatten(0, -2) * level for x in (batch.source, batch.output)))
         if error is None:
             continue
-        error = error.flatten(0, -2) * level
-        error *= levels(error)
+        error = error * level.view(*error.shape[:-1], 1)
+        error = error.flatten(0, -2) * errors.factors(error)
         sums = torch.zeros(2, *matrix.shape, device=device) if sums is None else sums
         kept_out = runs_kept_out(len(served))
         for total, count, mask in zip(sums, counts, (~kept_out, kept_out), strict=True):

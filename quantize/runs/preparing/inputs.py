@@ -7,6 +7,7 @@ from quantize import data
 from quantize.config.settings import Settings
 from quantize.data.readers.hub import HubDataError
 from quantize.data.sampling.holding_out import TuningText, hold_out
+from quantize.data.sampling.openings import openings_of
 from quantize.engine.compute import CPU
 from quantize.engine.layers.feeds import BatchFeed, LayerFeed
 from quantize.engine.layers.whole_model import ForwardLoops
@@ -36,6 +37,7 @@ class Inputs:
     calibration: Json | None = None  # for the manifest
     warnings: tuple[str, ...] = ()
     tuning: TuningText | None = None
+    openings: int = 0  # samples of one token, which the feed has beside `samples`
 
     @property
     def seen(self) -> data.Samples | None:
@@ -106,15 +108,19 @@ def gather(job: Job, scratch: Path, ranks: Communicator) -> Inputs:
     if meta_model is None or not (plan.needs_data or settings.eval.enabled):
         return Inputs(warnings=tuple(warnings))
     encoder = _encoder(job)
-    samples = feed = None
+    samples = feed = record = None
+    openings = 0
     scorer = prepare_scorer(settings, source, encoder, ranks) if settings.eval.enabled else None
     if plan.needs_data:
         samples = draw_samples(job, encoder, ranks)
-        feed = BatchFeed(meta_model, samples.batches, ActivationStore(job.activation_limit, scratch, host_limit()))
+        more = openings_of(samples.batches) if plan.takes_openings else ()
+        store, openings = ActivationStore(job.activation_limit, scratch, host_limit()), sum(one.tokens for one in more)
+        feed = BatchFeed(meta_model, samples.batches + more, store)
+        record = samples.record | ({"openings": openings} if openings else {})
         warnings += samples.warnings
     if text := draw_tuning_text(job, encoder, ranks, samples):
         warnings += tuning_text.shortfall_note(settings, MOST_PASSES * text.training.numel())
-    inputs = Inputs(feed, samples, None, samples.record if samples else None, tuple(warnings), text)
+    inputs = Inputs(feed, samples, None, record, tuple(warnings), text, openings)
     return replace(inputs, scorer=scorer and replace(scorer.after(inputs.seen), activation_limit=job.activation_limit))
 
 
