@@ -41,7 +41,9 @@ bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed llama
 	$(BENCH)releases
 	$(BENCH)pipeline_speed
 	$(BENCH)pipeline_speed --only ranks --calibrator gptq --samples 16
-	$(ONE_THREAD)sweep
+	$(ONE_THREAD)sweep smollm2-360m --folder outputs/bench-sweep
+	$(ONE_THREAD)sweep granite --folder outputs/bench-sweep
+	$(ONE_THREAD)sharing smollm2 --layers 6
 	$(ONE_THREAD)accuracy weights
 	$(ONE_THREAD)accuracy activations
 	$(ONE_THREAD)accuracy experts

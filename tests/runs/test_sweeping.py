@@ -12,6 +12,7 @@ from quantize.config.compose import run_settings
 from quantize.engine.passes.streams import StreamInUnit
 from quantize.engine.store.activations import ActivationStore
 from quantize.engine.tuning.teacher import Teacher
+from quantize.formats.registry import EXPORTS
 from quantize.formats.staging import StagingWriter
 from quantize.runs import grouping
 from quantize.runs.running import Run, execute
@@ -141,6 +142,15 @@ def test_no_tensor_is_read_more_often_than_in_one_run(scored, model, sweep, read
     assert all(isinstance(run, Run) for run in made)
     copied = {name for name, entry in made[2].manifest["tensors"].items() if entry["fate"] == "copied"}
     assert all(count - one[name] <= max(one[name], 3 * (name in copied)) for name, count in reads(source).items())
+
+
+@pytest.mark.slow
+def test_every_export_is_made_in_one_pass(sweep, source_passes, tmp_path):
+    source = gguf_models.save(tmp_path / "source", "llama")
+    runs = [(f"recipe={name}", "recipe.calibrator=gptq") for name in ("gguf_q4_k_m", "mlx_4bit", "int4")]
+    runs += [RANGES, ("recipe=fp8_block", "export=fp8"), ("recipe=sinq_4bit",), ("recipe=nvfp4", "export=state_dict")]
+    assert {run.manifest["export"] for run in sweep(source, runs)} == set(EXPORTS)
+    assert set(source_passes.values()) == {1}
 
 
 def test_runs_without_data_read_each_expert_once_between_them(sweep, reads, tmp_path):  # noqa: F811

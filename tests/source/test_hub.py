@@ -12,9 +12,12 @@ from huggingface_hub import close_session, constants
 
 import quantize
 from quantize import QuantizeError
+from quantize.runs.sweeping import execute_sweep
 from quantize.source.files import locate
 from quantize.source.hub import download, require_as_published
 from tests.runs.test_integrity import flip
+from tests.runs.test_reading import SCORED
+from tests.runs.test_sweeping import GPTQ, NO_DATA, RANGES, outcome, settings_of
 from tests.source.mock_hub import COMMIT, MODEL, STALL, Hub
 from tests.source.test_lora import train
 
@@ -171,6 +174,21 @@ def test_an_adapter_on_a_hub_model_gives_the_shards_of_one_on_a_folder(hub, run,
     assert remote.manifest["files"] == local.manifest["files"]
     assert remote.manifest["source"] == local.manifest["source"] | {"base": {"model": MODEL, "revision": COMMIT}}
     assert bool(list((tmp_path / "cache").rglob(SHARD))) == (keep_source == "true")
+
+
+@pytest.mark.slow
+def test_a_sweep_fetches_a_source_that_is_not_kept_as_often_as_one_run(hub, tmp_path):
+    def made(out, *runs):
+        hub.requests.clear()
+        common, outcomes = (*SCORED, "keep_source=false"), {}
+        execute_sweep(
+            {n: settings_of(MODEL, tmp_path / out, *run, *common) for n, run in enumerate(runs)}, outcomes.__setitem__
+        )
+        fetches = sum(method == "GET" and path.endswith(SHARD) and not span for method, path, span in hub.requests)
+        return outcome(outcomes[0]), fetches, all(map(outcome, outcomes.values()))
+
+    assert made("sweep", GPTQ, RANGES, NO_DATA) == made("one", GPTQ)
+    assert not list(tmp_path.rglob(f"shards/{SHARD}")) and not list((tmp_path / "cache").rglob(SHARD))
 
 
 def test_a_source_that_is_not_kept_is_tuned_to_the_same_bytes(hub, run):
