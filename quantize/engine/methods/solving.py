@@ -17,6 +17,7 @@ from calibrators.solvers.calibrator import Calibrator
 from calibrators.solvers.max import Max
 from calibrators.solvers.moments import Guide, Guided, Moments, row_sample
 from calibrators.solvers.mse import Mse
+from calibrators.solvers.shrinkage import without_shrinkage
 from quantize.engine.ranks import ALONE, Communicator
 from quantize.engine.store.input_stats import FEWEST_TOKENS, InputStats
 from quantize.errors import QuantizeError
@@ -72,7 +73,11 @@ def solve_group(
             solved |= {} if matrix in solved else solve(matrix)
         except ValueError as error:
             raise QuantizeError(f"{matrix.name}: {error}.") from error
-        yield matrix, solved.pop(matrix)
+        rounded, (_, held_out) = solved.pop(matrix), moments
+        # A dense layer gains nothing by this: its last matrix makes up for the error of the residual stream.
+        if held_out and matrix.expert and choices[matrix].chain.last.has_feedback:
+            rounded = rounded._replace(quantized=without_shrinkage(rounded.quantized, weights[matrix], held_out))
+        yield matrix, rounded
 
 
 def _ranges(weights: Mapping[Matrix, Tensor], choices: Mapping[Matrix, Choice]) -> dict[Matrix, float]:
