@@ -3,7 +3,6 @@
 The sizes are model-written from the models' names and transformers' defaults, and are not the releases' own.
 """
 
-import json
 import sys
 import tempfile
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import transformers
 
 from benchmarks.commands import seconds
-from benchmarks.common import parser, print_table, python
+from benchmarks.common import parser, print_table
 from tests import tiny
 from tests.headers import meta_shapes, save_headers
 
@@ -23,6 +22,8 @@ _GEMMA4 = {"hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads"
 _GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "hidden_size_per_layer_input": 0}
 _GEMMA4 |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
 MODELS = {"Qwen4-35B-A3B": ("qwen4_exp_text", _QWEN4), "Gemma 4 26B-A4B": ("gemma4_text", _GEMMA4)}
+_SMALL = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 512}
+MODELS["A tiny Llama, which shows the start-up"] = ("llama", _SMALL)
 
 
 def main() -> None:
@@ -35,12 +36,10 @@ def main() -> None:
             shapes = meta_shapes(config)
             integers = {tensor: "I64" for tensor in shapes if ".ple_embedding." in tensor and "shard" not in tensor}
             tiny.save_tokenizer(folder := save_headers(Path(scratch, "model"), shapes, config, integers))
-            plan = json.loads(python("-m", *command.replace("MODEL", str(folder)).split(), "--json").stdout)
             wall, cpu = seconds(command, str(folder), Path(scratch))
-        sizes = (f"{plan[key] / 1e9:.1f}" for key in ("source_bytes", "output_bytes"))
-        rows.append((name, f"{len(shapes):,}", *sizes, f"{wall:.1f} ({cpu:.1f})"))
+        rows.append((name, f"{len(shapes):,}", f"{wall:.1f} ({cpu:.1f})"))
         slowest = max(slowest, cpu)
-    print_table(("Model", "Tensors", "Source GB", "File GB", "Seconds (and CPU seconds)"), rows)
+    print_table(("Model", "Tensors", "Seconds (and CPU seconds)"), rows)
     sys.exit(f"A plan took over {LIMIT_SECONDS} CPU seconds." if slowest > LIMIT_SECONDS else 0)
 
 

@@ -43,7 +43,8 @@ class Half:
     nbytes: int = 2
 
     def write(self, values: Values) -> Tensor:
-        return values[self.key].contiguous().view(torch.uint8)
+        # `contiguous` would leave any stride on a last axis of length 1, which `view` refuses.
+        return values[self.key].clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
     def read(self, stored: Tensor, into: Values) -> None:
         into[self.key] = stored.clone(memory_format=torch.contiguous_format).view(torch.float16)

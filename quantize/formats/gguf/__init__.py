@@ -56,6 +56,10 @@ class _Model:
     options: ExportSettings
 
     @cached_property
+    def is_known(self) -> bool:
+        return family_of(self.source.config) is not None
+
+    @cached_property
     def family(self) -> GgufFamily:
         """It has an MTP layer only if the file will."""
         family = _family(self.source)
@@ -121,15 +125,14 @@ class GgufExport(Export):
         return blocks.NVFP4 if rule.scheme.startswith("nvfp4") else scheme
 
     def followers(self, source: Weights) -> Mapping[str, Role]:
-        return followers.roles(self._model(source).family, source) if family_of(source.config) else {}
+        return followers.roles(self._model(source).family, source) if self._model(source).is_known else {}
 
     def fitted(self, source: Weights, recipe: Recipe, matrix: Matrix, choice: Choice) -> Choice | str:
-        if family_of(source.config) is None:
+        if not (model := self._model(source)).is_known:
             raise QuantizeError(
                 f"The gguf export cannot store this: model_type {source.config.get('model_type')} has no tested "
-                f"mapping to llama.cpp. docs/gguf.md lists those that have. Choose another export."
+                f"mapping to llama.cpp. docs/gguf-families.md lists those that have. Choose another export."
             )
-        model = self._model(source)
         fit = partial(choice_for, model.transforms, model.mixer, source, recipe, matrix)
         return model.pooling.fitted(recipe, matrix, followers.fitted(model.family, recipe, matrix, choice, fit))
 

@@ -1,5 +1,7 @@
 """A quantized matrix as the rows of a GGUF tensor, and back."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,7 @@ def block_width(scheme: Scheme) -> int:
     return _WIDTHS.get(scheme.name, scheme.block)
 
 
+@cache
 def scheme_of(kind: str, has_tensor_scale: bool, heads: tuple[int, int] | None) -> Scheme | None:
     """Return our scheme for one of llama.cpp's types, or None if that type is not written here."""
     if kind == "nvfp4":
