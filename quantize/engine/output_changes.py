@@ -30,7 +30,9 @@ class OutputChanges(GradientObserver):
     def add_lookups(self, matrix: Matrix, table: Tensor, ids: Tensor, embedded: Tensor, gradient: Tensor) -> None:
         used, places = ids.to(table.device).unique(return_inverse=True)
         rows = table[used].to(gradient.device, torch.float32)
-        gradient = gradient.float() * (embedded.float().norm() / rows[places].norm())
+        streams = (*ids.shape, -1, table.shape[1])  # with hyper-connections there are several, which start as copies
+        scale = embedded.reshape(streams)[..., 0, :].float().norm() / rows[places].norm()
+        gradient = gradient.float().reshape(streams).sum(-2) * scale
         for index, miss in enumerate(self._row_changes(matrix, rows, used)):
             self.sums[matrix.name][index] += miss[places].mul_(gradient).square_().sum().item()
 

@@ -54,7 +54,10 @@ class Sensitivity(OutputChanges):
 
     def add_product(self, matrix: Matrix, weight: Tensor, x: Tensor, gradient: Tensor) -> None:
         lengths = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square_()
-        costs = gradient.reshape(-1, len(weight)).float().square() @ lengths
+        squares = gradient.reshape(-1, len(weight)).float().square()
+        # Where each group of rows has an input of its own, as in DeepSeek V4, each of those counts as a token.
+        groups = x.numel() // (len(squares) * weight.shape[1])
+        costs = torch.einsum("tgr,gr->tg", squares.unflatten(1, (groups, -1)), lengths.view(groups, -1)).flatten()
         if peak(x) + costs.sum().item() < torch.inf:
             self._seen[_kind(matrix)][matrix.name].append(_Seen(x.reshape(len(costs), -1), costs, peak(weight)))
         else:

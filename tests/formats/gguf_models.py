@@ -137,7 +137,12 @@ def save_tokenizer(folder, made):
 
 def save(folder, case, **changes):
     name, usual = CASES[case]
-    variations.save_model(tiny.build(name, **usual | changes), folder, case)
+    model = tiny.build(name, **usual | changes)
+    # Gemma 4 leaves the scale of attention to these. At 1, noise of 0.5% in the weights moves the logits by 20%.
+    for key, weight in model.named_parameters():
+        if case.startswith("gemma4") and key.endswith("q_norm.weight"):
+            weight.data *= len(weight) ** -0.5
+    variations.save_model(model, folder, case)
     save_tokenizer(folder, tokenizer(TOKENIZERS.get(case, "smollm")))
     return folder
 
