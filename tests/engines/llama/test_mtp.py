@@ -19,7 +19,7 @@ CASES = [
 def test_llama_server_drafts_with_it_and_answers_as_without(run, family, tmp_path):
     mtp_layers.add(source := gguf_models.save(tmp_path / "source", family), family)
     file = programs.first_file(run("gguf_q8_0", source, "recipe.calibrator=max").checkpoint)
-    body = {"prompt": gguf_models.TEXT[:20], "n_predict": 6, "temperature": 0, "ignore_eos": True}
+    body = {"prompt": gguf_models.TEXT[:20], "n_predict": 6, "temperature": 0}
     body |= {"grammar": "root ::= [a-z]{900}"}  # random bytes would be no text
     drafting = ("--spec-type", "draft-mtp", "--spec-draft-p-min", 0)
     plain, drafted = (programs.ask("completion", body, "-m", file, "-c", 256, *more) for more in ((), drafting))
