@@ -143,7 +143,7 @@ def test_a_setting_that_llama_cpp_would_not_honour_is_refused(plan, tmp_path, ca
     [
         ("olmoe", [], "model_type olmoe has no tested mapping"),
         ("llama", ["recipe.kv_cache=fp8"], "no KV scales"),
-        ("llama", ["recipe.rules.all.scheme=q2_k"], "mix is for"),
+        ("llama", ["recipe.rules.all.scheme=mxfp4"], "mix is for"),
         ("llama", ["export=mlx"], "the mlx export has no mixes"),
         ("mixtral", ["recipe.rules.one.names=[experts.1.w2]", "recipe.rules.one.scheme=q4_0"], "one tensor"),
     ],

@@ -18,6 +18,7 @@ from tests.formats import gguf_models
 from tests.formats.gguf_models import CASES, SPLITTERS, TEXT
 
 RUN_HERE = programs.run_here(CASES)
+NO_NVFP4 = ("qwen3_5", "qwen3_5_moe", "qwen4", "gemma4", "qwen3_vl_moe", "lfm2")  # its blocks do not fit some matrix
 
 
 def slow_except(cases, *quick):
@@ -54,7 +55,7 @@ def assert_served_as_scored(checkpoint, source, folder):
     assert gap(served, ours) < 0.15 * gap(served, stock)
 
 
-@pytest.mark.parametrize("case", slow_except(RUN_HERE, "qwen3_5"))
+@pytest.mark.parametrize("case", slow_except(RUN_HERE, "qwen3_5", "gemma4"))
 def test_a_fitted_mix_is_served_as_it_is_scored(source, run, case, tmp_path):
     assert_served_as_scored(run("gguf_q3_k_m", source(case)).checkpoint, source(case), tmp_path)
 
@@ -62,7 +63,7 @@ def test_a_fitted_mix_is_served_as_it_is_scored(source, run, case, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "scheme"),
-    [(case, "nvfp4") for case in RUN_HERE if not case.startswith(("qwen3_5", "qwen4"))]
+    [(case, "nvfp4") for case in RUN_HERE if case not in NO_NVFP4]
     + [("qwen3_moe", scheme) for scheme in ("q2_k", "q4_0", "q4_1", "q4_k", "q5_0", "iq4_nl", "iq4_xs", "mxfp4")]
     + [("qwen3_moe", f"iq{size}") for size in ("1_s", "1_m", "2_xxs", "2_xs", "2_s", "3_xxs", "3_s")],
 )

@@ -65,7 +65,7 @@ REFUSED = {
     "irregular linear layers": ("layer_types", ALL),
     "unequal linear heads": ("value heads", ALL),
     "cache shared from afar": ("num_kv_shared_layers", ALL),
-    "fewer embeddings by layer": ("embed_tokens_per_layer", ALL),
+    "fewer embeddings by layer": ("embed_tokens_per_layer", ("gemma4",)),
     "silu gate": ("output_gate_type", ALL),
     "n-grams in two layers": ("ple_layer_ids", ALL),
     "narrow n-grams": ("ple_embed_dim", ALL),
