@@ -5,7 +5,9 @@ from pathlib import Path
 from quantize.api import verify
 from quantize.cli.output import print_json
 from quantize.errors import CheckError, QuantizeError
+from quantize.formats.gguf.files import manifest_beside
 from quantize.jsonfile import Json
+from quantize.records.files import MANIFEST
 from quantize.records.release import ReleaseRecord
 from quantize.report.summary import print_validation
 from quantize.report.terminal import say
@@ -20,6 +22,9 @@ def verify_release(folder: Path, release: ReleaseRecord, trust_remote_code: bool
         try:
             if name not in present:
                 raise CheckError("it is not in the folder")
+            for manifest in release.files.keys() & {manifest_beside(name), f"{name}/{MANIFEST}"}:
+                if not (folder / manifest).is_file():
+                    raise CheckError(f"{manifest} is missing, so its hashes cannot be checked")
             validation = verify(folder.absolute() / name, trust_remote_code=trust_remote_code)
         except (CheckError, QuantizeError) as error:
             reports[name] = {"ok": False, "errors": [str(error)]}

@@ -41,9 +41,8 @@ def contents(name: str, runs: Mapping[str, Finished], repo: str | None) -> tuple
         items.append(Item(label, parts, projector, size, memory, run.manifest, run.metrics, scorings.get(label)))
     licence = read_licence(first.files)
     files |= {file: _entry(first, file) for file in licence.files if file in first.manifest.files}
-    if imatrices := [run for run in runs.values() if (run.folder / IMATRIX).is_file()]:
-        best = max(imatrices, key=_calibration_tokens)
-        files[IMATRIX] = Entry.of((best.folder / IMATRIX).read_bytes())
+    if imatrices := {run.imatrix: _calibration_tokens(run) for run in runs.values() if run.imatrix}:
+        files[IMATRIX] = Entry.of(max(imatrices, key=imatrices.__getitem__).read_bytes())
     release = Release(name, repo, tuple(items), context, licence, IMATRIX in files)
     notes = list(_notes(release, runs))
     if item := release.for_ollama:
@@ -109,8 +108,11 @@ def _notes(release: Release, runs: Mapping[str, Finished]) -> Iterator[str]:
             yield f"{item.label} is not scored {how}, so the card has no figures for it. `quantize eval` adds them."
         elif better := _beaten_by(item, release.scored):
             yield f"{item.label} is larger than {better.label}, and no closer to the source."
+    for path in (run.folder / IMATRIX for run in runs.values() if not run.imatrix):
+        if path.exists():
+            yield f"{path} is left out, since it is not as a run wrote it and may name your files."
     if release.ggufs and not release.has_imatrix:
-        yield f"There is no {IMATRIX}, since none of the GGUF runs read calibration text."
+        yield f"There is no {IMATRIX}. A GGUF run keeps one only if it reads calibration text."
     if not (release.licence.ids or release.licence.name or release.licence.files):
         yield "No licence was found in the source's card or files. Ask its owner before you share this."
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from quantize.config.publishing import PublishSettings
 from quantize.errors import QuantizeError, is_full_disk, some
+from quantize.formats.gguf.container import IMATRIX
 from quantize.jsonfile import file_sha256, write_json
 from quantize.progress import progress
 from quantize.publishing import links
@@ -60,14 +61,16 @@ def fill(files: Mapping[str, Entry], checkpoints: list[str], settings: PublishSe
     present = _present(out)
     hashes = {file: _sha256(out / file, files.get(file)) for file in present if file in files or file in written}
     current = {file for file in hashes if file in files and hashes[file] == files[file].sha256}
-    stale = [file for file in hashes if file not in current and hashes[file] == written.get(file)]
+    stale = [file for file in hashes if file not in current and hashes[file] == written.get(file, "")]
     users = [file for file in present if file not in current and file not in stale]
     edited = [file for file in users if file in files and files[file].is_editable]
     if blocked := [file for file in users if file not in edited and _is_in_the_way(file, files)]:
         raise QuantizeError(
             f"{out} holds {some(blocked)}, not as `publish` wrote it. Move that away, or choose another out."
         )
-    if (lost := [file for file in stale if file.endswith(WEIGHT_SUFFIXES)]) and not settings.overwrite:
+    staying = {entry.sha256 for entry in files.values()}  # perhaps under other names
+    lost = [file for file in stale if file.endswith(WEIGHT_SUFFIXES) and hashes[file] not in staying]
+    if (lost := [file for file in lost if file != IMATRIX or file not in files]) and not settings.overwrite:
         raise QuantizeError(
             f"{out} holds {some(lost)} from other runs. Name those runs too, or set overwrite=true to remove it."
         )

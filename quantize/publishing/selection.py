@@ -7,7 +7,8 @@ from pathlib import Path
 
 from quantize.errors import QuantizeError
 from quantize.formats.base import Checkpoint
-from quantize.formats.gguf.container import models_in, read_model
+from quantize.formats.gguf.container import IMATRIX, models_in, read_model
+from quantize.formats.gguf.imatrix.writer import is_ours
 from quantize.formats.registry import open_checkpoint
 from quantize.jsonfile import Json, read_json
 from quantize.records.files import CHECKPOINT, MANIFEST, PRIVATE_MANIFEST, parse, read_records
@@ -47,6 +48,12 @@ class Finished:
     @cached_property
     def gguf_keys(self) -> Json:
         return read_model(self.files).metadata
+
+    @cached_property
+    def imatrix(self) -> Path | None:
+        """The importance matrix that the run wrote, unless the user has put another in its place."""
+        path = self.folder / IMATRIX
+        return path if self.is_gguf and self.manifest.calibration and is_ours(path) else None
 
     def require_intact(self) -> None:
         require_unchanged(

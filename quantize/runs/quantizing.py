@@ -103,7 +103,7 @@ def spend_budget(job: Job, inputs: Inputs, folder: RunFolder, shared: Shared, ra
         known = ranks.from_main(lambda: measured(ALONE)) if plan.source.is_rolling else measured(ranks)
     recipe = ranks.from_main(lambda: choose(known))
     chosen = make_plan(recipe, plan.source, job.export, settings.tp)
-    counts = ", ".join(f"{matrix_count(len(rule.matrices))} {rule.scheme}" for rule in chosen.rules)
+    counts = ", ".join(f"{matrix_count(len(rule.matrices))} {rule.scheme}" for rule in chosen.rules if rule.matrices)
     log.info("%s chose: %s. The recipe will be in %s.", budget.asked, counts, folder.path / RECIPE)
     return replace(job, settings=settings.model_copy(update={"recipe": recipe}), plan=chosen)
 

@@ -121,6 +121,10 @@ def test_every_size_verifies_against_its_hashes(release, cli, tmp_path):
     assert "Tiny-Q8_0-00002-of-00002.gguf has changed" in str(quantize.verify(folder / Q8).errors)
     status, printed = cli("verify", folder)
     assert (status, printed.count(": passed\n")) == (1, 2) and f"{Q4}: FAILED\n  error: it is not in the" in printed
+    next(folder.glob("manifests/*AUTO*")).unlink()
+    (folder / "Tiny-INT4/manifest.json").unlink()
+    printed = cli("verify", folder)[1]
+    assert ": passed" not in printed and printed.count(".json is missing, so its hashes cannot be checked") == 2
 
 
 def test_a_size_verifies_on_the_hub_and_is_a_source(release, hub, plan, tmp_path):  # noqa: F811
@@ -190,6 +194,21 @@ def test_publishing_again_adds_sizes_and_loses_nothing(sweep, publish, tmp_path)
     (out / Q4).write_text("mine")
     status, printed = publish(sweep.folder, "overwrite=true")
     assert status == 2 and f"holds {Q4}, not as `publish` wrote it" in printed
+
+
+def test_another_importance_matrix_or_name_needs_no_overwrite(sweep, publish, tmp_path):
+    assert publish(sweep.gguf_q4_k_m)[0] == 0
+    flip(imatrix := sweep.gguf_q4_k_m / "imatrix.gguf")
+    assert publish(sweep.gguf_q4_k_m, "name=Other")[0] == 0
+    files = files_in(tmp_path / "out")
+    assert files["imatrix.gguf"] == imatrix.read_bytes() and "Other-Q4_K_M.gguf" in files and Q4 not in files
+
+
+def test_an_importance_matrix_that_the_user_put_in_a_run_is_left_out(sweep, publish, tmp_path):
+    ours = shutil.copy(imatrix := sweep.gguf_q4_k_m / "imatrix.gguf", sweep.gguf_q8_0)
+    imatrix.write_bytes(Path(ours).read_bytes().replace(b"calibration text", f"/{SECRET}/text.txt"[:16].encode()))
+    status, printed = publish(sweep.gguf_q4_k_m, sweep.gguf_q8_0)
+    assert (status, printed.count("not as a run wrote it")) == (0, 2) and not (tmp_path / "out/imatrix.gguf").exists()
 
 
 def rescore(run, **changes):

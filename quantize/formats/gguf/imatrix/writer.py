@@ -10,16 +10,20 @@ import torch
 from gguf import GGUFWriter, Keys
 from torch import Tensor
 
+from quantize.errors import QuantizeError
 from quantize.formats.gguf.families import EMBEDDINGS, HEAD
+from quantize.formats.gguf.header import read_gguf
 from quantize.formats.gguf.imatrix.matching import Tensors
 from quantize.formats.gguf.imatrix.reader import COUNTS, SUMS
 from quantize.formats.gguf.transforms import halves
+from quantize.source.files import Files
 from quantize.source.matrices import Matrix
 from quantize.source.tensors import Computed, Lazy
 from quantize.source.weights import Weights
 
 # By matrix, each rank's part: the sum of squares of each input, and last the count of tokens.
 Energies = Mapping[str, Sequence[Lazy]]
+_DATASETS = ["calibration text"]  # where llama-imatrix puts the paths of its text
 
 
 def write_imatrix(path: Path, source: Weights, energies: Energies, chunk_size: int, chunks: int) -> None:
@@ -28,7 +32,7 @@ def write_imatrix(path: Path, source: Weights, energies: Energies, chunk_size: i
     with closing(GGUFWriter(path, "unset")) as writer:
         writer.kv_data = [{}]
         writer.add_type("imatrix")
-        writer.add_array(Keys.IMatrix.DATASETS, ["calibration text"])
+        writer.add_array(Keys.IMatrix.DATASETS, _DATASETS)
         writer.add_uint32(Keys.IMatrix.CHUNK_COUNT, chunks)
         writer.add_uint32(Keys.IMatrix.CHUNK_SIZE, chunk_size)
         for name, entry in entries.items():
@@ -41,6 +45,15 @@ def write_imatrix(path: Path, source: Weights, energies: Energies, chunk_size: i
         for entry in entries.values():
             for part in entry.read().tensor_split([-1], dim=1):
                 writer.write_tensor_data(part.contiguous().numpy())
+
+
+def is_ours(path: Path) -> bool:
+    """Tell whether the file is whole and as `write_imatrix` writes one, and so names no text."""
+    try:
+        header = read_gguf(Files(str(path.parent), {path.name: path.stat().st_size}), path.name)
+    except (QuantizeError, OSError):
+        return False
+    return header.metadata.get(Keys.IMatrix.DATASETS) == _DATASETS
 
 
 def _entries(tensors: Tensors, energies: Energies) -> Iterator[tuple[str, Lazy]]:
