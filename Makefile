@@ -53,7 +53,7 @@ bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed llama
 	for model in smollm2 smollm2-360m granite; do OMP_NUM_THREADS=1 $(VENV)/bin/python -m benchmarks.rivals $$model; done
 	$(BENCH)picture outputs/bench-smollm2 outputs/bench-granite
 	$(ONE_THREAD)losses recipe=nvfp4 --ablate
-	$(ONE_THREAD)tuning int4 nvfp4 --text mix --tokens 250000
+	$(ONE_THREAD)tuning int4 --text mix --tokens 250000
 	$(ONE_THREAD)awq_speed
 	$(ONE_THREAD)vision --recipe nvfp4
 	$(ONE_THREAD)mlx_convert --model smollm2 --samples 16 --also hessian
