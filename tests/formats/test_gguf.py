@@ -4,6 +4,7 @@ import json
 import shutil
 import struct
 from functools import cache
+from types import SimpleNamespace
 
 import gguf
 import pytest
@@ -13,13 +14,15 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, pre_tokenizers
 
 import quantize
+from calibrators.formats import SCHEMES
 from quantize import QuantizeError
 from quantize.cli import main
-from quantize.formats.gguf.header import read_gguf
+from quantize.formats.gguf.header import GgufTensor, read_gguf
 from quantize.source.files import Files
 from tests import tiny
 from tests.calibrators.samples import quick
 from tests.formats import gguf_models
+from tests.source import releases
 
 
 @pytest.fixture(scope="module")
@@ -197,3 +200,29 @@ def test_the_converters_mtp_layer_is_passed_over(made, tmp_path):
         write()
     ids = tiny.token_ids()
     assert torch.equal(quantize.load(tmp_path / "m.gguf")(ids).logits, quantize.load(made.checkpoint)(ids).logits)
+
+
+def test_q2_0_is_written_though_the_gguf_package_lacks_it(source, run):
+    checkpoint = run("gguf_f16", source("granitemoe"), "recipe.rules.all.scheme=q2_0").checkpoint
+    header = read_gguf(Files(str(checkpoint), {"model.gguf": (checkpoint / "model.gguf").stat().st_size}), "model.gguf")
+    assert header.tensors["blk.0.ffn_up_exps.weight"].kind == "q2_0" and quantize.verify(checkpoint).ok
+
+
+def test_q2_0_is_decoded_where_it_is_no_matrix_of_transformers():
+    """The `gguf` package lacks it, and llama-quantize gives it to the stacked halves of latent attention."""
+    quantized = SCHEMES["q2_0"].plain(torch.randn(6, 128, generator=torch.Generator().manual_seed(0)), 9.0)
+    stored = SimpleNamespace(read=lambda: quantized.codes.view(2, 3, -1))
+    assert torch.equal(GgufTensor("q2_0", (2, 3, 128), stored).values().flatten(0, 1), quantized.dequantize())
+
+
+def test_the_plan_says_when_mxfp4_experts_stay_larger_than_the_mix(plan, tmp_path):
+    folder = gguf_models.save(tmp_path / "source", "qwen3_moe")
+    releases.release(folder, releases.deepseek_mxfp4, word=".experts.")
+
+    def outcome(*arguments):
+        planned = plan(arguments[0], folder, *arguments[1:])
+        return "mxfp4" in {rule.scheme for rule in planned.rules}, "recipe.keep_codes=false" in str(planned.warnings)
+
+    assert outcome("gguf_iq2_xs") == (True, True)
+    assert outcome("gguf_iq2_xs", "recipe.keep_codes=false") == (False, False)
+    assert outcome("gguf_q4_k_m") == (True, False)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType, dequantize
 
+from calibrators.formats import SCHEMES
 from quantize.errors import QuantizeError
 from quantize.formats.gguf.type_codes import TENSOR_TYPES, TYPE_NAMES
 from quantize.jsonfile import Json
@@ -48,6 +49,10 @@ class GgufTensor:
         """Decode it with the `gguf` package, which knows the types that are not written here."""
         if self.kind in PLAIN_TYPES:
             return self.stored.read().float()
+        if self.kind.upper() not in GGMLQuantizationType.__members__:  # newer than the package, and written here
+            codes = self.stored.read().flatten(0, -2)
+            rows = SCHEMES[self.kind].weights.decode({"codes": codes}, (len(codes), self.shape[-1]), torch.float32)
+            return rows.view(self.shape)
         try:
             return torch.from_numpy(dequantize(self.stored.read().numpy(), GGMLQuantizationType[self.kind.upper()]))
         except NotImplementedError as error:

@@ -84,11 +84,18 @@ def _type(
 
 
 def type_warnings(draft: Draft) -> Iterator[str]:
-    """Say what became of the matrices whose width their rule's blocks do not divide, and what needs a new llama.cpp."""
+    """Say which matrices are larger than their rule asks, and what needs a new llama.cpp."""
     matrices, choices, rules = draft.source.matrices, draft.choices, draft.recipe.rules
     sizes = {name: math.prod(matrices[name].shape) for name in choices}
     asked = {name: SCHEMES[rules[choice.rule].scheme] for name, choice in choices.items()}
-    if narrow := [name for name in choices if matrices[name].shape[1] % asked[name].block]:
+    kept = {name for name, choice in choices.items() if choice.scheme.name == "mxfp4" != asked[name].name}
+    if larger := sorted(n for n in kept if SCHEMES[fitting_type(asked[n].name, matrices[n].shape[1])].bits < 4):
+        yield (
+            f"{sum(sizes[name] for name in larger) / sum(sizes.values()):.0%} of the quantized weights stay in the "
+            "source's MXFP4, at 4.25 bits, so the file is larger than its mix's name says. To round them again, set "
+            f"recipe.keep_codes=false: {some(condense(larger))}"
+        )
+    if narrow := [name for name in choices if name not in kept and matrices[name].shape[1] % asked[name].block]:
         total, kinds = sum(sizes.values()), Counter[str]()
         for name in narrow:
             kinds[choices[name].scheme.name] += sizes[name]

@@ -19,7 +19,7 @@ from quantize.formats.gguf.mixes import mix_of
 from quantize.formats.gguf.pooling import Pooling
 from quantize.formats.gguf.traits import traits_of
 from quantize.formats.gguf.transforms import Transforms, halves, is_convolution
-from quantize.formats.gguf.type_codes import FILE_TYPES
+from quantize.formats.gguf.type_codes import FILE_TYPES, TYPE_NAMES
 from quantize.formats.gguf.vocabulary import Vocabulary
 from quantize.planning.plan import Draft
 from quantize.source.matrices import Matrix, natural
@@ -169,7 +169,7 @@ def preview(
     values = {key: entry.value for key, entry in entries.items()}
     types = {key: type_name(entry) for key, entry in entries.items()}
     family = transforms.family
-    listed = {name: (tuple(info.shape), info.dtype.name.lower()) for name, info in listing(tensors).tensors[0].items()}
+    listed = {name: (tuple(info.shape), TYPE_NAMES[info.dtype]) for name, info in listing(tensors).tensors[0].items()}
 
     def shown(name: str) -> str:
         return (family.to_hub(family.whole_of(name)) or name).format("*")

@@ -65,7 +65,8 @@ def test_a_fitted_mix_is_served_as_it_is_scored(source, run, case, tmp_path):
     ("case", "scheme"),
     [(case, "nvfp4") for case in RUN_HERE if case not in NO_NVFP4]
     + [("qwen3_moe", scheme) for scheme in ("q2_k", "q4_0", "q4_1", "q4_k", "q5_0", "iq4_nl", "iq4_xs", "mxfp4")]
-    + [("qwen3_moe", f"iq{size}") for size in ("1_s", "1_m", "2_xxs", "2_xs", "2_s", "3_xxs", "3_s")],
+    + [("qwen3_moe", f"iq{size}") for size in ("1_s", "1_m", "2_xxs", "2_xs", "2_s", "3_xxs", "3_s")]
+    + [("qwen3_moe", "q2_0")] * (not programs.is_9222()),
 )
 def test_every_type_is_served_as_it_is_scored(source, run, case, scheme, tmp_path):
     made = run("gguf_f16", source(case), f"recipe.rules.all.scheme={scheme}", "recipe.calibrator=mse")
