@@ -147,17 +147,20 @@ class _TapedForwards(Forwards):
         """Run a loaded layer again, and replace the `gradients` at its output by those at its input."""
         meta_model, within, runner = self.meta_model, set(unit.modules()), LayerRunner(self, unit, ())
         experts = experts_by_call(self, block_of(self, unit), lambda: lambda matrix, x: _Linear.apply(x, matrix, self))
+        starts: list[Tensor] = []
         with ExitStack() as undo:
             for name, (module, *_) in meta_model.modules.items():
                 if module in within and name in self._observer.matrices:
-                    hook = partial(self._on_output, meta_model.weights.matrices[name])
+                    hook = partial(self._on_output, meta_model.weights.matrices[name], starts)
                     undo.callback(module.register_forward_hook(hook).remove)
             for position, (key, call) in reversed(list(enumerate(self._calls.pop(unit, [])))):
                 with self._tape.borrow((key, unit, position)) as taped:
                     x = taped.clone().requires_grad_()
                 self._tape.drop((key, unit, position))
                 output = runner.call(call.replacing({0: x.clone()}), Changes(self._observer, forwards=experts))
-                (gradients[key],) = torch.autograd.grad(hidden_states(output), x, gradients[key])
+                gradient = torch.autograd.grad(hidden_states(output), [x, *starts], gradients[key], allow_unused=True)
+                gradients[key] = gradient[0]
+                starts.clear()
 
     def read(self, matrix: Matrix) -> Tensor:
         return self.meta_model.weights.read(matrix, self.meta_model.device).to(self.meta_model.compute.dtype)
@@ -170,10 +173,16 @@ class _TapedForwards(Forwards):
         super().close()
         self._tape.close()
 
-    def _on_output(self, matrix: Matrix, module: Any, args: Any, output: Any) -> None:
-        if isinstance(output, Tensor) and output.requires_grad:
-            weight = module.weight.T if reads_in_out(module) else module.weight
-            output.register_hook(partial(self.report, matrix, weight, args[0].detach()))
+    def _on_output(self, matrix: Matrix, starts: list[Tensor], module: Any, args: Any, output: Any) -> Any:
+        """Watch an output's gradient. One that owes nothing to the hidden states joins the graph's `starts`."""
+        if not isinstance(output, Tensor) or not torch.is_grad_enabled():
+            return output
+        if not output.requires_grad:  # as where a matrix reads a lookup table's rows
+            starts.append(output.detach().requires_grad_())
+            output = starts[-1].clone()
+        weight = module.weight.T if reads_in_out(module) else module.weight
+        output.register_hook(partial(self.report, matrix, weight, args[0].detach()))
+        return output
 
 
 class _Linear(torch.autograd.Function):

@@ -94,6 +94,13 @@ def test_neighbours_are_rounded_but_the_matrix_is_tried_from_the_source(name, mo
     assert beside != alone and beside == pytest.approx(alone, rel=0.5)
 
 
+def test_a_matrix_that_reads_a_lookup_table_and_no_hidden_state_is_measured(model, tmp_path):
+    source, scheme = open_source(str(model("qwen4"))), get_scheme("int", bits=3, group_size=16)
+    schemes = {name: [scheme] for name in source.matrices if name.endswith(("ple.key_proj", "ple.value_proj"))}
+    found = estimates(model("qwen4"), {"a": tiny.token_ids(4, 32)}, schemes, tmp_path)
+    assert len(found) >= 2 and all(loss > 0 for (loss,) in found.values())
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_the_choice_is_the_best_of_all(seed):
     draws = random.Random(seed)
