@@ -1,13 +1,16 @@
 """Long answers: which of them loop or never end, when they are written, and what is said of them."""
 
 import shutil
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
+from calibrators.formats import SCHEMES
 from quantize import data
 from quantize.config.compose import scoring_settings
+from quantize.config.settings import EvalSettings
 from quantize.data.prompts import typed_prompt
 from quantize.evaluation.generation import Answer, TextGenerator
 from quantize.evaluation.long_answers import PROMPTS, answer_at_length, long_prompts
@@ -15,7 +18,7 @@ from quantize.evaluation.loops import LoopFinder
 from quantize.evaluation.user_prompts import answer_prompts
 from quantize.formats.registry import open_checkpoint
 from quantize.formats.sources import open_source
-from quantize.planning.low_bits import LONG_PROMPTS
+from quantize.planning.low_bits import LONG_PROMPTS, wants_long_answers
 from quantize.records.files import read_metrics, read_records
 from quantize.report import verdict
 from quantize.report.run_page import write_report
@@ -153,6 +156,16 @@ def test_they_are_written_under_three_and_a_half_bits_and_kept(scored, tmp_path)
 def test_the_key_decides_otherwise(scored, asked, scheme, keys, are_written):
     scoring = scored(scheme, *keys)
     assert bool(asked) == bool(scoring.long_answers) == are_written and "skipped" not in str(scoring.warnings)
+
+
+def test_a_lookup_table_does_not_hide_the_layers_bits(model):
+    matrices = open_source(str(model("qwen4"))).matrices.values()
+    table, expert = next(m for m in matrices if m.is_lookup_table), next(m for m in matrices if m.expert)
+    stored = [
+        (replace(table, shape=(2**20, 256)), SCHEMES["iq4_xs"]),
+        (replace(expert, shape=(256, 256)), SCHEMES["iq2_xs"]),
+    ]
+    assert table.layer is not None and wants_long_answers(EvalSettings(), stored)
 
 
 def answers_for(run, *keys, shared=None):
