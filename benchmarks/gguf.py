@@ -40,7 +40,7 @@ from tests.engines.llama.programs import call, first_file
 LENGTH, CHUNKS = 256, 30  # over all tasks. The second half of each chunk is scored
 READMES = ("accelerate", "datasets", "filelock", "gguf", "huggingface_hub", "peft", "rich", "safetensors", "tqdm")
 RESULTS = "gguf.json"
-ROWS = ("plain", "imatrix", "mse", "best")  # llama-quantize without and with data, then our two calibrators
+ROWS = ("plain", "imatrix", "mse", "gptq")  # llama-quantize without and with data, then our two calibrators
 CASES = {"smollm2": ("iq4_nl", "q4_0"), "granite": ("q4_k_m", "q3_k_m:imatrix,gptq", "auto@q4_k_m:gptq")}
 
 
