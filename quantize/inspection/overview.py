@@ -40,7 +40,7 @@ def overview(description: Description) -> Json:
             }
             for (part, role, scheme), names in sorted(rows.items())
         ],
-        "suspects": [*description.suspects, *_suspects(description.modules, places)],
+        "suspects": [*description.suspects, *_suspects(description, places)],
     }
 
 
@@ -66,11 +66,12 @@ def _stand_in(module: str) -> str:
     return f"{block}.{index or 0}.{projection or 'all'}" if block else module
 
 
-def _suspects(modules: Mapping[str, Storage], places: Mapping[str, Matrix]) -> Iterator[str]:
+def _suspects(description: Description, places: Mapping[str, Matrix]) -> Iterator[str]:
+    modules = description.modules
     if foreign := sorted({storage.format for storage in modules.values() if not storage.is_ours}):
         yield f"Not among the schemes that can be read or made here: {'; '.join(foreign)}"
     fused = defaultdict(set)
-    for name, place in places.items():
+    for name, place in places.items() if description.export != "gguf" else ():  # llama.cpp keeps the parts apart
         fused[place.group].add(modules[name].format if name in modules else NONE)
     if mixed := [group for group, formats in fused.items() if len(formats) > 1]:
         yield f"{some(condense(mixed))}: vLLM fuses these, and the parts are stored differently"

@@ -38,7 +38,14 @@ _PUBLIC_SECTIONS = {"format_version", "upgraded_from", "export", "serve", "versi
 _PUBLIC_SECTIONS |= {"run_options", "imatrix_sha256"}
 _PUBLIC_SECTIONS |= {"parameters", "files", "kv_amax", "tensors", "tuning"}
 _PUBLIC_SETTINGS = {"device", "compute_dtype", "hardware", "revision"}
-_PUBLIC_SETTINGS |= {"tokens", "name", "config_style", "pre_tokenizer", "projector"}  # under eval and export
+_PUBLIC_SETTINGS |= {
+    "tokens",
+    "name",
+    "config_style",
+    "pre_tokenizer",
+    "projector",
+    "long_answers",
+}  # under eval and export
 _PUBLIC_OF_RECIPE = {"export", "calibrator", "ladder", "kv_cache", "serve", "misfit", "roleless", "folds", "tiling"}
 _PUBLIC_OF_RECIPE |= {"roles", "names", "layers", "part", "scheme", "mix", "scale_encoding"}  # in a rule
 _PUBLIC_OF_TASK = ("builtin", "written_by", "encoding", "hub", "revision", "subset", "split", "files")

@@ -82,7 +82,7 @@ def test_a_budget_spends_what_is_left_and_comes_first_only_for_quality(large):
 
 
 def test_a_laptop_is_offered_the_budget_in_gguf(large):
-    advice = advised(large, "hardware=mac:70GB", "context=512")
+    advice = advised(large, "hardware=mac:93GB", "context=512")  # between Q6_K and Q8_0
     assert advice["goal"] == "quality" and names(advice)[0] == "gguf_auto"
     assert "recipe.size=" in advice["recipes"][0]["command"]
 
@@ -148,8 +148,8 @@ def test_an_export_that_drops_the_tower_says_so(model, capsys):
     ("family", "sizes", "hardware", "reason"),
     [
         ("mpt", {"d_model": 7168, "n_heads": 64, "n_layers": 48}, "l4", "it has no model for mpt"),
-        ("olmo2", {}, "cpu", "no tested mapping to llama.cpp"),
-        ("olmo2", {}, "cpu:1GB", "no tested mapping to llama.cpp"),
+        ("gpt_neox", {}, "cpu", "no tested mapping to llama.cpp"),
+        ("gpt_neox", {}, "cpu:1GB", "no tested mapping to llama.cpp"),
     ],
 )
 def test_an_unsupported_model_is_called_that_once(tmp_path, capsys, family, sizes, hardware, reason):
