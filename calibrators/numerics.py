@@ -65,6 +65,11 @@ def split_padded(x: Tensor, size: int) -> Tensor:
     return (torch.nn.functional.pad(x, (0, short)) if short else x).unflatten(-1, (-1, size))
 
 
+def diagonal_blocks(square: Tensor, size: int) -> Tensor:
+    """Return a view of the diagonal blocks, `[blocks, size, size]`."""
+    return square.unflatten(0, (-1, size)).unflatten(2, (-1, size)).diagonal(0, 0, 2).permute(2, 0, 1)
+
+
 def ordered_sum(x: Tensor) -> Tensor:
     """Sum the last axis by halving. The order of `torch.sum` varies with threads, vector width and device."""
     while (n := x.shape[-1]) > 1:

@@ -16,10 +16,11 @@ from torch import Tensor
 from calibrators.formats import Scheme
 from calibrators.formats.scheme import Quantized
 from calibrators.formats.search import Search, Tensors
+from calibrators.numerics import diagonal_blocks
 from calibrators.solvers.cholesky import Cholesky
 from calibrators.solvers.feedback import Grouping, improve_panel
 from calibrators.solvers.gptq import CORRECTION, Gptq, Solver, shared, solve
-from calibrators.solvers.moments import Guided, Moments, diagonal_blocks, row_sample, sampled_rows
+from calibrators.solvers.moments import Guided, Moments, row_sample, sampled_rows
 
 _OWN_DAMPING = 0.1  # shrinks second moments toward their diagonal
 _FLATTER = 3.0  # rounded or smoothed inputs, and the large errors of codebooks, want this many times the damping

@@ -8,8 +8,9 @@ from torch import Tensor
 from calibrators.formats import Scheme
 from calibrators.formats.scheme import Quantized
 from calibrators.formats.search import select
+from calibrators.numerics import diagonal_blocks
 from calibrators.solvers.calibrator import Calibrator
-from calibrators.solvers.moments import Moments, diagonal_blocks
+from calibrators.solvers.moments import Moments
 
 _DAMPING = 0.01  # so that a block whose inputs were all zero is rounded by squared error
 

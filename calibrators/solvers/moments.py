@@ -206,11 +206,6 @@ class Guided(Moments):
         return Guided.by(guide, super().reordered(order), self.held_out.reordered(order))
 
 
-def diagonal_blocks(square: Tensor, size: int) -> Tensor:
-    """Return a view of the diagonal blocks, `[blocks, size, size]`."""
-    return square.unflatten(0, (-1, size)).unflatten(2, (-1, size)).diagonal(0, 0, 2).permute(2, 0, 1)
-
-
 def sampled_rows(rows: int) -> int:
     return len(range(rows)[row_sample(rows)])
 

@@ -7,11 +7,11 @@ import torch
 
 from calibrators.formats import get_scheme
 from calibrators.kernels import gpu
-from calibrators.numerics import references_only
+from calibrators.numerics import diagonal_blocks, references_only
 from calibrators.solvers import feedback
 from calibrators.solvers.admm import Admm
 from calibrators.solvers.gptq import Gptq
-from calibrators.solvers.moments import Moments, diagonal_blocks
+from calibrators.solvers.moments import Moments
 from tests.calibrators.samples import RULED, assert_same_values, matrix, panel_results
 from tests.counts import Launches
 from tests.gpu.pretend import pretend_gpu

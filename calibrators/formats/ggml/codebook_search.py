@@ -15,7 +15,7 @@ from calibrators.formats.ggml.search import to_half
 from calibrators.formats.ggml.types import BlockType
 from calibrators.formats.search import Search, Tensors, Where, joined, select, slabs
 from calibrators.kernels.rule import PEAK, SHIFT, Book, Metric, Rule, Signs
-from calibrators.numerics import constant, divide, has_kernels
+from calibrators.numerics import constant, diagonal_blocks, divide, has_kernels
 
 # The sub-scales that are tried, as moves from the one to start from, which are then rounded down. By the type's bits.
 _MOVES = {1: (-0.5, 0.5, 1.5), 2: (-1.0, 0.0, 1.0, 2.0), 3: (-1.5, -0.5, 0.5, 1.5, 2.5)}
@@ -87,7 +87,7 @@ class CodebookSearch(Search):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Do for vectors what `solvers/feedback.py` does for single columns. `units` is `[blocks, out]`."""
         length = self.element.length
-        own = factor.unflatten(0, (-1, length)).unflatten(2, (-1, length)).diagonal(0, 0, 2).permute(2, 0, 1)
+        own = diagonal_blocks(factor, length)
         identity = torch.eye(length, device=panel.device)
         metric = self._metric(torch.linalg.solve_triangular(own, identity, upper=True), _MOVES[self.element.bits])
         rounded, fed, steps = _round_panel(self.element.on(panel.device), metric, panel, factor, units, old)
@@ -128,11 +128,12 @@ def _steps(starts: Tensor, units: Tensor, metric: Metric) -> Tensor:
 def _round_rows(book: Book, metric: Metric, weight: Tensor, units: Tensor) -> tuple[Tensor, Tensor]:
     """Round `[out, in]` with no feedback. Return that in float32, and the steps, `[out, blocks]`."""
     rounded, steps = weight.new_empty(weight.shape, dtype=torch.float32), units.new_empty(units.shape)
-    size = weight.shape[1] // units.shape[1]
-    for rows in slabs(weight, 1 if has_kernels(weight) else book.near.shape[1] * len(metric.trials) // 8):
-        if has_kernels(weight):
+    if has_kernels(weight):
+        for rows in slabs(weight):
             kernels.codebook.round_rows(book, metric, weight[rows], units[rows], rounded[rows], steps[rows])
-            continue
+        return rounded, steps
+    size = weight.shape[1] // units.shape[1]
+    for rows in slabs(weight, book.near.shape[1] * len(metric.trials) // 8):
         tiles = weight[rows].float().unflatten(1, (-1, size))
         tried = _steps(_starts(tiles, metric.emphasis), units[rows], metric)
         values, _, steps[rows] = _round_blocks(book, metric, tiles, None, tried)

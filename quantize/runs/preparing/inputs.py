@@ -37,7 +37,11 @@ class Inputs:
     calibration: Json | None = None  # for the manifest
     warnings: tuple[str, ...] = ()
     tuning: TuningText | None = None
-    openings: int = 0  # samples of one token, which the feed has beside `samples`
+
+    @property
+    def openings(self) -> int:
+        """Count the samples of one token that the feed has beside `samples`."""
+        return (self.calibration or {}).get("openings", 0)
 
     @property
     def seen(self) -> data.Samples | None:
@@ -109,18 +113,17 @@ def gather(job: Job, scratch: Path, ranks: Communicator) -> Inputs:
         return Inputs(warnings=tuple(warnings))
     encoder = _encoder(job)
     samples = feed = record = None
-    openings = 0
     scorer = prepare_scorer(settings, source, encoder, ranks) if settings.eval.enabled else None
     if plan.needs_data:
         samples = draw_samples(job, encoder, ranks)
         more = openings_of(samples.batches) if plan.takes_openings else ()
-        store, openings = ActivationStore(job.activation_limit, scratch, host_limit()), sum(one.tokens for one in more)
+        store = ActivationStore(job.activation_limit, scratch, host_limit())
         feed = BatchFeed(meta_model, samples.batches + more, store)
-        record = samples.record | ({"openings": openings} if openings else {})
+        record = samples.record | ({"openings": sum(batch.tokens for batch in more)} if more else {})
         warnings += samples.warnings
     if text := draw_tuning_text(job, encoder, ranks, samples):
         warnings += tuning_text.shortfall_note(settings, MOST_PASSES * text.training.numel())
-    inputs = Inputs(feed, samples, None, record, tuple(warnings), text, openings)
+    inputs = Inputs(feed, samples, None, record, tuple(warnings), text)
     return replace(inputs, scorer=scorer and replace(scorer.after(inputs.seen), activation_limit=job.activation_limit))
 
 
