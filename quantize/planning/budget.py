@@ -89,10 +89,10 @@ class Budget:
     def spend(self, damage: Mapping[str, Sequence[float]]) -> Recipe:
         """Return an ordinary recipe that spends the budget best. `damage` is by matrix, for each of its `schemes`."""
         recipe, costs, harms = self._plan.recipe, [], []
-        for matrices in self.units.values():
+        for matrices, harm in zip(self.units.values(), self._harms(damage), strict=True):
             sizes = np.sum([self._sizes(matrix) for matrix in matrices], axis=0)
             costs.append([math.ceil(max(size - sizes[0], 0) * _CELLS / max(self.spare, 1)) for size in sizes])
-            harms.append([*np.sum([damage.get(m.name, [0] * (len(sizes) - 1)) for m in matrices], axis=0), 0.0])
+            harms.append([*harm, 0.0])
             for option, scheme in list(enumerate(self.schemes(matrices[0])))[1:]:
                 is_misread = recipe.keep_kv_b_proj and matrices[0].is_absorbed and scheme.inputs  # by vLLM
                 if is_misread or any(matrix.shape[1] % scheme.block for matrix in matrices):
@@ -106,6 +106,20 @@ class Budget:
         settled = {key: Recipe.model_fields[key].default for key in ("bits", "size", "ladder")}
         description = f"What {self.asked} chose for one model"
         return recipe.model_copy(update=settled | {"description": description, "rules": rules})
+
+    def _harms(self, damage: Mapping[str, Sequence[float]]) -> np.ndarray:
+        """Return each unit's damage in each scheme.
+
+        No gradient reaches some matrices, such as an indexer's, or those that only images pass through. That does not
+        make them harmless, so they are taken to suffer as much for each weight as the median unit.
+        """
+        harms = np.zeros((len(self.units), 1 + len(self._rungs)))
+        for harm, matrices in zip(harms, self.units.values(), strict=True):
+            harm += np.sum([damage[matrix.name] for matrix in matrices if matrix.name in damage], axis=0)
+        weights = np.array([[sum(math.prod(matrix.shape) for matrix in unit)] for unit in self.units.values()])
+        if (is_measured := harms.any(1)).any():
+            harms[~is_measured] = np.median((harms / weights)[is_measured], axis=0) * weights[~is_measured]
+        return harms
 
     def _names(self, unit: str) -> list[str]:
         first = (matrices := self.units[unit])[0]
