@@ -15,13 +15,13 @@ def batch(ids):
     return Batch("a", {"input_ids": ids})
 
 
-def test_they_are_the_commonest_tokens_in_batches_no_larger_than_the_others():
+def test_they_are_as_common_as_in_the_text_and_in_batches_no_larger_than_the_others():
     ids = torch.arange(1024).view(32, 32)
-    ids[:, 20:] = torch.arange(1000, 1012)
+    ids[:, 16:] = 7
     found = openings_of([batch(rows) for rows in ids.split(3)])
     assert [tuple(one.inputs["input_ids"].shape) for one in found] == [(96, 1), (32, 1)]
     tokens = torch.cat([one.inputs["input_ids"][:, 0] for one in found]).tolist()
-    assert tokens[:12] == list(range(1000, 1012)) and len(set(tokens)) == 128
+    assert tokens.count(7) == 64 and len(set(tokens)) == 65 and max(tokens) > 990
 
 
 def test_there_are_none_if_every_sample_begins_alike_or_the_text_is_short():

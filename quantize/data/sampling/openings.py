@@ -20,13 +20,17 @@ def most_openings(tokens: int) -> int:
 
 
 def openings_of(batches: Sequence[Batch]) -> tuple[Batch, ...]:
-    """Return the text's commonest tokens, each as a sample. There are none if all samples begin with one token."""
+    """Return evenly spread tokens of the text, each as a sample. There are none if all samples begin with one token.
+
+    A common token comes many times, and so weighs more. Rare tokens become sinks with little help, but digits and
+    punctuation only just do.
+    """
     texts = [batch for batch in batches if len(batch.inputs) == 1]
     count, ids = most_openings(sum(batch.tokens for batch in texts)), [batch.inputs["input_ids"] for batch in texts]
     if not count or len(torch.cat([rows[:, 0] for rows in ids]).unique()) == 1:
         return ()
-    tokens, counts = torch.cat([rows.flatten() for rows in ids]).unique(return_counts=True)
-    commonest = tokens[counts.argsort(descending=True, stable=True)[:count], None]
+    tokens = torch.cat([rows.flatten() for rows in ids])
+    picked = tokens[torch.arange(count) * len(tokens) // count, None]
     # No batch is larger than the others, by which the run's memory was planned.
-    parts = commonest.split(max(batch.tokens for batch in texts))
+    parts = picked.split(max(batch.tokens for batch in texts))
     return tuple(Batch(texts[0].task, {"input_ids": part}) for part in parts)
