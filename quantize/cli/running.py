@@ -48,15 +48,17 @@ def sweep(folder: Path, command: list[str]) -> int:
         Shared(folder / FOLDER).forget(SHARD_HASHES)
     ledger, broken = Ledger(folder), []
     here: dict[int, tuple[Outcome, Settings]] = {}  # the runs that no launcher takes, which can share their work
+    failed = "The launcher failed, so runs may be missing or still going"
     try:
         words = [f"hydra.sweep.dir={quoted(str(folder))}", *command]
         call_hydra(lambda config: _run_in_sweep(config, ledger, here), words)
+        failed = "The sweep stopped between its runs. Give the command again to make those that are missing"
         runs = {number: settings for number, (_, settings) in here.items()}
         execute_sweep(runs, lambda number, result: _note(ledger, here[number][0], result))
     except QuantizeError:  # Hydra could not compose the runs
         raise
     except Exception as error:  # a worker was killed, or the cluster refused the jobs
-        broken.append(f"The launcher failed, so runs may be missing or still going ({_describe(error)})")
+        broken.append(f"{failed} ({_describe(error)})")
     finally:
         outcomes = ledger.close()
     for line in broken:

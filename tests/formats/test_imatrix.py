@@ -105,7 +105,8 @@ def test_other_files_and_recipes_that_need_more_are_refused(plan, source, calibr
             assert "cut off" in refusal(cut)
     assert "A budget has to run the model" in refusal(good, "gguf_auto")
     assert "need calibrated input scales" in refusal(good, "nvfp4")
-    assert "Add recipe.calibrator=imatrix" in refusal(good, "gguf_q8_0")
+    assert "Add recipe.calibrator=imatrix" in refusal(good, RECIPE, "recipe.calibrator=mse")
+    assert "calib.imatrix is not used" in str(plan("gguf_q8_0", source, f"calib.imatrix={good}").warnings)
     assert not plan("int4", source, "recipe.calibrator=best", f"calib.imatrix={good}").needs_data
 
 

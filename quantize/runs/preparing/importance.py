@@ -44,6 +44,8 @@ def with_imatrix(plan: Plan, settings: Settings) -> Plan:
         )
     importance = match(user_path(settings.calib.imatrix), plan.source)
     if not (readers := [name for name, choice in plan.choices.items() if choice.needs_data]):
+        if all(choice.scheme.bits >= 8 for choice in plan.choices.values()):  # such as the largest size of a sweep
+            return plan.noting("calib.imatrix is not used: with eight bits or more it would gain nothing.")
         raise QuantizeError("No calibrator of this recipe reads calib.imatrix. Add recipe.calibrator=imatrix.")
     groups = ((name, plan.groups[plan.source.matrices[name].group]) for name in readers)
     if missing := [name for name, group in groups if not any(map(importance.has, group))]:
