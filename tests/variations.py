@@ -53,7 +53,7 @@ class Variation:
     if_known: dict = field(default_factory=dict)  # these are set if it has them
     rope: dict = field(default_factory=dict)  # merged into the rope_parameters of layers with full attention
     only: tuple[str, ...] = ()  # the families that it is for, if its fields do not tell
-    but: tuple[str, ...] = ()  # those that it is not for, as a rule since transformers cannot build them with it
+    but: tuple[str, ...] = ()  # those that transformers cannot build with it, or in which it is the plain case
     needs_experts: bool = False
     written: dict = field(default_factory=dict)  # put into config.json afterwards; None removes a key
     renamed: tuple[str, str] | None = None  # a pattern in the tensors' names, and its replacement
@@ -77,6 +77,7 @@ _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings":
 _LLAMA3 = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LONG = {"rope_type": "longrope", "short_factor": [1.5] * 16, "long_factor": [float(n) for n in range(1, 17)]}
 _WINDOWED, _LINEAR = ("gemma3", "gpt_oss", "olmo3"), ("qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4")
+_GLM4V, _RUNS = ("glm4v_moe",), {"mrope_section": [4, 6, 6]}
 _INDEXED = ("deepseek_v32", "glm_moe_dsa")
 _LATENT = ("deepseek_v3", "glm4_moe_lite", "kimi_k25", *_INDEXED)
 _GEMMA4, _NEMOTRON = ("gemma4", "gemma4_moe", "gemma4_unified"), ("nemotron_h", "nemotron_h_moe")
@@ -86,19 +87,17 @@ _OWN_YARN = (*FIRST, *_INDEXED, "ministral3", "deepseek_v4", "olmo3")
 _NOISY_IN_BFLOAT16 = (*_GEMMA4, *_INDEXED)
 _ATTENTION_ONLY = {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope"}
 _SOME = ("llama", "qwen3", "gemma3", "deepseek_v3")  # for what no family handles in a way of its own
-_WITH_HEADS = tuple(family for family in FAMILIES if family not in (*_LATENT, "deepseek_v4"))
-_ANY_HEAD_SIZE = tuple(family for family in _WITH_HEADS if family != "glm4v_moe")  # its sections must fill the head
 VARIATIONS = {
     "plain": Variation(),
     # Sizes
-    "wider heads": Variation(also={"head_dim": 64}, if_known={"query_pre_attn_scalar": 64}, only=_ANY_HEAD_SIZE),
-    "narrower heads": Variation(also={"head_dim": 16}, if_known={"query_pre_attn_scalar": 16}, only=_ANY_HEAD_SIZE),
-    "one key head": Variation({"num_key_value_heads": 1}, only=_WITH_HEADS),
+    "wider heads": Variation(also={"head_dim": 64}, if_known={"query_pre_attn_scalar": 64}),
+    "narrower heads": Variation(also={"head_dim": 16}, if_known={"query_pre_attn_scalar": 16}),
+    "wider heads and sections": Variation({"num_attention_heads": 2}, also={"head_dim": 64}, rope=_RUNS, only=_GLM4V),
+    "one key head": setting(but=("deepseek_v4",), num_key_value_heads=1),
     "other counts": Variation(
         {"num_attention_heads": 6, "num_key_value_heads": 6, "hidden_size": 192, "max_position_embeddings": 4096},
         if_known={"vocab_size": 541, "intermediate_size": 100, "moe_intermediate_size": 72}
         | {"intermediate_size_mlp": 40, "shared_intermediate_size": 24, "moe_shared_expert_intermediate_size": 40},
-        but=("deepseek_v4",),
     ),
     "other counts of one key head": Variation(
         {"num_attention_heads": 6, "num_key_value_heads": 1, "hidden_size": 192, "max_position_embeddings": 4096}
@@ -154,9 +153,8 @@ VARIATIONS = {
     "rope in Granite 4": setting(position_embedding_type="rope"),
     "other bases": setting(rope_theta=300.0, compress_rope_theta=2000.0, partial_rotary_factor=0.125),
     "llama3 rope, other band": Variation(rope=_LLAMA3 | {"high_freq_factor": 16.0}, only=("llama",)),
-    "partial rope": Variation(
-        rope={"partial_rotary_factor": 0.25}, but=(*_GEMMA4, *_LATENT[1:], "ministral3", "deepseek_v4", "glm4v_moe")
-    ),
+    "partial rope": Variation(rope={"partial_rotary_factor": 0.25}, but=_GEMMA4),
+    "whole rope and sections": Variation(rope=_RUNS | {"partial_rotary_factor": 1.0}, only=_GLM4V),
     "yarn": yarn(()),
     "yarn, ignored keys": yarn(attn_factor=0.5, extrapolation_factor=2.0, finetuned=True, mscale=0.7),
     "yarn, attention factor": yarn(_OWN_YARN, attention_factor=1.5),
@@ -210,7 +208,7 @@ VARIATIONS = {
     "other linear heads": setting(linear_num_key_heads=1, linear_num_value_heads=3, linear_conv_kernel_dim=3),
     "larger linear heads": setting(linear_key_head_dim=64, linear_value_head_dim=64),
     "unequal linear heads": setting(linear_value_head_dim=64),
-    "no query rank": setting(but=(*_INDEXED, "deepseek_v4", "kimi_k25"), q_lora_rank=None),
+    "no query rank": setting(but=(*_INDEXED, "deepseek_v4"), q_lora_rank=None),
     "other latent sizes": setting(
         q_lora_rank=96, kv_lora_rank=64, qk_nope_head_dim=48, qk_rope_head_dim=8, v_head_dim=16
     ),
@@ -311,16 +309,14 @@ VARIATIONS = {
     "no dense layer": setting(first_k_dense_replace=0),
     "no sparse layer": setting(first_k_dense_replace=LAYERS),
     "narrow shared expert": setting(shared_expert_intermediate_size=32),
-    "two shared experts": setting(but=("nemotron_h",), n_shared_experts=2, routed_scaling_factor=0.5),
+    "two shared experts": setting(n_shared_experts=2, routed_scaling_factor=0.5),
     "no shared expert": setting(n_shared_experts=0),
     "groups of experts": setting(n_routed_experts=12, n_group=4, topk_group=2, num_experts_per_tok=3),
     "every group of experts": setting(n_group=2, topk_group=2),
     # Files
     "float32": Variation(dtype=torch.float32, only=(*FIRST, "granite4", "qwen4")),
     "float16": Variation(dtype=torch.float16, only=(*_SOME, "gemma4", "qwen4", "deepseek_v4")),
-    "stacked experts": Variation(
-        saving={"save_original_format": False}, needs_experts=True, but=(*_NEMOTRON, "deepseek_v4")
-    ),
+    "stacked experts": Variation(saving={"save_original_format": False}, needs_experts=True),
     "no prefix": Variation({"tie_word_embeddings": True}, renamed=(r"^model\.", ""), only=_SOME),
 }  # fmt: skip
 

@@ -163,7 +163,11 @@ FAMILIES = (
     Family(
         "glm4_moe_lite",
         vllm=Vllm(routing_keys=_SIGMOID_ROUTING),
-        llama_cpp=replace(_DEEPSEEK2, mtp=replace(parts.NUMBERED_MTP, is_after_9222=True)),
+        llama_cpp=replace(
+            _DEEPSEEK2,
+            mtp=replace(parts.NUMBERED_MTP, is_after_9222=True),
+            fixed_settings={"partial_rotary_factor": 1.0},  # the other families with latent attention ignore it
+        ),
     ),
     Family(
         "glm_moe_dsa",

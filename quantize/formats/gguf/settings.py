@@ -167,8 +167,9 @@ def unhonoured(family: GgufFamily, config: Any) -> Iterator[str]:
     )
     for name in (name for name in wanted if name in got and not _is_same(wanted[name], got[name])):
         yield f"it takes {name} to be {_shown(got[name])}, and the model has {_shown(wanted[name])}"
+    rope = getattr(config, "rope_parameters", None) or {}
     for name, fixed in family.graph.fixed_settings.items():
-        given = getattr(config, name, fixed)
+        given = rope.get(name, getattr(config, name, fixed))
         if not all(_is_same(value, fixed) for value in (given if isinstance(given, list) else [given])):
             yield f"it takes {name} to be {_shown(fixed)}, and the model has {_shown(given)}"
 

@@ -18,14 +18,16 @@ WINDOWED = ("gemma3", "gpt_oss")
 GEMMA4 = ("gemma4", "gemma4_moe", "gemma4_unified")
 DEEPSEEK2 = ("deepseek_v3", "glm4_moe_lite", "kimi_k25")
 LATENT = (*DEEPSEEK2, "deepseek_v32", "glm_moe_dsa")
-OF_FULL_WIDTH = ("qwen2", "qwen2_moe", "lfm2", "lfm2_moe", "olmo2", "olmo3", "phi3")
+OF_ONE_HEAD_SIZE = ("qwen2", "qwen2_moe", "lfm2", "lfm2_moe", "olmo2", "olmo3", "phi3", "glm4v_moe")
 WITHOUT_BIASES = (*DELTA_NET, *GEMMA4, *LATENT, "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe", "gemma3")
 WITHOUT_BIASES += ("smollm3", "olmo2", "olmo3", "llama4")
 OWN_YARN = ("gemma3", "deepseek_v4", "glm_moe_dsa")
 # By variation: words of the message, and the families that are refused. Every other case must be written.
 REFUSED = {
-    "wider heads": ("head_dim", OF_FULL_WIDTH),
-    "narrower heads": ("head_dim", OF_FULL_WIDTH),
+    "wider heads": ("(head_dim|mrope_section|key head)", (*OF_ONE_HEAD_SIZE, "deepseek_v3", "kimi_k25", "deepseek_v4")),
+    "narrower heads": ("(head_dim|mrope_section)", OF_ONE_HEAD_SIZE),
+    "one key head": ("num_key_value_heads", LATENT),
+    "other counts": ("one key head", ("deepseek_v4",)),
     "26 layers": ("q_a_proj", DEEPSEEK2),
     "large epsilon": ("rms_norm_eps", (*LATENT, *DELTA_NET)),
     "attention biases": ("o_proj.bias", WITHOUT_BIASES),
@@ -47,6 +49,7 @@ REFUSED = {
     "long rope": ("rope_type", ALL),
     "llama3 rope": ("as Llama 3 does", (*QWEN, *DELTA_NET, *WINDOWED, "deepseek_v3", "smollm3")),
     "llama3 rope, other band": ("Llama 3", ALL),
+    "partial rope": ("(dimensions|partial_rotary_factor)", ("glm4v_moe", "glm4_moe_lite", "ministral3", "deepseek_v4")),
     "yarn": ("(factor|proportional)", (*GEMMA4, "deepseek_v4", "glm_moe_dsa")),
     "yarn, attention factor": ("(sliding_attention|factor)", OWN_YARN),
     "yarn, mscales": ("(sliding_attention|factor)", OWN_YARN),
@@ -101,9 +104,13 @@ REFUSED = {
     "top-k not normalised": ("norm_topk_prob", ("qwen3_moe", "qwen3_next", "qwen4", "lfm2_moe")),
     "every other layer sparse": ("decoder_sparse_step", ALL),
     "one dense layer": ("mlp_only_layers", ALL),
+    "two shared experts": ("routed_scaling_factor", ("nemotron_h",)),
     "no shared expert": ("is empty", (*LATENT, "glm4_moe", "glm4v_moe")),
 }
+# transformers saves these under names that no release has, and the plan lists the tensors that it does not know.
+UNKNOWN_NAMES = {("kimi_k25", "no query rank"), *((one, "stacked experts") for one in ("nemotron_h_moe", "deepseek_v4"))}
 QUICK = {
+    ("glm4v_moe", "wider heads"),
     ("qwen2", "wider heads"),
     ("qwen2_moe", "tied"),
     ("llama", "yarn, beta_fast"),
@@ -136,8 +143,9 @@ def test_every_family_and_every_field_of_its_config_is_varied():
 def test_it_has_the_tokens_and_logits_of_transformers_or_is_refused(family, name, run, plan, tmp_path):
     source = gguf_models.save_varied(tmp_path / "source", family, name)
     words, refused = REFUSED.get(name, ("", ()))
-    if family in refused:
-        with pytest.raises(quantize.QuantizeError, match=f"llama.cpp would .*{words}"):
+    if family in refused or (family, name) in UNKNOWN_NAMES:
+        cause = f"llama.cpp would .*{words}" if family in refused else "(no role is known|has no place) for"
+        with pytest.raises(quantize.QuantizeError, match=cause):
             plan("gguf_f16", source)
         return
     checkpoint = run("gguf_f16", source).checkpoint

@@ -27,7 +27,9 @@ class LatentAttention(Trait):
         }
 
     def unhonoured(self, config: Any) -> Iterator[str]:
-        return fixed_epsilon_faults(config, "the latent norms")
+        yield from fixed_epsilon_faults(config, "the latent norms")
+        if (heads := config.num_attention_heads) != (shared := config.num_key_value_heads):
+            yield f"it expands keys for all {heads} heads, and the model has a num_key_value_heads of {shared}"
 
     def settle(self, keys: Json) -> Json:
         return {_QUERY_RANK: 0} if self._is_lite(keys) else {}

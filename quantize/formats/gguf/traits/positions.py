@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from quantize.engine.model.architecture import head_size
+from quantize.families.family import LlamaCpp
 from quantize.formats.gguf import layers, rotary
 from quantize.formats.gguf.layers import Layer, Shapes
 from quantize.formats.gguf.traits.base import Contents, Trait
@@ -15,6 +17,10 @@ from quantize.jsonfile import Json
 _SECTIONS, _TEMPERATURE = "rope.dimension_sections", "attention.temperature_scale"
 _ORIGINAL = "original_max_position_embeddings"
 _MAVERICK_EXPERTS = 128
+
+
+def _rotation(config: Any, graph: LlamaCpp) -> rotary.Rotary:
+    return rotary.Rotary(config.rope_parameters, head_size(config), config.max_position_embeddings, graph)
 
 
 class RopeSections(Trait):
@@ -32,7 +38,7 @@ class RopeSections(Trait):
         return [*config.rope_parameters.get("mrope_section", self.usual), 0][:4]
 
     def warnings(self, config: Any) -> Iterator[str]:
-        rotation = rotary.Rotary(config.rope_parameters, config.head_dim, config.max_position_embeddings, self.graph)
+        rotation = _rotation(config, self.graph)
         if rotary.loses_rotation([*self._given(config), 0, 0], rotation.dimensions, rotation.parameters["rope_theta"]):
             yield (
                 "The file has even sections in place of mrope_section, with which llama.cpp would leave some "
@@ -48,7 +54,15 @@ class RopeRuns(Trait):
     """GLM-4.5V gives each of the three axes one run of pairs."""
 
     def write(self, config: Any, keys: Json) -> Json:
-        return {_SECTIONS: [*config.rope_parameters.get("mrope_section", (8, 12, 12)), 0]}
+        return {_SECTIONS: [*self._runs(config), 0]}
+
+    def _runs(self, config: Any) -> list[int]:
+        return list(config.rope_parameters.get("mrope_section", (8, 12, 12)))
+
+    def unhonoured(self, config: Any) -> Iterator[str]:
+        """transformers cannot run a model whose runs are too long or too short, and llama.cpp cuts or repeats them."""
+        if sum(runs := self._runs(config)) != (pairs := _rotation(config, self.graph).dimensions // 2):
+            yield f"it rotates {pairs} pairs of dimensions, and the model's mrope_section of {runs} has {sum(runs)}"
 
 
 class Qwen3Vl(RopeSections):
