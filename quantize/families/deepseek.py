@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from quantize.families import parts
-from quantize.families.family import Family, FusedRow, KeepRow, LlamaCpp, Vllm
+from quantize.families.family import Family, FusedRow, KeepRow, LlamaCpp, Mtp, Vllm
 
 _SIGMOID_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 _COMPRESSOR = KeepRow(r"\.compressor\.|\.indexer\.weights_proj$")
@@ -115,6 +115,15 @@ _DEEPSEEK4 = LlamaCpp(
     layers="layers",
     moe="ffn",
     expert_names=parts.NUMBERED_EXPERTS,
+    mtp=Mtp(
+        {f"mtp.0.{name}": f"nextn.{name}" for name in ("e_proj", "h_proj", "enorm", "hnorm")}
+        | {f"mtp.0.hc_head_{end}": f"nextn.hc_head_{end}.weight" for end in _HYPER_CONNECTION}
+        | {"mtp.0.norm": "nextn.shared_head_norm"},
+        "mtp.0",
+        copies=("mtp.0.emb.tok_emb", "mtp.0.head"),
+        keys={"attention.compress_ratios": 0},
+        is_apart=True,
+    ),
     keys={**_V4_KEYS, "feed_forward_length": None},
     required_keys=(
         *(*_V4_KEYS, *_V4_FIXED_KEYS, "hash_layer_count", "swiglu_clamp_exp"),

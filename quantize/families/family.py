@@ -99,6 +99,9 @@ class Mtp:
     names: Mapping[str, str]  # llama.cpp's names for the modules that no decoder layer has, by their full names
     layer: str = "model.layers.{}"  # holds those that are named as in the decoder's layers
     mlp_layer: str | None = None  # holds the experts, if `layer` has only the attention
+    copies: tuple[str, ...] = ()  # modules in `layer` that repeat the decoder's, in some releases
+    keys: Mapping[str, int] = field(default_factory=dict)  # its values, where they are not the largest of any layer's
+    is_apart: bool = False  # llama.cpp takes it from a second file: see formats.gguf.drafter
     is_after_9222: bool = False  # that build of llama.cpp runs the family, but does not load this layer
 
 

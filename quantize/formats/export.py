@@ -101,6 +101,9 @@ class Export(Format):
         """Name the layer that engines run the matrix in, with one scheme: its fused group or its block of experts."""
         return layer_of(matrix) if matrix.layer is not None else None
 
+    def times_stored(self, source: Weights, matrix: Matrix) -> int:
+        return 1
+
     def plain_bytes(self, source: Weights, name: str) -> int:
         return nbytes(source.tensors[name])
 

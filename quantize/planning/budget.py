@@ -135,7 +135,8 @@ class Budget:
 
     def _sizes(self, matrix: Matrix) -> list[int]:
         quantized = (self._limits.nbytes(matrix, choice) for choice in self._choices(matrix))
-        return [*quantized, self._plan.unquantized_bytes(matrix)]
+        times = self._limits.times_stored(self._plan.source, matrix) if self._plan.recipe.size else 1
+        return [times * size for size in (*quantized, self._plan.unquantized_bytes(matrix))]
 
 
 def least_size(plan: Plan, limits: Limits) -> int:

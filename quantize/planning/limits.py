@@ -34,6 +34,9 @@ class Limits(Protocol):
     def unit_of(self, source: Weights, matrix: Matrix) -> str | None:
         """Name the matrices that must share this one's scheme, or return None if a budget cannot raise it."""
 
+    def times_stored(self, source: Weights, matrix: Matrix) -> int:
+        """Count the files that each hold a copy of the matrix."""
+
     def plain_bytes(self, source: Weights, name: str) -> int:
         """Return the bytes written for a tensor that is not quantized."""
 

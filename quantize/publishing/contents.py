@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from quantize.formats.gguf.container import IMATRIX, part_names
+from quantize.formats.gguf.container import IMATRIX, drafter_beside, part_names
 from quantize.formats.gguf.files import manifest_beside
 from quantize.publishing.folder import Entry
 from quantize.publishing.modelfile import MODELFILE, modelfile
@@ -16,7 +16,7 @@ from quantize.report.card import CARD
 from quantize.report.release import PLOT, Item, Release
 from quantize.report.release_card import release_card, size_plot
 from quantize.serving.kv_cache import Cache
-from quantize.source.files import STANDALONE_SUFFIX, is_projector
+from quantize.source.files import STANDALONE_SUFFIX, is_drafter, is_projector
 from quantize.source.licence import read_licence
 from quantize.source.listed import renamed
 from quantize.source.matrices import context_length
@@ -33,12 +33,12 @@ def contents(name: str, runs: Mapping[str, Finished], repo: str | None) -> tuple
     scorings = _comparable_scorings(runs)
     for label, run in runs.items():
         weights, stem = run.checkpoint.weights, f"{name}-{label}"
-        parts, projector = _add_gguf(run, stem, files) if run.is_gguf else (_add_folder(run, stem, files), None)
+        paths = _add_gguf(run, stem, files) if run.is_gguf else (_add_folder(run, stem, files), None, None)
         own = run.gguf_parts if run.is_gguf else weights.shards
         kv_format = weights.kv_format if weights.kv_scales else "none"
         memory = run.metrics.output_bytes + Cache(weights, kv_format).sequence_bytes(context)
         size = sum(run.files.sizes[file] for file in own)
-        items.append(Item(label, parts, projector, size, memory, run.manifest, run.metrics, scorings.get(label)))
+        items.append(Item(label, *paths, size, memory, run.manifest, run.metrics, scorings.get(label)))
     licence = read_licence(first.files)
     files |= {file: _entry(first, file) for file in licence.files if file in first.manifest.files}
     if imatrices := {run.imatrix: _calibration_tokens(run) for run in runs.values() if run.imatrix}:
@@ -66,22 +66,25 @@ def _add_folder(run: Finished, folder: str, files: Files) -> tuple[str, ...]:
     return (folder,)
 
 
-def _add_gguf(run: Finished, stem: str, files: Files) -> tuple[tuple[str, ...], str | None]:
-    """Add a model under its new name, with its manifest. Return the names of its parts and of its projector."""
+def _add_gguf(run: Finished, stem: str, files: Files) -> tuple[tuple[str, ...], str | None, str | None]:
+    """Add a model under its new name, with its manifest. Return the names of its parts, projector and drafter."""
     listed = {file: sha for file, sha in sorted(run.manifest.files.items()) if file.endswith(STANDALONE_SUFFIX)}
-    hashes = {file: sha for file, sha in listed.items() if not is_projector(file)}
-    parts, projector = part_names(stem, len(hashes)), None
+    hashes = {file: sha for file, sha in listed.items() if not (is_projector(file) or is_drafter(file))}
+    parts, projector, drafter = part_names(stem, len(hashes)), None, None
     for new, old, sha in zip(parts, run.gguf_parts, hashes.values(), strict=True):
         files[new] = Entry.at(run.files.path(old), sha)
-    for file in filter(is_projector, listed):
+    for file in [file for file in listed if file not in hashes]:
         entry = Entry.at(run.files.path(renamed(run.files, listed).get(file, file)), listed[file])
-        held = (name for name, other in files.items() if other.sha256 == entry.sha256)
-        projector = next(held, f"{Path(file).stem}-{stem}{STANDALONE_SUFFIX}" if file in files else file)
-        files[projector], hashes[projector] = entry, entry.sha256
+        if is_projector(file):
+            held = (name for name, other in files.items() if other.sha256 == entry.sha256)
+            new = projector = next(held, f"{Path(file).stem}-{stem}{STANDALONE_SUFFIX}" if file in files else file)
+        else:
+            new = drafter = drafter_beside(parts[0])
+        files[new], hashes[new] = entry, entry.sha256
     # The model keeps its old name there, which is the one that `reproduce` gives it.
     manifest = run.manifest.replace(files=hashes).as_json()
     files[manifest_beside(parts[0])] = Entry.of(json.dumps(manifest, indent=2).encode())
-    return tuple(parts), projector
+    return tuple(parts), projector, drafter
 
 
 def _comparable_scorings(runs: Mapping[str, Finished]) -> dict[str, Scoring]:

@@ -15,7 +15,7 @@ from quantize.report.facts import hub_repository
 _UNNAMED = "model"
 _SUFFIX = re.compile(r"[-_.]gguf$", re.IGNORECASE)
 # llama.cpp takes a file whose name holds one of these for something other than a model.
-_RESERVED = re.compile("mmproj|imatrix", re.IGNORECASE)
+_RESERVED = re.compile("mmproj|imatrix|^mtp(-|$)", re.IGNORECASE)
 
 
 def model_name(runs: Sequence[Finished], settings: PublishSettings) -> tuple[str, list[str]]:

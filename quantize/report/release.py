@@ -23,8 +23,9 @@ class Item:
     label: str
     parts: tuple[str, ...]  # a GGUF model's files, or another export's folder
     projector: str | None
+    drafter: str | None
     size: int
-    memory: int  # of the weights, the projector and one sequence's KV cache
+    memory: int  # of the weights, the projector, the drafter and one sequence's KV cache
     manifest: Manifest
     metrics: Metrics
     scoring: Scoring | None  # on the text of the release's other sizes
@@ -122,7 +123,8 @@ class Published:
     def as_json(self) -> Json:
         checkpoints = [
             {"type": item.label, "export": item.manifest.export, "paths": list(item.parts), "size_bytes": item.size}
-            | {"projector": item.projector, "kl": item.kl if math.isfinite(item.kl) else None}
+            | {"projector": item.projector, "drafter": item.drafter}
+            | {"kl": item.kl if math.isfinite(item.kl) else None}
             for item in self.release.items
         ]
         return {

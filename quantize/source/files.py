@@ -21,6 +21,7 @@ from quantize.source.watch import Stamp, Watch
 
 # A file with this suffix holds a whole model. Engines load it by its path, so it may have any name.
 STANDALONE_SUFFIX = ".gguf"
+DRAFTER_PREFIX = "mtp-"
 WEIGHT_SUFFIXES = (".safetensors", STANDALONE_SUFFIX)
 _SETTINGS_FILES = ("config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.json")
 
@@ -28,6 +29,11 @@ _SETTINGS_FILES = ("config.json", "special_tokens_map.json", "added_tokens.json"
 def is_projector(file: str) -> bool:
     """Tell a vision projector from a model by its name, as llama.cpp does."""
     return file.endswith(STANDALONE_SUFFIX) and "mmproj" in file.lower()
+
+
+def is_drafter(file: str) -> bool:
+    """Tell an MTP layer's own file from a model by its name, as llama.cpp does."""
+    return file.endswith(STANDALONE_SUFFIX) and file.rpartition("/")[2].startswith(DRAFTER_PREFIX)
 
 
 class Window(Protocol):

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
-from itertools import filterfalse
 
 from quantize.errors import QuantizeError
 from quantize.jsonfile import read_json
-from quantize.source.files import STANDALONE_SUFFIX, Files, is_projector
+from quantize.source.files import STANDALONE_SUFFIX, Files, is_drafter, is_projector
 from quantize.source.side_files import TOKENIZER_SETTINGS
 
 MANIFEST = "manifest.json"
@@ -49,11 +48,15 @@ def differing_files(
 
 
 def renamed(files: Files, listed: Mapping[str, str]) -> dict[str, str]:
-    """Return the name that each missing standalone model or projector has now, since such a file may be renamed."""
+    """Return the name that each missing model, projector or drafter in GGUF has now, since it may be renamed."""
     missing = sorted(file for file in listed if file.endswith(STANDALONE_SUFFIX) and file not in files.sizes)
     unlisted = sorted(file for file in files.sizes if file.endswith(STANDALONE_SUFFIX) and file not in listed)
     names: dict[str, str] = {}
-    for pick in (filter, filterfalse):
-        old, new = list(pick(is_projector, missing)), list(pick(is_projector, unlisted))
+    for kind in set(map(_kind, missing)):
+        old, new = ([file for file in side if _kind(file) == kind] for side in (missing, unlisted))
         names |= zip(old, new, strict=True) if len(old) == len(new) else ()
     return names
+
+
+def _kind(file: str) -> str:
+    return "projector" if is_projector(file) else "drafter" if is_drafter(file) else "model"

@@ -22,7 +22,7 @@ from quantize.errors import QuantizeError, some
 from quantize.formats.base import Checkpoint, EmbeddedTokenizer
 from quantize.formats.description import Description
 from quantize.formats.export import Export, mixed_stacks, underflow_warnings
-from quantize.formats.gguf import blocks, followers, ngrams, reader, settings, writer
+from quantize.formats.gguf import blocks, drafter, followers, ngrams, reader, settings, writer
 from quantize.formats.gguf.container import Gguf, models_in, read_model
 from quantize.formats.gguf.families import FAMILIES, GgufFamily, family_of
 from quantize.formats.gguf.files import as_folder
@@ -46,6 +46,8 @@ from quantize.workers import ONE_PROCESS, Workers
 
 _TOWER_TYPE = "export.projector gives a vision tower its type"
 _OTHER_EXPORT = "Choose another export."
+_BESIDE = {FILE: "--mmproj", drafter.FILE: drafter.OPTION}  # the options that name these files to llama-server
+_GEMMA_4_DRAFTERS = ("gemma4_assistant", "gemma4_unified_assistant")
 
 
 @dataclass
@@ -63,8 +65,7 @@ class _Model:
     def family(self) -> GgufFamily:
         """It has an MTP layer only if the file will."""
         family = _family(self.source)
-        has_mtp = self.options.mtp and family.graph.mtp and family.layers
-        has_mtp = has_mtp and any(map(family.is_in_mtp, self.source.tensors))
+        has_mtp = self.options.mtp and family.graph.mtp and family.drafts_with(self.source.tensors)
         return family if has_mtp else family.without_mtp()
 
     @cached_property
@@ -116,8 +117,9 @@ class GgufExport(Export):
     @classmethod
     def run_command(cls, where: str, files: Iterable[str], context: int | None) -> str:
         names = {file for file in files if file.endswith(".gguf")}
-        first, projector = min(names - {FILE}, default="model.gguf"), f" --mmproj {where}/{FILE}" * (FILE in names)
-        return f"llama-server -m {where}/{first}{projector}" + (f" -c {context}" if context else "")
+        first = min(names - _BESIDE.keys(), default="model.gguf")
+        others = "".join(f" {option} {where}/{file}" for file, option in _BESIDE.items() if file in names)
+        return f"llama-server -m {where}/{first}{others}" + (f" -c {context}" if context else "")
 
     def scheme(self, rule: Rule, recipe: Recipe) -> Scheme:
         mix_of(rule)
@@ -129,15 +131,15 @@ class GgufExport(Export):
 
     def fitted(self, source: Weights, recipe: Recipe, matrix: Matrix, choice: Choice) -> Choice | str:
         if not (model := self._model(source)).is_known:
-            raise QuantizeError(
-                f"The gguf export cannot store this: model_type {source.config.get('model_type')} has no tested "
-                f"mapping to llama.cpp. docs/gguf-families.md lists those that have. Choose another export."
-            )
+            raise QuantizeError(f"The gguf export cannot store this: {_unknown(source.config.get('model_type'))}")
         fit = partial(choice_for, model.transforms, model.mixer, source, recipe, matrix)
         return model.pooling.fitted(recipe, matrix, followers.fitted(model.family, recipe, matrix, choice, fit))
 
     def unit_of(self, source: Weights, matrix: Matrix) -> str | None:
         return self._model(source).family.to_gguf(f"{matrix.name}.weight")
+
+    def times_stored(self, source: Weights, matrix: Matrix) -> int:
+        return 2 if self._model(source).family.has_drafter and self.unit_of(source, matrix) in drafter.COPIED else 1
 
     def problems(self, draft: Draft) -> Iterator[str]:
         """Say why the draft cannot be stored. The file's header is worked out only if nothing else is wrong."""
@@ -209,7 +211,8 @@ class GgufExport(Export):
 
     def invocation(self, draft: Draft) -> Invocation:
         model = self._model(draft.source)
-        return Invocation((FILE,) if model.projector.tensors else (), model.pooling.run_options)
+        files = (FILE,) * bool(model.projector.tensors) + (drafter.FILE,) * model.family.has_drafter
+        return Invocation(files, model.pooling.run_options)
 
     def overhead_bytes(self, draft: Draft) -> int:
         return self._preview(draft).overhead_bytes + self._model(draft.source).projector.overhead_bytes
@@ -232,10 +235,12 @@ class GgufExport(Export):
         model = self._model(plan.source)
         tensors = {name: tensor for name, tensor in tensors.items() if name not in model.beside}
         arranged = writer.arrange(model.transforms, plan, {**tensors, **model.pooling.tensors})
-        container = Gguf(
-            writer.metadata(model.transforms, plan, arranged, model.vocabulary, model.pooling), len(arranged)
-        )
-        hashes = container.write_all(arranged, folder, shard_size, workers) | model.projector.write(folder, workers)
+        hashes = {}
+        for file, held in zip((None, drafter.FILE), drafter.apart(model.family, arranged), strict=True):
+            if held:
+                keys = writer.metadata(model.transforms, plan, held, model.vocabulary, model.pooling)
+                hashes |= Gguf(keys, len(held), file).write_all(held, folder, shard_size, workers)
+        hashes |= model.projector.write(folder, workers)
         workers.from_main(lambda: self.write_configs(plan, folder))
         return hashes
 
@@ -269,6 +274,18 @@ class GgufExport(Export):
 
     def stored_module(self, weights: Weights, name: str) -> str:
         return (_family(weights).to_gguf(f"{name}.weight") or name).removesuffix(".weight")
+
+
+def _unknown(model_type: str | None) -> str:
+    if model_type in _GEMMA_4_DRAFTERS:
+        return (
+            "it is Gemma 4's drafter, which runs only beside that model. Convert it with llama.cpp's "
+            f"convert_hf_to_gguf.py, and give it to llama-server as {drafter.OPTION} FILE."
+        )
+    return (
+        f"model_type {model_type} has no tested mapping to llama.cpp. docs/gguf-families.md lists those that have. "
+        f"{_OTHER_EXPORT}"
+    )
 
 
 def _family(weights: Weights) -> GgufFamily:

@@ -15,7 +15,7 @@ from quantize.errors import QuantizeError, some
 from quantize.formats.containers import Container, Shard, fill
 from quantize.formats.gguf.header import PLAIN_TYPES, Header, read_gguf
 from quantize.formats.gguf.type_codes import TENSOR_TYPES
-from quantize.source.files import STANDALONE_SUFFIX, Files, is_projector
+from quantize.source.files import DRAFTER_PREFIX, STANDALONE_SUFFIX, Files, is_drafter, is_projector
 from quantize.source.tensors import Lazy, nbytes
 
 IMATRIX = "imatrix.gguf"
@@ -48,8 +48,11 @@ class Gguf(Container):
     alignment = GGUF_DEFAULT_ALIGNMENT
     metadata: Mapping[str, GGUFValue] = field(default_factory=dict)
     tensor_count: int = 0
+    file: str | None = None  # the name of one that lies beside the model, and is never split
 
     def layout(self, tensors: Mapping[str, Lazy], shard_size: int) -> list[Shard]:
+        if self.file:
+            return [Shard(self.file, tensors)]
         parts = fill(tensors, shard_size)
         return list(map(Shard, part_names("model", len(parts)), parts))
 
@@ -117,15 +120,25 @@ def model_stem(file: str) -> str:
     return part[1] if (part := _PART.fullmatch(file)) else file.removesuffix(STANDALONE_SUFFIX)
 
 
+def drafter_beside(file: str) -> str:
+    """Return the name that we give the drafter of the model in this file."""
+    folder, slash, stem = model_stem(file).rpartition("/")
+    return f"{folder}{slash}{DRAFTER_PREFIX}{stem}{STANDALONE_SUFFIX}"
+
+
 def _numbered(stem: str, count: int) -> list[str]:
     return [f"{stem}-{number:05d}-of-{count:05d}{STANDALONE_SUFFIX}" for number in range(1, count + 1)]
 
 
-def models_in(files: Files) -> dict[str, list[str]]:
-    """Return the files of each model, by the name of its first. A projector or an importance matrix is none."""
+def models_in(files: Files, with_drafters: bool = False) -> dict[str, list[str]]:
+    """Return the files of each model, by the name of its first.
+
+    A projector or an importance matrix is none, and as a rule neither is a drafter beside a model.
+    """
     models: dict[str, list[str]] = {}
-    ggufs = (file for file in files.sizes if file.endswith(STANDALONE_SUFFIX))
-    for file in (file for file in ggufs if not is_projector(file) and file != IMATRIX):
+    ggufs = [file for file in files.sizes if file.endswith(STANDALONE_SUFFIX)]
+    ggufs = [file for file in ggufs if not is_projector(file) and file != IMATRIX]
+    for file in [file for file in ggufs if with_drafters or not is_drafter(file)] or ggufs:
         part = _PART.fullmatch(file)
         parts = (part and _numbered(part[1], int(part[3]))) or [file]
         models.setdefault(parts[0], parts)

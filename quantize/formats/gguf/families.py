@@ -1,7 +1,7 @@
 """Translates between a family's tensor names on the hub and in llama.cpp."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
@@ -43,6 +43,11 @@ class GgufFamily:
     def architecture(self) -> str:
         return self.graph.architecture
 
+    @property
+    def has_drafter(self) -> bool:
+        """Tell whether its MTP layer is in a file of its own."""
+        return bool(self.graph.mtp and self.graph.mtp.is_apart)
+
     def without_mtp(self) -> "GgufFamily":
         return replace(self, graph=replace(self.graph, mtp=None))
 
@@ -77,7 +82,16 @@ class GgufFamily:
     def is_in_mtp(self, tensor: str) -> bool:
         """Say whether a tensor on the hub belongs to the MTP layer that llama.cpp takes, which is the first."""
         tensor = _unwrapped(tensor)
-        return tensor.startswith(self._mtp_layers) or tensor.rpartition(".")[0] in self._mtp_names
+        is_within = tensor.startswith(self._mtp_layers) or tensor.rpartition(".")[0] in self._mtp_names
+        return is_within and not self.is_mtp_copy(tensor)
+
+    def is_mtp_copy(self, tensor: str) -> bool:
+        return bool(self.graph.mtp and tensor.rpartition(".")[0] in self.graph.mtp.copies)
+
+    def drafts_with(self, tensors: Iterable[str]) -> bool:
+        """Tell whether tensors on the hub hold an MTP layer. Other kinds of drafter may have its place, as DSpark."""
+        names = (self.to_gguf(tensor) or "" for tensor in tensors if self.is_in_mtp(tensor))
+        return bool(self.layers) and any(module_of(name) in ("nextn.eh_proj", "nextn.e_proj") for name in names)
 
     def pieces(self, tensor: str) -> tuple[str, ...]:
         """Name the tensors that hold the rows of one that `to_gguf` has named. As a rule that is the tensor itself."""

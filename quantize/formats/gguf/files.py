@@ -11,7 +11,7 @@ from gguf import Keys
 from quantize.config.text import user_path
 from quantize.engine.model.architecture import build_on_meta
 from quantize.errors import QuantizeError, some
-from quantize.formats.gguf.container import model_stem, models_in, read_model
+from quantize.formats.gguf.container import drafter_beside, model_stem, models_in, read_model
 from quantize.formats.gguf.stored_vocabulary import embedded_tokenizer
 from quantize.jsonfile import Json
 from quantize.progress import log
@@ -68,12 +68,12 @@ def _folder_around(file: Path, revision: str | None) -> tuple[Files, str]:
 
 def _one_model(files: Files, file: str) -> Files:
     """Leave out the other models. The manifest goes only if all that it describes is there, and is another model."""
-    models, listed = models_in(files), listed_files(files)
+    models, listed = models_in(files, with_drafters=True), listed_files(files)
     parts = next((parts for parts in models.values() if file in parts and file in files.sizes), None)
     if parts is None:
         raise QuantizeError(f"{files.name} has no model in {file}. It has {some(models) or 'no GGUF file'}.")
     hidden = {name for name in files.sizes if name.endswith((*WEIGHT_SUFFIXES, "config.json"))}
-    hidden -= {*parts, *_SHARED_CONFIGS}
+    hidden -= {*parts, drafter_beside(file), *_SHARED_CONFIGS}
     weights = [name for name in listed if name.endswith(WEIGHT_SUFFIXES)]
     if weights and file not in listed and all(name in files.sizes for name in weights):
         log.warning("The manifest in %s does not list %s, so no hash of that file can be checked.", files.name, file)

@@ -12,6 +12,7 @@ from calibrators.registry import Chain
 from calibrators.solvers.max import Max
 from calibrators.solvers.mse import Mse
 from quantize.config.recipe import Recipe, Role
+from quantize.formats.gguf import drafter
 from quantize.formats.gguf.families import GgufFamily, module_of
 from quantize.formats.gguf.joining import SIDE_BY_SIDE
 from quantize.planning.plan import Choice, Draft
@@ -59,7 +60,8 @@ def fitted(
 def notes(family: GgufFamily, draft: Draft) -> Iterator[str]:
     if mtp := family.graph.mtp:
         too_old = " Build 9222 of llama.cpp loads the file only with export.mtp=false." * mtp.is_after_9222
-        yield f"The MTP layer is kept, for llama-server --spec-type draft-mtp. The scores do not cover it.{too_old}"
+        where = f" in {drafter.FILE}" * mtp.is_apart
+        yield f"The MTP layer is kept{where}, for llama-server --spec-type draft-mtp. The scores leave it out.{too_old}"
     chosen = ((draft.source.matrices[name], choice.scheme) for name, choice in draft.choices.items())
     if tables := [(matrix, scheme) for matrix, scheme in chosen if matrix.is_lookup_table]:
         size = sum(scheme.weights.nbytes(matrix.shape) for matrix, scheme in tables)

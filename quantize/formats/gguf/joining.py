@@ -15,7 +15,7 @@ from quantize.formats.gguf.keys import own_keys
 from quantize.formats.gguf.transforms import Transforms
 from quantize.source.tensors import Computed, Lazy
 
-# Qwen4's MTP layer has a matrix for the token's embedding and one for the hidden state, and llama.cpp one for both.
+# Some MTP layers have a matrix for the token's embedding and one for the hidden state, and llama.cpp one for both.
 SIDE_BY_SIDE = ("nextn.e_proj", "nextn.h_proj")
 _BOTH_SIDES = "nextn.eh_proj"
 # Matrices that llama.cpp's converter may join by rows: the two parts, and the key that counts the rows of the second.

@@ -73,11 +73,20 @@ def typed(key: str, value: object) -> GGUFValue:
     return GGUFValue(value, GGUFValueType[_VALUE_TYPES[type(value)]], element)
 
 
-def with_mtp_layer(keys: Json) -> Json:
-    """Count an MTP layer among the blocks. It has all that any layer has, but picks no tokens for later ones."""
-    lists = {key: value for key, value in keys.items() if key in _BY_LAYER and isinstance(value, list)}
-    longer = {key: [*values, max(values)] for key, values in lists.items() if key != _HAS_INDEXER}
+def with_mtp_layer(graph: LlamaCpp, keys: Json) -> Json:
+    """Count an MTP layer among the blocks. It picks no tokens for later ones."""
+    longer = {key: [*keys[key], value] for key, value in _of_mtp_layer(graph, keys).items() if key != _HAS_INDEXER}
     return keys | longer | {"block_count": keys["block_count"] + 1, MTP_LAYERS: 1}
+
+
+def _lists(keys: Json) -> Json:
+    return {key: keys[key] for key in _BY_LAYER if isinstance(keys.get(key), list)}
+
+
+def _of_mtp_layer(graph: LlamaCpp, keys: Json) -> Json:
+    """Return an MTP layer's value for each key that is a list. As a rule it has all that any layer has."""
+    own = graph.mtp.keys if graph.mtp else {}
+    return {key: own.get(key, max(values)) for key, values in _lists(keys).items()}
 
 
 def unread_lists(graph: LlamaCpp, keys: Json) -> list[str]:
@@ -98,7 +107,7 @@ def with_defaults(graph: LlamaCpp, keys: Json) -> Json:
     heads, inner = keys["attention.head_count"], keys.get("feed_forward_length", 0)
     inner = max(inner) if isinstance(inner, list) else inner
     lengths = dict.fromkeys(("attention.key_length", "attention.value_length"), keys["embedding_length"] // heads)
-    lists = {key: keys[key][: keys["block_count"]] for key in _BY_LAYER if isinstance(keys.get(key), list)}
+    lists = {key: values[: keys["block_count"]] for key, values in _lists(keys).items()}
     keys = lengths | dict(graph.default_keys) | keys | lists
     defaults = {
         parts.KEY_HEADS: heads,
@@ -128,9 +137,9 @@ def with_defaults(graph: LlamaCpp, keys: Json) -> Json:
 
 
 def of_layer(graph: LlamaCpp, keys: Json, index: int) -> Json:
-    """Return the values in one layer, given those `with_defaults`. An MTP layer has the largest of any layer's."""
-    lists = {key: keys[key] for key in _BY_LAYER if isinstance(keys.get(key), list)}
-    keys = keys | {key: values[index] if index < len(values) else max(values) for key, values in lists.items()}
+    """Return the values in one layer, given those `with_defaults`."""
+    own = {key: values[index] for key, values in _lists(keys).items() if index < len(values)}
+    keys = keys | _of_mtp_layer(graph, keys) | own
     for trait in traits_of(graph):
         keys |= trait.layer_keys(keys, index)
     return keys

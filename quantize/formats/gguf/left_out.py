@@ -15,7 +15,9 @@ def left_out(family: GgufFamily, source: Weights, keeps_mtp: bool) -> dict[str, 
     reasons, place = {}, placer(source.config)
     for name in source.tensors:
         part, _ = place(name)
-        if part == "mtp" and not family.is_in_mtp(name):
+        if family.is_mtp_copy(name):
+            reasons[name] = "the MTP layer uses the decoder's"
+        elif part == "mtp" and not family.is_in_mtp(name):
             reasons[name] = NO_MTP if keeps_mtp else "export.mtp is false"
         elif name.endswith(".inv_freq"):
             reasons[name] = "llama.cpp computes it"

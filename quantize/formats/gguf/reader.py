@@ -18,6 +18,7 @@ from quantize.formats.base import Checkpoint, Format
 from quantize.formats.description import Description, Storage, file_counts
 from quantize.formats.gguf import blocks, joining, keys, loadability, ngrams, rotary, settings
 from quantize.formats.gguf.container import read_model
+from quantize.formats.gguf.drafter import Drafter, drafter_files, drafter_of
 from quantize.formats.gguf.families import (
     EMBEDDINGS,
     GRAPHS,
@@ -39,7 +40,7 @@ from quantize.source.files import Files
 from quantize.source.tensors import Computed, Lazy, Stored, nbytes
 from quantize.source.weights import Packed, Weights, check_counts
 
-_NOT_LOADED = "llama.cpp would not load it: "
+_NOT_LOADED, _TOKENS = "llama.cpp would not load it: ", "tokenizer.ggml.tokens"
 
 
 def _opened(whole_file: Header) -> tuple[GgufFamily | None, Header]:
@@ -53,23 +54,31 @@ def _opened(whole_file: Header) -> tuple[GgufFamily | None, Header]:
         family = family_in(header.metadata, header.tensors, 0)
         return family and family.without_mtp(), header
     family = family_in(header.metadata, header.tensors, layers := blocks - extra)
-    if family and f"blk.{layers}.nextn.eh_proj.weight" not in header.tensors:
+    telling = "hc_head_fn" if family and family.has_drafter else "eh_proj"  # only a drafter's file has the first
+    if family and f"blk.{layers}.nextn.{telling}.weight" not in header.tensors:
         family = family.without_mtp()
     late = tuple(f"blk.{index}." for index in range(layers + bool(family and family.graph.mtp), blocks))
     tensors = {name: tensor for name, tensor in header.tensors.items() if not name.startswith(late)}
     return family, replace(header, metadata={**header.metadata, f"{prefix}block_count": layers}, tensors=tensors)
 
 
+def _with_drafter(files: Files) -> tuple[Header, dict[str, GgufTensor]]:
+    """Return the model's header with the MTP layer of any drafter, and that file's copies of the model's tensors."""
+    drafter = drafter_of(files, model := read_model(files))
+    return (drafter.joined, drafter.copies) if drafter else (model, {})
+
+
 def read(format: Format, files: Files, f16_is_plain: bool = False) -> Checkpoint:
     """Read a model. F16 matrices count as quantized modules, as in a run that writes them, unless `f16_is_plain`."""
     files = replace(files, sizes={file: size for file, size in files.sizes.items() if file != "config.json"})
-    family, header = _opened(whole_file := read_model(files))
+    whole_file, copies = _with_drafter(files)
+    family, header = _opened(whole_file)
     if family is None:
         raise QuantizeError(
             f"{files.name} is a GGUF model of architecture {header.metadata.get('general.architecture')}. "
             f"Only these can be read: {', '.join(sorted(GRAPHS))}."
         )
-    stored = {name: tensor.stored for name, tensor in whole_file.tensors.items()}
+    stored = {name: tensor.stored for name, tensor in (whole_file.tensors | copies).items()}
     given, types = (keys.own_keys(family.architecture, entries) for entries in (header.metadata, header.types))
     if load_faults := keys.faults(family.graph, given, types) or _lacking(family, given, header):
         problems = tuple(_NOT_LOADED + fault for fault in load_faults)
@@ -126,17 +135,34 @@ def _on_hub(
 
 def audit(files: Files) -> Iterator[str]:
     """Say why llama.cpp would reject or misread a model that `read` has found no problem in."""
-    family, header = _opened(read_model(files))
+    family, header = _opened(model := read_model(files))
     assert family
-    given = keys.own_keys(family.architecture, header.metadata)
+    yield from (_NOT_LOADED + fault for fault in _load_faults(family, header))
+    yield from loadability.misreadings(family, keys.own_keys(family.architecture, header.metadata))
+    for file in drafter_files(files, model):
+        try:
+            faults = _drafter_faults(family, Drafter.read(files, file, model))
+            yield from (f"llama.cpp cannot draft with {file}: {fault}" for fault in faults)
+        except QuantizeError as error:
+            yield str(error)
+
+
+def _load_faults(family: GgufFamily, header: Header) -> Iterator[str]:
     listed = {name: (tensor.shape, tensor.kind) for name, tensor in header.tensors.items()}
-    faults = (
-        *header.flaws,
-        *loadability.network_faults(family, header.metadata, listed),
-        *loadability.vocabulary_faults(header.metadata, header.types),
-    )
-    yield from (_NOT_LOADED + fault for fault in faults)
-    yield from loadability.misreadings(family, given)
+    yield from header.flaws
+    yield from loadability.network_faults(family, header.metadata, listed)
+    yield from loadability.vocabulary_faults(header.metadata, header.types)
+
+
+def _drafter_faults(of_model: GgufFamily, drafter: Drafter) -> list[str]:
+    own = drafter.header
+    given, types = (keys.own_keys(of_model.architecture, entries) for entries in (own.metadata, own.types))
+    family, header = _opened(drafter.completed)
+    if not (family and family.has_drafter):
+        return [f"it lacks the key {keys.MTP_LAYERS}, or output_hc_fn.weight"]
+    if own.metadata.get(_TOKENS) != drafter.model.metadata.get(_TOKENS):
+        return ["it has other tokens than the model"]
+    return keys.faults(family.graph, given, types) or list(_load_faults(family, header))
 
 
 def _config(family: GgufFamily, header: Header, origin: str) -> Json:
@@ -162,7 +188,7 @@ def _read_alone(tensor: Stored) -> Tensor:
 
 
 def _tokenizer_problems(header: Header, config: Json) -> Iterator[str]:
-    tokens = header.metadata.get("tokenizer.ggml.tokens")
+    tokens = header.metadata.get(_TOKENS)
     if (count := len(tokens) if isinstance(tokens, list) else 0) != config["vocab_size"]:
         yield f"It has {count:,} tokens, and an embedding table of {config['vocab_size']:,} rows"
     if header.metadata.get("tokenizer.ggml.model") == "gpt2" and "tokenizer.ggml.pre" not in header.metadata:
@@ -252,7 +278,7 @@ def _load(
 
 def describe(files: Files) -> Description:
     """Describe a model of any architecture. Its modules get their names on the hub, if the family is known."""
-    family, header = _opened(whole_file := read_model(files))
+    family, header = _opened(whole_file := _with_drafter(files)[0])
     late = f"blk.{family.layers}." if family and family.graph.mtp else ()
     header = replace(header, tensors={name: one for name, one in header.tensors.items() if not name.startswith(late)})
     modules, plain = {}, []

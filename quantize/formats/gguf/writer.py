@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from gguf import GGML_QUANT_VERSION, GGUFValue, GGUFWriter, size_label
 from torch import Tensor
 
 from quantize.errors import QuantizeError
-from quantize.formats.gguf import blocks, joining, keys, loadability, ngrams, rotary, settings
+from quantize.formats.gguf import blocks, drafter, joining, keys, loadability, ngrams, rotary, settings
 from quantize.formats.gguf.container import Typed, framing_bytes, listing, type_name
 from quantize.formats.gguf.families import HEAD, LOOKUP_TABLE, MODEL_TYPE, RANKING_HEAD, GgufFamily
 from quantize.formats.gguf.general import describe
@@ -103,7 +104,7 @@ def metadata(
     pooling: Pooling,
     is_preview: bool = False,
 ) -> dict[str, GGUFValue]:
-    """Return the file's keys. `tensors` are as `arrange` gives them."""
+    """Return the keys of a file that holds these of the tensors from `arrange`."""
     family = transforms.family
     writer = GGUFWriter(None, family.architecture)
     writer.add_type("model")
@@ -121,7 +122,8 @@ def metadata(
     own = settings.write(family, transforms.config) | ngrams.keys(plan.source, reads_values=not is_preview)
     for trait in traits_of(family.graph):
         own |= trait.write_outer(plan.source.config)
-    own = keys.with_mtp_layer(own) if family.graph.mtp else own
+    if family.graph.mtp and any(name.startswith(f"blk.{family.layers}.") for name in tensors):
+        own = keys.with_mtp_layer(family.graph, own)
     typed = {f"{family.architecture}.{key}": keys.typed(key, value) for key, value in own.items()}
     return writer.kv_data[0] | typed | pooling.keys(family.architecture, vocabulary) | vocabulary.keys
 
@@ -142,7 +144,7 @@ def _file_type(plan: Draft) -> int:
 
 class Preview(NamedTuple):
     faults: list[str]  # why llama.cpp would not load the file
-    overhead_bytes: int  # all but the source's own tensors, if the model is in one file
+    overhead_bytes: int  # all but the source's own tensors, if the model is not split
 
 
 def setting_faults(family: GgufFamily, config: Any) -> list[str]:
@@ -165,7 +167,8 @@ def preview(
         tensors = arrange(transforms, draft, {**dict(_stand_ins(draft, dropped)), **pooling.tensors})
     except RuntimeError:  # torch cannot divide some tensor's rows among the heads
         return Preview(["the shapes of its attention's tensors do not fit config.json"], 0)
-    entries = metadata(transforms, draft, tensors, vocabulary, pooling, is_preview=True)
+    keys_of = partial(metadata, transforms, draft, vocabulary=vocabulary, pooling=pooling, is_preview=True)
+    entries = keys_of(tensors)
     values = {key: entry.value for key, entry in entries.items()}
     types = {key: type_name(entry) for key, entry in entries.items()}
     family = transforms.family
@@ -180,7 +183,11 @@ def preview(
     ]
     added = (*rotary.TENSORS, HEAD) if _head_to_copy(transforms, draft) else rotary.TENSORS
     added_bytes = sum(nbytes(tensors[name]) for name in (*added, RANKING_HEAD) if name in tensors)
-    return Preview(faults, framing_bytes(entries, tensors) + added_bytes)
+    if not family.has_drafter:
+        return Preview(faults, framing_bytes(entries, tensors) + added_bytes)
+    added_bytes += sum(nbytes(tensors[name]) for name in drafter.COPIED if name in tensors)
+    files = drafter.apart(family, tensors)
+    return Preview(faults, added_bytes + sum(framing_bytes(keys_of(held), held) for held in files))
 
 
 def _stand_ins(draft: Draft, dropped: Collection[str]) -> Iterator[tuple[str, Lazy]]:

@@ -1,7 +1,7 @@
 """Runs llama.cpp's converter: `python convert.py CONVERTER [--mmproj] SOURCE...` writes SOURCE/upstream.gguf.
 
-It needs a process of its own, since it comes with another version of the `gguf` package. Two words in a source's name
-tell it more: `with-mtp`, and `as-written`.
+It needs a process of its own, since it comes with another version of the `gguf` package. Words in a source's name tell
+it more: `with-mtp`, `only-mtp` and `as-written`.
 """
 
 import multiprocessing
@@ -15,7 +15,8 @@ def convert(converter, source, options):
 
     # The converter recognises a tokenizer by a hash of its tokens, so it cannot know one that was trained for a test.
     base.TextModel.get_vocab_base_pre = lambda *_: "smollm"
-    base.ModelBase.no_mtp = "with-mtp" not in source.name
+    base.ModelBase.no_mtp = "with-mtp" not in source.name and "only-mtp" not in source.name
+    options = [*options, *["--mtp"] * ("only-mtp" in source.name)]
     if "as-written" in source.name:
         base.AutoConfig = None  # so it reads config.json itself. It mistakes what transformers 5.21 makes of some
         as_usual = base.TextModel.prepare_metadata

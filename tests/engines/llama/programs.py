@@ -6,6 +6,7 @@ import shutil
 import socket
 import struct
 import subprocess
+import sys
 import time
 from functools import cache
 from pathlib import Path
@@ -13,9 +14,14 @@ from urllib.error import URLError
 from urllib.request import ProxyHandler, Request, build_opener
 
 import numpy as np
+import pytest
 import torch
 
 _HOME = os.environ.get("LLAMA_CPP") or str(Path(__file__).resolve().parents[3] / ".venv-llama/bin")
+CONVERTER = Path(os.environ.get("LLAMA_CONVERTER") or Path(__file__).resolve().parents[3] / ".venv-llama-converter")
+needs_converter = pytest.mark.skipif(
+    not CONVERTER.exists(), reason="needs llama.cpp's converter, which `make test-llama` fetches"
+)
 AFTER_9222 = ("qwen4", "deepseek_v32", "deepseek_v4", "glm_moe_dsa")
 _OPEN = build_opener(ProxyHandler({})).open
 
@@ -36,6 +42,13 @@ def call(program, *arguments):
     return done.stdout + done.stderr
 
 
+def convert(*arguments):
+    """Give these to convert.py, which writes upstream.gguf into each source's folder."""
+    command = [sys.executable, "-P", Path(__file__).with_name("convert.py"), CONVERTER, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
 def libraries():
     home = Path(find("perplexity")).resolve().parent
     return next(folder for folder in (home, home.parent / "lib") if (folder / "libllama.so").exists())
@@ -53,7 +66,7 @@ def run_here(families):
 
 
 def first_file(checkpoint):
-    return min(file for file in Path(checkpoint).glob("*.gguf") if "mmproj" not in file.name)
+    return min(file for file in Path(checkpoint).glob("*.gguf") if not file.name.startswith(("mmproj", "mtp-")))
 
 
 def tokens(checkpoint, text, folder):

@@ -31,15 +31,15 @@ _RENAMES = {
 }
 
 
-def rewrite(folder, family):
-    tiny.edit_json(folder / "config.json", lambda config: _settings(config, family))
+def rewrite(folder, family, has_mtp=False):
+    tiny.edit_json(folder / "config.json", lambda config: _settings(config, family, has_mtp))
     tiny.edit(folder, lambda tensors: _tensors(tensors, family))
     if family == "deepseek_v4":
         releases.release(folder, releases.deepseek_mxfp4, word=".experts.")
     return folder
 
 
-def _settings(config, family):
+def _settings(config, family, has_mtp):
     decoder = config.get("text_config", config)
     for key, value in _SETTINGS.get(family, {}).items():
         decoder[key] = value
@@ -47,6 +47,8 @@ def _settings(config, family):
             del decoder[key]
     if earlier := _EARLIER_TYPES.get(family):
         decoder["layer_types"] = [earlier.get(kind, kind) for kind in decoder["layer_types"]]
+    if family == "deepseek_v4" and has_mtp:
+        decoder["compress_ratios"] = [*decoder["compress_ratios"], 0]
     if decoder.get("num_local_experts") == 0:
         decoder["intermediate_size"] = decoder["shared_intermediate_size"]
     if family == "kimi_k25":

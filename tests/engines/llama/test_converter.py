@@ -1,10 +1,7 @@
 """Our keys and tensors against those of llama.cpp's own converter, and our reader on its files."""
 
 import copy
-import os
-import subprocess
-import sys
-from pathlib import Path
+import shutil
 
 import gguf
 import numpy as np
@@ -13,15 +10,12 @@ import torch
 
 import quantize
 from tests import tiny, variations
-from tests.engines.llama import released
+from tests.engines.llama import programs, released
 from tests.formats import gguf_models, mtp_layers
 from tests.formats.gguf_edits import keys_of
 
-CONVERTER = Path(os.environ.get("LLAMA_CONVERTER") or Path(__file__).resolve().parents[3] / ".venv-llama-converter")
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not CONVERTER.exists(), reason="needs llama.cpp's converter, which `make test-llama` fetches"),
-]
+CONVERTER = programs.CONVERTER
+pytestmark = [pytest.mark.slow, programs.needs_converter]
 # Keys of the converter's that say nothing new, without their architecture. `plan` refuses what would make them matter.
 REDUNDANT = ("attention.recurrent_layers", "attention.rope_pattern")
 GRANITE_3 = ("attention.head_count_kv", *(f"ssm.{key}" for key in ("conv_kernel", "state_size", "group_count")))
@@ -33,6 +27,7 @@ OWN_WAY = {
     "olmo3": ("rope.freq_base_swa", "attention.sliding_window_pattern"),  # both are llama.cpp's defaults
     "phi3": ("attention.sliding_window", "rope.scaling.original_context_length"),  # no window; unused without LongRoPE
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), ("rope.dimension_count",)),  # it rotates nothing
+    ("deepseek_v4", "MTP"): ("attention.compress_ratios",),  # it lists the MTP layer's, which this file lacks
     ("granite4", "no experts"): DENSE,
     ("granite4", "no Mamba"): GRANITE_3,
     ("granite4", "no Mamba and no experts"): GRANITE_3 + DENSE,
@@ -50,6 +45,7 @@ CASES += [("glm4_moe", "head norms"), ("glm_moe_dsa", "shared indexer"), ("llama
 CASES += [("granite4", name) for name in ("no experts", "no Mamba", "no Mamba and no experts")]
 CASES += [("nemotron_h_moe", "latent experts"), ("phi3", "short factors"), ("olmo3", "yarn")]
 CASES += [(family, "MTP") for family in mtp_layers.FAMILIES]
+DRAFTER = ("deepseek_v4", "MTP alone")
 
 
 def full_tokenizer():
@@ -63,16 +59,15 @@ def full_tokenizer():
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     folders = {}
-    for family, name in CASES:
-        words = "with-mtp " * (name == "MTP") + "as-written" * (family not in variations.FIRST)
+    for family, name in (*CASES, DRAFTER):
+        mtp = {"MTP": "with-mtp", "MTP alone": "only-mtp"}.get(name, "")
+        words = f"{mtp} " + "as-written" * (family not in variations.FIRST)
         folder = folders[family, name] = tmp_path_factory.mktemp(family) / f"source {words}"
-        variations.save(folder, family, "plain" if name == "MTP" else name, vocab_size=gguf_models.WORDS)
-        if name == "MTP":
+        variations.save(folder, family, "plain" if mtp else name, vocab_size=gguf_models.WORDS)
+        if mtp:
             mtp_layers.add(folder, family)
-        gguf_models.save_tokenizer(released.rewrite(folder, family), full_tokenizer())
-    command = [sys.executable, "-P", Path(__file__).with_name("convert.py"), CONVERTER, *folders.values()]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+        gguf_models.save_tokenizer(released.rewrite(folder, family, bool(mtp)), full_tokenizer())
+    programs.convert(*folders.values())
     return folders
 
 
@@ -85,9 +80,10 @@ def values_of(tensor):
     return tensor.data if tensor.data.dtype == np.int32 else gguf.dequantize(tensor.data, tensor.tensor_type)
 
 
-@pytest.mark.parametrize("case", CASES, ids=" ".join)
+@pytest.mark.parametrize("case", [*CASES, DRAFTER], ids=" ".join)
 def test_our_file_has_the_converters_keys_and_tensors(sources, case, run):
-    ours, theirs = run("gguf_f16", sources[case]).checkpoint / "model.gguf", sources[case] / "upstream.gguf"
+    ours = run("gguf_f16", sources[case]).checkpoint / ("mtp-model.gguf" if case == DRAFTER else "model.gguf")
+    theirs = sources[case] / "upstream.gguf"
     our_tensors, their_tensors = tensors_of(ours), tensors_of(theirs)
     for name in their_tensors.keys() - our_tensors.keys():
         module = name.split(".")[2]
@@ -110,3 +106,14 @@ def test_the_converters_file_is_loaded_as_its_source(sources, case):
     with torch.no_grad():
         expected = tiny.stock(decoded if decoded.exists() else sources[case])(ids).logits
         torch.testing.assert_close(quantize.load(file)(ids).logits, expected, atol=2e-4, rtol=0)
+
+
+def test_the_converters_drafter_is_verified_with_its_model_and_kept_by_a_run(sources, run, tmp_path):
+    shutil.copy(sources["deepseek_v4", "MTP"] / "upstream.gguf", model := tmp_path / "V4.gguf")
+    shutil.copy(sources[DRAFTER] / "upstream.gguf", theirs := tmp_path / "mtp-V4.gguf")
+    checked = quantize.verify(model)
+    assert checked.ok and [entry["file"] for entry in checked.report["files"]] == [model.name, theirs.name]
+    ours = tensors_of(run("gguf_f16", model).checkpoint / "mtp-model.gguf")
+    assert ours.keys() == tensors_of(theirs).keys()
+    for name, values in tensors_of(theirs).items():
+        np.testing.assert_allclose(ours[name], values, rtol=1e-3, atol=6e-8, err_msg=name)

@@ -18,10 +18,13 @@ CASES = [
 @pytest.mark.parametrize("family", CASES)
 def test_llama_server_drafts_with_it_and_answers_as_without(run, family, tmp_path):
     mtp_layers.add(source := gguf_models.save(tmp_path / "source", family), family)
-    file = programs.first_file(run("gguf_q8_0", source, "recipe.calibrator=max").checkpoint)
-    body = {"prompt": gguf_models.TEXT[:20], "n_predict": 6, "temperature": 0}
+    assert_drafts(checkpoint := run("gguf_q8_0", source, "recipe.calibrator=max").checkpoint, *checkpoint.glob("mtp-*"))
+
+
+def assert_drafts(checkpoint, drafter=None):
+    file, body = programs.first_file(checkpoint), {"prompt": gguf_models.TEXT[:20], "n_predict": 6, "temperature": 0}
     body |= {"grammar": "root ::= [a-z]{900}"}  # random bytes would be no text
-    drafting = ("--spec-type", "draft-mtp", "--spec-draft-p-min", 0)
+    drafting = ("--spec-type", "draft-mtp", "--spec-draft-p-min", 0, *(("-md", drafter) if drafter else ()))
     plain, drafted = (programs.ask("completion", body, "-m", file, "-c", 256, *more) for more in ((), drafting))
     assert drafted["timings"]["draft_n"] > 0 and "draft_n" not in plain["timings"]
     assert drafted["content"] == plain["content"]
@@ -40,3 +43,17 @@ def test_the_decoder_is_unchanged_unless_the_plan_says_that_the_build_is_too_old
     with torch.no_grad():
         assert programs.gap(served, tiny.stock(source)(ids[None]).logits) < 3e-3
         assert programs.gap(served, quantize.load(done.checkpoint)(ids[None]).logits) < 3e-3
+
+
+@pytest.mark.slow
+@programs.needs_converter
+def test_the_converters_file_of_gemma_4s_drafter_works_beside_our_model_in_the_later_build(run, tmp_path):
+    """That is the way out that the plan gives, when it refuses the drafter."""
+    checkpoint = run("gguf_f16", gguf_models.save_varied(tmp_path / "source", "gemma4_moe", "plain")).checkpoint
+    drafter = mtp_layers.save_gemma_4_drafter(tmp_path / "drafter as-written", tmp_path / "source")
+    programs.convert(drafter)
+    if programs.is_9222():
+        with pytest.raises(AssertionError, match="llama-server has ended"):
+            assert_drafts(checkpoint, drafter / "upstream.gguf")
+    else:
+        assert_drafts(checkpoint, drafter / "upstream.gguf")

@@ -108,7 +108,8 @@ REFUSED = {
     "no shared expert": ("is empty", (*LATENT, "glm4_moe", "glm4v_moe")),
 }
 # transformers saves these under names that no release has, and the plan lists the tensors that it does not know.
-UNKNOWN_NAMES = {("kimi_k25", "no query rank"), *((one, "stacked experts") for one in ("nemotron_h_moe", "deepseek_v4"))}
+UNKNOWN_NAMES = {("nemotron_h_moe", "stacked experts"), ("deepseek_v4", "stacked experts")}
+UNKNOWN_NAMES |= {("kimi_k25", "no query rank")}
 QUICK = {
     ("glm4v_moe", "wider heads"),
     ("qwen2", "wider heads"),

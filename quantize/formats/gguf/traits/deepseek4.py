@@ -75,6 +75,8 @@ class Deepseek4(Trait):
             layer.mixer |= _compressor("indexer", size, ratio, width)
         for name in ("hc_attn", "hc_ffn"):
             layer.other |= _hyper_connection(name, (2 + _STREAMS) * _STREAMS, 3, width)
+        if layer.is_mtp:
+            layer.other |= _hyper_connection("nextn.hc_head", _STREAMS, 1, width)
         if layer.index < keys["hash_layer_count"]:
             del layer.mlp[parts.ROUTER_BIAS]
             layer.mlp["ffn_gate_tid2eid.weight"] = keys["vocab_size"], keys["expert_used_count"]
