@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+_NUMBER = re.compile(r"(?:(?<=\.)|(?<=\.shard_))\d+(?=\.|$)")
 
 
 def ranges(numbers: Iterable[int]) -> str:
@@ -30,11 +30,9 @@ def condense(names: Iterable[str]) -> list[str]:
             for text in texts:
                 filled = filled.replace("\0", text if text.isdigit() else f"{{{text}}}", 1)
             parent, dot, leaf = filled.rpartition(".")
-            leaves[parent + dot or leaf, bool(dot)].append(leaf)
-    return [
-        (parent if nested else "") + (ends[0] if len(ends) == 1 else f"{{{','.join(ends)}}}")
-        for (parent, nested), ends in leaves.items()
-    ]
+            is_alone = not dot or leaf.endswith("}")  # braces cannot hold braces
+            leaves[parent + dot, is_alone and leaf].append(leaf)
+    return [parent + (ends[0] if len(ends) == 1 else f"{{{','.join(ends)}}}") for (parent, _), ends in leaves.items()]
 
 
 def _gather(rows: list[tuple[int, ...]]) -> list[tuple[str, ...]]:

@@ -123,13 +123,18 @@ def test_what_can_never_see_data_is_refused_before_the_work(plan, run, own_model
         run(rule("part: vision, roles: [mlp]"), source)
 
 
-NAMES = st.builds("m.{}.e.{}.{}".format, st.integers(0, 12), st.integers(0, 3), st.sampled_from(["up", "down", "7"]))
+LEAVES = st.sampled_from(["up", "down", "7", "9", "shard_1", "shard_2", "shard_4"])
+NAMES = st.builds("m.{}.e.{}.{}".format, st.integers(0, 12), st.integers(0, 3), LEAVES)
 
 
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(st.sets(NAMES | st.sampled_from(["head", "m.norm"])))
 def test_condensed_names_expand_to_exactly_the_names(names):
     assert sorted(name for line in condense(names) for name in expand_braces(line)) == sorted(names)
+
+
+def test_the_parts_of_a_table_are_condensed_to_a_range():
+    assert condense(f"m.table.shard_{number}" for number in range(512)) == ["m.table.shard_{0..511}"]
 
 
 def test_roles_come_from_siblings_and_config_as_well_as_names(plan, model):
