@@ -192,7 +192,7 @@ def _problems(draft: Draft) -> Iterator[str]:
         yield "The model has no attention layer, and so no KV cache. Set recipe.kv_cache=none."
     elif draft.recipe.kv_format == "nvfp4" and (fault := nvfp4_fault(draft.source)):
         yield f"An NVFP4 KV cache {fault}. Set recipe.kv_cache to fp8 or none."
-    if draft.recipe.input_amax and not any(choice.input_amax for choice in set(draft.choices.values())):
+    if draft.recipe.input_amax and not any(choice.input_amax for choice in draft.distinct_choices):
         yield "recipe.input_amax is for static input scales, as in nvfp4 and fp8, and no rule has one. Leave it out."
 
 

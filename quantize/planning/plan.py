@@ -96,6 +96,11 @@ class Draft:
         return dict(groups)
 
     @cached_property
+    def distinct_choices(self) -> set[Choice]:
+        """A large model has tens of thousands of matrices, and only a few of these."""
+        return set(self.choices.values())
+
+    @cached_property
     def unstacked(self) -> list[Matrix]:
         """Return the unquantized matrices that leave their stack, because one in their block is quantized or has to."""
         blocks = self.source.expert_blocks.values()
@@ -126,7 +131,7 @@ class Draft:
         if self.importance:
             return False
         measures = self.recipe.calibrates_kv or self.recipe.has_budget or bool(self.recipe.tune)
-        return measures or any(choice.needs_data for choice in set(self.choices.values()))
+        return measures or any(choice.needs_data for choice in self.distinct_choices)
 
     @cached_property
     def takes_openings(self) -> bool:
@@ -134,7 +139,7 @@ class Draft:
         is_chunked = any(
             m.role in ("linear_attention", "conv", "indexer") for m in self.source.matrices.values() if m.part == "text"
         )
-        is_fitted = any(choice.chain.last.has_feedback for choice in set(self.choices.values()))
+        is_fitted = any(choice.chain.last.has_feedback for choice in self.distinct_choices)
         return self.recipe.openings and is_fitted and not is_chunked
 
 

@@ -101,7 +101,7 @@ def _tensors(plan: Plan, record: Record) -> Json:
         fate = plan.fates[name]
         entry = {"fate": fate.kind, "shape": list(stored.shape), "dtype": dtype_name(stored.dtype)}
         tensors[name] = entry | ({"reason": fate.reason} if fate.reason else {})
-    rescaler = "smooth" if any(choice.chain.rescaler == "smooth" for choice in set(plan.choices.values())) else "AWQ"
+    rescaler = "smooth" if any(choice.chain.rescaler == "smooth" for choice in plan.distinct_choices) else "AWQ"
     for name in record.rescaled:
         tensors[name] |= {"fate": "rescaled", "reason": f"{rescaler}'s factors are folded into it"}
     for name in record.tuning.tensors if record.tuning else ():

@@ -95,4 +95,4 @@ def _digest(settings: Settings, keys: set[str]) -> str:
 
 
 def _traces(job: Job) -> bool:
-    return any(choice.chain.folds for choice in set(job.plan.choices.values()))
+    return any(choice.chain.folds for choice in job.plan.distinct_choices)

@@ -151,7 +151,7 @@ def keep_imatrix(job: Job, inputs: Inputs, staging: StagingWriter, folder: RunFo
 
 def _needs_only_ranges(job: Job, inputs: Inputs) -> bool:
     """Ranges and token counts do not depend on the recipe. Moments are too large to keep, and AWQ changes ranges."""
-    return bool(inputs.samples) and not any(choice.chain.needs_data for choice in set(job.plan.choices.values()))
+    return bool(inputs.samples) and not any(choice.chain.needs_data for choice in job.plan.distinct_choices)
 
 
 def _of_statistics(job: Job, inputs: Inputs, has_kv: bool) -> object:

@@ -194,4 +194,9 @@ def from_backend(backend: Tokenizer, special: Mapping[str, str]) -> Any:
     """Return `backend` as a tokenizer of transformers, with the `special` tokens under their settings' names."""
     import transformers
 
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+    # transformers takes a deep copy, which for a large vocabulary is as slow as building it.
+    vars(backend)["__deepcopy__"] = lambda _: backend
+    try:
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+    finally:
+        del vars(backend)["__deepcopy__"]

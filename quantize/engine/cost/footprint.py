@@ -80,7 +80,7 @@ def libraries(plan: Plan, settings: Settings) -> int:
 
 
 def _streams(plan: Plan) -> int:
-    return 2 if any(choice.chain.last.follows_source for choice in set(plan.choices.values())) else 1
+    return 2 if any(choice.chain.last.follows_source for choice in plan.distinct_choices) else 1
 
 
 def _activations(plan: Plan, settings: Settings, sizes: _Sizes) -> tuple[int, int, int]:
@@ -103,7 +103,7 @@ def share_not_cached(plan: Plan, settings: Settings, limit: float, ranks: int) -
 
 def estimate(plan: Plan, settings: Settings, limit: int, ranks: int = 1, with_fixtures: bool = True) -> Footprint:
     """Estimate a run in which activations may take `limit` bytes of memory."""
-    chains, sizes, streams = {choice.chain for choice in plan.choices.values()}, _Sizes(plan), _streams(plan)
+    chains, sizes, streams = {choice.chain for choice in plan.distinct_choices}, _Sizes(plan), _streams(plan)
     element = 2 if settings.compute_dtype == "bfloat16" else _FLOAT
     samples, length = settings.calib.samples or 0, settings.calib.seq_len or 1
     copy, kept, cached = _activations(plan, settings, sizes)
@@ -144,7 +144,7 @@ def bytes_beside_others(plan: Plan, settings: Settings) -> tuple[int, dict[str, 
 
     Returns the bytes that are its own, and by kind those of the moments that like runs share.
     """
-    chains, sizes, streams = {choice.chain for choice in plan.choices.values()}, _Sizes(plan), _streams(plan)
+    chains, sizes, streams = {choice.chain for choice in plan.distinct_choices}, _Sizes(plan), _streams(plan)
     own = _BYTES_PER_MODULE * len(plan.choices)
     if streams > 1 and plan.source.expert_blocks:  # it waits for the experts with its dense weights and its prior
         own += (2 if settings.compute_dtype == "bfloat16" else _FLOAT) * sizes.held + 2 * _FLOAT * sizes.width**2

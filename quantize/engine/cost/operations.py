@@ -96,7 +96,7 @@ class _Counter:
         if plan.needs_data:
             self._forward(counts, FORWARD, tokens, length)
             counts[CONVERT] += self._weights
-        if any(choice.chain.last.follows_source for choice in set(plan.choices.values())):
+        if any(choice.chain.last.follows_source for choice in plan.distinct_choices):
             self._forward(counts, FORWARD, tokens, length)
             # Each stage runs the norms again.
             counts[ELEMENTWISE] += 2 * _PASSES_OVER_HIDDEN * tokens * plan.source.layers * self._width
@@ -111,10 +111,16 @@ class _Counter:
             self._decode(counts, 1)
         if plan.recipe.has_budget:
             self._forward(counts, FORWARD, backward.PASSES * min(tokens, SENSITIVITY_TOKENS), 0)
+        alike = defaultdict(list)
         for group in plan.groups.values():
-            self._measure(counts, group, tokens * self._reach(group[0]))
-            for matrix in group:
-                self._fit(counts, matrix, plan.choices[matrix.name], tokens * self._reach(matrix))
+            alike[tuple((m.shape, m.role, bool(m.expert), plan.choices[m.name]) for m in group)].append(group)
+        for groups in alike.values():
+            of_one: Counts = defaultdict(float)
+            self._measure(of_one, groups[0], tokens * self._reach(groups[0][0]))
+            for matrix in groups[0]:
+                self._fit(of_one, matrix, plan.choices[matrix.name], tokens * self._reach(matrix))
+            for kind, amount in of_one.items():
+                counts[kind] += len(groups) * amount
 
     def _measure(self, counts: Counts, group: Sequence[Matrix], tokens: float) -> None:
         """Count the moments of a group's input, which are symmetric, any drift, which is not, and their factoring."""

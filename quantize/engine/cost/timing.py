@@ -16,6 +16,7 @@ from quantize.engine.compute import Compute
 from quantize.engine.cost.operations import ATTENTION, FLOAT32, FORWARD, MOMENTS, PRODUCTS, ROUGH, Counts, Kind
 
 _SIDE = {"cpu": 768, "cuda": 4096}  # of the matrices that are timed
+_SMALL_SIDE = 256  # the widest block of any scheme
 _HEAD_TOKENS, _HEAD_SIZE = 256, 64
 _ENOUGH = 0.05  # seconds
 # The share of a timed rate that a whole run keeps up. What is timed stays in a CPU's cache, and has no small calls.
@@ -60,7 +61,13 @@ def _peak(kind: Kind, compute: Compute) -> float:
         return side**2 / timed(lambda: scheme.simulate_input(weight, scale))
     if (calibrator := kind.calibrator) is None:
         return side**2 / timed(scheme.plain(stored, 6.0).dequantize)
-    seconds = timed(lambda: pick(stored, scheme, calibrator, None, _moments(weight) if calibrator.needs_data else None))
+
+    def fit(size: int) -> None:
+        moments = _moments(weight[:size, :size]) if calibrator.needs_data else None
+        pick(stored[:size, :size].contiguous(), scheme, calibrator, None, moments)
+
+    # A fit is slow, and on a CPU a small one builds the same kernels.
+    seconds = timed(partial(fit, side), partial(fit, _SMALL_SIDE) if compute.device.type == "cpu" else None)
     # Products grow faster than the weights, so they are counted apart.
     products = calibrator.solve_operations(side, side) + calibrator.factor_operations(side)
     products /= _peak(FLOAT32, compute)
@@ -74,9 +81,12 @@ def _moments(weight: torch.Tensor) -> Moments:
     return Moments(math.inf, energy.diag(), energy.sqrt(), torch.zeros_like(weight))
 
 
-def _seconds(device: torch.device, action: Callable[[], object]) -> float:
-    """Return the shortest of a few timings. The first call may have to build a kernel."""
+def _seconds(device: torch.device, action: Callable[[], object], warm_up: Callable[[], object] | None = None) -> float:
+    """Return the shortest of a few timings. The first call may have to build a kernel, unless `warm_up` does."""
     times: list[float] = []
+    if warm_up:
+        warm_up()
+        times.append(math.inf)
     while len(times) < 2 or (sum(times[1:]) < _ENOUGH and len(times) < 6):
         started = time.perf_counter()
         action()

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar
@@ -56,6 +56,19 @@ class _Model:
 
     source: Weights
     options: ExportSettings
+    _of_experts: dict[object, tuple[Recipe, Choice, Choice | str]] = field(default_factory=dict)  # the latest answers
+
+    def fitted(self, recipe: Recipe, matrix: Matrix, asked: Choice) -> Choice | str:
+        """The experts of a stack all get one answer, which is worked out once."""
+        encoded = self.source.encoded(matrix)
+        stack = matrix.expert and (matrix.expert.block, matrix.leaf, matrix.shape, encoded and encoded.origin)
+        if (known := self._of_experts.get(stack)) and known[0] is recipe and known[1] is asked:
+            return known[2]
+        fit = partial(choice_for, self.transforms, self.mixer, self.source, recipe, matrix)
+        answer = self.pooling.fitted(recipe, matrix, followers.fitted(self.family, recipe, matrix, asked, fit))
+        if stack:
+            self._of_experts[stack] = recipe, asked, answer
+        return answer
 
     @cached_property
     def is_known(self) -> bool:
@@ -132,8 +145,7 @@ class GgufExport(Export):
     def fitted(self, source: Weights, recipe: Recipe, matrix: Matrix, choice: Choice) -> Choice | str:
         if not (model := self._model(source)).is_known:
             raise QuantizeError(f"The gguf export cannot store this: {_unknown(source.config.get('model_type'))}")
-        fit = partial(choice_for, model.transforms, model.mixer, source, recipe, matrix)
-        return model.pooling.fitted(recipe, matrix, followers.fitted(model.family, recipe, matrix, choice, fit))
+        return model.fitted(recipe, matrix, choice)
 
     def unit_of(self, source: Weights, matrix: Matrix) -> str | None:
         return self._model(source).family.to_gguf(f"{matrix.name}.weight")

@@ -39,7 +39,7 @@ class SinqExport(Export):
         return Sinq(**recipe.sinq.model_dump()).adapt(super().scheme(rule, recipe))
 
     def problems(self, draft: Draft) -> Iterator[str]:
-        choices = set(draft.choices.values())
+        choices = draft.distinct_choices
         if others := sorted({choice.chain.label for choice in choices if not isinstance(choice.chain.last, Sinq)}):
             yield f"its scales come from calibrator sinq, not {some(others)}. Set the calibrator to sinq or [awq,sinq]."
         if draft.recipe.kv_cache != "none":

@@ -46,7 +46,7 @@ def _advice(plan: Plan, settings: Settings, limit: int, ranks: int, free: int) -
             if "memory_limit" in changes:
                 changes["memory_limit"] = f"{(free - needed(changes)) // 10**6}MB"
             return f"It would fit with {' '.join(f'{key}={value}' for key, value in changes.items())}."
-    is_fitted = any(choice.chain.needs_data for choice in set(plan.choices.values()))
+    is_fitted = any(choice.chain.needs_data for choice in plan.distinct_choices)
     other = "use recipe.calibrator=mse, which holds no moments, or " if is_fitted else ""
     return f"A layer's weights are too large for any setting to help: {other}find more memory."
 
