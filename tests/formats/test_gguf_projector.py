@@ -5,6 +5,7 @@ import shutil
 import gguf
 import numpy as np
 import pytest
+import transformers
 
 import quantize
 from quantize import QuantizeError
@@ -50,6 +51,36 @@ def test_the_loss_is_traced_to_the_decoders_layers_although_the_file_names_them_
     groups = made.metrics["eval"]["losses"]["groups"]
     assert sum(group["weights"] for group in groups) == pytest.approx(1, abs=1e-3)
     assert all(group["weights"] > 0 for group in groups if group["layer"] is not None)
+
+
+def test_the_plan_says_how_much_of_the_size_it_is(plan, tmp_path):
+    source = vision_models.save(tmp_path, "smolvlm", vision={"intermediate_size": 4096})
+    planned = plan("gguf_f16", source)
+    megabytes = (planned.output_bytes - plan("gguf_f16", source, "export.projector=none").output_bytes) / 1e6
+    assert megabytes > 3 and f"{megabytes:.0f} MB in mmproj.gguf" in " ".join(planned.warnings)
+
+
+def test_mistral_needs_no_image_processor(run, tmp_path):
+    without_processor(source := vision_models.save(tmp_path, "mistral3"))
+    keys = gguf_edits.keys_of(run("gguf_f16", source).checkpoint / "mmproj.gguf")
+    processor = transformers.PixtralImageProcessorPil
+    assert keys["clip.vision.image_mean"] == pytest.approx(processor.image_mean)
+    assert keys["clip.vision.image_std"] == pytest.approx(processor.image_std)
+
+
+def test_a_tower_that_the_config_does_not_describe_is_left_out(plan, tmp_path):
+    source = vision_models.save(tmp_path, "gemma4")
+    tiny.edit_json(source / "config.json", lambda config: config.update(vision_config=None))
+    assert "reads text only: config.json has no vision_config" in " ".join(plan("gguf_f16", source).warnings)
+
+
+def test_verify_misses_neither_the_second_frame_nor_a_deepstack_merger(run, tmp_path, tmp_path_factory):
+    checkpoint = run("gguf_f16", vision_models.save(tmp_path_factory.mktemp("source"), "qwen3_vl")).checkpoint
+    lost = ("v.patch_embd.weight.1", "v.deepstack.1.fc1.weight")
+    file = gguf_edits.edited(checkpoint / "mmproj.gguf", tmp_path / "edited", dict.fromkeys(lost))
+    shutil.copy(checkpoint / "model.gguf", file.rename(tmp_path / "mmproj.gguf").parent)
+    (error,) = quantize.verify(tmp_path).errors
+    assert "v.patch_embd.weight.1" in error and "v.deepstack.1.fc1" in error
 
 
 def test_a_budget_has_to_hold_it(plan, source):

@@ -24,12 +24,13 @@ _ACTIVATIONS = {"gelu": "clip.use_gelu", "gelu_pytorch_tanh": "clip.use_gelu", "
 _PROCESSOR_FILES = {"preprocessor_config.json": "media_proc_cfg", "processor_config.json": "image_processor"}
 
 
-def settings_of(source: Weights) -> Settings:
-    images: Json = {}
+def settings_of(source: Weights, tower: Tower) -> Settings:
+    images = dict(tower.usual_images)
     for file, section in _PROCESSOR_FILES.items():
         content = read_json(source.files.path(file)) if file in source.files.sizes else {}
         images |= content | (content[section] if isinstance(content.get(section), dict) else {})
-    model = model_settings(source.config)
+    if (model := model_settings(source.config)).vision_config is None:
+        raise ValueError("config.json has no vision_config")
     return Settings(model, model.vision_config, images)
 
 
@@ -45,7 +46,8 @@ def write(tower: Tower, settings: Settings) -> Json:
     try:
         vision |= tower.keys(settings) | _normalizing(settings.images)
     except KeyError as error:
-        raise ValueError(f"the source has no {' or '.join(_PROCESSOR_FILES)} that gives {error}") from None
+        files = " or ".join(_PROCESSOR_FILES)
+        raise ValueError(f"the source has no {files} that gives {error} (copy that of its base model)") from None
     except (TypeError, ArithmeticError) as error:
         raise ValueError(f"a setting of the tower or of the image processor cannot be used ({error})") from None
     keys = {"clip.has_vision_encoder": True, "clip.projector_type": tower.kind}
@@ -67,6 +69,6 @@ def _unhonoured(tower: Tower, settings: Settings) -> Iterator[str]:
     for path, allowed in (activation | dict(tower.fixed)).items():
         value: Any = settings
         for step in path.split("."):
-            value = value.get(step) if isinstance(value, dict) else getattr(value, step)
+            value = value.get(step) if isinstance(value, dict) else getattr(value, step, None)
         if value not in allowed:
             yield f"llama.cpp takes its {path.rpartition('.')[2]} to be {allowed[0]}, and the model has {value}"

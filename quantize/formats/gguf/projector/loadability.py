@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from quantize.errors import some
 from quantize.formats.description import Shape
+from quantize.formats.gguf.projector.changes import by_frame
 from quantize.formats.gguf.projector.keys import VISION
 from quantize.formats.gguf.projector.tower import Tower
 from quantize.formats.gguf.projector.towers import BY_KIND
@@ -41,7 +42,7 @@ def faults(keys: Json, types: Mapping[str, str], tensors: Listing, width: object
     if key_faults or kind not in BY_KIND:
         return key_faults
     tower = BY_KIND[kind]
-    return list(_missing(tower, given["block_count"], tensors)) or list(_misfits(tower, given, tensors, width))
+    return list(_missing(tower, given, tensors)) or list(_misfits(tower, given, tensors, width))
 
 
 def _key_faults(given: Json, types: Mapping[str, str]) -> Iterator[str]:
@@ -58,14 +59,18 @@ def _key_faults(given: Json, types: Mapping[str, str]) -> Iterator[str]:
             yield f"its {key} is {colours}"
 
 
-def _missing(tower: Tower, layers: int, tensors: Listing) -> Iterator[str]:
+def _missing(tower: Tower, given: Json, tensors: Listing) -> Iterator[str]:
     """Most tensors are optional to llama.cpp, which computes something else without them."""
-    if layers > len(tensors):
+    if (layers := given["block_count"]) > len(tensors):
         yield f"it has fewer tensors than its {layers:,} layers"
         return
+    flags = given.get("is_deepstack_layers")
+    tapped = [layer for layer, is_tapped in enumerate(flags) if is_tapped] if isinstance(flags, list) else []
     wanted = [
         *(name for name in tower.names.values() if name not in tower.optional),
         *[ROW_BREAK] * bool(tower.row_break),
+        *["v.patch_embd.weight.1"] * (tower.change("v.patch_embd.weight") is by_frame),
+        *(f"v.deepstack.{layer}.{module}" for layer in tapped for module in ("norm", "fc1", "fc2")),
     ]
     missing = [name for name in wanted if name not in tensors and f"{name}.weight" not in tensors]
     in_some_layer = {match[2] for name in tensors if (match := _IN_BLOCK.fullmatch(name))}

@@ -54,6 +54,7 @@ class Tower:
     changes: Mapping[str, Change] = field(default_factory=dict)  # by a pattern of llama.cpp's names
     # Settings for which llama.cpp has no key, as in `vision.rope_parameters.rope_theta`, and the values that it suits.
     fixed: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
+    usual_images: Json = field(default_factory=dict)  # the image processor's settings that a source may leave out
     activation: str | None = "hidden_act"  # the tower's setting that names it
     row_break: str | None = None  # the token whose embedding ends each row of a picture
     transposes_output: bool = False  # its last matrix is [in, out]

@@ -133,6 +133,8 @@ _PIXTRAL = Tower(
     optional=("mm.input_norm", "mm.patch_merger"),  # Pixtral itself merges no patches
     changes={r".*attn_[qk]\.weight": changes.rotary_in_pairs},
     fixed=_USUAL_ROTARY | {"model.projector_hidden_act": _GELU, "model.vision_feature_layer": (-1,)},
+    # Mistral's own library has these built in, so Mistral Small 3.2 comes without an image processor.
+    usual_images={"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]},
     row_break="[IMG_BREAK]",
 )
 _LLAMA_4 = Tower(

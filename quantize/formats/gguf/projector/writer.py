@@ -91,7 +91,7 @@ def _written(source: Weights, names: list[str], kind: str, token_id: Callable[[s
     """Raise ValueError if the tower cannot be written."""
     if not (tower := BY_MODEL_TYPE.get(model_type := str(source.config.get("model_type")))):
         raise ValueError(f"the tower of {model_type} has no tested mapping to llama.cpp")
-    settings = keys.settings_of(source)
+    settings = keys.settings_of(source, tower)
     values = keys.write(tower, settings)
     unused = [name for name in names if _UNUSED.fullmatch(within_tower(name))]
     renamed = {name: tower.to_gguf(name, settings) for name in names if name not in unused}
@@ -114,7 +114,10 @@ def _written(source: Weights, names: list[str], kind: str, token_id: Callable[[s
         raise ValueError(faults[0])
     fates = dict.fromkeys(renamed, Fate("converted", f"it goes into {FILE}"))
     fates |= dict.fromkeys(unused, Fate("dropped", "the model never uses it"))
-    notes = (tower.caveat,) if tower.caveat else ()
+    smaller = "none leaves it out" if kind == "q8_0" else "q8_0 makes it smaller, and none leaves it out"
+    size = f"{sum(map(nbytes, tensors.values())) / 1e6:,.0f} MB"
+    notes: tuple[str, ...] = (f"The size includes the vision tower: {size} in {FILE}. export.projector={smaller}.",)
+    notes += (tower.caveat,) if tower.caveat else ()
     sizes = {name: sum(map(nbytes, parts.values())) for name, parts in made.items()}
     return Projector(fates, notes, None, entries, tensors, sizes)
 
