@@ -1,7 +1,8 @@
 """What makes a GGUF model an embedder or a reranker: its pooling, and a reranker's head and prompt."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 
 import torch
 from gguf import GGUFValue, GGUFWriter, Keys, PoolingType
@@ -16,6 +17,7 @@ from quantize.planning.plan import Choice, Fate
 from quantize.source.heads import RANKS_BY_TOKENS, STATED_POOLING, other_purpose
 from quantize.source.matrices import Matrix, text_config
 from quantize.source.readout import SCORE_HEAD, Readout, find_readout, ranking_rows
+from quantize.source.side_files import SENTENCE_MODULES
 from quantize.source.tensors import Computed, Lazy
 from quantize.source.weights import Weights
 from quantize.tokens import probes
@@ -26,6 +28,12 @@ _RANKING = ("qwen3", "qwen3vl")
 _TEMPLATE = Keys.Tokenizer.CHAT_TEMPLATE_N.format(name="rerank")
 _NO_LOGITS = "a model that pools needs no logits"
 _QUERY, _DOCUMENT = "{query}", "{document}"  # the places in that template
+_BOTH_WAYS = (("is_causal", False), ("use_bidirectional_attention", True))
+_LONG_TEXTS = "{} refuses {} of over 512 tokens. For longer ones, start it with larger batches, as in -b 8192 -ub 8192."
+_UNMARKED_RERANKER = (
+    f"Its name suggests a reranker, but no {SENTENCE_MODULES} says how it ranks, so the file is a language model. "
+    "For llama-server --reranking, save it as a CrossEncoder of sentence-transformers first."
+)
 
 
 @dataclass(frozen=True)
@@ -115,16 +123,29 @@ def pooling_of(source: Weights, family: GgufFamily) -> Pooling:
     fates = {} if family.graph.needs_head else dict.fromkeys(heads, Fate("dropped", _NO_LOGITS))
     if SCORE_HEAD in source.tensors and pooling.tensors:
         fates[SCORE_HEAD] = Fate("converted", f"it becomes {RANKING_HEAD}")
-    return replace(pooling, fates=fates)
+    return replace(pooling, fates=fates, notes=(*pooling.notes, *_notes_of_serving(source, pooling.kind)))
+
+
+def _notes_of_serving(source: Weights, kind: PoolingType) -> Iterator[str]:
+    if kind == PoolingType.RANK:
+        yield _LONG_TEXTS.format("Build 9222 of llama-server", "a query and document")
+    elif kind != PoolingType.LAST:
+        yield _LONG_TEXTS.format("With this pooling, llama-server", "a text")
+    if any(name.startswith("AutoModel") for name in source.config.get("auto_map") or ()):
+        yield (
+            "llama.cpp runs a plain decoder, and not the model's own code. If that code attends both ways or adds "
+            "a head, the file's answers are not the source's."
+        )
 
 
 def _pooling_of(source: Weights, family: GgufFamily) -> Pooling:
     if not (purpose := other_purpose(source)):
-        return Pooling()
+        return Pooling(notes=(_UNMARKED_RERANKER,) if "rerank" in PurePath(source.files.name).name.lower() else ())
     if stated := source.config.get(STATED_POOLING):
         head = {SCORE_HEAD: _head(source, ())} if SCORE_HEAD in source.tensors else {}
         return Pooling(PoolingType(stated["type"]), template=stated["template"], tensors=head)
-    if any(section.get("is_causal") is False for section in (source.config, text_config(source.config))):
+    sections = source.config, text_config(source.config)
+    if any(section.get(key) is value for section in sections for key, value in _BOTH_WAYS):
         return Pooling(refusal="its attention is not causal, and only a decoder's is written")
     if not (readout := find_readout(source)):
         return Pooling(refusal=f"llama.cpp would run it as a language model, but {purpose}")

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from urllib.error import HTTPError
 
 import numpy as np
 import pytest
@@ -19,9 +20,9 @@ from quantize import QuantizeError
 from tests import tiny
 from tests.engines.llama import programs
 from tests.engines.llama.test_converter import CONVERTER, tensors_of
-from tests.formats import gguf_models
+from tests.formats import gguf_models, vision_models
 from tests.formats.gguf_edits import keys_of
-from tests.tokens.vocabularies import trained
+from tests.tokens.vocabularies import trained, write_json
 
 slow = pytest.mark.slow
 QUERY = "What is the capital of France?"
@@ -63,8 +64,8 @@ def loaded(kind, folder):
     return kind(str(folder), model_kwargs={"dtype": torch.float32})
 
 
-def ask(result, route, body):
-    options = result.manifest["run_options"]
+def ask(result, route, body, *more):
+    options = *result.manifest["run_options"], *more
     return programs.ask(route, body, "-m", result.checkpoint / "model.gguf", *options, *EXACT)
 
 
@@ -78,7 +79,7 @@ def scores(result):
 
 
 def said(result):
-    return [warning for warning in result.manifest["warnings"] if "llama" in warning]
+    return [warning for warning in result.manifest["warnings"] if "llama" in warning and "512 tokens" not in warning]
 
 
 @pytest.mark.parametrize(
@@ -134,6 +135,56 @@ def test_its_scores_are_those_of_sentence_transformers(run, plan, tmp_path, head
 
 
 @slow
+def test_qwen3_vl_ranks_texts_as_transformers_does(run, tmp_path):
+    source = vision_models.save(tmp_path, "qwen3_vl")
+    (source / "chat_template.jinja").write_text(JUDGING)
+    (source / "1_LogitScore").mkdir()
+    write_json(source / "1_LogitScore/config.json", {"true_token_id": 300, "false_token_id": 301})
+    write_json(source / "modules.json", [{"type": "LogitScore", "path": "1_LogitScore"}])
+    write_json(source / "sentence_bert_config.json", {"modality_config": {"message": {"format": "flat"}}})
+    model, tokenizer = tiny.stock(source), transformers.AutoTokenizer.from_pretrained(source)
+    prompts = (f"<s>Judge.\n<query>: {QUERY}\n<document>: {text}\n</s>Yes?" for text in TEXTS)
+    with torch.no_grad():
+        logits = [model(torch.tensor([tokenizer.encode(p, add_special_tokens=False)])).logits[0, -1] for p in prompts]
+    expected = [(row[300] - row[301]).sigmoid().item() for row in logits]
+    assert np.ptp(expected) > 0.02
+    np.testing.assert_allclose(scores(run("gguf_f16", source)), expected, atol=1e-3)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["mean", "lasttoken", "rank"])
+def test_long_texts_are_refused_only_where_that_is_said_and_the_remedy_works(run, tmp_path, kind):
+    long, text = {"max_position_embeddings": 2048}, "x y " * 300
+    if kind == "rank":
+        source, request = reranker(tmp_path, "score", **long), ("v1/rerank", {"query": QUERY, "documents": [text]})
+    else:
+        source, request = embedder(tmp_path, Pooling(128, kind), **long), ("v1/embeddings", {"input": text})
+    result, remedy = run("gguf_f16", source), ()
+    note = next((warning for warning in result.manifest["warnings"] if "512 tokens" in warning), None)
+    if note and (programs.is_9222() or "9222" not in note):
+        remedy = note.removesuffix(".").split()[-4:]
+        with pytest.raises(HTTPError):
+            ask(result, *request)
+    assert ask(result, *request, *remedy)["usage"]["prompt_tokens"] > 512
+
+
+def test_a_models_own_code_is_said_not_to_run(plan, tmp_path):
+    source = Path(base(tmp_path / "source", transformers.AutoModelForCausalLM))
+    (source / "1_Pooling").mkdir()
+    write_json(source / "1_Pooling/config.json", {"pooling_mode_lasttoken": True})
+    write_json(source / "modules.json", [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}])
+    assert "own code" not in " ".join(plan("gguf_f16", source).warnings)
+    tiny.edit_json(source / "config.json", lambda config: config.update(auto_map={"AutoModel": "modeling.Model"}))
+    assert "not the model's own code" in " ".join(plan("gguf_f16", source).warnings)
+
+
+def test_a_reranker_by_name_alone_is_said_to_stay_a_language_model(plan, tmp_path):
+    source = Path(base(tmp_path / "Qwen3-0.6B", transformers.AutoModelForCausalLM))
+    assert "CrossEncoder" not in " ".join(plan("gguf_f16", source).warnings)
+    assert "CrossEncoder" in " ".join(plan("gguf_f16", source.rename(tmp_path / "Qwen3-Reranker-0.6B")).warnings)
+
+
+@slow
 def test_a_lone_file_keeps_its_pooling_as_a_source_and_is_not_taken_for_a_language_model(run, tmp_path):
     first = run("gguf_f16", reranker(tmp_path, ("yes", "no")))
     file = shutil.copy(first.checkpoint / "model.gguf", tmp_path)
@@ -149,6 +200,7 @@ def test_a_lone_file_keeps_its_pooling_as_a_source_and_is_not_taken_for_a_langua
         (lambda to: embedder(to, Pooling(128, "mean"), Dense(128, 32)), "a Dense module"),
         (lambda to: embedder(to, Pooling(128, "mean", include_prompt=False), prompts={"query": "Q"}), "its prompt out"),
         (lambda to: embedder(to, Pooling(128, "mean"), is_causal=False), "not causal"),
+        (lambda to: embedder(to, Pooling(128, "mean"), use_bidirectional_attention=True), "not causal"),
         (lambda to: embedder(to, Pooling(128, "mean"), frame="$A <fin> <fin>"), "where transformers puts <fin><fin>"),
         (lambda to: reranker(to, "score", name="llama"), "ranks only with qwen3"),
     ],
