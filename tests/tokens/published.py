@@ -6,6 +6,7 @@ import json
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from quantize.tokens import read_tokens
 from tests.formats import gguf_models
 from tests.formats.gguf_models import PATTERNS
 from tests.tokens.vocabularies import save, trained, write_json
@@ -125,3 +126,12 @@ def tekken_alone(folder):
     }
     write_json(folder / "tekken.json", content)
     return lambda text: [1, *(index + len(names) for index in tokenizer.encode(text).ids)]
+
+
+def tekken_beside_another_pattern(folder):
+    """Mistral Small 3.1 also has a tokenizer.json, which has the same tokens and Llama 3's pattern."""
+    encode = tekken_alone(folder)
+    tokenizer = read_tokens(folder).tokenizer.backend_tokenizer
+    tokenizer.pre_tokenizer = trained("llama-bpe").pre_tokenizer
+    save(folder, tokenizer)
+    return encode

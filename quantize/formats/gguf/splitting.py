@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, pre_tokenizers
+from tokenizers import Regex, pre_tokenizers
 
 from quantize.tokens import probes
 
@@ -60,18 +60,18 @@ def splitter_named(name: object) -> Splitter | None:
     return next(named, None)
 
 
-def name_of_splitter(backend: Tokenizer) -> str:
-    """Return llama.cpp's name for how `backend` splits text, or raise ValueError.
+def name_of_splitter(pre_tokenizer: Any, ignores_merges: bool) -> str:
+    """Return llama.cpp's name for how `pre_tokenizer` splits text, or raise ValueError.
 
     Tokenizers spell one pattern in many ways, so they are told apart by how they split a probe text.
     """
 
-    def split(pre_tokenizer: Any) -> list[str]:
-        return [piece for piece, _ in pre_tokenizer.pre_tokenize_str(probes.WHOLE)] if pre_tokenizer else []
+    def split(steps: Any) -> list[str]:
+        return [piece for piece, _ in steps.pre_tokenize_str(probes.WHOLE)]
 
-    pieces = split(backend.pre_tokenizer)
+    pieces = split(pre_tokenizer)
     if alike := [name for name, splitter in SPLITTERS.items() if pieces == split(splitter.pre_tokenizer())]:
-        return min(alike, key=lambda name: SPLITTERS[name].ignores_merges != backend.model.ignore_merges)
+        return min(alike, key=lambda name: SPLITTERS[name].ignores_merges != ignores_merges)
     raise ValueError(
         f"its pre-tokenizer is none of those known to split as llama.cpp's do ({', '.join(SPLITTERS)}). "
         "If llama.cpp has a name for it, give that as export.pre_tokenizer"

@@ -7,6 +7,7 @@ from itertools import repeat
 from gguf import Keys, TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
+from quantize import heap
 from quantize.formats.base import EmbeddedTokenizer
 from quantize.formats.gguf.splitting import Splitter, splitter_named
 from quantize.jsonfile import Json
@@ -43,6 +44,7 @@ def embedded_tokenizer(keys: Json, origin: str) -> EmbeddedTokenizer:
     return EmbeddedTokenizer(f"{keys.get(_KEY.MODEL)} {keys.get(_KEY.PRE)}", names, tokens)
 
 
+@heap.uncollected()
 def stored_tokens(keys: Json) -> ModelTokens | None:
     """Return what llama.cpp makes of the keys, or None if it is not known how it tokenizes with them."""
     splitter = splitter_named(keys.get(_KEY.PRE)) if keys.get(_KEY.MODEL) == "gpt2" else None

@@ -9,8 +9,9 @@ from functools import cached_property
 from gguf import GGUFValue, GGUFWriter, Keys, TokenType
 from tokenizers import Tokenizer
 
+from quantize import heap
 from quantize.errors import some
-from quantize.formats.gguf.splitting import name_of_splitter, splitter_named
+from quantize.formats.gguf.splitting import Splitter, name_of_splitter, splitter_named
 from quantize.formats.gguf.stored_vocabulary import (
     GEMMA_4,
     PHI_3_NAME,
@@ -47,6 +48,7 @@ _GEMMA_4_SHOWN = {
 }
 # A chat format that is code, as DeepSeek's from V3.2 on, or that a library holds, as Mistral's.
 _OTHER_CHAT_FORMAT = re.compile(r"encoding/encoding_\w+\.py|tekken\.json")
+_TEKKEN = "tekken.json"  # the vocabulary that Mistral trains with, and that its own library reads
 _CHAT = [{"role": role, "content": probes.SENTENCE} for role in ("user", "assistant", "user")]
 _KINDS_OF_TEXT = {
     probes.WORDS: "words with capitals, digits or other scripts",
@@ -65,6 +67,7 @@ class Vocabulary:
     needs just the source's tokens around a text.
     """
 
+    @heap.uncollected()  # a large vocabulary is a million objects, and no garbage
     def __init__(self, files: Files, pre_tokenizer: str | None, rows: int, is_pooled: bool = False) -> None:
         if not has_tokenizer(files):
             raise ValueError("it has no tokenizer.json, tokenizer.model or vocab.json; copy them into its folder")
@@ -82,7 +85,7 @@ class Vocabulary:
         if self.is_sentencepiece and not (self._model["byte_fallback"] and "<0x80>" in self._model["vocab"]):
             raise ValueError("its tokenizer has no token for each byte, which llama.cpp needs for unknown characters")
         self._is_named_by_user = bool(pre_tokenizer)
-        self.pre_tokenizer = pre_tokenizer or ("default" if self.is_sentencepiece else name_of_splitter(self._backend))
+        self.pre_tokenizer, self._is_corrected = (pre_tokenizer, False) if pre_tokenizer else self._splitter()
         self._added = self._backend.get_added_tokens_decoder()
         self._is_gemma_4 = self.is_sentencepiece and self._backend.token_to_id(_GEMMA_4_TURN) is not None
         self._has_other_chat_format = any(map(_OTHER_CHAT_FORMAT.fullmatch, files.sizes))
@@ -90,6 +93,20 @@ class Vocabulary:
         ends = (*self.source.stop_ids, *(self.source.frame[1] if is_pooled else ()))
         self._stop_ids = [index for index in dict.fromkeys(ends) if index < rows]
         self._tokens, self._kinds = self._table()
+
+    def _splitter(self) -> tuple[str, bool]:
+        """Return llama.cpp's name for how the model splits text, and whether tokenizer.json has that wrong.
+
+        That of Mistral Small 3.1 has Llama 3's pattern, and not the one that the model was trained with.
+        """
+        if self.is_sentencepiece:
+            return "default", False
+        name = name_of_splitter(self._backend.pre_tokenizer, self._model["ignore_merges"])
+        match read_settings(self._folder, _TEKKEN):
+            case {"config": {"pattern": str(pattern)}}:
+                trained_with = name_of_splitter(Splitter((pattern,)).pre_tokenizer(), ignores_merges=True)
+                return trained_with, trained_with != name
+        return name, False
 
     def problems(self) -> Iterator[str]:
         """Yield why the file cannot be written, if it cannot."""
@@ -102,7 +119,7 @@ class Vocabulary:
                 f"{self._rows:,}. Put the model's own tokenizer files in its folder."
             )
             return
-        stored = None if self._is_named_by_user else self._stored
+        stored = None if self._is_named_by_user or self._is_corrected else self._stored
         if stored and stored.encode(probes.WORDS) != self.source.encode(probes.WORDS):
             yield "llama.cpp would give ordinary words other tokens than the source does. Choose another export."
         if stored and self._is_pooled:
@@ -114,6 +131,11 @@ class Vocabulary:
             yield f"The embedding table has no row for {some(beyond)}, so to llama.cpp that is plain text."
         if has_own_code(read_settings(self._folder)):
             yield "llama.cpp does not run the tokenizer's own code: its tokens are those of the vocabulary's file."
+        if self._is_corrected:
+            yield (
+                f"tokenizer.json splits text otherwise than {_TEKKEN}, with which the model was trained. "
+                f"llama.cpp follows {_TEKKEN}, and calibration and the scores follow tokenizer.json."
+            )
         if stored := self._stored:
             yield from _differences(self.source, stored)
             if words := _merged_otherwise(self._backend, stored.tokenizer.backend_tokenizer):
@@ -164,7 +186,7 @@ class Vocabulary:
         before, after = self.source.frame
         # transformers 5 ignores this setting beside a tokenizer.json, but such models were trained with BOS.
         asks_for_bos = read_settings(self._folder).get("add_bos_token") is True
-        asks_for_bos |= self._is_gemma_4 or (self._folder / "tekken.json").is_file()  # Mistral's library adds it
+        asks_for_bos |= self._is_gemma_4 or (self._folder / _TEKKEN).is_file()  # Mistral's library adds it
         writer.add_add_bos_token(_KEY.BOS_ID in ids and (bool(before) or (asks_for_bos and not self._is_pooled)))
         writer.add_add_eos_token(after == (ids.get(_KEY.EOS_ID),))
         suppressed = read_settings(self._folder, "generation_config.json").get("suppress_tokens")

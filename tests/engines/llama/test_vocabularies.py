@@ -59,6 +59,15 @@ def test_mistrals_own_file_is_enough(run, tmp_path):
     assert llama_tokens(run("gguf_f16", folder).checkpoint, text, tmp_path) == encode(text)
 
 
+def test_mistrals_own_pattern_counts_where_tokenizer_json_has_another(run, tmp_path):
+    encode = published.tekken_beside_another_pattern(folder := made.bare_model(tmp_path / "source", "mistral"))
+    text = without_marks("\n".join(corpus()))
+    assert encode(text)[1:] != read_tokens(folder).encode(text)
+    result = run("gguf_f16", folder)
+    assert llama_tokens(result.checkpoint, text, tmp_path) == encode(text)
+    assert "llama.cpp follows tekken.json" in " ".join(about_llama(result))
+
+
 @slow
 def test_gemma_4s_channels_show_in_an_answer_and_its_suppressed_tokens_are_named(run, tmp_path):
     true = published.gemma_4(folder := made.bare_model(tmp_path / "source"))
