@@ -14,7 +14,6 @@ from tests.engines.llama import programs, released
 from tests.formats import gguf_models, mtp_layers
 from tests.formats.gguf_edits import keys_of
 
-CONVERTER = programs.CONVERTER
 pytestmark = [pytest.mark.slow, programs.needs_converter]
 # Keys of the converter's that say nothing new, without their architecture. `plan` refuses what would make them matter.
 REDUNDANT = ("attention.recurrent_layers", "attention.rope_pattern")
@@ -89,6 +88,9 @@ def test_our_file_has_the_converters_keys_and_tensors(sources, case, run):
         module = name.split(".")[2]
         parts = [np.atleast_2d(our_tensors.pop(name.replace(module, part))) for part in JOINED[module]]
         our_tensors[name] = np.concatenate(parts, -2)
+    if case == DRAFTER:  # the converter always rounds this one
+        name, kind = "blk.3.nextn.eh_proj.weight", gguf.GGMLQuantizationType.Q8_0
+        our_tensors[name] = gguf.dequantize(gguf.quantize(our_tensors[name], kind), kind)
     assert our_tensors.keys() == their_tensors.keys()
     for name, values in their_tensors.items():  # float16 holds a bfloat16 exactly, unless it is very small
         np.testing.assert_allclose(our_tensors[name], values, rtol=1e-6, atol=6e-8, err_msg=name)
@@ -115,5 +117,5 @@ def test_the_converters_drafter_is_verified_with_its_model_and_kept_by_a_run(sou
     assert checked.ok and [entry["file"] for entry in checked.report["files"]] == [model.name, theirs.name]
     ours = tensors_of(run("gguf_f16", model).checkpoint / "mtp-model.gguf")
     assert ours.keys() == tensors_of(theirs).keys()
-    for name, values in tensors_of(theirs).items():
-        np.testing.assert_allclose(ours[name], values, rtol=1e-3, atol=6e-8, err_msg=name)
+    for name, values in tensors_of(theirs).items():  # its one matrix in Q8_0 is decoded, and written in bfloat16
+        np.testing.assert_allclose(ours[name], values, rtol=2**-8, atol=6e-8, err_msg=name)

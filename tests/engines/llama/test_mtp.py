@@ -6,6 +6,7 @@ import torch
 import quantize
 from tests import tiny
 from tests.engines.llama import programs
+from tests.engines.llama.test_converter import full_tokenizer
 from tests.formats import gguf_models, mtp_layers
 
 DRAFTED_BY_9222 = ("qwen3_5", "qwen3_5_moe")
@@ -49,8 +50,10 @@ def test_the_decoder_is_unchanged_unless_the_plan_says_that_the_build_is_too_old
 @programs.needs_converter
 def test_the_converters_file_of_gemma_4s_drafter_works_beside_our_model_in_the_later_build(run, tmp_path):
     """That is the way out that the plan gives, when it refuses the drafter."""
-    checkpoint = run("gguf_f16", gguf_models.save_varied(tmp_path / "source", "gemma4_moe", "plain")).checkpoint
-    drafter = mtp_layers.save_gemma_4_drafter(tmp_path / "drafter as-written", tmp_path / "source")
+    source = gguf_models.save_varied(tmp_path / "source", "gemma4_moe", "plain")
+    gguf_models.save_tokenizer(source, full_tokenizer())
+    checkpoint = run("gguf_f16", source).checkpoint
+    drafter = mtp_layers.save_gemma_4_drafter(tmp_path / "drafter as-written", source)
     programs.convert(drafter)
     if programs.is_9222():
         with pytest.raises(AssertionError, match="llama-server has ended"):

@@ -1,8 +1,6 @@
 """Embedders and rerankers in llama-server, against sentence-transformers."""
 
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 from urllib.error import HTTPError
 
@@ -19,7 +17,7 @@ import quantize
 from quantize import QuantizeError
 from tests import tiny
 from tests.engines.llama import programs
-from tests.engines.llama.test_converter import CONVERTER, tensors_of
+from tests.engines.llama.test_converter import tensors_of
 from tests.formats import gguf_models, vision_models
 from tests.formats.gguf_edits import keys_of
 from tests.tokens.vocabularies import trained, write_json
@@ -217,15 +215,13 @@ def test_a_reranker_of_another_family_stays_a_language_model_and_that_is_said(pl
 
 
 @slow
-@pytest.mark.skipif(not CONVERTER.exists(), reason="needs llama.cpp's converter, which `make test-llama` fetches")
+@programs.needs_converter
 def test_the_tensors_and_pooling_are_the_converters_and_its_files_verify(run, tmp_path):
     """The converter knows a reranker by its folder's name, and an embedder only under a language model's class."""
     pooled = embedder(tmp_path / "a", Pooling(128, "lasttoken"), tie_word_embeddings=True)
     tiny.edit_json(pooled / "config.json", lambda config: config.update(architectures=["Qwen3ForCausalLM"]))
     sources = pooled, reranker(tmp_path / "b", ("yes", "no")).rename(tmp_path / "qwen3-reranker")
-    command = [sys.executable, "-P", Path(__file__).with_name("convert.py"), CONVERTER, *sources]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+    programs.convert(*sources)
     for source in sources:
         files = run("gguf_f16", source).checkpoint / "model.gguf", source / "upstream.gguf"
         ours, theirs = map(tensors_of, files)

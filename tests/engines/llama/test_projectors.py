@@ -16,7 +16,7 @@ from PIL import Image, ImageDraw, ImageFont
 import quantize
 from tests import tiny
 from tests.engines.llama import programs
-from tests.engines.llama.test_converter import CONVERTER, tensors_of
+from tests.engines.llama.test_converter import tensors_of
 from tests.formats import gguf_models, vision_models
 from tests.formats.gguf_edits import keys_of
 from tests.formats.vision_models import CASES, picture
@@ -112,14 +112,12 @@ RENAMED = {"clip.vision.projector_type": "clip.projector_type"}  # llama.cpp rea
 
 @pytest.fixture(scope="module")
 def converted(source):
-    command = [sys.executable, "-P", Path(__file__).with_name("convert.py"), CONVERTER, "--mmproj"]
-    done = subprocess.run([*command, *map(source, CASES)], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+    programs.convert("--mmproj", *map(source, CASES))
     return lambda case: source(case) / "upstream.gguf"
 
 
 @slow
-@pytest.mark.skipif(not CONVERTER.exists(), reason="needs llama.cpp's converter, which `make test-llama` fetches")
+@programs.needs_converter
 @pytest.mark.parametrize("case", CASES)
 def test_our_file_has_the_converters_keys_and_tensors_and_its_file_verifies(source, converted, run, case, tmp_path):
     checkpoint = run("gguf_f16", source(case)).checkpoint

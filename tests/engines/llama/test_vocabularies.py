@@ -15,7 +15,6 @@ from quantize.source.files import locate
 from quantize.tokens import read_tokens
 from tests import tiny
 from tests.engines.llama import programs
-from tests.engines.llama.test_converter import CONVERTER
 from tests.engines.llama.test_tokens import about_llama, llama_tokens
 from tests.formats.gguf_models import corpus
 from tests.tokens import published
@@ -23,7 +22,7 @@ from tests.tokens import vocabularies as made
 
 slow = pytest.mark.slow
 QUICK = ("Gemma 4", "Kimi K2.5", "Phi-3")
-REAL = CONVERTER / "models"
+REAL = programs.CONVERTER / "models"
 BETWEEN = "\n__ggml_vocab_test__\n"
 
 

@@ -11,7 +11,6 @@ from gguf import size_label as label_of
 
 from quantize.errors import some
 from quantize.families.table import PARTS
-from quantize.formats.containers import Shard
 from quantize.formats.gguf.container import Gguf, Typed, framing_bytes, listing, type_name
 from quantize.formats.gguf.general import describe
 from quantize.formats.gguf.header import byte_shape
@@ -55,12 +54,7 @@ class Projector:
 
     def write(self, folder: Path, workers: Workers) -> dict[str, str]:
         """Write the file, and return its SHA-256 by its name."""
-        return _OneFile(self.keys).write_all(self.tensors, folder, 0, workers) if self.tensors else {}
-
-
-class _OneFile(Gguf):
-    def layout(self, tensors: Mapping[str, Lazy], shard_size: int) -> list[Shard]:
-        return [Shard(FILE, tensors)]
+        return Gguf(self.keys, file=FILE).write_all(self.tensors, folder, 0, workers) if self.tensors else {}
 
 
 def beside_decoder(source: Weights) -> list[str]:
