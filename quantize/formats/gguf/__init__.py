@@ -247,7 +247,7 @@ class GgufExport(Export):
         model = self._model(plan.source)
         tensors = {name: tensor for name, tensor in tensors.items() if name not in model.beside}
         arranged = writer.arrange(model.transforms, plan, {**tensors, **model.pooling.tensors})
-        hashes = {}
+        hashes: dict[str, str] = {}
         for file, held in zip((None, drafter.FILE), drafter.apart(model.family, arranged), strict=True):
             if held:
                 keys = writer.metadata(model.transforms, plan, held, model.vocabulary, model.pooling)
