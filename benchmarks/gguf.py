@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import metadata
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -70,6 +71,13 @@ def with_readmes(bench: Bench) -> Bench:
     return replace(bench, folder=folder)
 
 
+def _by_text(output: str) -> list[float]:
+    """Return each text's KL, from the running means that llama-perplexity prints."""
+    rows = [line.split() for line in output.splitlines() if re.match(r" *\d+ +[\d.]+ ± ", line)]
+    totals = [0.0, *(int(row[0]) * float(row[7]) for row in rows)]
+    return [after - before for before, after in pairwise(totals)]
+
+
 class Engine:
     def __init__(self, bench: Bench, tasks: Sequence[str] = tuple(SCORED)) -> None:
         self.tasks, self.chunks = tasks, CHUNKS // len(tasks)
@@ -103,7 +111,8 @@ class Engine:
         means = {task: re.search(r"Mean\s+KLD:\s+(\S+)\s+±\s+(\S+)", text).groups() for task, text in outputs.items()}
         kl, stderr = ({task: float(pair[side]) for task, pair in means.items()} for side in (0, 1))
         mean = {"kl": sum(kl.values()) / len(kl), "stderr": sum(error**2 for error in stderr.values()) ** 0.5 / len(kl)}
-        return mean | {"tasks": kl, "bytes": model.stat().st_size}
+        texts = {task: _by_text(output) for task, output in outputs.items()}
+        return mean | {"tasks": kl, "texts": texts, "bytes": model.stat().st_size}
 
     def theirs(self, mix: str, has_data: bool) -> Json:
         matrix, out = self.folder / "imatrix.gguf", self.folder / "theirs.gguf"
@@ -155,7 +164,8 @@ def main() -> int:
                 subprocess.run, [*command, "--outfile", f"{scratch}/f16.gguf"], check=True, capture_output=True
             )
             print(f"llama.cpp's converter takes {processor_seconds(convert):.0f} s more.")
-    print_table(("Mix", "Made by", "MB", *engine.tasks, "Mean KL", "Of imatrix's", "Seconds"), table_rows(results))
+    header = ("Mix", "Made by", "MB", *engine.tasks, "Mean KL", "Of imatrix's", "Worst text", "Seconds")
+    print_table(header, table_rows(results))
     return 0
 
 
@@ -166,7 +176,8 @@ def table_rows(results: Json) -> Iterator[list[str]]:
             domains = [f"{kl:.4f}" for kl in row["tasks"].values()]
             mean = f"{row['kl']:.4f} ± {row['stderr']:.4f}"
             ratio = f"{row['kl'] / peer['kl']:.2f}" if peer else ""
-            yield [mix, name, f"{row['bytes'] / 1e6:.1f}", *domains, mean, ratio, f"{row['seconds']:.0f}"]
+            worst = f"{max(map(max, row['texts'].values())):.2f}"
+            yield [mix, name, f"{row['bytes'] / 1e6:.1f}", *domains, mean, ratio, worst, f"{row['seconds']:.0f}"]
 
 
 if __name__ == "__main__":
