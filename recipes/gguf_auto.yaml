@@ -5,6 +5,7 @@ ladder: [iq2_xxs, iq2_xs, iq2_s, q2_k, iq3_xxs, iq3_s, q3_k, iq4_xs, q4_k, q5_k,
 export: gguf
 calibrator: best
 openings: true
+tune: auto
 rules:
   all:
     roles: [attention, linear_attention, mlp, routed_expert, shared_expert, embedding, lm_head]

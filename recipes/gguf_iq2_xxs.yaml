@@ -3,6 +3,7 @@ demo_model: ibm-granite/granite-3.1-1b-a400m-instruct  # SmolLM2's width of 576 
 export: gguf
 calibrator: best
 openings: true
+tune: auto
 rules:
   all:
     roles: [attention, linear_attention, mlp, routed_expert, shared_expert, embedding, lm_head]

@@ -154,17 +154,20 @@ class SinqOptions(Schema):
 class TuneOptions(Schema):
     tokens: Annotated[StrictInt, Field(ge=1, le=10**9)] | None = None  # to train on; None: what suits the device
     rate: Annotated[float, Field(gt=0, le=100)] = 1.0  # multiplies the rates that suit the matrices' bits
+    auto: bool = False  # tune only where that clearly gains, and can be done
 
 
 def _tune(value: Any) -> Any:
-    """Expand `tune: true`, `tune: false` and `tune: TOKENS`."""
+    """Expand `tune: true`, `tune: false`, `tune: auto` and `tune: TOKENS`."""
+    if value == "auto":
+        return {"auto": True}
     if isinstance(value, bool):
         return {} if value else None
     if isinstance(value, int):
         return {"tokens": value} if value else None
     if isinstance(value, str | float | list):
         raise ValueError(
-            f"give true, false, a whole number of tokens, or the keys tokens and rate; got {brief(repr(value))}"
+            f"give true, false, auto, a whole number of tokens, or the keys tokens and rate; got {brief(repr(value))}"
         )
     return value
 

@@ -74,9 +74,10 @@ class Budget:
     def _within_size(self, most_spare: int) -> float:
         least = least_size(self._plan, self._limits)
         if (spare := (self._plan.recipe.size or 0) - least) < 0:
+            beside = "".join(f" That includes {file}." for file in self._plan.invocation.files)
             raise QuantizeError(
                 f"{self.asked} is less than the {math.ceil(least / 1e5) / 1e4:g} GB that the checkpoint needs with "
-                "every matrix in the rules' own schemes. Raise it."
+                f"every matrix in the rules' own schemes.{beside} Raise it."
             )
         if spare >= most_spare:
             raise QuantizeError(f"{self.asked} would hold the whole source as it is. Lower it.")

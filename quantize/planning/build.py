@@ -268,7 +268,7 @@ def _warnings(
         if kind != "dropped" and not (draft.source.matrices[name].tied and kind == "quantized"):
             listed[f"Kept unquantized, because {reason}"].append(name)
     for matrix in draft.source.matrices.values():
-        if not matrix.role and matrix.name not in draft.choices and fates[matrix.tensor].kind != "dropped":
+        if not matrix.role and matrix.name not in draft.choices and fates[matrix.tensor].kind == "copied":
             listed["Copied, because no role is known for them"].append(matrix.name)
     for name, fate in fates.items():
         if fate.kind == "converted" and isinstance(tensor := draft.source.tensors[name], Encoded):

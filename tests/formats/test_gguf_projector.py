@@ -83,10 +83,15 @@ def test_verify_misses_neither_the_second_frame_nor_a_deepstack_merger(run, tmp_
     assert "v.patch_embd.weight.1" in error and "v.deepstack.1.fc1" in error
 
 
+def test_its_tensors_are_not_said_to_be_copied(plan, source):
+    assert "Copied" not in str(plan("gguf_q8_0", source).warnings)
+
+
 def test_a_budget_has_to_hold_it(plan, source):
     def least(*overrides):
         with pytest.raises(QuantizeError, match="is less than the") as refusal:
             plan("gguf_auto", source, "recipe.size=1KB", *overrides)
+        assert ("mmproj.gguf" in str(refusal.value)) == (not overrides)
         return float(str(refusal.value).partition("less than the ")[2].split()[0])
 
     assert least() > least("export.projector=none")

@@ -220,7 +220,7 @@ def test_a_short_text_is_gone_over_four_times_and_no_more(run, model, tmp_path):
     [
         ("fp8_dynamic", "true", "has none: it stores fp8_dynamic"),
         ("sinq_4bit", "true", "has none"),
-        ("int4", "lots", "give true, false, a whole number of tokens"),
+        ("int4", "lots", "give true, false, auto, a whole number of tokens"),
         ("int4", "-5", "recipe.tune.tokens"),
         ("int4", "{steps:5}", "unknown key recipe.tune.steps"),
     ],
@@ -294,3 +294,34 @@ def test_every_architecture_is_tuned_alike_with_and_without_memory(run, model, f
     held, streamed = (run("int4", model(family), *options, f"memory_limit={limit}") for limit in ("1GB", 0))
     assert held.manifest["tuning"]["kept_kl"] < held.manifest["tuning"]["start_kl"]
     assert weight_files(held) == weight_files(streamed)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "keys", "is_tuned", "note"),
+    [
+        ("gguf_iq2_xs", (), True, None),
+        ("gguf_auto", ("recipe.bits=2.6",), True, None),
+        ("gguf_auto", (), False, None),
+        ("gguf_iq2_xs", ("recipe.calibrator=mse",), False, None),
+        ("gguf_iq2_xs", ("recipe.tune=false",), False, None),
+        ("gguf_iq2_xs", ("data={short}",), False, "the data is too short"),
+        ("gguf_iq2_xs", ("data={short}", "recipe.tune=true"), True, None),
+    ],
+)
+def test_auto_tunes_a_fit_of_few_bits_and_says_why_not(recipe, keys, is_tuned, note, plan, tmp_path):
+    (short := tmp_path / "short.txt").write_text("Some words of text. " * 100)
+    made = plan(recipe, gguf_models.save(tmp_path / "source", "llama"), *(key.format(short=short) for key in keys))
+    notes = [warning for warning in made.warnings if "Nothing is tuned" in warning]
+    assert bool(made.recipe.tune) == is_tuned and [note in one for one in notes] == [True] * bool(note)
+
+
+def test_auto_leaves_a_model_that_is_large_for_the_device(plan, tmp_path):
+    with mock.patch.dict("quantize.runs.preparing.auto_tuning._MOST_PARAMETERS", cpu=1e3):
+        made = plan("gguf_iq2_xs", gguf_models.save(tmp_path, "llama"))
+    assert not made.recipe.tune and "recipe.tune=true would lower" in str(made.warnings)
+
+
+def test_a_run_that_auto_tunes_records_it_and_verifies(run, tmp_path):
+    done = run("gguf_iq2_xs", gguf_models.save(tmp_path, "llama"), "recipe.tune={auto:true,tokens:256}")
+    assert done.manifest["tuning"]["tokens"] == 256 and not done.manifest["recipe"]["tune"].get("auto")
+    assert main(["verify", str(done.checkpoint)]) == 0

@@ -25,7 +25,7 @@ from quantize.jsonfile import Json
 from quantize.planning.build import assignment_of, make_plan
 from quantize.planning.ladder import for_hardware
 from quantize.planning.plan import Plan
-from quantize.runs.preparing import default_data, self_data, tuning_text
+from quantize.runs.preparing import auto_tuning, default_data, self_data, tuning_text
 from quantize.runs.preparing.custom import CUSTOM_EXPORT, Custom, check_custom_settings, device_of, instantiate
 from quantize.runs.preparing.demand import calibration_size, demand_of
 from quantize.runs.preparing.importance import for_imatrix, with_imatrix
@@ -189,6 +189,18 @@ def prepare(settings: Settings, custom: Custom | None = None) -> Job:
 
 
 def prepare_for(settings: Settings, source: Weights, custom: Custom | None = None) -> Job:
+    if not (options := settings.recipe.tune) or not options.auto:
+        return _prepare_as_given(settings, source, custom)
+    job = _prepare_as_given(auto_tuning.with_tuning(settings, None), source, custom)
+    if not auto_tuning.would_gain(job.plan):
+        return job
+    options = options.model_copy(update={"auto": False})
+    if obstacle := auto_tuning.obstacle(job.plan, auto_tuning.with_tuning(job.settings, options)):
+        return replace(job, plan=job.plan.noting(obstacle))
+    return _prepare_as_given(auto_tuning.with_tuning(settings, options), source, custom)
+
+
+def _prepare_as_given(settings: Settings, source: Weights, custom: Custom | None) -> Job:
     settings, notes = without_meaningless_scores(settings, source)
     settings, changes = for_hardware(settings)
     settings, stand_ins = for_imatrix(settings)
