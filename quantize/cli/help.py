@@ -17,7 +17,7 @@ _KEYS = {
     "recipe": "a shipped recipe's name, a YAML file's path (ours or ModelOpt's), modelopt:general/ptq/NAME, or "
     "like:FILE_OR_ID for the schemes of a published checkpoint",
     "recipe.KEY": "any key of the recipe: recipe.calibrator=mse, recipe.kv_cache=fp8, recipe.serve=[]",
-    "recipe.tune": "true, auto, or a number of tokens: after the fit, train scales, norms and routers against the source",
+    "recipe.tune": "true, auto or a number of tokens: after the fit, train scales, norms and routers",
     "recipe.size": "with auto: the least damage within that size, such as 20GB",
     "model": "a hub id or a folder (default: the recipe's demo model)",
     "revision": "the model's branch, tag or commit on the hub",

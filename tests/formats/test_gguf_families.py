@@ -105,3 +105,9 @@ def test_a_budget_is_kept_and_the_result_is_scored(source, run, family):
     done = run("gguf_auto", source(family), "recipe.bits=6", "eval=quick", "eval.samples=2", "eval.fixtures=false")
     assert len(set(types(done.checkpoint).values()) - {"F32", "BF16"}) > 1 and quantize.verify(done.checkpoint).ok
     assert all(0 < row["kl"] < 0.5 for row in done.scores)
+
+
+@pytest.mark.parametrize(("window", "context"), [(None, 32768), (32768, 32768), (8192, 8192)])
+def test_a_long_context_is_cut_only_by_the_models_own_window(window, context, source, run):
+    done = run("gguf_f16", source("mistral", max_position_embeddings=32768, sliding_window=window))
+    assert keys_of(done.checkpoint / "model.gguf")["llama.context_length"] == context

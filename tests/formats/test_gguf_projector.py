@@ -9,6 +9,7 @@ import transformers
 
 import quantize
 from quantize import QuantizeError
+from quantize.cli import main
 from quantize.report.serving import command_for
 from tests import tiny
 from tests.formats import gguf_edits, vision_models
@@ -173,3 +174,10 @@ def test_its_keys_hold_no_name_of_the_users(made, source):
     assert source.name not in str(
         [field.contents() for field in gguf.GGUFReader(made.checkpoint / "mmproj.gguf").fields.values()]
     )
+
+
+def test_inspect_counts_it(run, source, capsys):
+    checkpoint = run("gguf_q8_0", source).checkpoint
+    assert main(["inspect", str(checkpoint), "--json"]) == 0
+    printed = capsys.readouterr().out
+    assert str(sum(file.stat().st_size for file in checkpoint.glob("*.gguf"))) in printed

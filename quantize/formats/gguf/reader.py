@@ -30,6 +30,7 @@ from quantize.formats.gguf.families import (
 )
 from quantize.formats.gguf.header import PLAIN_TYPES, GgufTensor, Header
 from quantize.formats.gguf.pooling import stated_pooling
+from quantize.formats.gguf.projector.reader import projector_tensors, projectors_among
 from quantize.formats.gguf.traits.base import Contents
 from quantize.formats.gguf.traits.qwen4 import NGRAM_LAYERS
 from quantize.formats.gguf.transforms import Transforms, halves, joined_name
@@ -296,6 +297,7 @@ def describe(files: Files) -> Description:
         untold.append("The types of attn_k_b and attn_v_b, which are written here unquantized.")
     if header.metadata is not whole_file.metadata:
         untold.append("The types in its MTP layers, which here follow the decoder's rules.")
+    untold += [f"The types in {file}, which export.projector sets." for file in projectors_among(files.sizes)]
     architecture = header.metadata.get("general.architecture")
     held = {
         part: whole_file.tensors[part] for name, tensor in header.tensors.items() for part in tensor.parts or [name]
@@ -307,7 +309,7 @@ def describe(files: Files) -> Description:
         "gguf",
         modules,
         tuple(plain),
-        counts=file_counts(files, stored),
+        counts=file_counts(files, stored | projector_tensors(files)),
         tensors={name: (loadability.squeezed(tensor.shape), tensor.kind) for name, tensor in held.items()},
         unsupported=() if family else (f"the architecture {architecture}",),
         untold=tuple(untold),

@@ -114,6 +114,8 @@ def read(family: GgufFamily, given: Json, contents: Contents, tokens: int) -> Js
     for setting, bias in {**_BIASES, **graph.bias_settings}.items():
         config[setting] = any(name.endswith(bias) for name in contents.shapes)
     config |= graph.fixed_settings
+    if graph.ignores_window and graph.windows_every_layer:  # unset, Mistral would get a window of 4,096
+        config.setdefault("sliding_window", None)
     if rope := _rope_parameters(family, keys, contents):
         config["rope_parameters"] = rope
     if graph.window_period:

@@ -17,12 +17,18 @@ def projectors_among(files: Iterable[str]) -> list[str]:
     return sorted(filter(is_projector, files))
 
 
+def projector_tensors(files: Files) -> dict[str, Stored]:
+    stored = {}
+    for file in projectors_among(files.sizes):
+        with suppress(QuantizeError):  # the language model works without it, and `audit` names the cause
+            stored |= {f"{file}:{name}": each.stored for name, each in read_gguf(files, file).tensors.items()}
+    return stored
+
+
 def with_projectors(checkpoint: Checkpoint) -> Checkpoint:
     """Add their tensors to the stored ones, so that they are counted, hashed and searched for NaN."""
-    weights, stored = checkpoint.weights, dict[str, Stored]()
-    for file in projectors_among(weights.files.sizes):
-        with suppress(QuantizeError):  # the language model works without it, and `audit` names the cause
-            stored |= {f"{file}:{name}": each.stored for name, each in read_gguf(weights.files, file).tensors.items()}
+    weights = checkpoint.weights
+    stored = projector_tensors(weights.files)
     dropped = {**weights.dropped, **dict.fromkeys(stored, "it is the projector's")}
     return replace(checkpoint, weights=replace(weights, stored={**weights.stored, **stored}, dropped=dropped))
 
