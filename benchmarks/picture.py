@@ -1,6 +1,6 @@
-"""Draw docs/gguf.svg, a plot of KL against size, from the results that `benchmarks.gguf --folder` has saved.
+"""Draw docs/gguf.svg, a plot of KL against size, from the results that `benchmarks.gguf granite --folder` has saved.
 
-python -m benchmarks.picture SMOLLM2_FOLDER GRANITE_FOLDER
+python -m benchmarks.picture FOLDER
 """
 
 import sys
@@ -12,26 +12,32 @@ from matplotlib.figure import Figure
 from benchmarks.gguf import RESULTS
 from quantize.jsonfile import read_json
 
-TITLES = ("SmolLM2-135M", "Granite 3.1 1B-A400M")
-SERIES = {"imatrix": ("llama-quantize with an imatrix", "#8793a1"), "gptq": ("quantize, on the same text", "#2563a8")}
+PEER, OURS = "#8793a1", "#2563a8"
 
 
 def main() -> int:
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    for axes, title, folder in zip(figure.subplots(1, 2), TITLES, sys.argv[1:], strict=True):
-        results = read_json(Path(folder) / RESULTS)
-        for name, (label, colour) in SERIES.items():
-            points = {
-                mix: (rows[name]["bytes"] / 1e6, rows[name]["kl"]) for mix, rows in results.items() if name in rows
-            }
-            axes.plot(*zip(*points.values(), strict=True), "o", color=colour, label=label)
-            for mix, point in points.items() if name == "gptq" else ():
-                shift = (-6, -3, "right") if mix == "auto" else (6, -3, "left")
-                axes.annotate(mix.upper(), point, xytext=shift[:2], ha=shift[2], textcoords="offset points", fontsize=8)
-        axes.set(title=title, xlabel="MB", ylabel="KL, by llama-perplexity", ylim=(0, None))
-        axes.margins(x=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    results = read_json(Path(sys.argv[1]) / RESULTS)
+
+    def points(name: str, is_budget: bool = False) -> list[tuple[float, float, str]]:
+        rows = ((mix, rows[name]) for mix, rows in results.items() if name in rows and ("@" in mix) == is_budget)
+        return sorted((row["bytes"] / 1e6, row["kl"], mix) for mix, row in rows)
+
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for drawn, style, colour, label in (
+        (points("imatrix"), "o-", PEER, "llama-quantize with an imatrix"),
+        (points("best"), "o-", OURS, "quantize, on the same text"),
+        (points("best", is_budget=True), "*", OURS, "quantize, gguf_auto"),
+    ):
+        sizes, kls, _ = zip(*drawn, strict=True)
+        axes.plot(sizes, kls, style, color=colour, label=label, markersize=9 if style == "*" else 5)
+    for size, kl, mix in points("imatrix"):
+        axes.annotate(mix.upper(), (size, kl), xytext=(6, 3), textcoords="offset points", fontsize=8)
+    axes.set(title="Granite 3.1 1B-A400M", xlabel="MB", ylabel="KL, by llama-perplexity", yscale="log")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.margins(x=0.07)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "quantize"}):
         figure.savefig(Path(__file__).parents[1] / "docs/gguf.svg", metadata={"Date": None, "Creator": None})
     return 0

@@ -189,7 +189,7 @@ class Recipe(Schema):
     misfit: Literal["error", "copy"] = "error"
     roleless: Literal["error", "copy"] = "error"  # if over a tenth of the decoder's matrices have no role and no rule
     keep_codes: bool = True  # of matrices that the source has in their scheme, or as MXFP4 that is to be NVFP4
-    openings: bool = False  # a fit also sees common tokens as the first of a text
+    openings: bool = False  # a fit also sees single tokens as the first of a text
     scale_floor: bool = True
     share_fp8_scales: bool = True  # one weight scale for each fused group, which engines would otherwise requantize
     # In block FP8, which DeepGEMM would otherwise requantize. None: unless `hardware` has no DeepGEMM.

@@ -315,6 +315,10 @@ def test_auto_tunes_a_fit_of_few_bits_and_says_why_not(recipe, keys, is_tuned, n
     assert bool(made.recipe.tune) == is_tuned and [note in one for one in notes] == [True] * bool(note)
 
 
+def test_auto_leaves_a_model_with_experts(plan, tmp_path):
+    assert not plan("gguf_iq2_xs", gguf_models.save(tmp_path, "granitemoe")).recipe.tune
+
+
 def test_auto_leaves_a_model_that_is_large_for_the_device(plan, tmp_path):
     with mock.patch.dict("quantize.runs.preparing.auto_tuning._MOST_PARAMETERS", cpu=1e3):
         made = plan("gguf_iq2_xs", gguf_models.save(tmp_path, "llama"))

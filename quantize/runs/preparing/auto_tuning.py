@@ -20,8 +20,11 @@ def with_tuning(settings: Settings, options: TuneOptions | None) -> Settings:
 
 
 def would_gain(plan: Plan) -> bool:
-    """Tell whether the plan fits its layers to text in few bits. A budget is taken to be spent."""
-    if not any(choice.chain.last.has_feedback for choice in set(plan.choices.values())):
+    """Tell whether the plan fits a dense model to text, in few bits. A budget is taken to be spent.
+
+    A model with experts gains on text like that which it is tuned on, and may lose as much on other text.
+    """
+    if plan.source.expert_blocks or not any(choice.chain.last.has_feedback for choice in set(plan.choices.values())):
         return False
     recipe, matrices = plan.recipe, plan.source.matrices
     budget = recipe.bits or (recipe.size and 8 * recipe.size / plan.parameters)
@@ -32,8 +35,6 @@ def obstacle(plan: Plan, settings: Settings) -> str | None:
     """Say why a plan is not tuned after all. The `settings` are resolved, and have tuning on."""
     if any(tuning.problems(replace(plan, recipe=settings.recipe))):
         return "Nothing is tuned, since that needs a model that predicts the next token, with scales to train."
-    if plan.unstacked and not settings.keep_source:
-        return "Nothing is tuned, since keep_source=false does not keep the experts that no rule takes."
     if plan.parameters > (most := _MOST_PARAMETERS[settings.device.partition(":")[0]]):
         return (
             f"Nothing is tuned, since on this device that is slow for a model of over {most / 1e9:g} billion "
