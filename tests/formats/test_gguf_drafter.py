@@ -16,8 +16,9 @@ from quantize.planning.build import make_plan
 from tests import tiny
 from tests.formats import gguf_models, mtp_layers
 from tests.formats.gguf_edits import array, count, edited, keys_of
+from tests.source import releases
 
-MODEL, DRAFTER, PLAIN = "model.gguf", "mtp-model.gguf", "recipe.calibrator=max"
+MODEL, DRAFTER = "model.gguf", "mtp-model.gguf"
 
 
 @pytest.fixture(scope="module")
@@ -94,15 +95,16 @@ def test_verify_fails_one_that_llama_cpp_cannot_use(done, changes, words, tmp_pa
     assert any(words in error for error in quantize.verify(tmp_path / MODEL).errors)
 
 
-def test_the_model_loads_beside_one_that_is_cut_off(done, tmp_path):
+def test_the_model_loads_beside_one_that_is_cut_off_and_a_plan_says_so(done, plan, tmp_path):
     (tmp_path / DRAFTER).write_bytes((done.checkpoint / DRAFTER).read_bytes()[:-999])
     model, ids = shutil.copy(done.checkpoint / MODEL, tmp_path), tiny.token_ids()
     assert any(DRAFTER in error for error in quantize.verify(model).errors)
+    assert any(f"{DRAFTER} is not read" in note for note in plan("gguf_f16", model).warnings)
     assert torch.equal(quantize.load(model)(ids).logits, quantize.load(done.checkpoint)(ids).logits)
 
 
 def test_each_published_size_has_its_own(source, done, run, tmp_path):
-    runs = [str(one.checkpoint) for one in (done, run("gguf_q8_0", source, PLAIN))]
+    runs = [str(one.checkpoint) for one in (done, run("gguf_q8_0", source, "recipe.calibrator=max"))]
     out = tmp_path / "out"
     assert main(["publish", *runs, f"out={out}", "name=V4"]) == 0 == main(["verify", str(out)])
     assert "-m V4-Q8_0.gguf --spec-type draft-mtp -md mtp-V4-Q8_0.gguf" in (out / "README.md").read_text()
@@ -123,3 +125,17 @@ def test_gemma_4s_drafter_is_refused_with_a_way_out(plan, tmp_path):
     model = gguf_models.save_varied(tmp_path / "model", "gemma4_moe", "plain")
     with pytest.raises(QuantizeError, match=r"Gemma 4's drafter.*convert_hf_to_gguf\.py"):
         plan("gguf_q4_k_m", mtp_layers.save_gemma_4_drafter(tmp_path / "drafter", model))
+
+
+@pytest.mark.slow
+def test_a_release_in_fp8_and_mxfp4_is_fitted_split_scored_and_reproduced(run, tmp_path):
+    mtp_layers.add(source := gguf_models.save(tmp_path / "source", "deepseek_v4"), "deepseek_v4")
+    releases.release(source, releases.deepseek_mxfp4, word=".experts.")
+    releases.release(source, releases.fp8, word="mtp.0.e_proj")
+    done = run("gguf_q4_k_m", source, "shard_size=1MB", "eval=quick", "eval.samples=2", "eval.fixtures=false")
+    assert not (done.checkpoint / MODEL).exists() and all(0 < row["kl"] < 0.5 for row in done.scores)
+    types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(done.checkpoint / DRAFTER).tensors}
+    assert (types["blk.3.ffn_up_exps.weight"], types["blk.3.attn_q_a.weight"]) == ("MXFP4", "Q4_K")
+    assert main(["inspect", str(done.checkpoint)]) == 0
+    assert main(["reproduce", str(done.checkpoint.parent), f"out={tmp_path / 'again'}"]) == 0
+    assert next((tmp_path / "again").rglob(DRAFTER)).read_bytes() == (done.checkpoint / DRAFTER).read_bytes()

@@ -272,7 +272,8 @@ class GgufExport(Export):
         return projectors.with_projectors(reader.read(self, files))
 
     def read_source(self, files: Files, config: Json) -> Weights:
-        return projectors.noting_projectors(as_folder(reader.read(self, files, f16_is_plain=True).as_source()), files)
+        source = as_folder(reader.read(self, files, f16_is_plain=True).as_source())
+        return drafter.noting_unread(projectors.noting_projectors(source, files), files)
 
     def describe(self, files: Files, config: Json) -> Description:
         return reader.describe(files)

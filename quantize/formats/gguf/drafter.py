@@ -15,6 +15,7 @@ from quantize.formats.gguf.header import GgufTensor, Header, read_gguf
 from quantize.formats.gguf.keys import MTP_LAYERS
 from quantize.source.files import Files, is_drafter
 from quantize.source.tensors import Lazy
+from quantize.source.weights import Weights
 
 FILE = drafter_beside("model.gguf")
 OPTION = "--spec-type draft-mtp -md"  # of llama-server, before the file's path
@@ -91,6 +92,13 @@ def drafter_files(files: Files, model: Header) -> list[str]:
         return []
     own = {file for parts in models_in(files).values() for file in parts}
     return sorted(file for file in files.sizes if is_drafter(file) and file not in own)
+
+
+def noting_unread(source: Weights, files: Files) -> Weights:
+    """Say of a GGUF model that is a run's source which drafters among its `files` are not read with it."""
+    unread = sorted(file for file in files.sizes if is_drafter(file) and file not in source.shards)
+    notes = (f"{file} is not read as this model's MTP layer, so the run leaves it out." for file in unread)
+    return replace(source, notes=(*source.notes, *notes))
 
 
 def drafter_of(files: Files, model: Header) -> Drafter | None:

@@ -175,5 +175,5 @@ def test_a_longer_text_has_transformers_logits_unless_the_plan_says_that_the_bui
 def test_llama_server_keeps_mistral_within_its_window(run, tmp_path):
     checkpoint = run("gguf_f16", gguf_models.save_varied(tmp_path / "source", "mistral", "window")).checkpoint
     options = "-m", programs.first_file(checkpoint), "-c", variations.CONTEXT
-    answer = programs.chat("Go on.", *options, max_tokens=200, ignore_eos=True, grammar="root ::= [a-z]{900}")
+    answer = programs.chat("Go on.", *options, max_tokens=200, grammar="root ::= [a-z]{900}")
     assert answer["usage"]["total_tokens"] == variations.WINDOW

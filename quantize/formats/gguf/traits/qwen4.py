@@ -5,7 +5,7 @@ from typing import Any
 
 from quantize.formats.gguf.families import LOOKUP_TABLE
 from quantize.formats.gguf.layers import Layer, Shapes, weights
-from quantize.formats.gguf.traits.base import LINEAR, Contents, Trait, by_layer, only
+from quantize.formats.gguf.traits.base import FULL, LINEAR, Contents, Trait, by_layer, every, leading, only
 from quantize.jsonfile import Json
 
 NGRAM_LAYERS = "ple.layers"
@@ -59,6 +59,11 @@ class Qwen4(Trait):
     def write_outer(self, whole_config: Json) -> Json:
         token = whole_config.get("image_token_id")
         return {"ple.image_token_id": token} if isinstance(token, int) else {}
+
+    def unhonoured(self, config: Any) -> Iterator[str]:
+        kinds = [LINEAR if kind == LINEAR else FULL for kind in config.layer_types]
+        if kinds != every(interval := leading(kinds, LINEAR) + 1, len(kinds), LINEAR):
+            yield f"it takes one layer in {interval} to have full attention, and the model has other layer_types"
 
     def settle(self, keys: Json) -> Json:
         return {_RATIOS: keys.get(_RATIOS, 0), NGRAM_LAYERS: keys.get(NGRAM_LAYERS, [])}
