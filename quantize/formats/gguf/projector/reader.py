@@ -18,7 +18,7 @@ def projectors_among(files: Iterable[str]) -> list[str]:
 
 
 def projector_tensors(files: Files) -> dict[str, Stored]:
-    stored = {}
+    stored: dict[str, Stored] = {}
     for file in projectors_among(files.sizes):
         with suppress(QuantizeError):  # the language model works without it, and `audit` names the cause
             stored |= {f"{file}:{name}": each.stored for name, each in read_gguf(files, file).tensors.items()}
