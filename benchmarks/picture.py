@@ -18,15 +18,16 @@ PEER, OURS = "#8793a1", "#2563a8"
 def main() -> int:
     results = read_json(Path(sys.argv[1]) / RESULTS)
 
-    def points(name: str, is_budget: bool = False) -> list[tuple[float, float, str]]:
-        rows = ((mix, rows[name]) for mix, rows in results.items() if name in rows and ("@" in mix) == is_budget)
-        return sorted((row["bytes"] / 1e6, row["kl"], mix) for mix, row in rows)
+    def points(*names: str, is_budget: bool = False) -> list[tuple[float, float, str]]:
+        """Return each mix's size and KL, from the first of these rows that it has."""
+        found = {mix: rows[name] for name in reversed(names) for mix, rows in results.items() if name in rows}
+        return sorted((row["bytes"] / 1e6, row["kl"], mix) for mix, row in found.items() if ("@" in mix) == is_budget)
 
     figure = Figure(figsize=(8, 4.2), layout="constrained")
     axes = figure.subplots()
     for drawn, style, colour, label in (
         (points("imatrix"), "o-", PEER, "llama-quantize with an imatrix"),
-        (points("best"), "o-", OURS, "quantize, on the same text"),
+        (points("best", "mse"), "o-", OURS, "quantize, on the same text"),
         (points("best", is_budget=True), "*", OURS, "quantize, gguf_auto"),
     ):
         sizes, kls, _ = zip(*drawn, strict=True)
