@@ -73,8 +73,10 @@ def print_plan(
     say(f"{plan.source.files.name}: {plan.parameters:,} weights in {plan.source.layers} layers", "")
     header = ("rule", "scheme", "calibrator", "matrices", "weights", "bits in these", "size")
     table(header, map(_rule_cells, content["rules"]), left=3)
+    names = [rule["name"] for rule in content["rules"]]
     for rule in content["rules"]:
-        say("", f"{rule['name']} takes" + ("" if rule["modules"] else " nothing"))
+        which = f", in {rule['scheme']}" if names.count(rule["name"]) > 1 else ""  # a mix has a row for each type
+        say("", f"{rule['name']} takes" + (which if rule["modules"] else " nothing"))
         say(*(f"  {line}" for line in condense(rule["modules"])))
     taken = {name for rule in content["rules"] for name in rule["modules"]}
     if untouched := [name for name, matrix in plan.source.matrices.items() if name not in taken and matrix.role]:
