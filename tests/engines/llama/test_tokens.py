@@ -214,11 +214,12 @@ def test_each_stop_token_ends_the_answer_or_is_reported_with_a_remedy(run, tmp_p
 
 @slow
 @pytest.mark.parametrize("absent", [{"<|return|>", "<|flush|>", "<|tool_response>"}, set()])
-def test_the_tokens_that_llama_cpp_stops_at_by_their_text_are_known(run, tmp_path, absent):
+def test_the_tokens_that_llama_cpp_stops_at_by_their_text_are_known(run, tmp_path, monkeypatch, absent):
     tokenizer = trained("qwen2", special=[*sorted(KNOWN_TEXTS - absent), "<fin>"])
     folder = made.save(made.bare_model(tmp_path / "source"), tokenizer, eos_token="<fin>")
     (folder / "generation_config.json").write_text('{"eos_token_id": []}')
     checkpoint = run("gguf_f16", folder).checkpoint
+    monkeypatch.setenv("LLAMA_ARG_LOG_VERBOSITY", "5")  # later builds list them only when asked
     log = programs.call("tokenize", "-m", programs.first_file(checkpoint), "-p", "a")
     theirs = {int(line.split("=")[1].split()[0]) for line in log.splitlines() if "EOG token" in line and " = " in line}
     assert set(served_tokens(locate(str(checkpoint))).stop_ids) == theirs
