@@ -52,7 +52,7 @@ class Budget:
     @property
     def is_fitted(self) -> bool:
         """Tell whether errors will be fed forward, which helps some matrices far more than others."""
-        return any(choice.chain.last.has_feedback for choice in self._plan.choices.values())
+        return self._plan.feeds_errors_forward
 
     @property
     def neighbour_bits(self) -> int | None:

@@ -133,14 +133,18 @@ class Draft:
         measures = self.recipe.calibrates_kv or self.recipe.has_budget or bool(self.recipe.tune)
         return measures or any(choice.needs_data for choice in self.distinct_choices)
 
+    @property
+    def feeds_errors_forward(self) -> bool:
+        """Tell whether any matrix is fitted by a calibrator with error feedback, such as `gptq`."""
+        return any(choice.chain.last.has_feedback for choice in self.distinct_choices)
+
     @cached_property
     def takes_openings(self) -> bool:
         """Tell whether `recipe.openings` applies. Layers that work in chunks would pad each such token to a chunk."""
         is_chunked = any(
             m.role in ("linear_attention", "conv", "indexer") for m in self.source.matrices.values() if m.part == "text"
         )
-        is_fitted = any(choice.chain.last.has_feedback for choice in self.distinct_choices)
-        return self.recipe.openings and is_fitted and not is_chunked
+        return self.recipe.openings and self.feeds_errors_forward and not is_chunked
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def would_gain(plan: Plan) -> bool:
 
     A model with experts gains on text like that which it is tuned on, and may lose as much on other text.
     """
-    if plan.source.expert_blocks or not any(choice.chain.last.has_feedback for choice in plan.distinct_choices):
+    if plan.source.expert_blocks or not plan.feeds_errors_forward:
         return False
     recipe, matrices = plan.recipe, plan.source.matrices
     budget = recipe.bits or (recipe.size and 8 * recipe.size / plan.parameters)
