@@ -74,6 +74,11 @@ def is_faster_rounded(x: torch.Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.bfloat16 and _has("avx512_bf16") and not _has("amx_bf16")
 
 
+def roughly(x: torch.Tensor) -> torch.Tensor:
+    """Return `x` in the dtype that multiplies fastest, for a product that two digits are enough for."""
+    return x.to(fastest_dtype(x.device))
+
+
 def rough(matrix: torch.Tensor) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
     """Return a function that does `total += x @ matrix`, for steps of a search that two digits are enough for."""
     if fastest_dtype(matrix.device) == torch.float32:

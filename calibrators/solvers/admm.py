@@ -13,6 +13,7 @@ from torch import Tensor
 
 from calibrators.formats.search import Search, select
 from calibrators.products import rough
+from calibrators.solvers.cholesky import Cholesky
 from calibrators.solvers.descent import Descent, Factors
 from calibrators.solvers.gptq import shared
 
@@ -36,7 +37,7 @@ class _Preconditioner:
         matrix = factors.hessian.index_select(0, back).index_select(1, back)
         ridge = matrix.diagonal() * _RIDGE
         matrix.diagonal().add_(ridge)
-        matrix = torch.cholesky_inverse(torch.linalg.cholesky_ex(matrix)[0])
+        matrix = Cholesky.of(matrix, factors.solver.factor.width).inverse()
         stiffness = 1 / matrix.diagonal() - ridge
         return _Preconditioner(rough(matrix.mul_(ridge[:, None])), stiffness, stiffness / ridge)
 

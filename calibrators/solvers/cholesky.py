@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from calibrators.products import roughly
+
 
 @dataclass(frozen=True, eq=False)
 class Cholesky:
@@ -37,9 +39,34 @@ class Cholesky:
         return Cholesky(matrix, panels[::-1])
 
     @property
+    def width(self) -> int:
+        """Return the number of columns in a panel."""
+        return len(self.panels[0][1])
+
+    @property
     def has_failed(self) -> bool:
         """A failure leaves NaN, which spreads to the first panel, since that is factored last."""
         return not self.panels[0][1].isfinite().all()
+
+    def rough(self) -> "Cholesky":
+        """Return the factor in the dtype that solves fastest, for solutions that two digits are enough for."""
+        if not self.upper.is_cpu:  # a GPU has no triangular solve in bfloat16
+            return self
+        return Cholesky(roughly(self.upper), [(span, roughly(inverse)) for span, inverse in self.panels])
+
+    def inverse(self) -> Tensor:
+        """Return (RRᵀ)⁻¹."""
+        if not self.upper.is_cpu:
+            half = _inverse(self.upper)
+            return half.T @ half
+        half, whole = torch.zeros_like(self.upper), torch.empty_like(self.upper)
+        for span, inverse in self.panels:  # R⁻¹ is triangular too, and the result symmetric
+            before, through = slice(span.start), slice(span.stop)
+            half[span, span] = inverse
+            half[before, span] = half[before, before] @ self.upper[before, span] @ -inverse
+            whole[through, span] = half[through, through].T @ half[through, span]
+            whole[span, before] = whole[before, span].T
+        return whole
 
     def half_solve(self, right: Tensor) -> Tensor:
         """Return R⁻¹·right for `right`, `[in, any]`, which is used up."""

@@ -17,6 +17,7 @@ from calibrators.formats import Scheme
 from calibrators.formats.scheme import Quantized
 from calibrators.formats.search import Search, Tensors
 from calibrators.numerics import diagonal_blocks
+from calibrators.products import roughly
 from calibrators.solvers.cholesky import Cholesky
 from calibrators.solvers.feedback import Grouping, improve_panel
 from calibrators.solvers.gptq import CORRECTION, Gptq, Solver, shared, solve
@@ -52,11 +53,11 @@ class Factors:
         return inverses.float(), torch.linalg.cholesky_ex(inverses)[0].mT.float().contiguous()
 
     @cached_property
-    def ridged(self) -> Cholesky:
-        """Return the factor of the Hessian with a strong ridge added."""
+    def regressions(self) -> tuple[Cholesky, Cholesky]:
+        """Return rough factors of the Hessian, as it is and with a strong ridge added."""
         hessian = self.hessian.clone()
         hessian.diagonal().add_(_RIDGE)
-        return Cholesky.of(hessian, len(self.solver.factor.panels[0][1]))
+        return self.solver.factor.rough(), Cholesky.of(hessian, self.solver.factor.width).rough()
 
 
 @dataclass(frozen=True)
@@ -104,11 +105,11 @@ class Descent(Gptq):
 
     def improve(self, columns: Tensor, scales: Tensor, target: Tensor, search: Search, factors: Factors) -> None:
         """Round each block again with the others fixed, and keep that in the rows where it is better. In place."""
-        miss, size, (inverses, uppers) = columns - target, search.size, factors.blocks
+        miss, size, (inverses, uppers) = roughly(columns - target), search.size, factors.blocks
         hessian, places = factors.hessian, factors.solver.places(size)
         for span, _ in factors.solver.factor.panels:
             blocks = slice(span.start // size, span.stop // size)
-            slopes, own = hessian[span] @ miss, (inverses[blocks], uppers[blocks])
+            slopes, own = (roughly(hessian[span]) @ miss).float(), (inverses[blocks], uppers[blocks])
             miss[span] += improve_panel(
                 columns[span], scales[blocks], slopes, hessian[span, span], own, search, places[blocks]
             )
@@ -131,9 +132,13 @@ def _correction(weight: Tensor, inputs: Guided, factors: Factors) -> Tensor:
         pairs.append((pull, held_out_pull))
     if not pairs:
         return weight.new_zeros(())
-    pulls, regressions = [pull for pull, _ in pairs], (solver.factor, factors.ridged)
+    pulls, regressions = [pull for pull, _ in pairs], factors.regressions
+
+    def regressed(factor: Cholesky, pull: Tensor) -> Tensor:
+        return factor.solve(solver.columns(pull.to(factor.upper.dtype)))
+
     sampled = torch.cat([pull[sample] for pull in pulls]) / solver.scale
-    trials = torch.cat([solver.rows(factor.solve(solver.columns(sampled))) for factor in regressions])
+    trials = torch.cat([solver.rows(regressed(factor, sampled)) for factor in regressions]).float()
     moved, trials = (x.view(2 * len(pulls), -1).double() for x in (trials @ held_out.second, trials))
     normal, wanted = trials @ moved.T, torch.stack([pull for _, pull in pairs]).sum(0).flatten().double()
     normal.diagonal().mul_(1.01).add_(1e-30)
@@ -141,7 +146,7 @@ def _correction(weight: Tensor, inputs: Guided, factors: Factors) -> Tensor:
     coefficients = solution.mul_(_TRUST).nan_to_num_(0, 0, 0).clamp_(-1, 1).float().view(2, -1) / solver.scale
     total = weight.new_zeros(weight.shape[::-1])
     for factor, shares in zip(regressions, coefficients, strict=True):
-        total += factor.solve(solver.columns(reduce(torch.add, map(torch.mul, pulls, shares))))
+        total += regressed(factor, reduce(Tensor.add_, map(torch.mul, pulls, shares)))
     return total
 
 

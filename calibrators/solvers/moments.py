@@ -10,6 +10,7 @@ from torch import Tensor
 from calibrators.products import is_faster_rounded
 
 _PANEL, _GPU_PANEL = 192, 2048
+_MOST_PANELS = 16  # a wider panel multiplies faster, but wastes more below the diagonal
 _UNSEEN = 0.3
 _SAMPLED_ROWS = 128
 
@@ -161,7 +162,7 @@ class MomentSums:
 
 
 def _panels(square: Tensor) -> list[slice]:
-    step = _PANEL if square.is_cpu else _GPU_PANEL
+    step = max(_PANEL, len(square) // _MOST_PANELS) if square.is_cpu else _GPU_PANEL
     return [slice(start, start + step) for start in range(0, len(square), step)]
 
 

@@ -5,7 +5,11 @@ import torch
 
 import calibrators
 from calibrators import products
+from calibrators.api import pick
+from calibrators.formats import get_scheme
 from calibrators.solvers.cholesky import Cholesky
+from calibrators.solvers.descent import Descent
+from calibrators.solvers.moments import Guide, Guided, Moments
 from tests.counts import Products
 
 CPU = torch.device("cpu")
@@ -79,6 +83,7 @@ def test_the_factor_solves_as_lapack_does(size, width):
     for ours, theirs in ((factor.solve, matrix.double()), (factor.half_solve, upper)):
         expected = torch.linalg.solve(theirs, right.double()).float()
         torch.testing.assert_close(ours(right.clone()), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(factor.inverse(), matrix.double().inverse().float(), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("place", [0, 100, 299])
@@ -100,3 +105,20 @@ def test_admm_loses_nothing_by_its_steps_in_bfloat16(processor, scheme):
         rounded = calibrators.encode(weight, scheme=scheme, calibrator="admm", inputs=x).dequantize()
         errors.append((x @ (rounded - weight).T).square().sum().item())
     assert errors[1] == pytest.approx(errors[0], rel=0.02) and errors[1] != errors[0]
+
+
+@pytest.mark.parametrize("scheme", ["iq2_xs", "q4_k", "q8_0"])
+def test_descent_makes_up_for_earlier_errors_as_well_in_bfloat16(processor, scheme):
+    draws = torch.Generator().manual_seed(0)
+    weight, mixing, earlier = (torch.randn(rows, 512, generator=draws) for rows in (128, 512, 128))
+    x = torch.randn(3, 2048, 512, generator=draws) * torch.logspace(0, -2, 512) @ mixing
+    x[..., :4] *= 30
+    (seen, held_out, unseen), owed = x, x @ earlier.T * 0.1
+    guide = Guide(residual=(owed.mT @ x / 2048)[:2])
+    errors = []
+    for features in (ICE_LAKE, ZEN_4):
+        processor(features)
+        inputs = Guided.by(guide, Moments.of(seen), Moments.of(held_out))
+        rounded = pick(weight, get_scheme(scheme), Descent(), None, inputs).dequantize()
+        errors.append((unseen @ (rounded - weight).T - owed[2]).square().sum().item())
+    assert errors[1] == pytest.approx(errors[0], rel=0.03) and errors[1] != errors[0]

@@ -149,8 +149,11 @@ class _Counter:
             counts[Kind("decode", scheme)] += 2 * checked
             counts[FLOAT32] += (4 if last.follows_source else 2) * checked * width
         if last.is_guided and not matrix.expert:  # of an MLP's three matrices, one has a residual measured
-            guiding = min(tokens, GRADIENT_TOKENS) if matrix.role == "attention" else tokens // 3
-            counts[FLOAT32] += 2 * guiding * size + correction_operations(rows, width)
+            kind, guiding = (
+                (FLOAT32, min(tokens, GRADIENT_TOKENS)) if matrix.role == "attention" else (ROUGH, tokens // 3)
+            )
+            counts[kind] += 2 * guiding * size
+            counts[FLOAT32] += correction_operations(rows, width)
         plainly_rounded = 0.0
         if self._plan.recipe.has_budget:  # some of its rows are rounded in every scheme
             sharing, schemes = self._experts if matrix.expert else 1, 1 + len(self._plan.recipe.ladder)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from calibrators.products import roughly
 from calibrators.solvers.moments import Guide
 from calibrators.solvers.smooth import levels, token_lengths
 from quantize.engine.layers.layer import Layer
@@ -61,7 +62,7 @@ def _add_batches(layer: Layer, matrix: Matrix, probes: LayerProbes, stats: Input
         kept_out = runs_kept_out(len(served))
         for total, count, mask in zip(sums, counts, (~kept_out, kept_out), strict=True):
             picks = mask.nonzero()[:, 0].to(device, non_blocking=True)
-            total.addmm_(error[picks].T, served[picks].float())
+            total += roughly(error[picks]).T @ roughly(served[picks])
             count += len(picks)
     if not any(ranks.gather(sums is not None)):
         return None
