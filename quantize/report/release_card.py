@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from quantize.config.hardware import Hardware
+from quantize.formats.gguf.drafter import DRAFTING
 from quantize.formats.gguf.drafter import OPTION as DRAFTER_OPTION
 from quantize.report import facts, markdown, serving
 from quantize.report.card import front_matter, licence_links
@@ -74,7 +75,7 @@ def _link(item: Item) -> markdown.Markup:
 def _llama_cpp(release: Release, item: Item) -> str:
     options = " ".join([f"-c {release.context}", *item.manifest.run_options])
     if release.repo:  # llama.cpp then fetches all parts, the projector, and the drafter if it is to draft
-        drafting = " --spec-type draft-mtp" if item.drafter else ""
+        drafting = f" {DRAFTING}" if item.drafter else ""
         return f"llama-server -hf {release.repo}:{item.label}{drafting} {options}"
     projector = f" --mmproj {item.projector}" if item.projector else ""
     drafter = f" {DRAFTER_OPTION} {item.drafter}" if item.drafter else ""

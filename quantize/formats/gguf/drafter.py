@@ -18,7 +18,8 @@ from quantize.source.tensors import Lazy
 from quantize.source.weights import Weights
 
 FILE = drafter_beside("model.gguf")
-OPTION = "--spec-type draft-mtp -md"  # of llama-server, before the file's path
+DRAFTING = "--spec-type draft-mtp"  # makes llama-server draft with an MTP layer
+OPTION = f"{DRAFTING} -md"  # goes before the file's path
 COPIED = (EMBEDDINGS, "output_norm.weight", HEAD)  # both files must have these
 _MIXER, _MIXER_IN_LAYER = "output_hc_", "nextn.hc_head_"
 

@@ -61,7 +61,7 @@ def notes(family: GgufFamily, draft: Draft) -> Iterator[str]:
     if mtp := family.graph.mtp:
         too_old = " Build 9222 of llama.cpp loads the file only with export.mtp=false." * mtp.is_after_9222
         where = f" in {drafter.FILE}" * mtp.is_apart
-        yield f"The MTP layer is kept{where}, for llama-server --spec-type draft-mtp. The scores leave it out.{too_old}"
+        yield f"The MTP layer is kept{where}, for llama-server {drafter.DRAFTING}. The scores leave it out.{too_old}"
     chosen = ((draft.source.matrices[name], choice.scheme) for name, choice in draft.choices.items())
     if tables := [(matrix, scheme) for matrix, scheme in chosen if matrix.is_lookup_table]:
         size = sum(scheme.weights.nbytes(matrix.shape) for matrix, scheme in tables)
