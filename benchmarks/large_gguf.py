@@ -62,7 +62,7 @@ def main() -> None:
                 save_tokenizer(folder, tokenizer(size))
                 times.append(seconds(command, str(folder), Path(scratch)))
         rows.append((name, f"{len(shapes):,}", *(f"{wall:.1f} ({cpu:.1f})" for wall, cpu in times)))
-        slowest = max(slowest, times[0][1])
+        slowest = max(slowest, *(cpu for _, cpu in times))
     print_table(("Model", "Tensors", "Seconds (and CPU seconds)", "With a full tokenizer"), rows)
     sys.exit(f"A plan of headers took over {LIMIT_SECONDS} CPU seconds." if slowest > LIMIT_SECONDS else 0)
 

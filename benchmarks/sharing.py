@@ -2,7 +2,7 @@
 
     python -m benchmarks.sharing MODEL [--layers N] [--bits 4]
 
-A run is fitted to its own quantized stream, as in any sweep. Three others take something from a *leader*, which is the
+A run is fitted to its own quantized stream, as in any sweep. Four others take something from a *leader*, which is the
 same run in groups of 64. No setting does that: the engine is patched here.
 """
 
@@ -14,13 +14,14 @@ from pathlib import Path
 from unittest import mock
 
 import yaml
+from torch import Tensor
 
 from benchmarks.common import MODELS, parser, print_table
 from benchmarks.limit import source
 from quantize.config.compose import run_settings
 from quantize.config.settings import Settings
 from quantize.engine.layers.layer import Layer
-from quantize.engine.layers.stage import Group, Stage
+from quantize.engine.layers.stage import Group, InputBatch, Stage
 from quantize.engine.methods.sequential import SequentialRounding
 from quantize.engine.methods.solving import Measured
 from quantize.engine.store.input_stats import InputStats
@@ -28,14 +29,27 @@ from quantize.runs.running import Run
 from quantize.runs.sweeping import execute_sweep
 
 # The name of a run's one rule says how it is fitted.
-LEADER, OWN, MOMENTS, STREAM, NO_STREAM = RULES = "leader", "own", "moments", "stream", "no_stream"
+RULES = "leader", "own", "moments", "quarter", "stream", "no_stream"
+LEADER, OWN, MOMENTS, QUARTER, STREAM, NO_STREAM = RULES
 SHARED = {
     OWN: "Nothing",
     MOMENTS: "Its second moments, but the run's own drift and held-out tokens",
+    QUARTER: "Its second moments, with the run's own drift on a quarter of the samples",
     STREAM: "Its whole stream",
     NO_STREAM: "Its second moments, and no drift",
 }
 KEYS = ("data=builtin", "eval.fixtures=false", "eval.losses=false", "eval.long_answers=false")
+
+
+def on_a_quarter(stage: Stage) -> Stage:
+    """Return the stage with every fourth sample of each batch."""
+
+    def batches() -> Iterator[tuple[InputBatch, Tensor | None]]:
+        for batch, error in stage.probes.batches_with_errors():
+            *parts, error = (None if part is None else part[::4] for part in (*batch, error))
+            yield InputBatch(*parts), error
+
+    return replace(stage, probes=stage.probes._replace(batches_with_errors=batches))
 
 
 @contextmanager
@@ -53,10 +67,10 @@ def sharing_more() -> Iterator[None]:
             moments = (replace(part, drift=None, cross=None) for part in (theirs.moments, theirs.held_out))
             guides = {matrix: replace(guide, residual=None) for matrix, guide in of_leader[key].guides.items()}
             return Measured(InputStats.settled(*moments), guides)
-        own = measure(self, layer, stage, group)
+        own = measure(self, layer, on_a_quarter(stage) if rule == QUARTER else stage, group)
         if rule == OWN:
             return own
-        moments = replace(own.stats.moments, second=theirs.moments.second)
+        moments = replace(own.stats.moments, tokens=theirs.moments.tokens, second=theirs.moments.second)
         if moments.cross is not None:  # so that its pull stays as it is
             moments.cross.addmm_(stage.read(group[0]).float(), moments.second - own.stats.moments.second)
         return Measured(InputStats.settled(moments, own.stats.held_out), own.guides)
