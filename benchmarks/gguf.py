@@ -28,7 +28,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.accuracy import SCORED, SEQ_LEN, Bench
-from benchmarks.common import print_table
+from benchmarks.common import print_table, python
 from benchmarks.schemes import open_bench, options_of
 from quantize import data
 from quantize.config.compose import run_settings
@@ -135,9 +135,8 @@ class Engine:
         keys += [f"recipe.tune={tokens.removeprefix('=') or bool(tunes)}"]
         if rival:
             keys += [f"recipe.bits={bits_of(self.bench, rival)}"]
-        run = partial(self.bench.run, *keys)
-        seconds = processor_seconds(run)
-        return self.score(first_file(run().checkpoint)) | {"seconds": seconds}
+        seconds = processor_seconds(partial(python, "-m", "quantize", "--multirun", *self.bench.arguments(*keys)))
+        return self.score(first_file(self.bench.run(*keys).checkpoint)) | {"seconds": seconds}  # that run, finished
 
     def row(self, mix: str, name: str) -> Json:
         if name in ROWS[:2]:
