@@ -53,6 +53,7 @@ bench: $(VENV)/.bench .venv-sinq/.installed .venv-vllm/installed llama
 	for model in smollm2 smollm2-360m granite; do OMP_NUM_THREADS=1 $(VENV)/bin/python -m benchmarks.rivals $$model; done
 	$(ONE_THREAD)gguf granite --samples 32 --folder outputs/bench-granite --only auto@iq2_m:best auto@q4_k_m:best \
 		$(foreach mix,iq2_xxs iq2_xs iq2_m iq3_xxs iq3_m,$(mix):imatrix,best)
+	$(ONE_THREAD)gguf smollm2-1.7b --samples 32 --only $(foreach mix,iq2_xxs iq2_xs iq2_m iq3_xxs iq3_m,$(mix):imatrix,best)
 	$(ONE_THREAD)gguf smollm2 --readmes --only iq4_nl:imatrix,best
 	$(BENCH)picture outputs/bench-smollm2 outputs/bench-granite
 	$(ONE_THREAD)losses recipe=nvfp4 --ablate
