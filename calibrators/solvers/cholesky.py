@@ -57,8 +57,7 @@ class Cholesky:
     def inverse(self) -> Tensor:
         """Return (RRᵀ)⁻¹."""
         if not self.upper.is_cpu:
-            half = _inverse(self.upper)
-            return half.T @ half
+            return torch.cholesky_inverse(self.upper.flip(0, 1)).flip(0, 1)  # reversed, R is a lower factor
         half, whole = torch.zeros_like(self.upper), torch.empty_like(self.upper)
         for span, inverse in self.panels:  # R⁻¹ is triangular too, and the result symmetric
             before, through = slice(span.start), slice(span.stop)
