@@ -5,8 +5,8 @@
 
 Both sides calibrate on the same text, and are scored on unseen text of the three domains of `accuracy`. LLAMA_CPP names
 the folder of llama.cpp's programs. With --folder, results that are there already are reused, and `picture` plots them.
-A ROW is `plain` or `imatrix` for llama-quantize, or else our calibrator, which `+tune` or `+tune=TOKENS` may follow.
-With --readmes both sides calibrate on the built-in text, and are scored on the READMEs of installed packages.
+A ROW is `plain` or `imatrix` for llama-quantize, or else our calibrator, which `+tune` may follow. With --readmes both
+sides calibrate on the built-in text, and are scored on the READMEs of installed packages.
 """
 
 import json
@@ -130,9 +130,8 @@ class Engine:
     def ours(self, mix: str, calibrator: str) -> Json:
         """Make and score our file. `auto@MIX` is `gguf_auto`, at the size of that mix."""
         name, _, rival = mix.partition("@")
-        calibrator, tunes, tokens = calibrator.partition("+tune")
-        keys = [f"recipe=gguf_{name}", f"recipe.calibrator={calibrator}"]
-        keys += [f"recipe.tune={tokens.removeprefix('=') or bool(tunes)}"]
+        keys = [f"recipe=gguf_{name}", f"recipe.calibrator={calibrator.removesuffix('+tune')}"]
+        keys += [f"recipe.tune={calibrator.endswith('+tune')}"]
         if rival:
             keys += [f"recipe.bits={bits_of(self.bench, rival)}"]
         seconds = processor_seconds(partial(python, "-m", "quantize", "--multirun", *self.bench.arguments(*keys)))
